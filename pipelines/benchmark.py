@@ -1,0 +1,56 @@
+"""The DAG: loop(datasets){ingest, patch} -> loop(shards){train, evaluate} -> aggregate.
+
+Its shape is narrow on purpose: string items, one level of loops, order by `.after()`, and data
+through the store. KFP runs nested loops, and conditions or outputs inside loops, unreliably.
+"""
+
+import tempfile
+from pathlib import Path
+
+from kfp import compiler, dsl
+from kfp.dsl.graph_component import GraphComponent
+
+from cryobench import components
+from cryobench.config import settings_to_json
+from cryobench.grid import cells, shards
+from cryobench.progress import log
+from cryobench.store.folder import FolderStore
+from cryobench.study import Study
+
+from .cluster import cluster_warnings, on_cpu, on_gpu
+
+
+def benchmark_pipeline(study: Study) -> GraphComponent:
+    """Cluster settings are fixed here, because KFP mishandles some of them as loop parameters."""
+    cluster = study.settings.cluster
+    study_json = settings_to_json(study.settings)
+    study_root = cluster.volume.mount_path if cluster.volume else str(study.root)
+    all_datasets, all_shards = list(study.datasets), shards(cells(study))
+
+    @dsl.pipeline(name="cryobench", description="Ingest, patch, train, evaluate and aggregate.")
+    def pipeline(
+        settings: str = study_json,
+        root: str = study_root,
+        datasets: list[str] = all_datasets,
+        shards: list[str] = all_shards,
+    ) -> None:
+        common = {"settings": settings, "root": root}
+        with dsl.ParallelFor(datasets, parallelism=cluster.max_parallel) as dataset:
+            ingest = on_cpu(components.ingest(**common, dataset=dataset), cluster)
+            patch = on_cpu(components.patch(**common, dataset=dataset), cluster).after(ingest)
+        with dsl.ParallelFor(shards, parallelism=cluster.max_parallel) as shard:
+            train = on_gpu(components.train(**common, shard=shard), cluster).after(patch)
+            evaluate = on_gpu(components.evaluate(**common, shard=shard), cluster).after(train)
+        on_cpu(components.aggregate(**common), cluster).after(evaluate)
+
+    return pipeline
+
+
+def compile_pipeline(study: Study, output: Path) -> None:
+    for warning in cluster_warnings(study.settings):
+        log.warning("%s", warning)
+    with tempfile.TemporaryDirectory() as scratch:
+        # KFP chooses the format by the file's suffix.
+        compiled = Path(scratch) / "pipeline.yaml"
+        compiler.Compiler().compile(benchmark_pipeline(study), str(compiled))
+        FolderStore(output.parent).write_bytes(output.name, compiled.read_bytes())

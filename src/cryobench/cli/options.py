@@ -1,0 +1,50 @@
+"""Arguments that several commands take, and the study that they name."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from cryobench.study import Study
+
+DEFAULT_PARAMS = Path("params.yaml")
+
+Params = Annotated[Path, typer.Argument(metavar="[PARAMS]", help="The study's settings.")]
+ParamsOption = Annotated[Path | None, typer.Option("--params", help="The study's settings file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in train.epochs=5."),
+]
+OneDataset = Annotated[str | None, typer.Option("--dataset", help="Only this dataset.")]
+OneShard = Annotated[
+    str | None, typer.Option("--shard", metavar="DATASET/ENCODER", help="Only this shard.")
+]
+KeepGoing = Annotated[
+    bool,
+    typer.Option("--keep-going", help="Record failures and go on; only aggregate then exits 1."),
+]
+SettingsJson = Annotated[
+    str | None,
+    typer.Option("--settings-json", metavar="JSON", help="Settings in place of PARAMS, for pods."),
+]
+Root = Annotated[
+    Path | None,
+    typer.Option("--root", help="Where relative paths start, if not at the folder of PARAMS."),
+]
+
+
+def open_study(
+    params: Path,
+    overrides: list[str] | None = None,
+    settings_json: str | None = None,
+    root: Path | None = None,
+) -> "Study":
+    from cryobench.config import load_settings, settings_from_json
+    from cryobench.study import Study
+
+    if settings_json is None:
+        settings = load_settings(params, overrides or ())
+    else:
+        settings = settings_from_json(settings_json, overrides or ())
+    return Study.from_settings(settings, root or params.parent)

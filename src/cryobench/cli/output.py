@@ -1,0 +1,80 @@
+"""What the commands print on standard output."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from cryobench.progress import count
+
+if TYPE_CHECKING:
+    from cryobench.stages import Summary
+
+# In a log there is no edge to wrap at.
+LOG_WIDTH = 400
+MOST_CELLS_NAMED = 4
+
+
+def print_table(
+    title: str, header: Sequence[str], rows: Iterable[Sequence[str]], numbers: bool = True
+) -> None:
+    width = None if sys.stdout.isatty() else LOG_WIDTH
+    console = Console(markup=False, highlight=False, emoji=False, width=width)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for position, name in enumerate(header):
+        table.add_column(name, justify="right" if numbers and position else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console.print(f"\n{title}", style="bold")
+    console.print(table)
+
+
+def print_summary(summary: "Summary") -> None:
+    from cryobench.report.page import gaps_by_reason
+
+    for board in summary.boards:
+        rows = (
+            [
+                row.encoder,
+                *(f"{'†' if entry.flagged else ''}{entry}" for entry in row.entries),
+                *("-" if value is None else f"{value:.2f}" for value in (row.average, row.rank)),
+            ]
+            for row in board.rows
+        )
+        print_table(
+            f"{board.title}: test mIoU", ["encoder", *board.datasets, "average", "rank"], rows
+        )
+    print()
+    for result in summary.results:
+        for warning in result.warnings:
+            print(f"† {result.cell}: {warning}")
+    for reason, gaps in gaps_by_reason(summary.results).items():
+        print(f"{count(len(gaps), 'cell')} {gaps[0].status}: {reason}")
+        for result in gaps[:MOST_CELLS_NAMED]:
+            print(f"    {result.cell}")
+        if len(gaps) > MOST_CELLS_NAMED:
+            print(f"    ... and {len(gaps) - MOST_CELLS_NAMED} more, listed in the report")
+    print(f"Report: {summary.report}")
+
+
+def print_plan(plan: dict[str, Any]) -> None:
+    def row(name: str, part: dict[str, Any]) -> list[str]:
+        steps = "?" if part["steps_left"] is None else f"{part['steps_left']:,}"
+        return [name, str(part["cells"]["total"]), *map(str, part["trainings"].values()), steps]
+
+    cells = plan["cells"]
+    print_table(
+        f"{count(cells['total'], 'cell')} ({cells['done']} done, {cells['failed']} failed, "
+        f"{cells['left']} left) from {count(plan['trainings']['total'], 'distinct training')}",
+        ["shard", "cells", "trainings", "done", "failed", "left", "steps left"],
+        [*(row(shard["shard"], shard) for shard in plan["shards"]), row("all", plan)],
+    )
+    print()
+    for reason in dict.fromkeys(failure["reason"] for failure in plan["failures"]):
+        names = [failure["cell"] for failure in plan["failures"] if failure["reason"] == reason]
+        print(f"{count(len(names), 'cell')} failed, such as {names[0]}: {reason}")
+    for note in plan["notes"]:
+        print(f"note: {note}")

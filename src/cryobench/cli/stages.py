@@ -1,0 +1,114 @@
+"""`run` and the five stage commands."""
+
+from typing import TYPE_CHECKING
+
+import typer
+
+from cryobench.cli.options import (
+    DEFAULT_PARAMS,
+    KeepGoing,
+    OneDataset,
+    OneShard,
+    Overrides,
+    Params,
+    Root,
+    SettingsJson,
+    open_study,
+)
+
+if TYPE_CHECKING:
+    from cryobench.stages import Summary
+
+CELLS_FAILED = 1
+
+
+def run(
+    params: Params = DEFAULT_PARAMS, overrides: Overrides = None, keep_going: KeepGoing = False
+) -> None:
+    """Run all five stages on this machine. Finished work is skipped."""
+    from cryobench import stages
+
+    _finish(stages.run(open_study(params, overrides), keep_going))
+
+
+def ingest(
+    params: Params = DEFAULT_PARAMS,
+    overrides: Overrides = None,
+    dataset: OneDataset = None,
+    keep_going: KeepGoing = False,
+    settings_json: SettingsJson = None,
+    root: Root = None,
+) -> None:
+    """Stage 1: check every file, pair images with labels, and split."""
+    from cryobench import stages
+
+    stages.ingest(open_study(params, overrides, settings_json, root), dataset, keep_going)
+
+
+def patch(
+    params: Params = DEFAULT_PARAMS,
+    overrides: Overrides = None,
+    dataset: OneDataset = None,
+    keep_going: KeepGoing = False,
+    settings_json: SettingsJson = None,
+    root: Root = None,
+) -> None:
+    """Stage 2: decode the tiles once, and take band statistics."""
+    from cryobench import stages
+
+    stages.patch(open_study(params, overrides, settings_json, root), dataset, keep_going)
+
+
+def train(
+    params: Params = DEFAULT_PARAMS,
+    overrides: Overrides = None,
+    dataset: OneDataset = None,
+    shard: OneShard = None,
+    keep_going: KeepGoing = False,
+    settings_json: SettingsJson = None,
+    root: Root = None,
+) -> None:
+    """Stage 3: run each distinct training, or resume it."""
+    from cryobench import stages
+
+    study = open_study(params, overrides, settings_json, root)
+    if not stages.train(study, dataset, shard, keep_going) and not keep_going:
+        raise typer.Exit(CELLS_FAILED)
+
+
+def evaluate(
+    params: Params = DEFAULT_PARAMS,
+    overrides: Overrides = None,
+    dataset: OneDataset = None,
+    shard: OneShard = None,
+    keep_going: KeepGoing = False,
+    settings_json: SettingsJson = None,
+    root: Root = None,
+) -> None:
+    """Stage 4: test each cell's chosen model once."""
+    from cryobench import stages
+
+    study = open_study(params, overrides, settings_json, root)
+    if not stages.evaluate(study, dataset, shard, keep_going) and not keep_going:
+        raise typer.Exit(CELLS_FAILED)
+
+
+def aggregate(
+    params: Params = DEFAULT_PARAMS,
+    overrides: Overrides = None,
+    keep_going: KeepGoing = False,
+    settings_json: SettingsJson = None,
+    root: Root = None,
+) -> None:
+    """Stage 5: write the tables and the report, and list any gaps."""
+    from cryobench import stages
+
+    _finish(stages.aggregate(open_study(params, overrides, settings_json, root)))
+
+
+def _finish(summary: "Summary") -> None:
+    from cryobench.cli.output import print_summary
+
+    print_summary(summary)
+    if summary.gaps:
+        raise typer.Exit(CELLS_FAILED)

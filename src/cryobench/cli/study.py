@@ -1,0 +1,45 @@
+"""Commands that start a study or look at one."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cryobench.cli import stages
+from cryobench.cli.options import DEFAULT_PARAMS, Overrides, Params, open_study
+
+
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The store.")] = Path("cryobench-demo"),
+    overrides: Overrides = None,
+) -> None:
+    """Run all five stages on synthetic scenes, in a few minutes."""
+    from cryobench.scaffold import demo_study
+
+    stages.run(demo_study(out), overrides)
+
+
+def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+    """Write a commented params.yaml and a DVC project for a new study."""
+    from cryobench.scaffold import new_study
+
+    params = new_study(folder)
+    print(f"Wrote {params} and a DVC project. Describe your data there, then, in that folder:")
+    print("    cryobench plan\n    cryobench run")
+
+
+def plan(
+    params: Params = DEFAULT_PARAMS,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Count the cells and trainings: done, failed and left."""
+    from cryobench import planning
+    from cryobench.cli.output import print_plan
+
+    found = planning.plan(open_study(params, overrides))
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        print_plan(found)

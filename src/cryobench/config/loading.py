@@ -1,0 +1,141 @@
+"""Read params.yaml, apply `--set`, and explain everything that is wrong with the result."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
+
+from cryobench.config.schema import Settings
+from cryobench.errors import SettingsError, bullets, unknown
+
+
+def load_settings(path: Path, overrides: Sequence[str] = ()) -> Settings:
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:
+        raise SettingsError(
+            f"{path} does not exist. Name your settings file, or write one with `cryobench init`"
+        ) from None
+    except OSError as error:
+        raise SettingsError(f"cannot read the settings in {path}: {error.strerror}") from error
+    return _validate(_parse_yaml(_decode(content, path), str(path)), overrides, str(path))
+
+
+def settings_to_json(settings: Settings) -> str:
+    """The settings as one container argument."""
+    text = settings.model_dump_json()
+    # Argo expands {{...}} and Kubernetes expands $(...) in arguments. In JSON both can only
+    # occur inside strings, where an escape hides them.
+    return text.replace("$", "\\u0024").replace("{{", "\\u007b\\u007b")
+
+
+def settings_from_json(text: str, overrides: Sequence[str] = ()) -> Settings:
+    try:
+        data = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise SettingsError(f"--settings-json is not JSON: {error}") from error
+    return _validate(data, overrides, "--settings-json")
+
+
+def _decode(content: bytes, path: Path) -> str:
+    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise SettingsError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8") from error
+    return text
+
+
+def _parse_yaml(text: str, origin: str) -> Any:
+    # YAML 1.2: `1e-4` is a number, `no` is a word, and a repeated key is an error.
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except MarkedYAMLError as error:
+        number = error.problem_mark.line
+        line = [*text.splitlines(), ""][min(number, len(text.splitlines()))]
+        raise SettingsError(
+            f"{origin}, line {number + 1}: {error.problem}.{_yaml_hint(line)}\n    {line.strip()}"
+        ) from error
+    except (YAMLError, TypeError, ValueError) as error:
+        raise SettingsError(f"{origin} is not valid YAML: {error}") from error
+
+
+def _yaml_hint(line: str) -> str:
+    if "\t" in line:
+        return " Use spaces, not tabs."
+    if "\\" in line and '"' in line:
+        return " Put text that has backslashes in single quotes."
+    if "*" in line or "{split}" in line or "{stem}" in line:
+        return " Put file patterns in quotes."
+    return ""
+
+
+def _override(data: dict[str, Any], assignment: str) -> None:
+    dotted, equals, text = assignment.partition("=")
+    *parents, last = keys = dotted.strip().split(".")
+    if not equals or not all(keys):
+        raise SettingsError(f"--set takes KEY=VALUE, as in train.epochs=10; found '{assignment}'")
+    for key in parents:
+        child = {} if data.get(key) is None else data[key]
+        if not isinstance(child, dict):
+            raise SettingsError(f"--set {dotted}: '{key}' holds a value, not a block of keys")
+        # A copy, because a YAML anchor may share this block with another dataset.
+        data[key] = dict(child)
+        data = data[key]
+    data[last] = _parse_yaml(text, f"--set {dotted}")
+
+
+def _validate(data: Any, overrides: Sequence[str], origin: str) -> Settings:
+    if not isinstance(data, dict):
+        raise SettingsError(
+            f"{origin} holds no settings: expected keys such as 'grid:'. "
+            "`cryobench init` writes an example"
+        )
+    for assignment in overrides:
+        _override(data, assignment)
+    try:
+        return Settings.model_validate(data)
+    except ValidationError as error:
+        problems = [_explain(detail) for detail in error.errors()]
+        raise SettingsError(bullets(f"{origin} cannot be used", problems)) from None
+
+
+def _explain(detail: ErrorDetails) -> str:
+    location = detail["loc"]
+    if detail["type"] in ("extra_forbidden", "invalid_key"):
+        valid = _section_at(location[:-1]).model_fields
+        return f"{_dotted(location[:-1])}: {unknown('key', location[-1], valid)}"
+    if detail["type"] == "missing":
+        return f"{_dotted(location)}: this key is required"
+    if detail["type"] == "value_error":
+        return f"{_dotted(location)}: {detail['ctx']['error']}"
+    found = "nothing" if detail["input"] is None else repr(detail["input"])
+    if detail["type"] in ("model_type", "dict_type"):
+        return f"{_dotted(location)}: expected a block of 'key: value' lines, found {found}"
+    return f"{_dotted(location)}: {detail['msg'].removeprefix('Input ')}, found {found}"
+
+
+def _dotted(location: Sequence[int | str]) -> str:
+    names = [part for part in location if isinstance(part, str) and part != "[key]"]
+    return ".".join(names) or "top level"
+
+
+def _section_at(location: Sequence[int | str]) -> type[BaseModel]:
+    section: type[BaseModel] = Settings
+    parts = iter(location)
+    for part in parts:
+        annotation = section.model_fields[str(part)].annotation
+        if getattr(annotation, "__origin__", None) is dict:
+            next(parts)
+        section = next(
+            candidate
+            for candidate in (*get_args(annotation), annotation)
+            if isinstance(candidate, type) and issubclass(candidate, BaseModel)
+        )
+    return section

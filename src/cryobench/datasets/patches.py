@@ -1,0 +1,152 @@
+"""The patch store: decoded tiles, packed end to end in arrays that can be memory-mapped."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import BinaryIO
+
+import numpy as np
+
+from cryobench.datasets.declaration import SPLITS, Pixels, Sample, Split
+from cryobench.datasets.manifest import Manifest, Tile, pixel_hashes, tiles_key
+from cryobench.datasets.statistics import Moments, Normalisation
+from cryobench.errors import DataError
+from cryobench.store import Record, Store
+
+# Small enough to share among cores and to redo after one edit; large enough for object storage.
+PACK_VALUES = 2**25
+# Each open pack holds two file descriptors, and macOS allows a process 256 by default.
+MOST_OPEN_PACKS = 32
+
+
+class PackRecord(Record):
+    sizes: dict[str, int]
+    moments: Moments
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Consecutive tiles of one split, keyed by their content."""
+
+    tiles: tuple[Tile, ...]
+
+    @cached_property
+    def folder(self) -> str:
+        return f"patches/{tiles_key(self.tiles)}"
+
+    def record(self, store: Store) -> PackRecord | None:
+        """None unless the pack is there and whole."""
+        record = store.read(f"{self.folder}/pack.json", PackRecord)
+        if record and all(store.size(f"{self.folder}/{f}") == n for f, n in record.sizes.items()):
+            return record
+        return None
+
+
+def packs(manifest: Manifest, splits: Iterable[Split] = SPLITS) -> list[Pack]:
+    result = []
+    for split in splits:
+        tiles: list[Tile] = []
+        values = 0
+        for tile in manifest.split(split):
+            if values >= PACK_VALUES:
+                result.append(Pack(tuple(tiles)))
+                tiles, values = [], 0
+            tiles.append(tile)
+            values += _area(tile) * len(manifest.bands)
+        result.append(Pack(tuple(tiles)))
+    return result
+
+
+def write_pack(
+    store: Store, pack: Pack, bands: int, samples: Mapping[tuple[Split, str], Sample]
+) -> None:
+    dtype = np.result_type(*{tile.dtype for tile in pack.tiles})
+    if dtype.itemsize > 2:
+        dtype = np.dtype(np.float32)
+    area = sum(map(_area, pack.tiles))
+    moments = []
+    with (
+        store.writing(f"{pack.folder}/images.npy") as images_path,
+        store.writing(f"{pack.folder}/labels.npy") as labels_path,
+        images_path.open("wb") as images,
+        labels_path.open("wb") as labels,
+    ):
+        _write_header(images, dtype, area * bands)
+        _write_header(labels, np.dtype(np.uint8), area)
+        for pixels in _decode(pack.tiles, samples):
+            stored = Pixels(np.ascontiguousarray(pixels.image, dtype), pixels.labels)
+            images.write(stored.image.data)
+            labels.write(stored.labels.tobytes())
+            moments.append(Moments.of(stored))
+        sizes = {"images.npy": images.tell(), "labels.npy": labels.tell()}
+    store.write(
+        f"{pack.folder}/pack.json", PackRecord(sizes=sizes, moments=Moments.pooled(moments))
+    )
+
+
+def _write_header(file: BinaryIO, dtype: np.dtype, length: int) -> None:
+    # Plain writes, because a full disk kills a process that writes through a memory map.
+    header = {"descr": dtype.str, "fortran_order": False, "shape": (length,)}
+    np.lib.format.write_array_header_1_0(file, header)
+
+
+def _decode(tiles: Sequence[Tile], samples: Mapping[tuple[Split, str], Sample]) -> Iterator[Pixels]:
+    for identity, run in groupby(tiles, lambda tile: (tile.found_in, tile.sample)):
+        changed = DataError(
+            f"{'/'.join(identity)} has changed or gone since ingest. Run `cryobench ingest` again"
+        )
+        if identity not in samples:
+            raise changed
+        with samples[identity].open() as reader:
+            for tile in run:
+                pixels = reader.read(tile.box)
+                if pixel_hashes(pixels) != (tile.image_hash, tile.label_hash):
+                    raise changed
+                yield pixels
+
+
+def _area(tile: Tile) -> int:
+    return tile.box.height * tile.box.width
+
+
+def training_normalisation(store: Store, manifest: Manifest) -> Normalisation:
+    """From the whole training split and nothing else, also for few-shot training."""
+    records = [pack.record(store) for pack in packs(manifest, ["train"])]
+    if not all(records):
+        raise DataError("the training patches are incomplete. Run `cryobench patch`")
+    return Moments.pooled(record.moments for record in records if record).normalisation()
+
+
+class Patches:
+    """The tiles of one split. Opening a split touches no file of another."""
+
+    def __init__(self, store: Store, manifest: Manifest, split: Split) -> None:
+        self.tiles = manifest.split(split)
+        self._store = store
+        self._bands = len(manifest.bands)
+        self._places: dict[str, tuple[str, int]] = {}
+        self._open: dict[str, Pixels] = {}
+        for pack in packs(manifest, [split]):
+            start = 0
+            for tile in pack.tiles:
+                self._places[tile.name] = (pack.folder, start)
+                start += _area(tile)
+
+    def read(self, tile: Tile) -> Pixels:
+        """Views of the memory maps: only the pixels that are used get read."""
+        folder, start = self._places[tile.name]
+        images, labels = self._arrays(folder)
+        end, shape = start + _area(tile), (tile.box.height, tile.box.width)
+        return Pixels(
+            images[start * self._bands : end * self._bands].reshape(self._bands, *shape),
+            labels[start:end].reshape(shape),
+        )
+
+    def _arrays(self, folder: str) -> Pixels:
+        if folder not in self._open:
+            if len(self._open) >= MOST_OPEN_PACKS:
+                del self._open[next(iter(self._open))]
+            paths = (self._store.local_path(f"{folder}/{k}.npy") for k in ("images", "labels"))
+            self._open[folder] = Pixels(*(np.load(path, mmap_mode="r") for path in paths))
+        return self._open[folder]

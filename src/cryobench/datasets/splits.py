@@ -1,0 +1,44 @@
+"""Cut the splits that a dataset lacks from its training data, keeping each group whole."""
+
+from collections.abc import Collection, Iterable
+
+from cryobench.config.schema import SplitSettings
+from cryobench.datasets.declaration import Split
+from cryobench.errors import DataError, unknown
+from cryobench.hashing import seeded_order
+from cryobench.progress import count
+
+PERCENT: dict[Split, int] = {"test": 20, "val": 10}
+
+
+def cut_splits(
+    groups: Iterable[str], present: Collection[Split], settings: SplitSettings
+) -> dict[str, Split]:
+    """The split of each group in the training data. `present` are those the files supply."""
+    order = seeded_order(set(groups), settings.seed)
+    named: dict[Split, tuple[str, ...] | None] = {"test": settings.test, "val": settings.val}
+    assigned: dict[str, Split] = {}
+    for split, names in named.items():
+        if names and split in present:
+            raise DataError(
+                f"split.{split} names groups, but the files already give a {split} split"
+            )
+        for name in names or ():
+            if name not in order:
+                raise DataError(f"split.{split}: {unknown('group', name, sorted(order))}")
+            assigned[name] = split
+
+    free = [group for group in order if group not in assigned]
+    for split, percent in PERCENT.items():
+        if split not in present and not named[split]:
+            size = max(1, (len(order) * percent + 50) // 100)
+            assigned |= dict.fromkeys(free[:size], split)
+            free = free[size:]
+    if not free:
+        missing = " and ".join(split for split in PERCENT if split not in present)
+        raise DataError(
+            f"the training data has {count(len(order), 'group')} ({', '.join(sorted(order))}): "
+            f"none is left to train on once {missing} are cut. Add scenes, choose a finer "
+            "`group`, or supply {split} folders"
+        )
+    return assigned | dict.fromkeys(free, "train")

@@ -1,0 +1,1 @@
+"""One module for each family: `build` and, if it is pretrained, `convert`."""

@@ -1,0 +1,53 @@
+"""Errors whose messages are written for the user: what was found, what was expected, the fix."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+MOST_PROBLEMS_SHOWN = 30
+
+
+class CryobenchError(Exception):
+    """The root of every error that cryobench raises on purpose."""
+
+
+class SettingsError(CryobenchError):
+    """The settings or the command line cannot be used."""
+
+
+class DataError(CryobenchError):
+    """A dataset's files are absent or differ from its declaration."""
+
+
+class WeightsError(CryobenchError):
+    """An encoder's pretrained weights cannot be obtained or loaded in full."""
+
+
+class StoreError(CryobenchError):
+    """The store cannot be read or written."""
+
+
+class DivergedError(CryobenchError):
+    """A model produced numbers that are not finite."""
+
+
+def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
+    """Say that a name is unknown, with the nearest valid one and the whole list."""
+    names = list(valid)
+    close = difflib.get_close_matches(str(name).lower(), names, n=1)
+    hint = f" Did you mean '{close[0]}'?" if close else ""
+    return f"unknown {kind} '{name}'.{hint} Valid {kind}s: {', '.join(names)}"
+
+
+def bullets(heading: str, problems: Sequence[str]) -> str:
+    """Put several problems in one message, so that they can be fixed in one go."""
+    lines = [f"  - {problem}" for problem in problems[:MOST_PROBLEMS_SHOWN]]
+    if len(problems) > MOST_PROBLEMS_SHOWN:
+        lines.append(f"  ... and {len(problems) - MOST_PROBLEMS_SHOWN} more")
+    return "\n".join([f"{heading}:", *lines])
+
+
+def reason_for(error: BaseException) -> str:
+    """The text that a failure record keeps."""
+    if isinstance(error, CryobenchError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"

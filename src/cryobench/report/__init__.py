@@ -1,0 +1,1 @@
+"""The report: tables, leaderboards and pictures."""

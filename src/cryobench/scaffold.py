@@ -1,0 +1,39 @@
+"""Lay out a new study, or the demo's."""
+
+from importlib.resources import files
+from pathlib import Path
+
+from cryobench.errors import SettingsError
+from cryobench.progress import log
+from cryobench.store.folder import FolderStore
+from cryobench.versioning import init_project
+
+
+def template(name: str) -> bytes:
+    return (files("cryobench") / "templates" / name).read_bytes()
+
+
+def new_study(folder: Path) -> Path:
+    params = folder / "params.yaml"
+    if params.exists():
+        raise SettingsError(f"{params} exists already, and is left as it is. Name another folder")
+    FolderStore(folder).write_bytes(params.name, template("params.yaml"))
+    if not (folder / ".gitignore").exists():
+        (folder / ".gitignore").write_text("/runs/\n")
+    init_project(folder)
+    return params
+
+
+def demo_study(store: Path) -> Path:
+    """Settings and synthetic scenes in a folder of the store. Edits made there are kept."""
+    from cryobench.datasets.synthetic import write_fronts, write_lakes
+
+    folder = store / "demo"
+    params = folder / "params.yaml"
+    if not params.exists():
+        log.info("generating synthetic scenes in %s", folder / "data")
+        write_lakes(folder / "data" / "synthetic_lakes")
+        write_fronts(folder / "data" / "synthetic_fronts")
+        # Last, so that an interrupted generation is done again.
+        FolderStore(folder).write_bytes(params.name, template("demo.yaml"))
+    return params

@@ -1,0 +1,21 @@
+"""The five stages. Each is a function from a study to its store, and skips finished work.
+
+`keep_going` turns bad input into a failure record, so that one pod cannot block the others.
+"""
+
+from cryobench.stages.aggregate import Summary, aggregate
+from cryobench.stages.evaluate import evaluate
+from cryobench.stages.ingest import ingest
+from cryobench.stages.patch import patch
+from cryobench.stages.train import train
+from cryobench.study import Study
+
+__all__ = ["Summary", "aggregate", "evaluate", "ingest", "patch", "run", "train"]
+
+
+def run(study: Study, keep_going: bool = False) -> Summary:
+    ingest(study, keep_going=keep_going)
+    patch(study, keep_going=keep_going)
+    train(study, keep_going=keep_going)
+    evaluate(study, keep_going=keep_going)
+    return aggregate(study)

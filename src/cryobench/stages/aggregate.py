@@ -1,0 +1,35 @@
+"""Aggregate: tables and the report, from what is stored and without a model."""
+
+from dataclasses import dataclass
+
+from cryobench.grid import cells
+from cryobench.ledger import Ledger, Result
+from cryobench.report.leaderboard import Leaderboard, leaderboards
+from cryobench.report.page import render_page
+from cryobench.report.tables import class_table, results_table
+from cryobench.study import Study
+
+
+@dataclass(frozen=True)
+class Summary:
+    results: list[Result]
+    boards: list[Leaderboard]
+    report: str
+
+    @property
+    def gaps(self) -> list[Result]:
+        return [result for result in self.results if result.status != "done"]
+
+
+def aggregate(study: Study) -> Summary:
+    ledger = Ledger(study)
+    results = [ledger.result(cell) for cell in cells(study)]
+    boards = leaderboards(results)
+    files = {
+        "results.csv": results_table(study, results),
+        "classes.csv": class_table(results),
+        "index.html": render_page(ledger, results, boards),
+    }
+    for name, text in files.items():
+        study.store.write_bytes(f"report/{name}", text.encode())
+    return Summary(results, boards, study.store.address("report/index.html"))

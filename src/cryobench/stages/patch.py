@@ -1,0 +1,44 @@
+"""Patch: decode each tile once into arrays that can be memory-mapped, with band statistics."""
+
+from cryobench.datasets.manifest import Manifest
+from cryobench.datasets.patches import packs, write_pack
+from cryobench.errors import StoreError, reason_for
+from cryobench.grid import dataset_names
+from cryobench.ledger import Ledger
+from cryobench.parallel import map_on_cores
+from cryobench.progress import count, log
+from cryobench.stages.guards import not_ingested, stop_unless
+from cryobench.store.failures import clear_failure, record_failure
+from cryobench.study import Study
+
+
+def patch(study: Study, dataset: str | None = None, keep_going: bool = False) -> None:
+    ledger, problems = Ledger(study), []
+    for name in dataset_names(study, dataset):
+        data = ledger.data(name)
+        if data is None:
+            problems.append(not_ingested(ledger, name))
+            continue
+        clear_failure(study.store, "patch", data.version)
+        try:
+            _patch(study, name, data.manifest)
+        except StoreError:
+            raise
+        except Exception as error:
+            record_failure(study.store, "patch", data.version, error)
+            problems.append(f"patch {name}: {reason_for(error)}")
+    stop_unless(keep_going, problems)
+
+
+def _patch(study: Study, name: str, manifest: Manifest) -> None:
+    missing = [pack for pack in packs(manifest) if not pack.record(study.store)]
+    if not missing:
+        log.info("patch %s: up to date", name)
+        return
+    samples = {(s.split, s.name): s for s in study.datasets[name].find(study.root).samples}
+    map_on_cores(
+        lambda pack: write_pack(study.store, pack, len(manifest.bands), samples),
+        missing,
+        f"patch {name}",
+    )
+    log.info("patch %s: decoded %s", name, count(sum(len(p.tiles) for p in missing), "tile"))

@@ -1,0 +1,40 @@
+"""Predicted masks: one ZIP for an evaluation, with a PNG of class indices for each test tile."""
+
+import io
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import Image
+
+from cryobench.datasets.labels import NO_DATA
+from cryobench.store.base import Store
+
+NOT_PREDICTED = 255
+
+
+def png(values: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(values).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+@contextmanager
+def writing_masks(
+    store: Store, name: str
+) -> Iterator[Callable[[str, np.ndarray, np.ndarray], None]]:
+    """Yields a function of a tile's name, its prediction and its labels."""
+    with store.writing(name) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+
+        def add(tile: str, mask: np.ndarray, labels: np.ndarray) -> None:
+            marked = np.where(labels == NO_DATA, np.uint8(NOT_PREDICTED), mask)
+            # A bare ZipInfo has a fixed date, so that equal masks give equal bytes.
+            archive.writestr(zipfile.ZipInfo(f"{tile}.png"), png(marked))
+
+        yield add
+
+
+def read_masks(store: Store, name: str, tiles: Iterable[str]) -> list[np.ndarray]:
+    with zipfile.ZipFile(store.local_path(name)) as archive:
+        return [np.asarray(Image.open(io.BytesIO(archive.read(f"{t}.png")))) for t in tiles]

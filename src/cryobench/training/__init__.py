@@ -1,0 +1,1 @@
+"""Training and inference: everything between the patch store and a model's counts."""

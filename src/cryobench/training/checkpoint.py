@@ -1,0 +1,92 @@
+"""The state of an unfinished training, in one file so that its parts always belong together."""
+
+import json
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from cryobench.progress import log
+from cryobench.store import Store
+from cryobench.store.base import FORMAT
+from cryobench.store.tensors import serialise
+from cryobench.training.model import Segmenter
+from cryobench.training.records import History
+
+# Train for this many times as long as the last checkpoint took, which caps their cost at 2 %.
+WORK_PER_SAVE = 50
+
+
+@dataclass
+class State:
+    model: Segmenter
+    optimiser: torch.optim.Optimizer
+    device: torch.device
+    history: History = field(default_factory=History)
+    best_weights: dict[str, Tensor] = field(default_factory=dict)
+    epoch_loss: Tensor = field(default_factory=lambda: torch.zeros(()))
+
+
+class Checkpoint:
+    def __init__(self, store: Store, folder: str) -> None:
+        self._store = store
+        self._name = f"{folder}/checkpoint.safetensors"
+        self._next_save = time.monotonic() + 1
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._next_save
+
+    def save(self, state: State) -> None:
+        started = time.monotonic()
+        parts = {
+            "model": state.model.learned.state_dict(),
+            "best": state.best_weights,
+            "random": _random_states(state.device),
+            "progress": {"epoch_loss": state.epoch_loss},
+        } | {f"adam.{i}": moments for i, moments in state.optimiser.state_dict()["state"].items()}
+        tensors = {f"{part}/{k}": t for part, named in parts.items() for k, t in named.items()}
+        metadata = {"format": str(FORMAT), "history": state.history.model_dump_json()}
+        self._store.write_bytes(self._name, serialise(tensors, metadata))
+        finished = time.monotonic()
+        self._next_save = finished + WORK_PER_SAVE * (finished - started)
+
+    def restore(self, state: State) -> None:
+        """Leaves `state` as it is if there is no usable checkpoint."""
+        if self._store.size(self._name) is None:
+            return
+        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        try:
+            with safe_open(self._store.local_path(self._name), "pt") as file:
+                metadata = file.metadata()
+                self._store.check_format(self._name, int(metadata["format"]))
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    part, _, key = name.partition("/")
+                    parts[part][key] = file.get_tensor(name).clone()
+        except (SafetensorError, FileNotFoundError):
+            log.warning("%s is damaged; training starts again", self._store.address(self._name))
+            return
+
+        state.history = History.model_validate(json.loads(metadata["history"]))
+        state.best_weights = parts["best"]
+        state.epoch_loss = parts["progress"]["epoch_loss"]
+        state.model.learned.load_state_dict(parts["model"])
+        moments = {int(p.removeprefix("adam.")): v for p, v in parts.items() if "adam." in p}
+        state.optimiser.load_state_dict(state.optimiser.state_dict() | {"state": moments})
+        torch.set_rng_state(parts["random"]["cpu"])
+        if state.device.type != "cpu" and state.device.type in parts["random"]:
+            module = torch.get_device_module(state.device)
+            module.set_rng_state(parts["random"][state.device.type], state.device)
+
+    def discard(self) -> None:
+        self._store.delete(self._name)
+
+
+def _random_states(device: torch.device) -> dict[str, Tensor]:
+    states = {"cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        states[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return states

@@ -1,0 +1,32 @@
+"""Choose the device. One that was asked for and is absent is an error, never a fallback."""
+
+from importlib.metadata import version
+
+import torch
+
+from cryobench import __version__
+from cryobench.errors import SettingsError
+from cryobench.training.records import Machine
+
+
+def choose_device(setting: str) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    present = [f"cuda:{index}" for index in range(gpus)]
+    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    name = {"auto": present[0], "cuda": "cuda:0"}.get(setting, setting)
+    if name not in present:
+        raise SettingsError(
+            f"device is {setting}, but torch finds only {', '.join(present)} on this machine. "
+            "Set device to one of those, or to auto"
+        )
+    # The protocol is fp32, and cuDNN would otherwise round convolutions to TF32.
+    torch.backends.cudnn.allow_tf32 = False
+    return torch.device(name)
+
+
+def describe_machine(device: torch.device) -> Machine:
+    return Machine(
+        device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        threads=torch.get_num_threads(),
+        versions={"cryobench": __version__} | {n: version(n) for n in ("torch", "timm", "numpy")},
+    )

@@ -1,0 +1,64 @@
+"""Run one job: from the store's patches and weights to its model and record."""
+
+import torch
+
+from cryobench.datasets.patches import Patches, training_normalisation
+from cryobench.errors import CryobenchError, DivergedError
+from cryobench.jobs import Job
+from cryobench.progress import log
+from cryobench.store import Store
+from cryobench.store.tensors import read_tensors, write_tensors
+from cryobench.training.batches import Batches
+from cryobench.training.checkpoint import Checkpoint
+from cryobench.training.devices import describe_machine
+from cryobench.training.inputs import Inputs
+from cryobench.training.loop import Trainer
+from cryobench.training.model import build_model
+from cryobench.training.records import TrainingRecord
+
+
+def train_job(store: Store, job: Job, device: torch.device, label: str) -> None:
+    spec, manifest = job.spec, job.data.manifest
+    normalisation = training_normalisation(store, manifest)
+    inputs = Inputs(spec.channels, normalisation, spec.window)
+    batches = Batches(
+        Patches(store, manifest, "train"), job.tiles, inputs, spec.batch_size, spec.seed
+    )
+    model = build_model(
+        job.encoder, spec, read_tensors(store, job.weights.file) if job.weights else None
+    )
+    trainer = Trainer(model, spec, batches, Patches(store, manifest, "val"), inputs, device)
+    checkpoint = Checkpoint(store, job.folder)
+
+    reason, model_file, model_size = "", "", 0
+    try:
+        trainer.fit(checkpoint, label)
+        model_file, model_size = write_tensors(store, job.folder, trainer.state.best_weights)
+    except DivergedError as error:
+        reason = str(error)
+    except torch.OutOfMemoryError as error:
+        raise CryobenchError(
+            f"{device} ran out of memory. Lower train.batch_size ({spec.batch_size}) or "
+            f"train.crop ({max(spec.window)})"
+        ) from error
+
+    history = trainer.state.history
+    record = TrainingRecord(
+        spec=spec,
+        status="diverged" if reason else "done",
+        reason=reason,
+        history=history,
+        normalisation=normalisation,
+        subset=[tile.name for tile in job.tiles] if job.training.fraction < 1 else None,
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        model_file=model_file,
+        model_size=model_size,
+        machine=describe_machine(device),
+    )
+    store.write(f"{job.folder}/training.json", record)
+    checkpoint.discard()
+    if reason:
+        log.warning("%s: diverged: %s", label, reason)
+    else:
+        outcome = f"val mIoU {history.best.miou:.1f} after epoch {history.best.epoch}"
+        log.info("%s: %s (%.0f s on %s)", label, outcome, history.seconds, device.type)

@@ -1,0 +1,132 @@
+"""The paper's training protocol."""
+
+import math
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from cryobench.datasets.declaration import Pixels
+from cryobench.datasets.labels import IGNORED
+from cryobench.datasets.patches import Patches
+from cryobench.errors import DivergedError
+from cryobench.metrics.confusion import confusion, scores
+from cryobench.progress import log, task
+from cryobench.training.batches import Batches
+from cryobench.training.checkpoint import Checkpoint, State
+from cryobench.training.inference import predict_tiles
+from cryobench.training.inputs import Inputs
+from cryobench.training.model import Segmenter
+from cryobench.training.records import TrainingSpec, Validation
+from cryobench.training.signals import deferred_stop
+
+DECAY_AT_TENTHS = (6, 9)
+DECAY = 0.1
+
+
+def learning_rate(initial: float, step: int, total: int) -> float:
+    """The rate of the 0-based `step`."""
+    return initial * DECAY ** sum(step >= total * tenths // 10 for tenths in DECAY_AT_TENTHS)
+
+
+class Trainer:
+    """After `fit`, also one that diverged, `state` holds the history and the best weights."""
+
+    def __init__(
+        self,
+        model: Segmenter,
+        spec: TrainingSpec,
+        batches: Batches,
+        validation: Patches,
+        inputs: Inputs,
+        device: torch.device,
+    ) -> None:
+        self.spec, self.batches, self.validation, self.inputs = spec, batches, validation, inputs
+        self.total_steps = spec.epochs * batches.steps_per_epoch
+        model.to(device)
+        optimiser = torch.optim.AdamW(
+            [parameter for parameter in model.parameters() if parameter.requires_grad],
+            lr=spec.lr,
+            weight_decay=spec.weight_decay,
+            fused=True,
+        )
+        self.state = State(model, optimiser, device)
+
+    def fit(self, checkpoint: Checkpoint, description: str) -> None:
+        checkpoint.restore(self.state)
+        history = self.state.history
+        if history.steps:
+            log.info("%s: resuming at step %d of %d", description, history.steps, self.total_steps)
+        started = time.monotonic() - history.seconds
+
+        with deferred_stop() as stop, task(description, self.total_steps, history.steps) as advance:
+
+            def safe_point() -> None:
+                history.seconds = time.monotonic() - started
+                if stop or checkpoint.due:
+                    checkpoint.save(self.state)
+                if stop:
+                    log.info(
+                        "%s: stopped; the next run resumes at step %d", description, history.steps
+                    )
+                    raise KeyboardInterrupt
+
+            while True:
+                epoch, step = divmod(history.steps, self.batches.steps_per_epoch)
+                if step == 0 and self._validation_is_due(epoch):
+                    self._validate(epoch, lambda: safe_point() if stop else None)
+                if epoch == self.spec.epochs:
+                    break
+                self.state.model.train()
+                for batch in self.batches.epoch(epoch, step):
+                    self._step(batch)
+                    advance(1)
+                    safe_point()
+        history.seconds = time.monotonic() - started
+
+    def _validation_is_due(self, epoch: int) -> bool:
+        # The untrained model is a candidate too.
+        scheduled = epoch % self.spec.eval_interval == 0 or epoch == self.spec.epochs
+        return scheduled and all(done.epoch != epoch for done in self.state.history.validations)
+
+    def _step(self, batch: Pixels) -> None:
+        state, history = self.state, self.state.history
+        for group in state.optimiser.param_groups:
+            group["lr"] = learning_rate(self.spec.lr, history.steps, self.total_steps)
+        logits = state.model(torch.from_numpy(batch.image).to(state.device))
+        labels = torch.from_numpy(batch.labels).to(state.device).long()
+        # A plain mean would be NaN for a batch in which no pixel has a label.
+        labelled = max(1, int(np.count_nonzero(batch.labels != IGNORED)))
+        loss = F.cross_entropy(logits, labels, ignore_index=IGNORED, reduction="sum") / labelled
+        state.optimiser.zero_grad()
+        loss.backward()
+        state.optimiser.step()
+        state.epoch_loss = state.epoch_loss + loss.detach()
+        history.steps += 1
+        if history.steps % self.batches.steps_per_epoch == 0:
+            self._close_epoch()
+
+    def _close_epoch(self) -> None:
+        history = self.state.history
+        loss = self.state.epoch_loss.item() / self.batches.steps_per_epoch
+        if not math.isfinite(loss):
+            raise DivergedError(f"the loss became {loss} in epoch {len(history.losses) + 1}")
+        history.losses.append(loss)
+        self.state.epoch_loss = torch.zeros(())
+
+    def _validate(self, epoch: int, between_tiles: Callable[[], None]) -> None:
+        state, classes = self.state, self.spec.classes
+        tiles = map(self.validation.read, self.validation.tiles)
+        counts = np.zeros((classes, classes), np.int64)
+        for pixels, mask in predict_tiles(
+            state.model, tiles, self.inputs, self.spec.batch_size, state.device
+        ):
+            counts += confusion(pixels.labels, mask, classes)
+            between_tiles()
+        result = Validation(epoch=epoch, miou=scores(counts).miou, counts=counts.tolist())
+        state.history.validations.append(result)
+        if state.history.best is result:
+            weights = state.model.learned.state_dict()
+            state.best_weights = {name: t.to("cpu", copy=True) for name, t in weights.items()}

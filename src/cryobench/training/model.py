@@ -1,0 +1,68 @@
+"""An encoder and its decoder as one model."""
+
+from collections.abc import Mapping
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from cryobench.decoders.layers import resize
+from cryobench.decoders.unet import UNetDecoder
+from cryobench.decoders.upernet import UPerNet
+from cryobench.encoders.checkpoints import load_strictly
+from cryobench.encoders.declaration import Encoder, EncoderConfig
+from cryobench.hashing import content_key
+from cryobench.training.records import TrainingSpec
+
+
+class Segmenter(nn.Module):
+    """A frozen encoder stays in eval mode, so its batch norm and dropout are frozen too."""
+
+    def __init__(self, encoder: nn.Module, decoder: nn.Module, frozen: bool) -> None:
+        super().__init__()
+        self.encoder, self.decoder, self.frozen = encoder, decoder, frozen
+        if frozen:
+            encoder.requires_grad_(False)
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.frozen:
+            self.encoder.eval()
+        return self
+
+    def forward(self, images: Tensor) -> Tensor:
+        return resize(self.decoder(self.encoder(images)), images.shape[-2:])
+
+    @property
+    def learned(self) -> nn.Module:
+        """The part that training changes, which is all that a checkpoint holds."""
+        return self.decoder if self.frozen else self
+
+
+def build_model(
+    encoder: Encoder, spec: TrainingSpec, pretrained: Mapping[str, Tensor] | None
+) -> Segmenter:
+    """Also seeds torch, so that the initial weights and what follows depend only on `spec`."""
+    bands = tuple(channel.name for channel in spec.channels)
+    _seed(spec.seed, "encoder")
+    backbone = encoder.build(EncoderConfig(encoder.name, bands, spec.taps, spec.width))
+    if pretrained is not None:
+        load_strictly(backbone, pretrained)
+    with torch.no_grad():
+        maps = backbone.eval()(torch.zeros(1, len(bands), *spec.window))
+    widths = [features.shape[1] for features in maps]
+
+    # Its own stream, so that how an encoder is built cannot move the decoder's initial weights.
+    _seed(spec.seed, "decoder")
+    decoder: nn.Module
+    if spec.decoder == "unet":
+        decoder = UNetDecoder(widths, spec.classes)
+    else:
+        plain = len({features.shape[-2:] for features in maps}) == 1
+        decoder = UPerNet(widths, spec.classes, spec.width, plain)
+    return Segmenter(backbone, decoder, spec.frozen)
+
+
+def _seed(seed: int, purpose: str) -> None:
+    torch.manual_seed(int(content_key(seed, purpose)[:8], 16))

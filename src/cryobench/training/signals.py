@@ -1,0 +1,38 @@
+"""Hold Ctrl-C and SIGTERM back until a training has saved its checkpoint."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+
+@contextmanager
+def deferred_stop() -> Iterator[list[int]]:
+    """Yields a list that gains the signal. It is raised again when the block ends, and a second
+    signal is not held back."""
+    received: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield received
+        return
+    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+    def note(number: int, _frame: FrameType | None) -> None:
+        received.append(number)
+        restore()
+
+    for number, handler in previous.items():
+        if handler != signal.SIG_IGN:
+            signal.signal(number, note)
+    try:
+        yield received
+    finally:
+        restore()
+        if received:
+            signal.raise_signal(received[0])
+            # Reached when the signal has no effect, as for process 1 in a container.
+            raise SystemExit(128 + received[0])
