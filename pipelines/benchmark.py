@@ -10,7 +10,7 @@ from pathlib import Path
 from kfp import compiler, dsl
 from kfp.dsl.graph_component import GraphComponent
 
-from cryobench import components
+from cryobench.components import aggregate, evaluate, ingest, patch, train
 from cryobench.config import settings_to_json
 from cryobench.grid import cells, shards
 from cryobench.progress import log
@@ -36,12 +36,12 @@ def benchmark_pipeline(study: Study) -> GraphComponent:
     ) -> None:
         common = {"settings": settings, "root": root}
         with dsl.ParallelFor(datasets, parallelism=cluster.max_parallel) as dataset:
-            ingest = on_cpu(components.ingest(**common, dataset=dataset), cluster)
-            patch = on_cpu(components.patch(**common, dataset=dataset), cluster).after(ingest)
+            ingested = on_cpu(ingest(**common, dataset=dataset), cluster)
+            patched = on_cpu(patch(**common, dataset=dataset), cluster).after(ingested)
         with dsl.ParallelFor(shards, parallelism=cluster.max_parallel) as shard:
-            train = on_gpu(components.train(**common, shard=shard), cluster).after(patch)
-            evaluate = on_gpu(components.evaluate(**common, shard=shard), cluster).after(train)
-        on_cpu(components.aggregate(**common), cluster).after(evaluate)
+            trained = on_gpu(train(**common, shard=shard), cluster).after(patched)
+            evaluated = on_gpu(evaluate(**common, shard=shard), cluster).after(trained)
+        on_cpu(aggregate(**common), cluster).after(evaluated)
 
     return pipeline
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from cryobench.datasets.manifest import Ingested, ingested_name
-from cryobench.encoders.weights import stored_weights, weights_key
+from cryobench.encoders.weights import has_weights, stored_weights, weights_key
 from cryobench.grid import Cell, Training, candidates
 from cryobench.jobs import Data, Job, make_job
 from cryobench.metrics.confusion import Scores, predicts_one_class, scores
@@ -145,7 +145,10 @@ class Ledger:
             return unfinished(self.ingested(training.dataset).failure, "not ingested yet")
         encoder = self.study.encoders[training.encoder]
         weights = stored_weights(self.store, encoder) if encoder.weights else None
-        weights_failure = failure_reason(self.store, "weights", weights_key(encoder))
+        lacks_weights = encoder.weights and not has_weights(self.store, encoder)
+        weights_failure = (
+            failure_reason(self.store, "weights", weights_key(encoder)) if lacks_weights else None
+        )
         if encoder.weights and weights is None:
             return unfinished(weights_failure, "weights not fetched yet")
 

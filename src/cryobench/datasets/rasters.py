@@ -118,7 +118,7 @@ def _check_mask(mask: rasterio.DatasetReader, image: rasterio.DatasetReader) -> 
 
 
 def _same_grid(image: rasterio.DatasetReader, mask: rasterio.DatasetReader) -> bool:
-    to_image = ~image.transform * mask.transform
+    to_image = ~image.transform @ mask.transform
     corners = [(0, 0), (image.width, 0), (0, image.height)]
-    aligned = np.allclose([to_image * c for c in corners], corners, rtol=0, atol=GRID_TOLERANCE)
+    aligned = np.allclose([to_image @ c for c in corners], corners, rtol=0, atol=GRID_TOLERANCE)
     return aligned and image.crs == mask.crs

@@ -8,6 +8,7 @@ from cryobench.errors import WeightsError
 from cryobench.hashing import file_sha256
 from cryobench.progress import log
 from cryobench.store import Record, Store
+from cryobench.store.failures import clear_failure
 
 
 class StoredWeights(Record):
@@ -49,6 +50,7 @@ def fetch_weights(store: Store, encoder: Encoder, file: Path | None = None) -> S
     name, size = write_tensors(store, folder, model.state_dict())
     stored = StoredWeights(source=source, source_sha256=file_sha256(path), file=name, size=size)
     store.write(f"{folder}/weights.json", stored)
+    clear_failure(store, "weights", weights_key(encoder))
     return stored
 
 

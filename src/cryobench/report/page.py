@@ -20,6 +20,7 @@ class SplitFacts:
     name: str
     tiles: int
     scenes: int
+    groups: list[str]
     shares: list[float]
 
 
@@ -82,7 +83,9 @@ def _section(
         tiles = manifest.split(split)
         pixels = np.sum([tile.class_pixels for tile in tiles], axis=0)
         scenes = len({tile.scene for tile in tiles})
-        splits.append(SplitFacts(split, len(tiles), scenes, (100 * pixels / pixels.sum()).tolist()))
+        groups = sorted({tile.group for tile in tiles})
+        shares = (100 * pixels / pixels.sum()).tolist()
+        splits.append(SplitFacts(split, len(tiles), scenes, groups, shares))
     return DatasetSection(
         dataset=dataset,
         manifest=manifest,

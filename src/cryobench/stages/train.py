@@ -8,7 +8,6 @@ from cryobench.jobs import Job
 from cryobench.ledger import Ledger
 from cryobench.progress import count, log, task
 from cryobench.stages.guards import isolated, with_patches
-from cryobench.store.failures import clear_failure
 from cryobench.study import Study
 
 
@@ -39,7 +38,6 @@ def _with_weights(study: Study, left: Sequence[Training], keep_going: bool) -> s
     for name in dict.fromkeys(training.encoder for training in left):
         encoder = study.encoders[name]
         if encoder.weights is None or has_weights(study.store, encoder):
-            clear_failure(study.store, "weights", weights_key(encoder))
             usable.add(name)
             continue
         with isolated(study.store, "weights", weights_key(encoder), name, keep_going):

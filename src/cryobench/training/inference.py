@@ -24,7 +24,8 @@ class _Canvas:
 
     def __init__(self, pixels: Pixels, window: tuple[int, int]) -> None:
         self.pixels = pixels
-        self.corners = list(product(*map(window_offsets, pixels.labels.shape, window)))
+        rows, cols = map(window_offsets, pixels.labels.shape, window)
+        self.corners = list(product(rows, cols))
         self.remaining = len(self.corners)
         self.logits = torch.empty(0)
 

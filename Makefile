@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+export AWS_EC2_METADATA_DISABLED := true
+export DVC_NO_ANALYTICS := 1
+
+.PHONY: demo test test-slow lint install constraints
+
+demo: $(INSTALLED)
+	$(BIN)/cryobench demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@test -x $(BIN)/python || $(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "cryobench needs Python 3.11 or later: try make PYTHON=python3.11")'
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# Pin what is installed in the environment now.
+constraints:
+	{ echo '# The tested version of every dependency. Written by `make constraints`.'; \
+	  $(BIN)/python -m pip freeze --all --exclude-editable --exclude pip; } > constraints.txt

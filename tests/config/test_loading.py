@@ -1,0 +1,125 @@
+import pytest
+
+from cryobench.config import load_settings, settings_from_json, settings_to_json
+from cryobench.errors import SettingsError
+from cryobench.study import Study
+
+GRID = "grid: {datasets: [melt_ponds], encoders: [unet]}\n"
+OWN = "datasets:\n  own: {images: 'i/*.png', masks: 'm/{stem}.png', bands: [TIR], %s}\n"
+TWO_CLASSES = "classes: {a: 0, b: 1}"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, *overrides):
+        path = tmp_path / "params.yaml"
+        path.write_bytes(text.encode() if isinstance(text, str) else text)
+        return load_settings(path, overrides)
+
+    return load
+
+
+def test_defaults_are_the_papers(load):
+    settings = load(GRID)
+    assert settings.train.model_dump() == {
+        "epochs": 80,
+        "batch_size": 8,
+        "lr": 0.0001,
+        "weight_decay": 0.05,
+        "eval_interval": 5,
+        "crop": None,
+    }
+    assert settings.grid.seeds == (234,)
+    assert settings.few_shot.fractions == (0.1,)
+    assert settings.lr_search.rates == (0.01, 0.001, 0.0001, 0.00001)
+
+
+@pytest.mark.parametrize("spelling", ["1e-4", "1E-4", "1.0e-4", "0.0001", "'1e-4'", ".0001"])
+def test_a_rate_is_a_number_however_it_is_spelt(load, spelling):
+    assert load(GRID + f"train: {{lr: {spelling}}}").train.lr == 0.0001
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_editors_save_them(load, encoding):
+    text = GRID + OWN % "classes: {névé: 0, no: 1}" + "train:\n  # epochs: 3\n"
+    settings = load(text.replace("\n", "\r\n").encode(encoding))
+    assert list(settings.datasets["own"].classes) == ["névé", "no"]
+    assert settings.train.epochs == 80
+
+
+def test_set_reaches_nested_keys_and_lists(load):
+    settings = load(GRID, "train.lr=3e-3", "grid.seeds=[1, 2]", "grid.protocols=few_shot")
+    assert (settings.train.lr, settings.grid.seeds) == (0.003, (1, 2))
+    assert settings.grid.protocols == ("few_shot",)
+
+
+def test_set_changes_only_one_of_two_blocks_that_share_an_anchor(load):
+    text = GRID + (OWN % TWO_CLASSES).replace("own:", "own: &same") + "  twin: *same\n"
+    datasets = load(text, "datasets.twin.bands=[VV]").datasets
+    assert (datasets["own"].bands, datasets["twin"].bands) == (("TIR",), ("VV",))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "train: {epoch: 3}",
+            "train: unknown key 'epoch'. Did you mean 'epochs'? Valid keys: epochs,",
+        ),
+        ("stor: x", "top level: unknown key 'stor'. Did you mean 'store'?"),
+        ("cluster: {volume: {claim: a, path: b}}", "Valid keys: claim, mount_path"),
+        (OWN % f"{TWO_CLASSES}, band: [a]", "datasets.own: unknown key 'band'"),
+        ("recipe: best", "Valid recipes: paper"),
+        ("device: gpu", "Valid devices: auto, cpu, cuda"),
+        ("train: {epochs: true}", "train.epochs: expected a number, found true"),
+        ("train: {epochs: 0}", "train.epochs: should be greater than or equal to 1, found 0"),
+        ("train: {lr: .nan}", "train.lr"),
+        ("train: 3", "train: expected a block"),
+        ("lr_search: {rates: [1e-3, 0.001]}", "0.001 is listed twice"),
+        ("lr_search: {rates: []}", "the list is empty"),
+        ("store: a\nstore: b", "line 3: found duplicate key"),
+        ("train:\n\tepochs: 3", "Use spaces, not tabs"),
+        (OWN % "classes: {a: 0, b: 0}", "mask value 0 is in both a and b"),
+        (OWN % "classes: {a: 0, b: 1}, ignore: 1", "mask value 1 is in both ignore and b"),
+        (OWN % "classes: {0: a, 1: b}", "write the name first"),
+        (OWN % "classes: {lake: 1}", "the background among them"),
+        (OWN % f"{TWO_CLASSES}, group: '('", "not a regular expression"),
+        (OWN % f"{TWO_CLASSES}, band_map: {{B4: VV}}", "Valid bands: TIR"),
+        ((OWN % TWO_CLASSES).replace("[TIR]", "[B02, b2]"), "B02 and b2 name the same band"),
+        ((OWN % TWO_CLASSES).replace("i/*.png", "i"), "exactly one *"),
+        ((OWN % TWO_CLASSES).replace("own", "../up"), "a dataset's name"),
+    ],
+)
+def test_mistakes_are_named(load, text, expected):
+    with pytest.raises(SettingsError) as error:
+        load(GRID + text)
+    assert expected in str(error.value)
+
+
+def test_all_mistakes_come_in_one_message(load):
+    with pytest.raises(SettingsError, match=r"(?s)Valid protocols: frozen.*unknown key 'rate'"):
+        load(GRID + "train: {rate: 1}", "grid.protocols=[fewshot]")
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("grid.encoders=[u-net]", "Did you mean 'unet'? Valid encoders: unet, vit"),
+        ("grid.datasets=[ponds]", "Valid datasets: "),
+        ("grid.encoders=[timm:resnet18.nope]", "resnet18.a1_in1k"),
+        ("grid.encoders=[timm:resnte18]", "The nearest names are"),
+    ],
+)
+def test_unknown_names_list_the_valid_ones(load, tmp_path, override, expected):
+    with pytest.raises(SettingsError) as error:
+        Study.from_settings(load(GRID, override), tmp_path)
+    assert expected in str(error.value)
+
+
+def test_json_for_pods_keeps_every_value(load):
+    settings = load(GRID + OWN % "classes: {'z {{x}}': [3, 4], 'a $(y)': 1}, group: '^(.+)$'")
+    text = settings_to_json(settings)
+    assert "{{" not in text
+    assert "$" not in text
+    assert settings_from_json(text) == settings
+    assert list(settings_from_json(text).datasets["own"].classes) == ["z {{x}}", "a $(y)"]

@@ -1,0 +1,240 @@
+import copy
+import json
+import shutil
+import signal
+import subprocess
+import time
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn import functional as F
+
+from cryobench.datasets.patches import Patches, training_normalisation
+from cryobench.errors import SettingsError
+from cryobench.store.tensors import read_tensors
+from cryobench.study import Study
+from cryobench.training import checkpoint, loop
+from cryobench.training.batches import Batches
+from cryobench.training.devices import choose_device
+from cryobench.training.inputs import Inputs
+from cryobench.training.model import Segmenter, build_model
+from cryobench.training.records import History, Validation
+from tests.support.studies import BACKBONE, COMMAND, TinyStudy
+
+
+def trainer_for(study, result):
+    store, job = Study.from_file(study.params).store, result.candidates[0].job
+    spec, manifest = job.spec, job.data.manifest
+    inputs = Inputs(spec.channels, training_normalisation(store, manifest), spec.window)
+    batches = Batches(
+        Patches(store, manifest, "train"), job.tiles, inputs, spec.batch_size, spec.seed
+    )
+    model = build_model(job.encoder, spec, job.weights and read_tensors(store, job.weights.file))
+    validation = Patches(store, manifest, "val")
+    trainer = loop.Trainer(model, spec, batches, validation, inputs, torch.device("cpu"))
+    return trainer, checkpoint.Checkpoint(store, "scratch")
+
+
+@pytest.mark.parametrize("total", [1, 7, 10, 80, 18_800])
+def test_the_schedule_equals_torchs(total):
+    optimiser = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1e-4)
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimiser, [int(0.6 * total), int(0.9 * total)])
+    for step in range(total):
+        assert loop.learning_rate(1e-4, step, total) == pytest.approx(schedule.get_last_lr()[0])
+        optimiser.step()
+        schedule.step()
+
+
+def test_training_equals_a_plain_loop(finished):
+    trainer, scratch = trainer_for(finished, finished.results()[0])
+    # In float64, because Adam amplifies the rounding noise in gradients that are truly zero.
+    model = trainer.state.model.double()
+    model.register_forward_pre_hook(lambda _, arguments: arguments[0].double())
+    plain = copy.deepcopy(model)
+    trainer.fit(scratch, "test")
+
+    optimiser = torch.optim.AdamW(plain.parameters(), 0.01, betas=(0.9, 0.999), weight_decay=0.05)
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimiser, [7, 10], 0.1)
+    losses = []
+    for epoch in range(6):
+        for images, labels in trainer.batches.epoch(epoch):
+            loss = F.cross_entropy(plain(torch.tensor(images)), torch.tensor(labels).long())
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            schedule.step()
+            losses.append(loss.item())
+
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), atol=1e-6, rtol=1e-6)
+    assert trainer.state.history.losses == pytest.approx(np.reshape(losses, (6, 2)).mean(axis=1))
+
+
+def test_validation_comes_before_every_fifth_epoch_and_after_the_last(study):
+    study.run("--set", "train.epochs=12", "--set", "train.eval_interval=5")
+    [record] = study.store.glob("trainings/*/training.json")
+    validations = json.loads(record.read_text())["history"]["validations"]
+    assert [validation["epoch"] for validation in validations] == [0, 5, 10, 12]
+
+
+def test_the_earliest_of_equal_scores_is_best():
+    scores = [Validation(epoch=e, miou=m, counts=[]) for e, m in enumerate([40, 70, 70, 60])]
+    assert History(validations=scores).best.epoch == 1
+
+
+def test_the_stored_model_is_the_best_not_the_last(study, monkeypatch):
+    real = loop.learning_rate
+    # Ruin the model in its last epoch.
+    monkeypatch.setattr(loop, "learning_rate", lambda lr, s, t: 2.0 if s >= 38 else real(lr, s, t))
+    shutil.rmtree(study.data / "test")
+    shutil.copytree(study.data / "val", study.data / "test")
+    study.change(train={"epochs": 20})
+    study.run()
+    [result] = study.results()
+    history = result.chosen.record.history
+    assert history.validations[-1].miou < history.best.miou
+    assert result.evaluation.counts.tolist() == history.best.counts
+
+
+def test_a_frozen_encoder_never_changes_and_a_fine_tuned_one_does(finished):
+    results = {r.cell.protocol: r for r in finished.results() if r.cell.encoder == BACKBONE}
+    for protocol, changes in [("frozen", False), ("few_shot", False), ("finetune", True)]:
+        trainer, scratch = trainer_for(finished, results[protocol])
+        before = copy.deepcopy(trainer.state.model.encoder.state_dict())
+        trainer.fit(scratch, "test")
+        scratch.discard()
+        after = trainer.state.model.encoder.state_dict()
+        assert {not torch.equal(before[key], after[key]) for key in before} == {changes}
+    stored = load_file(finished.store / results["frozen"].chosen.record.model_file)
+    assert not any("features" in key for key in stored)
+
+
+def test_a_frozen_encoders_dropout_is_off_while_training():
+    model = Segmenter(nn.Dropout(0.9), nn.Identity(), frozen=True).train()
+    assert model(torch.ones(1, 1, 8, 8)).eq(1).all()
+    assert model.decoder.training
+
+
+def test_a_batch_without_a_label_is_no_divergence(finished):
+    trainer, _ = trainer_for(finished, finished.results()[0])
+    batch = next(trainer.batches.epoch(0))
+    batch.labels[:] = 255
+    trainer._step(batch)
+    trainer._step(batch)
+    assert trainer.state.history.losses == [0]
+
+
+def interrupt_at(monkeypatch, step, stop):
+    real = loop.Trainer._step
+
+    def stepping(self, batch):
+        real(self, batch)
+        if self.state.history.steps == step:
+            stop()
+
+    monkeypatch.setattr(loop.Trainer, "_step", stepping)
+
+
+def outcome(study):
+    [result] = study.results()
+    record = result.chosen.record
+    return record.model_file, record.history.losses, record.history.validations, study.table()
+
+
+@pytest.fixture
+def twins(study):
+    """Fine-tuning with UPerNet, whose dropout needs the random state."""
+    study.add_backbone()
+    study.change(grid={"encoders": [BACKBONE], "protocols": ["finetune"]})
+    twin = TinyStudy(shutil.copytree(study.folder, study.folder.with_name("twin")))
+    return study, twin
+
+
+@pytest.mark.parametrize("step", [1, 6, 9, 12])
+def test_ctrl_c_saves_and_the_next_run_equals_an_unbroken_one(twins, monkeypatch, step):
+    study, unbroken = twins
+    unbroken.run()
+    with monkeypatch.context() as patched:
+        interrupt_at(patched, step, lambda: signal.raise_signal(signal.SIGINT))
+        study.run(status=130)
+    assert f"resuming at step {step} of 12" in study.run().err
+    assert outcome(study) == outcome(unbroken)
+    assert not list(study.store.rglob("checkpoint*"))
+
+
+def test_resuming_remembers_a_best_model_from_before(twins, monkeypatch):
+    study, unbroken = twins
+    real = loop.learning_rate
+    monkeypatch.setattr(loop, "learning_rate", lambda lr, s, t: 3.0 if s >= 10 else real(lr, s, t))
+    unbroken.run()
+    with monkeypatch.context() as patched:
+        interrupt_at(patched, 9, lambda: signal.raise_signal(signal.SIGINT))
+        study.run(status=130)
+    study.run()
+    assert study.results()[0].chosen.record.history.best.epoch < 6
+    assert outcome(study) == outcome(unbroken)
+
+
+def test_a_truncated_checkpoint_restarts_the_training(twins, monkeypatch):
+    study, unbroken = twins
+    unbroken.run()
+    with monkeypatch.context() as patched:
+        interrupt_at(patched, 5, lambda: signal.raise_signal(signal.SIGINT))
+        study.run(status=130)
+    [saved] = study.store.rglob("checkpoint.safetensors")
+    saved.write_bytes(saved.read_bytes()[:-100])
+    assert "is damaged; training starts again" in study.run().err
+    assert outcome(study) == outcome(unbroken)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_process_resumes(study, stop):
+    study.change(train={"epochs": 150, "eval_interval": 25})
+    unbroken = TinyStudy(shutil.copytree(study.folder, study.folder.with_name("twin")))
+    unbroken.run()
+    with subprocess.Popen([*COMMAND, "run", study.params]) as process:
+        while process.poll() is None and not list(study.store.glob("trainings/*/checkpoint*")):
+            time.sleep(0.01)
+        process.send_signal(stop)
+    assert process.returncode == -stop
+    assert "resuming at step" in study.run().err
+    assert outcome(study) == outcome(unbroken)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "mps", "setting", "expected"),
+    [
+        (2, False, "auto", "cuda:0"),
+        (2, False, "cuda:1", "cuda:1"),
+        (2, False, "cpu", "cpu"),
+        (0, True, "auto", "mps"),
+        (0, False, "auto", "cpu"),
+        (0, False, "cuda", None),
+        (1, False, "cuda:1", None),
+        (0, False, "mps", None),
+    ],
+)
+def test_device_choice(monkeypatch, gpus, mps, setting, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
+    if expected:
+        assert choose_device(setting) == torch.device(expected)
+    else:
+        with pytest.raises(SettingsError, match="torch finds only"):
+            choose_device(setting)
+
+
+@pytest.mark.skipif(
+    not (torch.cuda.is_available() or torch.backends.mps.is_available()), reason="needs a GPU"
+)
+def test_a_gpu_trains_stops_and_resumes(twins, monkeypatch):
+    study, _ = twins
+    study.change(device="auto")
+    with monkeypatch.context() as patched:
+        interrupt_at(patched, 5, lambda: signal.raise_signal(signal.SIGINT))
+        study.run(status=130)
+    assert "resuming at step 5" in study.run().err
+    assert study.results()[0].chosen.record.machine.device != "cpu"
