@@ -1,8 +1,7 @@
-# A cryobench study. Relative paths start at this file's folder.
-#   cryobench data add melt_ponds    get the example dataset (10 MB)
-#   cryobench plan                   see what would run
-#   cryobench run                    run it; --set train.epochs=5 changes a value for one command
-# The values are the paper's, which suit a GPU. For a CPU, see the notes beside them.
+# The paper's protocol and its 15 models. Relative paths start at this file's folder.
+#   cryobench plan    see what would run
+#   cryobench run     run it; this grid needs a GPU
+# To start a smaller study of your own, use `cryobench init`.
 
 store: runs                      # where everything that is computed goes
 recipe: paper
@@ -10,8 +9,10 @@ device: auto                     # or cpu, cuda, cuda:1, mps
 
 grid:
   datasets: [melt_ponds]         # built in (cryobench list datasets), or declared below
-  encoders: [unet, "timm:resnet18.a1_in1k"]   # cryobench list encoders
-  protocols: [frozen]            # any of frozen, few_shot, finetune, lr_search
+  encoders:                      # cryobench list encoders
+    [unet, vit, croma, dofa, gfm_swin, prithvi, remoteclip, satlasnet, scale_mae, spectralgpt,
+     s12_moco, s12_dino, s12_mae, s12_data2vec, terramind]
+  protocols: [frozen, few_shot, finetune, lr_search]
   seeds: [234]                   # three or more show how much of a gap is chance
 
 train:
@@ -19,7 +20,7 @@ train:
   batch_size: 8
   lr: 1e-4
   eval_interval: 5               # epochs between validations
-  crop: null                     # null: whole tiles for U-Net, else the encoder's size. CPU: 128
+  crop: null                     # null: whole tiles for U-Net, else the encoder's size
 
 few_shot:
   fractions: [0.1]
@@ -28,8 +29,8 @@ lr_search:
   rates: [1e-2, 1e-3, 1e-4, 1e-5]   # our choice: the paper does not give its grid
 
 model:
-  decoder_channels: 512          # CPU: 64
-  unet_width: 64                 # CPU: 8
+  decoder_channels: 512
+  unet_width: 64
 
 datasets:                        # your own; add the name to grid.datasets too
   # lakes:

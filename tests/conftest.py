@@ -17,6 +17,11 @@ os.environ.update(
 from tests.support.studies import REPOSITORY, TinyStudy, run_cli
 
 
+@pytest.fixture(autouse=True)
+def _private_download_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("CRYOBENCH_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture
 def cli():
     return run_cli

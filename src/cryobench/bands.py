@@ -19,16 +19,35 @@ _ALIASES = {
     "NIR": "B8",
     "SWIR1": "B11",
     "SWIR2": "B12",
+    "DEM": "ELEVATION",
+    "THERMAL": "TIR",
 }
+# Polar radar is mostly HH and HV, which play the parts of the VV and VH that models know.
+_STAND_INS = {"VV": "HH", "VH": "HV"}
+
+# In micrometres. Radar's 3.75 is the value that DOFA was trained with, not a true wavelength,
+# and 0.49 for derived layers is the paper's choice. TIR is the centre of Landsat 8's band 10.
+WAVELENGTHS = (
+    {"B1": 0.44, "B2": 0.49, "B3": 0.56, "B4": 0.665, "B5": 0.705, "B6": 0.74, "B7": 0.783}
+    | {"B8": 0.832, "B8A": 0.864, "B9": 0.945, "B10": 1.373, "B11": 1.61, "B12": 2.2, "TIR": 10.9}
+    | dict.fromkeys(("VV", "VH", "HH", "HV", "SAR"), 3.75)
+    | dict.fromkeys(("NDWI", "SLOPE", "ELEVATION"), 0.49)
+)
 
 
 class Channel(BaseModel, frozen=True):
-    """One input channel of an encoder, and the dataset's band that fills it."""
+    """One input channel of an encoder, and the dataset's band that fills it.
+
+    `mean` and `std` are set where the model's own statistics replace the dataset's.
+    """
 
     name: str
     how: Literal["matched", "substituted", "zero-filled"]
     source: str | None = None
     index: int | None = None
+    wavelength: float | None = None
+    mean: float | None = None
+    std: float | None = None
 
 
 def canonical(name: str) -> str:
@@ -41,24 +60,28 @@ def match_bands(
     wanted: Sequence[str] | None,
     available: Sequence[str],
     band_map: Mapping[str, str] | None = None,
+    rewiring: Mapping[str, str | None] | None = None,
 ) -> tuple[Channel, ...]:
     """Fill each wanted channel from `available`. `wanted=None` takes the bands as they are.
 
-    `band_map` gives, for an encoder's band, the dataset's band that the user chose for it.
+    `rewiring` is the encoder's: it makes a channel ask for another band, or for none.
+    `band_map` is the dataset's: it says which of its bands answers to a name.
     """
     if wanted is None:
         wanted, band_map = available, None
-    position = {canonical(name): index for index, name in enumerate(available)}
-    chosen = {canonical(slot): position[canonical(band)] for slot, band in (band_map or {}).items()}
-    takes_rgb = {canonical(name) for name in wanted} == set(RGB)
-    repeated = 0 if takes_rgb and len(available) == 1 else None
+    own = {canonical(name): index for index, name in enumerate(available)}
+    offered = {name: own[other] for name, other in _STAND_INS.items() if other in own} | own
+    if len(available) == 1 and {canonical(name) for name in wanted} == set(RGB):
+        offered |= dict.fromkeys(RGB, 0)
+    offered |= {canonical(name): own[canonical(band)] for name, band in (band_map or {}).items()}
+    asks = {canonical(slot): name for slot, name in (rewiring or {}).items()}
 
     def fill(name: str) -> Channel:
-        slot = canonical(name)
-        index = chosen.get(slot, position.get(slot, repeated))
+        asked = asks.get(canonical(name), name)
+        index = offered.get(canonical(asked)) if asked else None
         if index is None:
             return Channel(name=name, how="zero-filled")
-        same = canonical(available[index]) == slot
+        same = canonical(available[index]) == canonical(name)
         return Channel(
             name=name,
             how="matched" if same else "substituted",
@@ -69,7 +92,24 @@ def match_bands(
     return tuple(fill(name) for name in wanted)
 
 
+def with_wavelengths(
+    channels: Sequence[Channel], declared: Mapping[str, float]
+) -> tuple[Channel, ...]:
+    """Only the channels whose wavelength is declared or known: none is guessed."""
+    known = WAVELENGTHS | {canonical(name): value for name, value in declared.items()}
+    return tuple(
+        channel.model_copy(update={"wavelength": known[canonical(channel.name)]})
+        for channel in channels
+        if canonical(channel.name) in known
+    )
+
+
 def describe(channels: Sequence[Channel]) -> str:
     """What the encoder saw, such as `B4, B3 (from TIR), B2 (zeros)`."""
     notes = {"matched": "", "substituted": " (from {})", "zero-filled": " (zeros)"}
-    return ", ".join(c.name + notes[c.how].format(c.source) for c in channels)
+    return ", ".join(
+        c.name
+        + notes[c.how].format(c.source)
+        + (f" at {c.wavelength:g} um" if c.wavelength else "")
+        for c in channels
+    )

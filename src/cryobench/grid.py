@@ -55,7 +55,7 @@ def cells(study: Study, dataset: str | None = None, shard: str | None = None) ->
     result = [
         Cell(name, encoder, protocol, seed, fraction)
         for name, encoder, protocol, seed in product(
-            dataset_names(study, dataset), grid.encoders, grid.protocols, grid.seeds
+            dataset_names(study, dataset), study.encoders, grid.protocols, grid.seeds
         )
         for fraction in (fractions if protocol == "few_shot" else [1.0])
     ]
@@ -78,7 +78,7 @@ def candidates(study: Study, cell: Cell) -> list[Training]:
     """The trainings from which validation picks the cell's model."""
     settings = study.settings
     # A model with no pretrained weights has nothing worth freezing, and always trains in full.
-    pretrained = study.encoders[cell.encoder].weights is not None
+    pretrained = study.setups[cell.dataset, cell.encoder].freezable
     frozen = pretrained and cell.protocol in ("frozen", "few_shot")
     rates = settings.lr_search.rates if cell.protocol == "lr_search" else [settings.train.lr]
     return [

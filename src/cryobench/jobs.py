@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePosixPath
 
 from cryobench.config.schema import SMALLEST_CROP
 from cryobench.datasets.manifest import Manifest, Tile, tiles_key
@@ -69,7 +70,8 @@ class Job:
 
 
 def make_job(study: Study, training: Training, data: Data, weights: StoredWeights | None) -> Job:
-    settings, encoder = study.settings, study.encoders[training.encoder]
+    settings, setup = study.settings, study.setups[training.dataset, training.encoder]
+    encoder = setup.encoder
     tiles, train_key = data.training_tiles(training.fraction, training.seed)
     widths = {"unet": settings.model.unet_width, "upernet": settings.model.decoder_channels}
     spec = TrainingSpec(
@@ -79,8 +81,12 @@ def make_job(study: Study, training: Training, data: Data, weights: StoredWeight
         statistics_data=data.statistics_key,
         classes=len(data.manifest.classes),
         encoder=encoder.name,
+        encoder_version=encoder.version,
+        variant=encoder.variant,
+        options=dict(encoder.options),
         weights_sha256=weights.source_sha256 if weights else None,
-        channels=study.channels(training.dataset, training.encoder),
+        tensors_sha256=PurePosixPath(weights.file).stem if weights else None,
+        channels=setup.channels,
         taps=encoder.taps,
         window=window(encoder, settings.train.crop, data.tile_shape),
         decoder=encoder.decoder,

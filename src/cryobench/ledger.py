@@ -143,7 +143,7 @@ class Ledger:
         data = self.data(training.dataset)
         if data is None:
             return unfinished(self.ingested(training.dataset).failure, "not ingested yet")
-        encoder = self.study.encoders[training.encoder]
+        encoder = self.study.setups[training.dataset, training.encoder].encoder
         weights = stored_weights(self.store, encoder) if encoder.weights else None
         lacks_weights = encoder.weights and not has_weights(self.store, encoder)
         weights_failure = (

@@ -41,7 +41,7 @@ def plan(study: Study) -> dict[str, Any]:
         "failures": [
             {"cell": str(r.cell), "reason": r.reason} for r in results if r.status == "failed"
         ],
-        "notes": notes,
+        "notes": study.notes + notes,
     }
 
 

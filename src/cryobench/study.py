@@ -5,25 +5,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from cryobench.bands import Channel, match_bands
 from cryobench.config import Settings, load_settings
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.registry import available_datasets
-from cryobench.encoders.declaration import Encoder
-from cryobench.encoders.registry import find_encoder
+from cryobench.encoders.setup import Entry, Setup
 from cryobench.errors import SettingsError, bullets, unknown
 from cryobench.store import Store, open_store
 
 
 @dataclass(frozen=True)
 class Study:
-    """`datasets` and `encoders` are those of the grid."""
+    """`datasets` and `encoders` are the grid's, and `setups` are by dataset and encoder.
+
+    An encoder is known by its label in the tables, which says so if its weights are random.
+    """
 
     settings: Settings
     root: Path
     store: Store
     datasets: dict[str, Dataset]
-    encoders: dict[str, Encoder]
+    encoders: list[str]
+    setups: dict[tuple[str, str], Setup]
 
     @classmethod
     def from_file(cls, params: Path, overrides: Sequence[str] = ()) -> Self:
@@ -32,42 +34,43 @@ class Study:
     @classmethod
     def from_settings(cls, settings: Settings, root: Path) -> Self:
         """Check every name and pairing, without reading data or touching the store."""
-        problems, datasets, encoders = [], {}, {}
         available = available_datasets(settings)
-        for name in settings.grid.datasets:
-            if name in available:
-                datasets[name] = available[name]
-            else:
-                problems.append(f"grid.datasets: {unknown('dataset', name, available)}")
-        for name in settings.grid.encoders:
+        datasets = {name: available[name] for name in settings.grid.datasets if name in available}
+        problems = [
+            f"grid.datasets: {unknown('dataset', name, available)}"
+            for name in settings.grid.datasets
+            if name not in available
+        ]
+        labels, setups = [], {}
+        # Blocks outside the grid are checked too: a misspelt name would otherwise do nothing.
+        for name in dict.fromkeys([*settings.grid.encoders, *settings.encoders]):
             try:
-                encoders[name] = find_encoder(name)
+                entry = Entry.of(name, settings)
             except SettingsError as error:
-                problems.append(f"grid.encoders: {error}")
+                where = f"encoders.{name}" if name in settings.encoders else "grid.encoders"
+                problems.append(f"{where}: {error}")
+                continue
+            if name in settings.grid.encoders:
+                labels.append(entry.label)
+                for dataset in datasets.values():
+                    try:
+                        setups[dataset.name, entry.label] = entry.set_up(dataset)
+                    except SettingsError as error:
+                        problems.append(str(error))
 
-        root = root.resolve()
-        study = cls(settings, root, open_store(settings.store, root), datasets, encoders)
-        if problems := problems + study._conflicts():
-            raise SettingsError(bullets("the settings cannot be used", problems))
-        return study
-
-    def channels(self, dataset: str, encoder: str) -> tuple[Channel, ...]:
-        declared = self.datasets[dataset]
-        return match_bands(self.encoders[encoder].bands, declared.bands, declared.band_map)
-
-    def _conflicts(self) -> list[str]:
-        problems = []
-        uses_upernet = any(encoder.decoder == "upernet" for encoder in self.encoders.values())
-        if uses_upernet and self.settings.train.batch_size < 2:
+        uses_upernet = any(setup.encoder.decoder == "upernet" for setup in setups.values())
+        if uses_upernet and settings.train.batch_size < 2:
             problems.append("train.batch_size: UPerNet's batch norm needs at least 2, found 1")
-        for dataset in self.datasets.values():
-            for encoder in self.encoders:
-                channels = self.channels(dataset.name, encoder)
-                if all(channel.index is None for channel in channels):
-                    problems.append(
-                        f"{encoder} would see only zeros on {dataset.name}: it takes "
-                        f"{', '.join(c.name for c in channels)}, and the dataset has "
-                        f"{', '.join(dataset.bands)}. Drop the encoder, or say which band stands "
-                        f"in for which, as in band_map: {{{channels[0].name}: {dataset.bands[0]}}}"
-                    )
-        return problems
+        if problems:
+            raise SettingsError(bullets("the settings cannot be used", problems))
+        root = root.resolve()
+        return cls(settings, root, open_store(settings.store, root), datasets, labels, setups)
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"{encoder} leaves out {', '.join(setup.left_out)} of {dataset}, for lack of a "
+            "wavelength. Give one in micrometres under the dataset's `wavelengths`"
+            for (dataset, encoder), setup in self.setups.items()
+            if setup.left_out
+        ]

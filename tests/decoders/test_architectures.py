@@ -6,8 +6,8 @@ from torch.nn import functional as F
 
 from cryobench.decoders.unet import UNetDecoder
 from cryobench.decoders.upernet import UPerNet, average_into_bins
+from cryobench.encoders.catalogue import VIT
 from cryobench.encoders.models.unet import UNetEncoder
-from cryobench.encoders.models.vit import ScratchViT
 
 
 def parameters(*modules):
@@ -42,7 +42,7 @@ def test_upernet_parameters(widths, plain, expected):
 
 
 def test_vit_has_the_papers_size_a_live_position_table_and_a_final_norm_on_the_last_tap():
-    vit = ScratchViT(3, (3, 5, 7, 11))
+    vit = VIT.build(VIT.trial_config())
     assert parameters(vit) == 85_798_656
     assert vit.vit.pos_embed.requires_grad
     assert vit.vit.pos_embed.std() > 0.01

@@ -5,8 +5,6 @@ import timm
 import torch
 from safetensors.torch import load_file, save_file
 
-from cryobench.bands import RGB
-from cryobench.encoders.declaration import EncoderConfig
 from cryobench.encoders.registry import find_encoder
 from cryobench.encoders.weights import fetch_weights, stored_weights
 from cryobench.errors import WeightsError
@@ -18,8 +16,8 @@ from tests.support.studies import BACKBONE, write_timm_checkpoint
 
 def fetched(tmp_path, name, file=None):
     store, encoder = FolderStore(tmp_path / "store"), find_encoder(name)
-    stored = fetch_weights(store, encoder, file)
-    model = encoder.build(EncoderConfig(name, RGB, (), 0))
+    stored = fetch_weights(store, [encoder], file)[name]
+    model = encoder.build(encoder.trial_config())
     model.load_state_dict(read_tensors(store, stored.file))
     return model.eval()
 
@@ -61,7 +59,7 @@ def test_the_published_resnet18_gives_timms_own_features(tmp_path):
 
 def test_the_source_files_hash_is_recorded(tmp_path):
     file = write_timm_checkpoint(tmp_path / "model.safetensors")
-    stored = fetch_weights(FolderStore(tmp_path), find_encoder(BACKBONE), file)
+    stored = fetch_weights(FolderStore(tmp_path), [find_encoder(BACKBONE)], file)[BACKBONE]
     assert stored.source_sha256 == hashlib.sha256(file.read_bytes()).hexdigest()
 
 
@@ -83,7 +81,7 @@ def test_a_bad_checkpoint_stores_nothing(tmp_path, damage):
     file = write_timm_checkpoint(tmp_path / "model.safetensors")
     damage(file)
     with pytest.raises(WeightsError, match=r"model\.safetensors"):
-        fetch_weights(FolderStore(tmp_path), find_encoder(BACKBONE), file)
+        fetch_weights(FolderStore(tmp_path), [find_encoder(BACKBONE)], file)
     assert stored_weights(FolderStore(tmp_path), find_encoder(BACKBONE)) is None
 
 

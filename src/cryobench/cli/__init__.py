@@ -1,12 +1,13 @@
 """The command line. Commands import what they need when they run, so that --help is quick."""
 
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from cryobench import __version__
-from cryobench.cli import catalogue, cluster, stages, study
+from cryobench.cli import cluster, datasets, encoders, stages, study
 from cryobench.errors import CryobenchError
 
 BAD_INPUT = 2
@@ -24,9 +25,24 @@ for command in (study.demo, study.init, study.plan, stages.run):
 for stage in (stages.ingest, stages.patch, stages.train, stages.evaluate, stages.aggregate):
     app.command()(stage)
 app.command("compile")(cluster.compile_command)
-app.add_typer(catalogue.listing, name="list")
-app.add_typer(catalogue.data, name="data")
-app.add_typer(catalogue.weights, name="weights")
+app.command()(encoders.check_encoder)
+
+
+def _group(name: str, summary: str, **commands: Callable[..., None]) -> None:
+    group = typer.Typer(help=summary, no_args_is_help=True)
+    for verb, function in commands.items():
+        group.command(verb)(function)
+    app.add_typer(group, name=name)
+
+
+_group(
+    "list",
+    "Show the encoders or datasets that are available.",
+    encoders=encoders.list_encoders,
+    datasets=datasets.list_datasets,
+)
+_group("data", "Get a built-in dataset.", add=datasets.add)
+_group("weights", "Get an encoder's pretrained weights.", fetch=encoders.fetch)
 
 
 def _print_version(asked: bool) -> None:

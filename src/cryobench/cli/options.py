@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
+    from cryobench.config import Settings
+    from cryobench.store import Store
     from cryobench.study import Study
 
 DEFAULT_PARAMS = Path("params.yaml")
 
+Name = Annotated[str, typer.Argument(metavar="NAME")]
 Params = Annotated[Path, typer.Argument(metavar="[PARAMS]", help="The study's settings.")]
 ParamsOption = Annotated[Path | None, typer.Option("--params", help="The study's settings file.")]
 Overrides = Annotated[
@@ -48,3 +51,21 @@ def open_study(
     else:
         settings = settings_from_json(settings_json, overrides or ())
     return Study.from_settings(settings, root or params.parent)
+
+
+def settings_if_any(params: Path | None) -> "Settings | None":
+    """For commands that also work outside a study. A file that was named must exist."""
+    from cryobench.config import load_settings
+
+    if params is None and not DEFAULT_PARAMS.exists():
+        return None
+    return load_settings(params or DEFAULT_PARAMS)
+
+
+def store_of(params: Path | None) -> "Store":
+    from cryobench.config import Settings
+    from cryobench.store import open_store
+
+    settings = settings_if_any(params)
+    location = settings.store if settings else Settings.model_fields["store"].default
+    return open_store(location, (params or DEFAULT_PARAMS).parent)

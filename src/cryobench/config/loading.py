@@ -1,5 +1,6 @@
 """Read params.yaml, apply `--set`, and explain everything that is wrong with the result."""
 
+import csv
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -78,7 +79,8 @@ def _yaml_hint(line: str) -> str:
 
 def _override(data: dict[str, Any], assignment: str) -> None:
     dotted, equals, text = assignment.partition("=")
-    *parents, last = keys = dotted.strip().split(".")
+    # Quotes protect a key that has dots: encoders."timm:resnet18.a1_in1k".weights
+    *parents, last = keys = next(csv.reader([dotted.strip()], delimiter="."), None) or [""]
     if not equals or not all(keys):
         raise SettingsError(f"--set takes KEY=VALUE, as in train.epochs=10; found '{assignment}'")
     for key in parents:

@@ -1,7 +1,7 @@
 """Every key of params.yaml. The defaults are the `paper` recipe's."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
@@ -60,6 +60,18 @@ class ModelSettings(Section):
     unet_width: Count = 64
 
 
+class EncoderSettings(Section):
+    """How one entry of grid.encoders is used. What is unset is the recipe's."""
+
+    base: Text | None = None
+    variant: Text | None = None
+    weights: Literal["pretrained", "random"] = "pretrained"
+    normalisation: Literal["dataset", "pretraining"] = "dataset"
+    taps: Several[Annotated[Integer, Field(ge=0)]] | None = None
+    band_map: dict[Text, Text | None] | None = None
+    options: dict[Text, Number] = Field(default_factory=dict)
+
+
 class SplitSettings(Section):
     """How the splits that the folders lack are cut from the training data."""
 
@@ -85,6 +97,7 @@ class FolderSettings(Section):
     group: Text | None = None
     split: SplitSettings = Field(default_factory=SplitSettings)
     band_map: dict[Text, Text] = Field(default_factory=dict)
+    wavelengths: dict[Text, Annotated[Number, Field(gt=0, lt=100)]] = Field(default_factory=dict)
 
     @field_validator("images", "masks")
     @classmethod
@@ -138,9 +151,10 @@ class FolderSettings(Section):
                 meaning[value] = name
         if "{split}" in self.masks and "{split}" not in self.images:
             raise ValueError("masks has {split} but images has not; add it there too")
-        for band in self.band_map.values():
-            if canonical(band) not in map(canonical, self.bands):
-                raise ValueError(f"band_map: {unknown('band', band, self.bands)}")
+        for key, named in (("band_map", self.band_map.values()), ("wavelengths", self.wavelengths)):
+            for band in named:
+                if canonical(band) not in map(canonical, self.bands):
+                    raise ValueError(f"{key}: {unknown('band', band, self.bands)}")
         return self
 
 
@@ -186,6 +200,7 @@ class Settings(Section):
     few_shot: FewShotSettings = Field(default_factory=FewShotSettings)
     lr_search: LrSearchSettings = Field(default_factory=LrSearchSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
+    encoders: dict[Text, EncoderSettings] = Field(default_factory=dict)
     datasets: dict[Annotated[str, AfterValidator(_dataset_name)], FolderSettings] = Field(
         default_factory=dict
     )

@@ -3,9 +3,8 @@
 import shutil
 from pathlib import Path
 
-import pooch
-
 from cryobench.datasets.declaration import Card, Download
+from cryobench.downloads import DownloadError, cache_folder, discard, download
 from cryobench.errors import DataError, bullets
 from cryobench.hashing import file_sha256
 from cryobench.progress import log, task
@@ -20,30 +19,30 @@ def acquire(card: Card, folder: Path, source: Path | None = None) -> None:
             raise DataError(bullets("--from must be a folder that holds these files", absent))
     destination = FolderStore(folder)
     with task(f"add {folder.name}", len(card.downloads)) as advance:
-        for download in card.downloads:
-            target = folder / download.file
-            if not (target.is_file() and file_sha256(target) == download.sha256):
-                with destination.writing(download.file) as scratch:
-                    _obtain(download, source, scratch)
+        for wanted in card.downloads:
+            target = folder / wanted.file
+            if not (target.is_file() and file_sha256(target) == wanted.sha256):
+                with destination.writing(wanted.file) as scratch:
+                    _obtain(wanted, source, scratch)
                     _keep_aside(target)
             advance(1)
 
 
-def _obtain(download: Download, source: Path | None, scratch: Path) -> None:
-    origin = download.url if source is None else source / download.file
-    try:
-        if source is None:
-            pooch.HTTPDownloader(timeout=60)(download.url, str(scratch), None)
-        else:
-            shutil.copyfile(origin, scratch)
-    except OSError as error:
-        raise DataError(
-            f"cannot get {origin}: {error}. If you have the files, pass --from their folder"
-        ) from error
+def _obtain(wanted: Download, source: Path | None, scratch: Path) -> None:
+    origin = wanted.url if source is None else source / wanted.file
+    if source is not None:
+        shutil.copyfile(origin, scratch)
+    else:
+        try:
+            downloaded = download(wanted.url, cache_folder() / "downloads", wanted.file)
+        except DownloadError as error:
+            raise DataError(f"{error}. If you have the files, pass --from their folder") from error
+        shutil.move(downloaded, scratch)
+        discard(downloaded)
     found = file_sha256(scratch)
-    if found != download.sha256:
+    if found != wanted.sha256:
         raise DataError(
-            f"{origin} has SHA-256 {found}, but the published file has {download.sha256}. "
+            f"{origin} has SHA-256 {found}, but the published file has {wanted.sha256}. "
             "It is incomplete or another version; get it again"
         )
 

@@ -96,4 +96,5 @@ class Dataset:
     reading: str = ""
     split: SplitSettings = field(default_factory=SplitSettings)
     band_map: Mapping[str, str] = field(default_factory=dict)
+    wavelengths: Mapping[str, float] = field(default_factory=dict)
     card: Card | None = None

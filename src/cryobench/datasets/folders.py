@@ -30,9 +30,12 @@ def folder_dataset(name: str, settings: FolderSettings) -> Dataset:
         bands=settings.bands,
         classes=tuple(settings.classes),
         find=partial(_find, settings),
-        reading=settings.model_dump_json(exclude={"band_map"}, exclude_defaults=True),
+        reading=settings.model_dump_json(
+            exclude={"band_map", "wavelengths"}, exclude_defaults=True
+        ),
         split=settings.split,
         band_map=settings.band_map,
+        wavelengths=settings.wavelengths,
     )
 
 

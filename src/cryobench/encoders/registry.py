@@ -4,41 +4,42 @@ import difflib
 from functools import cache
 
 from cryobench.bands import RGB
-from cryobench.encoders.declaration import Encoder, Weights, lazy
+from cryobench.encoders.catalogue import BUILT_IN, EIGHT_BIT
+from cryobench.encoders.declaration import Encoder, Statistics, Weights, lazy
+from cryobench.encoders.plugins import load_plugin, plugin_names
 from cryobench.errors import SettingsError, unknown
 
 TIMM_PREFIX = "timm:"
 
-BUILT_IN = {
-    encoder.name: encoder
-    for encoder in (
-        Encoder(
-            name="unet",
-            summary="U-Net, trained from scratch",
-            build=lazy("unet:build"),
-            bands=None,
-            input_size=None,
-            fixed_size=False,
-            decoder="unet",
-        ),
-        Encoder(
-            name="vit",
-            summary="ViT-B/16, trained from scratch",
-            build=lazy("vit:build"),
-            bands=None,
-            input_size=224,
-            taps=(3, 5, 7, 11),
-        ),
-    )
-}
+
+def encoder_names() -> list[str]:
+    return list(dict.fromkeys([*BUILT_IN, *plugin_names()]))
 
 
 def find_encoder(name: str) -> Encoder:
     if name.startswith(TIMM_PREFIX):
         return _timm_encoder(name)
+    if name in plugin_names():
+        if name in BUILT_IN:
+            raise SettingsError(
+                f"a plug-in takes the name of the built-in encoder {name}; rename it"
+            )
+        return load_plugin(name)
     if name not in BUILT_IN:
-        raise SettingsError(unknown("encoder", name, [*BUILT_IN, f"{TIMM_PREFIX}<name>"]))
+        raise SettingsError(unknown("encoder", name, [*encoder_names(), f"{TIMM_PREFIX}<name>"]))
     return BUILT_IN[name]
+
+
+def select_forms(encoder: Encoder, variant: str | None) -> list[Encoder]:
+    """The named variant, or all of them."""
+    forms = encoder.forms()
+    if variant is None:
+        return forms
+    if not encoder.variants:
+        raise SettingsError(f"{encoder.name} has no variants")
+    if variant not in (names := [form.variant for form in forms]):
+        raise SettingsError(unknown("variant", variant, names))
+    return [forms[names.index(variant)]]
 
 
 @cache
@@ -58,7 +59,6 @@ def _timm_encoder(name: str) -> Encoder:
         )
     if config.input_size[0] != len(RGB):
         raise SettingsError(f"{name} takes {config.input_size[0]} bands, and only RGB is supported")
-    usual_files = ("model.safetensors", "pytorch_model.bin")
     return Encoder(
         name=name,
         summary=f"{model} from timm",
@@ -68,7 +68,14 @@ def _timm_encoder(name: str) -> Encoder:
         input_size=config.input_size[-1],
         fixed_size=config.fixed_input_size,
         weights=Weights(
-            config.hf_hub_id, (config.hf_hub_filename,) if config.hf_hub_filename else usual_files
+            config.hf_hub_filename or "model.safetensors",
+            hub=config.hf_hub_id,
+            fallback_file="pytorch_model.bin",
+        ),
+        statistics=Statistics(
+            tuple(255 * value for value in config.mean),
+            tuple(255 * value for value in config.std),
+            EIGHT_BIT,
         ),
         licence=config.license or "",
     )

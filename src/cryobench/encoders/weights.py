@@ -1,12 +1,12 @@
 """Pretrained weights in the store: fetched once, checked in full, and kept as safetensors."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-from cryobench.encoders.declaration import Encoder, EncoderConfig, Weights
+from cryobench.encoders.declaration import Encoder
 from cryobench.errors import WeightsError
 from cryobench.hashing import file_sha256
-from cryobench.progress import log
 from cryobench.store import Record, Store
 from cryobench.store.failures import clear_failure
 
@@ -18,60 +18,57 @@ class StoredWeights(Record):
     size: int
 
 
-def weights_key(encoder: Encoder) -> str:
-    return quote(encoder.name, safe="")
+def weights_key(form: Encoder) -> str:
+    return quote(f"{form.name}.{form.variant}" if form.variant else form.name, safe="")
 
 
-def stored_weights(store: Store, encoder: Encoder) -> StoredWeights | None:
-    return store.read(f"weights/{weights_key(encoder)}/weights.json", StoredWeights)
+def stored_weights(store: Store, form: Encoder) -> StoredWeights | None:
+    return store.read(f"weights/{weights_key(form)}/weights.json", StoredWeights)
 
 
-def has_weights(store: Store, encoder: Encoder) -> bool:
-    stored = stored_weights(store, encoder)
+def has_weights(store: Store, form: Encoder) -> bool:
+    stored = stored_weights(store, form)
     return stored is not None and store.size(stored.file) == stored.size
 
 
-def fetch_weights(store: Store, encoder: Encoder, file: Path | None = None) -> StoredWeights:
-    """Convert `file`, or else the published checkpoint. Nothing is stored unless all of it fits."""
-    from cryobench.encoders.checkpoints import load_strictly, read_checkpoint
+def fetch_weights(
+    store: Store, forms: Sequence[Encoder], file: Path | None = None
+) -> dict[str, StoredWeights]:
+    """Convert `file`, or else the published checkpoints, for these variants of one encoder.
+
+    Returns them by title. Nothing from a file is put to use unless all that it holds is sound.
+    """
+    from cryobench.encoders.sources import published
+
+    if any(form.weights is None for form in forms):
+        raise WeightsError(f"{forms[0].name} is trained from scratch and has no weights to fetch")
+    if file is not None:
+        return _convert(store, forms, file, file.name)
+    fetched: dict[str, StoredWeights] = {}
+    for weights in dict.fromkeys(form.weights for form in forms if form.weights):
+        sharing = [form for form in forms if form.weights == weights]
+        with published(forms[0].name, weights) as path:
+            fetched |= _convert(store, sharing, path, f"{weights.file} from {weights.source}")
+    if absent := [form.title for form in forms if form.title not in fetched]:
+        raise WeightsError(f"the published checkpoint does not hold {', '.join(absent)}")
+    return fetched
+
+
+def _convert(
+    store: Store, forms: Sequence[Encoder], path: Path, source: str
+) -> dict[str, StoredWeights]:
+    from cryobench.encoders.checkpoints import load_variants
     from cryobench.store.tensors import write_tensors
 
-    if encoder.weights is None or encoder.convert is None:
-        raise WeightsError(f"{encoder.name} is trained from scratch and has no weights to fetch")
-    path, source = (file, file.name) if file else _download(encoder.name, encoder.weights)
-    config = EncoderConfig(encoder.name, encoder.bands or (), encoder.taps, width=0)
-    checkpoint = read_checkpoint(path)
-    model = encoder.build(config)
-    try:
-        load_strictly(model, encoder.convert(checkpoint, config))
-    except WeightsError as error:
-        raise WeightsError(f"{path} is not a checkpoint of {encoder.name}: {error}") from error
-    folder = f"weights/{weights_key(encoder)}"
-    name, size = write_tensors(store, folder, model.state_dict())
-    stored = StoredWeights(source=source, source_sha256=file_sha256(path), file=name, size=size)
-    store.write(f"{folder}/weights.json", stored)
-    clear_failure(store, "weights", weights_key(encoder))
-    return stored
-
-
-def _download(name: str, weights: Weights) -> tuple[Path, str]:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
-
-    page = f"https://huggingface.co/{weights.repository}"
-    log.info("fetching the weights of %s from %s", name, page)
-    cause = f"it has no {' or '.join(weights.files)}"
-    for file in weights.files:
-        try:
-            return Path(hf_hub_download(weights.repository, file)), f"{page}/{file}"
-        except RemoteEntryNotFoundError:
-            continue
-        # The Hub's client lets the errors of its HTTP library through.
-        except Exception as error:
-            cause = str(error).strip().split("\n")[0].split(". ")[0] or type(error).__name__
-            break
-    raise WeightsError(
-        f"the weights of {name} could not be downloaded from {page} ({cause}). Run again when "
-        f"it can be reached, or get {weights.files[0]} from there and run "
-        f"`cryobench weights fetch {name} --from FILE`"
-    )
+    written = [
+        (form, *write_tensors(store, f"weights/{weights_key(form)}", model.state_dict()))
+        for form, model in load_variants(forms, path)
+    ]
+    sha256, fetched = file_sha256(path), {}
+    for form, name, size in written:
+        fetched[form.title] = StoredWeights(
+            source=source, source_sha256=sha256, file=name, size=size
+        )
+        store.write(f"weights/{weights_key(form)}/weights.json", fetched[form.title])
+        clear_failure(store, "weights", weights_key(form))
+    return fetched

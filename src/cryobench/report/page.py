@@ -10,6 +10,7 @@ from cryobench import __version__
 from cryobench.bands import describe
 from cryobench.datasets.declaration import SPLITS, Dataset
 from cryobench.datasets.manifest import Manifest
+from cryobench.encoders.setup import Setup
 from cryobench.ledger import Ledger, Result
 from cryobench.report.leaderboard import Leaderboard
 from cryobench.report.pictures import NOT_SCORED, Strip, class_colours, shown_bands, strips
@@ -31,7 +32,7 @@ class DatasetSection:
     splits: list[SplitFacts]
     colours: list[str]
     picture_bands: list[str]
-    seen: dict[str, str]
+    setups: dict[str, Setup]
     results: dict[str, list[Result]]
     strips: dict[str, list[Strip]]
 
@@ -57,6 +58,7 @@ def render_page(ledger: Ledger, results: Sequence[Result], boards: Sequence[Lead
         gaps=gaps_by_reason(results),
         boards=boards,
         sections=sections,
+        describe=describe,
         not_scored=NOT_SCORED,
     )
 
@@ -92,7 +94,7 @@ def _section(
         splits=splits,
         colours=class_colours(len(manifest.classes)),
         picture_bands=[manifest.bands[index] for index in shown_bands(manifest.bands)],
-        seen={name: describe(study.channels(dataset.name, name)) for name in study.encoders},
+        setups={name: study.setups[dataset.name, name] for name in study.encoders},
         results=by_board,
         strips={
             board: strips(ledger.store, manifest, [r for r in found if r.cell.seed == seed])

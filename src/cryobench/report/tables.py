@@ -13,6 +13,7 @@ RESULT_COLUMNS = (
     *CELL_COLUMNS,
     *("lr", "status", "miou", "f1", "precision", "recall", "val_miou", "best_epoch"),
     *("train_tiles", "test_scenes", "window", "bands", "parameters", "recipe"),
+    *("variant", "taps", "normalisation"),
     *("data_version", "weights_sha256", "training", "evaluation", "reason", "warnings"),
 )
 CLASS_COLUMNS = (*CELL_COLUMNS, "class", "pixels", "iou", "f1", "precision", "recall")
@@ -23,11 +24,14 @@ def results_table(study: Study, results: Sequence[Result]) -> str:
 
 
 def result_row(study: Study, result: Result) -> dict[str, object]:
-    cell = result.cell
+    setup = study.setups[result.cell.dataset, result.cell.encoder]
     row = _cell_columns(result) | {
         "status": result.status,
         "recipe": study.settings.recipe,
-        "bands": describe(study.channels(cell.dataset, cell.encoder)),
+        "bands": describe(setup.channels),
+        "variant": setup.encoder.variant,
+        "taps": " ".join(map(str, setup.encoder.taps)),
+        "normalisation": setup.normalisation,
         "reason": result.reason,
         "warnings": "; ".join(result.warnings),
     }

@@ -39,7 +39,7 @@ def _evaluate(study: Study, chosen: Chosen) -> None:
     from cryobench.training.testing import evaluate_model
 
     job = chosen.job
-    if job.spec.frozen and not has_weights(study.store, job.encoder):
-        fetch_weights(study.store, job.encoder)
+    if job.spec.borrows_encoder and not has_weights(study.store, job.encoder):
+        fetch_weights(study.store, [job.encoder])
     record = evaluate_model(study.store, chosen, choose_device(study.settings.device))
     log.info("evaluate %s: test mIoU %.1f", job.training, scores(record.counts).miou)

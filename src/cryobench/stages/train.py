@@ -16,6 +16,8 @@ def train(
 ) -> bool:
     """Whether every cell now has a model."""
     selected = cells(study, dataset, shard)
+    for note in study.notes:
+        log.warning("%s", note)
     ledger = Ledger(study)
     left = [t for t in trainings(study, selected) if not ledger.state(t).settled]
     ready = with_patches(ledger, (t.dataset for t in left), ["train", "val"], keep_going)
@@ -24,7 +26,7 @@ def train(
 
     # Fetching may have changed keys. Two trainings can also prove to be the same work.
     ledger = Ledger(study)
-    states = [ledger.state(training) for training in left if training.encoder in usable]
+    states = [ledger.state(training) for training in left if training in usable]
     jobs = {s.job.key: s.job for s in reversed(states) if s.job and not s.settled}
     _run_jobs(study, list(reversed(jobs.values())), keep_going)
 
@@ -32,18 +34,18 @@ def train(
     return all(ledger.result(cell).chosen for cell in selected)
 
 
-def _with_weights(study: Study, left: Sequence[Training], keep_going: bool) -> set[str]:
-    """Fetch what is lacking before any training, and return the encoders that can go on."""
-    usable = set()
-    for name in dict.fromkeys(training.encoder for training in left):
-        encoder = study.encoders[name]
-        if encoder.weights is None or has_weights(study.store, encoder):
-            usable.add(name)
-            continue
-        with isolated(study.store, "weights", weights_key(encoder), name, keep_going):
-            fetch_weights(study.store, encoder)
-            usable.add(name)
-    return usable
+def _with_weights(study: Study, left: Sequence[Training], keep_going: bool) -> set[Training]:
+    """Fetch what is lacking before any training, and return the trainings that can go on."""
+    needs = {t: study.setups[t.dataset, t.encoder].encoder for t in left}
+    pretrained = {weights_key(encoder): encoder for encoder in needs.values() if encoder.weights}
+    for key, encoder in pretrained.items():
+        if not has_weights(study.store, encoder):
+            with isolated(study.store, "weights", key, encoder.title, keep_going):
+                fetch_weights(study.store, [encoder])
+    ready = {key for key, encoder in pretrained.items() if has_weights(study.store, encoder)}
+    return {
+        t for t, encoder in needs.items() if not encoder.weights or weights_key(encoder) in ready
+    }
 
 
 def _run_jobs(study: Study, jobs: Sequence[Job], keep_going: bool) -> None:

@@ -2,34 +2,63 @@
 
 import hashlib
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 
 import safetensors.torch
+import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from cryobench.errors import CryobenchError
-from cryobench.hashing import file_sha256
 from cryobench.store.base import Store
 
 
-def serialise(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    # Copies, because safetensors refuses tensors that share memory.
-    plain = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
-    return safetensors.torch.save(plain, metadata)
+def save_tensors(
+    store: Store, name: str, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
+) -> int:
+    """Return the file's size."""
+    plain, storages = {}, set()
+    for key, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        # safetensors refuses tensors that share memory, as tied weights do.
+        plain[key] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    with store.writing(name) as scratch:
+        scratch.touch()
+        mode = scratch.stat().st_mode
+        try:
+            safetensors.torch.save_file(plain, scratch, metadata)
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        # The library makes the file private, but a store may be shared.
+        scratch.chmod(mode)
+        return scratch.stat().st_size
+
+
+def tensors_sha256(tensors: Mapping[str, Tensor]) -> str:
+    """Of names, shapes and values, whatever a library's way of laying them out in a file."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def write_tensors(store: Store, folder: str, tensors: Mapping[str, Tensor]) -> tuple[str, int]:
     """Return the file's name and size. It is named by its hash, so rival writers cannot clash."""
-    content = serialise(tensors)
-    name = f"{folder}/{hashlib.sha256(content).hexdigest()}.safetensors"
-    store.write_bytes(name, content)
-    return name, len(content)
+    name = f"{folder}/{tensors_sha256(tensors)}.safetensors"
+    return name, save_tensors(store, name, tensors)
 
 
 def read_tensors(store: Store, name: str) -> dict[str, Tensor]:
-    """Read what `write_tensors` wrote, and refuse it if a byte has changed."""
-    path = store.local_path(name)
-    if not path.exists() or file_sha256(path) != path.stem:
+    """Read what `write_tensors` wrote, and refuse it if a value has changed."""
+    try:
+        tensors = safetensors.torch.load_file(store.local_path(name))
+    except (SafetensorError, FileNotFoundError):
+        tensors = {}
+    if tensors_sha256(tensors) != PurePosixPath(name).stem:
         raise CryobenchError(
             f"{store.address(name)} is absent or damaged. Delete it, and the next run makes it anew"
         )
-    return safetensors.torch.load_file(path)
+    return tensors

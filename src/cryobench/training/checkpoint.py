@@ -12,7 +12,7 @@ from torch import Tensor
 from cryobench.progress import log
 from cryobench.store import Store
 from cryobench.store.base import FORMAT
-from cryobench.store.tensors import serialise
+from cryobench.store.tensors import save_tensors
 from cryobench.training.model import Segmenter
 from cryobench.training.records import History
 
@@ -50,7 +50,7 @@ class Checkpoint:
         } | {f"adam.{i}": moments for i, moments in state.optimiser.state_dict()["state"].items()}
         tensors = {f"{part}/{k}": t for part, named in parts.items() for k, t in named.items()}
         metadata = {"format": str(FORMAT), "history": state.history.model_dump_json()}
-        self._store.write_bytes(self._name, serialise(tensors, metadata))
+        save_tensors(self._store, self._name, tensors, metadata)
         finished = time.monotonic()
         self._next_save = finished + WORK_PER_SAVE * (finished - started)
 

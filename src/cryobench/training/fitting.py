@@ -11,7 +11,7 @@ from cryobench.store.tensors import read_tensors, write_tensors
 from cryobench.training.batches import Batches
 from cryobench.training.checkpoint import Checkpoint
 from cryobench.training.devices import describe_machine
-from cryobench.training.inputs import Inputs
+from cryobench.training.inputs import Inputs, check_units
 from cryobench.training.loop import Trainer
 from cryobench.training.model import build_model
 from cryobench.training.records import TrainingRecord
@@ -20,6 +20,8 @@ from cryobench.training.records import TrainingRecord
 def train_job(store: Store, job: Job, device: torch.device, label: str) -> None:
     spec, manifest = job.spec, job.data.manifest
     normalisation = training_normalisation(store, manifest)
+    if job.encoder.statistics:
+        check_units(spec.channels, normalisation, job.encoder.statistics.units)
     inputs = Inputs(spec.channels, normalisation, spec.window)
     batches = Batches(
         Patches(store, manifest, "train"), job.tiles, inputs, spec.batch_size, spec.seed

@@ -10,7 +10,9 @@ from cryobench.decoders.layers import resize
 from cryobench.decoders.unet import UNetDecoder
 from cryobench.decoders.upernet import UPerNet
 from cryobench.encoders.checkpoints import load_strictly
-from cryobench.encoders.declaration import Encoder, EncoderConfig
+from cryobench.encoders.contract import shape_problem
+from cryobench.encoders.declaration import Encoder
+from cryobench.errors import CryobenchError, WeightsError
 from cryobench.hashing import content_key
 from cryobench.training.records import TrainingSpec
 
@@ -18,8 +20,11 @@ from cryobench.training.records import TrainingSpec
 class Segmenter(nn.Module):
     """A frozen encoder stays in eval mode, so its batch norm and dropout are frozen too."""
 
-    def __init__(self, encoder: nn.Module, decoder: nn.Module, frozen: bool) -> None:
+    def __init__(
+        self, encoder: nn.Module, decoder: nn.Module, frozen: bool, borrowed: bool = False
+    ) -> None:
         super().__init__()
+        self.borrowed = borrowed
         self.encoder, self.decoder, self.frozen = encoder, decoder, frozen
         if frozen:
             encoder.requires_grad_(False)
@@ -36,21 +41,28 @@ class Segmenter(nn.Module):
 
     @property
     def learned(self) -> nn.Module:
-        """The part that training changes, which is all that a checkpoint holds."""
-        return self.decoder if self.frozen else self
+        """What a checkpoint holds: all but an encoder that is in the store already."""
+        return self.decoder if self.borrowed else self
 
 
 def build_model(
     encoder: Encoder, spec: TrainingSpec, pretrained: Mapping[str, Tensor] | None
 ) -> Segmenter:
     """Also seeds torch, so that the initial weights and what follows depend only on `spec`."""
-    bands = tuple(channel.name for channel in spec.channels)
     _seed(spec.seed, "encoder")
-    backbone = encoder.build(EncoderConfig(encoder.name, bands, spec.taps, spec.width))
+    backbone = encoder.build(spec.encoder_config)
     if pretrained is not None:
-        load_strictly(backbone, pretrained)
+        try:
+            load_strictly(backbone, pretrained)
+        except WeightsError as error:
+            raise WeightsError(
+                f"the stored weights no longer fit {encoder.title}: {error}. "
+                f"Run `cryobench weights fetch {encoder.name}` again"
+            ) from error
     with torch.no_grad():
-        maps = backbone.eval()(torch.zeros(1, len(bands), *spec.window))
+        maps = backbone.eval()(torch.zeros(1, len(spec.channels), *spec.window))
+    if problem := shape_problem(maps, 1, spec.window, spec.decoder):
+        raise CryobenchError(f"{encoder.title} {problem}")
     widths = [features.shape[1] for features in maps]
 
     # Its own stream, so that how an encoder is built cannot move the decoder's initial weights.
@@ -61,7 +73,7 @@ def build_model(
     else:
         plain = len({features.shape[-2:] for features in maps}) == 1
         decoder = UPerNet(widths, spec.classes, spec.width, plain)
-    return Segmenter(backbone, decoder, spec.frozen)
+    return Segmenter(backbone, decoder, spec.frozen, spec.borrows_encoder)
 
 
 def _seed(seed: int, purpose: str) -> None:

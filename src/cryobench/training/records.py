@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from cryobench.bands import Channel
 from cryobench.datasets.statistics import Normalisation
-from cryobench.encoders.declaration import Decoder
+from cryobench.encoders.declaration import Decoder, EncoderConfig
 from cryobench.hashing import content_key
 from cryobench.store import Record
 
@@ -31,7 +31,11 @@ class TrainingSpec(BaseModel, frozen=True):
     statistics_data: str
     classes: int
     encoder: str
+    encoder_version: str
+    variant: str
+    options: dict[str, float]
     weights_sha256: str | None
+    tensors_sha256: str | None
     channels: tuple[Channel, ...]
     taps: tuple[int, ...]
     window: tuple[int, int]
@@ -44,6 +48,19 @@ class TrainingSpec(BaseModel, frozen=True):
     epochs: int
     batch_size: int
     eval_interval: int
+
+    @property
+    def encoder_config(self) -> EncoderConfig:
+        bands = tuple(channel.name for channel in self.channels)
+        wavelengths = tuple(c.wavelength for c in self.channels if c.wavelength)
+        return EncoderConfig(
+            self.encoder, self.variant, bands, self.taps, self.options, wavelengths, self.width
+        )
+
+    @property
+    def borrows_encoder(self) -> bool:
+        """The encoder stays as it is in the store's weights, so the model need not hold it."""
+        return self.frozen and self.weights_sha256 is not None
 
     @property
     def key(self) -> str:

@@ -22,7 +22,9 @@ from cryobench.training.records import EvaluationRecord, SceneCounts
 
 def load_model(store: Store, chosen: Chosen) -> Segmenter:
     job = chosen.job
-    pretrained = read_tensors(store, job.weights.file) if job.weights and job.spec.frozen else None
+    pretrained = (
+        read_tensors(store, job.weights.file) if job.weights and job.spec.borrows_encoder else None
+    )
     model = build_model(job.encoder, job.spec, pretrained)
     model.learned.load_state_dict(read_tensors(store, chosen.record.model_file))
     return model

@@ -37,17 +37,10 @@ def _levels(model: str) -> tuple[int, ...]:
     except (RuntimeError, AttributeError, AssertionError) as error:
         raise WeightsError(f"timm cannot give feature maps for {model}: {error}") from error
     last_at_stride = {stage["reduction"]: index for index, stage in enumerate(stages)}
-    if len(last_at_stride) >= LEVELS:
-        return tuple(last_at_stride.values())[-LEVELS:]
     if len(last_at_stride) > 1:
-        raise WeightsError(
-            f"{model} has {len(last_at_stride)} feature levels, and UPerNet needs {LEVELS}. "
-            "Choose another backbone"
-        )
+        return tuple(last_at_stride.values())[-LEVELS:]
     depth = len(stages)
-    if depth < 6:
-        raise WeightsError(f"{model} has only {depth} blocks to tap. Choose another backbone")
-    return tuple(depth * sixths // 6 - 1 for sixths in (2, 3, 4, 6))
+    return tuple(sorted({max(depth * sixths // 6 - 1, 0) for sixths in (2, 3, 4, 6)}))
 
 
 def build(config: EncoderConfig) -> nn.Module:
