@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/.installed
 export AWS_EC2_METADATA_DISABLED := true
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: demo test test-slow lint install constraints
+.PHONY: demo test test-slow lint install constraints demo-remote
 
 demo: $(INSTALLED)
 	$(BIN)/cryobench demo
@@ -23,6 +23,10 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 install: $(INSTALLED)
+
+# Regenerate the data that data.dvc pins into the local DVC remote, for `dvc pull`.
+demo-remote: $(INSTALLED)
+	$(BIN)/python -m cryobench.versioning.demo .dvc/demo-remote
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@test -x $(BIN)/python || $(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "cryobench needs Python 3.11 or later: try make PYTHON=python3.11")'

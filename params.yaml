@@ -1,14 +1,14 @@
-# The paper's protocol and its 15 models. Relative paths start at this file's folder.
+# The paper's whole grid. Relative paths start at this file's folder.
 #   cryobench plan    see what would run
 #   cryobench run     run it; this grid needs a GPU
 # To start a smaller study of your own, use `cryobench init`.
 
-store: runs                      # where everything that is computed goes
+store: runs                      # where everything that is computed goes; or s3://bucket/prefix
 recipe: paper
 device: auto                     # or cpu, cuda, cuda:1, mps
 
 grid:
-  datasets: [melt_ponds]         # built in (cryobench list datasets), or declared below
+  datasets: [gsdd, glid, glb, sicd, caffe, shelf_bench]   # get each with `cryobench data add`
   encoders:                      # cryobench list encoders
     [unet, vit, croma, dofa, gfm_swin, prithvi, remoteclip, satlasnet, scale_mae, spectralgpt,
      s12_moco, s12_dino, s12_mae, s12_data2vec, terramind]

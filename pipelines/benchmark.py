@@ -17,14 +17,16 @@ from cryobench.progress import log
 from cryobench.store.folder import FolderStore
 from cryobench.study import Study
 
-from .cluster import cluster_warnings, on_cpu, on_gpu
+from .cluster import cluster_warnings, for_pods, on_cpu, on_gpu
 
 
 def benchmark_pipeline(study: Study) -> GraphComponent:
     """Cluster settings are fixed here, because KFP mishandles some of them as loop parameters."""
     cluster = study.settings.cluster
-    study_json = settings_to_json(study.settings)
-    study_root = cluster.volume.mount_path if cluster.volume else str(study.root)
+    pod_settings, study_root = for_pods(study)
+    for warning in cluster_warnings(pod_settings):
+        log.warning("%s", warning)
+    study_json = settings_to_json(pod_settings)
     all_datasets, all_shards = list(study.datasets), shards(cells(study))
 
     @dsl.pipeline(name="cryobench", description="Ingest, patch, train, evaluate and aggregate.")
@@ -47,8 +49,6 @@ def benchmark_pipeline(study: Study) -> GraphComponent:
 
 
 def compile_pipeline(study: Study, output: Path) -> None:
-    for warning in cluster_warnings(study.settings):
-        log.warning("%s", warning)
     with tempfile.TemporaryDirectory() as scratch:
         # KFP chooses the format by the file's suffix.
         compiled = Path(scratch) / "pipeline.yaml"

@@ -1,8 +1,15 @@
 """Apply the `cluster:` block to the pipeline's tasks."""
 
+import posixpath
+from pathlib import PurePosixPath
+
 from kfp import dsl, kubernetes
 
 from cryobench.config import ClusterSettings, Settings
+from cryobench.errors import SettingsError
+from cryobench.store import in_bucket
+from cryobench.study import Study
+from cryobench.versioning.pins import Pin
 
 
 def on_cpu(task: dsl.PipelineTask, cluster: ClusterSettings) -> dsl.PipelineTask:
@@ -30,9 +37,36 @@ def cluster_warnings(settings: Settings) -> list[str]:
             f"cluster.image is the tag {settings.cluster.image}, so pods of one run may get "
             "different code. Pin it as name@sha256:..."
         )
-    if settings.cluster.volume is None:
+    if settings.cluster.volume is None and not in_bucket(settings.store):
         warnings.append(
-            "cluster.volume is not set, so the pods share neither data nor the store unless "
-            "they all see this machine's folders"
+            "the store is a folder and cluster.volume is not set, so pods can share it only on "
+            "this machine. Use an s3:// store, or a volume"
+        )
+    elif settings.cluster.volume is None and settings.pin is None:
+        warnings.append(
+            "there is no data.dvc with a remote, so pods cannot pull the data. Set a DVC remote "
+            "and run `cryobench data add`"
         )
     return warnings
+
+
+def for_pods(study: Study) -> tuple[Settings, str]:
+    """The settings as a pod needs them, and the folder at which its relative paths start."""
+    settings, volume = study.settings, study.settings.cluster.volume
+    if volume:
+        paths = [folder for dataset in study.datasets.values() for folder in dataset.folders]
+        for path in paths if in_bucket(settings.store) else [settings.store, *paths]:
+            resolved = PurePosixPath(posixpath.normpath(posixpath.join(volume.mount_path, path)))
+            if path.startswith("~") or not resolved.is_relative_to(volume.mount_path):
+                raise SettingsError(f"{path} lies outside the volume, so pods cannot share it")
+        return settings, volume.mount_path
+    if not in_bucket(settings.store):
+        return settings, str(study.root)
+
+    for dataset in study.datasets.values():
+        if not dataset.under_data:
+            raise SettingsError(f"{dataset.name} lies outside data/, so pods cannot pull it")
+    pin = Pin.of_project(study.root)
+    if settings.pin is None and pin and pin.remote:
+        settings = settings.model_copy(update={"pin": pin.as_settings()})
+    return settings, "."

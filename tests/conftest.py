@@ -4,7 +4,12 @@ from pathlib import Path
 
 import pytest
 
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
 os.environ.update(
+    # No test may find a developer's own account.
+    AWS_CONFIG_FILE=str(Path(__file__).parent / "support" / "empty.ini"),
+    AWS_SHARED_CREDENTIALS_FILE=str(Path(__file__).parent / "support" / "empty.ini"),
     AWS_EC2_METADATA_DISABLED="true",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
@@ -14,11 +19,13 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 
+from tests.support import buckets
 from tests.support.studies import REPOSITORY, TinyStudy, run_cli
 
 
 @pytest.fixture(autouse=True)
 def _private_download_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("DVC_SITE_CACHE_DIR", str(tmp_path_factory.mktemp("dvc")))
     monkeypatch.setenv("CRYOBENCH_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
@@ -45,6 +52,20 @@ def _finished(tmp_path_factory):
 def finished(_finished, tmp_path):
     """A private copy of a study whose two encoders have been through all four protocols."""
     return TinyStudy(Path(shutil.copytree(_finished.folder, tmp_path / "finished")))
+
+
+@pytest.fixture(scope="session")
+def _s3_server(tmp_path_factory):
+    with buckets.s3_server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(_s3_server, monkeypatch):
+    """An empty bucket on a loopback MinIO, or on moto where there is none."""
+    for name, value in buckets.CREDENTIALS.items():
+        monkeypatch.setenv(name, value)
+    return _s3_server.new_bucket()
 
 
 @pytest.fixture(scope="session")

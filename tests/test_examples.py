@@ -4,8 +4,10 @@ from statistics import fmean
 import pytest
 
 from cryobench.study import Study
-from tests.support.folders import patched
+from tests.support.folders import patched, study_of
 from tests.support.studies import REPOSITORY, TinyStudy
+
+BRIEFLY = ["--set", "grid.encoders=unet", "--set", "grid.seeds=0", "--set", "train.epochs=1"]
 
 
 def example(name, tmp_path):
@@ -17,11 +19,55 @@ def example(name, tmp_path):
 def test_caffe_256_is_split_by_glacier(real_data, tmp_path):
     study = example("caffe_256", tmp_path)
     (tmp_path / "data/caffe_256").symlink_to(real_data("caffe_256").resolve())
-    tiles = patched(Study.from_file(study.params)).tiles
+    manifest = patched(Study.from_file(study.params))
+    assert not [finding for finding in manifest.findings if "leak" in finding.summary]
+    tiles = manifest.tiles
     glaciers = {(tile.name.split("_")[0], tile.split) for tile in tiles}
     assert sorted(split for _, split in glaciers) == ["test", "train", "train", "val"]
     shares = [100 * sum(t.class_pixels[i] for t in tiles) / (490 * 256**2) for i in range(4)]
     assert shares == pytest.approx([8.13, 11.16, 58.97, 21.74], abs=0.005)
+
+
+def test_everest_runs_from_separate_band_files_and_outlines(real_data, tmp_path):
+    study = example("everest", tmp_path)
+    (tmp_path / "data/everest").symlink_to(real_data("everest_landsat_rgi").resolve())
+    study.run(*BRIEFLY)
+    tiles = study.results(*BRIEFLY)[0].chosen.job.data.manifest.tiles
+    other, glacier = (sum(tile.class_pixels[index] for tile in tiles) for index in (0, 1))
+    assert other + glacier == 655 * 800
+    assert 100 * glacier / (655 * 800) == pytest.approx(54.0, abs=0.05)
+
+
+def test_liligo_runs_although_four_fifths_are_nan(real_data, tmp_path):
+    study = example("liligo", tmp_path)
+    (tmp_path / "data/liligo").symlink_to(real_data("liligo_debris").resolve())
+    study.run(*BRIEFLY)
+    chosen = study.results(*BRIEFLY)[0].chosen
+    tiles = chosen.job.data.manifest.tiles
+    clean, debris = (sum(tile.class_pixels[index] for tile in tiles) for index in (0, 1))
+    assert 100 * (clean + debris) / (480 * 346) == pytest.approx(100 - 79.2, abs=0.05)
+    assert 100 * debris / (clean + debris) == pytest.approx(10.2, abs=0.05)
+    assert len({tile.scene for tile in tiles}) >= 16
+    assert 256 < chosen.record.normalisation.mean[0] < 304
+
+
+def test_the_melt_pond_stacks_read_as_a_users_dataset(real_data, tmp_path):
+    folder = real_data("sea_ice_tir").resolve()
+    declaration = {
+        "images": f"{folder}/{{split}}_images.npy",
+        "masks": f"{folder}/{{split}}_masks.npy",
+        "bands": ["TIR"],
+        "classes": {"pond": 0, "ice": 1, "water": 2},
+    }
+    manifest = patched(study_of(tmp_path, "ponds", declaration))
+    assert manifest.class_shares("test") == pytest.approx([10.9, 64.8, 24.3], abs=0.05)
+
+
+def test_a_random_split_of_caffe_256_is_called_a_leak(real_data, tmp_path):
+    study = example("caffe_256", tmp_path)
+    (tmp_path / "data/caffe_256").symlink_to(real_data("caffe_256").resolve())
+    findings = patched(Study.from_file(study.params, ["datasets.caffe_256.group=null"])).findings
+    assert "same place" in [finding.kind for finding in findings]
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ def test_every_package_is_listed():
     assert set(listed["packages"]) == expected | extra
 
 
-@pytest.mark.parametrize(("library", "allowed"), [("kfp", set()), ("dvc", {"versioning.py"})])
+@pytest.mark.parametrize(("library", "allowed"), [("kfp", set()), ("dvc", {"versioning"})])
 def test_imports_point_one_way(library, allowed):
     def imports(path):
         for node in ast.walk(ast.parse(path.read_text())):
@@ -31,7 +31,9 @@ def test_imports_point_one_way(library, allowed):
             elif isinstance(node, ast.ImportFrom):
                 yield node.module.split(".")[0]
 
-    assert {path.name for path in SOURCE.rglob("*.py") if library in imports(path)} == allowed
+    assert {
+        path.parent.name for path in SOURCE.rglob("*.py") if library in imports(path)
+    } == allowed
 
 
 def test_a_wheel_runs_the_demo_and_compiles_away_from_the_checkout(tmp_path):

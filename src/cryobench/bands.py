@@ -38,7 +38,7 @@ WAVELENGTHS = (
 class Channel(BaseModel, frozen=True):
     """One input channel of an encoder, and the dataset's band that fills it.
 
-    `mean` and `std` are set where the model's own statistics replace the dataset's.
+    `mean` and `std` are set where published statistics replace those of the training split.
     """
 
     name: str
@@ -59,7 +59,7 @@ def canonical(name: str) -> str:
 def match_bands(
     wanted: Sequence[str] | None,
     available: Sequence[str],
-    band_map: Mapping[str, str] | None = None,
+    band_map: Mapping[str, str | None] | None = None,
     rewiring: Mapping[str, str | None] | None = None,
 ) -> tuple[Channel, ...]:
     """Fill each wanted channel from `available`. `wanted=None` takes the bands as they are.
@@ -70,10 +70,14 @@ def match_bands(
     if wanted is None:
         wanted, band_map = available, None
     own = {canonical(name): index for index, name in enumerate(available)}
-    offered = {name: own[other] for name, other in _STAND_INS.items() if other in own} | own
+    offered: dict[str, int | None] = {
+        n: own[other] for n, other in _STAND_INS.items() if other in own
+    }
+    offered |= own
     if len(available) == 1 and {canonical(name) for name in wanted} == set(RGB):
-        offered |= dict.fromkeys(RGB, 0)
-    offered |= {canonical(name): own[canonical(band)] for name, band in (band_map or {}).items()}
+        offered.update(dict.fromkeys(RGB, 0))
+    for name, band in (band_map or {}).items():
+        offered[canonical(name)] = own[canonical(band)] if band else None
     asks = {canonical(slot): name for slot, name in (rewiring or {}).items()}
 
     def fill(name: str) -> Channel:

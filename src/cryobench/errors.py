@@ -1,9 +1,10 @@
 """Errors whose messages are written for the user: what was found, what was expected, the fix."""
 
 import difflib
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-MOST_PROBLEMS_SHOWN = 30
+MOST_OF_A_KIND = 12
 
 
 class CryobenchError(Exception):
@@ -40,10 +41,16 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
 
 def bullets(heading: str, problems: Sequence[str]) -> str:
     """Put several problems in one message, so that they can be fixed in one go."""
-    lines = [f"  - {problem}" for problem in problems[:MOST_PROBLEMS_SHOWN]]
-    if len(problems) > MOST_PROBLEMS_SHOWN:
-        lines.append(f"  ... and {len(problems) - MOST_PROBLEMS_SHOWN} more")
-    return "\n".join([f"{heading}:", *lines])
+    # Problems of one kind end in the same advice, and a flood of them must not hide the rest.
+    kinds = defaultdict(list)
+    for problem in dict.fromkeys(problems):
+        kinds[problem[-30:]].append(problem)
+    lines = [f"{heading}:"]
+    for alike in kinds.values():
+        lines += [f"  - {problem}" for problem in alike[:MOST_OF_A_KIND]]
+        if len(alike) > MOST_OF_A_KIND:
+            lines.append(f"    ... and {len(alike) - MOST_OF_A_KIND:,} more like these")
+    return "\n".join(lines)
 
 
 def reason_for(error: BaseException) -> str:

@@ -23,8 +23,8 @@ from cryobench.training.records import (
 class Data:
     """A manifest with its keys, each worked out once for all the trainings on it."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        self.manifest = manifest
+    def __init__(self, manifest: Manifest, pin: str | None) -> None:
+        self.manifest, self.pin = manifest, pin
         self.version = manifest.version
         self.tile_shape = manifest.tile_shape
         self.val_key = tiles_key(manifest.split("val"))

@@ -91,20 +91,22 @@ class Ledger:
 
     def __init__(self, study: Study, surveyed: dict[str, Ingested] | None = None) -> None:
         """`surveyed` stands in for the stored manifests of those datasets."""
-        self.study, self.store = study, study.store
+        self.study, self.store = study, study.store.snapshot()
         self._ingested = dict(surveyed or {})
         self._data: dict[str, Data] = {}
         self._states: dict[Training, TrainingState] = {}
 
     def ingested(self, dataset: str) -> Ingested:
         if dataset not in self._ingested:
-            stored = self.store.read(ingested_name(self.study.datasets[dataset]), Ingested)
+            stored = self.store.read(
+                ingested_name(self.study.datasets[dataset], self.store, self.study.root), Ingested
+            )
             self._ingested[dataset] = stored or Ingested()
         return self._ingested[dataset]
 
     def data(self, dataset: str) -> Data | None:
         if dataset not in self._data and (manifest := self.ingested(dataset).manifest):
-            self._data[dataset] = Data(manifest)
+            self._data[dataset] = Data(manifest, self.ingested(dataset).pin)
         return self._data.get(dataset)
 
     def state(self, training: Training) -> TrainingState:

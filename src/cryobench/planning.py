@@ -6,7 +6,7 @@ from typing import Any
 
 from cryobench.datasets.inspection import InspectionCache, cache_name
 from cryobench.datasets.manifest import Ingested
-from cryobench.datasets.survey import survey
+from cryobench.datasets.survey import listed, refusal, survey
 from cryobench.errors import DataError
 from cryobench.grid import cells, shards, trainings
 from cryobench.ledger import Ledger
@@ -48,16 +48,22 @@ def plan(study: Study) -> dict[str, Any]:
 def _current_data(study: Study) -> tuple[dict[str, Ingested], list[str]]:
     """Look again at datasets that were ingested here before, so that edits show in the plan.
     That decodes only the files that have changed."""
-    surveyed, notes = {}, []
+    surveyed, notes, stored = {}, [], Ledger(study)
     for name, dataset in study.datasets.items():
         cache = study.store.read(cache_name(dataset), InspectionCache)
-        if cache is None:
-            notes.append(f"{name} is not ingested yet, so its steps are not known")
-            continue
+        known = stored.ingested(name).manifest is not None
         try:
-            surveyed[name] = Ingested(manifest=survey(dataset, study.root, cache))
+            if cache or known:
+                manifest = survey(dataset, study.root, cache or InspectionCache())
+                surveyed[name] = Ingested(manifest=manifest)
+            elif problems := listed(dataset, study.root).problems:
+                raise refusal(dataset, problems)
+            else:
+                notes.append(f"{name} is not ingested yet, so its steps are not known")
         except DataError as error:
-            notes.append(f"{name} is planned from its last ingest, because here {error}")
+            notes.append(
+                f"{name} is planned from its last ingest. Here, {error}" if known else str(error)
+            )
     return surveyed, notes
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from cryobench.errors import SettingsError
 from cryobench.progress import log
 from cryobench.store.folder import FolderStore
-from cryobench.versioning import init_project
+from cryobench.versioning.project import init_project
 
 
 def template(name: str) -> bytes:
@@ -26,14 +26,13 @@ def new_study(folder: Path) -> Path:
 
 def demo_study(store: Path) -> Path:
     """Settings and synthetic scenes in a folder of the store. Edits made there are kept."""
-    from cryobench.datasets.synthetic import write_fronts, write_lakes
+    from cryobench.datasets.synthetic import write_demo_data
 
     folder = store / "demo"
     params = folder / "params.yaml"
     if not params.exists():
         log.info("generating synthetic scenes in %s", folder / "data")
-        write_lakes(folder / "data" / "synthetic_lakes")
-        write_fronts(folder / "data" / "synthetic_fronts")
+        write_demo_data(folder / "data")
         # Last, so that an interrupted generation is done again.
         FolderStore(folder).write_bytes(params.name, template("demo.yaml"))
     return params

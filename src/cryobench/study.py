@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from cryobench.bands import WAVELENGTHS, canonical
 from cryobench.config import Settings, load_settings
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.registry import available_datasets
@@ -58,13 +59,22 @@ class Study:
                     except SettingsError as error:
                         problems.append(str(error))
 
+        taken = {canonical(c.name) for setup in setups.values() for c in setup.channels}
+        problems += [
+            f"datasets.{name}.band_map: {unknown('band', band, sorted(WAVELENGTHS.keys() | taken))}"
+            for name, dataset in datasets.items()
+            for band in dataset.view.band_map
+            if canonical(band) not in WAVELENGTHS.keys() | taken
+        ]
         uses_upernet = any(setup.encoder.decoder == "upernet" for setup in setups.values())
         if uses_upernet and settings.train.batch_size < 2:
             problems.append("train.batch_size: UPerNet's batch norm needs at least 2, found 1")
         if problems:
             raise SettingsError(bullets("the settings cannot be used", problems))
         root = root.resolve()
-        return cls(settings, root, open_store(settings.store, root), datasets, labels, setups)
+        return cls(
+            settings, root, open_store(settings.store, root, settings.s3), datasets, labels, setups
+        )
 
     @property
     def notes(self) -> list[str]:

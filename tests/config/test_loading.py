@@ -47,6 +47,11 @@ def test_files_as_editors_save_them(load, encoding):
     assert settings.train.epochs == 80
 
 
+def test_text_pasted_from_a_word_processor(load):
+    settings = load(GRID + "store:\N{NO-BREAK SPACE}“my runs”\n")
+    assert settings.store == "my runs"
+
+
 def test_set_reaches_nested_keys_and_lists(load):
     settings = load(GRID, "train.lr=3e-3", "grid.seeds=[1, 2]", "grid.protocols=few_shot")
     assert (settings.train.lr, settings.grid.seeds) == (0.003, (1, 2))
@@ -86,7 +91,13 @@ def test_set_changes_only_one_of_two_blocks_that_share_an_anchor(load):
         (OWN % f"{TWO_CLASSES}, group: '('", "not a regular expression"),
         (OWN % f"{TWO_CLASSES}, band_map: {{B4: VV}}", "Valid bands: TIR"),
         ((OWN % TWO_CLASSES).replace("[TIR]", "[B02, b2]"), "B02 and b2 name the same band"),
-        ((OWN % TWO_CLASSES).replace("i/*.png", "i"), "exactly one *"),
+        ((OWN % TWO_CLASSES).replace("i/*.png", "*/*.png"), "only one *"),
+        ((OWN % TWO_CLASSES).replace("{stem}", "{name}"), "Valid placeholders: split, stem"),
+        ((OWN % TWO_CLASSES).replace("[TIR]", "'B4, B3'"), "put a list in brackets: [B4, B3]"),
+        (OWN % "classes: {a: [0, 0, 0], b: 1}", 'Write a colour as "#rrggbb"'),
+        (OWN % "classes: {a: 0, b: #ff0000}", "line"),
+        (OWN % "classes: {a: 255, b: '#FFFFFF'}", "is in both a and b"),
+        ("s3: {endpoint: 'http://me:secret@127.0.0.1'}", "must not hold a password"),
         ((OWN % TWO_CLASSES).replace("own", "../up"), "a dataset's name"),
     ],
 )

@@ -7,8 +7,9 @@ import pytest
 from PIL import Image
 from rasterio.transform import from_origin
 
-from cryobench.datasets import inspection, patches, rasters
+from cryobench.datasets import inspection, patches
 from cryobench.datasets.labels import IGNORED, NO_DATA
+from cryobench.datasets.reading import pairs
 from cryobench.datasets.synthetic.drawing import write_raster
 from cryobench.errors import DataError
 from tests.support.folders import UserFolder
@@ -32,16 +33,16 @@ def test_images_and_masks_pair_by_name_not_position(folder):
     for name, (image, mask) in expected.items():
         np.testing.assert_array_equal(found[name].image[0], image)
         np.testing.assert_array_equal(found[name].labels, mask)
-    assert any("1 mask without an image" in warning for warning in folder.manifest().warnings)
+    assert "1 mask without an image" in str(folder.manifest().findings[0])
 
 
 def test_masks_may_lie_beside_their_images(folder):
     for name in "abc":
-        folder.write(f"{name}.png", np.ones((8, 8), np.uint8))
+        folder.write(f"{name}.png", ord(name) * np.eye(8, dtype=np.uint8))
         folder.write(f"{name}_mask.png", np.eye(8, dtype=np.uint8))
     manifest = folder.manifest(images="*.png", masks="{stem}_mask.png")
     assert sorted(tile.name for tile in manifest.tiles) == ["a", "b", "c"]
-    assert manifest.warnings == []
+    assert manifest.findings == []
 
 
 def test_mask_values_become_indices_in_the_declared_order(folder):
@@ -88,7 +89,7 @@ def test_every_problem_is_reported_at_once(folder):
     folder.write("masks/c.tif", np.zeros((8, 9), np.uint8))
     folder.write("images/d.tif", np.zeros((2, 8, 8), np.uint8))
     (folder.root / "images/e.tif").write_text("<html>")
-    shifted = UTM | {"transform": from_origin(4e5 + 10, 3e6, 10, 10)}
+    shifted = UTM | {"transform": from_origin(5e5, 3e6, 10, 10)}
     folder.write("masks/f.tif", np.zeros((8, 8), np.uint8), **shifted)
     with pytest.raises(DataError) as error:
         folder.manifest()
@@ -104,11 +105,11 @@ def test_every_problem_is_reported_at_once(folder):
         assert expected in str(error.value)
 
 
-@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("suffix", ["png", "tif", "jpg"])
 def test_a_truncated_image_is_refused(folder, suffix):
     noise = np.random.default_rng(0).integers(0, 255, (200, 200), np.uint8)
     folder.scenes("abc", image=noise, mask=noise % 2, suffix=suffix)
-    os.truncate(folder.root / f"images/b.{suffix}", 20_000)
+    os.truncate(folder.root / f"images/b.{suffix}", 15_000)
     with pytest.raises(DataError, match=f"b.{suffix} cannot be read"):
         folder.manifest(images=f"images/*.{suffix}", masks=f"masks/*.{suffix}")
 
@@ -137,6 +138,22 @@ def test_statistics_are_of_valid_training_pixels_only(folder, monkeypatch):
     pixels = folder.pixels(**settings)["4"]
     assert np.isfinite(pixels.image).all()
     assert np.count_nonzero(pixels.labels == NO_DATA) == 16
+
+
+def test_numbered_files_of_two_splits_cannot_share_their_masks(folder):
+    folder.scenes("012", prefix="train/")
+    folder.scenes("01", prefix="test/")
+    with pytest.raises(DataError, match="would share the mask"):
+        folder.manifest(images="{split}/images/*.tif", masks="train/masks/*.tif")
+
+
+def test_a_test_folder_in_another_format_is_never_replaced_by_a_cut(folder):
+    folder.scenes("abcd", prefix="train/")
+    folder.scenes("ef", prefix="test/", suffix="png")
+    with pytest.raises(DataError, match="test holds no file that matches"):
+        folder.manifest(images="{split}/images/*.tif", masks="{split}/masks/*.tif")
+    manifest = folder.manifest(images="{split}/images/*", masks="{split}/masks/{stem}")
+    assert [tile.name for tile in manifest.split("test")] == ["e", "f"]
 
 
 def test_missing_splits_are_cut_by_group_and_follow_their_own_seed(folder):
@@ -214,8 +231,10 @@ def test_unchanged_files_are_not_decoded_again_and_a_backdated_edit_is_seen(fold
     monkeypatch.setattr(inspection, "SETTLED_AFTER_NS", 0)
     folder.scenes("abc")
     version = folder.manifest().version
-    opened, real = [], rasters._open
-    monkeypatch.setattr(rasters, "_open", lambda path: opened.append(path.stem) or real(path))
+    opened, real = [], pairs.open_layer
+    monkeypatch.setattr(
+        pairs, "open_layer", lambda p, *rest: opened.append(p.stem) or real(p, *rest)
+    )
     assert (folder.manifest().version, opened) == (version, [])
 
     mask = folder.root / "masks/b.tif"

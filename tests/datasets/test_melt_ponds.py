@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from cryobench.datasets import registry
+from cryobench.datasets.builtin.melt_ponds import DATASET as MELT_PONDS
 from cryobench.datasets.declaration import Download
-from cryobench.datasets.melt_ponds import MELT_PONDS
 from tests.support.folders import all_pixels, patched, study_of
 from tests.support.servers import serving_folder
 
@@ -24,7 +24,9 @@ def publisher(tmp_path, monkeypatch):
     with serving_folder(folder) as address:
         downloads = tuple(
             Download(
-                path.name, f"{address}/{path.name}", hashlib.sha256(path.read_bytes()).hexdigest()
+                path.name,
+                f"{address}/{path.name}",
+                "sha256:" + hashlib.sha256(path.read_bytes()).hexdigest(),
             )
             for path in sorted(folder.iterdir())
         )
@@ -46,8 +48,8 @@ def test_a_wrong_checksum_is_refused_and_nothing_of_it_stays(publisher, tmp_path
     (publisher / "test_images.npy").write_text("<html>Sign in</html>")
     outcome = cli("data", "add", "melt_ponds", *source)
     assert outcome.status == 2
-    assert "test_images.npy has SHA-256" in outcome.err
-    assert list((tmp_path / "data/melt_ponds").iterdir()) == []
+    assert "test_images.npy has the checksum" in outcome.err
+    assert not (tmp_path / "data/melt_ponds").exists()
 
 
 def test_a_failed_download_suggests_from(publisher, cli):
@@ -58,9 +60,8 @@ def test_a_failed_download_suggests_from(publisher, cli):
 def test_a_file_that_the_user_edited_is_kept(publisher, tmp_path, cli):
     cli("data", "add", "melt_ponds")
     (tmp_path / "data/melt_ponds/train_masks.npy").write_text("my corrections")
-    assert cli("data", "add", "melt_ponds").status == 0
-    [kept] = (tmp_path / "data/melt_ponds").glob("*.replaced")
-    assert kept.read_text() == "my corrections"
+    assert "Move it away first" in cli("data", "add", "melt_ponds", "--from", publisher).err
+    assert (tmp_path / "data/melt_ponds/train_masks.npy").read_text() == "my corrections"
 
 
 def test_the_real_files_have_the_class_shares_of_their_source(

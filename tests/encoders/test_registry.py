@@ -79,7 +79,8 @@ def test_from_ingest_to_report_frozen_and_fine_tuned(layout, study, cli, monkeyp
     study.change(
         datasets={"lakes": LAKES | own},
         grid={"encoders": [name], "protocols": ["frozen", "finetune"]},
-        train={"epochs": 1, "batch_size": 2, "lr": 1e-4},
+        # The only step is also past both decays, so its rate is 1e-4.
+        train={"epochs": 1, "batch_size": 2, "lr": 1e-2},
     )
     checkpoint = write_stand_in(layout, study.folder)
     assert cli("weights", "fetch", name, "--from", checkpoint, "--params", study.params).status == 0

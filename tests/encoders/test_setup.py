@@ -99,6 +99,11 @@ def test_what_cannot_work_is_refused_when_planned(set_up, name, bands, settings,
         set_up(name, bands, **settings)
 
 
+def test_a_misspelt_band_map_is_not_ignored(set_up):
+    with pytest.raises(SettingsError, match="band_map: unknown band 'B44'"):
+        set_up("remoteclip", ["B2", "B3"], {"band_map": {"B44": "B2"}})
+
+
 def test_a_misspelt_block_is_not_ignored(study):
     assert (
         "encoders.prithvy"

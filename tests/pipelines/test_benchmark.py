@@ -132,6 +132,14 @@ def test_compile_needs_no_data_or_weights_and_carries_overrides(study):
     assert not study.store.exists()
 
 
+def test_a_path_outside_the_volume_is_refused(study):
+    study.change(cluster={"volume": {"claim": "ice"}}, store="../runs")
+    assert (
+        "outside the volume"
+        in study.command("compile", "-o", study.folder / "p.yaml", status=2).err
+    )
+
+
 def test_compile_never_overwrites_the_settings(study):
     before = study.params.read_text()
     study.command("compile", "-o", study.params, status=2)

@@ -72,7 +72,8 @@ def test_a_one_class_model_is_flagged_but_done(study):
     assert row["status"] == "done"
     assert "predicts one class" in row["warnings"]
     assert "predicts one class" in printed.out
-    assert "class 'lake' is absent from train" in printed.err
+    assert "‡ lakes: class 'lake' is absent from train" in printed.out
+    assert "class 'lake' is absent from train" in row["data_warnings"]
 
 
 def test_weights_that_cannot_be_downloaded_fail_their_cells_and_the_rest_is_reported(study):

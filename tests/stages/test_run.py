@@ -157,6 +157,24 @@ def test_the_report_is_rebuilt_from_records_alone(finished):
     assert finished.table() == before
 
 
+def test_two_studies_that_share_a_store_keep_their_own_results(study):
+    study.change(store="../runs")
+    other = TinyStudy(shutil.copytree(study.folder, study.folder.with_name("other")))
+    flip_one_label(next((other.data / "test/masks").iterdir()))
+    study.store = study.folder.parent / "runs"
+    study.run()
+    expected = study.table()
+    other.run()
+    assert study.table() != expected
+    study.command("aggregate")
+    assert study.table() == expected
+
+
+def test_plan_names_a_pattern_that_matches_nothing(study):
+    [note] = study.plan("--set", "datasets.lakes.images=nope/{split}/*.tif")["notes"]
+    assert "no file matches images" in note
+
+
 def test_one_shard_at_a_time(study):
     study.add_backbone()
     study.command("ingest", "--dataset", "lakes")

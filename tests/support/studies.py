@@ -124,8 +124,8 @@ class TinyStudy:
         with (self.store / "report" / name).open(newline="", encoding="utf-8") as file:
             return list(csv.DictReader(file))
 
-    def results(self):
-        study = Study.from_file(self.params)
+    def results(self, *arguments):
+        study = Study.from_file(self.params, arguments[1::2])
         ledger = Ledger(study)
         return [ledger.result(cell) for cell in cells(study)]
 

@@ -63,9 +63,11 @@ def settings_if_any(params: Path | None) -> "Settings | None":
 
 
 def store_of(params: Path | None) -> "Store":
-    from cryobench.config import Settings
+    from cryobench.config import S3Settings, Settings
     from cryobench.store import open_store
 
     settings = settings_if_any(params)
-    location = settings.store if settings else Settings.model_fields["store"].default
-    return open_store(location, (params or DEFAULT_PARAMS).parent)
+    root = (params or DEFAULT_PARAMS).parent
+    if settings is None:
+        return open_store(Settings.model_fields["store"].default, root, S3Settings())
+    return open_store(settings.store, root, settings.s3)

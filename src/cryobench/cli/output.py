@@ -45,9 +45,21 @@ def print_summary(summary: "Summary") -> None:
             for row in board.rows
         )
         print_table(
-            f"{board.title}: test mIoU", ["encoder", *board.datasets, "average", "rank"], rows
+            f"{board.title}: test mIoU",
+            [
+                "encoder",
+                *(f"{name}{'‡' * bool(summary.caveats.get(name))}" for name in board.datasets),
+                "average",
+                "rank",
+            ],
+            rows,
         )
+        if board.note:
+            print(board.note)
     print()
+    for name, caveats in summary.caveats.items():
+        for caveat in caveats:
+            print(f"‡ {name}: {caveat}")
     for result in summary.results:
         for warning in result.warnings:
             print(f"† {result.cell}: {warning}")
@@ -58,6 +70,8 @@ def print_summary(summary: "Summary") -> None:
         if len(gaps) > MOST_CELLS_NAMED:
             print(f"    ... and {len(gaps) - MOST_CELLS_NAMED} more, listed in the report")
     print(f"Report: {summary.report}")
+    if summary.report != str(summary.local_report):
+        print(f"A copy: {summary.local_report}")
 
 
 def print_plan(plan: dict[str, Any]) -> None:

@@ -1,13 +1,23 @@
 """The settings of a study: their schema, and how params.yaml becomes one."""
 
+from cryobench.config.datasets import FolderSettings, SplitSettings
 from cryobench.config.loading import load_settings, settings_from_json, settings_to_json
-from cryobench.config.schema import ClusterSettings, EncoderSettings, FolderSettings, Settings
+from cryobench.config.schema import (
+    ClusterSettings,
+    EncoderSettings,
+    PinSettings,
+    S3Settings,
+    Settings,
+)
 
 __all__ = [
     "ClusterSettings",
     "EncoderSettings",
     "FolderSettings",
+    "PinSettings",
+    "S3Settings",
     "Settings",
+    "SplitSettings",
     "load_settings",
     "settings_from_json",
     "settings_to_json",

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -50,7 +51,9 @@ def _decode(content: bytes, path: Path) -> str:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise SettingsError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8") from error
-    return text
+    # Text pasted from a web page or a word processor.
+    text = text.replace("\N{NO-BREAK SPACE}", " ")
+    return re.sub(r"(?m)(?<=[\s\[{,])[“”]([^“”\n]*)[”“](?=[\s\]},]|$)", r'"\1"', text)
 
 
 def _parse_yaml(text: str, origin: str) -> Any:
@@ -68,6 +71,8 @@ def _parse_yaml(text: str, origin: str) -> Any:
 
 
 def _yaml_hint(line: str) -> str:
+    if "#" in line and "{" in line:
+        return " Put colours in quotes: an unquoted # starts a comment."
     if "\t" in line:
         return " Use spaces, not tabs."
     if "\\" in line and '"' in line:

@@ -1,12 +1,13 @@
 """Every key of params.yaml. The defaults are the `paper` recipe's."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field
 
-from cryobench.bands import canonical
+from cryobench.config.datasets import FolderSettings
 from cryobench.config.values import (
+    Address,
     Count,
     Integer,
     Label,
@@ -16,7 +17,6 @@ from cryobench.config.values import (
     Seed,
     Several,
     Text,
-    as_list,
     one_of,
 )
 from cryobench.errors import unknown
@@ -24,8 +24,6 @@ from cryobench.errors import unknown
 PROTOCOLS = ("frozen", "few_shot", "finetune", "lr_search")
 RECIPES = ("paper",)
 
-# Class indices are stored in a byte, whose two highest values mark pixels that are not scored.
-MOST_CLASSES = 254
 # A backbone with a stride of 32 has no feature left below this.
 SMALLEST_CROP = 32
 
@@ -72,90 +70,18 @@ class EncoderSettings(Section):
     options: dict[Text, Number] = Field(default_factory=dict)
 
 
-class SplitSettings(Section):
-    """How the splits that the folders lack are cut from the training data."""
+class S3Settings(Section):
+    """Credentials are never settings: they come from the usual AWS variables or files."""
 
-    seed: Seed = 0
-    val: Several[Text] | None = None
-    test: Several[Text] | None = None
-
-    @model_validator(mode="after")
-    def _no_group_in_both(self) -> Self:
-        if both := set(self.val or ()) & set(self.test or ()):
-            raise ValueError(f"{', '.join(sorted(both))} is named for both val and test")
-        return self
+    endpoint: Address | None = None
+    region: Text | None = None
 
 
-class FolderSettings(Section):
-    """A user's dataset: images and masks that are paired by name."""
+class PinSettings(S3Settings):
+    """data.dvc and its remote, for a pod that has no checkout. `compile` writes this."""
 
-    images: Text
-    masks: Text
-    bands: Several[Text]
-    classes: dict[Text, Several[Integer]]
-    ignore: Annotated[tuple[Integer, ...], BeforeValidator(as_list)] = ()
-    group: Text | None = None
-    split: SplitSettings = Field(default_factory=SplitSettings)
-    band_map: dict[Text, Text] = Field(default_factory=dict)
-    wavelengths: dict[Text, Annotated[Number, Field(gt=0, lt=100)]] = Field(default_factory=dict)
-
-    @field_validator("images", "masks")
-    @classmethod
-    def _one_stem(cls, pattern: str) -> str:
-        pattern = pattern.replace("\\", "/")
-        if pattern.count("*") + pattern.count("{stem}") != 1:
-            raise ValueError(
-                f"'{pattern}' must hold exactly one * or {{stem}}, which stands for the name "
-                "that pairs an image with its mask, as in data/lakes/images/*.tif"
-            )
-        return pattern
-
-    @field_validator("bands")
-    @classmethod
-    def _distinct_bands(cls, bands: tuple[str, ...]) -> tuple[str, ...]:
-        seen: dict[str, str] = {}
-        for band in bands:
-            if seen.setdefault(canonical(band), band) != band:
-                raise ValueError(f"{seen[canonical(band)]} and {band} name the same band")
-        return bands
-
-    @field_validator("classes", mode="before")
-    @classmethod
-    def _names_then_values(cls, classes: Any) -> Any:
-        if isinstance(classes, list):
-            raise ValueError("give each class its value in the mask files: {ice: 0, lake: 255}")
-        if isinstance(classes, dict) and classes and all(isinstance(k, int) for k in classes):
-            raise ValueError("write the name first, then its value: {ice: 0, lake: 255}")
-        return classes
-
-    @field_validator("group")
-    @classmethod
-    def _valid_expression(cls, group: str | None) -> str | None:
-        try:
-            re.compile(group or "")
-        except re.error as error:
-            raise ValueError(f"'{group}' is not a regular expression: {error}") from error
-        return group
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if not 2 <= len(self.classes) <= MOST_CLASSES:
-            raise ValueError(
-                f"classes must name 2 to {MOST_CLASSES} classes, the background among them"
-            )
-        meaning: dict[int, str] = dict.fromkeys(self.ignore, "ignore")
-        for name, values in self.classes.items():
-            for value in values:
-                if value in meaning:
-                    raise ValueError(f"mask value {value} is in both {meaning[value]} and {name}")
-                meaning[value] = name
-        if "{split}" in self.masks and "{split}" not in self.images:
-            raise ValueError("masks has {split} but images has not; add it there too")
-        for key, named in (("band_map", self.band_map.values()), ("wavelengths", self.wavelengths)):
-            for band in named:
-                if canonical(band) not in map(canonical, self.bands):
-                    raise ValueError(f"{key}: {unknown('band', band, self.bands)}")
-        return self
+    md5: Annotated[str, Field(pattern=r"^[0-9a-f]{32}\.dir$")]
+    remote: Address
 
 
 class VolumeSettings(Section):
@@ -192,7 +118,9 @@ def _device(name: str) -> str:
 
 
 class Settings(Section):
-    store: Text = "runs"
+    store: Address = "runs"
+    s3: S3Settings = Field(default_factory=S3Settings)
+    pin: PinSettings | None = None
     recipe: Annotated[str, AfterValidator(one_of("recipe", RECIPES))] = "paper"
     device: Annotated[str, AfterValidator(_device)] = "auto"
     grid: GridSettings

@@ -1,5 +1,6 @@
 """Value types for the schema: lenient about spelling, strict about meaning."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, TypeVar
 
@@ -62,11 +63,18 @@ def _label_text(value: Any) -> Any:
     return str(value).lower() if isinstance(value, bool) else value
 
 
+def _without_password(address: str) -> str:
+    if re.match(r"\w+://[^/@]*:[^/@]*@", address):
+        raise ValueError("an address must not hold a password; use environment variables")
+    return address
+
+
 Integer = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Count = Annotated[Integer, Field(ge=1)]
 Seed = Annotated[Integer, Field(ge=0, lt=2**32)]
 Rate = Annotated[Number, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
+Address = Annotated[Text, AfterValidator(_without_password)]
 Label = Annotated[str, BeforeValidator(_label_text)]
 Several = Annotated[tuple[T, ...], BeforeValidator(as_list), AfterValidator(_distinct)]

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
+from pydantic import BaseModel
 
-from cryobench.config.schema import SplitSettings
+from cryobench.config import SplitSettings
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
@@ -34,67 +35,136 @@ class Pixels(NamedTuple):
     labels: np.ndarray
 
 
+class Decoded(NamedTuple):
+    """As a reader gives it: `no_data` marks the pixels that the image lacks."""
+
+    image: np.ndarray
+    labels: np.ndarray
+    no_data: np.ndarray
+
+
+class Place(BaseModel, frozen=True):
+    """`transform` is the affine map from (column, row) to coordinates in `crs`."""
+
+    crs: str
+    transform: tuple[float, float, float, float, float, float]
+
+
+class Front(BaseModel, frozen=True):
+    """A labelled calving front: its pixels, and the box in which a predicted one counts."""
+
+    rows: list[int]
+    cols: list[int]
+    box: Box
+
+
 class Reader(Protocol):
-    """An open sample."""
+    """An open sample. `files` are all that it depends on."""
 
     shape: tuple[int, int]
     files: list[Path]
+    place: Place | None
 
-    def read(self, box: Box) -> Pixels: ...
+    def read(self, box: Box) -> Decoded: ...
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One labelled image. `split` is the one that its files give it, or else train."""
+    """One labelled image. `split` is the one that its files give it, or else train.
+
+    With no `scene` it is its own, and with no `group` its scene is one. `tiling` replaces the
+    usual cut of an image of a given height and width.
+    """
 
     name: str
     split: Split
-    group: str
     files: tuple[Path, ...]
     open: Callable[[], AbstractContextManager[Reader]]
+    scene: str = ""
+    group: str = ""
+    tags: Mapping[str, str] = field(default_factory=dict)
+    pixel_metres: float | None = None
+    tiling: Callable[[int, int], list[Box]] | None = None
+    front: Callable[[], Front] | None = None
 
 
 @dataclass
 class Listing:
-    """The samples that were found, and what is wrong with the rest."""
+    """The samples that were found, and what is wrong with the rest.
+
+    `not_comparable` says why scores on this layout cannot stand beside the published ones.
+    """
 
     samples: list[Sample] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    not_comparable: str = ""
 
 
 @dataclass(frozen=True)
 class Download:
+    """`checksum` is `sha256:...`, `md5:...`, or empty if none is known."""
+
     file: str
     url: str
-    sha256: str
+    checksum: str = ""
 
 
 @dataclass(frozen=True)
 class Card:
-    """Where a built-in dataset comes from."""
+    """Where a built-in dataset comes from. `gigabytes` is about what its download takes."""
 
     summary: str
     source: str
     licence: str
     credit: str
-    downloads: tuple[Download, ...]
+    grouping: str
+    downloads: tuple[Download, ...] = ()
+    gigabytes: float = 0.0
+
+
+@dataclass(frozen=True)
+class View:
+    """How a dataset's bands are offered to the encoders.
+
+    `band_map` says which band answers to a name. `own_bands` are the names that an encoder gets
+    if it takes the dataset's own; they and `variants` are by encoder, with "" for the rest.
+    `mean` and `std` replace the statistics of the training split.
+    """
+
+    band_map: Mapping[str, str | None] = field(default_factory=dict)
+    wavelengths: Mapping[str, float] = field(default_factory=dict)
+    own_bands: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    variants: Mapping[str, str] = field(default_factory=dict)
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """`find` lists the samples, given the study's folder.
+    """`find` lists the samples, given the study's folder; `folders` are where they lie in it.
 
-    `reading` holds, as JSON, whatever else decides how files become samples. It tells two
-    declarations of one name apart in a store, and enters no result's key.
+    `reading` holds whatever else decides how files become samples. It tells two declarations of
+    one name apart in a store, and enters no result's key. `recipes` replace `view`. `tile_side`
+    is for datasets that train on whole scenes. `scenes_known` is false where files are tiles of
+    scenes that they do not name.
     """
 
     name: str
     bands: tuple[str, ...]
     classes: tuple[str, ...]
     find: Callable[[Path], Listing]
+    folders: tuple[str, ...]
     reading: str = ""
     split: SplitSettings = field(default_factory=SplitSettings)
-    band_map: Mapping[str, str] = field(default_factory=dict)
-    wavelengths: Mapping[str, float] = field(default_factory=dict)
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    view: View = field(default_factory=View)
+    recipes: Mapping[str, View] = field(default_factory=dict)
+    tile_side: int | None = None
+    scenes_known: bool = True
     card: Card | None = None
+
+    @property
+    def under_data(self) -> bool:
+        """Only then can it be pinned."""
+        return all(folder.partition("/")[0] == "data" for folder in self.folders)

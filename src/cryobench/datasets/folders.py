@@ -1,15 +1,18 @@
-"""The user's own dataset: folders of images and masks, paired by name."""
+"""The user's own dataset: images and labels, paired by name."""
 
+import posixpath
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from cryobench.config import FolderSettings
+from cryobench.config.datasets import has_stem, mask_code
 from cryobench.datasets import patterns
-from cryobench.datasets.declaration import Dataset, Listing, Sample, Split
+from cryobench.datasets.declaration import Dataset, Listing, Sample, Split, View
 from cryobench.datasets.labels import Legend
-from cryobench.datasets.patterns import Match
+from cryobench.datasets.patterns import PLACEHOLDER, Match
 from cryobench.errors import DataError
 from cryobench.progress import count
 
@@ -22,6 +25,7 @@ SPLIT_NAMES: dict[str, Split] = {
     "test": "test",
     "testing": "test",
 }
+IMAGE_SUFFIXES = (".tif", ".tiff", ".vrt", ".jp2", ".png", ".jpg", ".jpeg", ".npy")
 
 
 def folder_dataset(name: str, settings: FolderSettings) -> Dataset:
@@ -30,75 +34,164 @@ def folder_dataset(name: str, settings: FolderSettings) -> Dataset:
         bands=settings.bands,
         classes=tuple(settings.classes),
         find=partial(_find, settings),
+        folders=_folders([*settings.image_patterns, settings.masks]),
         reading=settings.model_dump_json(
             exclude={"band_map", "wavelengths"}, exclude_defaults=True
         ),
         split=settings.split,
-        band_map=settings.band_map,
-        wavelengths=settings.wavelengths,
+        ranges=settings.ranges,
+        view=View(band_map=settings.band_map, wavelengths=settings.wavelengths),
     )
 
 
-def _find(settings: FolderSettings, root: Path) -> Listing:
-    from cryobench.datasets.rasters import open_pair
+def _folders(all_patterns: list[str]) -> tuple[str, ...]:
+    """`data/<folder>` for a pattern under it, so that sidecar files are included."""
+    folders = []
+    for pattern in all_patterns:
+        fixed = posixpath.normpath(posixpath.dirname(PLACEHOLDER.split(pattern)[0]))
+        folders.append("/".join(fixed.split("/")[:2]) if fixed.startswith("data/") else fixed)
+    return ("data",) if "data" in folders else tuple(dict.fromkeys(folders))
 
-    listing = Listing()
-    legend = Legend(settings.classes, settings.ignore)
-    seen: dict[tuple[Split, str], Path] = {}
-    for image, masks in _pairs(settings, root, listing):
+
+class _Partners:
+    """The files of one pattern, to be looked up for each image."""
+
+    def __init__(self, pattern: str, found: list[Match], noun: str) -> None:
+        self.pattern, self.noun = pattern, noun
+        self._by_name: dict[tuple[str | None, str | None], list[Path]] = defaultdict(list)
+        for match in found:
+            self._by_name[match.split, match.stem].append(match.path)
+
+    def candidates(self, image: Match) -> list[Path]:
+        split = image.split if "{split}" in self.pattern else None
+        return self._by_name.get((split, _name(image) if has_stem(self.pattern) else None), [])
+
+    def of(self, image: Match) -> Path:
+        found = self.candidates(image)
+        if not found:
+            expected = re.sub(r"\*|\{stem\}", lambda _: _name(image), self.pattern)
+            expected = expected.replace("{split}", image.split or "")
+            raise DataError(
+                f"{image.path} has no {self.noun} at {expected}. Add it, or move the image away"
+            )
+        if len(found) > 1:
+            raise DataError(
+                f"{image.path} has two {self.noun}s, {found[0]} and {found[1]}; keep one"
+            )
+        if found[0] == image.path:
+            raise DataError(f"{image.path} is its own {self.noun}: the patterns must differ")
+        return found[0]
+
+
+def _find(settings: FolderSettings, root: Path) -> Listing:
+    first, *further = settings.image_patterns
+    found = {pattern: patterns.find(pattern, root) for pattern in (first, *further, settings.masks)}
+    listing = Listing(
+        problems=[
+            f"no file matches {'masks' if pattern == settings.masks else 'images'}: {pattern} "
+            f"(relative paths start at {root})"
+            for pattern, matches in found.items()
+            if not matches
+        ]
+    )
+    if listing.problems:
+        return listing
+    partners = [_Partners(pattern, found[pattern], "band file") for pattern in further]
+    partners.append(_Partners(settings.masks, found[settings.masks], "mask"))
+
+    # Where they share a folder, `*.png` also matches the masks.
+    in_use = {p for m in found[first] for x in partners for p in x.candidates(m) if p != m.path}
+    images = [match for match in found[first] if match.path not in in_use]
+    users: dict[object, Path] = {}
+    for image in images:
         try:
-            split, mask = _split_of(image), _only_mask(image, masks, settings.masks)
-            twin = seen.setdefault((split, image.stem), image.path)
-            if twin != image.path:
+            *files, mask = image.path, *(partner.of(image) for partner in partners)
+            split = _split_of(image)
+            if (twin := users.setdefault((split, _name(image)), image.path)) != image.path:
                 raise DataError(f"{twin} and {image.path} have one name in {split}; keep one")
-            opener = partial(open_pair, image.path, mask, settings.bands, legend)
-            group = _group_of(image, settings.group)
-            listing.samples.append(Sample(image.stem, split, group, (image.path, mask), opener))
+            if (
+                has_stem(settings.masks)
+                and (twin := users.setdefault(mask, image.path)) != image.path
+            ):
+                raise DataError(
+                    f"{twin} and {image.path} would share the mask {mask}. Add {{split}} to `masks`"
+                )
+            listing.samples += _samples(settings, image, split, files, mask)
         except DataError as error:
             listing.problems.append(str(error))
+
+    known = in_use | {match.path for match in images}
+    if unused := [match.path for match in found[settings.masks] if match.path not in known]:
+        listing.warnings.append(
+            f"{count(len(unused), 'mask')} without an image, such as {unused[0]}"
+        )
+    _look_for_skipped(first, root, images, known, listing)
     return listing
 
 
-def _pairs(
-    settings: FolderSettings, root: Path, listing: Listing
-) -> list[tuple[Match, list[Path]]]:
-    images = patterns.find(settings.images, root)
-    masks = patterns.find(settings.masks, root)
-    for key, found in (("images", images), ("masks", masks)):
-        if not found:
-            listing.problems.append(
-                f"no file matches {key}: {getattr(settings, key)} (relative paths start at {root})"
-            )
-    if listing.problems:
-        return []
-
-    by_name = defaultdict(list)
-    for mask in masks:
-        by_name[mask.split, mask.stem].append(mask.path)
-    masks_are_split = "{split}" in settings.masks
-    pairs = [
-        (image, by_name.get((image.split if masks_are_split else None, image.stem), []))
-        for image in images
+def _look_for_skipped(
+    pattern: str, root: Path, images: list[Match], known: set[Path], listing: Listing
+) -> None:
+    # Otherwise a test folder in another format would be replaced by a cut of train.
+    filled = {image.split for image in images}
+    listing.problems += [
+        f"{folder.path} holds no file that matches {pattern}. "
+        "Correct the pattern, or remove the folder"
+        for folder in patterns.split_folders(pattern, root)
+        if (folder.split or "").lower() in SPLIT_NAMES and folder.split not in filled
     ]
-    # Where both share a folder, `*.png` also matches the masks.
-    in_use = {path for image, paths in pairs for path in paths if path != image.path}
-    pairs = [(image, paths) for image, paths in pairs if image.path not in in_use]
-    in_use.update(image.path for image in images)
-    if unused := [mask.path for mask in masks if mask.path not in in_use]:
-        listing.warnings.append(f"{count(len(unused), 'mask')} without an image: {unused[0]}, ...")
-    return pairs
+    names = {(image.split, image.stem) for image in images}
+    others = [
+        match.path
+        for suffix in (IMAGE_SUFFIXES if Path(pattern).suffix and has_stem(pattern) else ())
+        for match in patterns.find(str(Path(pattern).with_suffix(suffix)), root)
+        if match.path not in known and (match.split, match.stem) not in names
+    ]
+    if others:
+        listing.warnings.append(
+            f"left out {count(len(set(others)), 'image')} in another format, such as {others[0]}. "
+            "A pattern that ends in * takes every format"
+        )
 
 
-def _only_mask(image: Match, masks: list[Path], pattern: str) -> Path:
-    if not masks:
-        expected = re.sub(r"\*|\{stem\}", lambda _: image.stem, pattern)
-        expected = expected.replace("{split}", image.split or "")
-        raise DataError(f"{image.path} has no mask at {expected}. Add it, or move the image away")
-    if len(masks) > 1:
-        raise DataError(f"{image.path} has two masks, {masks[0]} and {masks[1]}; keep one")
-    if masks[0] == image.path:
-        raise DataError(f"{image.path} is its own mask: `images` and `masks` must differ")
-    return masks[0]
+def _samples(
+    settings: FolderSettings, image: Match, split: Split, files: list[Path], mask: Path
+) -> Iterator[Sample]:
+    from cryobench.datasets.reading.images import ImageRules
+    from cryobench.datasets.reading.masks import LabelRules
+    from cryobench.datasets.reading.pairs import open_pair
+
+    values = [value for values in settings.classes.values() for value in values]
+    in_colours = any(str(value).startswith("#") for value in values)
+    legend = Legend(
+        {name: [mask_code(value) for value in values] for name, values in settings.classes.items()},
+        [mask_code(value) for value in settings.ignore],
+    )
+    palette = settings.palette or ("colour" if in_colours else None)
+    rules = (
+        ImageRules(settings.bands, settings.nodata, settings.scale, settings.offset),
+        LabelRules(legend, palette, settings.layer, settings.field, settings.outside),
+    )
+    for frame in _frames(image.path, mask):
+        name = _name(image) if frame is None else f"{_name(image)}_{frame:04d}"
+        opener = partial(open_pair, files, mask, rules, frame)
+        group = _group_of(image.path, name, settings.group)
+        yield Sample(name, split, (*files, mask), opener, group=group)
+
+
+def _frames(image: Path, mask: Path) -> list[int | None]:
+    """Two .npy files are stacks of scenes if the mask's is three-dimensional and not RGB."""
+    from cryobench.datasets.reading.layers import load_array
+
+    if {image.suffix.lower(), mask.suffix.lower()} != {".npy"}:
+        return [None]
+    images, masks = load_array(image).shape, load_array(mask).shape
+    is_stack = len(masks) == 3 and masks[0] == images[0] > 1 and masks[2] > 4
+    return list(range(masks[0])) if is_stack else [None]
+
+
+def _name(image: Match) -> str:
+    return image.stem or image.path.stem
 
 
 def _split_of(image: Match) -> Split:
@@ -111,14 +204,14 @@ def _split_of(image: Match) -> Split:
     return SPLIT_NAMES[name]
 
 
-def _group_of(image: Match, expression: str | None) -> str:
+def _group_of(path: Path, name: str, expression: str | None) -> str:
     if expression is None:
-        return image.stem
-    match = re.search(expression, image.stem)
+        return ""
+    match = re.search(expression, name)
     group = "_".join(filter(None, match.groups() or [match.group()])) if match else ""
     if not group:
         raise DataError(
-            f"{image.path}: the group expression '{expression}' finds nothing in '{image.stem}'. "
+            f"{path}: the group expression '{expression}' finds nothing in '{name}'. "
             "Rename the file or change `group`"
         )
     return group

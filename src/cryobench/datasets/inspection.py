@@ -1,87 +1,168 @@
 """Decode samples into tiles, and remember the outcome for files that have not changed."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 
 from pydantic import BaseModel, Field
 
+from cryobench.config.schema import SMALLEST_CROP
 from cryobench.datasets import tiling
-from cryobench.datasets.declaration import Dataset, Sample
-from cryobench.datasets.labels import class_pixels
-from cryobench.datasets.manifest import Tile, pixel_hashes
+from cryobench.datasets.declaration import Box, Dataset, Reader, Sample
+from cryobench.datasets.labels import UndeclaredValuesError, class_pixels, combine
+from cryobench.datasets.manifest import READER_VERSION, Source, Tile, pixel_hashes
+from cryobench.datasets.measures import Gatherer, Measures
 from cryobench.hashing import content_key
+from cryobench.parallel import cores, map_on_cores
 from cryobench.store import Record
 
-# Raise this when the same files would now give other tiles.
-READER_VERSION = 1
 # A file written within its file system's clock tick could change again without a new timestamp.
 SETTLED_AFTER_NS = 2 * 10**9
 # GDAL reads these if they exist, so one that appears later changes what a file means.
 SIDECARS = (".aux.xml", ".msk")
+WORLD_FILES = (".wld", ".tfw", ".pgw", ".jgw", ".j2w")
 
 
 class Inspection(BaseModel):
     files: list[str]
     stamp: str
+    source: Source
     tiles: list[Tile]
+    measures: Measures
 
 
 class InspectionCache(Record):
-    """Saves decoding and nothing else: deleting it changes no result."""
+    """Saves decoding and hashing and nothing else: deleting it changes no result."""
 
     entries: dict[str, Inspection] = Field(default_factory=dict)
+    md5_by_stamp: dict[str, str] = Field(default_factory=dict)
 
 
 def cache_name(dataset: Dataset) -> str:
     return f"cache/ingest-{content_key(dataset.name)}.json"
 
 
-def inspect(
-    dataset: Dataset, sample: Sample, as_blocks: bool, cache: InspectionCache
-) -> tuple[str, Inspection]:
-    """The sample's tiles, with their key in the cache."""
-    files = [str(path) for path in sample.files]
-    key = content_key(READER_VERSION, dataset.reading, sample.name, files, as_blocks)
-    known = cache.entries.get(key)
-    if known and known.stamp and known.stamp == _stamp(known.files):
-        return key, known
+class Inspector:
+    """`spread` shares one sample among the cores, for when there are too few to go round."""
 
-    with sample.open() as reader:
-        files = sorted({*files, *map(str, reader.files)})
-        stamp = _stamp(files)
-        boxes = (tiling.blocks if as_blocks else tiling.tiles)(*reader.shape)
-        tiles = []
-        for box in boxes:
-            pixels = reader.read(box)
-            name = sample.name if len(boxes) == 1 else f"{sample.name}@{box.row}_{box.col}"
-            image_hash, label_hash = pixel_hashes(pixels)
-            tiles.append(
-                Tile(
-                    name=name,
-                    split=sample.split,
-                    scene=name if as_blocks else sample.name,
-                    group=name if as_blocks else sample.group,
-                    sample=sample.name,
-                    found_in=sample.split,
-                    box=box,
-                    dtype=pixels.image.dtype.name,
-                    image_hash=image_hash,
-                    label_hash=label_hash,
-                    class_pixels=tuple(class_pixels(pixels.labels, len(dataset.classes))),
-                )
+    def __init__(self, dataset: Dataset, root: Path, cache: InspectionCache, spread: bool) -> None:
+        self._dataset, self._root, self._cache, self._spread = dataset, root, cache, spread
+
+    def inspect(self, sample: Sample, as_blocks: bool) -> tuple[str, Inspection]:
+        """With its key in the cache."""
+        files = [str(path) for path in sample.files]
+        identity = sample.name, sample.split, sample.group, files
+        key = content_key(READER_VERSION, self._dataset.reading, identity, as_blocks)
+        known = self._cache.entries.get(key)
+        if known and known.stamp and known.stamp == stamp(known.files):
+            return key, known
+
+        with sample.open() as reader:
+            files += [str(path) for path in reader.files]
+            files += [name + suffix for name in set(files) for suffix in SIDECARS]
+            files += [str(sample.files[0].with_suffix(suffix)) for suffix in WORLD_FILES]
+            files = sorted(set(files))
+            before = stamp(files)
+            if as_blocks:
+                tiles, measures = self._as_blocks(sample, reader)
+            else:
+                boxes = (sample.tiling or tiling.tiles)(*reader.shape)
+                tiles, measures = self._decode(sample, reader, boxes)
+            first = sample.files[0]
+            source = Source(
+                name=sample.name,
+                found_in=sample.split,
+                file=str(
+                    first.relative_to(self._root) if first.is_relative_to(self._root) else first
+                ),
+                shape=reader.shape,
+                place=reader.place,
+                pixel_metres=sample.pixel_metres,
+                tags=dict(sample.tags),
+                front=sample.front() if sample.front else None,
             )
-    return key, Inspection(files=files, stamp=stamp, tiles=tiles)
+        return key, Inspection(
+            files=files, stamp=before, source=source, tiles=tiles, measures=measures
+        )
+
+    def _as_blocks(self, sample: Sample, reader: Reader) -> tuple[list[Tile], Measures]:
+        """Finer, if nodata or unlabelled ground leaves too few blocks."""
+        a_side = tiling.FEWEST_BLOCKS_A_SIDE
+        while True:
+            tiles, measures = self._decode(sample, reader, tiling.blocks(*reader.shape, a_side))
+            labelled = sum(any(tile.class_pixels) for tile in tiles)
+            a_side = max(a_side, round(len(tiles) ** 0.5)) * 3 // 2
+            too_small = min(reader.shape) // a_side < SMALLEST_CROP
+            if not 0 < labelled < tiling.FEWEST_BLOCKS_A_SIDE**2 or too_small:
+                return [
+                    t.model_copy(update={"scene": t.name, "group": t.name}) for t in tiles
+                ], measures
+
+    def _decode(
+        self, sample: Sample, reader: Reader, boxes: list[Box]
+    ) -> tuple[list[Tile], Measures]:
+        work = list(zip(boxes, tiling.without_overlaps(boxes), strict=True))
+        faults: list[UndeclaredValuesError] = []
+
+        def run(opened: Reader, part: list[tuple[Box, Box]]) -> tuple[list[Tile], Gatherer]:
+            gatherer = Gatherer(reader.shape, len(self._dataset.bands), len(self._dataset.classes))
+            tiles = []
+            for box, fresh in part:
+                try:
+                    decoded = opened.read(box)
+                except UndeclaredValuesError as fault:
+                    faults.append(fault.with_traceback(None))
+                    continue
+                pixels = combine(decoded)
+                gatherer.add(box, fresh, decoded, pixels)
+                image_hash, label_hash = pixel_hashes(pixels)
+                tiles.append(
+                    Tile(
+                        name=sample.name
+                        if len(boxes) == 1
+                        else f"{sample.name}@{box.row}_{box.col}",
+                        split=sample.split,
+                        scene=sample.scene or sample.name,
+                        group=sample.group or sample.scene or sample.name,
+                        sample=sample.name,
+                        found_in=sample.split,
+                        box=box,
+                        dtype=pixels.image.dtype.name,
+                        image_hash=image_hash,
+                        label_hash=label_hash,
+                        class_pixels=class_pixels(pixels.labels, len(self._dataset.classes)),
+                    )
+                )
+            return tiles, gatherer
+
+        def run_alone(part: list[tuple[Box, Box]]) -> tuple[list[Tile], Gatherer]:
+            with sample.open() as own:
+                return run(own, part)
+
+        if self._spread and len(work) > cores():
+            # One run of neighbours for each core, because a PNG can only be read from its top.
+            size = -(-len(work) // cores())
+            parts = [work[start : start + size] for start in range(0, len(work), size)]
+            outcomes = map_on_cores(run_alone, parts, f"ingest {sample.name}")
+        else:
+            outcomes = [run(reader, work)]
+        if faults:
+            found: Counter[float] = sum((fault.found for fault in faults), Counter())
+            raise UndeclaredValuesError(faults[0].path, found, faults[0].legend)
+        gathered = reduce(Gatherer.merge, (gatherer for _, gatherer in outcomes))
+        return [tile for tiles, _ in outcomes for tile in tiles], gathered.measures()
 
 
-def _stamp(files: Iterable[str]) -> str:
-    """Changes whenever a file does; empty while that cannot be promised."""
+def stamp(files: Iterable[str]) -> str:
+    """Changes whenever a file does, appears or goes; empty while that cannot be promised."""
     facts = []
     for name in files:
-        for path in (Path(name + suffix) for suffix in ("", *SIDECARS)):
-            if path.exists():
-                stat = path.stat()
-                if time.time_ns() - stat.st_ctime_ns < SETTLED_AFTER_NS:
-                    return ""
-                facts.append((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        with suppress(FileNotFoundError):
+            stat = Path(name).stat()
+            if time.time_ns() - stat.st_ctime_ns < SETTLED_AFTER_NS:
+                return ""
+            facts.append((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
     return content_key(facts)

@@ -1,12 +1,14 @@
 """Mask values to class indices."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from cryobench.datasets.declaration import Pixels
+from cryobench.config.datasets import COLOUR, TRANSPARENT
+from cryobench.datasets.declaration import Decoded, Pixels
 from cryobench.errors import DataError
 
 # Neither is trained on or scored. Only NO_DATA is also kept out of the band statistics.
@@ -16,41 +18,63 @@ IGNORED = 255
 MOST_VALUES_SHOWN = 8
 
 
-@dataclass(frozen=True)
-class Legend:
-    """`classes` gives each class's values in the mask files, in the order of its index."""
+class UndeclaredValuesError(DataError):
+    """Keeps its counts, so that those of a file's windows can be added up."""
 
-    classes: Mapping[str, Sequence[int]]
-    ignore: Sequence[int] = ()
-
-    def decode(self, mask: np.ndarray, absent: np.ndarray, path: Path) -> np.ndarray:
-        """`absent` marks the file's own nodata. A declared value wins over it, because GIS
-        tools often tag the background value as nodata."""
-        labels = np.full(mask.shape, IGNORED, np.uint8)
-        for index, values in enumerate(self.classes.values()):
-            labels[np.isin(mask, values)] = index
-        stray = (labels == IGNORED) & ~absent & ~np.isin(mask, self.ignore)
-        if stray.any():
-            raise DataError(self._undeclared(mask[stray], path))
-        return labels
-
-    def _undeclared(self, stray: np.ndarray, path: Path) -> str:
-        values, counts = np.unique(stray, return_counts=True)
-        found = [f"{v:g} ({n:,} px)" for v, n in zip(values, counts, strict=True)]
+    def __init__(self, path: Path, found: Counter[float], legend: "Legend") -> None:
+        self.path, self.found, self.legend = path, found, legend
+        shown = [f"{_spelt(v)} ({n:,} px)" for v, n in found.most_common(MOST_VALUES_SHOWN)]
         if len(found) > MOST_VALUES_SHOWN:
-            found[MOST_VALUES_SHOWN:] = [f"and {len(found) - MOST_VALUES_SHOWN} more"]
-        declared = ", ".join(f"{name}: {list(values)}" for name, values in self.classes.items())
-        return (
-            f"{path} holds undeclared mask values {', '.join(found)}; the classes are {declared}. "
+            shown.append(f"and {len(found) - MOST_VALUES_SHOWN} more (was it smoothed, or a JPEG?)")
+        declared = ", ".join(
+            f"{name}: {'/'.join(map(_spelt, values[:4]))}"
+            for name, values in legend.classes.items()
+        )
+        super().__init__(
+            f"{path} holds undeclared mask values {', '.join(shown)}; the classes are {declared}. "
             "Add each value to a class under `classes`, or list it under `ignore`"
         )
 
 
-def combine(image: np.ndarray, no_data: np.ndarray, labels: np.ndarray) -> Pixels:
+def _spelt(code: float) -> str:
+    if code == TRANSPARENT:
+        return "transparent"
+    return f'"#{int(code) - COLOUR:06x}"' if COLOUR <= code < 2 * COLOUR else f"{code:g}"
+
+
+@dataclass(frozen=True)
+class Legend:
+    """`classes` gives each class's codes in the mask files, in the order of its index."""
+
+    classes: Mapping[str, Sequence[int]]
+    ignore: Sequence[int] = ()
+
+    def meaning(self, code: int) -> int | None:
+        for index, codes in enumerate(self.classes.values()):
+            if code in codes:
+                return index
+        return IGNORED if code in self.ignore else None
+
+    def decode(self, mask: np.ndarray, path: Path, absent: np.ndarray | None = None) -> np.ndarray:
+        """`absent` marks what the file calls nodata. A declared value wins over it, because GIS
+        tools often tag the background value so."""
+        labels = np.full(mask.shape, IGNORED, np.uint8)
+        for index, codes in enumerate(self.classes.values()):
+            labels[mask == codes[0] if len(codes) == 1 else np.isin(mask, codes)] = index
+        stray = mask[labels == IGNORED if absent is None else (labels == IGNORED) & ~absent]
+        values, counts = np.unique(stray[~np.isin(stray, self.ignore)], return_counts=True)
+        if len(values):
+            found = Counter(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+            raise UndeclaredValuesError(path, found, self)
+        return labels
+
+
+def combine(decoded: Decoded) -> Pixels:
     """Mark the pixels where any band lacks a value, and blank them so that no NaN spreads."""
+    image, labels, no_data = decoded
     if image.dtype.kind == "f":
         with np.errstate(over="ignore"):
-            image = image.astype(np.float32)
+            image = image.astype(np.float32, copy=False)
         no_data = no_data | ~np.isfinite(image).all(axis=0)
     if no_data.any():
         image = np.where(no_data, image.dtype.type(0), image)
@@ -58,5 +82,5 @@ def combine(image: np.ndarray, no_data: np.ndarray, labels: np.ndarray) -> Pixel
     return Pixels(image, labels)
 
 
-def class_pixels(labels: np.ndarray, classes: int) -> list[int]:
-    return np.bincount(labels.ravel(), minlength=classes)[:classes].tolist()
+def class_pixels(labels: np.ndarray, classes: int) -> tuple[int, ...]:
+    return tuple(int(np.count_nonzero(labels == index)) for index in range(classes))

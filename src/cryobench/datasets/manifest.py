@@ -3,14 +3,19 @@
 import hashlib
 import statistics
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel
 
-from cryobench.datasets.declaration import Box, Dataset, Pixels, Split
+from cryobench.datasets.declaration import Box, Dataset, Front, Pixels, Place, Split
 from cryobench.datasets.labels import NO_DATA
 from cryobench.hashing import KEY_LENGTH, content_key
-from cryobench.store import Record
+from cryobench.store import Record, Store
+
+CASES_SHOWN = 5
+# Raise this when the same files would now give other tiles.
+READER_VERSION = 1
 
 
 class Tile(BaseModel, frozen=True):
@@ -29,11 +34,55 @@ class Tile(BaseModel, frozen=True):
     class_pixels: tuple[int, ...]
 
 
+class Source(BaseModel, frozen=True):
+    """The sample that some tiles were cut from. `file` is its first, from the study's folder."""
+
+    name: str
+    found_in: Split
+    file: str
+    shape: tuple[int, int]
+    place: Place | None
+    pixel_metres: float | None
+    tags: dict[str, str]
+    front: Front | None
+
+
+class Finding(BaseModel, frozen=True):
+    """What the audit saw. `cases` name the files; `taints_scores` flags the dataset's scores."""
+
+    kind: str
+    summary: str
+    cases: list[str] = []
+    taints_scores: bool = False
+
+    def __str__(self) -> str:
+        more = len(self.cases) - CASES_SHOWN
+        cases = [*self.cases[:CASES_SHOWN], *([f"and {more:,} more"] if more > 0 else [])]
+        return f"{self.summary}: {'; '.join(cases)}" if cases else self.summary
+
+
 class Manifest(Record):
     bands: tuple[str, ...]
     classes: tuple[str, ...]
     tiles: list[Tile]
-    warnings: list[str]
+    sources: list[Source]
+    band_ranges: list[tuple[float, float]]
+    tile_side: int | None
+    scenes_known: bool
+    not_comparable: str
+    findings: list[Finding]
+
+    @property
+    def caveats(self) -> list[str]:
+        """What a reader of any score on this data should know."""
+        found = [finding.summary for finding in self.findings if finding.taints_scores]
+        note = f"not directly comparable with the paper: {self.not_comparable}"
+        return [*found, note] if self.not_comparable else found
+
+    def class_shares(self, split: Split) -> list[float]:
+        """In per cent."""
+        pixels = np.sum([tile.class_pixels for tile in self.split(split)], axis=0)
+        return (100 * pixels / pixels.sum()).tolist()
 
     def split(self, name: Split) -> list[Tile]:
         return [tile for tile in self.tiles if tile.split == name]
@@ -47,6 +96,8 @@ class Manifest(Record):
     @property
     def tile_shape(self) -> tuple[int, int]:
         """The size of a typical training tile."""
+        if self.tile_side:
+            return self.tile_side, self.tile_side
         boxes = [tile.box for tile in self.split("train")]
         return (
             statistics.median_high(box.height for box in boxes),
@@ -60,10 +111,14 @@ class Ingested(Record):
 
     manifest: Manifest | None = None
     failure: str | None = None
+    # The hash of its files' entries in data.dvc, if they were exactly the pinned ones.
+    pin: str | None = None
+    reader_version: int = READER_VERSION
 
 
-def ingested_name(dataset: Dataset) -> str:
-    return f"manifests/{content_key(dataset.name, dataset.reading)}.json"
+def ingested_name(dataset: Dataset, store: Store, root: Path) -> str:
+    """Two studies may share a store, and mean different folders by one relative pattern."""
+    return f"manifests/{content_key(dataset.name, dataset.reading, store.relative(root))}.json"
 
 
 def pixel_hashes(pixels: Pixels) -> tuple[str, str]:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 from typing import BinaryIO
 
 import numpy as np
 
 from cryobench.datasets.declaration import SPLITS, Pixels, Sample, Split
+from cryobench.datasets.labels import combine
 from cryobench.datasets.manifest import Manifest, Tile, pixel_hashes, tiles_key
 from cryobench.datasets.statistics import Moments, Normalisation
 from cryobench.errors import DataError
@@ -100,7 +101,7 @@ def _decode(tiles: Sequence[Tile], samples: Mapping[tuple[Split, str], Sample]) 
             raise changed
         with samples[identity].open() as reader:
             for tile in run:
-                pixels = reader.read(tile.box)
+                pixels = combine(reader.read(tile.box))
                 if pixel_hashes(pixels) != (tile.image_hash, tile.label_hash):
                     raise changed
                 yield pixels
@@ -123,7 +124,8 @@ class Patches:
 
     def __init__(self, store: Store, manifest: Manifest, split: Split) -> None:
         self.tiles = manifest.split(split)
-        self._store = store
+        # Once for each file, because a bucket is asked whether its copy is current.
+        self._local_path = cache(store.local_path)
         self._bands = len(manifest.bands)
         self._places: dict[str, tuple[str, int]] = {}
         self._open: dict[str, Pixels] = {}
@@ -147,6 +149,6 @@ class Patches:
         if folder not in self._open:
             if len(self._open) >= MOST_OPEN_PACKS:
                 del self._open[next(iter(self._open))]
-            paths = (self._store.local_path(f"{folder}/{k}.npy") for k in ("images", "labels"))
+            paths = (self._local_path(f"{folder}/{k}.npy") for k in ("images", "labels"))
             self._open[folder] = Pixels(*(np.load(path, mmap_mode="r") for path in paths))
         return self._open[folder]

@@ -9,53 +9,74 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-_PLACEHOLDER = re.compile(r"(\*|\{stem\}|\{split\})")
+PLACEHOLDER = re.compile(r"(\*|\{stem\}|\{split\})")
+
+_SAME_FORMAT = {".tif": r"\.tiff?", ".tiff": r"\.tiff?", ".jpg": r"\.jpe?g", ".jpeg": r"\.jpe?g"}
+# What GIS tools and file managers leave beside images. It matters for patterns with no suffix.
+_STRAY = re.compile(
+    r"\..*|__MACOSX|Thumbs\.db|desktop\.ini|.*(~|\.(xml|ovr|msk|prj|wld|tfw|pgw|jgw|j2w|txt|md))",
+    re.IGNORECASE,
+)
 
 
 class Match(NamedTuple):
+    """`stem` and `split` are None where the pattern does not capture them."""
+
     path: Path
-    stem: str
+    stem: str | None
     split: str | None
 
 
 def find(pattern: str, root: Path) -> list[Match]:
-    """Matches in a fixed order. Hidden files are passed over, and extensions match in any case."""
+    """Files, in a fixed order. Stray files are passed over, and extensions match in any case."""
+    return [m for m in _matches(pattern, root) if m.path.is_file() or not m.path.exists()]
+
+
+def split_folders(pattern: str, root: Path) -> list[Match]:
+    """The folders that `{split}` matches, whether or not they hold a matching file."""
+    parts = Path(pattern).parts
+    depth = next((n for n, part in enumerate(parts[:-1], 1) if "{split}" in part), 0)
+    found = _matches(str(Path(*parts[:depth])), root) if depth else ()
+    return [match for match in found if match.path.is_dir()]
+
+
+def _matches(pattern: str, root: Path) -> Iterator[Match]:
     anchor = Path(pattern).expanduser()
     if anchor.is_absolute():
-        return list(_walk(Path(anchor.anchor), anchor.parts[1:], {}))
-    return list(_walk(root, anchor.parts, {}))
+        return _walk(Path(anchor.anchor), anchor.parts[1:], {})
+    return _walk(root, anchor.parts, {})
 
 
 def _walk(path: Path, parts: tuple[str, ...], captured: dict[str, str]) -> Iterator[Match]:
     if not parts:
-        if path.is_file() or (path.is_symlink() and not path.exists()):
-            yield Match(path, captured["stem"], captured.get("split"))
+        yield Match(path, captured.get("stem"), captured.get("split"))
         return
     part, rest = parts[0], parts[1:]
-    if rest and not _PLACEHOLDER.search(part):
+    if not PLACEHOLDER.search(part) and (path / part).exists():
         yield from _walk(path / part, rest, captured)
     elif path.is_dir():
         expression = _expression(part, captured, is_file=not rest)
         for child in sorted(path.iterdir()):
             match = expression.fullmatch(_composed(child.name))
-            if match and not child.name.startswith("."):
+            if match and not _STRAY.fullmatch(child.name):
                 yield from _walk(child, rest, captured | match.groupdict())
 
 
 def _expression(part: str, captured: dict[str, str], is_file: bool) -> re.Pattern[str]:
     suffix = Path(part).suffix if is_file else ""
-    if _PLACEHOLDER.search(suffix):
+    if PLACEHOLDER.search(suffix):
         suffix = ""
-    pieces = []
-    for piece in _PLACEHOLDER.split(_composed(part.removesuffix(suffix))):
-        if piece in ("*", "{stem}"):
-            pieces.append("(?P<stem>.+)")
-        elif piece == "{split}":
-            known = captured.get("split")
-            pieces.append(re.escape(known) if known else "(?P<split>.+?)")
+    pieces: list[str] = []
+    for piece in PLACEHOLDER.split(_composed(part.removesuffix(suffix))):
+        name = {"*": "stem", "{stem}": "stem", "{split}": "split"}.get(piece)
+        if name is None or name in captured:
+            pieces.append(re.escape(captured[name] if name else piece))
         else:
-            pieces.append(re.escape(piece))
-    return re.compile("".join(pieces) + f"(?i:{re.escape(suffix)})")
+            pieces.append(f"(?P={name})" if f"(?P<{name}>.+?)" in pieces else f"(?P<{name}>.+?)")
+    ending = _SAME_FORMAT.get(suffix.lower(), re.escape(suffix))
+    if is_file and part.endswith(("*", "{stem}")):
+        ending = r"(\.[^.]+)?"
+    return re.compile("".join(pieces) + f"(?i:{ending})")
 
 
 def _composed(name: str) -> str:

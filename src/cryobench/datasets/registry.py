@@ -1,11 +1,9 @@
 """The datasets that a study can name."""
 
 from cryobench.config import Settings
+from cryobench.datasets.builtin import BUILT_IN
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.folders import folder_dataset
-from cryobench.datasets.melt_ponds import MELT_PONDS
-
-BUILT_IN = {dataset.name: dataset for dataset in (MELT_PONDS,)}
 
 
 def available_datasets(settings: Settings | None = None) -> dict[str, Dataset]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from cryobench.config.schema import SplitSettings
+from cryobench.config import SplitSettings
 from cryobench.datasets.declaration import Split
 from cryobench.errors import DataError, unknown
 from cryobench.hashing import seeded_order

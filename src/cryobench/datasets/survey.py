@@ -1,102 +1,124 @@
-"""From a dataset's files to its manifest: check everything, then split."""
+"""From a dataset's files to its manifest: check everything, split, and audit."""
 
-from collections import defaultdict
+from collections import Counter
 from pathlib import Path
 
-from cryobench.datasets.declaration import SPLITS, Dataset, Sample, Split
-from cryobench.datasets.inspection import Inspection, InspectionCache, inspect
-from cryobench.datasets.manifest import Manifest, Tile
+from cryobench.datasets.declaration import SPLITS, Dataset, Listing, Sample
+from cryobench.datasets.inspection import Inspection, InspectionCache, Inspector
+from cryobench.datasets.labels import UndeclaredValuesError
+from cryobench.datasets.manifest import Finding, Manifest, Tile
 from cryobench.datasets.splits import cut_splits
 from cryobench.errors import DataError, bullets
-from cryobench.parallel import map_on_cores
+from cryobench.parallel import cores, map_on_cores
 from cryobench.progress import count
+
+
+def listed(dataset: Dataset, root: Path) -> Listing:
+    try:
+        return dataset.find(root)
+    except (DataError, OSError) as error:
+        return Listing(problems=[str(error)])
+
+
+def refusal(dataset: Dataset, problems: list[str]) -> DataError:
+    number = count(len(set(problems)), "problem")
+    return DataError(bullets(f"dataset {dataset.name} has {number}", problems))
 
 
 def survey(dataset: Dataset, root: Path, cache: InspectionCache) -> Manifest:
     """Raises one DataError that lists every problem. `cache` is brought up to date."""
+    from cryobench.datasets.audit import audit
+
+    listing = listed(dataset, root)
+    inspections = _inspect_all(dataset, root, listing, cache)
     try:
-        return _survey(dataset, root, cache)
-    except _Problems as problems:
-        found = problems.args[0]
-    except (DataError, OSError) as error:
-        found = [str(error)]
-    raise DataError(bullets(f"dataset {dataset.name} has {count(len(found), 'problem')}", found))
+        tiles = _split(dataset, listing, [t for i in inspections for t in i.tiles])
+    except DataError as error:
+        raise refusal(dataset, [str(error)]) from error
+
+    measured = [
+        inspection.measures.ranges for inspection in inspections if inspection.measures.ranges
+    ]
+    ranges = [
+        (min(low for low, _ in band), max(high for _, high in band))
+        for band in zip(*measured, strict=True)
+    ]
+    findings = [Finding(kind="files", summary=warning) for warning in listing.warnings]
+    return Manifest(
+        bands=dataset.bands,
+        classes=dataset.classes,
+        tiles=tiles,
+        sources=[inspection.source for inspection in inspections],
+        band_ranges=ranges,
+        tile_side=dataset.tile_side,
+        scenes_known=dataset.scenes_known,
+        not_comparable=listing.not_comparable,
+        findings=findings + audit(dataset, listing.samples, inspections, tiles, ranges),
+    )
 
 
-class _Problems(Exception):
-    pass
-
-
-def _survey(dataset: Dataset, root: Path, cache: InspectionCache) -> Manifest:
-    listing = dataset.find(root)
-    present = {sample.split for sample in listing.samples}
-    training = [sample for sample in listing.samples if sample.split == "train"]
-    lone = training[0] if len(training) == 1 and present != set(SPLITS) else None
+def _inspect_all(
+    dataset: Dataset, root: Path, listing: Listing, cache: InspectionCache
+) -> list[Inspection]:
+    samples = listing.samples
+    training = [sample for sample in samples if sample.split == "train"]
+    must_cut = {sample.split for sample in samples} != set(SPLITS)
+    lone = training[0] if len(training) == 1 and must_cut else None
+    inspector = Inspector(dataset, root, cache, spread=len(samples) < 2 * cores())
 
     def attempt(sample: Sample) -> tuple[str, Inspection] | DataError:
         try:
-            return inspect(dataset, sample, sample is lone, cache)
+            return inspector.inspect(sample, sample is lone)
         except DataError as error:
-            return error
+            # Its frames would keep the file's pixels alive.
+            return error.with_traceback(None)
+        except Exception as error:
+            return DataError(f"{sample.files[0]} cannot be read: {type(error).__name__}: {error}")
 
-    outcomes = map_on_cores(attempt, listing.samples, f"ingest {dataset.name}")
+    if len(samples) < 2 * cores():
+        outcomes = [attempt(sample) for sample in samples]
+    else:
+        outcomes = map_on_cores(attempt, samples, f"ingest {dataset.name}")
     cache.entries = dict(outcome for outcome in outcomes if isinstance(outcome, tuple))
-    if problems := listing.problems + [str(o) for o in outcomes if isinstance(o, DataError)]:
-        raise _Problems(problems)
-    if not training:
-        raise DataError("it has no train split. Add a train folder, or drop {split} from the paths")
+    errors = [outcome for outcome in outcomes if isinstance(outcome, DataError)]
+    if problems := listing.problems + [str(error) for error in errors] + _in_all_masks(errors):
+        raise refusal(dataset, problems)
+    return list(cache.entries.values())
 
-    tiles, warnings = [], list(listing.warnings)
-    for inspection in cache.entries.values():
-        labelled = [tile for tile in inspection.tiles if any(tile.class_pixels)]
-        tiles += labelled
-        if not labelled:
-            first = inspection.tiles[0]
-            warnings.append(f"{first.found_in}/{first.sample} has no labelled pixel; left out")
-    if empty := [split for split in present if all(tile.split != split for tile in tiles)]:
-        raise DataError(f"{empty[0]} has no labelled pixel: all are nodata or ignored")
+
+def _in_all_masks(errors: list[DataError]) -> list[str]:
+    """The undeclared values of all files together, since only some of the files are listed."""
+    strays = [error for error in errors if isinstance(error, UndeclaredValuesError)]
+    if len(strays) < 2:
+        return []
+    total: Counter[float] = Counter()
+    for error in strays:
+        total.update(error.found)
+    whole = UndeclaredValuesError(
+        Path(f"the whole of these {len(strays)} masks"), total, strays[0].legend
+    )
+    return [str(whole).split(";")[0]]
+
+
+def _split(dataset: Dataset, listing: Listing, all_tiles: list[Tile]) -> list[Tile]:
+    present = {sample.split for sample in listing.samples}
+    if "train" not in present:
+        raise DataError("it has no train split. Add a train folder, or drop {split} from the paths")
+    tiles = [tile for tile in all_tiles if any(tile.class_pixels)]
+    if empty := present - {tile.split for tile in tiles}:
+        raise DataError(f"{min(empty)} has no labelled pixel: all are nodata or ignored")
+    seen = [
+        n for index, n in enumerate(dataset.classes) if any(t.class_pixels[index] for t in tiles)
+    ]
+    if len(seen) == 1:
+        raise DataError(
+            f"every labelled pixel is '{seen[0]}'. Check that the labels cover the images, and "
+            "that `classes` has their values (a see-through background is `transparent`)"
+        )
 
     split_of = cut_splits((t.group for t in tiles if t.split == "train"), present, dataset.split)
     tiles = [
         tile.model_copy(update={"split": split_of[tile.group]}) if tile.split == "train" else tile
         for tile in tiles
     ]
-    tiles.sort(key=lambda tile: (tile.split, tile.sample, tile.box))
-    warnings += _absent_classes(tiles, dataset.classes) + _mixed_types(tiles)
-    warnings += _shared_groups(tiles)
-    return Manifest(bands=dataset.bands, classes=dataset.classes, tiles=tiles, warnings=warnings)
-
-
-def _absent_classes(tiles: list[Tile], classes: tuple[str, ...]) -> list[str]:
-    effects = {
-        "train": "no model can learn it",
-        "val": "models are chosen without it",
-        "test": "its IoU counts as 0 in the mean",
-    }
-    return [
-        f"class '{name}' is absent from {split}, so {effects[split]}"
-        for split in SPLITS
-        for index, name in enumerate(classes)
-        if not any(tile.class_pixels[index] for tile in tiles if tile.split == split)
-    ]
-
-
-def _mixed_types(tiles: list[Tile]) -> list[str]:
-    examples = {tile.dtype: tile.sample for tile in tiles}
-    if len(examples) == 1:
-        return []
-    found = ", ".join(f"{dtype} ({sample})" for dtype, sample in examples.items())
-    return [f"images mix pixel types: {found}. Check that their values are on one scale"]
-
-
-def _shared_groups(tiles: list[Tile]) -> list[str]:
-    splits: dict[str, set[Split]] = defaultdict(set)
-    for tile in tiles:
-        # A group that is just the file's name means nothing across folders: 1.png is in each.
-        if tile.group != tile.sample:
-            splits[tile.group].add(tile.split)
-    return [
-        f"leak: group '{group}' is in {' and '.join(s for s in SPLITS if s in found)}"
-        for group, found in splits.items()
-        if len(found) > 1
-    ]
+    return sorted(tiles, key=lambda tile: (tile.split, tile.sample, tile.box))

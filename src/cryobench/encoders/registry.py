@@ -26,7 +26,8 @@ def find_encoder(name: str) -> Encoder:
             )
         return load_plugin(name)
     if name not in BUILT_IN:
-        raise SettingsError(unknown("encoder", name, [*encoder_names(), f"{TIMM_PREFIX}<name>"]))
+        valid = [*encoder_names(), f"{TIMM_PREFIX}<name>"]
+        raise SettingsError(f"{unknown('encoder', name, valid)}, as in timm:resnet18.a1_in1k")
     return BUILT_IN[name]
 
 

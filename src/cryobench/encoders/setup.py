@@ -6,7 +6,7 @@ from typing import Self
 
 from cryobench.bands import Channel, canonical, match_bands, with_wavelengths
 from cryobench.config import EncoderSettings, Settings
-from cryobench.datasets.declaration import Dataset
+from cryobench.datasets.declaration import Dataset, View
 from cryobench.encoders.declaration import Departure, Encoder
 from cryobench.encoders.registry import encoder_names, find_encoder, select_forms
 from cryobench.errors import SettingsError, unknown
@@ -16,8 +16,8 @@ MOST_TAPS = 4
 
 @dataclass(frozen=True)
 class Setup:
-    """`encoder` is one variant, with the taps and options in force, and without weights if they
-    are to be random. `freezable` says that it is a pretrained model all the same."""
+    """`encoder` is one variant, with the taps, options and statistics in force. It has no weights
+    if they are to be random; `freezable` says that it is a pretrained model all the same."""
 
     encoder: Encoder
     channels: tuple[Channel, ...]
@@ -32,6 +32,7 @@ class Entry:
     forms: list[Encoder]
     settings: EncoderSettings
     departure: Departure
+    recipe: str
 
     @classmethod
     def of(cls, name: str, study: Settings) -> Self:
@@ -51,35 +52,49 @@ class Entry:
                 raise SettingsError(f"band_map: {unknown('band', slot, slots or ['none'])}")
         is_random = settings.weights == "random" and any(form.weights for form in forms)
         label = f"{name} (random weights)" if is_random else name
-        return cls(label, forms, settings, encoder.recipes.get(study.recipe, Departure()))
+        return cls(
+            label, forms, settings, encoder.recipes.get(study.recipe, Departure()), study.recipe
+        )
 
     def set_up(self, dataset: Dataset) -> Setup:
+        view = dataset.recipes.get(self.recipe, dataset.view)
+        preferred = [form for form in self.forms if form.variant == view.variants.get(form.name)]
         form, channels = max(
-            ((form, self._channels(form, dataset)) for form in self.forms),
+            ((form, self._channels(form, dataset, view)) for form in preferred or self.forms),
             key=lambda choice: _coverage(choice[1]),
         )
         if not _coverage(channels)[0]:
             raise SettingsError(
                 f"{self.label} would see only zeros on {dataset.name}: {_remedy(form, dataset)}"
             )
-        if self.settings.normalisation == "pretraining":
+        normalisation: str = self.settings.normalisation
+        if normalisation == "pretraining":
             channels = self._with_statistics(form, channels)
+        elif view.mean:
+            normalisation = "published"
+            channels = tuple(
+                c if c.index is None else _standardised(c, view.mean[c.index], view.std[c.index])
+                for c in channels
+            )
         encoder = replace(
             form,
             taps=self._taps(form),
+            statistics=form.statistics if normalisation == "pretraining" else None,
             options={**form.options, **self.settings.options},
             weights=None if self.settings.weights == "random" else form.weights,
         )
         seen = {channel.source for channel in channels}
-        left_out = tuple(b for b in dataset.bands if form.by_wavelength and b not in seen)
-        return Setup(encoder, channels, bool(form.weights), self.settings.normalisation, left_out)
+        takes_all = form.by_wavelength and _own_bands(form, view) is None
+        left_out = tuple(band for band in dataset.bands if takes_all and band not in seen)
+        return Setup(encoder, channels, bool(form.weights), normalisation, left_out)
 
-    def _channels(self, form: Encoder, dataset: Dataset) -> tuple[Channel, ...]:
+    def _channels(self, form: Encoder, dataset: Dataset, view: View) -> tuple[Channel, ...]:
         rewiring: Mapping[str, str | None] = (
             self.departure.band_map if self.settings.band_map is None else self.settings.band_map
         )
-        channels = match_bands(form.bands, dataset.bands, dataset.band_map, rewiring)
-        return with_wavelengths(channels, dataset.wavelengths) if form.by_wavelength else channels
+        wanted = form.bands or _own_bands(form, view)
+        channels = match_bands(wanted, dataset.bands, view.band_map, rewiring)
+        return with_wavelengths(channels, view.wavelengths) if form.by_wavelength else channels
 
     def _taps(self, form: Encoder) -> tuple[int, ...]:
         taps = self.settings.taps
@@ -101,9 +116,15 @@ class Entry:
                 "Use `normalisation: dataset`"
             )
         moments = zip(channels, form.statistics.mean, form.statistics.std, strict=True)
-        return tuple(
-            c.model_copy(update={"mean": float(m), "std": float(s)}) for c, m, s in moments
-        )
+        return tuple(_standardised(*triple) for triple in moments)
+
+
+def _standardised(channel: Channel, mean: float, std: float) -> Channel:
+    return channel.model_copy(update={"mean": float(mean), "std": float(std)})
+
+
+def _own_bands(form: Encoder, view: View) -> tuple[str, ...] | None:
+    return view.own_bands.get(form.name, view.own_bands.get(""))
 
 
 def _coverage(channels: tuple[Channel, ...]) -> tuple[int, int]:

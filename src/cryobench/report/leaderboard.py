@@ -48,6 +48,18 @@ class Leaderboard:
     datasets: list[str]
     rows: list[Row]
 
+    @property
+    def note(self) -> str:
+        """Every stratum gives at least one tile, so a small dataset gives more than its share."""
+        sizes: dict[str, set[int]] = defaultdict(set)
+        for entry in (entry for row in self.rows for entry in row.entries):
+            for job in (r.chosen.job for r in entry.results if r.cell.fraction < 1 and r.chosen):
+                sizes[f"{len(job.data.manifest.split('train')):,} in {job.training.dataset}"].add(
+                    len(job.tiles)
+                )
+        parts = [f"{'/'.join(map(str, sorted(used)))} of {whole}" for whole, used in sizes.items()]
+        return f"Training tiles: {', '.join(parts)}." if parts else ""
+
 
 def leaderboards(results: Sequence[Result]) -> list[Leaderboard]:
     grouped: dict[str, dict[str, dict[str, list[Result]]]] = {}

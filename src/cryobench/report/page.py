@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from cryobench import __version__
 from cryobench.bands import describe
+from cryobench.config import Settings
 from cryobench.datasets.declaration import SPLITS, Dataset
 from cryobench.datasets.manifest import Manifest
 from cryobench.encoders.setup import Setup
@@ -59,8 +59,19 @@ def render_page(ledger: Ledger, results: Sequence[Result], boards: Sequence[Lead
         boards=boards,
         sections=sections,
         describe=describe,
+        changes=changed_settings(study.settings),
+        caveats={s.dataset.name: s.manifest.caveats for s in sections},
         not_scored=NOT_SCORED,
     )
+
+
+def changed_settings(settings: Settings) -> dict[str, object]:
+    """Where the study departs from its recipe."""
+    blocks = {"train", "few_shot", "lr_search", "model", "encoders"}
+    changed = settings.model_dump(mode="json", include=blocks, exclude_defaults=True)
+    return {
+        f"{block}.{key}": value for block, keys in changed.items() for key, value in keys.items()
+    }
 
 
 def gaps_by_reason(results: Sequence[Result]) -> dict[str, list[Result]]:
@@ -83,11 +94,9 @@ def _section(
     splits = []
     for split in SPLITS:
         tiles = manifest.split(split)
-        pixels = np.sum([tile.class_pixels for tile in tiles], axis=0)
         scenes = len({tile.scene for tile in tiles})
         groups = sorted({tile.group for tile in tiles})
-        shares = (100 * pixels / pixels.sum()).tolist()
-        splits.append(SplitFacts(split, len(tiles), scenes, groups, shares))
+        splits.append(SplitFacts(split, len(tiles), scenes, groups, manifest.class_shares(split)))
     return DatasetSection(
         dataset=dataset,
         manifest=manifest,

@@ -1,11 +1,11 @@
-"""results.csv and classes.csv. A value that is not known is empty, never 0."""
+"""The CSV files. A value that is not known is empty, never 0."""
 
 import csv
 import io
 from collections.abc import Iterable, Mapping, Sequence
 
 from cryobench.bands import describe
-from cryobench.ledger import Result
+from cryobench.ledger import Ledger, Result
 from cryobench.study import Study
 
 CELL_COLUMNS = ("dataset", "encoder", "protocol", "seed", "fraction")
@@ -14,7 +14,16 @@ RESULT_COLUMNS = (
     *("lr", "status", "miou", "f1", "precision", "recall", "val_miou", "best_epoch"),
     *("train_tiles", "test_scenes", "window", "bands", "parameters", "recipe"),
     *("variant", "taps", "normalisation"),
-    *("data_version", "weights_sha256", "training", "evaluation", "reason", "warnings"),
+    *(
+        "data_version",
+        "data_pin",
+        "weights_sha256",
+        "training",
+        "evaluation",
+        "reason",
+        "warnings",
+        "data_warnings",
+    ),
 )
 CLASS_COLUMNS = (*CELL_COLUMNS, "class", "pixels", "iou", "f1", "precision", "recall")
 
@@ -47,6 +56,8 @@ def result_row(study: Study, result: Result) -> dict[str, object]:
             "window": "{}x{}".format(*job.spec.window),
             "parameters": record.parameters,
             "data_version": job.data.version,
+            "data_pin": job.data.pin,
+            "data_warnings": "; ".join(job.data.manifest.caveats),
             "weights_sha256": job.spec.weights_sha256,
             "training": job.folder,
         }
@@ -73,6 +84,17 @@ def _class_rows(result: Result) -> Iterable[dict[str, object]]:
     for index, name in enumerate(result.chosen.job.data.manifest.classes):
         values = {score: float(by_class[index]) for score, by_class in vars(scores).items()}
         yield _cell_columns(result) | {"class": name, "pixels": int(pixels[index])} | values
+
+
+def audit_table(ledger: Ledger) -> str:
+    rows = (
+        {"dataset": name, "kind": finding.kind, "summary": finding.summary, "files": case}
+        for name in ledger.study.datasets
+        if (data := ledger.data(name))
+        for finding in data.manifest.findings
+        for case in finding.cases or [""]
+    )
+    return _csv(("dataset", "kind", "summary", "files"), rows)
 
 
 def _cell_columns(result: Result) -> dict[str, object]:

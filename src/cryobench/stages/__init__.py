@@ -14,6 +14,11 @@ __all__ = ["Summary", "aggregate", "evaluate", "ingest", "patch", "run", "train"
 
 
 def run(study: Study, keep_going: bool = False) -> Summary:
+    if study.settings.device not in ("auto", "cpu") and not keep_going:
+        from cryobench.training.devices import choose_device
+
+        # Now, and not after an ingest that may take an hour.
+        choose_device(study.settings.device)
     ingest(study, keep_going=keep_going)
     patch(study, keep_going=keep_going)
     train(study, keep_going=keep_going)

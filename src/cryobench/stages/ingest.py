@@ -1,36 +1,63 @@
-"""Ingest: check every file, pair images with labels, split, and write the manifest."""
+"""Ingest: get the files, check every one, split, audit, and write the manifest."""
 
-from cryobench.datasets.declaration import SPLITS
+from cryobench.datasets.declaration import SPLITS, Dataset
 from cryobench.datasets.inspection import InspectionCache, cache_name
-from cryobench.datasets.manifest import Ingested, Manifest, ingested_name
+from cryobench.datasets.manifest import READER_VERSION, Ingested, Manifest, ingested_name
+from cryobench.datasets.patches import packs
 from cryobench.datasets.survey import survey
-from cryobench.errors import reason_for
+from cryobench.errors import StoreError, reason_for
 from cryobench.grid import dataset_names
+from cryobench.ledger import Ledger
 from cryobench.progress import count, log
 from cryobench.stages.guards import stop_unless
 from cryobench.study import Study
+from cryobench.versioning.supply import Supply
 
 
 def ingest(study: Study, dataset: str | None = None, keep_going: bool = False) -> None:
     problems = []
     for name in dataset_names(study, dataset):
         declared = study.datasets[name]
-        cache = study.store.read(cache_name(declared), InspectionCache) or InspectionCache()
         try:
-            ingested = Ingested(manifest=survey(declared, study.root, cache))
+            ingested = _ingest(study, declared)
+        except StoreError:
+            raise
         except Exception as error:
             ingested = Ingested(failure=reason_for(error))
             problems.append(reason_for(error))
-        study.store.write(ingested_name(declared), ingested)
-        study.store.write(cache_name(declared), cache)
+        study.store.write(ingested_name(declared, study.store, study.root), ingested)
         if ingested.manifest:
             _announce(name, ingested.manifest)
     stop_unless(keep_going, problems)
 
 
+def _ingest(study: Study, dataset: Dataset) -> Ingested:
+    supply = Supply.of(study, dataset)
+    if supply.binding:
+        # A pod need not pull what the store has in full from these very files.
+        known = Ledger(study).ingested(dataset.name)
+        same = (known.pin, known.reader_version) == (supply.version, READER_VERSION)
+        if same and known.manifest and all(p.record(study.store) for p in packs(known.manifest)):
+            return known
+    supply.pull_if_absent()
+    cache = study.store.read(cache_name(dataset), InspectionCache) or InspectionCache()
+    try:
+        manifest = survey(dataset, study.root, cache)
+        return Ingested(manifest=manifest, pin=supply.verified_version(cache))
+    finally:
+        study.store.write(cache_name(dataset), cache)
+
+
 def _announce(name: str, manifest: Manifest) -> None:
-    sizes = ", ".join(f"{len(manifest.split(split)):,} {split}" for split in SPLITS)
-    scenes = count(len({tile.scene for tile in manifest.split("test")}), "test scene")
-    log.info("ingest %s: tiles %s; %s", name, sizes, scenes)
-    for warning in manifest.warnings:
-        log.warning("%s: %s", name, warning)
+    log.info("ingest %s:", name)
+    for split in SPLITS:
+        tiles = manifest.split(split)
+        sizes = f"{count(len(tiles), 'tile')} in {count(len({t.scene for t in tiles}), 'scene')}"
+        origin = "" if tiles[0].found_in == split else ", cut from train"
+        shares = zip(manifest.classes, manifest.class_shares(split), strict=True)
+        balance = ", ".join(f"{label} {share:.1f} %" for label, share in shares)
+        log.info("    %-5s %s%s; %s", split, sizes, origin, balance)
+    for finding in manifest.findings:
+        log.warning("%s: %s", name, finding)
+    if manifest.not_comparable:
+        log.warning("%s: not directly comparable with the paper: %s", name, manifest.not_comparable)

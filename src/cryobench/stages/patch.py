@@ -10,6 +10,7 @@ from cryobench.progress import count, log
 from cryobench.stages.guards import not_ingested, stop_unless
 from cryobench.store.failures import clear_failure, record_failure
 from cryobench.study import Study
+from cryobench.versioning.supply import Supply
 
 
 def patch(study: Study, dataset: str | None = None, keep_going: bool = False) -> None:
@@ -35,6 +36,7 @@ def _patch(study: Study, name: str, manifest: Manifest) -> None:
     if not missing:
         log.info("patch %s: up to date", name)
         return
+    Supply.of(study, study.datasets[name]).pull_if_absent()
     samples = {(s.split, s.name): s for s in study.datasets[name].find(study.root).samples}
     map_on_cores(
         lambda pack: write_pack(study.store, pack, len(manifest.bands), samples),

@@ -2,15 +2,24 @@
 
 from pathlib import Path
 
+from cryobench.config import S3Settings
 from cryobench.errors import SettingsError
 from cryobench.store.base import Record, Store
 from cryobench.store.folder import FolderStore
 
-__all__ = ["Record", "Store", "open_store"]
+__all__ = ["Record", "Store", "in_bucket", "open_store"]
 
 
-def open_store(location: str, root: Path) -> Store:
+def in_bucket(location: str) -> bool:
+    return location.startswith("s3://")
+
+
+def open_store(location: str, root: Path, s3: S3Settings) -> Store:
     """Nothing is read or created until the store is used."""
-    if "://" in location:
-        raise SettingsError(f"store: '{location}' is not a folder; this version supports no URLs")
+    if in_bucket(location):
+        from cryobench.store.bucket import BucketStore
+
+        return BucketStore(location, s3)
+    if ":/" in location[2:]:
+        raise SettingsError(f"store: '{location}' is neither a folder nor s3://bucket/prefix")
     return FolderStore(root / Path(location).expanduser())

@@ -30,8 +30,16 @@ class Store(ABC):
         """Where a user finds this file."""
 
     @abstractmethod
+    def relative(self, folder: Path) -> str:
+        """What tells a study's folder from that of another study which shares this store."""
+
+    @abstractmethod
     def size(self, name: str) -> int | None:
         """The file's size in bytes, or None if it is absent."""
+
+    @abstractmethod
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Of every file under this folder, by name."""
 
     @abstractmethod
     def read_bytes(self, name: str) -> bytes | None:
@@ -39,7 +47,11 @@ class Store(ABC):
 
     @abstractmethod
     def local_path(self, name: str) -> Path:
-        """A path on this machine at which the file can be read or memory-mapped."""
+        """A path on this machine at which the file can be memory-mapped. A copy is kept."""
+
+    @abstractmethod
+    def reading(self, name: str) -> AbstractContextManager[Path]:
+        """A path for one reading, at which an absent file is absent too. No copy is kept."""
 
     @abstractmethod
     def writing(self, name: str) -> AbstractContextManager[Path]:
@@ -48,6 +60,10 @@ class Store(ABC):
     @abstractmethod
     def delete(self, name: str) -> None:
         """Remove the file if it exists."""
+
+    def snapshot(self) -> "Store":
+        """A view for many quick questions, which may not see later writes."""
+        return self
 
     def write_bytes(self, name: str, content: bytes) -> None:
         with self.writing(name) as scratch:

@@ -1,13 +1,26 @@
 """A store in a folder, on a local or shared disk."""
 
+import glob
 import os
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from cryobench.errors import StoreError
 from cryobench.store.base import Store
+
+# No live writer leaves its scratch file untouched for this long.
+ABANDONED_AFTER_SECONDS = 3600
+
+
+def _remove_abandoned(target: Path) -> None:
+    """What killed writers of this file left behind."""
+    for scratch in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
+        with suppress(OSError):
+            if time.time() - scratch.stat().st_mtime > ABANDONED_AFTER_SECONDS:
+                scratch.unlink()
 
 
 class FolderStore(Store):
@@ -16,6 +29,13 @@ class FolderStore(Store):
 
     def address(self, name: str = "") -> str:
         return str(self.folder / name)
+
+    def relative(self, folder: Path) -> str:
+        return os.path.relpath(folder, self.folder)
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        files = (path for path in (self.folder / folder).rglob("*") if path.is_file())
+        return {path.relative_to(self.folder).as_posix(): path.stat().st_size for path in files}
 
     def size(self, name: str) -> int | None:
         with self._explained("read", name), suppress(FileNotFoundError):
@@ -30,6 +50,9 @@ class FolderStore(Store):
     def local_path(self, name: str) -> Path:
         return self.folder / name
 
+    def reading(self, name: str) -> nullcontext[Path]:
+        return nullcontext(self.folder / name)
+
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
         target = self.folder / name
@@ -42,6 +65,7 @@ class FolderStore(Store):
                 with scratch.open("r+b") as file:
                     os.fsync(file.fileno())
                 scratch.replace(target)
+                _remove_abandoned(target)
             finally:
                 scratch.unlink(missing_ok=True)
 

@@ -36,5 +36,5 @@ def writing_masks(
 
 
 def read_masks(store: Store, name: str, tiles: Iterable[str]) -> list[np.ndarray]:
-    with zipfile.ZipFile(store.local_path(name)) as archive:
+    with store.reading(name) as path, zipfile.ZipFile(path) as archive:
         return [np.asarray(Image.open(io.BytesIO(archive.read(f"{t}.png")))) for t in tiles]

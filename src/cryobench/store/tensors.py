@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import PurePosixPath
 
 import safetensors.torch
@@ -51,10 +52,11 @@ def write_tensors(store: Store, folder: str, tensors: Mapping[str, Tensor]) -> t
     return name, save_tensors(store, name, tensors)
 
 
-def read_tensors(store: Store, name: str) -> dict[str, Tensor]:
+def read_tensors(store: Store, name: str, keep_copy: bool = False) -> dict[str, Tensor]:
     """Read what `write_tensors` wrote, and refuse it if a value has changed."""
     try:
-        tensors = safetensors.torch.load_file(store.local_path(name))
+        with nullcontext(store.local_path(name)) if keep_copy else store.reading(name) as path:
+            tensors = safetensors.torch.load_file(path)
     except (SafetensorError, FileNotFoundError):
         tensors = {}
     if tensors_sha256(tensors) != PurePosixPath(name).stem:

@@ -4,7 +4,7 @@
 #   cryobench run                    run it; --set train.epochs=5 changes a value for one command
 # The values are the paper's, which suit a GPU. For a CPU, see the notes beside them.
 
-store: runs                      # where everything that is computed goes
+store: runs                      # where everything that is computed goes; or s3://bucket/prefix
 recipe: paper
 device: auto                     # or cpu, cuda, cuda:1, mps
 

@@ -60,7 +60,7 @@ class Checkpoint:
             return
         parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
         try:
-            with safe_open(self._store.local_path(self._name), "pt") as file:
+            with self._store.reading(self._name) as path, safe_open(path, "pt") as file:
                 metadata = file.metadata()
                 self._store.check_format(self._name, int(metadata["format"]))
                 for name in file.keys():  # noqa: SIM118 (not a dict)

@@ -27,7 +27,9 @@ def train_job(store: Store, job: Job, device: torch.device, label: str) -> None:
         Patches(store, manifest, "train"), job.tiles, inputs, spec.batch_size, spec.seed
     )
     model = build_model(
-        job.encoder, spec, read_tensors(store, job.weights.file) if job.weights else None
+        job.encoder,
+        spec,
+        read_tensors(store, job.weights.file, keep_copy=True) if job.weights else None,
     )
     trainer = Trainer(model, spec, batches, Patches(store, manifest, "val"), inputs, device)
     checkpoint = Checkpoint(store, job.folder)

@@ -117,6 +117,8 @@ class SceneCounts(BaseModel):
 
 class EvaluationRecord(Record):
     training: str
+    data_version: str
+    data_pin: str | None
     scenes: list[SceneCounts]
     masks_file: str
     machine: Machine

@@ -23,7 +23,9 @@ from cryobench.training.records import EvaluationRecord, SceneCounts
 def load_model(store: Store, chosen: Chosen) -> Segmenter:
     job = chosen.job
     pretrained = (
-        read_tensors(store, job.weights.file) if job.weights and job.spec.borrows_encoder else None
+        read_tensors(store, job.weights.file, keep_copy=True)
+        if job.weights and job.spec.borrows_encoder
+        else None
     )
     model = build_model(job.encoder, job.spec, pretrained)
     model.learned.load_state_dict(read_tensors(store, chosen.record.model_file))
@@ -54,6 +56,8 @@ def evaluate_model(store: Store, chosen: Chosen, device: torch.device) -> Evalua
             advance(1)
     record = EvaluationRecord(
         training=chosen.job.key,
+        data_version=chosen.job.data.version,
+        data_pin=chosen.job.data.pin,
         scenes=[SceneCounts(scene=scene, counts=c.tolist()) for scene, c in counts.items()],
         masks_file=masks_file,
         machine=machine,

@@ -1,0 +1,184 @@
+"""The `datasets:` block: a user's own images and labels."""
+
+import re
+from collections.abc import Collection
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from cryobench.bands import canonical
+from cryobench.config.values import Number, Section, Seed, Several, Text, as_list
+from cryobench.errors import unknown
+
+# Class indices are stored in a byte, whose two highest values mark pixels that are not scored.
+MOST_CLASSES = 254
+# Colours and transparency as numbers that no mask holds. A grey is its level.
+COLOUR = 2**40
+TRANSPARENT = -(2**40)
+
+
+def mask_code(value: int | str) -> int:
+    if isinstance(value, int):
+        return value
+    if value == "transparent":
+        return TRANSPARENT
+    red, green, blue = bytes.fromhex(value[1:])
+    return red if red == green == blue else COLOUR + int(value[1:], 16)
+
+
+def _mask_value(value: Any) -> int | str:
+    if isinstance(value, str) and re.fullmatch(r"#[0-9a-fA-F]{6}|transparent", value):
+        return value.lower()
+    if re.fullmatch(r"-?\d+(\.0*)?", str(value)):
+        return int(float(value))
+    raise ValueError(
+        f'a mask value is a whole number, a colour in quotes such as "#ff0000", or transparent; '
+        f"found {'nothing' if value is None else repr(value)}"
+    )
+
+
+def _pattern(pattern: str) -> str:
+    pattern = pattern.replace("\\", "/")
+    if pattern.count("*") + pattern.count("{stem}") > 1 and "*" in pattern:
+        raise ValueError(
+            f"'{pattern}' may hold only one *, which stands for the name that pairs an image "
+            "with its mask, as in data/lakes/images/*.tif"
+        )
+    for name in re.findall(r"\{(\w+)\}", pattern):
+        if name not in ("split", "stem", "band"):
+            raise ValueError(unknown("placeholder", name, ["split", "stem", "band"]))
+    return pattern
+
+
+def has_stem(pattern: str) -> bool:
+    return "*" in pattern or "{stem}" in pattern
+
+
+MaskValues = Annotated[
+    tuple[Annotated[int | str, BeforeValidator(_mask_value)], ...], BeforeValidator(as_list)
+]
+Numbers = Annotated[tuple[Number, ...], BeforeValidator(as_list)]
+Pattern = Annotated[Text, AfterValidator(_pattern)]
+
+
+class SplitSettings(Section):
+    """How the splits that the folders lack are cut from the training data."""
+
+    seed: Seed = 0
+    val: Several[Text] | None = None
+    test: Several[Text] | None = None
+
+    @model_validator(mode="after")
+    def _no_group_in_both(self) -> Self:
+        if both := set(self.val or ()) & set(self.test or ()):
+            raise ValueError(f"{', '.join(sorted(both))} is named for both val and test")
+        return self
+
+
+class FolderSettings(Section):
+    images: Several[Pattern]
+    masks: Pattern
+    bands: Several[Text]
+    classes: dict[Text, MaskValues]
+    ignore: MaskValues = ()
+    group: Text | None = None
+    split: SplitSettings = Field(default_factory=SplitSettings)
+    nodata: Numbers | None = None
+    scale: Numbers | None = None
+    offset: Numbers | None = None
+    ranges: dict[Text, tuple[Number, Number]] = Field(default_factory=dict)
+    palette: Literal["index", "colour"] | None = None
+    layer: Text | None = None
+    field: Text | None = None
+    outside: Text | None = None
+    band_map: dict[Text, Text] = Field(default_factory=dict)
+    wavelengths: dict[Text, Annotated[Number, Field(gt=0, lt=100)]] = Field(default_factory=dict)
+
+    @property
+    def image_patterns(self) -> list[str]:
+        """One for each file of a scene."""
+        return [
+            pattern.replace("{band}", band)
+            for pattern in self.images
+            for band in (self.bands if "{band}" in pattern else [""])
+        ]
+
+    @field_validator("bands")
+    @classmethod
+    def _distinct_bands(cls, bands: tuple[str, ...]) -> tuple[str, ...]:
+        seen: dict[str, str] = {}
+        for band in bands:
+            if "," in band:
+                raise ValueError(f"put a list in brackets: [{band}]")
+            if seen.setdefault(canonical(band), band) != band:
+                raise ValueError(f"{seen[canonical(band)]} and {band} name the same band")
+        return bands
+
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _names_then_values(cls, classes: Any) -> Any:
+        if isinstance(classes, list):
+            raise ValueError("give each class its value in the mask files: {ice: 0, lake: 255}")
+        if isinstance(classes, dict) and classes and all(isinstance(k, int) for k in classes):
+            raise ValueError("write the name first, then its value: {ice: 0, lake: 255}")
+        return classes
+
+    @field_validator("group")
+    @classmethod
+    def _valid_expression(cls, group: str | None) -> str | None:
+        try:
+            re.compile(group or "")
+        except re.error as error:
+            raise ValueError(f"'{group}' is not a regular expression: {error}") from error
+        return group
+
+    @model_validator(mode="after")
+    def _consistent_classes(self) -> Self:
+        if not 2 <= len(self.classes) <= MOST_CLASSES:
+            raise ValueError(
+                f"classes must name 2 to {MOST_CLASSES} classes, the background among them"
+            )
+        meaning = dict.fromkeys(map(mask_code, self.ignore), "ignore")
+        for name, values in self.classes.items():
+            if not values:
+                raise ValueError(f"class {name} has no value")
+            for value in values:
+                if other := meaning.get(mask_code(value)):
+                    hint = '. Write a colour as "#rrggbb"' if len(values) == 3 else ""
+                    raise ValueError(f"mask value {value} is in both {other} and {name}{hint}")
+                meaning[mask_code(value)] = name
+        if self.outside not in (None, "ignore", *self.classes):
+            raise ValueError(
+                f"outside: {unknown('value', self.outside, ['ignore', *self.classes])}"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _consistent_patterns(self) -> Self:
+        first = self.images[0]
+        for pattern in (*self.images[1:], self.masks):
+            if "{split}" in pattern and "{split}" not in first:
+                raise ValueError(f"'{pattern}' has {{split}} but '{first}' has not; add it there")
+        if len({has_stem(pattern) for pattern in self.images}) > 1:
+            raise ValueError("either each of `images` has a *, or none has")
+        return self
+
+    @model_validator(mode="after")
+    def _consistent_bands(self) -> Self:
+        named: dict[str, Collection[str]] = {
+            "band_map": self.band_map.values(),
+            "wavelengths": self.wavelengths,
+            "ranges": self.ranges,
+        }
+        for key, bands in named.items():
+            for band in bands:
+                if canonical(band) not in map(canonical, self.bands):
+                    raise ValueError(f"{key}: {unknown('band', band, self.bands)}")
+        for key, numbers in (("scale", self.scale), ("offset", self.offset)):
+            if numbers is not None and len(numbers) not in (1, len(self.bands)):
+                raise ValueError(
+                    f"{key} takes one number, or one for each of the {len(self.bands)} bands"
+                )
+        if 0 in (self.scale or ()):
+            raise ValueError("a scale of 0 would erase the band")
+        return self

@@ -1,0 +1,33 @@
+"""The audit at ingest: leaks between splits, and data that contradicts its declaration.
+
+A finding warns and never stops a run. Every check takes time near linear in the tiles.
+"""
+
+from collections.abc import Sequence
+
+from cryobench.datasets.audit import footprints, leaks, values
+from cryobench.datasets.audit.scenes import audited
+from cryobench.datasets.declaration import Dataset, Sample
+from cryobench.datasets.inspection import Inspection
+from cryobench.datasets.manifest import Finding, Tile
+
+
+def audit(
+    dataset: Dataset,
+    samples: Sequence[Sample],
+    inspections: Sequence[Inspection],
+    tiles: Sequence[Tile],
+    ranges: Sequence[tuple[float, float]],
+) -> list[Finding]:
+    items = audited(samples, inspections, tiles)
+    return [
+        *leaks.copies(items),
+        *footprints.overlaps(items),
+        *leaks.shared_names(items),
+        *leaks.repeated_places(items, len(dataset.classes)),
+        *values.unlabelled(items),
+        *values.class_balance(dataset.classes, tiles),
+        *values.lost_labels(dataset.classes, items),
+        *values.band_values(dataset, ranges, items),
+        *values.mixed_scales(dataset.bands, items),
+    ]

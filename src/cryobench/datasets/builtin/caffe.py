@@ -1,0 +1,143 @@
+"""CaFFe: glacier zones at calving fronts, in 681 radar scenes of seven glaciers at 6 to 20 m.
+
+The images are 8-bit amplitude from seven sensors, with no georeferencing. As in the paper, the
+class 'no information' is scored. The test split is two glaciers.
+"""
+
+import re
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from cryobench.bands import RGB
+from cryobench.datasets.builtin._layouts import (
+    RADAR_VARIANTS,
+    as_scene,
+    in_split_folders,
+    locate,
+    not_found,
+    paired,
+    sample,
+    tenth_for_validation,
+)
+from cryobench.datasets.declaration import (
+    Box,
+    Card,
+    Dataset,
+    Download,
+    Front,
+    Listing,
+    Sample,
+    Split,
+    View,
+)
+from cryobench.datasets.labels import Legend
+from cryobench.errors import DataError
+
+CLASSES = ("no information", "rock", "glacier", "ocean and melange")
+PUBLISHER = Legend({name: [grey] for name, grey in zip(CLASSES, (0, 64, 127, 254), strict=True)})
+AUTHORS = Legend({name: [index] for index, name in enumerate(CLASSES)})
+TILE = 1024
+NAME = re.compile(r"(?P<glacier>[^_]+)_\d{4}-\d\d-\d\d_(?P<sensor>[^_]+)_(?P<metres>\d+)_")
+
+
+def _describe(scene: Sample) -> Sample:
+    if found := NAME.match(scene.name):
+        tags = {"glacier": found["glacier"], "sensor": found["sensor"]}
+        scene = replace(scene, group=found["glacier"], tags=tags, pixel_metres=int(found["metres"]))
+    return as_scene(scene, TILE)
+
+
+def _front(front: Path, box: Path) -> Front:
+    from cryobench.datasets.reading.layers import open_layer
+
+    with open_layer(front, None, [1]) as layer:
+        rows, cols = np.nonzero(layer.read([0], Box(0, 0, *layer.shape))[0][0])
+    try:
+        corners = np.loadtxt(box, delimiter=",", skiprows=1).reshape(4, 2)
+    except (OSError, ValueError) as error:
+        raise DataError(f"{box} is not a header and four x,y corners. Get it again") from error
+    (left, bottom), (_, top), (right, _), _ = np.rint(corners).astype(int).tolist()
+    # CaFFe's own clamping, which loses the last row or column of a box that sticks out.
+    height, width = layer.shape
+    bottom, right = (
+        bottom if bottom <= height else height - 1,
+        right if right <= width else width - 1,
+    )
+    top, left = max(top, 0), max(left, 0)
+    return Front(
+        rows=rows.tolist(), cols=cols.tolist(), box=Box(top, left, bottom - top, right - left)
+    )
+
+
+def _find(root: Path) -> Listing:
+    if base := locate(root, "caffe", "labels/train"):
+        return in_split_folders(
+            base, "images/{split}", "labels/{split}", 1, AUTHORS, _describe, "_zones"
+        )
+    if not (base := locate(root, "caffe", "sar_images/train")):
+        raise not_found(
+            root,
+            "caffe",
+            "sar_images/<split> and zones/<split>",
+            "images/<split> and labels/<split>",
+        )
+    listing = Listing(not_comparable="the paper's val split is not known: ours is CaFFe's own")
+    folders: tuple[Split, ...] = ("train", "test")
+    for folder in folders:
+        pairs = list(
+            paired(base / "sar_images" / folder, base / "zones" / folder, listing, "_zones")
+        )
+        held_out = tenth_for_validation([image.name for _, image, _ in pairs], seed=1)
+        for name, image, zones in pairs:
+            split: Split = "val" if folder == "train" and image.name in held_out else folder
+            scene = sample(name, split, image, zones, 1, PUBLISHER)
+            front = base / "fronts" / folder / f"{name}_front.png"
+            box = base / "bounding_boxes" / f"{name}_front_extent_coord.txt"
+            if front.exists() and box.exists():
+                scene = replace(
+                    scene, files=(image, zones, front, box), front=partial(_front, front, box)
+                )
+            listing.samples.append(_describe(scene))
+    if lacking := [s.name for s in listing.samples if s.split == "test" and s.front is None]:
+        listing.warnings.append(
+            f"{len(lacking)} test scenes lack a front or its box, such as {lacking[0]}"
+        )
+    return listing
+
+
+BAND_MAP = dict.fromkeys((*RGB, "VV"), "SAR")
+
+DATASET = Dataset(
+    name="caffe",
+    bands=("SAR",),
+    classes=CLASSES,
+    find=_find,
+    folders=("data/caffe",),
+    tile_side=TILE,
+    view=View(band_map=BAND_MAP, variants=RADAR_VARIANTS),
+    recipes={
+        "paper": View(
+            band_map=BAND_MAP,
+            own_bands={"": RGB, "dofa": ("VV",)},
+            variants=RADAR_VARIANTS,
+            mean=(73.7227,),
+            std=(80.7074,),
+        )
+    },
+    card=Card(
+        summary="Calving-front zones in radar",
+        source="https://doi.pangaea.de/10.1594/PANGAEA.940950",
+        licence="CC BY 4.0",
+        credit="Labelled by Gourmelon, Seehaus, Braun, Maier and Christlein (2022), ESSD 14, 4287",
+        grouping="a file is a scene, and a glacier is a group",
+        downloads=(
+            Download(
+                "data_raw.zip", "https://download.pangaea.de/dataset/940950/files/data_raw.zip"
+            ),
+        ),
+        gigabytes=2.9,
+    ),
+)

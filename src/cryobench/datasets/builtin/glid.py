@@ -1,0 +1,73 @@
+"""GLID: Himalayan glacial lakes in 18,367 RGB tiles of 512 px, from four sensors at 2 to 30 m.
+
+The tiles come from 36 scenes, but their names are bare numbers. The publisher has no test split.
+"""
+
+from pathlib import Path
+
+from cryobench.bands import RGB
+from cryobench.datasets.builtin._layouts import (
+    authors_archive,
+    in_split_folders,
+    locate,
+    not_found,
+    paired,
+    sample,
+)
+from cryobench.datasets.declaration import Card, Dataset, Listing, Split, View
+from cryobench.datasets.labels import Legend
+
+AUTHORS = Legend({"background": [0], "lake": [1, 255]})
+PUBLISHER = Legend({"background": [0], "lake": [255]})
+
+
+def _find(root: Path) -> Listing:
+    if base := locate(root, "glid", "train/images"):
+        return in_split_folders(base, "{split}/images", "{split}/masks", 3, AUTHORS)
+    if not (base := locate(root, "glid", "GLID/labels")):
+        raise not_found(
+            root,
+            "glid",
+            "GLID/ and val/ with images and labels",
+            "<split>/images and <split>/masks",
+        )
+    listing = Listing(
+        not_comparable="the paper's split is not known: our test is the publisher's val, and our "
+        "val is a seeded tenth of the rest"
+    )
+    folders: dict[str, Split] = {"GLID": "train", "val": "test"}
+    for folder, split in folders.items():
+        for name, image, mask in paired(
+            base / folder / "images", base / folder / "labels", listing
+        ):
+            listing.samples.append(sample(name, split, image, mask, 3, PUBLISHER))
+    return listing
+
+
+DATASET = Dataset(
+    name="glid",
+    bands=RGB,
+    classes=tuple(AUTHORS.classes),
+    find=_find,
+    folders=("data/glid",),
+    ranges=dict.fromkeys(RGB, (0, 255)),
+    scenes_known=False,
+    recipes={
+        "paper": View(
+            mean=(120.085587, 124.719679, 123.13973), std=(74.646044, 74.350027, 76.547071)
+        )
+    },
+    card=Card(
+        summary="Himalayan glacial lakes in RGB",
+        source="https://zenodo.org/records/14838695",
+        licence="CC BY 4.0",
+        credit="Labelled by the authors of Zenodo record 14838695",
+        grouping="none: the tiles' scenes are not known",
+        downloads=(
+            authors_archive(
+                "GLID", "6854bb969e51109f469ca0e659de7efb0e4363a42f67d8f699f02a29383e92a4"
+            ),
+        ),
+        gigabytes=8.3,
+    ),
+)

@@ -1,0 +1,1 @@
+"""Readers for images, masks and polygons, as people really save them."""

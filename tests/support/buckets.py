@@ -1,0 +1,92 @@
+"""A loopback S3 server: MinIO if it is on the path, and otherwise moto."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import boto3
+
+CREDENTIALS = {
+    "AWS_ACCESS_KEY_ID": "cryobench-test",
+    "AWS_SECRET_ACCESS_KEY": "only-for-the-loopback-server",
+    "AWS_DEFAULT_REGION": "us-east-1",
+}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@dataclass
+class Bucket:
+    endpoint: str
+    is_minio: bool
+    name: str = ""
+
+    @property
+    def client(self):
+        return boto3.Session().client("s3", endpoint_url=self.endpoint)
+
+    def new_bucket(self):
+        bucket = Bucket(self.endpoint, self.is_minio, f"test-{uuid.uuid4().hex[:12]}")
+        self.client.create_bucket(Bucket=bucket.name)
+        return bucket
+
+    def keys(self, prefix=""):
+        pages = self.client.get_paginator("list_objects_v2").paginate(
+            Bucket=self.name, Prefix=prefix
+        )
+        return [entry["Key"] for page in pages for entry in page.get("Contents", ())]
+
+    def store_settings(self):
+        return {"store": f"s3://{self.name}/runs", "s3": {"endpoint": self.endpoint}}
+
+
+@contextmanager
+def s3_server(folder):
+    port, minio = free_port(), shutil.which("minio")
+    assert minio or not os.environ.get("CRYOBENCH_REQUIRE_MINIO"), "minio is not on the path"
+    if minio:
+        command = [minio, "server", folder / "data", "--certs-dir", folder / "certs", "--quiet"]
+        command += [
+            "--address",
+            f"127.0.0.1:{port}",
+            "--console-address",
+            f"127.0.0.1:{free_port()}",
+        ]
+    else:
+        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    environment = os.environ | {
+        "MINIO_ROOT_USER": CREDENTIALS["AWS_ACCESS_KEY_ID"],
+        "MINIO_ROOT_PASSWORD": CREDENTIALS["AWS_SECRET_ACCESS_KEY"],
+        "MINIO_UPDATE": "off",
+        "MINIO_BROWSER": "off",
+        "MINIO_CALLHOME_ENABLE": "off",
+    }
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(command, env=environment, stdout=log, stderr=log) as process,
+    ):
+        try:
+            _wait_for(port, process, folder / "log")
+            yield Bucket(f"http://127.0.0.1:{port}", bool(minio))
+        finally:
+            process.kill()
+
+
+def _wait_for(port, process, log):
+    for _ in range(600):
+        assert process.poll() is None, log.read_text()
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                return
+        time.sleep(0.1)
+    raise TimeoutError(log.read_text())
