@@ -1,4 +1,5 @@
 PYTHON ?= python3
+IMAGE ?= localhost/cryobench:test
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
@@ -6,7 +7,7 @@ INSTALLED := $(VENV)/.installed
 export AWS_EC2_METADATA_DISABLED := true
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: demo test test-slow lint install constraints demo-remote
+.PHONY: demo test test-slow test-image lint install constraints demo-remote
 
 demo: $(INSTALLED)
 	$(BIN)/cryobench demo
@@ -16,6 +17,11 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow
+
+# Build the image with buildah, as root, and run the pipeline's containers in it.
+test-image: $(INSTALLED)
+	docker/build-with-buildah.sh $(IMAGE) $(BUILDAH_FLAGS)
+	CRYOBENCH_IMAGE=$(IMAGE) $(BIN)/pytest -m image
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -41,7 +41,14 @@ datasets:                        # your own; add the name to grid.datasets too
   #   ignore: [128]                                 # optional: mask values that are not scored
   #   group: "^([^_]+)_"                            # optional: what must not straddle splits
 
-cluster:                         # read only by cryobench compile
-  image: cryobench:latest        # an image with cryobench installed; pin it as name@sha256:...
+wandb:                           # off unless there is a project
+  # project: cryobench
+  # entity: my-team
+
+cluster:                         # read only by cryobench compile and submit
+  image: cryobench:latest        # built from docker/Dockerfile; pin it as name@sha256:...
+  # s3_secret: cryobench-s3      # Secrets, by name
+  # wandb_secret: cryobench-wandb
   # node_selector: {nvidia.com/gpu.present: "true"}
-  # volume: {claim: cryobench-study}   # a ReadWriteMany claim that holds this folder
+  # gpu_classes:                 # other nodes for chosen encoders
+  #   large: {encoders: [croma, terramind], node_selector: {pool: a100}, memory: 64Gi}

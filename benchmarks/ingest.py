@@ -5,15 +5,15 @@ python benchmarks/ingest.py [--json]
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import rasterio
 from rasterio.transform import from_origin
 from rasterio.windows import Window
@@ -65,16 +65,23 @@ CASES = {
 
 
 def measure(stage: str, params: Path) -> dict[str, float]:
-    started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "cryobench", stage, params])
-    _, status, usage = os.wait4(process.pid, 0)
+    """Memory and processor time are summed over the stage's processes, 20 times a second."""
+    started, peak = time.perf_counter(), 0
+    busy: dict[int, float] = {}
+    process = psutil.Popen([sys.executable, "-m", "cryobench", stage, params])
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            family = [process, *process.children(recursive=True)]
+            peak = max(peak, sum(member.memory_info().rss for member in family))
+            busy |= {member.pid: sum(member.cpu_times()[:2]) for member in family}
+        time.sleep(0.05)
     seconds = time.perf_counter() - started
-    if status:
+    if process.returncode:
         sys.exit(f"{stage} failed")
     return {
         "seconds": round(seconds, 1),
-        "cores_busy": round((usage.ru_utime + usage.ru_stime) / seconds, 2),
-        "peak_mb": round(usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)),
+        "cores_busy": round(sum(busy.values()) / seconds, 2),
+        "peak_mb": round(peak / 1e6),
     }
 
 
@@ -83,9 +90,7 @@ def run(write: Callable[[Path], None]) -> dict[str, dict[str, float]]:
         folder = Path(scratch)
         for part in ("images", "masks"):
             (folder / part).mkdir()
-        # Otherwise this process would keep the blocks, and its children start from its peak.
-        with rasterio.Env(GDAL_CACHEMAX=2**25):
-            write(folder)
+        write(folder)
         declaration = {"images": "images/*.tif", "masks": "masks/*.tif", "bands": BANDS}
         settings = {
             "grid": {"datasets": ["synthetic"], "encoders": ["unet"]},

@@ -3,7 +3,7 @@ from kfp import dsl
 from cryobench.config import ClusterSettings
 
 
-def stage_container(stage: str, settings: str, root: str, *selection: str) -> dsl.ContainerSpec:
+def stage_container(stage: str, settings: str, root: str, *arguments: str) -> dsl.ContainerSpec:
     """`settings` is the study as JSON, and `root` the folder at which its relative paths start.
 
     A failed pod would block aggregate, so a stage records its failures and exits 0.
@@ -12,5 +12,5 @@ def stage_container(stage: str, settings: str, root: str, *selection: str) -> ds
         # The pipeline replaces it with the study's.
         image=ClusterSettings().image,
         command=["cryobench", stage],
-        args=["--settings-json", settings, "--root", root, *selection, "--keep-going"],
+        args=["--settings-json", settings, "--root", root, *arguments, "--keep-going"],
     )

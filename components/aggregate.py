@@ -4,6 +4,9 @@ from ._container import stage_container
 
 
 @dsl.container_component
-def aggregate(settings: str, root: str) -> dsl.ContainerSpec:
+def aggregate(
+    settings: str, root: str, report: dsl.Output[dsl.HTML], metrics: dsl.Output[dsl.Metrics]
+) -> dsl.ContainerSpec:
     """Write the report, and fail the run if any cell has no score."""
-    return stage_container("aggregate", settings, root)
+    outputs = report.path, metrics.path, dsl.PIPELINE_TASK_EXECUTOR_INPUT_PLACEHOLDER
+    return stage_container("aggregate", settings, root, "--kfp-outputs", *outputs)

@@ -1,5 +1,6 @@
 """The benchmark as a Kubeflow pipeline."""
 
-from .benchmark import benchmark_pipeline, compile_pipeline
+from .benchmark import compile_pipeline
+from .submission import Submission, explained, submit
 
-__all__ = ["benchmark_pipeline", "compile_pipeline"]
+__all__ = ["Submission", "compile_pipeline", "explained", "submit"]

@@ -4,11 +4,13 @@ Its shape is narrow on purpose: string items, one level of loops, order by `.aft
 through the store. KFP runs nested loops, and conditions or outputs inside loops, unreliably.
 """
 
+import inspect
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from kfp import compiler, dsl
-from kfp.dsl.graph_component import GraphComponent
 
 from cryobench.components import aggregate, evaluate, ingest, patch, train
 from cryobench.config import settings_to_json
@@ -17,40 +19,57 @@ from cryobench.progress import log
 from cryobench.store.folder import FolderStore
 from cryobench.study import Study
 
-from .cluster import cluster_warnings, for_pods, on_cpu, on_gpu
+from .cluster import cluster_warnings, on_cpu, on_gpu, with_wandb
+from .pods import for_pods, parallelism_by_class, shards_by_class
 
 
-def benchmark_pipeline(study: Study) -> GraphComponent:
-    """Cluster settings are fixed here, because KFP mishandles some of them as loop parameters."""
-    cluster = study.settings.cluster
-    pod_settings, study_root = for_pods(study)
+def benchmark_pipeline(study: Study, only_shards: Sequence[str] | None = None) -> Any:
+    """Cluster settings are fixed here, because KFP mishandles some of them as loop parameters.
+    So each GPU class has a loop, and a parameter, of its own."""
+    cluster, (pod_settings, pod_root) = study.settings.cluster, for_pods(study)
     for warning in cluster_warnings(pod_settings):
         log.warning("%s", warning)
-    study_json = settings_to_json(pod_settings)
-    all_datasets, all_shards = list(study.datasets), shards(cells(study))
+    chosen = only_shards or shards(cells(study))
+    names = list(dict.fromkeys(shard.partition("/")[0] for shard in chosen))
+    loops = shards_by_class(study, names, chosen)
+    parallelism = parallelism_by_class(loops, cluster.max_parallel)
 
-    @dsl.pipeline(name="cryobench", description="Ingest, patch, train, evaluate and aggregate.")
-    def pipeline(
-        settings: str = study_json,
-        root: str = study_root,
-        datasets: list[str] = all_datasets,
-        shards: list[str] = all_shards,
-    ) -> None:
+    def pipeline(settings: str, root: str, datasets: list[str], *shard_lists: list[str]) -> None:
         common = {"settings": settings, "root": root}
         with dsl.ParallelFor(datasets, parallelism=cluster.max_parallel) as dataset:
             ingested = on_cpu(ingest(**common, dataset=dataset), cluster)
             patched = on_cpu(patch(**common, dataset=dataset), cluster).after(ingested)
-        with dsl.ParallelFor(shards, parallelism=cluster.max_parallel) as shard:
-            trained = on_gpu(train(**common, shard=shard), cluster).after(patched)
-            evaluated = on_gpu(evaluate(**common, shard=shard), cluster).after(trained)
-        on_cpu(aggregate(**common), cluster).after(evaluated)
+        evaluated = []
+        for gpu_class, items in zip(loops, shard_lists, strict=True):
+            pod = cluster.pod(gpu_class)
+            with dsl.ParallelFor(items, parallelism=parallelism[gpu_class]) as shard:
+                trained = on_gpu(train(**common, shard=shard), cluster, pod).after(patched)
+                evaluated.append(
+                    on_gpu(evaluate(**common, shard=shard), cluster, pod).after(trained)
+                )
+        with_wandb(on_cpu(aggregate(**common), cluster), cluster).after(*evaluated)
 
-    return pipeline
+    defaults = {"settings": settings_to_json(pod_settings), "root": pod_root, "datasets": names}
+    defaults |= {f"shards_{name}".rstrip("_"): items for name, items in loops.items()}
+    pipeline.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [
+            inspect.Parameter(
+                name,
+                inspect.Parameter.POSITIONAL_OR_KEYWORD,
+                default=value,
+                annotation=str if isinstance(value, str) else list[str],
+            )
+            for name, value in defaults.items()
+        ]
+    )
+    return dsl.pipeline(
+        pipeline, name="cryobench", description="Ingest, patch, train, evaluate and aggregate."
+    )
 
 
-def compile_pipeline(study: Study, output: Path) -> None:
+def compile_pipeline(study: Study, output: Path, only_shards: Sequence[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         # KFP chooses the format by the file's suffix.
         compiled = Path(scratch) / "pipeline.yaml"
-        compiler.Compiler().compile(benchmark_pipeline(study), str(compiled))
+        compiler.Compiler().compile(benchmark_pipeline(study, only_shards), str(compiled))
         FolderStore(output.parent).write_bytes(output.name, compiled.read_bytes())

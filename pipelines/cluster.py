@@ -1,72 +1,83 @@
 """Apply the `cluster:` block to the pipeline's tasks."""
 
-import posixpath
-from pathlib import PurePosixPath
-
 from kfp import dsl, kubernetes
 
 from cryobench.config import ClusterSettings, Settings
-from cryobench.errors import SettingsError
+from cryobench.config.cluster import NEEDS_GPU, GpuPod, Resources
 from cryobench.store import in_bucket
-from cryobench.study import Study
-from cryobench.versioning.pins import Pin
+
+# The image's working folder: pulled data and every cache.
+SCRATCH = "/scratch"
+S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 
 
-def on_cpu(task: dsl.PipelineTask, cluster: ClusterSettings) -> dsl.PipelineTask:
+def on_cpu(
+    task: dsl.PipelineTask, cluster: ClusterSettings, pod: Resources | None = None
+) -> dsl.PipelineTask:
+    pod = pod or cluster.cpu_pods
     task.set_container_image(cluster.image)
     # KFP's cache cannot see that data has changed. The store's keys decide what is skipped.
     task.set_caching_options(False)
+    task.set_cpu_request(pod.cpu).set_cpu_limit(pod.cpu)
+    task.set_memory_request(pod.memory).set_memory_limit(pod.memory)
+    if cluster.retries:
+        task.set_retry(cluster.retries)
+    if pod.disk and cluster.storage_class:
+        kubernetes.add_ephemeral_volume(
+            task, "scratch", SCRATCH, ["ReadWriteOnce"], pod.disk, cluster.storage_class
+        )
+    else:
+        kubernetes.empty_dir_mount(task, "scratch", SCRATCH, size_limit=pod.disk)
     if cluster.volume:
         kubernetes.mount_pvc(task, cluster.volume.claim, cluster.volume.mount_path)
+    if cluster.pull_secret:
+        kubernetes.set_image_pull_secrets(task, [cluster.pull_secret])
+    if cluster.s3_secret:
+        kubernetes.use_secret_as_env(task, cluster.s3_secret, {key: key for key in S3_KEYS})
     return task
 
 
-def on_gpu(task: dsl.PipelineTask, cluster: ClusterSettings) -> dsl.PipelineTask:
-    on_cpu(task, cluster)
-    if cluster.gpu_count:
-        task.set_accelerator_type(cluster.gpu_type).set_accelerator_limit(cluster.gpu_count)
-    for label, value in cluster.node_selector.items():
+def on_gpu(task: dsl.PipelineTask, cluster: ClusterSettings, pod: GpuPod) -> dsl.PipelineTask:
+    with_wandb(on_cpu(task, cluster, pod), cluster)
+    kubernetes.empty_dir_mount(task, "shm", "/dev/shm", medium="Memory", size_limit=pod.shm)
+    for label, value in pod.node_selector.items():
         kubernetes.add_node_selector(task, label, value)
+    for toleration in pod.tolerations:
+        kubernetes.add_toleration(task, **toleration.model_dump())
+    if pod.gpu_count:
+        task.set_accelerator_type(pod.gpu_type).set_accelerator_limit(pod.gpu_count)
+        if pod.model_fields_set & {"gpu_type", "gpu_count"}:
+            task.set_env_variable(NEEDS_GPU, "1")
+        else:
+            # Only Kubernetes fills this in, so a local runner can still try a default pipeline.
+            kubernetes.use_field_path_as_env(task, NEEDS_GPU, "metadata.name")
+    return task
+
+
+def with_wandb(task: dsl.PipelineTask, cluster: ClusterSettings) -> dsl.PipelineTask:
+    if cluster.wandb_secret:
+        # Optional, since a pod whose Secret is absent would never start.
+        kubernetes.use_secret_as_env(
+            task, cluster.wandb_secret, {"WANDB_API_KEY": "WANDB_API_KEY"}, optional=True
+        )
     return task
 
 
 def cluster_warnings(settings: Settings) -> list[str]:
-    warnings = []
-    if "@sha256:" not in settings.cluster.image:
-        warnings.append(
-            f"cluster.image is the tag {settings.cluster.image}, so pods of one run may get "
-            "different code. Pin it as name@sha256:..."
-        )
-    if settings.cluster.volume is None and not in_bucket(settings.store):
-        warnings.append(
-            "the store is a folder and cluster.volume is not set, so pods can share it only on "
-            "this machine. Use an s3:// store, or a volume"
-        )
-    elif settings.cluster.volume is None and settings.pin is None:
-        warnings.append(
-            "there is no data.dvc with a remote, so pods cannot pull the data. Set a DVC remote "
-            "and run `cryobench data add`"
-        )
-    return warnings
-
-
-def for_pods(study: Study) -> tuple[Settings, str]:
-    """The settings as a pod needs them, and the folder at which its relative paths start."""
-    settings, volume = study.settings, study.settings.cluster.volume
-    if volume:
-        paths = [folder for dataset in study.datasets.values() for folder in dataset.folders]
-        for path in paths if in_bucket(settings.store) else [settings.store, *paths]:
-            resolved = PurePosixPath(posixpath.normpath(posixpath.join(volume.mount_path, path)))
-            if path.startswith("~") or not resolved.is_relative_to(volume.mount_path):
-                raise SettingsError(f"{path} lies outside the volume, so pods cannot share it")
-        return settings, volume.mount_path
-    if not in_bucket(settings.store):
-        return settings, str(study.root)
-
-    for dataset in study.datasets.values():
-        if not dataset.under_data:
-            raise SettingsError(f"{dataset.name} lies outside data/, so pods cannot pull it")
-    pin = Pin.of_project(study.root)
-    if settings.pin is None and pin and pin.remote:
-        settings = settings.model_copy(update={"pin": pin.as_settings()})
-    return settings, "."
+    cluster, shares_nothing = settings.cluster, settings.cluster.volume is None
+    most_gpus = max(cluster.pod(name).gpu_count for name in ("", *cluster.gpu_classes))
+    warnings = {
+        f"cluster.image is the tag {cluster.image}, so pods of one run may get different code. "
+        "Pin it as name@sha256:...": "@sha256:" not in cluster.image,
+        "the store is a folder and cluster.volume is not set, so pods can share it only on this "
+        "machine. Use an s3:// store, or a volume": shares_nothing
+        and not in_bucket(settings.store),
+        "there is no data.dvc with a remote, so pods cannot pull the data. Set a DVC remote and "
+        "run `cryobench data add`": shares_nothing
+        and in_bucket(settings.store)
+        and not settings.pin,
+        "a training uses one GPU, so the others that gpu_count asks for stay idle": most_gpus > 1,
+        "device is cpu, so the GPUs stay idle. Set gpu_count: 0": most_gpus
+        and settings.device == "cpu",
+    }
+    return [warning for warning, applies in warnings.items() if applies]

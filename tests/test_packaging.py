@@ -22,7 +22,9 @@ def test_every_package_is_listed():
     assert set(listed["packages"]) == expected | extra
 
 
-@pytest.mark.parametrize(("library", "allowed"), [("kfp", set()), ("dvc", {"versioning"})])
+@pytest.mark.parametrize(
+    ("library", "allowed"), [("kfp", set()), ("dvc", {"versioning"}), ("wandb", {"tracking"})]
+)
 def test_imports_point_one_way(library, allowed):
     def imports(path):
         for node in ast.walk(ast.parse(path.read_text())):

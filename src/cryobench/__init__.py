@@ -3,6 +3,8 @@
 The names exported here are the public Python interface. Every other module is internal.
 """
 
+from typing import Any
+
 from cryobench.encoders.declaration import Encoder, EncoderConfig, Statistics, Variant, Weights
 from cryobench.errors import CryobenchError
 
@@ -15,4 +17,14 @@ __all__ = [
     "Variant",
     "Weights",
     "__version__",
+    "submit",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, because it needs kfp, which takes a second to import.
+    if name == "submit":
+        from cryobench.pipelines import submit
+
+        return submit
+    raise AttributeError(f"module 'cryobench' has no attribute '{name}'")

@@ -50,7 +50,7 @@ class Training:
 
 
 def cells(study: Study, dataset: str | None = None, shard: str | None = None) -> list[Cell]:
-    """The grid's cells, or those of one dataset or shard."""
+    """The grid's cells, or those of one dataset, or of some shards with commas between them."""
     grid, fractions = study.settings.grid, study.settings.few_shot.fractions
     result = [
         Cell(name, encoder, protocol, seed, fraction)
@@ -59,9 +59,12 @@ def cells(study: Study, dataset: str | None = None, shard: str | None = None) ->
         )
         for fraction in (fractions if protocol == "few_shot" else [1.0])
     ]
-    if shard is not None and shard not in shards(result):
-        raise SettingsError(f"--shard: {unknown('shard', shard, shards(result))}")
-    return [cell for cell in result if shard in (None, cell.shard)]
+    if shard is None:
+        return result
+    for name in shard.split(","):
+        if name not in shards(result):
+            raise SettingsError(f"--shard: {unknown('shard', name, shards(result))}")
+    return [cell for cell in result if cell.shard in shard.split(",")]
 
 
 def dataset_names(study: Study, only: str | None = None) -> list[str]:

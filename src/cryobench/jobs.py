@@ -74,6 +74,11 @@ def make_job(study: Study, training: Training, data: Data, weights: StoredWeight
     encoder = setup.encoder
     tiles, train_key = data.training_tiles(training.fraction, training.seed)
     widths = {"unet": settings.model.unet_width, "upernet": settings.model.decoder_channels}
+    own = data.manifest.unpublished_bands if setup.normalisation == "published" else ()
+    channels = tuple(
+        c.model_copy(update={"mean": None, "std": None}) if c.index in own else c
+        for c in setup.channels
+    )
     spec = TrainingSpec(
         method=TRAINING_METHOD,
         train_data=train_key,
@@ -86,7 +91,7 @@ def make_job(study: Study, training: Training, data: Data, weights: StoredWeight
         options=dict(encoder.options),
         weights_sha256=weights.source_sha256 if weights else None,
         tensors_sha256=PurePosixPath(weights.file).stem if weights else None,
-        channels=setup.channels,
+        channels=channels,
         taps=encoder.taps,
         window=window(encoder, settings.train.crop, data.tile_shape),
         decoder=encoder.decoder,

@@ -55,6 +55,12 @@ class Result:
     evaluation: EvaluationRecord | None = None
 
     @property
+    def settled(self) -> bool:
+        """Another run would add nothing."""
+        trained = all(state.settled for state in self.candidates)
+        return trained and (self.evaluation is not None or self.chosen is None)
+
+    @property
     def scores(self) -> Scores | None:
         return scores(self.evaluation.counts) if self.evaluation else None
 

@@ -4,40 +4,45 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from cryobench.costs import Estimator
 from cryobench.datasets.inspection import InspectionCache, cache_name
 from cryobench.datasets.manifest import Ingested
 from cryobench.datasets.survey import listed, refusal, survey
 from cryobench.errors import DataError
 from cryobench.grid import cells, shards, trainings
-from cryobench.ledger import Ledger
+from cryobench.ledger import Ledger, Result
 from cryobench.study import Study
 
 
 def plan(study: Study) -> dict[str, Any]:
-    """As JSON-ready values. A count of steps is None until the data and weights are known."""
+    """As JSON-ready values. A cost is None until the data is ingested."""
     surveyed, notes = _current_data(study)
     ledger = Ledger(study, surveyed)
     grid = cells(study)
     results = [ledger.result(cell) for cell in grid]
-    rows = []
-    for shard in shards(grid):
-        own = [result for result in results if result.cell.shard == shard]
-        states = [ledger.state(t) for t in trainings(study, [result.cell for result in own])]
-        steps = [state.job.steps if state.job else None for state in states if not state.settled]
-        rows.append(
-            {
-                "shard": shard,
-                "cells": _tally(result.status for result in own),
-                "trainings": _tally(state.status for state in states),
-                "steps_left": _total(steps),
-            }
-        )
     states = [ledger.state(training) for training in trainings(study, grid)]
-    return {
-        "cells": _tally(result.status for result in results),
-        "trainings": _tally(state.status for state in states),
-        "steps_left": _total([row["steps_left"] for row in rows]),
-        "shards": rows,
+    estimator = Estimator(ledger, states)
+
+    def part(own: list[Result]) -> dict[str, Any]:
+        own_states = [ledger.state(t) for t in trainings(study, [result.cell for result in own])]
+        left = [state for state in own_states if not state.settled]
+        costs = [estimator.cost(state) for state in left]
+        return {
+            "cells": _tally(result.status for result in own),
+            "trainings": _tally(state.status for state in own_states),
+            "steps_left": _total([cost and cost.steps for cost in costs]),
+            "flop_left": _total([cost and cost.flop for cost in costs]),
+            "model_bytes_left": _total([cost and cost.model_bytes for cost in costs]),
+            "hours_left": _total([cost and cost.hours for cost in costs]),
+        }
+
+    return part(results) | {
+        "timed_on": estimator.device,
+        "patch_bytes": _total([estimator.patch_bytes(name) for name in study.datasets]),
+        "shards": [
+            {"shard": shard} | part([result for result in results if result.cell.shard == shard])
+            for shard in shards(grid)
+        ],
         "failures": [
             {"cell": str(r.cell), "reason": r.reason} for r in results if r.status == "failed"
         ],
@@ -59,7 +64,7 @@ def _current_data(study: Study) -> tuple[dict[str, Ingested], list[str]]:
             elif problems := listed(dataset, study.root).problems:
                 raise refusal(dataset, problems)
             else:
-                notes.append(f"{name} is not ingested yet, so its steps are not known")
+                notes.append(f"{name} is not ingested yet, so its cost is not known")
         except DataError as error:
             notes.append(
                 f"{name} is planned from its last ingest. Here, {error}" if known else str(error)
@@ -77,5 +82,5 @@ def _tally(statuses: Iterable[str]) -> dict[str, int]:
     }
 
 
-def _total(values: list[Any]) -> int | None:
+def _total(values: list[Any]) -> float | None:
     return None if None in values else sum(values)

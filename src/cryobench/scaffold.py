@@ -19,7 +19,7 @@ def new_study(folder: Path) -> Path:
         raise SettingsError(f"{params} exists already, and is left as it is. Name another folder")
     FolderStore(folder).write_bytes(params.name, template("params.yaml"))
     if not (folder / ".gitignore").exists():
-        (folder / ".gitignore").write_text("/runs/\n")
+        (folder / ".gitignore").write_text("/runs/\n/wandb/\n")
     init_project(folder)
     return params
 

@@ -44,11 +44,13 @@ class Study:
         ]
         labels, setups = [], {}
         # Blocks outside the grid are checked too: a misspelt name would otherwise do nothing.
-        for name in dict.fromkeys([*settings.grid.encoders, *settings.encoders]):
+        classed = [name for c in settings.cluster.gpu_classes.values() for name in c.encoders]
+        for name in dict.fromkeys([*settings.grid.encoders, *settings.encoders, *classed]):
             try:
                 entry = Entry.of(name, settings)
             except SettingsError as error:
-                where = f"encoders.{name}" if name in settings.encoders else "grid.encoders"
+                where = "grid.encoders" if name in settings.grid.encoders else "cluster.gpu_classes"
+                where = f"encoders.{name}" if name in settings.encoders else where
                 problems.append(f"{where}: {error}")
                 continue
             if name in settings.grid.encoders:

@@ -132,5 +132,5 @@ def test_json_for_pods_keeps_every_value(load):
     text = settings_to_json(settings)
     assert "{{" not in text
     assert "$" not in text
-    assert settings_from_json(text) == settings
+    assert settings_from_json(text).model_dump() == settings.model_dump()
     assert list(settings_from_json(text).datasets["own"].classes) == ["z {{x}}", "a $(y)"]

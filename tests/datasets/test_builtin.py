@@ -114,7 +114,13 @@ def test_from_data_add_to_a_report(add, name, write, sizes, is_download):
     scored = [int(by_class["pixels"]) for by_class in study.table("classes.csv")]
     assert scored == pixels[: len(manifest.classes)].tolist()
     assert (row["status"], row["normalisation"]) == ("done", "published")
-    assert ("not directly comparable" in row["data_warnings"]) == ("publisher" in write.__name__)
+    assert ("our " in row["data_warnings"] or "Zenodo" in row["data_warnings"]) == (
+        "publisher" in write.__name__
+    )
+    # A fake is never the whole dataset.
+    assert (f"it has {len(expected)} images of" in row["data_warnings"]) == (name != "shelf_bench")
+    own_statistics = [c.name for c in result.chosen.job.spec.channels if c.std is None]
+    assert own_statistics == (["INCIDENCE"] if write is publishers.sicd_publisher else [])
     assert not list((study.folder / ".cryobench").rglob("*.gz*"))
 
 

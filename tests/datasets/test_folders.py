@@ -7,7 +7,8 @@ import pytest
 from PIL import Image
 from rasterio.transform import from_origin
 
-from cryobench.datasets import inspection, patches
+from cryobench import parallel
+from cryobench.datasets import inspection, patches, survey
 from cryobench.datasets.labels import IGNORED, NO_DATA
 from cryobench.datasets.reading import pairs
 from cryobench.datasets.synthetic.drawing import write_raster
@@ -138,6 +139,18 @@ def test_statistics_are_of_valid_training_pixels_only(folder, monkeypatch):
     pixels = folder.pixels(**settings)["4"]
     assert np.isfinite(pixels.image).all()
     assert np.count_nonzero(pixels.labels == NO_DATA) == 16
+
+
+def test_worker_processes_give_the_same_manifest_and_errors(folder, tmp_path, monkeypatch):
+    folder.scenes("abcdefgh", **UTM)
+    twin = UserFolder(shutil.copytree(folder.root, tmp_path / "twin"))
+    expected = twin.manifest(), twin.normalisation()
+    monkeypatch.setattr(parallel, "FILES_WORTH_PROCESSES", 1)
+    monkeypatch.setattr(parallel, "cores", lambda: 2)
+    monkeypatch.setattr(survey, "cores", lambda: 2)
+    assert (folder.manifest(), folder.normalisation()) == expected
+    with pytest.raises(DataError, match="whole of these 8 masks holds undeclared mask values 1 "):
+        folder.manifest(classes={"ice": 0, "lake": 2})
 
 
 def test_numbered_files_of_two_splits_cannot_share_their_masks(folder):

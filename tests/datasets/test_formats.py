@@ -208,6 +208,10 @@ INVERTED_PALETTE = paletted(255 * MASK, [(255 - level,) * 3 for level in range(2
         (paletted(MASK, [(0, 0, 255), (255, 0, 0)]), RED_LAKES),
         (paletted(MASK, [(0, 0, 0), (128, 0, 0)], transparency=0), {}),
         (paletted(1 - MASK, WHITE_FIRST), BLACK_AND_WHITE),
+        (
+            paletted(MASK, [(9, 9, 9), (255, 0, 0)], transparency=0),
+            {"classes": {"ice": "transparent", "lake": "#ff0000"}},
+        ),
         (INVERTED_PALETTE, BLACK_AND_WHITE | {"palette": "index"}),
         (
             picture(with_alpha(COLOURED, 1 - MASK)),
@@ -296,6 +300,45 @@ def test_polygons_across_the_antimeridian(folder):
     )
 
 
+def test_a_parallel_is_a_curve_on_a_polar_grid(folder):
+    ring = [[-40, -89.9], [40, -89.9], [40, -89.0], [-40, -89.0], [-40, -89.9]]
+    for name in "abc":
+        folder.write(
+            f"images/{name}.tif",
+            IMAGE[0],
+            crs="EPSG:3031",
+            transform=from_origin(-16e3, 12e4, 1000, 1000),
+        )
+    (folder.root / "sector.geojson").write_text(
+        json.dumps({"type": "Polygon", "coordinates": [ring]})
+    )
+    # 89 degrees south is 108.7 km from the pole; the chord between the corners passes at 83 km.
+    assert folder.pixels(masks="sector.geojson")["a"].labels[:, 16].tolist() == [0] * 11 + [1] * 13
+
+
+def test_snow_that_saturates_one_band_is_still_scored(read):
+    image = np.minimum(IMAGE, 254)
+    image[2, MASK == 0] = 255
+    np.testing.assert_array_equal(read(tiff(image, nodata=255), tiff(MASK)).labels, MASK)
+
+
+def test_an_edit_below_two_vrts_is_seen(folder, monkeypatch):
+    monkeypatch.setattr("cryobench.datasets.inspection.SETTLED_AFTER_NS", 0)
+    for name in folder.scenes("abc"):
+        inner, outer = folder.root / f"masks/{name}.inner.vrt", folder.root / f"{name}.vrt"
+        rasterio.shutil.copy(folder.root / f"masks/{name}.tif", inner, driver="VRT")
+        outer.write_text(inner.read_text().replace(f">{name}.tif<", f">masks/{name}.inner.vrt<"))
+    before = folder.manifest(masks="{stem}.vrt").version
+    folder.write("masks/a.tif", np.eye(8, dtype=np.uint8))
+    assert folder.manifest(masks="{stem}.vrt").version != before
+
+
+def upside_down():
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    return exif
+
+
 def huge(path):
     path.write_text(
         '<VRTDataset rasterXSize="900000" rasterYSize="900000">'
@@ -316,6 +359,15 @@ def huge(path):
             "calls its band 1 'B2', where `bands` has red",
         ),
         (npy(IMAGE[:, :, :3]), npy(MASK[:, :3]), {}, "band axis is not clear"),
+        (
+            tiff(np.where(EDGE, -9999.0, IMAGE)),
+            tiff(MASK),
+            {"nodata": 0},
+            "looks like a fill value",
+        ),
+        (tiff(np.where(EDGE, 65535, IMAGE.astype("u2"))), tiff(MASK), {}, "Set `nodata: 65535`"),
+        (picture(IMAGE, "jpg", exif=upside_down()), picture(MASK), {}, "EXIF orientation"),
+        (tiff(IMAGE), polygons("gpkg"), {"classes": {"lake": 1, "ice": 0}}, "polygons' class last"),
         (npy(np.array([{}])), npy(MASK), {}, "cannot be read as an array"),
         (saved("vrt", huge), tiff(MASK), {}, "The limits are 10,000,000,000 px"),
         (tiff(IMAGE), INVERTED_PALETTE, BLACK_AND_WHITE, "inverted or reordered palette"),

@@ -172,6 +172,18 @@ def test_run_fetches_before_it_trains_and_then_needs_no_source(study, publisher)
     assert study.work_done_by("--set", "grid.seeds=[1]") == (2, 2)
 
 
+def test_newly_declared_weights_are_not_served_the_old_ones(study, publisher, monkeypatch):
+    study.run()
+    moco = BUILT_IN["s12_moco"]
+    monkeypatch.setitem(
+        BUILT_IN,
+        "s12_moco",
+        replace(moco, weights=replace(moco.weights, url=moco.weights.url + ".v2")),
+    )
+    study.run(status=1)
+    assert "HTTP 404" in study.table()[1]["reason"]
+
+
 def test_a_page_served_in_its_place_gives_no_score_and_is_not_kept(study, publisher):
     content = publisher.read_bytes()
     publisher.write_text("<html>Sign in</html>")

@@ -10,16 +10,10 @@ from google.protobuf.json_format import ParseDict
 from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec
 
 from cryobench.datasets.synthetic import write_fronts
-from tests.support.kfp_executor import execute, read_pipeline
+from tests.support import pods
+from tests.support.kfp_executor import Executor
 from tests.support.studies import BACKBONE, LAKES, REPOSITORY, TinyStudy, run_cli
-
-PINNED = "registry.example.org/cryobench@sha256:" + "0" * 64
-POD_ENVIRONMENT = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-
-
-def compiled(study, *arguments):
-    study.command("compile", "-o", study.folder / "pipeline.yaml", *arguments)
-    return read_pipeline(study.folder / "pipeline.yaml")
+from tests.support.teams import PINNED_IMAGE
 
 
 def local_twin(study):
@@ -40,18 +34,15 @@ def test_executing_the_yaml_gives_the_results_of_run(study, tmp_path):
     }
     study.change(grid={"datasets": ["lakes", "sea fronts"]}, datasets={"sea fronts": fronts})
     expected = local_twin(study)
-    spec, _ = compiled(study)
+    spec, _ = study.compiled()
     study.params.unlink()
     stages = []
 
-    def launch(words):
-        pod = tmp_path / f"pod{len(stages)}"
-        pod.mkdir()
-        stages.append(words[1])
-        subprocess.run(words, cwd=pod, env=os.environ | POD_ENVIRONMENT, check=True)
+    def launch(pod):
+        stages.append(pod.stage)
+        return pods.run(pod, tmp_path)
 
-    execute(spec, launch)
-
+    assert Executor(spec, launch, tmp_path).run()
     assert stages == ["ingest", "patch"] * 2 + ["train", "evaluate"] * 4 + ["aggregate"]
     assert [row["status"] for row in study.table()] == ["done"] * 16
     assert study.table() == expected.table()
@@ -60,11 +51,11 @@ def test_executing_the_yaml_gives_the_results_of_run(study, tmp_path):
 
 def test_kfp_local_agrees(study, tmp_path):
     expected = local_twin(study)
-    compiled(study)
+    study.compiled()
     subprocess.run(
         [sys.executable, REPOSITORY / "tests/support/kfp_local.py", study.folder / "pipeline.yaml"],
         cwd=tmp_path,
-        env=os.environ | POD_ENVIRONMENT,
+        env=os.environ | {"PATH": pods.PATH},
         check=True,
     )
     assert study.table() == expected.table()
@@ -74,8 +65,12 @@ def test_bad_data_fails_only_aggregate_which_reports_the_rest(study):
     absent = LAKES | {"images": "data/nowhere/{split}/*.tif"}
     study.change(grid={"datasets": ["absent", "lakes"]}, datasets={"absent": absent})
     statuses = []
-    execute(compiled(study)[0], lambda words: statuses.append(run_cli(*words[1:]).status))
 
+    def launch(pod):
+        statuses.append(run_cli(*pod.words[1:]).status)
+        return statuses[-1]
+
+    assert not Executor(study.compiled()[0], launch, study.folder).run()
     assert statuses == [0] * 8 + [1]
     assert [row["status"] for row in study.table()] == ["failed", "done"]
     assert "no file matches images" in study.table()[0]["reason"]
@@ -83,13 +78,13 @@ def test_bad_data_fails_only_aggregate_which_reports_the_rest(study):
 
 def test_only_train_and_evaluate_get_gpus_and_node_selectors(study):
     cluster = {
-        "image": PINNED,
+        "image": PINNED_IMAGE,
         "node_selector": {"nvidia.com/gpu.present": True},
         "max_parallel": 3,
         "volume": {"claim": "ice"},
     }
     study.change(cluster=cluster)
-    spec, kubernetes = compiled(study)
+    spec, kubernetes = study.compiled()
     ParseDict(spec, PipelineSpec())
 
     executors = spec["deploymentSpec"]["executors"]
@@ -97,7 +92,7 @@ def test_only_train_and_evaluate_get_gpus_and_node_selectors(study):
     for name, executor in executors.items():
         container, on_gpu = executor["container"], name in ("exec-train", "exec-evaluate")
         gpu = container.get("resources", {}).get("accelerator", {})
-        assert container["image"] == PINNED
+        assert container["image"] == PINNED_IMAGE
         assert (gpu.get("resourceType"), gpu.get("resourceCount")) == (
             ("nvidia.com/gpu", "1") if on_gpu else (None, None)
         )
@@ -114,7 +109,7 @@ def test_only_train_and_evaluate_get_gpus_and_node_selectors(study):
             assert task["iteratorPolicy"] == {"parallelismLimit": 3}
 
 
-@pytest.mark.parametrize(("image", "warns"), [("cryobench:1.0", True), (PINNED, False)])
+@pytest.mark.parametrize(("image", "warns"), [("cryobench:1.0", True), (PINNED_IMAGE, False)])
 def test_a_tag_draws_a_warning(study, image, warns):
     outcome = study.command(
         "compile", "-o", study.folder / "p.yaml", "--set", f"cluster.image={image}"
@@ -125,7 +120,7 @@ def test_a_tag_draws_a_warning(study, image, warns):
 def test_compile_needs_no_data_or_weights_and_carries_overrides(study):
     shutil.rmtree(study.data)
     study.change(grid={"encoders": [BACKBONE]})
-    spec, _ = compiled(study, "--set", "train.lr=3e-4")
+    spec, _ = study.compiled("--set", "train.lr=3e-4")
     parameters = spec["root"]["inputDefinitions"]["parameters"]
     assert json.loads(parameters["settings"]["defaultValue"])["train"]["lr"] == 0.0003
     assert parameters["shards"]["defaultValue"] == [f"lakes/{BACKBONE}"]

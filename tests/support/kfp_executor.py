@@ -1,56 +1,118 @@
 """Execute a compiled pipeline. Anything in it that is not understood here is an error."""
 
+import json
 import re
+from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
+from pathlib import Path
 
 from ruamel.yaml import YAML
 
-TASK_KEYS = {"cachingOptions", "componentRef", "dependentTasks", "inputs", "taskInfo"}
+TASK_KEYS = {
+    "cachingOptions",
+    "componentRef",
+    "dependentTasks",
+    "inputs",
+    "retryPolicy",
+    "taskInfo",
+}
 LOOP_KEYS = {"iteratorPolicy", "parameterIterator"}
-PLACEHOLDER = re.compile(r"\{\{\$\.inputs\.parameters\['([\w-]+)'\]\}\}")
+PLACEHOLDER = re.compile(r"\{\{\$[^{}]*\}\}")
+
+
+@dataclass
+class Pod:
+    """`environment` holds what Kubernetes would set, and `outputs` is its artifacts' folder."""
+
+    words: list
+    environment: dict
+    outputs: Path
+
+    @property
+    def stage(self):
+        return self.words[1]
+
+    @property
+    def item(self):
+        return self.words[-2] if self.stage != "aggregate" else ""
 
 
 def read_pipeline(path):
     """The pipeline, and its Kubernetes settings by executor."""
-    spec, *platforms = YAML(typ="safe").load_all(path.read_text())
-    if not platforms:
-        return spec, {}
-    return spec, platforms[0]["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
+    spec, platform = YAML(typ="safe").load_all(path.read_text())
+    return spec, executors_of(platform)
 
 
-def execute(spec, launch, **arguments):
-    """`launch` runs a container's argument list, and raises if it fails."""
-    parameters = spec["root"]["inputDefinitions"]["parameters"]
-    assert arguments.keys() <= parameters.keys()
-    values = {name: definition["defaultValue"] for name, definition in parameters.items()}
-    _run_component(spec, spec["root"], values | arguments, launch)
+def executors_of(platform):
+    return platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
 
 
-def _run_component(spec, component, values, launch):
-    assert values.keys() == component["inputDefinitions"]["parameters"].keys()
-    if "dag" not in component:
-        container = spec["deploymentSpec"]["executors"][component["executorLabel"]]["container"]
-        assert container.keys() <= {"image", "command", "args", "resources"}
-        words = [*container["command"], *container["args"]]
-        words = [PLACEHOLDER.sub(lambda found: values[found[1]], word) for word in words]
-        # Argo and Kubernetes would expand these.
-        assert not any("{{" in word or "$(" in word for word in words)
-        launch(words)
-        return
+@dataclass
+class Executor:
+    """`launch` runs a pod and returns its exit status. As on the backend, a task that fails
+    blocks all that depends on it. `kubernetes=None` ignores those settings, like kfp.local."""
 
-    tasks = component["dag"]["tasks"]
-    order = TopologicalSorter(
-        {name: task.get("dependentTasks", []) for name, task in tasks.items()}
-    )
-    for task in map(tasks.get, order.static_order()):
+    spec: dict
+    launch: object
+    folder: Path
+    kubernetes: dict | None = None
+    secrets: dict = field(default_factory=dict)
+
+    def run(self):
+        parameters = self.spec["root"]["inputDefinitions"]["parameters"]
+        values = {name: definition["defaultValue"] for name, definition in parameters.items()}
+        return self._component(self.spec["root"], values)
+
+    def _component(self, component, values):
+        assert values.keys() == component["inputDefinitions"]["parameters"].keys()
+        if "dag" not in component:
+            return self.launch(self._pod(component, values)) == 0
+        tasks, succeeded = component["dag"]["tasks"], {}
+        needs = {name: task.get("dependentTasks", []) for name, task in tasks.items()}
+        for name in TopologicalSorter(needs).static_order():
+            succeeded[name] = all(succeeded[need] for need in needs[name]) and self._task(
+                tasks[name], values
+            )
+        return all(succeeded.values())
+
+    def _task(self, task, values):
         assert task.keys() <= TASK_KEYS | LOOP_KEYS
+        sources = task["inputs"]["parameters"]
         inputs = {
-            name: values[source["componentInputParameter"]]
-            for name, source in task["inputs"]["parameters"].items()
+            name: values[source["componentInputParameter"]] for name, source in sources.items()
         }
         iterations = [{}]
         if loop := task.get("parameterIterator"):
             iterations = [{loop["itemInput"]: i} for i in inputs[loop["items"]["inputParameter"]]]
-        for item in iterations:
-            child = spec["components"][task["componentRef"]["name"]]
-            _run_component(spec, child, inputs | item, launch)
+        child = self.spec["components"][task["componentRef"]["name"]]
+        outcomes = [self._component(child, inputs | item) for item in iterations]
+        return all(outcomes)
+
+    def _pod(self, component, values):
+        label, outputs = component["executorLabel"], self.folder / "outputs"
+        container = self.spec["deploymentSpec"]["executors"][label]["container"]
+        assert container.keys() <= {"image", "command", "args", "resources", "env"}
+        names = component.get("outputDefinitions", {}).get("artifacts", {})
+        artifacts = {name: {"artifacts": [{"uri": f"minio://artifacts/{name}"}]} for name in names}
+        executor_input = {
+            "outputs": {"artifacts": artifacts, "outputFile": str(outputs / "answer")}
+        }
+        known = {"{{$}}": json.dumps(executor_input)}
+        known |= {f"{{{{$.inputs.parameters['{name}']}}}}": value for name, value in values.items()}
+        known |= {
+            f"{{{{$.outputs.artifacts['{name}'].path}}}}": str(outputs / name) for name in names
+        }
+        words = [
+            PLACEHOLDER.sub(lambda m: known[m[0]], w)
+            for w in container["command"] + container["args"]
+        ]
+        # Argo and Kubernetes would expand these.
+        assert not any("{{" in word or "$(" in word for word in words)
+
+        environment = {entry["name"]: entry["value"] for entry in container.get("env", ())}
+        settings = self.kubernetes[label] if self.kubernetes else {}
+        environment |= {entry["name"]: label for entry in settings.get("fieldPathAsEnv", ())}
+        for secret in settings.get("secretAsEnv", ()):
+            content = self.secrets[secret["secretName"]]
+            environment |= {use["envVar"]: content[use["secretKey"]] for use in secret["keyToEnv"]}
+        return Pod(words, environment, outputs)

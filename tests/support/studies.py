@@ -16,6 +16,7 @@ from cryobench.datasets.synthetic import write_lakes
 from cryobench.grid import cells
 from cryobench.ledger import Ledger
 from cryobench.study import Study
+from tests.support.kfp_executor import read_pipeline
 
 REPOSITORY = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "cryobench"]
@@ -116,6 +117,10 @@ class TinyStudy:
 
     def run(self, *arguments, status=0):
         return self.command("run", *arguments, status=status)
+
+    def compiled(self, *arguments):
+        self.command("compile", "-o", self.folder / "pipeline.yaml", *arguments)
+        return read_pipeline(self.folder / "pipeline.yaml")
 
     def plan(self, *arguments):
         return json.loads(self.command("plan", "--json", *arguments).out)

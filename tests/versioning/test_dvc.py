@@ -1,6 +1,3 @@
-import csv
-import io
-import os
 import shutil
 import subprocess
 import sys
@@ -10,10 +7,11 @@ import pytest
 from cryobench.datasets.synthetic import write_demo_data, write_lakes
 from cryobench.versioning.pins import Pin
 from tests.fakes import publishers
-from tests.pipelines.test_benchmark import POD_ENVIRONMENT, compiled
+from tests.support import pods
 from tests.support.buckets import CREDENTIALS
-from tests.support.kfp_executor import execute
+from tests.support.kfp_executor import Executor
 from tests.support.studies import LAKES, REPOSITORY, TinyStudy, flip_one_label
+from tests.support.teams import SECRETS, add, table_in, use_remote
 
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
 DVC = [sys.executable, "-m", "dvc"]
@@ -24,32 +22,19 @@ def contents(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
-def add(cli, study, name, *arguments):
-    outcome = cli("data", "add", name, "--params", study.params, *arguments)
-    assert outcome.status == 0, outcome.err
-    return outcome
-
-
 def pinned_folders(study):
     return {path.split("/")[1] for path in Pin.of_project(study.folder).entries()}
 
 
-def use_remote(folder, bucket):
-    (folder / ".dvc/config").write_text(
-        "[core]\nremote = team\nanalytics = false\ncheck_update = false\n"
-        f"['remote \"team\"']\nurl = s3://{bucket.name}/dvc\nendpointurl = {bucket.endpoint}\n"
-    )
-
-
 @pytest.fixture
-def team(study, bucket, cli):
+def team(study, bucket):
     """A git checkout whose two datasets are pinned, and pushed to the bucket."""
     subprocess.run([*GIT, "init", "-q", study.folder], check=True)
-    add(cli, study, "lakes")
+    add(study, "lakes")
     use_remote(study.folder, bucket)
     write_lakes(study.folder / "data/tarns", {"train": 3}, side=32, seed=5)
     study.change(datasets={"tarns": LAKES | TARNS})
-    assert f"Pushed to s3://{bucket.name}/dvc" in add(cli, study, "tarns").out
+    assert f"Pushed to s3://{bucket.name}/dvc" in add(study, "tarns").out
     subprocess.run([*GIT, "add", "."], cwd=study.folder, check=True)
     subprocess.run([*GIT, "commit", "-qm", "Pin"], cwd=study.folder, check=True)
     return study
@@ -60,11 +45,6 @@ def colleague(team, tmp_path):
     subprocess.run([*GIT, "clone", "-q", team.folder, tmp_path / "clone"], check=True)
     assert not (tmp_path / "clone/data").exists()
     return TinyStudy(tmp_path / "clone")
-
-
-def table_in(bucket):
-    body = bucket.client.get_object(Bucket=bucket.name, Key="runs/report/results.csv")["Body"]
-    return list(csv.DictReader(io.StringIO(body.read().decode())))
 
 
 def test_a_colleague_pulls_the_same_bytes_and_gets_the_same_numbers_in_a_bucket(
@@ -91,26 +71,37 @@ def test_ingest_pulls_only_its_own_dataset_with_no_checkout(team, colleague):
     }
 
 
+def test_a_colleague_is_told_when_the_pin_moves_on_and_can_follow(team, colleague):
+    for _ in range(2):
+        colleague.run()
+        assert colleague.table()[0]["data_pin"]
+    flip_one_label(team.data / "test/masks/basin010.tif")
+    add(team, "lakes")
+    shutil.copy(team.folder / "data.dvc", colleague.folder)
+    assert "basin010.tif is not as data.dvc pins it" in colleague.command("ingest").err
+    subprocess.run([*DVC, "pull"], cwd=colleague.folder, check=True)
+    assert contents(colleague.data) == contents(team.data)
+
+
 def test_pods_in_empty_folders_share_only_the_bucket(team, bucket, tmp_path):
     team.run()
-    team.change(**bucket.store_settings())
+    team.change(**bucket.store_settings(), cluster={"s3_secret": "bucket-keys"})
     with (team.folder / ".dvc/config").open("a") as config:
         config.write(f"secret_access_key = {CREDENTIALS['AWS_SECRET_ACCESS_KEY']}\n")
-    spec, _ = compiled(team)
+    spec, kubernetes = team.compiled()
     assert CREDENTIALS["AWS_SECRET_ACCESS_KEY"] not in (team.folder / "pipeline.yaml").read_text()
     pulled = []
 
-    def launch(words):
-        pod = tmp_path / f"pod{len(pulled)}"
-        pod.mkdir()
-        own = POD_ENVIRONMENT | {"CRYOBENCH_CACHE": str(pod / "cache")}
-        subprocess.run(words, cwd=pod, env=os.environ | own, check=True)
-        pulled.append([path.name for path in pod.glob("data/*")])
+    def launch(pod):
+        process, folder = pods.start(pod, tmp_path)
+        process.wait()
+        pulled.append([path.name for path in folder.glob("data/*")])
+        return process.returncode
 
-    execute(spec, launch)
+    assert Executor(spec, launch, tmp_path, kubernetes, SECRETS).run()
     assert pulled == [["lakes"], ["lakes"], [], [], []]
     assert table_in(bucket) == team.table()
-    execute(spec, launch)
+    assert Executor(spec, launch, tmp_path, kubernetes, SECRETS).run()
     assert pulled[5:] == [[]] * 5
 
 
@@ -133,10 +124,10 @@ def test_a_remote_that_lacks_or_alters_a_file_gives_no_data(team, colleague, buc
     assert not colleague.data.exists()
 
 
-def test_adding_after_a_partial_pull_keeps_the_other_datasets(team, colleague, cli, tmp_path):
+def test_adding_after_a_partial_pull_keeps_the_other_datasets(team, colleague, tmp_path):
     colleague.command("ingest")
     publishers.gsdd(tmp_path / "gsdd")
-    add(cli, colleague, "gsdd", "--from", tmp_path / "gsdd")
+    add(colleague, "gsdd", "--from", tmp_path / "gsdd")
     assert pinned_folders(colleague) == {"lakes", "tarns", "gsdd"}
 
     shutil.copy(colleague.folder / "data.dvc", team.folder)
@@ -145,8 +136,8 @@ def test_adding_after_a_partial_pull_keeps_the_other_datasets(team, colleague, c
     assert (team.folder / "data/tarns").is_dir()
 
 
-def test_an_edit_is_never_recorded_under_the_pin_that_it_differs_from(study, cli):
-    add(cli, study, "lakes")
+def test_an_edit_is_never_recorded_under_the_pin_that_it_differs_from(study):
+    add(study, "lakes")
     study.run()
     [before] = study.table()
     flip_one_label(study.data / "test/masks/basin010.tif")
@@ -155,7 +146,7 @@ def test_an_edit_is_never_recorded_under_the_pin_that_it_differs_from(study, cli
 
     (study.data / "test/masks/basin011.tif").unlink()
     (study.data / "test/images/basin011.tif").unlink()
-    add(cli, study, "lakes")
+    add(study, "lakes")
     study.run()
     assert study.table()[0]["data_pin"] not in ("", before["data_pin"])
 
@@ -184,10 +175,10 @@ def test_the_repositorys_pin_is_the_demos_data(fresh_clone, tmp_path):
     assert contents(fresh_clone.folder / "data") == contents(tmp_path / "generated")
 
 
-def test_a_team_can_add_to_a_fresh_clone(fresh_clone, bucket, cli, tmp_path):
+def test_a_team_can_add_to_a_fresh_clone(fresh_clone, bucket, tmp_path):
     use_remote(fresh_clone.folder, bucket)
     publishers.gsdd(tmp_path / "gsdd")
-    add(cli, fresh_clone, "gsdd", "--from", tmp_path / "gsdd")
+    add(fresh_clone, "gsdd", "--from", tmp_path / "gsdd")
     assert pinned_folders(fresh_clone) == {"synthetic_lakes", "synthetic_fronts", "gsdd"}
     pin = Pin.of_project(fresh_clone.folder)
     assert pin.absent_from_remote(pin.entries()) == []

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cryobench import __version__
-from cryobench.cli import cluster, datasets, encoders, stages, study
+from cryobench.cli import cluster, datasets, encoders, stages, study, tracking
 from cryobench.errors import CryobenchError
 
 BAD_INPUT = 2
@@ -25,6 +25,7 @@ for command in (study.demo, study.init, study.plan, stages.run):
 for stage in (stages.ingest, stages.patch, stages.train, stages.evaluate, stages.aggregate):
     app.command()(stage)
 app.command("compile")(cluster.compile_command)
+app.command()(cluster.submit)
 app.command()(encoders.check_encoder)
 
 
@@ -41,7 +42,13 @@ _group(
     encoders=encoders.list_encoders,
     datasets=datasets.list_datasets,
 )
-_group("data", "Get a built-in dataset.", add=datasets.add)
+_group(
+    "wandb",
+    "Mirror the store in Weights & Biases.",
+    replay=tracking.replay,
+    dashboard=tracking.dashboard,
+)
+_group("data", "Get, pin and push a dataset.", add=datasets.add)
 _group("weights", "Get an encoder's pretrained weights.", fetch=encoders.fetch)
 
 

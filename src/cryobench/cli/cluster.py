@@ -1,11 +1,17 @@
 """Commands for Kubeflow."""
 
+import io
+import re
+import warnings
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from cryobench.cli.options import DEFAULT_PARAMS, Overrides, Params, open_study
+
+RUN_FAILED = 1
 
 
 def compile_command(
@@ -21,3 +27,46 @@ def compile_command(
         raise SettingsError(f"-o {output} would overwrite the settings. Name another file")
     compile_pipeline(open_study(params, overrides), output)
     print(f"Wrote {output}")
+
+
+def submit(
+    host: Annotated[str, typer.Option(metavar="URL", help="The Kubeflow Pipelines API.")],
+    params: Params = DEFAULT_PARAMS,
+    overrides: Overrides = None,
+    namespace: Annotated[str | None, typer.Option(help="Needed on a multi-user cluster.")] = None,
+    experiment: str = "cryobench",
+    token: Annotated[str | None, typer.Option(envvar="KFP_TOKEN", help="A bearer token.")] = None,
+    cookie: Annotated[str | None, typer.Option(envvar="KFP_COOKIE", help="NAME=VALUE.")] = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Follow it; exit 1 unless it succeeds.")
+    ] = False,
+) -> None:
+    """Check the bucket, the pin and the weights, and start a run for the unfinished work."""
+    import kfp
+
+    from cryobench import pipelines
+    from cryobench.errors import SettingsError
+    from cryobench.progress import count
+
+    # With no host, the client would turn to whichever cluster kubeconfig names.
+    if not re.match(r"https?://[^/@]+(/|$)", host):
+        raise SettingsError("--host must be an http:// or https:// address, with no password in it")
+    with warnings.catch_warnings(), pipelines.explained(f"reach {host}"):
+        warnings.simplefilter("ignore", FutureWarning)
+        client = kfp.Client(
+            host, namespace=namespace or "kubeflow", existing_token=token, cookies=cookie
+        )
+    # The client prints links of its own.
+    with redirect_stdout(io.StringIO()):
+        run = pipelines.submit(
+            params, client, experiment=experiment, namespace=namespace, overrides=overrides or ()
+        )
+    if run is None:
+        print("Nothing is left to run. `cryobench aggregate` writes the report.")
+        return
+    print(f"Submitted {count(len(run.shards), 'shard')}: {run.url}", flush=True)
+    if wait:
+        state = run.wait()
+        print(f"The run ended as {state}. `cryobench aggregate` reports what is in the bucket.")
+        if state != "SUCCEEDED":
+            raise typer.Exit(RUN_FAILED)

@@ -47,6 +47,8 @@ def add(
         raise SettingsError(unknown("dataset", name, available))
     dataset = available[name]
     if card := dataset.card:
+        if source is None and not (root / "data" / name).exists():
+            project.pull_if_pinned(root, dataset.folders)
         acquire(dataset, card, root, source)
         print(f"{name} is in {root / 'data' / name}.")
         print(f"{card.credit}.\nSource: {card.source}\nLicence: {card.licence}")

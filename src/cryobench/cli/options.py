@@ -21,7 +21,10 @@ Overrides = Annotated[
 ]
 OneDataset = Annotated[str | None, typer.Option("--dataset", help="Only this dataset.")]
 OneShard = Annotated[
-    str | None, typer.Option("--shard", metavar="DATASET/ENCODER", help="Only this shard.")
+    str | None,
+    typer.Option(
+        "--shard", metavar="DATASET/ENCODER", help="Only this one; commas separate several."
+    ),
 ]
 KeepGoing = Annotated[
     bool,

@@ -74,19 +74,34 @@ def print_summary(summary: "Summary") -> None:
         print(f"A copy: {summary.local_report}")
 
 
+def _amount(value: float | None, unit: float, form: str) -> str:
+    return "?" if value is None else format(value / unit, form)
+
+
 def print_plan(plan: dict[str, Any]) -> None:
     def row(name: str, part: dict[str, Any]) -> list[str]:
-        steps = "?" if part["steps_left"] is None else f"{part['steps_left']:,}"
-        return [name, str(part["cells"]["total"]), *map(str, part["trainings"].values()), steps]
+        costs = [
+            _amount(part["steps_left"], 1, ",.0f"),
+            _amount(part["flop_left"], 1e12, ",.1f"),
+            _amount(part["model_bytes_left"], 1e9, ",.2f"),
+            _amount(part["hours_left"], 1, ",.2f"),
+        ]
+        return [name, str(part["cells"]["total"]), *map(str, part["trainings"].values()), *costs]
 
     cells = plan["cells"]
     print_table(
         f"{count(cells['total'], 'cell')} ({cells['done']} done, {cells['failed']} failed, "
         f"{cells['left']} left) from {count(plan['trainings']['total'], 'distinct training')}",
-        ["shard", "cells", "trainings", "done", "failed", "left", "steps left"],
+        ["shard", "cells", "trainings", "done", "failed", "left", "steps", "TFLOP", "GB", "hours"],
         [*(row(shard["shard"], shard) for shard in plan["shards"]), row("all", plan)],
     )
-    print()
+    timing = (
+        f"as timed on {plan['timed_on']}"
+        if plan["timed_on"]
+        else "known once a training has finished"
+    )
+    print(f"\nThe last four columns estimate what is left. Hours are {timing}.")
+    print(f"Patches take {_amount(plan['patch_bytes'], 1e9, ',.2f')} GB in all.")
     for reason in dict.fromkeys(failure["reason"] for failure in plan["failures"]):
         names = [failure["cell"] for failure in plan["failures"] if failure["reason"] == reason]
         print(f"{count(len(names), 'cell')} failed, such as {names[0]}: {reason}")

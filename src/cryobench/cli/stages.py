@@ -1,6 +1,7 @@
 """`run` and the five stage commands."""
 
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -99,11 +100,19 @@ def aggregate(
     keep_going: KeepGoing = False,
     settings_json: SettingsJson = None,
     root: Root = None,
+    kfp_outputs: Annotated[
+        tuple[Path, Path, str] | None,
+        typer.Option(metavar="REPORT METRICS INPUT", help="Where KFP expects its artifacts."),
+    ] = None,
 ) -> None:
     """Stage 5: write the tables and the report, and list any gaps."""
     from cryobench import stages
+    from cryobench.report.artifacts import write_artifacts
 
-    _finish(stages.aggregate(open_study(params, overrides, settings_json, root)))
+    summary = stages.aggregate(open_study(params, overrides, settings_json, root))
+    if kfp_outputs:
+        write_artifacts(summary.results, summary.local_report, *kfp_outputs)
+    _finish(summary)
 
 
 def _finish(summary: "Summary") -> None:

@@ -30,7 +30,7 @@ def load_settings(path: Path, overrides: Sequence[str] = ()) -> Settings:
 
 def settings_to_json(settings: Settings) -> str:
     """The settings as one container argument."""
-    text = settings.model_dump_json()
+    text = settings.model_dump_json(exclude={"cluster"})
     # Argo expands {{...}} and Kubernetes expands $(...) in arguments. In JSON both can only
     # occur inside strings, where an escape hides them.
     return text.replace("$", "\\u0024").replace("{{", "\\u007b\\u007b")
@@ -122,6 +122,9 @@ def _explain(detail: ErrorDetails) -> str:
         return f"{_dotted(location)}: this key is required"
     if detail["type"] == "value_error":
         return f"{_dotted(location)}: {detail['ctx']['error']}"
+    if detail["type"] == "string_pattern_mismatch":
+        # Not the value: someone may have put a secret where its name belongs.
+        return f"{_dotted(location)}: should match {detail['ctx']['pattern']}"
     found = "nothing" if detail["input"] is None else repr(detail["input"])
     if detail["type"] in ("model_type", "dict_type"):
         return f"{_dotted(location)}: expected a block of 'key: value' lines, found {found}"
@@ -138,7 +141,7 @@ def _section_at(location: Sequence[int | str]) -> type[BaseModel]:
     parts = iter(location)
     for part in parts:
         annotation = section.model_fields[str(part)].annotation
-        if getattr(annotation, "__origin__", None) is dict:
+        if getattr(annotation, "__origin__", None) in (dict, tuple):
             next(parts)
         section = next(
             candidate

@@ -5,12 +5,12 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
+from cryobench.config.cluster import ClusterSettings
 from cryobench.config.datasets import FolderSettings
 from cryobench.config.values import (
     Address,
     Count,
     Integer,
-    Label,
     Number,
     Rate,
     Section,
@@ -84,20 +84,13 @@ class PinSettings(S3Settings):
     remote: Address
 
 
-class VolumeSettings(Section):
-    """A ReadWriteMany claim that holds the study's folder, for every pod."""
+class WandbSettings(Section):
+    """W&B is off unless there is a project."""
 
-    claim: Text
-    mount_path: Annotated[str, Field(pattern="^/")] = "/study"
-
-
-class ClusterSettings(Section):
-    image: Text = "cryobench:latest"
-    gpu_type: Text = "nvidia.com/gpu"
-    gpu_count: Annotated[Integer, Field(ge=0, le=1)] = 1
-    node_selector: dict[Text, Label] = Field(default_factory=dict)
-    max_parallel: Count = 8
-    volume: VolumeSettings | None = None
+    project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] | None = None
+    entity: Text | None = None
+    mode: Literal["online", "offline"] = "online"
+    timeout: Rate = 60
 
 
 def _dataset_name(name: str) -> str:
@@ -128,8 +121,12 @@ class Settings(Section):
     few_shot: FewShotSettings = Field(default_factory=FewShotSettings)
     lr_search: LrSearchSettings = Field(default_factory=LrSearchSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
-    encoders: dict[Text, EncoderSettings] = Field(default_factory=dict)
+    # A shard is DATASET/ENCODER, and a pod may get several with commas between them.
+    encoders: dict[Annotated[str, Field(pattern="^[^,]+$")], EncoderSettings] = Field(
+        default_factory=dict
+    )
     datasets: dict[Annotated[str, AfterValidator(_dataset_name)], FolderSettings] = Field(
         default_factory=dict
     )
+    wandb: WandbSettings = Field(default_factory=WandbSettings)
     cluster: ClusterSettings = Field(default_factory=ClusterSettings)

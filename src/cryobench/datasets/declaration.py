@@ -93,12 +93,14 @@ class Listing:
     """The samples that were found, and what is wrong with the rest.
 
     `not_comparable` says why scores on this layout cannot stand beside the published ones.
+    `unpublished_bands` are our choice, so the published statistics are not theirs.
     """
 
     samples: list[Sample] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     not_comparable: str = ""
+    unpublished_bands: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -162,6 +164,7 @@ class Dataset:
     recipes: Mapping[str, View] = field(default_factory=dict)
     tile_side: int | None = None
     scenes_known: bool = True
+    published_samples: int | None = None
     card: Card | None = None
 
     @property

@@ -162,7 +162,7 @@ def _samples(
     from cryobench.datasets.reading.pairs import open_pair
 
     values = [value for values in settings.classes.values() for value in values]
-    in_colours = any(str(value).startswith("#") for value in values)
+    in_colours = any(isinstance(value, str) for value in values)
     legend = Legend(
         {name: [mask_code(value) for value in values] for name, values in settings.classes.items()},
         [mask_code(value) for value in settings.ignore],

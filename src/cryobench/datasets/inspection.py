@@ -33,6 +33,10 @@ class Inspection(BaseModel):
     tiles: list[Tile]
     measures: Measures
 
+    @property
+    def is_current(self) -> bool:
+        return bool(self.stamp) and self.stamp == stamp(self.files)
+
 
 class InspectionCache(Record):
     """Saves decoding and hashing and nothing else: deleting it changes no result."""
@@ -45,25 +49,25 @@ def cache_name(dataset: Dataset) -> str:
     return f"cache/ingest-{content_key(dataset.name)}.json"
 
 
+def cache_key(dataset: Dataset, sample: Sample, as_blocks: bool) -> str:
+    identity = sample.name, sample.split, sample.group, [str(path) for path in sample.files]
+    return content_key(READER_VERSION, dataset.reading, identity, as_blocks)
+
+
 class Inspector:
     """`spread` shares one sample among the cores, for when there are too few to go round."""
 
-    def __init__(self, dataset: Dataset, root: Path, cache: InspectionCache, spread: bool) -> None:
-        self._dataset, self._root, self._cache, self._spread = dataset, root, cache, spread
+    def __init__(self, dataset: Dataset, root: Path, spread: bool) -> None:
+        self._dataset, self._root, self._spread = dataset, root, spread
 
-    def inspect(self, sample: Sample, as_blocks: bool) -> tuple[str, Inspection]:
-        """With its key in the cache."""
+    def inspect(self, sample: Sample, as_blocks: bool) -> Inspection:
         files = [str(path) for path in sample.files]
-        identity = sample.name, sample.split, sample.group, files
-        key = content_key(READER_VERSION, self._dataset.reading, identity, as_blocks)
-        known = self._cache.entries.get(key)
-        if known and known.stamp and known.stamp == stamp(known.files):
-            return key, known
-
         with sample.open() as reader:
             files += [str(path) for path in reader.files]
             files += [name + suffix for name in set(files) for suffix in SIDECARS]
-            files += [str(sample.files[0].with_suffix(suffix)) for suffix in WORLD_FILES]
+            files += [
+                str(path.with_suffix(suffix)) for path in sample.files for suffix in WORLD_FILES
+            ]
             files = sorted(set(files))
             before = stamp(files)
             if as_blocks:
@@ -84,9 +88,7 @@ class Inspector:
                 tags=dict(sample.tags),
                 front=sample.front() if sample.front else None,
             )
-        return key, Inspection(
-            files=files, stamp=before, source=source, tiles=tiles, measures=measures
-        )
+        return Inspection(files=files, stamp=before, source=source, tiles=tiles, measures=measures)
 
     def _as_blocks(self, sample: Sample, reader: Reader) -> tuple[list[Tile], Measures]:
         """Finer, if nodata or unlabelled ground leaves too few blocks."""

@@ -35,6 +35,9 @@ class UndeclaredValuesError(DataError):
             "Add each value to a class under `classes`, or list it under `ignore`"
         )
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self.path, self.found, self.legend)
+
 
 def _spelt(code: float) -> str:
     if code == TRANSPARENT:

@@ -70,6 +70,7 @@ class Manifest(Record):
     tile_side: int | None
     scenes_known: bool
     not_comparable: str
+    unpublished_bands: tuple[int, ...]
     findings: list[Finding]
 
     @property

@@ -1,14 +1,15 @@
 """From a dataset's files to its manifest: check everything, split, and audit."""
 
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 from cryobench.datasets.declaration import SPLITS, Dataset, Listing, Sample
-from cryobench.datasets.inspection import Inspection, InspectionCache, Inspector
+from cryobench.datasets.inspection import Inspection, InspectionCache, Inspector, cache_key
 from cryobench.datasets.labels import UndeclaredValuesError
 from cryobench.datasets.manifest import Finding, Manifest, Tile
 from cryobench.datasets.splits import cut_splits
-from cryobench.errors import DataError, bullets
+from cryobench.errors import DataError, bullets, reason_for
 from cryobench.parallel import cores, map_on_cores
 from cryobench.progress import count
 
@@ -44,6 +45,9 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache) -> Manifest:
         for band in zip(*measured, strict=True)
     ]
     findings = [Finding(kind="files", summary=warning) for warning in listing.warnings]
+    reasons = [listing.not_comparable]
+    if dataset.published_samples not in (None, len(listing.samples)):
+        reasons.append(f"it has {len(listing.samples):,} images of {dataset.published_samples:,}")
     return Manifest(
         bands=dataset.bands,
         classes=dataset.classes,
@@ -52,7 +56,8 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache) -> Manifest:
         band_ranges=ranges,
         tile_side=dataset.tile_side,
         scenes_known=dataset.scenes_known,
-        not_comparable=listing.not_comparable,
+        not_comparable="; ".join(filter(None, reasons)),
+        unpublished_bands=listing.unpublished_bands,
         findings=findings + audit(dataset, listing.samples, inspections, tiles, ranges),
     )
 
@@ -64,26 +69,37 @@ def _inspect_all(
     training = [sample for sample in samples if sample.split == "train"]
     must_cut = {sample.split for sample in samples} != set(SPLITS)
     lone = training[0] if len(training) == 1 and must_cut else None
-    inspector = Inspector(dataset, root, cache, spread=len(samples) < 2 * cores())
-
-    def attempt(sample: Sample) -> tuple[str, Inspection] | DataError:
-        try:
-            return inspector.inspect(sample, sample is lone)
-        except DataError as error:
-            # Its frames would keep the file's pixels alive.
-            return error.with_traceback(None)
-        except Exception as error:
-            return DataError(f"{sample.files[0]} cannot be read: {type(error).__name__}: {error}")
-
-    if len(samples) < 2 * cores():
-        outcomes = [attempt(sample) for sample in samples]
+    keys = [cache_key(dataset, sample, sample is lone) for sample in samples]
+    known = {key: found for key in keys if (found := cache.entries.get(key)) and found.is_current}
+    new = {
+        key: (sample, sample is lone)
+        for key, sample in zip(keys, samples, strict=True)
+        if key not in known
+    }
+    are_few = len(new) < 2 * cores()
+    attempt = partial(_attempt, Inspector(dataset, root, spread=are_few))
+    if are_few:
+        outcomes = [attempt(work) for work in new.values()]
     else:
-        outcomes = map_on_cores(attempt, samples, f"ingest {dataset.name}")
-    cache.entries = dict(outcome for outcome in outcomes if isinstance(outcome, tuple))
+        outcomes = map_on_cores(attempt, list(new.values()), f"ingest {dataset.name}", len(new))
+    known |= {
+        k: found for k, found in zip(new, outcomes, strict=True) if isinstance(found, Inspection)
+    }
+    cache.entries = {key: known[key] for key in keys if key in known}
     errors = [outcome for outcome in outcomes if isinstance(outcome, DataError)]
     if problems := listing.problems + [str(error) for error in errors] + _in_all_masks(errors):
         raise refusal(dataset, problems)
     return list(cache.entries.values())
+
+
+def _attempt(inspector: Inspector, work: tuple[Sample, bool]) -> Inspection | DataError:
+    try:
+        return inspector.inspect(*work)
+    except DataError as error:
+        # Its frames would keep the file's pixels alive.
+        return error.with_traceback(None)
+    except Exception as error:
+        return DataError(f"{work[0].files[0]} cannot be read: {reason_for(error)}")
 
 
 def _in_all_masks(errors: list[DataError]) -> list[str]:

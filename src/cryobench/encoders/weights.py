@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 from urllib.parse import quote
 
-from cryobench.encoders.declaration import Encoder
+from cryobench.encoders.declaration import Encoder, Weights
 from cryobench.errors import WeightsError
 from cryobench.hashing import file_sha256
 from cryobench.store import Record, Store
@@ -12,6 +13,10 @@ from cryobench.store.failures import clear_failure
 
 
 class StoredWeights(Record):
+    """`declared` is where the encoder said its weights were, when these were fetched."""
+
+    declared: Weights
+    was_given: bool
     source: str
     source_sha256: str
     file: str
@@ -23,7 +28,12 @@ def weights_key(form: Encoder) -> str:
 
 
 def stored_weights(store: Store, form: Encoder) -> StoredWeights | None:
-    return store.read(f"weights/{weights_key(form)}/weights.json", StoredWeights)
+    """None also if the encoder has since come to declare another checkpoint."""
+    stored = store.read(f"weights/{weights_key(form)}/weights.json", StoredWeights)
+    if stored is None or form.weights is None or stored.declared.file != form.weights.file:
+        return None
+    same_place = (stored.declared.hub, stored.declared.url) == (form.weights.hub, form.weights.url)
+    return stored if same_place or stored.was_given else None
 
 
 def has_weights(store: Store, form: Encoder) -> bool:
@@ -43,19 +53,19 @@ def fetch_weights(
     if any(form.weights is None for form in forms):
         raise WeightsError(f"{forms[0].name} is trained from scratch and has no weights to fetch")
     if file is not None:
-        return _convert(store, forms, file, file.name)
+        return _convert(store, forms, file, was_given=True)
     fetched: dict[str, StoredWeights] = {}
     for weights in dict.fromkeys(form.weights for form in forms if form.weights):
         sharing = [form for form in forms if form.weights == weights]
         with published(forms[0].name, weights) as path:
-            fetched |= _convert(store, sharing, path, f"{weights.file} from {weights.source}")
+            fetched |= _convert(store, sharing, path, was_given=False)
     if absent := [form.title for form in forms if form.title not in fetched]:
         raise WeightsError(f"the published checkpoint does not hold {', '.join(absent)}")
     return fetched
 
 
 def _convert(
-    store: Store, forms: Sequence[Encoder], path: Path, source: str
+    store: Store, forms: Sequence[Encoder], path: Path, was_given: bool
 ) -> dict[str, StoredWeights]:
     from cryobench.encoders.checkpoints import load_variants
     from cryobench.store.tensors import write_tensors
@@ -66,8 +76,14 @@ def _convert(
     ]
     sha256, fetched = file_sha256(path), {}
     for form, name, size in written:
+        weights = cast(Weights, form.weights)
         fetched[form.title] = StoredWeights(
-            source=source, source_sha256=sha256, file=name, size=size
+            declared=weights,
+            was_given=was_given,
+            source=path.name if was_given else f"{weights.file} from {weights.source}",
+            source_sha256=sha256,
+            file=name,
+            size=size,
         )
         store.write(f"weights/{weights_key(form)}/weights.json", fetched[form.title])
         clear_failure(store, "weights", weights_key(form))

@@ -50,26 +50,48 @@ def shown_bands(bands: Sequence[str]) -> list[int]:
     return [names.index(band) for band in RGB] if set(RGB) <= set(names) else [0]
 
 
-def strips(store: Store, manifest: Manifest, results: Sequence[Result]) -> list[Strip]:
-    """`results` are of one dataset, protocol and seed. Empty if the patches were deleted."""
-    evaluations = {r.cell.encoder: r.evaluation for r in results if r.evaluation}
-    if not evaluations or not all(pack.record(store) for pack in packs(manifest, ["test"])):
+@dataclass(frozen=True)
+class Preview:
+    """A test tile at a small size: an RGB picture, its labels, and each model's mask."""
+
+    tile: str
+    image: np.ndarray
+    truth: np.ndarray
+    masks: list[np.ndarray]
+
+
+def previews(store: Store, manifest: Manifest, masks_files: Sequence[str]) -> list[Preview]:
+    """Empty if the patches were deleted."""
+    if not masks_files or not all(pack.record(store) for pack in packs(manifest, ["test"])):
         return []
     patches = Patches(store, manifest, "test")
     tiles = _sample(patches.tiles)
-    masks = {e: _masks(store, found.masks_file, tiles) for e, found in evaluations.items()}
+    result = []
+    for tile, *masks in zip(
+        tiles, *(_masks(store, name, tiles) for name in masks_files), strict=True
+    ):
+        step = math.ceil(max(tile.box.height, tile.box.width) / LONGEST_SIDE)
+        pixels = Pixels(*(array[..., ::step, ::step] for array in patches.read(tile)))
+        image = _stretched(pixels, shown_bands(manifest.bands))
+        result.append(Preview(tile.name, image, pixels.labels, [m[::step, ::step] for m in masks]))
+    return result
+
+
+def strips(store: Store, manifest: Manifest, results: Sequence[Result]) -> list[Strip]:
+    """`results` are of one dataset, protocol and seed."""
+    files = {r.cell.encoder: r.evaluation.masks_file for r in results if r.evaluation}
     palette = np.full((256, 3), ImageColor.getrgb(NOT_SCORED), np.uint8)
     colours = class_colours(len(manifest.classes))
     palette[: len(colours)] = [ImageColor.getrgb(colour) for colour in colours]
-
-    result = []
-    for index, tile in enumerate(tiles):
-        step = math.ceil(max(tile.box.height, tile.box.width) / LONGEST_SIDE)
-        pixels = Pixels(*(array[..., ::step, ::step] for array in patches.read(tile)))
-        predictions = {e: _url(palette[m[index][::step, ::step]]) for e, m in masks.items()}
-        image = _stretched(pixels, shown_bands(manifest.bands))
-        result.append(Strip(tile.name, _url(image), _url(palette[pixels.labels]), predictions))
-    return result
+    return [
+        Strip(
+            preview.tile,
+            _url(preview.image),
+            _url(palette[preview.truth]),
+            {name: _url(palette[mask]) for name, mask in zip(files, preview.masks, strict=True)},
+        )
+        for preview in previews(store, manifest, list(files.values()))
+    ]
 
 
 def _sample(tiles: list[Tile]) -> list[Tile]:

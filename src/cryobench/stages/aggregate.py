@@ -9,6 +9,7 @@ from cryobench.report.leaderboard import Leaderboard, leaderboards
 from cryobench.report.page import render_page
 from cryobench.report.tables import audit_table, class_table, results_table
 from cryobench.study import Study
+from cryobench.tracking.mirror import Mirror
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ def aggregate(study: Study) -> Summary:
     }
     for name, text in files.items():
         study.store.write_bytes(f"report/{name}", text.encode())
+    with Mirror(study) as mirror:
+        mirror.report(results)
     # From a bucket, this leaves a copy that a browser can open.
     copies = {name: study.store.local_path(f"report/{name}") for name in files}
     caveats = {

@@ -7,6 +7,7 @@ from cryobench.metrics.confusion import scores
 from cryobench.progress import log
 from cryobench.stages.guards import isolated, stop_unless, with_patches
 from cryobench.study import Study
+from cryobench.tracking.mirror import Mirror
 
 
 def evaluate(
@@ -26,6 +27,8 @@ def evaluate(
                 _evaluate(study, chosen)
     if not left:
         log.info("evaluate: nothing to evaluate")
+    with Mirror(study) as mirror:
+        mirror.catch_up(selected)
 
     untrained = [r for r in results if r.status == "pending" and not r.chosen]
     advice = "Run `cryobench run`, or the earlier stages first"

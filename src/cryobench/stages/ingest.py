@@ -56,7 +56,10 @@ def _announce(name: str, manifest: Manifest) -> None:
         origin = "" if tiles[0].found_in == split else ", cut from train"
         shares = zip(manifest.classes, manifest.class_shares(split), strict=True)
         balance = ", ".join(f"{label} {share:.1f} %" for label, share in shares)
-        log.info("    %-5s %s%s; %s", split, sizes, origin, balance)
+        scored = sum(sum(t.class_pixels) for t in tiles) / sum(
+            t.box.height * t.box.width for t in tiles
+        )
+        log.info("    %-5s %s%s; %.0f %% labelled: %s", split, sizes, origin, 100 * scored, balance)
     for finding in manifest.findings:
         log.warning("%s: %s", name, finding)
     if manifest.not_comparable:

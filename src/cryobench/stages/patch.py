@@ -38,9 +38,15 @@ def _patch(study: Study, name: str, manifest: Manifest) -> None:
         return
     Supply.of(study, study.datasets[name]).pull_if_absent()
     samples = {(s.split, s.name): s for s in study.datasets[name].find(study.root).samples}
-    map_on_cores(
-        lambda pack: write_pack(study.store, pack, len(manifest.bands), samples),
-        missing,
-        f"patch {name}",
-    )
+    # Each pack travels with just its own samples, since it may go to another process.
+    work = [
+        (
+            pack,
+            {key: samples[key] for t in pack.tiles if (key := (t.found_in, t.sample)) in samples},
+        )
+        for pack in missing
+    ]
+    store, bands = study.store, len(manifest.bands)
+    files = sum(len(own) for _, own in work)
+    map_on_cores(lambda job: write_pack(store, job[0], bands, job[1]), work, f"patch {name}", files)
     log.info("patch %s: decoded %s", name, count(sum(len(p.tiles) for p in missing), "tile"))

@@ -1,6 +1,6 @@
 """Train: one model for each distinct training, its checkpoint chosen on validation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from cryobench.encoders.weights import fetch_weights, has_weights, weights_key
 from cryobench.grid import Training, cells, trainings
@@ -9,6 +9,7 @@ from cryobench.ledger import Ledger
 from cryobench.progress import count, log, task
 from cryobench.stages.guards import isolated, with_patches
 from cryobench.study import Study
+from cryobench.tracking.mirror import Mirror
 
 
 def train(
@@ -28,7 +29,9 @@ def train(
     ledger = Ledger(study)
     states = [ledger.state(training) for training in left if training in usable]
     jobs = {s.job.key: s.job for s in reversed(states) if s.job and not s.settled}
-    _run_jobs(study, list(reversed(jobs.values())), keep_going)
+    with Mirror(study) as mirror:
+        for job in _run_jobs(study, list(reversed(jobs.values())), keep_going):
+            mirror.catch_up(cells(study, shard=f"{job.training.dataset}/{job.training.encoder}"))
 
     ledger = Ledger(study)
     return all(ledger.result(cell).chosen for cell in selected)
@@ -48,7 +51,8 @@ def _with_weights(study: Study, left: Sequence[Training], keep_going: bool) -> s
     }
 
 
-def _run_jobs(study: Study, jobs: Sequence[Job], keep_going: bool) -> None:
+def _run_jobs(study: Study, jobs: Sequence[Job], keep_going: bool) -> Iterator[Job]:
+    """Yields each job once it has run."""
     if not jobs:
         log.info("train: nothing to train")
         return
@@ -62,3 +66,4 @@ def _run_jobs(study: Study, jobs: Sequence[Job], keep_going: bool) -> None:
             with isolated(study.store, "train", job.key, label, keep_going):
                 train_job(study.store, job, choose_device(study.settings.device), label)
             advance(job.steps)
+            yield job

@@ -50,6 +50,10 @@ class BucketStore(Store):
         client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
         return client
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process makes a client of its own."""
+        return {name: value for name, value in vars(self).items() if name != "_client"}
+
     def address(self, name: str = "") -> str:
         return f"s3://{self._bucket}/{self._prefix}{name}"
 

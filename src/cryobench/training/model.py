@@ -1,6 +1,6 @@
 """An encoder and its decoder as one model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import torch
@@ -63,17 +63,18 @@ def build_model(
         maps = backbone.eval()(torch.zeros(1, len(spec.channels), *spec.window))
     if problem := shape_problem(maps, 1, spec.window, spec.decoder):
         raise CryobenchError(f"{encoder.title} {problem}")
-    widths = [features.shape[1] for features in maps]
 
     # Its own stream, so that how an encoder is built cannot move the decoder's initial weights.
     _seed(spec.seed, "decoder")
-    decoder: nn.Module
+    return Segmenter(backbone, build_decoder(maps, spec), spec.frozen, spec.borrows_encoder)
+
+
+def build_decoder(maps: Sequence[Tensor], spec: TrainingSpec) -> nn.Module:
+    widths = [features.shape[1] for features in maps]
     if spec.decoder == "unet":
-        decoder = UNetDecoder(widths, spec.classes)
-    else:
-        plain = len({features.shape[-2:] for features in maps}) == 1
-        decoder = UPerNet(widths, spec.classes, spec.width, plain)
-    return Segmenter(backbone, decoder, spec.frozen, spec.borrows_encoder)
+        return UNetDecoder(widths, spec.classes)
+    plain = len({features.shape[-2:] for features in maps}) == 1
+    return UPerNet(widths, spec.classes, spec.width, plain)
 
 
 def _seed(seed: int, purpose: str) -> None:

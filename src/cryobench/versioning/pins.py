@@ -16,9 +16,10 @@ from typing import Any, Self
 from ruamel.yaml import YAML, YAMLError
 
 from cryobench.config import PinSettings
-from cryobench.errors import CryobenchError, DataError, reason_for
+from cryobench.errors import CryobenchError, DataError, StoreError, reason_for
 from cryobench.parallel import map_on_cores
 from cryobench.progress import count, log, task
+from cryobench.store.folder import FolderStore
 
 PIN_FILE = "data.dvc"
 FILES_AT_ONCE = 256
@@ -111,22 +112,18 @@ class Pin:
             region=remote.get("region"),
         )
 
-    @property
-    def is_cached(self) -> bool:
-        """Whether the list of pinned files can be read without the remote."""
-        return self._cached(self.md5) is not None
-
-    def listing(self) -> bytes:
+    def _listing(self) -> bytes:
         with tempfile.TemporaryDirectory() as scratch:
             path = self._cached(self.md5) or Path(scratch) / "listing"
             if not path.exists():
                 self._download({path: self.md5})
             if f"{file_md5(path)}.dir" != self.md5:
                 raise DataError(f"the list of pinned files, {self.md5}, is damaged. Push it again")
+            self._keep(path, self.md5)
             return path.read_bytes()
 
     def entries(self) -> Entries:
-        found = {f"data/{entry['relpath']}": entry["md5"] for entry in json.loads(self.listing())}
+        found = {f"data/{entry['relpath']}": entry["md5"] for entry in json.loads(self._listing())}
         if any(".." in PurePosixPath(path).parts for path in found):
             raise DataError(f"{PIN_FILE} names files outside data/")
         return found
@@ -149,6 +146,8 @@ class Pin:
                 p for (p, md5), ours in zip(entries.items(), found, strict=True) if md5 != ours
             ]:
                 raise DataError(f"the remote's copy of {damaged[0]} is damaged. Push it again")
+            for target, md5 in targets.items():
+                self._keep(target, md5)
             for part in (Path(scratch) / "data").iterdir():
                 # Another process may have been quicker.
                 if not (root / "data" / part.name).exists():
@@ -165,6 +164,12 @@ class Pin:
     def _cached(self, md5: str) -> Path | None:
         path = self.cache and self.cache / object_name(md5)
         return path if path and path.exists() else None
+
+    def _keep(self, file: Path, md5: str) -> None:
+        """DVC extends a pin from its cache, and will not update files that it has no copy of."""
+        if self.cache and not self._cached(md5):
+            with suppress(StoreError), FolderStore(self.cache).writing(object_name(md5)) as scratch:
+                shutil.copyfile(file, scratch)
 
     def _download(self, targets: Mapping[Path, str]) -> None:
         if not targets:

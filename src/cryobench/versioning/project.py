@@ -6,8 +6,7 @@ from typing import Any
 
 from cryobench.errors import DataError
 from cryobench.progress import log
-from cryobench.store.folder import FolderStore
-from cryobench.versioning.pins import PIN_FILE, Entries, Pin, object_name, under, using_dvc
+from cryobench.versioning.pins import PIN_FILE, Entries, Pin, under, using_dvc
 
 
 def is_project(folder: Path) -> bool:
@@ -71,13 +70,19 @@ def _entries_to_keep(root: Path, pin: Pin) -> Entries:
     if pin.cache is None:
         raise DataError(f"{root} has {PIN_FILE} but is no DVC project. Run `dvc init`")
     try:
-        if not pin.is_cached:
-            FolderStore(pin.cache).write_bytes(object_name(pin.md5), pin.listing())
+        return pin.entries()
     except DataError:
         # A fresh clone of cryobench pins the demo's data, which can be made again.
         if regenerate(pin.cache, only_if=pin.md5) != pin.md5:
             raise
     return pin.entries()
+
+
+def pull_if_pinned(root: Path, folders: Sequence[str]) -> None:
+    """The team's copy is the one that its results came from, and is nearer than the publisher's."""
+    pin = Pin.of_project(root)
+    if pin and pin.cache and (entries := under(_entries_to_keep(root, pin), folders)):
+        pin.fetch(entries, root)
 
 
 def push(root: Path, entries: Entries) -> str | None:

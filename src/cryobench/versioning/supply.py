@@ -33,13 +33,14 @@ class Supply:
                 raise DataError(f"{dataset.name} lies outside data/, so it cannot be pinned")
             return cls(root, dataset, None, {}, binding=False)
         pin = Pin.of_settings(given) if given else Pin.of_project(root)
-        is_here = all((root / folder).exists() for folder in dataset.folders)
-        # Data that is at hand never waits for a remote.
-        if pin is None or (is_here and not given and not pin.is_cached):
+        if pin is None:
             return cls(root, dataset, None, {}, binding=False)
         try:
             entries = under(pin.entries(), dataset.folders)
         except DataError as error:
+            if not given and all((root / folder).exists() for folder in dataset.folders):
+                log.warning("%s could not be compared with %s: %s", dataset.name, PIN_FILE, error)
+                return cls(root, dataset, None, {}, binding=False)
             raise DataError(
                 f"{dataset.name} is not in {root / 'data'}, and cannot be pulled: {error}. "
                 f"To get or pin it, run `cryobench data add {dataset.name}`"
@@ -89,8 +90,8 @@ class Supply:
         if not differing:
             return self.version
         message = (
-            f"{differing[0]} is not as {PIN_FILE} pins it. Pin the change with "
-            f"`cryobench data add {self.dataset.name}`, or undo it with `dvc checkout`"
+            f"{differing[0]} is not as {PIN_FILE} pins it. To get the pinned data, run `dvc pull`. "
+            f"If the change is yours, pin it with `cryobench data add {self.dataset.name}`"
         )
         if self.binding:
             raise DataError(message)

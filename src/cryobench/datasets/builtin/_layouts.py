@@ -59,6 +59,10 @@ def paired(
         if numbers[0] != numbers[1]:
             listing.warnings.append(f"{images} and {masks} are paired by position, not by name")
         labels = dict(zip(pictures, labels.values(), strict=True))
+    if orphans := sorted(labels.keys() - pictures.keys()):
+        listing.warnings.append(
+            f"{len(orphans):,} masks have no image, such as {labels[orphans[0]]}"
+        )
     for name, image in pictures.items():
         if name in labels:
             yield name, image, labels[name]

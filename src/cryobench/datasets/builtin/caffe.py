@@ -115,6 +115,7 @@ DATASET = Dataset(
     bands=("SAR",),
     classes=CLASSES,
     find=_find,
+    published_samples=681,
     folders=("data/caffe",),
     tile_side=TILE,
     view=View(band_map=BAND_MAP, variants=RADAR_VARIANTS),

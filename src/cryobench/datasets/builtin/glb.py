@@ -56,6 +56,7 @@ DATASET = Dataset(
     bands=BANDS,
     classes=tuple(LEGEND.classes),
     find=_find,
+    published_samples=19_125,
     folders=("data/glb",),
     ranges=dict.fromkeys(BANDS, (0, 1)),
     recipes={"paper": View(mean=MEAN, std=STD)},

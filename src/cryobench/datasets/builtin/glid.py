@@ -49,6 +49,7 @@ DATASET = Dataset(
     bands=RGB,
     classes=tuple(AUTHORS.classes),
     find=_find,
+    published_samples=18_367,
     folders=("data/glid",),
     ranges=dict.fromkeys(RGB, (0, 255)),
     scenes_known=False,

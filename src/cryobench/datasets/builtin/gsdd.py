@@ -32,6 +32,7 @@ DATASET = Dataset(
     bands=BANDS,
     classes=tuple(LEGEND.classes),
     find=_find,
+    published_samples=1_876,
     folders=("data/gsdd",),
     ranges=dict.fromkeys(BANDS, (0, 1)),
     scenes_known=False,

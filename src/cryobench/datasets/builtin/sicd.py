@@ -133,6 +133,7 @@ def _publishers(root: Path) -> Listing:
         [replace(s, split=split_of[s.group]) if s.split == "train" else s for s in scenes],
         not_comparable="the paper's split and third band are not known: our val is a seeded tenth "
         "of the training days, and our third band is the incidence angle",
+        unpublished_bands=(2,),
     )
 
 
@@ -141,6 +142,7 @@ DATASET = Dataset(
     bands=tuple(VARIABLES),
     classes=CLASSES,
     find=_find,
+    published_samples=532,
     folders=("data/sicd",),
     tile_side=TILE,
     view=View(band_map=dict(zip(RGB, VARIABLES, strict=True))),

@@ -15,6 +15,7 @@ from cryobench.errors import DataError
 from cryobench.progress import count
 
 USUAL_FILL_VALUES = (-9999, -99999, -32767, -32768, -(2**31))
+MOST_SATURATED = 0.02
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,11 @@ class Image:
         """The bands, and where the image has no data."""
         values, fills, hidden = zip(*(self._read(part, box) for part in self._parts), strict=True)
         image, fill = np.concatenate(values)[self._order], np.concatenate(fills)[self._order]
-        # One band may well be 0 in a dark pixel, so a fill of 0 counts only in all of a file's.
-        no_data = np.any(hidden, axis=0) | (fill & (image != 0)).any(axis=0)
+        # One band may well be black or saturated, so such a fill counts only in all of a file's.
+        natural = (image == 0) | (image == 255) if image.dtype == np.uint8 else image == 0
+        no_data = np.any(hidden, axis=0) | (fill & ~natural).any(axis=0)
         no_data |= np.any([part.all(axis=0) for part in fills], axis=0)
-        if self._rules.nodata is None:
+        if self._rules.nodata is None or self._rules.nodata:
             self._refuse_untagged_fill(image, no_data)
         if set(self._scale) != {1} or set(self._offset) != {0}:
             scaled = np.empty(image.shape, np.float32)
@@ -104,12 +106,16 @@ class Image:
         return values, fill, hidden
 
     def _refuse_untagged_fill(self, image: np.ndarray, no_data: np.ndarray) -> None:
-        if image.dtype.kind == "u":
+        if image.dtype == np.uint8:
             return
         for name, band in zip(self._rules.bands, image, strict=True):
             values = band[~no_data & np.isfinite(band)]
             for extreme in (values.min(), values.max()) if values.size else ():
-                if extreme.item() in USUAL_FILL_VALUES or abs(extreme.item()) > 1e30:
+                # A few pixels at the top of 16 bits are saturation.
+                is_wide = (
+                    extreme.item() == 2**16 - 1 and np.mean(values == extreme) > MOST_SATURATED
+                )
+                if extreme.item() in USUAL_FILL_VALUES or abs(extreme.item()) > 1e30 or is_wide:
                     raise DataError(
                         f"{self._parts[0].layer.path}: band {name} holds {extreme}, which looks "
                         f"like a fill value but is not tagged as one. Set `nodata: {extreme}`, or "

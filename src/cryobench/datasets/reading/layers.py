@@ -86,12 +86,29 @@ def equals(values: np.ndarray, number: float | None) -> np.ndarray:
     return values == number
 
 
+def _all_files(file: rasterio.DatasetReader) -> list[Path]:
+    """GDAL lists a VRT's sources, but not theirs."""
+    files, waiting = [Path(file.name)], list(map(Path, file.files))
+    while waiting:
+        if (path := Path(os.path.normpath(waiting.pop()))) not in files:
+            files.append(path)
+            if path.suffix.lower() == ".vrt":
+                with _explained(path), rasterio.open(path) as inner:
+                    waiting += map(Path, inner.files)
+    return files
+
+
 class RasterLayer(Layer):
     def __init__(self, path: Path, file: rasterio.DatasetReader) -> None:
         self.path, self._file = path, file
         self.shape, self.count = file.shape, file.count
         self._check_limits(file.dtypes)
-        self.files = [Path(name) for name in file.files]
+        self.files = _all_files(file)
+        if file.tags().get("EXIF_Orientation", "1") != "1":
+            raise DataError(
+                f"{path} has an EXIF orientation, so viewers show it turned and its mask may be "
+                "too. Save it upright, without the tag"
+            )
         self.names, self.nodata = file.descriptions, file.nodatavals
         self.scales, self.offsets = file.scales, file.offsets
         if not file.transform.is_identity:

@@ -41,6 +41,8 @@ class RasterMask:
         self._shades = None
         if mask.palette is not None:
             shades = colour_codes(mask.palette.T[:3])
+            if self._legend.meaning(TRANSPARENT) is not None:
+                shades[mask.palette[:, 3] == 0] = TRANSPARENT
             if (rules.palette or self._palette_meaning(shades)) == "colour":
                 self._shades = shades
 

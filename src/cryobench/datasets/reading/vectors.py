@@ -24,6 +24,7 @@ from cryobench.errors import DataError, unknown
 SHAPEFILE_PARTS = (".dbf", ".prj", ".shx", ".cpg")
 # Borrowed while rasterising: no polygon is ever given this label.
 UNCOVERED = NO_DATA
+LONGEST_EDGE_DEGREES, LONGEST_EDGE_METRES = 0.02, 2000
 
 _loading = threading.Lock()
 
@@ -60,7 +61,13 @@ class PolygonMask:
         def project(points: np.ndarray) -> np.ndarray:
             return np.column_stack(transform(features.crs, crs, *points.T))
 
-        self._tree = shapely.STRtree(shapely.transform(features.tree.geometries[near], project))
+        shapes = features.tree.geometries[near]
+        if features.crs != crs:
+            # An edge that is straight in its own system is a curve in another.
+            shapes = shapely.segmentize(
+                shapes, LONGEST_EDGE_DEGREES if features.crs.is_geographic else LONGEST_EDGE_METRES
+            )
+        self._tree = shapely.STRtree(shapely.transform(shapes, project))
         self._near_labels = self._labels_of_file[near]
 
     def read(self, box: Box) -> np.ndarray:
@@ -77,6 +84,12 @@ class PolygonMask:
     def _labels(self, values: list[object]) -> np.ndarray:
         legend = self._rules.legend
         if self._rules.field is None:
+            last, codes = list(legend.classes.items())[-1]
+            if 0 in codes:
+                raise DataError(
+                    f"the polygons of {self._path} would be the last class, '{last}', whose value "
+                    "0 suggests the background. List the polygons' class last"
+                )
             return np.full(len(values), len(legend.classes) - 1, np.uint8)
         names = {name.casefold(): index for index, name in enumerate(legend.classes)}
 

@@ -1,0 +1,66 @@
+"""Before a GPU is spent: is the bucket usable, the data pushed, and what is left to do?"""
+
+import uuid
+from dataclasses import replace
+
+from cryobench.datasets.manifest import READER_VERSION
+from cryobench.encoders.weights import fetch_weights, has_weights, weights_key
+from cryobench.errors import CryobenchError, SettingsError, StoreError, bullets
+from cryobench.grid import cells, shards
+from cryobench.ledger import Ledger
+from cryobench.store import in_bucket
+from cryobench.study import Study
+from cryobench.versioning.supply import Supply
+
+from .pods import with_pin
+
+
+def ready_shards(study: Study) -> list[str]:
+    """The unfinished shards, once all that they need is in the bucket. Weights are fetched."""
+    if not in_bucket(study.settings.store) or study.settings.cluster.volume:
+        raise SettingsError(
+            "submit needs `store: s3://bucket/prefix` and no cluster.volume. For a volume, upload "
+            "the file that `cryobench compile` writes"
+        )
+    probe = f"cache/probe-{uuid.uuid4().hex}"
+    study.store.write_bytes(probe, b"")
+    study.store.delete(probe)
+
+    pinned = replace(study, settings=with_pin(study))
+    if pinned.settings.pin is None or "://" not in pinned.settings.pin.remote:
+        raise SettingsError(
+            "pods pull the data by data.dvc from DVC's default remote, which must be a bucket. Run "
+            "`dvc remote add -d team s3://bucket/dvc`, and `cryobench data add` for each dataset"
+        )
+    problems: list[str] = []
+    versions = {name: _pushed_version(pinned, name, problems) for name in study.datasets}
+    ledger = Ledger(study)
+
+    def is_current(dataset: str) -> bool:
+        known = ledger.ingested(dataset)
+        return (known.pin, known.reader_version) == (versions[dataset], READER_VERSION)
+
+    left = [c for c in cells(study) if not (is_current(c.dataset) and ledger.result(c).settled)]
+    encoders = (study.setups[cell.dataset, cell.encoder].encoder for cell in left)
+    for encoder in {weights_key(e): e for e in encoders if e.weights and not problems}.values():
+        try:
+            if not has_weights(study.store, encoder):
+                fetch_weights(study.store, [encoder])
+        except StoreError:
+            raise
+        except CryobenchError as error:
+            problems.append(str(error))
+    if problems:
+        raise CryobenchError(bullets("nothing was submitted", problems))
+    return shards(left)
+
+
+def _pushed_version(study: Study, name: str, problems: list[str]) -> str | None:
+    try:
+        supply = Supply.of(study, study.datasets[name])
+        if supply.pin and (absent := supply.pin.absent_from_remote(supply.entries)):
+            problems.append(f"the remote lacks {absent[0]} of {name}. Run `dvc push`")
+    except CryobenchError as error:
+        problems.append(str(error))
+        return None
+    return supply.version

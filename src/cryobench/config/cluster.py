@@ -1,0 +1,87 @@
+"""The `cluster:` block: what the pods of a Kubeflow run ask for."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from cryobench.config.values import Address, Count, Integer, Label, Section, Several, Text
+
+# Set in a pod that has asked for a GPU, where `device: auto` must then not settle for the CPU.
+NEEDS_GPU = "CRYOBENCH_NEEDS_GPU"
+
+Cores = Annotated[str, Field(pattern=r"^(\d+m|\d+(\.\d+)?)$")]
+# With a unit, since Kubernetes reads a bare 32 as 32 bytes.
+Bytes = Annotated[str, Field(pattern=r"^\d+(\.\d+)?[KMGT]i?$")]
+ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$", max_length=253)]
+
+
+class Toleration(Section):
+    key: Text | None = None
+    operator: Literal["Equal", "Exists"] | None = None
+    value: Label | None = None
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+
+
+class Resources(Section):
+    cpu: Cores = "4"
+    memory: Bytes = "16Gi"
+    disk: Bytes | None = None
+
+
+class GpuPod(Resources):
+    memory: Bytes = "32Gi"
+    gpu_type: Text = "nvidia.com/gpu"
+    gpu_count: Annotated[Integer, Field(ge=0)] = 1
+    node_selector: dict[Text, Label] = Field(default_factory=dict)
+    tolerations: tuple[Toleration, ...] = ()
+    shm: Bytes = "8Gi"
+
+
+class GpuClass(GpuPod):
+    """What it leaves unset is the cluster block's."""
+
+    encoders: Several[Text]
+
+
+class VolumeSettings(Section):
+    """A ReadWriteMany claim that holds the study's folder, for every pod."""
+
+    claim: ObjectName
+    mount_path: Annotated[str, Field(pattern="^/")] = "/study"
+
+
+class ClusterSettings(GpuPod):
+    """Secrets are given by name, so no credential is ever a setting."""
+
+    image: Text = "cryobench:latest"
+    pull_secret: ObjectName | None = None
+    service_account: ObjectName | None = None
+    s3_secret: ObjectName | None = None
+    wandb_secret: ObjectName | None = None
+    s3_endpoint: Address | None = None
+    gpu_classes: dict[Annotated[str, Field(pattern=r"^[a-z0-9_]+$")], GpuClass] = Field(
+        default_factory=dict
+    )
+    cpu_pods: Resources = Field(default_factory=Resources)
+    storage_class: ObjectName | None = None
+    max_parallel: Count = 8
+    retries: Annotated[Integer, Field(ge=0)] = 2
+    volume: VolumeSettings | None = None
+
+    @model_validator(mode="after")
+    def _classes_fit(self) -> Self:
+        named = [
+            encoder for gpu_class in self.gpu_classes.values() for encoder in gpu_class.encoders
+        ]
+        if twice := [encoder for encoder in named if named.count(encoder) > 1]:
+            raise ValueError(f"{twice[0]} is in two gpu_classes")
+        if self.max_parallel <= len(self.gpu_classes):
+            raise ValueError("max_parallel must allow one pod for each GPU class and the default")
+        return self
+
+    def pod(self, gpu_class: str) -> GpuPod:
+        """For the named class, or the default one for "". Only what the user gave counts as set."""
+        blocks = [self, self.gpu_classes[gpu_class]] if gpu_class else [self]
+        keys = set(GpuPod.model_fields)
+        given = [block.model_dump(include=keys, exclude_unset=True) for block in blocks]
+        return GpuPod.model_validate(given[0] | given[-1])

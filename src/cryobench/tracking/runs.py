@@ -1,0 +1,194 @@
+"""What W&B is shown of a training, an evaluation and the whole grid. Plain data, no wandb."""
+
+import base64
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import combinations
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from cryobench.bands import describe
+from cryobench.grid import Cell
+from cryobench.hashing import content_key
+from cryobench.jobs import Job
+from cryobench.ledger import Chosen, Result
+from cryobench.metrics.confusion import scores
+from cryobench.report.leaderboard import leaderboards
+from cryobench.report.pictures import previews
+from cryobench.store import Store
+from cryobench.store.masks import png
+from cryobench.training.records import EvaluationRecord, TrainingRecord
+
+LONGEST_TAG = 64
+LONGEST_NAME = 128
+
+
+class Overlay(BaseModel):
+    """The pictures are PNG files in base64, and the masks hold class indices."""
+
+    caption: str
+    image: str
+    truth: str
+    prediction: str
+
+
+class Table(BaseModel):
+    columns: list[str]
+    rows: list[list[Any]]
+
+
+class TrackedRun(BaseModel):
+    job_type: Literal["train", "evaluate", "aggregate"]
+    name: str
+    group: str
+    tags: list[str] = []
+    config: dict[str, Any] = {}
+    history: list[dict[str, float]] = []
+    summary: dict[str, Any] = {}
+    tables: dict[str, Table] = {}
+    classes: list[str] = []
+    overlays: list[Overlay] = []
+    failed: bool = False
+
+
+# A run's key, and how to make it: most keys have been sent already.
+Pending = tuple[str, Callable[[], TrackedRun]]
+
+
+def score_key(dataset: str, board: str) -> str:
+    """Its own key for each dataset and protocol, so that no panel can mix two."""
+    return f"miou/{dataset}/{board}"
+
+
+def finished_runs(store: Store, results: Sequence[Result]) -> Iterator[Pending]:
+    """One for each training and evaluation, however many cells share it."""
+    trainings: dict[str, tuple[Job, TrainingRecord, list[Cell]]] = {}
+    evaluations: dict[str, tuple[Chosen, EvaluationRecord, list[Cell]]] = {}
+    for result in results:
+        for state in result.candidates:
+            if state.job and state.record:
+                trainings.setdefault(state.job.key, (state.job, state.record, []))[2].append(
+                    result.cell
+                )
+        if result.chosen and result.evaluation:
+            key = result.chosen.evaluation_key
+            evaluations.setdefault(key, (result.chosen, result.evaluation, []))[2].append(
+                result.cell
+            )
+    for key, training in trainings.items():
+        yield f"train-{key}", partial(_training, *training)
+    for key, evaluation in evaluations.items():
+        yield f"evaluate-{key}", partial(_evaluation, store, *evaluation)
+
+
+def _common(job: Job, record: TrainingRecord, cells: list[Cell]) -> dict[str, Any]:
+    training, protocols = job.training, list(dict.fromkeys(cell.protocol for cell in cells))
+    labels = [f"dataset:{training.dataset}", f"encoder:{training.encoder}", f"seed:{training.seed}"]
+    config = job.spec.model_dump(mode="json", exclude={"channels"}) | {
+        "dataset": training.dataset,
+        "encoder": training.encoder,
+        "protocol": "+".join(protocols),
+        "fraction": training.fraction,
+        "bands": describe(job.spec.channels),
+        "data_version": job.data.version,
+        "data_pin": job.data.pin,
+        "store_folder": job.folder,
+        "device": record.machine.device,
+    }
+    return {
+        "name": str(training)[:LONGEST_NAME],
+        "group": cells[0].shard[:LONGEST_NAME],
+        "tags": [tag[:LONGEST_TAG] for tag in (*labels, *(f"protocol:{p}" for p in protocols))],
+        "config": config,
+    }
+
+
+def _training(job: Job, record: TrainingRecord, cells: list[Cell]) -> TrackedRun:
+    history = record.history
+    rows = {epoch: {"train/loss": loss} for epoch, loss in enumerate(history.losses, 1)}
+    for validation in history.validations:
+        rows.setdefault(validation.epoch, {})["val/miou"] = validation.miou
+    summary = {"status": record.status, "seconds": history.seconds, "parameters": record.parameters}
+    if record.status == "done":
+        summary |= {"val/best_miou": history.best.miou, "val/best_epoch": history.best.epoch}
+    return TrackedRun(
+        job_type="train",
+        **_common(job, record, cells),
+        history=[{"epoch": epoch} | rows[epoch] for epoch in sorted(rows)],
+        summary=summary | ({"reason": record.reason} if record.reason else {}),
+        failed=record.status != "done",
+    )
+
+
+def _evaluation(
+    store: Store, chosen: Chosen, record: EvaluationRecord, cells: list[Cell]
+) -> TrackedRun:
+    found, manifest = scores(record.counts), chosen.job.data.manifest
+    by_class = list(zip(manifest.classes, *(v.tolist() for v in vars(found).values()), strict=True))
+    summary = {"test/miou": found.miou} | {f"test/iou/{name}": iou for name, iou, *_ in by_class}
+
+    def encoded(values: Any) -> str:
+        return base64.b64encode(png(values)).decode()
+
+    return TrackedRun(
+        job_type="evaluate",
+        **_common(chosen.job, chosen.record, cells),
+        summary=summary | {score_key(cell.dataset, cell.board): found.miou for cell in cells},
+        tables={"classes": Table(columns=["class", *vars(found)], rows=list(map(list, by_class)))},
+        classes=list(manifest.classes),
+        overlays=[
+            Overlay(
+                caption=p.tile,
+                image=encoded(p.image),
+                truth=encoded(p.truth),
+                prediction=encoded(p.masks[0]),
+            )
+            for p in previews(store, manifest, [record.masks_file])
+        ],
+    )
+
+
+def grid_run(results: Sequence[Result]) -> Pending:
+    """Keyed by what it shows, so an unchanged report is not sent twice."""
+    leaderboard, comparisons = [], []
+    for board in leaderboards(results):
+        means = {
+            row.encoder: dict(zip(board.datasets, (e.mean for e in row.entries), strict=True))
+            | {"average": row.average}
+            for row in board.rows
+        }
+        leaderboard += [
+            [board.title, r.encoder, *means[r.encoder].values(), r.rank] for r in board.rows
+        ]
+        comparisons += [
+            [board.title, dataset, a, b, ours - theirs]
+            for a, b in combinations(means, 2)
+            for dataset, ours in means[a].items()
+            if ours is not None and (theirs := means[b][dataset]) is not None
+        ]
+    datasets = list(dict.fromkeys(result.cell.dataset for result in results))
+    done = sum(result.status == "done" for result in results)
+    run = TrackedRun(
+        job_type="aggregate",
+        name="leaderboard",
+        group="leaderboard",
+        summary={"cells/done": done, "cells/missing": len(results) - done},
+        tables={
+            "leaderboard": Table(
+                columns=[
+                    "protocol",
+                    "encoder",
+                    *(f"mIoU {name}" for name in datasets),
+                    "average",
+                    "rank",
+                ],
+                rows=leaderboard,
+            ),
+            "comparisons": Table(
+                columns=["protocol", "dataset", "encoder_a", "encoder_b", "difference"],
+                rows=comparisons,
+            ),
+        },
+    )
+    return f"aggregate-{content_key(run.model_dump())}", lambda: run

@@ -1,0 +1,84 @@
+"""A loopback Kubeflow Pipelines API, which holds requests to KFP's own models."""
+
+import json
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from urllib.parse import urlparse
+
+from google.protobuf.json_format import ParseDict
+from kfp.kubernetes.kubernetes_executor_config_pb2 import KubernetesExecutorConfig
+from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec, PlatformSpec
+from kfp_server_api import V2beta1Experiment, V2beta1Run
+
+from tests.support.kfp_executor import executors_of
+from tests.support.servers import QuietFiles, serving
+
+
+@dataclass
+class Backend:
+    """`states` gives, for a run's request, the states that polling it then finds. A number among
+    them is an HTTP error."""
+
+    states: object = lambda request: iter(["SUCCEEDED"])
+    credentials: dict = field(default_factory=dict)
+    experiments: list = field(default_factory=list)
+    runs: list = field(default_factory=list)
+    host: str = ""
+
+
+def validate(run):
+    assert run.keys() <= set(V2beta1Run.attribute_map.values())
+    spec = run["pipeline_spec"]
+    assert spec.keys() == {"pipeline_spec", "platform_spec"}
+    ParseDict(spec["pipeline_spec"], PipelineSpec())
+    ParseDict(spec["platform_spec"], PlatformSpec())
+    for label, settings in executors_of(spec["platform_spec"]).items():
+        assert label in spec["pipeline_spec"]["deploymentSpec"]["executors"]
+        ParseDict(settings, KubernetesExecutorConfig())
+    declared = spec["pipeline_spec"]["root"]["inputDefinitions"]["parameters"]
+    given = run["runtime_config"].get("parameters", {})
+    assert given.keys() <= declared.keys()
+    assert all(name in given or "defaultValue" in found for name, found in declared.items())
+
+
+@contextmanager
+def kfp_backend():
+    backend, polls = Backend(), []
+
+    class Handler(QuietFiles):
+        def answer(self, status, body):
+            content = json.dumps(body).encode()
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content)
+
+        def route(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
+            if any(self.headers[name] != value for name, value in backend.credentials.items()):
+                return self.answer(401, {"error": "unauthenticated"})
+            match self.command, *urlparse(self.path).path.removeprefix("/apis/v2beta1/").split("/"):
+                case "GET", "healthz":
+                    return self.answer(200, {})
+                case "GET", "experiments":
+                    return self.answer(200, {"experiments": backend.experiments})
+                case "POST", "experiments":
+                    assert body.keys() <= set(V2beta1Experiment.attribute_map.values())
+                    backend.experiments.append(body | {"experiment_id": "experiment-0"})
+                    return self.answer(200, backend.experiments[0])
+                case "POST", "runs":
+                    validate(body)
+                    assert body["experiment_id"] == "experiment-0"
+                    backend.runs.append(body)
+                    polls.append(backend.states(body))
+                    return self.answer(200, {"run_id": f"run-{len(polls) - 1}", "state": "PENDING"})
+                case "GET", "runs", run:
+                    state = next(polls[int(run.removeprefix("run-"))])
+                    return self.answer(state if isinstance(state, int) else 200, {"state": state})
+            return self.answer(404, {})
+
+        do_GET = do_POST = route
+
+    with serving(Handler) as backend.host:
+        yield backend

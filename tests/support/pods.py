@@ -1,0 +1,28 @@
+"""Run a pod as a process in an empty folder, with no credentials but its Secrets'."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+def start(pod, parent, **options):
+    """The process, and its working folder."""
+    folder = Path(tempfile.mkdtemp(prefix=f"{pod.stage}-", dir=parent))
+    inherited = {k: v for k, v in os.environ.items() if "ACCESS_KEY" not in k}
+    own = {
+        "PATH": PATH,
+        "HOME": str(folder),
+        "CRYOBENCH_CACHE": str(folder / "cache"),
+        "HF_HUB_OFFLINE": "1",
+    }
+    return subprocess.Popen(
+        pod.words, cwd=folder, env=inherited | own | pod.environment, **options
+    ), folder
+
+
+def run(pod, parent):
+    return start(pod, parent)[0].wait()
