@@ -46,7 +46,6 @@ ENV PATH=/opt/venv/bin:$PATH \
     XDG_CACHE_HOME=/scratch/cache \
     DVC_SITE_CACHE_DIR=/scratch/cache/dvc \
     DVC_NO_ANALYTICS=1 \
-    HF_HUB_OFFLINE=1 \
     WANDB_DIR=/scratch \
     PYTHONUNBUFFERED=1
 USER 10001:10001

@@ -114,9 +114,8 @@ def test_from_data_add_to_a_report(add, name, write, sizes, is_download):
     scored = [int(by_class["pixels"]) for by_class in study.table("classes.csv")]
     assert scored == pixels[: len(manifest.classes)].tolist()
     assert (row["status"], row["normalisation"]) == ("done", "published")
-    assert ("our " in row["data_warnings"] or "Zenodo" in row["data_warnings"]) == (
-        "publisher" in write.__name__
-    )
+    is_our_split = any(word in row["data_warnings"] for word in ("our", "Zenodo"))
+    assert is_our_split == ("publisher" in write.__name__)
     # A fake is never the whole dataset.
     assert (f"it has {len(expected)} images of" in row["data_warnings"]) == (name != "shelf_bench")
     own_statistics = [c.name for c in result.chosen.job.spec.channels if c.std is None]
