@@ -8,6 +8,8 @@ from cryobench.store import in_bucket
 
 # The image's working folder: pulled data and every cache.
 SCRATCH = "/scratch"
+# Counted from the first attempt. The default hour is over long before a shard is.
+RETRY_WINDOW = "720h"
 S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 
 
@@ -21,7 +23,12 @@ def on_cpu(
     task.set_cpu_request(pod.cpu).set_cpu_limit(pod.cpu)
     task.set_memory_request(pod.memory).set_memory_limit(pod.memory)
     if cluster.retries:
-        task.set_retry(cluster.retries)
+        # Aggregate exits 1 for gaps, which no retry would fill.
+        always = cluster.retry_always and not task.name.startswith("aggregate")
+        policy = {"policy": "Always"} if always else {}
+        task.set_retry(cluster.retries, backoff_max_duration=RETRY_WINDOW, **policy)
+    for variable, value in cluster.env.items():
+        task.set_env_variable(variable, value)
     if pod.disk and cluster.storage_class:
         kubernetes.add_ephemeral_volume(
             task, "scratch", SCRATCH, ["ReadWriteOnce"], pod.disk, cluster.storage_class

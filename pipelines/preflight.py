@@ -3,11 +3,11 @@
 import uuid
 from dataclasses import replace
 
-from cryobench.datasets.manifest import READER_VERSION
 from cryobench.encoders.weights import fetch_weights, has_weights, weights_key
 from cryobench.errors import CryobenchError, SettingsError, StoreError, bullets
 from cryobench.grid import cells, shards
 from cryobench.ledger import Ledger
+from cryobench.manifests import ingested_from, write_ingested
 from cryobench.store import in_bucket
 from cryobench.study import Study
 from cryobench.versioning.supply import Supply
@@ -27,20 +27,19 @@ def ready_shards(study: Study) -> list[str]:
     study.store.delete(probe)
 
     pinned = replace(study, settings=with_pin(study))
-    if pinned.settings.pin is None or "://" not in pinned.settings.pin.remote:
+    if pinned.settings.pin is None or not in_bucket(pinned.settings.pin.remote):
         raise SettingsError(
             "pods pull the data by data.dvc from DVC's default remote, which must be a bucket. Run "
             "`dvc remote add -d team s3://bucket/dvc`, and `cryobench data add` for each dataset"
         )
     problems: list[str] = []
-    versions = {name: _pushed_version(pinned, name, problems) for name in study.datasets}
-    ledger = Ledger(study)
-
-    def is_current(dataset: str) -> bool:
-        known = ledger.ingested(dataset)
-        return (known.pin, known.reader_version) == (versions[dataset], READER_VERSION)
-
-    left = [c for c in cells(study) if not (is_current(c.dataset) and ledger.result(c).settled)]
+    for name, dataset in study.datasets.items():
+        known = ingested_from(study, dataset, _pushed_version(pinned, name, problems))
+        # The run may have no pod for this dataset, and aggregate still needs its manifest.
+        if known.manifest:
+            write_ingested(pinned, dataset, known)
+    ledger = Ledger(pinned)
+    left = [cell for cell in cells(study) if not ledger.result(cell).settled]
     encoders = (study.setups[cell.dataset, cell.encoder].encoder for cell in left)
     for encoder in {weights_key(e): e for e in encoders if e.weights and not problems}.values():
         try:

@@ -23,6 +23,8 @@ END_STATES = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 POLL_SECONDS = 15.0
 # A run lasts for days, and a port-forward may drop for a few minutes.
 MOST_FAILED_POLLS = 20
+# A sign-in page in place of JSON is parsed as an empty answer.
+SIGNED_OUT = "the host answered, but not as Kubeflow does. Has your sign-in expired?"
 
 
 class ClusterError(CryobenchError):
@@ -66,7 +68,11 @@ class Submission:
         while True:
             try:
                 with explained(f"follow {self.url}, which goes on"):
-                    now = self.client.get_run(self.run_id).state
+                    # `Client.get_run` has no time limit.
+                    run = self.client._run_api.run_service_get_run(self.run_id, _request_timeout=60)
+                if not run.run_id:
+                    raise ClusterError(f"cannot follow {self.url}, which goes on: {SIGNED_OUT}")
+                now = run.state
                 failures = 0
             except ClusterError:
                 now, failures = state, failures + 1
@@ -97,13 +103,10 @@ def submit(
     with tempfile.TemporaryDirectory() as scratch, explained("submit the run"):
         package = Path(scratch) / "pipeline.yaml"
         compile_pipeline(study, package, shards)
-        # A sign-in page in place of JSON is parsed as an empty answer.
         if not (
             experiment_id := client.create_experiment(experiment, namespace=namespace).experiment_id
         ):
-            raise ClusterError(
-                "the host answered, but not as Kubeflow does. Has your sign-in expired?"
-            )
+            raise ClusterError(SIGNED_OUT)
         run = client.run_pipeline(
             experiment_id,
             f"cryobench, {count(len(shards), 'shard')}, {time.strftime('%Y-%m-%d %H:%M')}",

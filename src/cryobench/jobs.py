@@ -10,6 +10,7 @@ from cryobench.encoders.declaration import Encoder
 from cryobench.encoders.weights import StoredWeights
 from cryobench.grid import Training
 from cryobench.hashing import content_key
+from cryobench.store import Store
 from cryobench.study import Study
 from cryobench.training.few_shot import few_shot_subset
 from cryobench.training.records import (
@@ -115,3 +116,13 @@ def window(encoder: Encoder, crop: int | None, tile: tuple[int, int]) -> tuple[i
     side = crop or encoder.input_size or max(tile)
     height, width = (max(min(side, length), SMALLEST_CROP) for length in tile)
     return height, width
+
+
+def finished_record(store: Store, job: Job) -> TrainingRecord | None:
+    """None unless the training diverged, or its model is there and whole."""
+    record = store.read(f"{job.folder}/training.json", TrainingRecord)
+    if record and (
+        record.status == "diverged" or store.size(record.model_file) == record.model_size
+    ):
+        return record
+    return None

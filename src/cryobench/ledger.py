@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from cryobench.datasets.manifest import Ingested, ingested_name
+from cryobench.datasets.manifest import Ingested
 from cryobench.encoders.weights import has_weights, stored_weights, weights_key
 from cryobench.grid import Cell, Training, candidates
-from cryobench.jobs import Data, Job, make_job
+from cryobench.jobs import Data, Job, finished_record, make_job
+from cryobench.manifests import read_ingested
 from cryobench.metrics.confusion import Scores, predicts_one_class, scores
 from cryobench.store.failures import failure_reason
 from cryobench.study import Study
@@ -104,10 +105,8 @@ class Ledger:
 
     def ingested(self, dataset: str) -> Ingested:
         if dataset not in self._ingested:
-            stored = self.store.read(
-                ingested_name(self.study.datasets[dataset], self.store, self.study.root), Ingested
-            )
-            self._ingested[dataset] = stored or Ingested()
+            declared = self.study.datasets[dataset]
+            self._ingested[dataset] = read_ingested(self.study, declared, self.store)
         return self._ingested[dataset]
 
     def data(self, dataset: str) -> Data | None:
@@ -127,8 +126,10 @@ class Ledger:
         finished = [
             Chosen(s.job, s.record) for s in states if s.status == "done" and s.job and s.record
         ]
-        if not finished:
-            reasons = (f"diverged: {s.reason}" if s.settled else s.reason for s in states)
+        # A search that lacks a rate is not the search, unless that rate's answer is divergence.
+        failed = [state for state in states if not state.settled]
+        if failed or not finished:
+            reasons = (f"diverged: {s.reason}" if s.settled else s.reason for s in failed or states)
             return Result(cell, states, "failed", "; ".join(dict.fromkeys(reasons)))
 
         chosen = choose(finished)
@@ -161,10 +162,7 @@ class Ledger:
             return unfinished(weights_failure, "weights not fetched yet")
 
         job = make_job(self.study, training, data, weights)
-        record = self.store.read(f"{job.folder}/training.json", TrainingRecord)
-        if record and (
-            record.status == "diverged" or self.store.size(record.model_file) == record.model_size
-        ):
+        if record := finished_record(self.store, job):
             return TrainingState(training, record.status, record.reason, job, record)
         failure = (
             weights_failure

@@ -67,6 +67,19 @@ def test_each_class_of_pod_gets_its_own_settings(study):
     loops = tasks["aggregate"]["dependentTasks"]
     assert sorted(tasks[loop]["iteratorPolicy"]["parallelismLimit"] for loop in loops) == [2, 3]
     assert tasks["train"]["retryPolicy"]["maxRetryCount"] == 2
+    assert tasks["train"]["retryPolicy"]["backoffMaxDuration"] == f"{30 * 86400}s"
+
+
+def test_variables_and_the_retry_policy_reach_the_pods(study):
+    study.change(cluster={"env": {"WANDB_BASE_URL": "http://127.0.0.1:1"}, "retry_always": True})
+    spec, _ = study.compiled()
+    assert {pod.environment["WANDB_BASE_URL"] for pod in launched(spec, study.folder)} == {
+        "http://127.0.0.1:1"
+    }
+    retried = {
+        name for name, task in tasks_of(spec).items() if "policy" in task.get("retryPolicy", {})
+    }
+    assert retried == {"ingest", "patch", "train", "evaluate"}
 
 
 def test_a_storage_class_gives_each_pod_a_disk_of_its_own(study):
@@ -91,6 +104,8 @@ def test_pods_may_reach_the_bucket_at_another_address(study):
 @pytest.mark.parametrize(
     ("cluster", "expected"),
     [
+        ({"env": {"WANDB_API_KEY": "wJalr"}}, "use a Secret"),
+        ({"s3_endpoint": "https://wJalr@127.0.0.1"}, "password or token"),
         ({"memory": 32}, "cluster.memory: should match"),
         ({"tolerations": [{"kye": "a"}]}, "Did you mean 'key'"),
         ({"gpu_classes": {"large": {"encoders": ["cromma"]}}}, "Did you mean 'croma'"),

@@ -13,7 +13,7 @@ from tests.support import pods
 from tests.support.buckets import CREDENTIALS, free_port
 from tests.support.kfp_executor import Executor, executors_of
 from tests.support.kfp_server import kfp_backend
-from tests.support.studies import BACKBONE, TinyStudy, flip_one_label
+from tests.support.studies import BACKBONE, LAKES, TinyStudy, flip_one_label
 from tests.support.teams import SECRETS, add, move_to_cluster, table_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:This client only works:FutureWarning")
@@ -113,6 +113,7 @@ def test_data_that_was_pinned_anew_is_unfinished_again(cluster_study, backend):
     assert "Nothing is left" in submit(cluster_study, backend).out
     flip_one_label(cluster_study.data / "test/masks/basin010.tif")
     add(cluster_study, "lakes")
+    assert "not ingested yet" in cluster_study.command("aggregate", status=1).out
     assert f"1 shard: {backend.host}/#/runs/details/run-0" in submit(cluster_study, backend).out
 
 
@@ -121,7 +122,7 @@ def test_data_that_was_pinned_anew_is_unfinished_again(cluster_study, backend):
     [
         (["PENDING", 503, "RUNNING", "SUCCEEDED"], 0),
         (["CANCELING", "CANCELED"], 1),
-        ([503] * 20, 2),
+        ([503] * 10 + [200] * 10, 2),
     ],
 )
 def test_wait_follows_a_run_to_any_end(cluster_study, backend, states, status):
@@ -150,6 +151,25 @@ def test_authentication_namespace_and_service_account(cluster_study, backend, op
     submit(cluster_study, backend, *option, "--namespace", "ice", "--experiment", "trial")
     assert [(e["display_name"], e["namespace"]) for e in backend.experiments] == [("trial", "ice")]
     assert backend.runs[0]["service_account"] == "runner"
+
+
+def test_a_laptops_edits_and_other_datasets_leave_the_clusters_results_alone(
+    cluster_study, backend, bucket
+):
+    study = cluster_study
+    study.run()
+    expected = table_in(bucket)
+    shutil.copytree(study.data, study.folder / "data/tarns")
+    study.change(datasets={"tarns": json.loads(json.dumps(LAKES).replace("lakes", "tarns"))})
+    add(study, "tarns")
+    assert "Nothing is left" in submit(study, backend).out
+
+    flip_one_label(study.data / "test/masks/basin010.tif")
+    study.run()
+    assert table_in(bucket) != expected
+    study.change(pin=Pin.of_project(study.folder).as_settings().model_dump())
+    study.command("aggregate")
+    assert table_in(bucket) == expected
 
 
 def test_from_python_with_ones_own_client(cluster_study, backend):

@@ -52,6 +52,16 @@ def test_a_crash_stops_one_training_and_the_next_run_retries_it(study, monkeypat
     assert not list((study.store / "failures").iterdir())
 
 
+def test_a_search_with_a_crashed_rate_has_no_score_until_that_rate_has_run(study, monkeypatch):
+    study.run()
+    study.change(grid={"protocols": ["finetune", "lr_search"]})
+    with monkeypatch.context() as patched:
+        patched.setattr(loop.Trainer, "_step", lambda *arguments: 1 / 0)
+        study.run(status=1)
+    assert [row["status"] for row in study.table()] == ["done", "failed"]
+    assert study.work_done_by()[0] == 1
+
+
 def candidate(miou, counts):
     history = History(validations=[Validation(epoch=5, miou=miou, counts=counts)])
     return SimpleNamespace(record=SimpleNamespace(history=history))

@@ -17,7 +17,7 @@ from tests.support.servers import QuietFiles, serving
 @dataclass
 class Backend:
     """`states` gives, for a run's request, the states that polling it then finds. A number among
-    them is an HTTP error."""
+    them is an HTTP status with an empty answer."""
 
     states: object = lambda request: iter(["SUCCEEDED"])
     credentials: dict = field(default_factory=dict)
@@ -75,7 +75,9 @@ def kfp_backend():
                     return self.answer(200, {"run_id": f"run-{len(polls) - 1}", "state": "PENDING"})
                 case "GET", "runs", run:
                     state = next(polls[int(run.removeprefix("run-"))])
-                    return self.answer(state if isinstance(state, int) else 200, {"state": state})
+                    if isinstance(state, int):
+                        return self.answer(state, {})
+                    return self.answer(200, {"run_id": run, "state": state})
             return self.answer(404, {})
 
         do_GET = do_POST = route

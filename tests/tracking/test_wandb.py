@@ -100,6 +100,7 @@ def test_aggregate_logs_the_leaderboard_and_the_comparisons(tracked):
     assert {
         (r["protocol"], r["encoder"]): r["mIoU lakes"] for r in table(run, "leaderboard")
     } == scores
+    assert all("lr 1e+30 diverged" in r["warnings"] for r in table(run, "leaderboard")[2:])
     comparisons = table(run, "comparisons")
     assert len(comparisons) == 2 * 2
     for row in comparisons:
@@ -146,6 +147,8 @@ def test_replay_sends_a_store_that_was_made_without_wandb(study):
     assert only(study, "evaluate").summary["test/miou"] == float(study.table()[0]["miou"])
     assert "Logged 0 runs" in run_cli("wandb", "replay", study.params, *ON).out
     assert "Logged 3 runs" in run_cli("wandb", "replay", study.params, *ON, "--again").out
+    study.run(*ON, "--set", "grid.protocols=[frozen, finetune]")
+    assert any("miou/lakes/finetune" in run.summary for run in offline_runs(study.folder))
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,7 @@ def submit(
     experiment: str = "cryobench",
     token: Annotated[str | None, typer.Option(envvar="KFP_TOKEN", help="A bearer token.")] = None,
     cookie: Annotated[str | None, typer.Option(envvar="KFP_COOKIE", help="NAME=VALUE.")] = None,
+    ca_cert: Annotated[str | None, typer.Option(metavar="FILE", help="The host's CA.")] = None,
     wait: Annotated[
         bool, typer.Option("--wait", help="Follow it; exit 1 unless it succeeds.")
     ] = False,
@@ -51,10 +52,18 @@ def submit(
     # With no host, the client would turn to whichever cluster kubeconfig names.
     if not re.match(r"https?://[^/@]+(/|$)", host):
         raise SettingsError("--host must be an http:// or https:// address, with no password in it")
+    token, cookie = (secret and secret.strip() for secret in (token, cookie))
+    # The HTTP library would refuse it too, but by quoting it.
+    if not f"{token}{cookie}".isprintable():
+        raise SettingsError("the token or cookie must be one line of text")
     with warnings.catch_warnings(), pipelines.explained(f"reach {host}"):
         warnings.simplefilter("ignore", FutureWarning)
         client = kfp.Client(
-            host, namespace=namespace or "kubeflow", existing_token=token, cookies=cookie
+            host,
+            namespace=namespace or "kubeflow",
+            existing_token=token,
+            cookies=cookie,
+            ssl_ca_cert=ca_cert,
         )
     # The client prints links of its own.
     with redirect_stdout(io.StringIO()):

@@ -98,7 +98,7 @@ def print_plan(plan: dict[str, Any]) -> None:
     timing = (
         f"as timed on {plan['timed_on']}"
         if plan["timed_on"]
-        else "known once a training has finished"
+        else "known once one of these trainings has finished"
     )
     print(f"\nThe last four columns estimate what is left. Hours are {timing}.")
     print(f"Patches take {_amount(plan['patch_bytes'], 1e9, ',.2f')} GB in all.")

@@ -1,8 +1,9 @@
 """The `cluster:` block: what the pods of a Kubeflow run ask for."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from cryobench.config.values import Address, Count, Integer, Label, Section, Several, Text
 
@@ -11,8 +12,14 @@ NEEDS_GPU = "CRYOBENCH_NEEDS_GPU"
 
 Cores = Annotated[str, Field(pattern=r"^(\d+m|\d+(\.\d+)?)$")]
 # With a unit, since Kubernetes reads a bare 32 as 32 bytes.
-Bytes = Annotated[str, Field(pattern=r"^\d+(\.\d+)?[KMGT]i?$")]
+Bytes = Annotated[str, Field(pattern=r"^\d+[KMGT]i?$")]
 ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$", max_length=253)]
+
+
+def _not_secret(variable: str) -> str:
+    if re.search("KEY|SECRET|TOKEN|PASSWORD", variable.upper()):
+        raise ValueError("this would put a credential in the pipeline; use a Secret")
+    return variable
 
 
 class Toleration(Section):
@@ -66,6 +73,8 @@ class ClusterSettings(GpuPod):
     storage_class: ObjectName | None = None
     max_parallel: Count = 8
     retries: Annotated[Integer, Field(ge=0)] = 2
+    retry_always: bool = False
+    env: dict[Annotated[str, AfterValidator(_not_secret)], Label] = Field(default_factory=dict)
     volume: VolumeSettings | None = None
 
     @model_validator(mode="after")

@@ -64,8 +64,9 @@ def _label_text(value: Any) -> Any:
 
 
 def _without_password(address: str) -> str:
-    if re.match(r"\w+://[^/@]*:[^/@]*@", address):
-        raise ValueError("an address must not hold a password; use environment variables")
+    # A user's name is no secret in ssh://, but a token may stand in its place elsewhere.
+    if re.match(r"\w+://[^/@]*:[^/@]*@|https?://([^/]*@|.*\?)", address):
+        raise ValueError("an address must not hold a password or token; use environment variables")
     return address
 
 

@@ -3,15 +3,14 @@
 import hashlib
 import statistics
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel
 
-from cryobench.datasets.declaration import Box, Dataset, Front, Pixels, Place, Split
+from cryobench.datasets.declaration import Box, Front, Pixels, Place, Split
 from cryobench.datasets.labels import NO_DATA
 from cryobench.hashing import KEY_LENGTH, content_key
-from cryobench.store import Record, Store
+from cryobench.store import Record
 
 CASES_SHOWN = 5
 # Raise this when the same files would now give other tiles.
@@ -115,11 +114,6 @@ class Ingested(Record):
     # The hash of its files' entries in data.dvc, if they were exactly the pinned ones.
     pin: str | None = None
     reader_version: int = READER_VERSION
-
-
-def ingested_name(dataset: Dataset, store: Store, root: Path) -> str:
-    """Two studies may share a store, and mean different folders by one relative pattern."""
-    return f"manifests/{content_key(dataset.name, dataset.reading, store.relative(root))}.json"
 
 
 def pixel_hashes(pixels: Pixels) -> tuple[str, str]:

@@ -12,7 +12,14 @@ from cryobench.store.folder import FolderStore
 
 def headline_metrics(results: Sequence[Result]) -> dict[str, float]:
     done = sum(result.status == "done" for result in results)
-    return {"cells done": done, "cells missing": len(results) - done} | {
+    flagged = sum(
+        bool(r.warnings or r.chosen.job.data.manifest.caveats) for r in results if r.chosen
+    )
+    return {
+        "cells done": done,
+        "cells missing": len(results) - done,
+        "cells with warnings": flagged,
+    } | {
         f"average mIoU, {board.title}, {row.encoder}": round(row.average, 2)
         for board in leaderboards(results)
         for row in board.rows

@@ -2,12 +2,12 @@
 
 from cryobench.datasets.declaration import SPLITS, Dataset
 from cryobench.datasets.inspection import InspectionCache, cache_name
-from cryobench.datasets.manifest import READER_VERSION, Ingested, Manifest, ingested_name
+from cryobench.datasets.manifest import Ingested, Manifest
 from cryobench.datasets.patches import packs
 from cryobench.datasets.survey import survey
 from cryobench.errors import StoreError, reason_for
 from cryobench.grid import dataset_names
-from cryobench.ledger import Ledger
+from cryobench.manifests import ingested_from, write_ingested
 from cryobench.progress import count, log
 from cryobench.stages.guards import stop_unless
 from cryobench.study import Study
@@ -25,7 +25,7 @@ def ingest(study: Study, dataset: str | None = None, keep_going: bool = False) -
         except Exception as error:
             ingested = Ingested(failure=reason_for(error))
             problems.append(reason_for(error))
-        study.store.write(ingested_name(declared, study.store, study.root), ingested)
+        write_ingested(study, declared, ingested)
         if ingested.manifest:
             _announce(name, ingested.manifest)
     stop_unless(keep_going, problems)
@@ -35,9 +35,8 @@ def _ingest(study: Study, dataset: Dataset) -> Ingested:
     supply = Supply.of(study, dataset)
     if supply.binding:
         # A pod need not pull what the store has in full from these very files.
-        known = Ledger(study).ingested(dataset.name)
-        same = (known.pin, known.reader_version) == (supply.version, READER_VERSION)
-        if same and known.manifest and all(p.record(study.store) for p in packs(known.manifest)):
+        known = ingested_from(study, dataset, supply.version)
+        if known.manifest and all(pack.record(study.store) for pack in packs(known.manifest)):
             return known
     supply.pull_if_absent()
     cache = study.store.read(cache_name(dataset), InspectionCache) or InspectionCache()

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from cryobench.encoders.weights import fetch_weights, has_weights, weights_key
 from cryobench.grid import Training, cells, trainings
-from cryobench.jobs import Job
+from cryobench.jobs import Job, finished_record
 from cryobench.ledger import Ledger
 from cryobench.progress import count, log, task
 from cryobench.stages.guards import isolated, with_patches
@@ -64,6 +64,8 @@ def _run_jobs(study: Study, jobs: Sequence[Job], keep_going: bool) -> Iterator[J
         for number, job in enumerate(jobs, 1):
             label = f"[{number}/{len(jobs)}] {job.training}"
             with isolated(study.store, "train", job.key, label, keep_going):
-                train_job(study.store, job, choose_device(study.settings.device), label)
+                # A rival run may have finished it in the meantime.
+                if not finished_record(study.store, job):
+                    train_job(study.store, job, choose_device(study.settings.device), label)
             advance(job.steps)
             yield job

@@ -113,7 +113,7 @@ class Mirror:
                 print(make().model_dump_json(), file=process.stdin, flush=True)
                 if (answer := process.stdout.readline().strip()) != "sent":
                     self.problem = self.problem or answer or "its process ended"
-                    return
+                    continue
                 self._study.store.write_bytes(f"{self._folder}/{key}", b"")
                 self.sent += 1
             process.stdin.close()

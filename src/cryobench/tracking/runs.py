@@ -1,6 +1,7 @@
 """What W&B is shown of a training, an evaluation and the whole grid. Plain data, no wandb."""
 
 import base64
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import combinations
@@ -14,7 +15,7 @@ from cryobench.hashing import content_key
 from cryobench.jobs import Job
 from cryobench.ledger import Chosen, Result
 from cryobench.metrics.confusion import scores
-from cryobench.report.leaderboard import leaderboards
+from cryobench.report.leaderboard import Row, leaderboards
 from cryobench.report.pictures import previews
 from cryobench.store import Store
 from cryobench.store.masks import png
@@ -79,7 +80,9 @@ def finished_runs(store: Store, results: Sequence[Result]) -> Iterator[Pending]:
     for key, training in trainings.items():
         yield f"train-{key}", partial(_training, *training)
     for key, evaluation in evaluations.items():
-        yield f"evaluate-{key}", partial(_evaluation, store, *evaluation)
+        # A protocol that is added later must reach its own panel.
+        boards = content_key(sorted(cell.board for cell in evaluation[2]))[:8]
+        yield f"evaluate-{key}-{boards}", partial(_evaluation, store, *evaluation)
 
 
 def _common(job: Job, record: TrainingRecord, cells: list[Cell]) -> dict[str, Any]:
@@ -159,7 +162,8 @@ def grid_run(results: Sequence[Result]) -> Pending:
             for row in board.rows
         }
         leaderboard += [
-            [board.title, r.encoder, *means[r.encoder].values(), r.rank] for r in board.rows
+            [board.title, row.encoder, *means[row.encoder].values(), row.rank, _warnings(row)]
+            for row in board.rows
         ]
         comparisons += [
             [board.title, dataset, a, b, ours - theirs]
@@ -182,6 +186,7 @@ def grid_run(results: Sequence[Result]) -> Pending:
                     *(f"mIoU {name}" for name in datasets),
                     "average",
                     "rank",
+                    "warnings",
                 ],
                 rows=leaderboard,
             ),
@@ -191,4 +196,25 @@ def grid_run(results: Sequence[Result]) -> Pending:
             ),
         },
     )
-    return f"aggregate-{content_key(run.model_dump())}", lambda: run
+    return f"aggregate-{content_key(run.model_dump())}", partial(_dated, run)
+
+
+def _warnings(row: Row) -> str:
+    found = (
+        f"{result.cell.dataset}: {warning}"
+        for entry in row.entries
+        for result in entry.results
+        if result.chosen
+        for warning in (*result.warnings, *result.chosen.job.data.manifest.caveats)
+    )
+    return "; ".join(dict.fromkeys(found))
+
+
+def _dated(run: TrackedRun) -> TrackedRun:
+    """A panel shows the tables of all aggregate runs, so each row says when it held."""
+    now = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime())
+    tables = {
+        name: Table(columns=["reported", *table.columns], rows=[[now, *row] for row in table.rows])
+        for name, table in run.tables.items()
+    }
+    return run.model_copy(update={"name": f"leaderboard, {now}", "tables": tables})

@@ -8,6 +8,7 @@ import io
 import os
 import secrets
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -78,10 +79,13 @@ def main() -> None:
     for line in requests:
         try:
             send(TrackedRun.model_validate_json(line), settings)
+            answer = "sent"
         except Exception as error:
-            print(" ".join(f"{type(error).__name__}: {error}".split()), file=answers, flush=True)
-            return
-        print("sent", file=answers, flush=True)
+            answer = " ".join(f"{type(error).__name__}: {error}".split())
+            # Or the next run would be logged into this one.
+            with suppress(Exception):
+                sys.modules["wandb"].finish(exit_code=1)
+        print(answer, file=answers, flush=True)
 
 
 if __name__ == "__main__":

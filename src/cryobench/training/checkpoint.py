@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from cryobench.errors import StoreError
 from cryobench.progress import log
 from cryobench.store import Store
 from cryobench.store.base import FORMAT
@@ -18,6 +19,8 @@ from cryobench.training.records import History
 
 # Train for this many times as long as the last checkpoint took, which caps their cost at 2 %.
 WORK_PER_SAVE = 50
+# But never risk more than this.
+LONGEST_SECONDS_UNSAVED = 1200
 
 
 @dataclass
@@ -50,9 +53,15 @@ class Checkpoint:
         } | {f"adam.{i}": moments for i, moments in state.optimiser.state_dict()["state"].items()}
         tensors = {f"{part}/{k}": t for part, named in parts.items() for k, t in named.items()}
         metadata = {"format": str(FORMAT), "history": state.history.model_dump_json()}
-        save_tensors(self._store, self._name, tensors, metadata)
+        try:
+            save_tensors(self._store, self._name, tensors, metadata)
+        except StoreError as error:
+            # The store may be back by the time that there is a result to keep.
+            log.warning("no checkpoint was saved: %s", error)
         finished = time.monotonic()
-        self._next_save = finished + WORK_PER_SAVE * (finished - started)
+        self._next_save = finished + min(
+            WORK_PER_SAVE * (finished - started), LONGEST_SECONDS_UNSAVED
+        )
 
     def restore(self, state: State) -> None:
         """Leaves `state` as it is if there is no usable checkpoint."""

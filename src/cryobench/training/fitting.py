@@ -4,7 +4,7 @@ import torch
 
 from cryobench.datasets.patches import Patches, training_normalisation
 from cryobench.errors import CryobenchError, DivergedError
-from cryobench.jobs import Job
+from cryobench.jobs import Job, finished_record
 from cryobench.progress import log
 from cryobench.store import Store
 from cryobench.store.tensors import read_tensors, write_tensors
@@ -34,10 +34,9 @@ def train_job(store: Store, job: Job, device: torch.device, label: str) -> None:
     trainer = Trainer(model, spec, batches, Patches(store, manifest, "val"), inputs, device)
     checkpoint = Checkpoint(store, job.folder)
 
-    reason, model_file, model_size = "", "", 0
+    reason = ""
     try:
         trainer.fit(checkpoint, label)
-        model_file, model_size = write_tensors(store, job.folder, trainer.state.best_weights)
     except DivergedError as error:
         reason = str(error)
     except torch.OutOfMemoryError as error:
@@ -46,6 +45,13 @@ def train_job(store: Store, job: Job, device: torch.device, label: str) -> None:
             f"train.crop ({max(spec.window)})"
         ) from error
 
+    # On a GPU a rival's model differs from ours, and may have been reported already.
+    if finished_record(store, job):
+        checkpoint.discard()
+        return
+    model_file, model_size = (
+        ("", 0) if reason else write_tensors(store, job.folder, trainer.state.best_weights)
+    )
     history = trainer.state.history
     record = TrainingRecord(
         spec=spec,

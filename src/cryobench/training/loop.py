@@ -68,9 +68,7 @@ class Trainer:
                 if stop or checkpoint.due:
                     checkpoint.save(self.state)
                 if stop:
-                    log.info(
-                        "%s: stopped; the next run resumes at step %d", description, history.steps
-                    )
+                    log.info("%s: stopped at step %d", description, history.steps)
                     raise KeyboardInterrupt
 
             while True:

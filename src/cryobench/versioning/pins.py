@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
+from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 
 from cryobench.config import PinSettings
@@ -105,12 +106,18 @@ class Pin:
     def as_settings(self) -> PinSettings:
         """Addresses only: a remote's credentials stay behind."""
         remote = self.remote
-        return PinSettings(
-            md5=self.md5,
-            remote=remote["url"],
-            endpoint=remote.get("endpointurl"),
-            region=remote.get("region"),
-        )
+        try:
+            return PinSettings(
+                md5=self.md5,
+                remote=remote["url"],
+                endpoint=remote.get("endpointurl"),
+                region=remote.get("region"),
+            )
+        except ValidationError as error:
+            # Its own text would quote the address.
+            raise DataError(
+                f"DVC's remote cannot be given to pods: {error.errors()[0]['msg']}"
+            ) from None
 
     def _listing(self) -> bytes:
         with tempfile.TemporaryDirectory() as scratch:
