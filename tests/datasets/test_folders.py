@@ -182,6 +182,14 @@ def test_missing_splits_are_cut_by_group_and_follow_their_own_seed(folder):
     assert [group for group, split in named if split == "test"] == ["g3"]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_cut_gives_each_split_the_rare_class(folder, seed):
+    folder.scenes("abcde", mask=np.zeros((8, 8), np.uint8))
+    folder.scenes("vwxyz")
+    tiles = folder.manifest(split={"seed": seed}).tiles
+    assert {tile.split for tile in tiles if tile.class_pixels[1]} == {"train", "val", "test"}
+
+
 def test_a_given_test_split_stays_and_validation_comes_from_train(folder):
     folder.scenes("abcd", prefix="Train/")
     folder.scenes("ab", prefix="test/")
@@ -230,6 +238,7 @@ def test_a_lone_scene_becomes_sixteen_blocks(folder):
     assert len({tile.scene for tile in tiles}) == 16
     assert Counter(tile.split for tile in tiles) == {"train": 11, "val": 2, "test": 3}
     assert sum(sum(tile.class_pixels) for tile in tiles) == 130 * 201
+    assert "scores are optimistic" in folder.manifest().caveats[0]
 
 
 def test_the_data_version_follows_values_not_formats(folder):

@@ -1,6 +1,6 @@
 """Cut the splits that a dataset lacks from its training data, keeping each group whole."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from cryobench.config import SplitSettings
 from cryobench.datasets.declaration import Split
@@ -9,13 +9,30 @@ from cryobench.hashing import seeded_order
 from cryobench.progress import count
 
 PERCENT: dict[Split, int] = {"test": 20, "val": 10}
+MOST_DRAWS = 50
+
+
+def cut_with_every_class(
+    classes_of: Mapping[str, set[int]], present: Collection[Split], settings: SplitSettings
+) -> dict[str, Split]:
+    """The first seeded cut that leaves the fewest classes out of a split. With a class absent
+    from validation, a model that ignores it would be chosen."""
+    classes, cuts = set().union(*classes_of.values()), []
+    for draw in range(MOST_DRAWS):
+        cut = cut_splits(classes_of, present, settings, draw)
+        found = {(split, index) for group, split in cut.items() for index in classes_of[group]}
+        gaps = len(set(cut.values())) * len(classes) - len(found)
+        if not gaps:
+            return cut
+        cuts.append((gaps, cut))
+    return min(cuts, key=lambda entry: entry[0])[1]
 
 
 def cut_splits(
-    groups: Iterable[str], present: Collection[Split], settings: SplitSettings
+    groups: Iterable[str], present: Collection[Split], settings: SplitSettings, draw: int = 0
 ) -> dict[str, Split]:
     """The split of each group in the training data. `present` are those the files supply."""
-    order = seeded_order(set(groups), settings.seed)
+    order = seeded_order(set(groups), settings.seed + (draw << 32))
     named: dict[Split, tuple[str, ...] | None] = {"test": settings.test, "val": settings.val}
     assigned: dict[str, Split] = {}
     for split, names in named.items():

@@ -1,6 +1,6 @@
 """From a dataset's files to its manifest: check everything, split, and audit."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from cryobench.datasets.declaration import SPLITS, Dataset, Listing, Sample
 from cryobench.datasets.inspection import Inspection, InspectionCache, Inspector, cache_key
 from cryobench.datasets.labels import UndeclaredValuesError
 from cryobench.datasets.manifest import Finding, Manifest, Tile
-from cryobench.datasets.splits import cut_splits
+from cryobench.datasets.splits import cut_with_every_class
 from cryobench.errors import DataError, bullets, reason_for
 from cryobench.parallel import cores, map_on_cores
 from cryobench.progress import count
@@ -132,7 +132,11 @@ def _split(dataset: Dataset, listing: Listing, all_tiles: list[Tile]) -> list[Ti
             "that `classes` has their values (a see-through background is `transparent`)"
         )
 
-    split_of = cut_splits((t.group for t in tiles if t.split == "train"), present, dataset.split)
+    classes_of: dict[str, set[int]] = defaultdict(set)
+    for tile in tiles:
+        if tile.split == "train":
+            classes_of[tile.group].update(i for i, pixels in enumerate(tile.class_pixels) if pixels)
+    split_of = cut_with_every_class(classes_of, present, dataset.split)
     tiles = [
         tile.model_copy(update={"split": split_of[tile.group]}) if tile.split == "train" else tile
         for tile in tiles

@@ -24,6 +24,7 @@ def audit(
         *leaks.copies(items),
         *footprints.overlaps(items),
         *leaks.shared_names(items),
+        *leaks.lone_scene(items),
         *leaks.repeated_places(items, len(dataset.classes)),
         *values.unlabelled(items),
         *values.class_balance(dataset.classes, tiles),

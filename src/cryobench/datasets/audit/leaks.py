@@ -52,6 +52,16 @@ def shared_names(items: Sequence[Item]) -> Iterator[Finding]:
             yield from leak(f"shared {level}", later, len(after), what, list(shared.values()))
 
 
+def lone_scene(items: Sequence[Item]) -> Iterator[Finding]:
+    for item in items:
+        if {"train", "test"} <= {tile.split for tile in item.tiles}:
+            summary = (
+                "train and test are neighbouring blocks of one scene, so scores are optimistic "
+                "for other places and dates"
+            )
+            yield Finding(kind="lone scene", summary=summary, cases=[str(item)], taints_scores=True)
+
+
 def repeated_places(items: Sequence[Item], classes: int) -> Iterator[Finding]:
     """With no groups declared: do names that start alike show one place, again and again?"""
     if any(item.sample.group or item.sample.scene for item in items):
