@@ -20,19 +20,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (study.demo, study.init, study.plan, stages.run):
-    app.command()(command)
-for stage in (stages.ingest, stages.patch, stages.train, stages.evaluate, stages.aggregate):
-    app.command()(stage)
-app.command("compile")(cluster.compile_command)
-app.command()(cluster.submit)
-app.command()(encoders.check_encoder)
+for command in (
+    *(study.demo, study.init, study.plan, stages.run),
+    *(stages.ingest, stages.patch, stages.train, stages.evaluate, stages.aggregate),
+    *(cluster.compile_command, cluster.submit, encoders.check_encoder),
+):
+    verb = command.__name__.removesuffix("_command").replace("_", "-")
+    # Given in full, because the default summary is cut at one line.
+    app.command(verb, short_help=command.__doc__)(command)
 
 
 def _group(name: str, summary: str, **commands: Callable[..., None]) -> None:
     group = typer.Typer(help=summary, no_args_is_help=True)
     for verb, function in commands.items():
-        group.command(verb)(function)
+        group.command(verb, short_help=function.__doc__)(function)
     app.add_typer(group, name=name)
 
 
