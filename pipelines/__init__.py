@@ -1,6 +1,6 @@
 """The benchmark as a Kubeflow pipeline."""
 
 from .benchmark import compile_pipeline
-from .submission import Submission, explained, submit
+from .submission import Submission, connect, submit
 
-__all__ = ["Submission", "compile_pipeline", "explained", "submit"]
+__all__ = ["Submission", "compile_pipeline", "connect", "submit"]

@@ -1,7 +1,9 @@
 """Submit a study through a `kfp.Client`, and follow its run."""
 
+import re
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ import kfp
 from kfp_server_api import ApiException
 from urllib3.exceptions import HTTPError
 
-from cryobench.errors import CryobenchError
+from cryobench.errors import CryobenchError, SettingsError
 from cryobench.progress import count, log
 from cryobench.study import Study
 
@@ -51,6 +53,27 @@ def explained(action: str) -> Iterator[None]:
             f"cannot {action}: no answer ({type(error).__name__}). "
             "Check the host, and the token or cookie"
         ) from None
+
+
+def connect(
+    host: str, namespace: str | None, token: str | None, cookie: str | None, ca_cert: str | None
+) -> kfp.Client:
+    # With no host, the client would turn to whichever cluster kubeconfig names.
+    if not re.match(r"https?://[^/@]+(/|$)", host):
+        raise SettingsError("--host must be an http:// or https:// address, with no password in it")
+    token, cookie = (secret and secret.strip() for secret in (token, cookie))
+    # The HTTP library would refuse it too, but by quoting it.
+    if not f"{token}{cookie}".isprintable():
+        raise SettingsError("the token or cookie must be one line of text")
+    with warnings.catch_warnings(), explained(f"reach {host}"):
+        warnings.simplefilter("ignore", FutureWarning)
+        return kfp.Client(
+            host,
+            namespace=namespace or "kubeflow",
+            existing_token=token,
+            cookies=cookie,
+            ssl_ca_cert=ca_cert,
+        )
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,6 @@
 """Commands for Kubeflow."""
 
 import io
-import re
-import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
@@ -43,28 +41,10 @@ def submit(
     ] = False,
 ) -> None:
     """Check the bucket, the pin and the weights, and start a run for the unfinished work."""
-    import kfp
-
     from cryobench import pipelines
-    from cryobench.errors import SettingsError
     from cryobench.progress import count
 
-    # With no host, the client would turn to whichever cluster kubeconfig names.
-    if not re.match(r"https?://[^/@]+(/|$)", host):
-        raise SettingsError("--host must be an http:// or https:// address, with no password in it")
-    token, cookie = (secret and secret.strip() for secret in (token, cookie))
-    # The HTTP library would refuse it too, but by quoting it.
-    if not f"{token}{cookie}".isprintable():
-        raise SettingsError("the token or cookie must be one line of text")
-    with warnings.catch_warnings(), pipelines.explained(f"reach {host}"):
-        warnings.simplefilter("ignore", FutureWarning)
-        client = kfp.Client(
-            host,
-            namespace=namespace or "kubeflow",
-            existing_token=token,
-            cookies=cookie,
-            ssl_ca_cert=ca_cert,
-        )
+    client = pipelines.connect(host, namespace, token, cookie, ca_cert)
     # The client prints links of its own.
     with redirect_stdout(io.StringIO()):
         run = pipelines.submit(
