@@ -65,7 +65,7 @@ def test_the_page_has_a_board_for_each_protocol_and_true_pictures(finished):
     encoded, name = re.search(r'base64,([^"]+)" alt="Labels of (\w+)"', page).groups()
     picture = np.asarray(Image.open(io.BytesIO(base64.b64decode(encoded))))
     with rasterio.open(finished.data / f"test/masks/{name}.tif") as file:
-        np.testing.assert_array_equal((picture == (0xE6, 0x9F, 0)).all(axis=2), file.read(1) == 1)
+        np.testing.assert_array_equal((picture == (0, 0x72, 0xB2)).all(axis=2), file.read(1) == 1)
 
 
 def test_class_scores_average_to_the_cells(finished):

@@ -22,8 +22,9 @@ from cryobench.store.masks import png, read_masks
 
 TILES_SHOWN = 3
 LONGEST_SIDE = 256
-# Okabe and Ito's palette, which colour-blind readers can tell apart.
-COLOURS = ("#0072b2", "#e69f00", "#009e73", "#f0e442", "#cc79a7", "#56b4e9", "#d55e00")
+# Okabe and Ito's palette, which colour-blind readers can tell apart. Blue comes second, because
+# the first class is usually land and the second water or ice.
+COLOURS = ("#e69f00", "#0072b2", "#009e73", "#f0e442", "#cc79a7", "#56b4e9", "#d55e00")
 NOT_SCORED = "#bbbbbb"
 
 

@@ -18,5 +18,5 @@ datasets:
     images: "data/synthetic_fronts/{split}/images/*.png"
     masks: "data/synthetic_fronts/{split}/zones/{stem}_zones.png"
     bands: [VV]
-    classes: {ocean: 254, rock: 64, glacier: 127}
+    classes: {rock: 64, ocean: 254, glacier: 127}
     group: "^([^_]+)_"
