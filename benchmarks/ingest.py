@@ -5,16 +5,13 @@ python benchmarks/ingest.py [--json]
 
 import argparse
 import json
-import sys
 import tempfile
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 import rasterio
+from measuring import measure
 from rasterio.transform import from_origin
 from rasterio.windows import Window
 
@@ -62,27 +59,6 @@ CASES = {
     "6,325 px scene": scene(6_325),
     "20,000 px scene": scene(20_000),
 }
-
-
-def measure(stage: str, params: Path) -> dict[str, float]:
-    """Memory and processor time are summed over the stage's processes, 20 times a second."""
-    started, peak = time.perf_counter(), 0
-    busy: dict[int, float] = {}
-    process = psutil.Popen([sys.executable, "-m", "cryobench", stage, params])
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            family = [process, *process.children(recursive=True)]
-            peak = max(peak, sum(member.memory_info().rss for member in family))
-            busy |= {member.pid: sum(member.cpu_times()[:2]) for member in family}
-        time.sleep(0.05)
-    seconds = time.perf_counter() - started
-    if process.returncode:
-        sys.exit(f"{stage} failed")
-    return {
-        "seconds": round(seconds, 1),
-        "cores_busy": round(sum(busy.values()) / seconds, 2),
-        "peak_mb": round(peak / 1e6),
-    }
 
 
 def run(write: Callable[[Path], None]) -> dict[str, dict[str, float]]:

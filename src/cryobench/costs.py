@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from cryobench import __version__
-from cryobench.datasets.declaration import Split
 from cryobench.downloads import cache_folder
 from cryobench.errors import StoreError
 from cryobench.hashing import content_key
@@ -36,7 +35,7 @@ class Estimator:
 
     def __init__(self, ledger: Ledger, states: Sequence[TrainingState]) -> None:
         self._ledger = ledger
-        self._windows: dict[tuple[str, Split, tuple[int, int]], int] = {}
+        self._windows: dict[tuple[str, tuple[int, int]], int] = {}
         self._timed: dict[str, list[tuple[str, float, float]]] = defaultdict(list)
         for state in states if any(not state.settled for state in states) else ():
             job, record = state.job, state.record
@@ -71,16 +70,16 @@ class Estimator:
         spec = job.spec
         step = encoder * (1 if spec.frozen else TRAINING_PASSES) + decoder * TRAINING_PASSES
         validations = math.ceil(spec.epochs / spec.eval_interval) + 1
-        inference = validations * self._count_windows(job, "val") * (encoder + decoder)
+        inference = validations * self._validation_windows(job) * (encoder + decoder)
         is_borrowed = spec.frozen and job.encoder.weights is not None
         stored = decoder_parameters + (0 if is_borrowed else encoder_parameters)
         return job.steps * spec.batch_size * step + inference, stored * BYTES_A_PARAMETER
 
-    def _count_windows(self, job: Job, split: Split) -> int:
-        key = job.training.dataset, split, job.spec.window
+    def _validation_windows(self, job: Job) -> int:
+        key = job.training.dataset, job.spec.window
         if key not in self._windows:
             height, width = job.spec.window
-            boxes = (tile.box for tile in job.data.manifest.split(split))
+            boxes = (tile.box for tile in job.data.manifest.split("val"))
             self._windows[key] = sum(
                 math.ceil(b.height / height) * math.ceil(b.width / width) for b in boxes
             )
@@ -93,27 +92,13 @@ def _speed(timed: Sequence[tuple[str, float, float]]) -> float:
 
 def _model_size(job: Job) -> Sequence[int] | None:
     """Remembered in the user's cache, because counting needs torch and takes seconds."""
-    shape = {
-        "encoder",
-        "encoder_version",
-        "variant",
-        "taps",
-        "window",
-        "decoder",
-        "width",
-        "classes",
-    }
-    key = content_key(__version__, job.spec.model_dump(include=shape), len(job.spec.channels))
+    key = content_key(__version__, job.spec.shape_key)
     cache = FolderStore(cache_folder() / "model-sizes")
     with suppress(StoreError, ValueError):
         return json.loads(cache.read_bytes(key) or b"")
     from cryobench.training.operations import model_size
 
-    try:
-        size = model_size(job.encoder, job.spec)
-    # Some models need real values even to be built.
-    except Exception:
-        return None
-    with suppress(StoreError):
-        cache.write_bytes(key, json.dumps(size).encode())
+    if size := model_size(job.encoder, job.spec):
+        with suppress(StoreError):
+            cache.write_bytes(key, json.dumps(size).encode())
     return size

@@ -7,6 +7,9 @@ from itertools import product
 from cryobench.errors import SettingsError, unknown
 from cryobench.study import Study
 
+# The protocol of masks that another tool made.
+EXTERNAL = "external"
+
 
 @dataclass(frozen=True)
 class Cell:
@@ -29,7 +32,8 @@ class Cell:
         return f"{self.protocol} ({100 * self.fraction:g} %)" if few else self.protocol
 
     def __str__(self) -> str:
-        return f"{self.shard} {self.board}, seed {self.seed}"
+        seed = "" if self.protocol == EXTERNAL else f", seed {self.seed}"
+        return f"{self.shard} {self.board}{seed}"
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,22 @@
 """A training of the grid, bound to the content of its data and weights."""
 
+import math
+import statistics
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from pathlib import PurePosixPath
 
 from cryobench.config.schema import SMALLEST_CROP
+from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.manifest import Manifest, Tile, tiles_key
 from cryobench.encoders.declaration import Encoder
+from cryobench.encoders.setup import RESOLUTION
 from cryobench.encoders.weights import StoredWeights
+from cryobench.geo.ground import pixel_size
 from cryobench.grid import Training
 from cryobench.hashing import content_key
+from cryobench.metrics.records import measures_key
 from cryobench.store import Store
 from cryobench.study import Study
 from cryobench.training.few_shot import few_shot_subset
@@ -20,12 +27,15 @@ from cryobench.training.records import (
     TrainingSpec,
 )
 
+# The input size of most encoders.
+EQUAL_CROP = 224
+
 
 class Data:
     """A manifest with its keys, each worked out once for all the trainings on it."""
 
-    def __init__(self, manifest: Manifest, pin: str | None) -> None:
-        self.manifest, self.pin = manifest, pin
+    def __init__(self, dataset: Dataset, manifest: Manifest, pin: str | None) -> None:
+        self.dataset, self.manifest, self.pin = dataset, manifest, pin
         self.version = manifest.version
         self.tile_shape = manifest.tile_shape
         self.val_key = tiles_key(manifest.split("val"))
@@ -33,6 +43,21 @@ class Data:
         test = manifest.split("test")
         self.test_key = content_key(tiles_key(test), [(tile.name, tile.scene) for tile in test])
         self._subsets: dict[tuple[float, int], tuple[list[Tile], str]] = {}
+
+    @cached_property
+    def measures_key(self) -> str:
+        return measures_key(self.dataset, self.manifest)
+
+    @cached_property
+    def caveats(self) -> list[str]:
+        return self.manifest.caveats
+
+    @cached_property
+    def pixel_metres(self) -> float | None:
+        """The median over the training files, if all have a size. Rounded, as it enters keys."""
+        sizes = [pixel_size(source) for source in self.manifest.sources_of("train").values()]
+        sides = [size.side for size in sizes if size]
+        return float(f"{statistics.median(sides):.3g}") if len(sides) == len(sizes) else None
 
     def training_tiles(self, fraction: float, seed: int) -> tuple[list[Tile], str]:
         """The tiles and their key."""
@@ -63,7 +88,10 @@ class Job:
 
     @property
     def steps(self) -> int:
-        return self.spec.epochs * max(1, len(self.tiles) // self.spec.batch_size)
+        return self.spec.epochs * self.spec.steps_per_epoch(len(self.tiles))
+
+    def profile_name(self, device: str) -> str:
+        return f"profiles/{content_key(self.spec.shape_key, device)}.json"
 
     def evaluation_key(self, record: TrainingRecord) -> str:
         # The model's own hash, because a GPU may give another model for the same training.
@@ -80,6 +108,11 @@ def make_job(study: Study, training: Training, data: Data, weights: StoredWeight
         c.model_copy(update={"mean": None, "std": None}) if c.index in own else c
         for c in setup.channels
     )
+    options = dict(encoder.options)
+    if setup.awaits_resolution and data.pixel_metres:
+        options[RESOLUTION] = data.pixel_metres
+    equal_pixels = settings.rules_in_force.equal_pixels
+    crop = settings.train.crop or (EQUAL_CROP if equal_pixels else None)
     spec = TrainingSpec(
         method=TRAINING_METHOD,
         train_data=train_key,
@@ -89,12 +122,12 @@ def make_job(study: Study, training: Training, data: Data, weights: StoredWeight
         encoder=encoder.name,
         encoder_version=encoder.version,
         variant=encoder.variant,
-        options=dict(encoder.options),
+        options=options,
         weights_sha256=weights.source_sha256 if weights else None,
         tensors_sha256=PurePosixPath(weights.file).stem if weights else None,
         channels=channels,
         taps=encoder.taps,
-        window=window(encoder, settings.train.crop, data.tile_shape),
+        window=window(encoder, crop, data.tile_shape),
         decoder=encoder.decoder,
         width=widths[encoder.decoder],
         frozen=training.frozen,
@@ -105,7 +138,23 @@ def make_job(study: Study, training: Training, data: Data, weights: StoredWeight
         batch_size=settings.train.batch_size,
         eval_interval=settings.train.eval_interval,
     )
+    if equal_pixels and crop:
+        spec = _with_equal_pixels(spec, len(tiles), crop, data.tile_shape)
     return Job(training, encoder, data, tiles, weights, spec)
+
+
+def _with_equal_pixels(
+    spec: TrainingSpec, tiles: int, crop: int, tile: tuple[int, int]
+) -> TrainingSpec:
+    """An epoch with as many labelled pixels as crops of side `crop` would give: the fewest steps
+    that hold them, with labels on just enough of each window."""
+    usual = spec.steps_per_epoch(tiles)
+    wanted, seen = (math.prod(map(min, sides, tile)) for sides in ((crop, crop), spec.window))
+    steps = math.ceil(Fraction(usual * wanted, seen))
+    share = usual * wanted / (steps * seen)
+    return spec.model_copy(
+        update={"epoch_steps": None if steps == usual else steps, "label_share": share}
+    )
 
 
 def window(encoder: Encoder, crop: int | None, tile: tuple[int, int]) -> tuple[int, int]:

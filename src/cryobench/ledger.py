@@ -5,7 +5,8 @@ from typing import Literal
 
 from cryobench.datasets.manifest import Ingested
 from cryobench.encoders.weights import has_weights, stored_weights, weights_key
-from cryobench.grid import Cell, Training, candidates
+from cryobench.external import external_records
+from cryobench.grid import EXTERNAL, Cell, Training, candidates
 from cryobench.jobs import Data, Job, finished_record, make_job
 from cryobench.manifests import read_ingested
 from cryobench.metrics.confusion import Scores, predicts_one_class, scores
@@ -48,38 +49,30 @@ class Chosen:
 
 @dataclass(frozen=True)
 class Result:
+    """Masks made by another tool have no candidates and no chosen model. `folder` is the
+    evaluation's, and `measured` says that it holds the glaciological scores too."""
+
     cell: Cell
     candidates: list[TrainingState]
     status: Literal["done", "failed", "pending"]
     reason: str = ""
     chosen: Chosen | None = None
+    data: Data | None = None
+    folder: str = ""
     evaluation: EvaluationRecord | None = None
+    scores: Scores | None = None
+    measured: bool = False
+    warnings: tuple[str, ...] = ()
 
     @property
     def settled(self) -> bool:
         """Another run would add nothing."""
         trained = all(state.settled for state in self.candidates)
-        return trained and (self.evaluation is not None or self.chosen is None)
+        return trained and (self.measured or self.chosen is None)
 
     @property
-    def scores(self) -> Scores | None:
-        return scores(self.evaluation.counts) if self.evaluation else None
-
-    @property
-    def warnings(self) -> list[str]:
-        """Reasons to distrust the score. They do not change the status."""
-        if not (self.chosen and self.evaluation):
-            return []
-        found = [
-            f"lr {state.training.lr:g} {state.status} and was left out: {state.reason}"
-            for state in self.candidates
-            if state.status != "done"
-        ]
-        if predicts_one_class(self.evaluation.counts):
-            found.append("predicts one class for every test pixel")
-        if self.chosen.record.history.best.epoch == 0:
-            found.append("training never improved on validation, so this is the untrained model")
-        return found
+    def measures_file(self) -> str:
+        return f"{self.folder}/measures-{self.data.measures_key if self.data else ''}.json"
 
 
 def choose(finished: list[Chosen]) -> Chosen:
@@ -102,6 +95,8 @@ class Ledger:
         self._ingested = dict(surveyed or {})
         self._data: dict[str, Data] = {}
         self._states: dict[Training, TrainingState] = {}
+        self._evaluations: dict[str, EvaluationRecord | None] = {}
+        self.skip_absent = study.settings.rules_in_force.skip_absent_classes
 
     def ingested(self, dataset: str) -> Ingested:
         if dataset not in self._ingested:
@@ -111,7 +106,8 @@ class Ledger:
 
     def data(self, dataset: str) -> Data | None:
         if dataset not in self._data and (manifest := self.ingested(dataset).manifest):
-            self._data[dataset] = Data(manifest, self.ingested(dataset).pin)
+            declared = self.study.datasets[dataset]
+            self._data[dataset] = Data(declared, manifest, self.ingested(dataset).pin)
         return self._data.get(dataset)
 
     def state(self, training: Training) -> TrainingState:
@@ -133,15 +129,58 @@ class Ledger:
             return Result(cell, states, "failed", "; ".join(dict.fromkeys(reasons)))
 
         chosen = choose(finished)
-        result = Result(cell, states, "pending", "not evaluated yet", chosen)
-        evaluation = self.store.read(
-            f"{chosen.evaluation_folder}/evaluation.json", EvaluationRecord
-        )
-        if evaluation and self.store.size(evaluation.masks_file):
-            return replace(result, status="done", reason="", evaluation=evaluation)
+        data, folder = chosen.job.data, chosen.evaluation_folder
+        result = Result(cell, states, "pending", "not evaluated yet", chosen, data, folder)
+        if done := self._evaluated(result, self._doubts(states, chosen)):
+            return done
         if reason := failure_reason(self.store, "evaluate", chosen.evaluation_key):
             return replace(result, status="failed", reason=reason)
         return result
+
+    def external_results(self) -> list[Result]:
+        """The masks that `score` entered for the test splits as they are now."""
+        found = [
+            self._evaluated(Result(cell, [], "done", data=data, folder=record.folder), [])
+            for record in external_records(self.store)
+            if record.dataset in self.study.datasets
+            and (data := self.data(record.dataset))
+            and data.test_key == record.test_key
+            for cell in [Cell(record.dataset, record.name, EXTERNAL, seed=0)]
+        ]
+        return [result for result in found if result]
+
+    def _evaluated(self, result: Result, doubts: list[str]) -> Result | None:
+        if result.folder not in self._evaluations:
+            record = self.store.read(f"{result.folder}/evaluation.json", EvaluationRecord)
+            is_whole = record and self.store.size(record.masks_file)
+            self._evaluations[result.folder] = record if is_whole else None
+        if (evaluation := self._evaluations[result.folder]) is None:
+            return None
+        one_class = ["predicts one class for every test pixel"]
+        return replace(
+            result,
+            status="done",
+            reason="",
+            evaluation=evaluation,
+            scores=scores(evaluation.counts, self.skip_absent),
+            measured=bool(self.store.size(result.measures_file)),
+            warnings=(*doubts, *(one_class if predicts_one_class(evaluation.counts) else [])),
+        )
+
+    def _doubts(self, states: list[TrainingState], chosen: Chosen) -> list[str]:
+        """Reasons to distrust the score. They do not change the status."""
+        job = chosen.job
+        found = [
+            f"lr {state.training.lr:g} {state.status} and was left out: {state.reason}"
+            for state in states
+            if state.status != "done"
+        ]
+        if chosen.record.history.best.epoch == 0:
+            found.append("training never improved on validation, so this is the untrained model")
+        setup = self.study.setups[job.training.dataset, job.training.encoder]
+        if setup.awaits_resolution and not job.data.pixel_metres:
+            found.append("the pixel size is not known, so the encoder kept its default resolution")
+        return found
 
     def _read_state(self, training: Training) -> TrainingState:
         def unfinished(failure: str | None, waiting: str, job: Job | None = None) -> TrainingState:

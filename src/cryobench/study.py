@@ -9,6 +9,7 @@ from cryobench.bands import WAVELENGTHS, canonical
 from cryobench.config import Settings, load_settings
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.registry import available_datasets
+from cryobench.datasets.rules import under_rules
 from cryobench.encoders.setup import Entry, Setup
 from cryobench.errors import SettingsError, bullets, unknown
 from cryobench.store import Store, open_store
@@ -36,7 +37,11 @@ class Study:
     def from_settings(cls, settings: Settings, root: Path) -> Self:
         """Check every name and pairing, without reading data or touching the store."""
         available = available_datasets(settings)
-        datasets = {name: available[name] for name in settings.grid.datasets if name in available}
+        datasets = {
+            name: under_rules(available[name], settings.rules_in_force)
+            for name in settings.grid.datasets
+            if name in available
+        }
         problems = [
             f"grid.datasets: {unknown('dataset', name, available)}"
             for name in settings.grid.datasets

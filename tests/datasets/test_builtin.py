@@ -142,8 +142,8 @@ def test_glbs_shared_scenes_are_a_leak(add):
 
 def test_counts_are_kept_by_scene_not_by_patch(add):
     study, _ = add("shelf_bench", publishers.shelf_bench_authors, False)
-    [scene] = study.results()[0].evaluation.scenes
-    assert (scene.scene, np.sum(scene.counts)) == ("ENV_20080825_VV_074349", 2 * 40 * 48)
+    scenes = study.results()[0].evaluation.scenes
+    assert (scenes.names, scenes.counts.sum()) == (("ENV_20080825_VV_074349",), 2 * 40 * 48)
 
 
 def test_caffes_validation_split_is_the_official_one():

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import kfp
 import pytest
@@ -77,8 +78,13 @@ def test_the_whole_path_with_one_failed_cell_and_one_killed(
         spec = request["pipeline_spec"]
         yield "RUNNING"
         kubernetes = executors_of(spec["platform_spec"])
-        succeeded = Executor(spec["pipeline_spec"], launch, tmp_path, kubernetes, SECRETS).run()
-        yield "SUCCEEDED" if succeeded else "FAILED"
+        executor = Executor(spec["pipeline_spec"], launch, tmp_path, kubernetes, SECRETS)
+        # In the background, because a client gives up on a request that takes a minute.
+        with ThreadPoolExecutor(1) as pool:
+            run = pool.submit(executor.run)
+            while wait([run], timeout=10).not_done:
+                yield "RUNNING"
+        yield "SUCCEEDED" if run.result() else "FAILED"
 
     backend.states = states
     assert "ended as FAILED" in submit(study, backend, "--wait", status=1).out

@@ -1,6 +1,7 @@
 import base64
 import io
 import re
+import zipfile
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,9 +10,10 @@ import rasterio
 from PIL import Image
 from scipy.stats import rankdata
 
+from cryobench.datasets.synthetic import write_lakes
 from cryobench.grid import Cell
 from cryobench.report.leaderboard import average_ranks, leaderboards
-from tests.support.studies import LAKES
+from tests.support.studies import BACKBONE, LAKES
 
 
 def result(encoder, dataset, seed, miou):
@@ -36,12 +38,14 @@ def test_a_leaderboard_by_hand():
             for seed, miou in enumerate(values)
         ]
     )
-    assert [(row.encoder, row.average, row.rank) for row in board.rows] == [
+    assert [(row.encoder, row.average, row.rank) for row in board.rows.values()] == [
         ("b", 70, 1.5),
         ("a", 66, 1.5),
         ("gap", None, None),
     ]
-    assert [str(row.entries[0]) for row in board.rows] == ["70.00 ± 0.00", "52.00 ± 2.83", "failed"]
+    shown = [str(row.entries["x"]) for row in board.rows.values()]
+    assert shown == ["70.00 ± 0.00", "52.00 ± 2.83", "failed"]
+    assert list(board.averages_without("x").items()) == [("a", 80), ("b", 70)]
 
 
 def test_ranks_with_ties_equal_scipys():
@@ -59,13 +63,58 @@ def test_the_page_has_a_board_for_each_protocol_and_true_pictures(finished):
         "lr_search",
     ]
     for row in finished.table():
-        assert f"<td>{float(row['miou']):.2f}" in page
+        assert f">{float(row['miou']):.2f}<" in page
     assert not re.search(r'(src|href)="(https?:)?//', page)
 
-    encoded, name = re.search(r'base64,([^"]+)" alt="Labels of (\w+)"', page).groups()
-    picture = np.asarray(Image.open(io.BytesIO(base64.b64decode(encoded))))
+    name, encoded = re.search(r'"Labels of (\w+)"><image href="[^,]+,([^"]+)"', page).groups()
+    errors = re.search(r'"Errors of ([^"]+)"><use[^>]+><image href="[^,]+,([^"]+)"', page)
+    labels, wrong = (
+        np.asarray(Image.open(io.BytesIO(base64.b64decode(text))).convert("RGBA"))
+        for text in (encoded, errors[2])
+    )
+    result = next(result for result in finished.results() if result.cell.encoder == errors[1])
+    with zipfile.ZipFile(finished.store / result.evaluation.masks_file) as archive:
+        mask = np.asarray(Image.open(archive.open(f"{name}.png")))
     with rasterio.open(finished.data / f"test/masks/{name}.tif") as file:
-        np.testing.assert_array_equal((picture == (0, 0x72, 0xB2)).all(axis=2), file.read(1) == 1)
+        truth = file.read(1)
+    np.testing.assert_array_equal((labels == (0, 0x72, 0xB2, 255)).all(axis=2), truth == 1)
+    np.testing.assert_array_equal(wrong[..., 3] > 0, mask != truth)
+
+
+def test_the_analyses_follow_from_the_cells(finished):
+    miou = {(row["encoder"], row["protocol"]): float(row["miou"]) for row in finished.table()}
+    for row in finished.table("tables/retention.csv"):
+        few, whole = (miou[row["encoder"], protocol] for protocol in ("few_shot", "frozen"))
+        assert float(row["retention at 10 %"]) == pytest.approx(100 * few / whole)
+    for row in finished.table("tables/search-gain.csv"):
+        after, before = (miou[row["encoder"], protocol] for protocol in ("lr_search", "finetune"))
+        assert float(row["average"]) == pytest.approx(after - before)
+    comparisons = finished.table("comparisons.csv")
+    assert len(comparisons) == 2 * (4 + 2)
+    for row in comparisons:
+        b = miou[row["encoder_b"].removesuffix(" (fixed rate)"), row["protocol_b"]]
+        assert float(row["difference"]) == pytest.approx(
+            miou[row["encoder_a"], row["protocol"]] - b
+        )
+        # It has three test scenes.
+        assert (row["low"], row["high"], row["covers"]) == ("", "", "no interval")
+    findings = (finished.store / "report/index.html").read_text().partition('id="leaderboards"')[0]
+    best = max(("unet", BACKBONE), key=lambda name: miou[name, "frozen"])
+    assert f"{best} has the highest mIoU, {miou[best, 'frozen']:.2f}." in findings
+    assert "the fixed-rate U-Net (the paper&#39;s comparison)" in findings
+    for row, cell in zip(finished.table("tables/costs.csv"), finished.table()[::4], strict=True):
+        assert float(row["parameters, M"]) * 1e6 == pytest.approx(int(cell["parameters"]))
+        assert float(row["memory, MB"]) > 4 * float(row["parameters, M"])
+
+
+def test_several_seeds_widen_the_interval_and_are_named(study):
+    write_lakes(study.data, {"train": 8, "val": 2, "test": 6}, side=48)
+    study.change(grid={"seeds": [0, 1, 2]})
+    assert "interval covers scenes and seeds" in study.run().out
+    scores = [float(row["miou"]) for row in study.table()]
+    board = study.table("tables/leaderboard-frozen.csv")[0]
+    assert float(board["average"]) == pytest.approx(np.mean(scores))
+    assert float(board["high"]) - np.mean(scores) > 2 * np.std(scores, ddof=1) / 3**0.5
 
 
 def test_class_scores_average_to_the_cells(finished):

@@ -29,7 +29,8 @@ def test_the_score_is_that_of_the_stored_masks_against_the_users_files(finished)
             masks = [np.ravel(Image.open(io.BytesIO(archive.read(f"{p.stem}.png")))) for p in paths]
         expected = jaccard_score(np.concatenate(truths), np.concatenate(masks), average="macro")
         assert float(row["miou"]) == pytest.approx(100 * expected)
-        assert {scene.scene: scene.counts for scene in result.evaluation.scenes} == {
+        scenes = result.evaluation.scenes
+        assert dict(zip(scenes.names, scenes.counts.tolist(), strict=True)) == {
             path.stem: confusion_matrix(truth, mask).tolist()
             for path, truth, mask in zip(paths, truths, masks, strict=True)
         }

@@ -7,6 +7,8 @@ from cryobench.config import Settings
 from cryobench.datasets.declaration import SPLITS
 from cryobench.datasets.patches import Patches, training_normalisation
 from cryobench.datasets.synthetic.drawing import write_raster
+from cryobench.grid import cells, trainings
+from cryobench.jobs import make_job
 from cryobench.ledger import Ledger
 from cryobench.study import Study
 
@@ -24,6 +26,15 @@ def patched(study):
     stages.patch(study)
     [name] = study.datasets
     return Ledger(study).data(name).manifest
+
+
+def jobs_of(tiny, *overrides):
+    """The study, and a job for each encoder, with no weights."""
+    study = Study.from_file(tiny.params, overrides)
+    patched(study)
+    ledger = Ledger(study)
+    found = trainings(study, cells(study))
+    return study, {t.encoder: make_job(study, t, ledger.data(t.dataset), None) for t in found}
 
 
 def all_pixels(study):

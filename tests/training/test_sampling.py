@@ -10,6 +10,7 @@ from cryobench.datasets.statistics import Normalisation
 from cryobench.training.batches import Batches
 from cryobench.training.few_shot import few_shot_subset, stratum
 from cryobench.training.inputs import Inputs
+from cryobench.training.records import TrainingSpec
 
 
 def tiles(*strata):
@@ -51,7 +52,8 @@ def batches(number, batch_size, seed=0):
     grid = 10 * np.arange(4)[:, None] + np.arange(5)
     patches = SimpleNamespace(read=lambda t: Pixels((100 * t + grid)[None], grid.astype(np.uint8)))
     inputs = Inputs(match_bands(None, ["x"]), Normalisation(mean=[0], std=[1]), (3, 3))
-    return Batches(patches, range(number), inputs, batch_size, seed)
+    spec = TrainingSpec.model_construct(batch_size=batch_size, seed=seed)
+    return Batches(patches, range(number), inputs, spec)
 
 
 def corners(epoch):

@@ -23,6 +23,7 @@ app = typer.Typer(
 for command in (
     *(study.demo, study.init, study.plan, stages.run),
     *(stages.ingest, stages.patch, stages.train, stages.evaluate, stages.aggregate),
+    stages.score,
     *(cluster.compile_command, cluster.submit, encoders.check_encoder),
 ):
     verb = command.__name__.removesuffix("_command").replace("_", "-")
@@ -39,9 +40,10 @@ def _group(name: str, summary: str, **commands: Callable[..., None]) -> None:
 
 _group(
     "list",
-    "Show the encoders or datasets that are available.",
+    "Show the encoders or datasets that are available, or the paper's scores.",
     encoders=encoders.list_encoders,
     datasets=datasets.list_datasets,
+    published=study.list_published,
 )
 _group(
     "wandb",

@@ -18,14 +18,12 @@ LOG_WIDTH = 400
 MOST_CELLS_NAMED = 4
 
 
-def print_table(
-    title: str, header: Sequence[str], rows: Iterable[Sequence[str]], numbers: bool = True
-) -> None:
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     width = None if sys.stdout.isatty() else LOG_WIDTH
     console = Console(markup=False, highlight=False, emoji=False, width=width)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for position, name in enumerate(header):
-        table.add_column(name, justify="right" if numbers and position else "left", overflow="fold")
+        table.add_column(name, justify="right" if position else "left", overflow="fold")
     for row in rows:
         table.add_row(*row)
     console.print(f"\n{title}", style="bold")
@@ -33,37 +31,23 @@ def print_table(
 
 
 def print_summary(summary: "Summary") -> None:
-    from cryobench.report.page import gaps_by_reason
+    from cryobench.report.analysis import gaps_by_reason
+    from cryobench.report.findings import findings
+    from cryobench.report.rankings import leaderboard_table
 
-    for board in summary.boards:
-        rows = (
-            [
-                row.encoder,
-                *(f"{'†' if entry.flagged else ''}{entry}" for entry in row.entries),
-                *("-" if value is None else f"{value:.2f}" for value in (row.average, row.rank)),
-            ]
-            for row in board.rows
-        )
-        print_table(
-            f"{board.title}: test mIoU",
-            [
-                "encoder",
-                *(f"{name}{'‡' * bool(summary.caveats.get(name))}" for name in board.datasets),
-                "average",
-                "rank",
-            ],
-            rows,
-        )
-        if board.note:
-            print(board.note)
+    analysis, found = summary.analysis, findings(summary.analysis)
+    for contest in analysis.contests:
+        table = leaderboard_table(analysis, contest)
+        print_table(table.title, table.columns, table.texts)
+        print(*filter(None, [table.note, " ".join(found.get(contest.board.title, ()))]), sep="\n")
     print()
-    for name, caveats in summary.caveats.items():
-        for caveat in caveats:
-            print(f"‡ {name}: {caveat}")
-    for result in summary.results:
+    for name, data in analysis.data.items():
+        for caveat in (*data.caveats, *analysis.interval_doubts(name)):
+            print(f"{'‡ ' * (caveat in data.caveats)}{name}: {caveat}")
+    for result in analysis.results:
         for warning in result.warnings:
             print(f"† {result.cell}: {warning}")
-    for reason, gaps in gaps_by_reason(summary.results).items():
+    for reason, gaps in gaps_by_reason(analysis.results).items():
         print(f"{count(len(gaps), 'cell')} {gaps[0].status}: {reason}")
         for result in gaps[:MOST_CELLS_NAMED]:
             print(f"    {result.cell}")

@@ -16,6 +16,7 @@ from cryobench.cli.options import (
     SettingsJson,
     open_study,
 )
+from cryobench.errors import SettingsError
 
 if TYPE_CHECKING:
     from cryobench.stages import Summary
@@ -111,8 +112,35 @@ def aggregate(
 
     summary = stages.aggregate(open_study(params, overrides, settings_json, root))
     if kfp_outputs:
-        write_artifacts(summary.results, summary.local_report, *kfp_outputs)
+        write_artifacts(summary.analysis.results, summary.local_report, *kfp_outputs)
     _finish(summary)
+
+
+def score(
+    params: Params = DEFAULT_PARAMS,
+    overrides: Overrides = None,
+    *,
+    dataset: Annotated[str, typer.Option(help="One of the grid's datasets.")],
+    name: Annotated[str, typer.Option(help="What the tables call these masks.")],
+    predictions: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Holds <stem>.png or .tif for each test image."),
+    ] = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Take them out again.")] = False,
+) -> None:
+    """Enter masks made by another tool into the same tables and intervals."""
+    from cryobench.cli.output import print_summary
+    from cryobench.stages import aggregate
+    from cryobench.stages import score as scoring
+
+    if remove == (predictions is not None):
+        raise SettingsError("give either --predictions DIR or --remove")
+    study = open_study(params, overrides)
+    if predictions is None:
+        scoring.withdraw(study, dataset, name)
+    else:
+        scoring.score(study, dataset, predictions, name)
+    print_summary(aggregate(study))
 
 
 def _finish(summary: "Summary") -> None:

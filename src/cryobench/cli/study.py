@@ -43,3 +43,15 @@ def plan(
         print(json.dumps(found, indent=2))
     else:
         print_plan(found)
+
+
+def list_published() -> None:
+    """Show the scores that the paper published, with averages and ranks worked out from them."""
+    from cryobench.cli.output import print_table
+    from cryobench.published import published_tables
+    from cryobench.report.published import as_published
+
+    for name, published in published_tables().items():
+        table = as_published(name, published)
+        print_table(table.title, table.columns, table.texts)
+    print(f"\n{table.note}")

@@ -19,15 +19,15 @@ def replay(
     from cryobench.grid import cells
     from cryobench.ledger import Ledger
     from cryobench.progress import count
+    from cryobench.report.analysis import Analysis
     from cryobench.tracking.mirror import Mirror, in_force
 
     study = open_study(params, overrides)
     if (settings := in_force(study.settings.wandb)) is None:
         raise SettingsError("W&B is off. Set wandb.project, and do not set WANDB_MODE=disabled")
-    ledger = Ledger(study)
     with Mirror(study, again) as mirror:
         mirror.catch_up(cells(study))
-        mirror.report([ledger.result(cell) for cell in cells(study)])
+        mirror.report(Analysis(Ledger(study)))
     print(f"Logged {count(mirror.sent, 'run')} in the project {settings.project}, {settings.mode}.")
     if mirror.unsent:
         raise typer.Exit(NOT_ALL_SENT)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from cryobench.bands import canonical
-from cryobench.config.values import Number, Section, Seed, Several, Text, as_list
+from cryobench.config.values import Number, Rate, Section, Seed, Several, Text, as_list
 from cryobench.errors import unknown
 
 # Class indices are stored in a byte, whose two highest values mark pixels that are not scored.
@@ -75,13 +75,35 @@ class SplitSettings(Section):
         return self
 
 
+class FrontSettings(Section):
+    """The two classes that meet at a calving front."""
+
+    ice: Text
+    water: Text
+
+
+def _expression(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(f"'{text}' is not a regular expression: {error}") from error
+    return text
+
+
+Expression = Annotated[Text, AfterValidator(_expression)]
+
+
 class FolderSettings(Section):
     images: Several[Pattern]
     masks: Pattern
     bands: Several[Text]
     classes: dict[Text, MaskValues]
     ignore: MaskValues = ()
-    group: Text | None = None
+    group: Expression | None = None
+    tags: dict[Text, Expression] = Field(default_factory=dict)
+    pixel_size: Rate | None = None
+    lakes: Text | None = None
+    front: FrontSettings | None = None
     split: SplitSettings = Field(default_factory=SplitSettings)
     nodata: Numbers | None = None
     scale: Numbers | None = None
@@ -123,14 +145,15 @@ class FolderSettings(Section):
             raise ValueError("write the name first, then its value: {ice: 0, lake: 255}")
         return classes
 
-    @field_validator("group")
-    @classmethod
-    def _valid_expression(cls, group: str | None) -> str | None:
-        try:
-            re.compile(group or "")
-        except re.error as error:
-            raise ValueError(f"'{group}' is not a regular expression: {error}") from error
-        return group
+    @model_validator(mode="after")
+    def _known_classes(self) -> Self:
+        named = {"lakes": self.lakes} | {f"front.{key}": name for key, name in self.front or ()}
+        for key, name in named.items():
+            if name not in (None, *self.classes):
+                raise ValueError(f"{key}: {unknown('name', name, self.classes)}")
+        if self.front and self.front.ice == self.front.water:
+            raise ValueError("front: ice and water must be two classes")
+        return self
 
     @model_validator(mode="after")
     def _consistent_classes(self) -> Self:

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field
 
 from cryobench.config.cluster import ClusterSettings
 from cryobench.config.datasets import FolderSettings
+from cryobench.config.recipes import RECIPES, Rules, RuleSettings
 from cryobench.config.values import (
     Address,
     Count,
@@ -22,7 +23,6 @@ from cryobench.config.values import (
 from cryobench.errors import unknown
 
 PROTOCOLS = ("frozen", "few_shot", "finetune", "lr_search")
-RECIPES = ("paper",)
 
 # A backbone with a stride of 32 has no feature left below this.
 SMALLEST_CROP = 32
@@ -70,6 +70,10 @@ class EncoderSettings(Section):
     options: dict[Text, Number] = Field(default_factory=dict)
 
 
+class ReportSettings(Section):
+    draws: Annotated[Integer, Field(ge=1000, le=100_000)] = 10_000
+
+
 class S3Settings(Section):
     """Credentials are never settings: they come from the usual AWS variables or files."""
 
@@ -115,6 +119,7 @@ class Settings(Section):
     s3: S3Settings = Field(default_factory=S3Settings)
     pin: PinSettings | None = None
     recipe: Annotated[str, AfterValidator(one_of("recipe", RECIPES))] = "paper"
+    rules: RuleSettings = Field(default_factory=RuleSettings)
     device: Annotated[str, AfterValidator(_device)] = "auto"
     grid: GridSettings
     train: TrainSettings = Field(default_factory=TrainSettings)
@@ -128,5 +133,10 @@ class Settings(Section):
     datasets: dict[Annotated[str, AfterValidator(_dataset_name)], FolderSettings] = Field(
         default_factory=dict
     )
+    report: ReportSettings = Field(default_factory=ReportSettings)
     wandb: WandbSettings = Field(default_factory=WandbSettings)
     cluster: ClusterSettings = Field(default_factory=ClusterSettings)
+
+    @property
+    def rules_in_force(self) -> Rules:
+        return RECIPES[self.recipe].model_copy(update=self.rules.model_dump(exclude_none=True))

@@ -4,12 +4,15 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import numpy as np
 from pydantic import BaseModel
 
 from cryobench.config import SplitSettings
+
+if TYPE_CHECKING:
+    from cryobench.datasets.labels import Legend
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
@@ -142,19 +145,28 @@ class View:
     std: tuple[float, ...] = ()
 
 
+class FrontClasses(NamedTuple):
+    """The classes that meet at a front. Unless it is `scored`, it is only drawn on maps."""
+
+    ice: str
+    water: str
+    scored: bool = True
+
+
 @dataclass(frozen=True)
 class Dataset:
     """`find` lists the samples, given the study's folder; `folders` are where they lie in it.
 
     `reading` holds whatever else decides how files become samples. It tells two declarations of
     one name apart in a store, and enters no result's key. `recipes` replace `view`. `tile_side`
-    is for datasets that train on whole scenes. `scenes_known` is false where files are tiles of
-    scenes that they do not name.
+    is for datasets that train on whole scenes. Where files are tiles of larger scenes, either they
+    name them (`cut_from_scenes`) or `scenes_known` is false. `legend` has the masks' values in
+    every layout, and `lakes` is the class whose pieces are counted as objects.
     """
 
     name: str
     bands: tuple[str, ...]
-    classes: tuple[str, ...]
+    legend: "Legend"
     find: Callable[[Path], Listing]
     folders: tuple[str, ...]
     reading: str = ""
@@ -164,8 +176,15 @@ class Dataset:
     recipes: Mapping[str, View] = field(default_factory=dict)
     tile_side: int | None = None
     scenes_known: bool = True
+    cut_from_scenes: bool = False
+    lakes: str | None = None
+    front: FrontClasses | None = None
     published_samples: int | None = None
     card: Card | None = None
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return tuple(self.legend.classes)
 
     @property
     def under_data(self) -> bool:

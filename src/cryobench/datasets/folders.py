@@ -10,7 +10,7 @@ from pathlib import Path
 from cryobench.config import FolderSettings
 from cryobench.config.datasets import has_stem, mask_code
 from cryobench.datasets import patterns
-from cryobench.datasets.declaration import Dataset, Listing, Sample, Split, View
+from cryobench.datasets.declaration import Dataset, FrontClasses, Listing, Sample, Split, View
 from cryobench.datasets.labels import Legend
 from cryobench.datasets.patterns import PLACEHOLDER, Match
 from cryobench.errors import DataError
@@ -32,16 +32,36 @@ def folder_dataset(name: str, settings: FolderSettings) -> Dataset:
     return Dataset(
         name=name,
         bands=settings.bands,
-        classes=tuple(settings.classes),
+        legend=_legend(settings),
         find=partial(_find, settings),
         folders=_folders([*settings.image_patterns, settings.masks]),
         reading=settings.model_dump_json(
-            exclude={"band_map", "wavelengths"}, exclude_defaults=True
+            exclude={"band_map", "wavelengths", "lakes", "front"}, exclude_defaults=True
         ),
         split=settings.split,
         ranges=settings.ranges,
         view=View(band_map=settings.band_map, wavelengths=settings.wavelengths),
+        lakes=settings.lakes or _class_called(settings, "lakes?|ponds?"),
+        front=_front(settings),
     )
+
+
+def _legend(settings: FolderSettings) -> Legend:
+    return Legend(
+        {name: [mask_code(value) for value in values] for name, values in settings.classes.items()},
+        [mask_code(value) for value in settings.ignore],
+    )
+
+
+def _class_called(settings: FolderSettings, expression: str) -> str | None:
+    return next((n for n in settings.classes if re.fullmatch(expression, n, re.IGNORECASE)), None)
+
+
+def _front(settings: FolderSettings) -> FrontClasses | None:
+    if settings.front:
+        return FrontClasses(settings.front.ice, settings.front.water)
+    ice, water = _class_called(settings, "glacier"), _class_called(settings, "ocean")
+    return FrontClasses(ice, water) if ice and water else None
 
 
 def _folders(all_patterns: list[str]) -> tuple[str, ...]:
@@ -163,20 +183,23 @@ def _samples(
 
     values = [value for values in settings.classes.values() for value in values]
     in_colours = any(isinstance(value, str) for value in values)
-    legend = Legend(
-        {name: [mask_code(value) for value in values] for name, values in settings.classes.items()},
-        [mask_code(value) for value in settings.ignore],
-    )
     palette = settings.palette or ("colour" if in_colours else None)
     rules = (
         ImageRules(settings.bands, settings.nodata, settings.scale, settings.offset),
-        LabelRules(legend, palette, settings.layer, settings.field, settings.outside),
+        LabelRules(_legend(settings), palette, settings.layer, settings.field, settings.outside),
     )
     for frame in _frames(image.path, mask):
         name = _name(image) if frame is None else f"{_name(image)}_{frame:04d}"
         opener = partial(open_pair, files, mask, rules, frame)
-        group = _group_of(image.path, name, settings.group)
-        yield Sample(name, split, (*files, mask), opener, group=group)
+        yield Sample(
+            name,
+            split,
+            (*files, mask),
+            opener,
+            group=_part_of(image.path, name, "group", settings.group) if settings.group else "",
+            tags={k: _part_of(image.path, name, f"tags.{k}", e) for k, e in settings.tags.items()},
+            pixel_metres=settings.pixel_size,
+        )
 
 
 def _frames(image: Path, mask: Path) -> list[int | None]:
@@ -204,14 +227,12 @@ def _split_of(image: Match) -> Split:
     return SPLIT_NAMES[name]
 
 
-def _group_of(path: Path, name: str, expression: str | None) -> str:
-    if expression is None:
-        return ""
+def _part_of(path: Path, name: str, key: str, expression: str) -> str:
     match = re.search(expression, name)
-    group = "_".join(filter(None, match.groups() or [match.group()])) if match else ""
-    if not group:
+    part = "_".join(filter(None, match.groups() or [match.group()])) if match else ""
+    if not part:
         raise DataError(
-            f"{path}: the group expression '{expression}' finds nothing in '{name}'. "
-            "Rename the file or change `group`"
+            f"{path}: the {key} expression '{expression}' finds nothing in '{name}'. "
+            f"Rename the file or change `{key}`"
         )
-    return group
+    return part

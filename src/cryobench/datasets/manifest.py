@@ -87,6 +87,11 @@ class Manifest(Record):
     def split(self, name: Split) -> list[Tile]:
         return [tile for tile in self.tiles if tile.split == name]
 
+    def sources_of(self, split: Split) -> dict[str, Source]:
+        """By sample."""
+        wanted = {(tile.found_in, tile.sample) for tile in self.split(split)}
+        return {s.name: s for s in self.sources if (s.found_in, s.name) in wanted}
+
     @property
     def version(self) -> str:
         """Names the data that a result came from: pixels, labels, names and splits."""

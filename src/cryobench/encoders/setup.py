@@ -12,18 +12,22 @@ from cryobench.encoders.registry import encoder_names, find_encoder, select_form
 from cryobench.errors import SettingsError, unknown
 
 MOST_TAPS = 4
+# An option of this name is the size of a pixel on the ground, in metres.
+RESOLUTION = "resolution"
 
 
 @dataclass(frozen=True)
 class Setup:
     """`encoder` is one variant, with the taps, options and statistics in force. It has no weights
-    if they are to be random; `freezable` says that it is a pretrained model all the same."""
+    if they are to be random; `freezable` says that it is a pretrained model all the same.
+    `awaits_resolution` says that the data's pixel size is to fill its option of that name."""
 
     encoder: Encoder
     channels: tuple[Channel, ...]
     freezable: bool
     normalisation: str
     left_out: tuple[str, ...]
+    awaits_resolution: bool
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Entry:
     settings: EncoderSettings
     departure: Departure
     recipe: str
+    true_resolution: bool
 
     @classmethod
     def of(cls, name: str, study: Settings) -> Self:
@@ -52,9 +57,9 @@ class Entry:
                 raise SettingsError(f"band_map: {unknown('band', slot, slots or ['none'])}")
         is_random = settings.weights == "random" and any(form.weights for form in forms)
         label = f"{name} (random weights)" if is_random else name
-        return cls(
-            label, forms, settings, encoder.recipes.get(study.recipe, Departure()), study.recipe
-        )
+        departure = encoder.recipes.get(study.recipe, Departure())
+        true_resolution = study.rules_in_force.true_resolution
+        return cls(label, forms, settings, departure, study.recipe, true_resolution)
 
     def set_up(self, dataset: Dataset) -> Setup:
         view = dataset.recipes.get(self.recipe, dataset.view)
@@ -86,7 +91,8 @@ class Entry:
         seen = {channel.source for channel in channels}
         takes_all = form.by_wavelength and _own_bands(form, view) is None
         left_out = tuple(band for band in dataset.bands if takes_all and band not in seen)
-        return Setup(encoder, channels, bool(form.weights), normalisation, left_out)
+        awaits = self.true_resolution and RESOLUTION in form.options.keys() - self.settings.options
+        return Setup(encoder, channels, bool(form.weights), normalisation, left_out, awaits)
 
     def _channels(self, form: Encoder, dataset: Dataset, view: View) -> tuple[Channel, ...]:
         rewiring: Mapping[str, str | None] = (

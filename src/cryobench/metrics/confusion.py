@@ -15,19 +15,28 @@ def confusion(truth: np.ndarray, prediction: np.ndarray, classes: int) -> np.nda
 
 @dataclass(frozen=True)
 class Scores:
-    """For each class, from 0 to 100. As in the paper, 0/0 counts as 0."""
+    """For each class, from 0 to 100, with 0/0 as 0. Means are over the `counted` classes."""
 
     iou: np.ndarray
     f1: np.ndarray
     precision: np.ndarray
     recall: np.ndarray
+    counted: np.ndarray
+
+    @property
+    def by_class(self) -> dict[str, np.ndarray]:
+        return {"iou": self.iou, "f1": self.f1, "precision": self.precision, "recall": self.recall}
+
+    def mean(self, score: str) -> float:
+        return float(self.by_class[score][self.counted].mean())
 
     @property
     def miou(self) -> float:
-        return float(self.iou.mean())
+        return self.mean("iou")
 
 
-def scores(counts: ArrayLike) -> Scores:
+def scores(counts: ArrayLike, skip_absent: bool = False) -> Scores:
+    """`skip_absent` leaves the classes with no labelled pixel out of the means."""
     matrix = np.asarray(counts, dtype=np.int64)
     hits, true, predicted = matrix.diagonal(), matrix.sum(axis=1), matrix.sum(axis=0)
 
@@ -39,6 +48,7 @@ def scores(counts: ArrayLike) -> Scores:
         f1=percent(2 * hits, true + predicted),
         precision=percent(hits, predicted),
         recall=percent(hits, true),
+        counted=(true > 0) | (not skip_absent),
     )
 
 

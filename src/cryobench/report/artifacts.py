@@ -12,18 +12,15 @@ from cryobench.store.folder import FolderStore
 
 def headline_metrics(results: Sequence[Result]) -> dict[str, float]:
     done = sum(result.status == "done" for result in results)
-    flagged = sum(
-        bool(r.warnings or r.chosen.job.data.manifest.caveats) for r in results if r.chosen
-    )
+    flagged = sum(bool(r.warnings or r.data.caveats) for r in results if r.data)
     return {
         "cells done": done,
         "cells missing": len(results) - done,
         "cells with warnings": flagged,
     } | {
-        f"average mIoU, {board.title}, {row.encoder}": round(row.average, 2)
+        f"average mIoU, {board.title}, {name}": round(average, 2)
         for board in leaderboards(results)
-        for row in board.rows
-        if row.average is not None
+        for name, average in board.averages.items()
     }
 
 

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from cryobench.ledger import Result
@@ -28,6 +28,8 @@ class Entry:
         return any(result.warnings for result in self.results)
 
     def __str__(self) -> str:
+        if not self.results:
+            return "not entered"
         if not self.values:
             return "failed" if any(r.status == "failed" for r in self.results) else "pending"
         spread = f" ± {statistics.stdev(self.values):.2f}" if len(self.values) > 1 else ""
@@ -36,56 +38,91 @@ class Entry:
 
 @dataclass(frozen=True)
 class Row:
+    """`entries` are by dataset."""
+
     encoder: str
-    entries: list[Entry]
+    entries: dict[str, Entry]
     average: float | None
     rank: float | None
 
 
 @dataclass(frozen=True)
 class Leaderboard:
+    """`rows` are by encoder, the best first."""
+
     title: str
+    protocol: str
+    fraction: float
     datasets: list[str]
-    rows: list[Row]
+    rows: dict[str, Row]
+
+    @property
+    def name(self) -> str:
+        """For files."""
+        few = self.protocol == "few_shot"
+        return f"{self.protocol}-{100 * self.fraction:g}" if few else self.protocol
+
+    @property
+    def averages(self) -> dict[str, float]:
+        """Of the models that have every cell."""
+        return {name: row.average for name, row in self.rows.items() if row.average is not None}
+
+    def averages_without(self, dataset: str) -> dict[str, float]:
+        """Of the same models, the best first."""
+        found = {
+            name: statistics.fmean(
+                entry.mean or 0 for d, entry in self.rows[name].entries.items() if d != dataset
+            )
+            for name in self.averages
+        }
+        return dict(sorted(found.items(), key=lambda pair: -pair[1]))
 
     @property
     def note(self) -> str:
         """Every stratum gives at least one tile, so a small dataset gives more than its share."""
-        sizes: dict[str, set[int]] = defaultdict(set)
-        for entry in (entry for row in self.rows for entry in row.entries):
-            for job in (r.chosen.job for r in entry.results if r.cell.fraction < 1 and r.chosen):
-                sizes[f"{len(job.data.manifest.split('train')):,} in {job.training.dataset}"].add(
-                    len(job.tiles)
+        parts = []
+        for dataset in self.datasets if self.fraction < 1 else ():
+            results = (r for row in self.rows.values() for r in row.entries[dataset].results)
+            if jobs := [result.chosen.job for result in results if result.chosen]:
+                used = "/".join(map(str, sorted({len(job.tiles) for job in jobs})))
+                parts.append(
+                    f"{used} of {len(jobs[0].data.manifest.split('train')):,} in {dataset}"
                 )
-        parts = [f"{'/'.join(map(str, sorted(used)))} of {whole}" for whole, used in sizes.items()]
         return f"Training tiles: {', '.join(parts)}." if parts else ""
 
 
 def leaderboards(results: Sequence[Result]) -> list[Leaderboard]:
-    grouped: dict[str, dict[str, dict[str, list[Result]]]] = {}
+    grouped: dict[str, list[Result]] = defaultdict(list)
     for result in results:
-        cell = result.cell
-        by_dataset = grouped.setdefault(cell.board, {}).setdefault(cell.encoder, defaultdict(list))
-        by_dataset[cell.dataset].append(result)
+        grouped[result.cell.board].append(result)
     datasets = list(dict.fromkeys(result.cell.dataset for result in results))
-    return [
-        _board(
-            title, datasets, {e: [Entry(found[d]) for d in datasets] for e, found in rows.items()}
-        )
-        for title, rows in grouped.items()
-    ]
+    return [_board(own, datasets) for own in grouped.values()]
 
 
-def _board(title: str, datasets: list[str], entries: dict[str, list[Entry]]) -> Leaderboard:
-    means = {
-        e: [entry.mean for entry in row if entry.mean is not None] for e, row in entries.items()
+def _board(results: Sequence[Result], datasets: list[str]) -> Leaderboard:
+    found: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
+    for result in results:
+        found[result.cell.encoder][result.cell.dataset].append(result)
+    entries = {name: {d: Entry(own[d]) for d in datasets} for name, own in found.items()}
+    standing = standings({name: [e.mean for e in row.values()] for name, row in entries.items()})
+    rows = {name: Row(name, entries[name], *place) for name, place in standing.items()}
+    cell = results[0].cell
+    return Leaderboard(cell.board, cell.protocol, cell.fraction, datasets, rows)
+
+
+def standings(
+    scores: Mapping[str, Sequence[float | None]],
+) -> dict[str, tuple[float | None, float | None]]:
+    """Each model's average and average rank, the best first. One with a gap gets neither."""
+    complete = {
+        name: [value for value in row if value is not None]
+        for name, row in scores.items()
+        if None not in row
     }
-    complete = {encoder: row for encoder, row in means.items() if len(row) == len(datasets)}
+    averages = {name: statistics.fmean(row) for name, row in complete.items()}
     ranks = average_ranks(complete)
-    averages = {encoder: statistics.fmean(row) for encoder, row in complete.items()}
-    rows = [Row(e, row, averages.get(e), ranks.get(e)) for e, row in entries.items()]
-    rows.sort(key=lambda row: (row.average is None, -(row.average or 0)))
-    return Leaderboard(title, datasets, rows)
+    order = sorted(scores, key=lambda name: (name not in complete, -averages.get(name, 0)))
+    return {name: (averages.get(name), ranks.get(name)) for name in order}
 
 
 def average_ranks(scores: dict[str, list[float]]) -> dict[str, float]:

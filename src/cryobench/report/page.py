@@ -1,43 +1,98 @@
-"""index.html: one file that opens offline."""
+"""index.html, one file that opens offline, with its tables and figures as files too."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
 from cryobench import __version__
-from cryobench.bands import describe
-from cryobench.config import Settings
-from cryobench.datasets.declaration import SPLITS, Dataset
+from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.manifest import Manifest
-from cryobench.encoders.setup import Setup
-from cryobench.ledger import Ledger, Result
-from cryobench.report.leaderboard import Leaderboard
-from cryobench.report.pictures import NOT_SCORED, Strip, class_colours, shown_bands, strips
+from cryobench.report import figures, rankings
+from cryobench.report.analysis import Analysis, gaps_by_reason
+from cryobench.report.descriptions import class_table, inputs_table, provenance_table, split_table
+from cryobench.report.efficiency import cost_table, mean_per_megapixel, model_costs
+from cryobench.report.figures import Drawn
+from cryobench.report.findings import findings
+from cryobench.report.formats import Table, shown
+from cryobench.report.glaciology import Glaciology
+from cryobench.report.pictures import NOT_SCORED, class_colours, shown_bands
+from cryobench.report.published import beside_published, changed_settings
+from cryobench.report.scenes import Strip, best_and_worst
 
-
-@dataclass(frozen=True)
-class SplitFacts:
-    name: str
-    tiles: int
-    scenes: int
-    groups: list[str]
-    shares: list[float]
+Exhibit = Table | Drawn
 
 
 @dataclass(frozen=True)
 class DatasetSection:
+    """`confusions` and `strips` are by leaderboard, and the matrices then by encoder."""
+
     dataset: Dataset
     manifest: Manifest
-    splits: list[SplitFacts]
     colours: list[str]
     picture_bands: list[str]
-    setups: dict[str, Setup]
-    results: dict[str, list[Result]]
+    splits: Table
+    tables: list[Table]
+    confusions: dict[str, dict[str, np.ndarray]]
     strips: dict[str, list[Strip]]
 
 
-def render_page(ledger: Ledger, results: Sequence[Result], boards: Sequence[Leaderboard]) -> str:
+def page_files(analysis: Analysis, glaciology: Glaciology) -> dict[str, str]:
+    files: dict[str, str] = {}
+
+    def filed(*exhibits: Exhibit | None) -> list[Exhibit]:
+        found = [exhibit for exhibit in exhibits if exhibit]
+        for exhibit in found:
+            if isinstance(exhibit, Table):
+                files.update(exhibit.files())
+            else:
+                files[f"figures/{exhibit.name}.svg"] = exhibit.svg
+        return found
+
+    costs = model_costs(analysis)
+    per_megapixel = mean_per_megapixel(costs)
+    boards = {
+        contest.board.title: (
+            filed(
+                rankings.leaderboard_table(analysis, contest), *figures.forests(analysis, contest)
+            ),
+            filed(
+                figures.heat_map(contest.board),
+                rankings.against_unet_table(analysis, contest),
+                rankings.left_out_table(contest.board),
+                figures.against_cost(contest.board, per_megapixel),
+            ),
+        )
+        for contest in analysis.contests
+    }
+    published, unlike_published = beside_published(analysis)
+    sections = [_section(analysis, glaciology, name) for name in analysis.data]
+    filed(*(table for section in sections for table in (section.splits, *section.tables)))
+    page = _environment().get_template("report.html")
+    files["index.html"] = page.render(
+        settings=analysis.study.settings,
+        changes=changed_settings(analysis.study.settings),
+        version=__version__,
+        results=analysis.results,
+        findings=findings(analysis),
+        gaps=gaps_by_reason(analysis.results),
+        boards=boards,
+        labels=filed(figures.label_curves(analysis), rankings.retention_table(analysis)),
+        rates=filed(figures.rate_curves(analysis), rankings.gain_table(analysis)),
+        costs=filed(cost_table(costs)),
+        published=filed(*published),
+        unlike_published=unlike_published,
+        sections=sections,
+        provenance=filed(provenance_table(analysis)),
+        not_scored=NOT_SCORED,
+    )
+    return files
+
+
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("cryobench"),
         autoescape=True,
@@ -45,68 +100,55 @@ def render_page(ledger: Ledger, results: Sequence[Result], boards: Sequence[Lead
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    study = ledger.study
-    sections = [
-        _section(ledger, dataset, data.manifest, [r for r in results if r.cell.dataset == name])
-        for name, dataset in study.datasets.items()
-        if (data := ledger.data(name))
-    ]
-    return environment.get_template("report.html").render(
-        settings=study.settings,
-        version=__version__,
-        results=results,
-        gaps=gaps_by_reason(results),
-        boards=boards,
-        sections=sections,
-        describe=describe,
-        changes=changed_settings(study.settings),
-        caveats={s.dataset.name: s.manifest.caveats for s in sections},
-        not_scored=NOT_SCORED,
-    )
+    environment.filters |= {"shown": shown, "inline": _inline}
+    environment.tests["table"] = lambda exhibit: isinstance(exhibit, Table)
+    return environment
 
 
-def changed_settings(settings: Settings) -> dict[str, object]:
-    """Where the study departs from its recipe."""
-    blocks = {"train", "few_shot", "lr_search", "model", "encoders"}
-    changed = settings.model_dump(mode="json", include=blocks, exclude_defaults=True)
-    return {
-        f"{block}.{key}": value for block, keys in changed.items() for key, value in keys.items()
+def _inline(figure: Drawn) -> Markup:
+    """Without the XML header, and with ids that no other figure on the page has."""
+    svg = figure.svg[figure.svg.index("<svg") :]
+
+    def renamed(tag: re.Match[str]) -> str:
+        return re.sub(r'( id="|href="#|url\(#)', rf"\g<1>{figure.name}-", tag[0])
+
+    return Markup(re.sub("<[^>]+>", renamed, svg))
+
+
+def _section(analysis: Analysis, glaciology: Glaciology, name: str) -> DatasetSection:
+    manifest, store = analysis.data[name].manifest, analysis.ledger.store
+    entries = {
+        board.title: done
+        for board in analysis.boards
+        if (
+            done := {
+                e: row.entries[name] for e, row in board.rows.items() if row.entries[name].values
+            }
+        )
     }
-
-
-def gaps_by_reason(results: Sequence[Result]) -> dict[str, list[Result]]:
-    gaps: dict[str, list[Result]] = {}
-    for result in results:
-        if result.status != "done":
-            gaps.setdefault(result.reason, []).append(result)
-    return gaps
-
-
-def _section(
-    ledger: Ledger, dataset: Dataset, manifest: Manifest, results: Sequence[Result]
-) -> DatasetSection:
-    study = ledger.study
-    by_board: dict[str, list[Result]] = {}
-    for result in results:
-        if result.status == "done":
-            by_board.setdefault(result.cell.board, []).append(result)
-    seed = study.settings.grid.seeds[0]
-    splits = []
-    for split in SPLITS:
-        tiles = manifest.split(split)
-        scenes = len({tile.scene for tile in tiles})
-        groups = sorted({tile.group for tile in tiles})
-        splits.append(SplitFacts(split, len(tiles), scenes, groups, manifest.class_shares(split)))
+    tables: Iterable[Table] = (
+        *glaciology.tables(name),
+        class_table(analysis, name),
+        inputs_table(analysis, name),
+    )
     return DatasetSection(
-        dataset=dataset,
+        dataset=analysis.study.datasets[name],
         manifest=manifest,
-        splits=splits,
         colours=class_colours(len(manifest.classes)),
         picture_bands=[manifest.bands[index] for index in shown_bands(manifest.bands)],
-        setups={name: study.setups[dataset.name, name] for name in study.encoders},
-        results=by_board,
+        splits=split_table(name, manifest),
+        tables=[table for table in tables if table.rows],
+        confusions={
+            title: {
+                encoder: np.sum(
+                    [r.evaluation.counts for r in entry.results if r.evaluation], axis=0
+                )
+                for encoder, entry in own.items()
+            }
+            for title, own in entries.items()
+        },
         strips={
-            board: strips(ledger.store, manifest, [r for r in found if r.cell.seed == seed])
-            for board, found in by_board.items()
+            title: best_and_worst(store, manifest, [entry.results[0] for entry in own.values()])
+            for title, own in entries.items()
         },
     )

@@ -1,9 +1,7 @@
-"""Image, truth and prediction pictures of a few test tiles."""
+"""Small pictures of test tiles."""
 
-import base64
 import colorsys
 import math
-import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,10 +13,8 @@ from cryobench.datasets.declaration import Pixels
 from cryobench.datasets.labels import NO_DATA
 from cryobench.datasets.manifest import Manifest, Tile
 from cryobench.datasets.patches import Patches, packs
-from cryobench.errors import StoreError
-from cryobench.ledger import Result
 from cryobench.store import Store
-from cryobench.store.masks import png, read_masks
+from cryobench.store.masks import reading_masks
 
 TILES_SHOWN = 3
 LONGEST_SIDE = 256
@@ -26,16 +22,6 @@ LONGEST_SIDE = 256
 # the first class is usually land and the second water or ice.
 COLOURS = ("#e69f00", "#0072b2", "#009e73", "#f0e442", "#cc79a7", "#56b4e9", "#d55e00")
 NOT_SCORED = "#bbbbbb"
-
-
-@dataclass(frozen=True)
-class Strip:
-    """One tile. The pictures are data URLs, and `predictions` are by encoder."""
-
-    tile: str
-    image: str
-    truth: str
-    predictions: dict[str, str]
 
 
 def class_colours(classes: int) -> list[str]:
@@ -61,38 +47,28 @@ class Preview:
     masks: list[np.ndarray]
 
 
-def previews(store: Store, manifest: Manifest, masks_files: Sequence[str]) -> list[Preview]:
-    """Empty if the patches were deleted."""
+def previews(
+    store: Store, manifest: Manifest, masks_files: Sequence[str], tiles: Sequence[Tile] = ()
+) -> list[Preview]:
+    """Of these tiles, or of a sample. Empty if the patches were deleted."""
     if not masks_files or not all(pack.record(store) for pack in packs(manifest, ["test"])):
         return []
-    patches = Patches(store, manifest, "test")
-    tiles = _sample(patches.tiles)
-    result = []
-    for tile, *masks in zip(
-        tiles, *(_masks(store, name, tiles) for name in masks_files), strict=True
-    ):
-        step = math.ceil(max(tile.box.height, tile.box.width) / LONGEST_SIDE)
-        pixels = Pixels(*(array[..., ::step, ::step] for array in patches.read(tile)))
-        image = _stretched(pixels, shown_bands(manifest.bands))
-        result.append(Preview(tile.name, image, pixels.labels, [m[::step, ::step] for m in masks]))
+    patches, result = Patches(store, manifest, "test"), []
+    tiles = tiles or _sample(patches.tiles)
+    for tile in tiles:
+        pixels = Pixels(*map(_thinned, patches.read(tile)))
+        image = stretched(pixels, shown_bands(manifest.bands))
+        result.append(Preview(tile.name, image, pixels.labels, []))
+    for name in masks_files:
+        with reading_masks(store, name) as read_mask:
+            for preview in result:
+                preview.masks.append(_thinned(read_mask(preview.tile)))
     return result
 
 
-def strips(store: Store, manifest: Manifest, results: Sequence[Result]) -> list[Strip]:
-    """`results` are of one dataset, protocol and seed."""
-    files = {r.cell.encoder: r.evaluation.masks_file for r in results if r.evaluation}
-    palette = np.full((256, 3), ImageColor.getrgb(NOT_SCORED), np.uint8)
-    colours = class_colours(len(manifest.classes))
-    palette[: len(colours)] = [ImageColor.getrgb(colour) for colour in colours]
-    return [
-        Strip(
-            preview.tile,
-            _url(preview.image),
-            _url(palette[preview.truth]),
-            {name: _url(palette[mask]) for name, mask in zip(files, preview.masks, strict=True)},
-        )
-        for preview in previews(store, manifest, list(files.values()))
-    ]
+def _thinned(values: np.ndarray) -> np.ndarray:
+    step = math.ceil(max(values.shape[-2:]) / LONGEST_SIDE)
+    return np.array(values[..., ::step, ::step])
 
 
 def _sample(tiles: list[Tile]) -> list[Tile]:
@@ -102,23 +78,10 @@ def _sample(tiles: list[Tile]) -> list[Tile]:
     return [mixed[round(place)] for place in places]
 
 
-def _masks(store: Store, name: str, tiles: list[Tile]) -> list[np.ndarray]:
-    try:
-        return read_masks(store, name, [tile.name for tile in tiles])
-    except zipfile.BadZipFile as error:
-        raise StoreError(
-            f"{store.address(name)} is damaged. Delete it, and the next run makes it anew"
-        ) from error
-
-
-def _stretched(pixels: Pixels, bands: list[int]) -> np.ndarray:
+def stretched(pixels: Pixels, bands: list[int]) -> np.ndarray:
     values, valid = pixels.image[bands].astype(np.float32), pixels.labels != NO_DATA
     low, high = np.percentile(values[:, valid], [1, 99]) if valid.any() else (0, 1)
     grey = 255 * np.clip((values - low) / ((high - low) or 1), 0, 1)
     picture = np.broadcast_to(grey, (3, *valid.shape)).transpose(1, 2, 0).astype(np.uint8)
     picture[~valid] = ImageColor.getrgb(NOT_SCORED)
     return picture
-
-
-def _url(picture: np.ndarray) -> str:
-    return "data:image/png;base64," + base64.b64encode(png(picture)).decode()

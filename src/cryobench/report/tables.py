@@ -1,48 +1,96 @@
-"""The CSV files. A value that is not known is empty, never 0."""
+"""The CSV files whose columns are part of the public interface."""
 
-import csv
-import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator
 
 from cryobench.bands import describe
-from cryobench.ledger import Ledger, Result
-from cryobench.study import Study
+from cryobench.grid import EXTERNAL
+from cryobench.ledger import Result
+from cryobench.metrics.confusion import scores
+from cryobench.report.analysis import Analysis
+from cryobench.report.formats import csv_text
+from cryobench.report.glaciology import Glaciology, Key
+
+Record = dict[str, object]
 
 CELL_COLUMNS = ("dataset", "encoder", "protocol", "seed", "fraction")
+HEADLINE_MEASURES = ("boundary_f1", "front_error_m", "missed_fronts")
 RESULT_COLUMNS = (
     *CELL_COLUMNS,
     *("lr", "status", "miou", "f1", "precision", "recall", "val_miou", "best_epoch"),
     *("train_tiles", "test_scenes", "window", "bands", "parameters", "recipe"),
-    *("variant", "taps", "normalisation"),
-    *(
-        "data_version",
-        "data_pin",
-        "weights_sha256",
-        "training",
-        "evaluation",
-        "reason",
-        "warnings",
-        "data_warnings",
-    ),
+    *("variant", "taps", "normalisation", "data_version", "data_pin", "weights_sha256"),
+    *("training", "evaluation", "reason", "warnings", "data_warnings"),
+    *("rules", "baseline_miou", *HEADLINE_MEASURES),
 )
 CLASS_COLUMNS = (*CELL_COLUMNS, "class", "pixels", "iou", "f1", "precision", "recall")
+COMPARISON_COLUMNS = (
+    *("protocol", "dataset", "encoder_a", "encoder_b", "difference", "low", "high"),
+    *("fraction", "protocol_b", "covers", "p", "corrected_p", "told_apart", "warnings"),
+)
 
 
-def results_table(study: Study, results: Sequence[Result]) -> str:
-    return _csv(RESULT_COLUMNS, (result_row(study, result) for result in results))
+def csv_files(analysis: Analysis, glaciology: Glaciology) -> dict[str, str]:
+    results = analysis.results
+    measures = (
+        _cell_columns(result) | key._asdict() | {"value": value}
+        for result in results
+        for key, value in glaciology.of(result).items()
+    )
+    audit = (
+        {"dataset": name, "kind": finding.kind, "summary": finding.summary, "files": case}
+        for name, data in analysis.data.items()
+        for finding in data.manifest.findings
+        for case in finding.cases or [""]
+    )
+    return {
+        "results.csv": csv_text(RESULT_COLUMNS, result_rows(analysis, glaciology)),
+        "comparisons.csv": csv_text(COMPARISON_COLUMNS, comparison_rows(analysis)),
+        "classes.csv": csv_text(CLASS_COLUMNS, (row for r in results for row in _class_rows(r))),
+        "measures.csv": csv_text((*CELL_COLUMNS, *Key._fields, "value"), measures),
+        "audit.csv": csv_text(("dataset", "kind", "summary", "files"), audit),
+    }
 
 
-def result_row(study: Study, result: Result) -> dict[str, object]:
-    setup = study.setups[result.cell.dataset, result.cell.encoder]
-    row = _cell_columns(result) | {
-        "status": result.status,
-        "recipe": study.settings.recipe,
+def result_rows(analysis: Analysis, glaciology: Glaciology) -> Iterator[Record]:
+    settings = analysis.study.settings
+    for result in analysis.results:
+        row = (
+            dict.fromkeys(RESULT_COLUMNS) | _cell_columns(result) | _model_columns(analysis, result)
+        )
+        row |= {
+            "status": result.status,
+            "recipe": settings.recipe,
+            "rules": " ".join(settings.rules_in_force.names),
+            "reason": result.reason,
+            "warnings": "; ".join(result.warnings),
+        }
+        if data := result.data:
+            row |= {
+                "data_version": data.version,
+                "data_pin": data.pin,
+                "data_warnings": "; ".join(data.caveats),
+                "baseline_miou": analysis.baselines[result.cell.dataset].miou,
+            }
+        if result.evaluation and (found := result.scores):
+            row |= {name: found.mean(name) for name in ("f1", "precision", "recall")}
+            row |= {name: glaciology.of(result).get(Key(name)) for name in HEADLINE_MEASURES}
+            row |= {
+                "miou": found.miou,
+                "test_scenes": len(result.evaluation.scenes),
+                "evaluation": result.folder,
+            }
+        yield row
+
+
+def _model_columns(analysis: Analysis, result: Result) -> Record:
+    if result.cell.protocol == EXTERNAL:
+        return {}
+    setup = analysis.study.setups[result.cell.dataset, result.cell.encoder]
+    row: Record = {
         "bands": describe(setup.channels),
         "variant": setup.encoder.variant,
         "taps": " ".join(map(str, setup.encoder.taps)),
         "normalisation": setup.normalisation,
-        "reason": result.reason,
-        "warnings": "; ".join(result.warnings),
     }
     if len(result.candidates) == 1:
         row["lr"] = result.candidates[0].training.lr
@@ -50,66 +98,43 @@ def result_row(study: Study, result: Result) -> dict[str, object]:
         job, record = result.chosen.job, result.chosen.record
         row |= {
             "lr": job.spec.lr,
-            "val_miou": record.history.best.miou,
+            "val_miou": scores(record.history.best.counts, analysis.ledger.skip_absent).miou,
             "best_epoch": record.history.best.epoch,
             "train_tiles": len(job.tiles),
             "window": "{}x{}".format(*job.spec.window),
             "parameters": record.parameters,
-            "data_version": job.data.version,
-            "data_pin": job.data.pin,
-            "data_warnings": "; ".join(job.data.manifest.caveats),
             "weights_sha256": job.spec.weights_sha256,
             "training": job.folder,
-        }
-    if result.chosen and result.evaluation and (scores := result.scores):
-        row |= {
-            "miou": scores.miou,
-            "f1": float(scores.f1.mean()),
-            "precision": float(scores.precision.mean()),
-            "recall": float(scores.recall.mean()),
-            "test_scenes": len(result.evaluation.scenes),
-            "evaluation": result.chosen.evaluation_folder,
         }
     return row
 
 
-def class_table(results: Sequence[Result]) -> str:
-    return _csv(CLASS_COLUMNS, (row for result in results for row in _class_rows(result)))
+def comparison_rows(analysis: Analysis) -> Iterator[Record]:
+    doubts = {name: analysis.interval_doubts(name) for name in analysis.data}
+    on_average = [f"{name}: {doubt}" for name, own in doubts.items() for doubt in own]
+    for contest in analysis.contests:
+        for found in contest.comparisons:
+            values = (
+                *(contest.board.protocol, found.dataset, found.a, found.b, *found.difference[:3]),
+                *(contest.board.fraction, found.protocol_b),
+                *(found.difference.covers or "no interval", found.difference.p, found.corrected_p),
+                None if found.corrected_p is None else found.told_apart,
+                "; ".join(doubts.get(found.dataset, on_average)),
+            )
+            yield dict(zip(COMPARISON_COLUMNS, values, strict=True))
 
 
-def _class_rows(result: Result) -> Iterable[dict[str, object]]:
-    if not (result.chosen and result.evaluation and (scores := result.scores)):
+def _class_rows(result: Result) -> Iterator[Record]:
+    if not (result.data and result.evaluation and (found := result.scores)):
         return
     pixels = result.evaluation.counts.sum(axis=1)
-    for index, name in enumerate(result.chosen.job.data.manifest.classes):
-        values = {score: float(by_class[index]) for score, by_class in vars(scores).items()}
+    for index, name in enumerate(result.data.manifest.classes):
+        values = {
+            score: float(v[index]) for score, v in found.by_class.items() if found.counted[index]
+        }
         yield _cell_columns(result) | {"class": name, "pixels": int(pixels[index])} | values
 
 
-def audit_table(ledger: Ledger) -> str:
-    rows = (
-        {"dataset": name, "kind": finding.kind, "summary": finding.summary, "files": case}
-        for name in ledger.study.datasets
-        if (data := ledger.data(name))
-        for finding in data.manifest.findings
-        for case in finding.cases or [""]
-    )
-    return _csv(("dataset", "kind", "summary", "files"), rows)
-
-
-def _cell_columns(result: Result) -> dict[str, object]:
-    return {column: getattr(result.cell, column) for column in CELL_COLUMNS}
-
-
-def _csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, columns)
-    writer.writeheader()
-    writer.writerows({column: _inert(value) for column, value in row.items()} for row in rows)
-    return text.getvalue()
-
-
-def _inert(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if is_formula else value
+def _cell_columns(result: Result) -> Record:
+    row = {column: getattr(result.cell, column) for column in CELL_COLUMNS}
+    return row | {"seed": None} if result.cell.protocol == EXTERNAL else row

@@ -1,8 +1,10 @@
 """Evaluate: read the test split once for each cell's chosen model, and for no other."""
 
+from collections.abc import Sequence
+
 from cryobench.encoders.weights import fetch_weights, has_weights
-from cryobench.grid import cells
-from cryobench.ledger import Chosen, Ledger
+from cryobench.grid import cells, dataset_names
+from cryobench.ledger import Chosen, Ledger, Result
 from cryobench.metrics.confusion import scores
 from cryobench.progress import log
 from cryobench.stages.guards import isolated, stop_unless, with_patches
@@ -27,14 +29,19 @@ def evaluate(
                 _evaluate(study, chosen)
     if not left:
         log.info("evaluate: nothing to evaluate")
+
+    ledger = Ledger(study)
+    results = [ledger.result(cell) for cell in selected]
+    datasets = [] if shard else dataset_names(study, dataset)
+    entered = [result for result in ledger.external_results() if result.cell.dataset in datasets]
+    measure_all(ledger, [*results, *entered], keep_going)
     with Mirror(study) as mirror:
         mirror.catch_up(selected)
 
     untrained = [r for r in results if r.status == "pending" and not r.chosen]
     advice = "Run `cryobench run`, or the earlier stages first"
     stop_unless(keep_going, [f"{r.cell}: {r.reason}. {advice}" for r in untrained[:1]])
-    ledger = Ledger(study)
-    return all(ledger.result(cell).status == "done" for cell in selected)
+    return all(result.status == "done" for result in results)
 
 
 def _evaluate(study: Study, chosen: Chosen) -> None:
@@ -45,4 +52,20 @@ def _evaluate(study: Study, chosen: Chosen) -> None:
     if job.spec.borrows_encoder and not has_weights(study.store, job.encoder):
         fetch_weights(study.store, [job.encoder])
     record = evaluate_model(study.store, chosen, choose_device(study.settings.device))
-    log.info("evaluate %s: test mIoU %.1f", job.training, scores(record.counts).miou)
+    miou = scores(record.counts, study.settings.rules_in_force.skip_absent_classes).miou
+    log.info("evaluate %s: test mIoU %.1f", job.training, miou)
+
+
+def measure_all(ledger: Ledger, results: Sequence[Result], keep_going: bool) -> None:
+    """Add the glaciological scores that these results lack. That needs masks, and no model."""
+    study = ledger.study
+    left = {r.measures_file: r for r in results if r.evaluation and not r.measured}
+    ready = with_patches(ledger, (r.cell.dataset for r in left.values()), ["test"], keep_going)
+    for name, result in left.items():
+        if result.cell.dataset in ready and result.data and result.evaluation:
+            from cryobench.metrics.measuring import measure
+
+            dataset, masks = study.datasets[result.cell.dataset], result.evaluation.masks_file
+            key = result.folder.rpartition("/")[2]
+            with isolated(study.store, "measure", key, result.cell, keep_going):
+                study.store.write(name, measure(study.store, dataset, result.data.manifest, masks))

@@ -6,7 +6,7 @@ from typing import Literal
 from cryobench.errors import reason_for
 from cryobench.store.base import Record, Store
 
-Step = Literal["patch", "weights", "train", "evaluate"]
+Step = Literal["patch", "weights", "train", "evaluate", "measure"]
 
 
 class Failure(Record):

@@ -2,13 +2,15 @@
 
 import io
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 from PIL import Image
+from PIL.PngImagePlugin import PngImageFile
 
 from cryobench.datasets.labels import NO_DATA
+from cryobench.errors import StoreError
 from cryobench.store.base import Store
 
 NOT_PREDICTED = 255
@@ -35,6 +37,14 @@ def writing_masks(
         yield add
 
 
-def read_masks(store: Store, name: str, tiles: Iterable[str]) -> list[np.ndarray]:
-    with store.reading(name) as path, zipfile.ZipFile(path) as archive:
-        return [np.asarray(Image.open(io.BytesIO(archive.read(f"{t}.png")))) for t in tiles]
+@contextmanager
+def reading_masks(store: Store, name: str) -> Iterator[Callable[[str], np.ndarray]]:
+    """Yields a function of a tile's name."""
+    try:
+        with store.reading(name) as path, zipfile.ZipFile(path) as archive:
+            # Not Image.open, which takes a whole scene for a decompression bomb.
+            yield lambda tile: np.asarray(PngImageFile(io.BytesIO(archive.read(f"{tile}.png"))))
+    except zipfile.BadZipFile as error:
+        raise StoreError(
+            f"{store.address(name)} is damaged. Delete it, and the next run makes it anew"
+        ) from error

@@ -20,3 +20,4 @@ datasets:
     bands: [VV]
     classes: {rock: 64, ocean: 254, glacier: 127}
     group: "^([^_]+)_"
+    pixel_size: 100

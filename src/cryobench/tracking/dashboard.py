@@ -6,7 +6,7 @@ from cryobench.errors import CryobenchError, SettingsError, reason_for
 from cryobench.grid import cells
 from cryobench.study import Study
 from cryobench.tracking.mirror import has_api_key, in_force
-from cryobench.tracking.runs import score_key
+from cryobench.tracking.runs import score_key, table_key
 
 MOST_BARS = 100
 
@@ -16,17 +16,18 @@ def workspace(study: Study) -> Any:
     import wandb_workspaces.reports.v2 as panels
     from wandb_workspaces import workspaces
 
+    recipe = study.settings.recipe
     boards = dict.fromkeys(cell.board for cell in cells(study))
     sections: dict[str, list[Any]] = {
         "Leaderboard": [
-            panels.WeavePanelSummaryTable(table_name=name)
+            panels.WeavePanelSummaryTable(table_name=table_key(name, recipe))
             for name in ("leaderboard", "comparisons")
         ],
         **{
             f"Test mIoU: {board}": [
                 panels.BarPlot(
                     title=name,
-                    metrics=[score_key(name, board)],
+                    metrics=[score_key(name, board, recipe)],
                     max_runs_to_show=MOST_BARS,
                     max_bars_to_show=MOST_BARS,
                 )

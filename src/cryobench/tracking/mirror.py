@@ -15,11 +15,12 @@ from cryobench.config import WandbSettings
 from cryobench.errors import reason_for
 from cryobench.grid import Cell
 from cryobench.hashing import content_key
-from cryobench.ledger import Ledger, Result
+from cryobench.ledger import Ledger
 from cryobench.progress import count, log
 from cryobench.study import Study
 
 if TYPE_CHECKING:
+    from cryobench.report.analysis import Analysis
     from cryobench.tracking.runs import Pending
 
 
@@ -69,13 +70,13 @@ class Mirror:
             from cryobench.tracking.runs import finished_runs
 
             ledger = Ledger(self._study)
-            self._add(finished_runs(self._study.store, [ledger.result(cell) for cell in cells]))
+            self._add(finished_runs(self._study, [ledger.result(cell) for cell in cells]))
 
-    def report(self, results: Sequence[Result]) -> None:
+    def report(self, analysis: "Analysis") -> None:
         if self._settings:
             from cryobench.tracking.runs import grid_run
 
-            self._add([grid_run(results)])
+            self._add([grid_run(analysis)])
 
     def _add(self, pending: Iterable["Pending"]) -> None:
         noted = {} if self._again else self._study.store.sizes(self._folder)

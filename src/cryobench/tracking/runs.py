@@ -4,7 +4,6 @@ import base64
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import combinations
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -15,10 +14,11 @@ from cryobench.hashing import content_key
 from cryobench.jobs import Job
 from cryobench.ledger import Chosen, Result
 from cryobench.metrics.confusion import scores
-from cryobench.report.leaderboard import Row, leaderboards
+from cryobench.report.analysis import Analysis
+from cryobench.report.leaderboard import Row
 from cryobench.report.pictures import previews
-from cryobench.store import Store
 from cryobench.store.masks import png
+from cryobench.study import Study
 from cryobench.training.records import EvaluationRecord, TrainingRecord
 
 LONGEST_TAG = 64
@@ -57,12 +57,17 @@ class TrackedRun(BaseModel):
 Pending = tuple[str, Callable[[], TrackedRun]]
 
 
-def score_key(dataset: str, board: str) -> str:
-    """Its own key for each dataset and protocol, so that no panel can mix two."""
-    return f"miou/{dataset}/{board}"
+def score_key(dataset: str, board: str, recipe: str) -> str:
+    """Its own key for each dataset, protocol and recipe, so that no panel can mix two."""
+    return f"miou/{dataset}/{board}" + ("" if recipe == "paper" else f"/{recipe}")
 
 
-def finished_runs(store: Store, results: Sequence[Result]) -> Iterator[Pending]:
+def table_key(name: str, recipe: str) -> str:
+    """A panel joins the tables of one key from all runs."""
+    return name if recipe == "paper" else f"{name}_{recipe}"
+
+
+def finished_runs(study: Study, results: Sequence[Result]) -> Iterator[Pending]:
     """One for each training and evaluation, however many cells share it."""
     trainings: dict[str, tuple[Job, TrainingRecord, list[Cell]]] = {}
     evaluations: dict[str, tuple[Chosen, EvaluationRecord, list[Cell]]] = {}
@@ -81,8 +86,9 @@ def finished_runs(store: Store, results: Sequence[Result]) -> Iterator[Pending]:
         yield f"train-{key}", partial(_training, *training)
     for key, evaluation in evaluations.items():
         # A protocol that is added later must reach its own panel.
-        boards = content_key(sorted(cell.board for cell in evaluation[2]))[:8]
-        yield f"evaluate-{key}-{boards}", partial(_evaluation, store, *evaluation)
+        keys = (score_key(c.dataset, c.board, study.settings.recipe) for c in evaluation[2])
+        boards = content_key(sorted(keys))[:8]
+        yield f"evaluate-{key}-{boards}", partial(_evaluation, study, *evaluation)
 
 
 def _common(job: Job, record: TrainingRecord, cells: list[Cell]) -> dict[str, Any]:
@@ -125,10 +131,12 @@ def _training(job: Job, record: TrainingRecord, cells: list[Cell]) -> TrackedRun
 
 
 def _evaluation(
-    store: Store, chosen: Chosen, record: EvaluationRecord, cells: list[Cell]
+    study: Study, chosen: Chosen, record: EvaluationRecord, cells: list[Cell]
 ) -> TrackedRun:
-    found, manifest = scores(record.counts), chosen.job.data.manifest
-    by_class = list(zip(manifest.classes, *(v.tolist() for v in vars(found).values()), strict=True))
+    settings, manifest = study.settings, chosen.job.data.manifest
+    found = scores(record.counts, settings.rules_in_force.skip_absent_classes)
+    columns = (values.tolist() for values in found.by_class.values())
+    by_class = list(zip(manifest.classes, *columns, strict=True))
     summary = {"test/miou": found.miou} | {f"test/iou/{name}": iou for name, iou, *_ in by_class}
 
     def encoded(values: Any) -> str:
@@ -137,8 +145,11 @@ def _evaluation(
     return TrackedRun(
         job_type="evaluate",
         **_common(chosen.job, chosen.record, cells),
-        summary=summary | {score_key(cell.dataset, cell.board): found.miou for cell in cells},
-        tables={"classes": Table(columns=["class", *vars(found)], rows=list(map(list, by_class)))},
+        summary=summary
+        | {score_key(c.dataset, c.board, settings.recipe): found.miou for c in cells},
+        tables={
+            "classes": Table(columns=["class", *found.by_class], rows=list(map(list, by_class)))
+        },
         classes=list(manifest.classes),
         overlays=[
             Overlay(
@@ -147,31 +158,32 @@ def _evaluation(
                 truth=encoded(p.truth),
                 prediction=encoded(p.masks[0]),
             )
-            for p in previews(store, manifest, [record.masks_file])
+            for p in previews(study.store, manifest, [record.masks_file])
         ],
     )
 
 
-def grid_run(results: Sequence[Result]) -> Pending:
+def grid_run(analysis: Analysis) -> Pending:
     """Keyed by what it shows, so an unchanged report is not sent twice."""
-    leaderboard, comparisons = [], []
-    for board in leaderboards(results):
-        means = {
-            row.encoder: dict(zip(board.datasets, (e.mean for e in row.entries), strict=True))
-            | {"average": row.average}
-            for row in board.rows
-        }
-        leaderboard += [
-            [board.title, row.encoder, *means[row.encoder].values(), row.rank, _warnings(row)]
-            for row in board.rows
+    results, datasets = analysis.results, analysis.study.datasets
+    recipe = analysis.study.settings.recipe
+    leaderboard = [
+        [
+            board.title,
+            name,
+            *(e.mean for e in row.entries.values()),
+            row.average,
+            row.rank,
+            _warnings(row),
         ]
-        comparisons += [
-            [board.title, dataset, a, b, ours - theirs]
-            for a, b in combinations(means, 2)
-            for dataset, ours in means[a].items()
-            if ours is not None and (theirs := means[b][dataset]) is not None
-        ]
-    datasets = list(dict.fromkeys(result.cell.dataset for result in results))
+        for board in analysis.boards
+        for name, row in board.rows.items()
+    ]
+    comparisons = [
+        [contest.board.title, found.dataset, found.a, found.b, *found.difference[:3]]
+        for contest in analysis.contests
+        for found in contest.comparisons
+    ]
     done = sum(result.status == "done" for result in results)
     run = TrackedRun(
         job_type="aggregate",
@@ -179,7 +191,7 @@ def grid_run(results: Sequence[Result]) -> Pending:
         group="leaderboard",
         summary={"cells/done": done, "cells/missing": len(results) - done},
         tables={
-            "leaderboard": Table(
+            table_key("leaderboard", recipe): Table(
                 columns=[
                     "protocol",
                     "encoder",
@@ -190,8 +202,16 @@ def grid_run(results: Sequence[Result]) -> Pending:
                 ],
                 rows=leaderboard,
             ),
-            "comparisons": Table(
-                columns=["protocol", "dataset", "encoder_a", "encoder_b", "difference"],
+            table_key("comparisons", recipe): Table(
+                columns=[
+                    "protocol",
+                    "dataset",
+                    "encoder_a",
+                    "encoder_b",
+                    "difference",
+                    "low",
+                    "high",
+                ],
                 rows=comparisons,
             ),
         },
@@ -202,10 +222,10 @@ def grid_run(results: Sequence[Result]) -> Pending:
 def _warnings(row: Row) -> str:
     found = (
         f"{result.cell.dataset}: {warning}"
-        for entry in row.entries
+        for entry in row.entries.values()
         for result in entry.results
-        if result.chosen
-        for warning in (*result.warnings, *result.chosen.job.data.manifest.caveats)
+        if result.data
+        for warning in (*result.warnings, *result.data.caveats)
     )
     return "; ".join(dict.fromkeys(found))
 

@@ -23,9 +23,7 @@ def train_job(store: Store, job: Job, device: torch.device, label: str) -> None:
     if job.encoder.statistics:
         check_units(spec.channels, normalisation, job.encoder.statistics.units)
     inputs = Inputs(spec.channels, normalisation, spec.window)
-    batches = Batches(
-        Patches(store, manifest, "train"), job.tiles, inputs, spec.batch_size, spec.seed
-    )
+    batches = Batches(Patches(store, manifest, "train"), job.tiles, inputs, spec)
     model = build_model(
         job.encoder,
         spec,

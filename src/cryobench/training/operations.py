@@ -19,7 +19,15 @@ class ModelSize(NamedTuple):
     decoder_parameters: int
 
 
-def model_size(encoder: Encoder, spec: TrainingSpec) -> ModelSize:
+def model_size(encoder: Encoder, spec: TrainingSpec) -> ModelSize | None:
+    try:
+        return _count(encoder, spec)
+    # Some models need real values even to be built.
+    except Exception:
+        return None
+
+
+def _count(encoder: Encoder, spec: TrainingSpec) -> ModelSize:
     with torch.device("meta"):
         backbone = encoder.build(spec.encoder_config).eval()
         with FlopCounterMode(display=False) as encoding:

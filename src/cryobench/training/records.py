@@ -1,9 +1,12 @@
 """What defines a training, and what a training and an evaluation leave in the store."""
 
-from typing import Literal
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, PlainSerializer, PlainValidator
 
 from cryobench.bands import Channel
 from cryobench.datasets.statistics import Normalisation
@@ -48,6 +51,9 @@ class TrainingSpec(BaseModel, frozen=True):
     epochs: int
     batch_size: int
     eval_interval: int
+    # Set only where equal pixels need other steps than one crop of each tile would give.
+    epoch_steps: int | None = None
+    label_share: float = 1.0
 
     @property
     def encoder_config(self) -> EncoderConfig:
@@ -61,6 +67,15 @@ class TrainingSpec(BaseModel, frozen=True):
     def borrows_encoder(self) -> bool:
         """The encoder stays as it is in the store's weights, so the model need not hold it."""
         return self.frozen and self.weights_sha256 is not None
+
+    def steps_per_epoch(self, tiles: int) -> int:
+        return self.epoch_steps or max(1, tiles // self.batch_size)
+
+    @property
+    def shape_key(self) -> str:
+        """Equal for models that differ only in their weights."""
+        parts = {"encoder", "encoder_version", "variant", "taps", "window", "decoder", "width"}
+        return content_key(self.model_dump(include=parts), self.classes, len(self.channels))
 
     @property
     def key(self) -> str:
@@ -110,19 +125,47 @@ class TrainingRecord(Record):
     machine: Machine
 
 
-class SceneCounts(BaseModel):
-    scene: str
-    counts: Counts
+class Profile(Record):
+    """Of one window's forward pass. Operations are None for a model that cannot be counted."""
+
+    multiply_adds: int | None
+    seconds: float
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class SceneCounts:
+    """Stored as a list of scenes, but held as one array: a grid has millions of them."""
+
+    names: tuple[str, ...]
+    counts: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+def _from_list(scenes: Any) -> SceneCounts:
+    if isinstance(scenes, SceneCounts):
+        return scenes
+    names = tuple(sys.intern(scene["scene"]) for scene in scenes)
+    return SceneCounts(names, np.array([scene["counts"] for scene in scenes], np.int64))
+
+
+def _to_list(scenes: SceneCounts) -> list[dict[str, Any]]:
+    pairs = zip(scenes.names, scenes.counts.tolist(), strict=True)
+    return [{"scene": name, "counts": counts} for name, counts in pairs]
 
 
 class EvaluationRecord(Record):
+    """`training` is empty for masks made by another tool."""
+
     training: str
     data_version: str
     data_pin: str | None
-    scenes: list[SceneCounts]
+    scenes: Annotated[SceneCounts, PlainValidator(_from_list), PlainSerializer(_to_list)]
     masks_file: str
     machine: Machine
 
-    @property
+    @cached_property
     def counts(self) -> np.ndarray:
-        return np.sum([scene.counts for scene in self.scenes], axis=0)
+        return self.scenes.counts.sum(axis=0)

@@ -20,7 +20,7 @@ POSSIBLE = {"SLOPE": (0, 1000), "NDWI": (-10_000, 10_000), "ELEVATION": (-12_000
 ABSENCE = {
     "train": "no model can learn it",
     "val": "models are chosen without it",
-    "test": "its IoU counts as 0 in the mean",
+    "test": "it counts as 0 in the mean, unless the recipe leaves it out",
 }
 
 

@@ -28,6 +28,7 @@ from cryobench.datasets.declaration import (
     Dataset,
     Download,
     Front,
+    FrontClasses,
     Listing,
     Sample,
     Split,
@@ -59,17 +60,20 @@ def _front(front: Path, box: Path) -> Front:
         corners = np.loadtxt(box, delimiter=",", skiprows=1).reshape(4, 2)
     except (OSError, ValueError) as error:
         raise DataError(f"{box} is not a header and four x,y corners. Get it again") from error
-    (left, bottom), (_, top), (right, _), _ = np.rint(corners).astype(int).tolist()
-    # CaFFe's own clamping, which loses the last row or column of a box that sticks out.
-    height, width = layer.shape
+    (left, bottom), (_, top), (right, _), _ = corners.tolist()
+    limits = front_box((left, top, right, bottom), *layer.shape)
+    return Front(rows=rows.tolist(), cols=cols.tolist(), box=limits)
+
+
+def front_box(edges: tuple[float, ...], height: int, width: int) -> Box:
+    """CaFFe's own clamping, which loses the last row or column of a box that sticks out."""
+    left, top, right, bottom = map(round, edges)
     bottom, right = (
         bottom if bottom <= height else height - 1,
         right if right <= width else width - 1,
     )
     top, left = max(top, 0), max(left, 0)
-    return Front(
-        rows=rows.tolist(), cols=cols.tolist(), box=Box(top, left, bottom - top, right - left)
-    )
+    return Box(top, left, bottom - top, right - left)
 
 
 def _find(root: Path) -> Listing:
@@ -113,7 +117,8 @@ BAND_MAP = dict.fromkeys((*RGB, "VV"), "SAR")
 DATASET = Dataset(
     name="caffe",
     bands=("SAR",),
-    classes=CLASSES,
+    legend=Legend({n: [*PUBLISHER.classes[n], *AUTHORS.classes[n]] for n in CLASSES}),
+    front=FrontClasses(ice="glacier", water="ocean and melange"),
     find=_find,
     published_samples=681,
     folders=("data/caffe",),

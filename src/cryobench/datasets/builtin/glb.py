@@ -54,7 +54,9 @@ def _find(root: Path) -> Listing:
 DATASET = Dataset(
     name="glb",
     bands=BANDS,
-    classes=tuple(LEGEND.classes),
+    legend=LEGEND,
+    lakes="lake",
+    cut_from_scenes=True,
     find=_find,
     published_samples=19_125,
     folders=("data/glb",),

@@ -47,7 +47,8 @@ def _find(root: Path) -> Listing:
 DATASET = Dataset(
     name="glid",
     bands=RGB,
-    classes=tuple(AUTHORS.classes),
+    legend=AUTHORS,
+    lakes="lake",
     find=_find,
     published_samples=18_367,
     folders=("data/glid",),

@@ -30,7 +30,7 @@ def _find(root: Path) -> Listing:
 DATASET = Dataset(
     name="gsdd",
     bands=BANDS,
-    classes=tuple(LEGEND.classes),
+    legend=LEGEND,
     find=_find,
     published_samples=1_876,
     folders=("data/gsdd",),

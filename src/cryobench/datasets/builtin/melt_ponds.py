@@ -43,7 +43,8 @@ def _find(root: Path) -> Listing:
 DATASET = Dataset(
     name="melt_ponds",
     bands=("TIR",),
-    classes=tuple(LEGEND.classes),
+    legend=LEGEND,
+    lakes="melt pond",
     find=_find,
     folders=("data/melt_ponds",),
     # Optical encoders get the one band as red, green and blue, as the paper does for CaFFe.

@@ -28,6 +28,7 @@ from cryobench.datasets.declaration import (
     Card,
     Dataset,
     Decoded,
+    FrontClasses,
     Listing,
     Reader,
     Sample,
@@ -129,7 +130,10 @@ def _find(root: Path) -> Listing:
 DATASET = Dataset(
     name="shelf_bench",
     bands=("SAR",),
-    classes=tuple(LEGEND.classes),
+    legend=LEGEND,
+    # CaFFe's rule of one sea and one land mass does not hold in a patch, and no data is ocean.
+    front=FrontClasses(ice="ice", water="ocean", scored=False),
+    cut_from_scenes=True,
     find=_find,
     folders=("data/shelf_bench",),
     view=View(band_map=dict.fromkeys((*RGB, "VV"), "SAR"), variants=RADAR_VARIANTS),

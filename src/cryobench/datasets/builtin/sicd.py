@@ -140,7 +140,7 @@ def _publishers(root: Path) -> Listing:
 DATASET = Dataset(
     name="sicd",
     bands=tuple(VARIABLES),
-    classes=CLASSES,
+    legend=LEGEND,
     find=_find,
     published_samples=532,
     folders=("data/sicd",),

@@ -1,16 +1,24 @@
 """Labels from a raster mask: values, palette indices or colours."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+from affine import Affine
+from rasterio.crs import CRS
 
 from cryobench.config.datasets import COLOUR, TRANSPARENT
 from cryobench.datasets.declaration import Box
 from cryobench.datasets.labels import IGNORED, Legend
-from cryobench.datasets.reading.layers import Layer
+from cryobench.datasets.manifest import Source
+from cryobench.datasets.reading.layers import Grid, Layer, open_layer
 from cryobench.datasets.reading.regrid import on_grid_of
 from cryobench.datasets.tiling import tiles
 from cryobench.errors import DataError
+
+MASK_BAND_COUNTS = (1, 3)
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,7 @@ class RasterMask:
     def __init__(self, mask: Layer, image: Layer, rules: LabelRules) -> None:
         self._layer, self._legend = on_grid_of(image, mask), rules.legend
         self._bands = mask.count - (mask.alpha is not None)
-        if self._bands not in (1, 3):
+        if self._bands not in MASK_BAND_COUNTS:
             raise DataError(
                 f"{mask.path} has {mask.count} bands. A mask has one of class values, or is RGB"
             )
@@ -85,3 +93,21 @@ class RasterMask:
                 "that they show give different classes. Set `palette: index` or `palette: colour`"
             )
         return "colour" if by_shade.count(None) < by_index.count(None) else "index"
+
+
+class _Footprint(Layer):
+    """An image's size and place, for reading a mask on its grid when the image is not at hand."""
+
+    def __init__(self, source: Source) -> None:
+        self.path, self.shape = Path(source.file), source.shape
+        if place := source.place:
+            self.grid = Grid(CRS.from_user_input(place.crs), Affine(*place.transform))
+
+    def read(self, bands: Sequence[int], box: Box) -> tuple[np.ndarray, np.ndarray]:
+        return np.empty((0, box.height, box.width)), np.ones((box.height, box.width), bool)
+
+
+@contextmanager
+def open_prediction(path: Path, source: Source, legend: Legend) -> Iterator[RasterMask]:
+    with open_layer(path, None, MASK_BAND_COUNTS) as layer:
+        yield RasterMask(layer, _Footprint(source), LabelRules(legend))

@@ -12,11 +12,10 @@ from cryobench.datasets.declaration import Box, Decoded, Place
 from cryobench.datasets.labels import Legend
 from cryobench.datasets.reading.images import Image, ImageRules
 from cryobench.datasets.reading.layers import Layer, open_layer
-from cryobench.datasets.reading.masks import LabelRules, RasterMask
+from cryobench.datasets.reading.masks import MASK_BAND_COUNTS, LabelRules, RasterMask
 from cryobench.errors import DataError
 
 VECTOR_SUFFIXES = (".gpkg", ".shp", ".geojson", ".json")
-MASK_BAND_COUNTS = (1, 3)
 
 
 @cache

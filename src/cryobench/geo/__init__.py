@@ -1,0 +1,1 @@
+"""Places on the ground: true sizes, maps and vectors."""

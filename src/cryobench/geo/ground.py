@@ -1,0 +1,80 @@
+"""True lengths and areas on the ellipsoid. A projection's own metres can be several per cent off
+near the poles, and degrees are no length at all."""
+
+import math
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cryobench.datasets.declaration import Box, Place
+from cryobench.datasets.manifest import Source
+
+if TYPE_CHECKING:
+    from pyproj import Transformer
+
+
+class PixelSize(NamedTuple):
+    """In metres and square metres. A skewed pixel's area is less than height times width."""
+
+    height: float
+    width: float
+    area: float
+
+    @property
+    def side(self) -> float:
+        return math.sqrt(self.area)
+
+
+@cache
+def to_degrees(crs: str) -> "Transformer | None":
+    """None for a system that is not tied to the Earth."""
+    from pyproj import Transformer
+    from pyproj.exceptions import ProjError
+
+    try:
+        return Transformer.from_crs(crs, "EPSG:4326", always_xy=True)
+    except ProjError:
+        return None
+
+
+@cache
+def _to_space() -> "Transformer":
+    from pyproj import Transformer
+
+    return Transformer.from_crs("EPSG:4326", "EPSG:4978", always_xy=True)
+
+
+def ground_sizes(place: Place, rows: ArrayLike, cols: ArrayLike) -> np.ndarray | None:
+    """The height, width and area of pixels centred on these positions, along a first axis."""
+    transformer = to_degrees(place.crs)
+    if transformer is None:
+        return None
+    a, b, c, d, e, f = place.transform
+
+    # Earth-centred coordinates have no pole and no date line to step over.
+    def in_space(down: float, right: float) -> np.ndarray:
+        row, col = np.broadcast_arrays(np.add(rows, down), np.add(cols, right))
+        lon, lat = transformer.transform(a * col + b * row + c, d * col + e * row + f)
+        return np.stack(_to_space().transform(lon, lat, np.zeros(row.shape)), axis=-1)
+
+    with np.errstate(invalid="ignore"):
+        down, across = in_space(0.5, 0) - in_space(-0.5, 0), in_space(0, 0.5) - in_space(0, -0.5)
+        sizes = np.linalg.norm([down, across, np.cross(down, across)], axis=-1)
+    return sizes if np.isfinite(sizes).all() else None
+
+
+def size_at(place: Place | None, box: Box) -> PixelSize | None:
+    """At the centre of `box`."""
+    if place is None:
+        return None
+    found = ground_sizes(place, box.row + box.height / 2, box.col + box.width / 2)
+    return None if found is None else PixelSize(*found.tolist())
+
+
+def pixel_size(source: Source, box: Box | None = None) -> PixelSize | None:
+    """A declared size wins over the georeferencing. With neither, it is not guessed."""
+    if metres := source.pixel_metres:
+        return PixelSize(metres, metres, metres**2)
+    return size_at(source.place, box or Box(0, 0, *source.shape))

@@ -1,0 +1,111 @@
+"""A study's results with their statistics: all that the report is drawn from."""
+
+import statistics
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from cryobench.grid import EXTERNAL, cells
+from cryobench.jobs import Data
+from cryobench.ledger import Ledger, Result
+from cryobench.metrics.confusion import scores
+from cryobench.report.comparisons import Contest, Guest, Resampled
+from cryobench.report.leaderboard import Leaderboard, leaderboards
+from cryobench.stats.intervals import ENOUGH_SCENES, FEWEST_SCENES
+
+
+class Baseline(NamedTuple):
+    """Always answering with the commonest class of the training split."""
+
+    name: str
+    miou: float
+
+
+class Analysis:
+    """`unet` is the label of the model that the others are held against, if the grid has one."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger, self.study = ledger, ledger.study
+        study = self.study
+        self.results = [ledger.result(cell) for cell in cells(study)] + ledger.external_results()
+        self.data = {name: data for name in study.datasets if (data := ledger.data(name))}
+        self.boards = leaderboards(self.results)
+        encoders = {label: setup.encoder for (_, label), setup in study.setups.items()}
+        self.unet = next((name for name, e in encoders.items() if e.decoder == "unet"), None)
+        self.pretrained = [name for name, encoder in encoders.items() if encoder.weights]
+        self.baselines = {name: self._baseline(data) for name, data in self.data.items()}
+        resampled = Resampled(self.results, study.settings.report.draws, ledger.skip_absent)
+        self.contests = [Contest(board, resampled, self._guests(board)) for board in self.boards]
+
+    def board(self, protocol: str) -> Leaderboard | None:
+        return next((board for board in self.boards if board.protocol == protocol), None)
+
+    @property
+    def few_shot_boards(self) -> list[Leaderboard]:
+        few = (board for board in self.boards if board.protocol == "few_shot")
+        return sorted(few, key=lambda board: board.fraction)
+
+    def references(self, contest: Contest) -> dict[str, str]:
+        """The U-Nets that a leaderboard is held against: each one's name there, and in prose."""
+        if self.unet not in contest.board.rows or self.unet is None:
+            return {}
+        if contest.board.protocol != "lr_search":
+            return {self.unet: "U-Net"}
+        fixed = {
+            name: "the fixed-rate U-Net (the paper's comparison)"
+            for name, guest in contest.guests.items()
+            if guest.protocol != EXTERNAL
+        }
+        return fixed | {self.unet: "the searched U-Net"}
+
+    def retention(self, board: Leaderboard, encoders: Iterable[str]) -> float | None:
+        """In per cent: the models' mean average on a few-shot board, over that with all labels."""
+        whole = self.board("frozen")
+        names = list(encoders)
+        if not (whole and names and board.averages.keys() & whole.averages.keys() >= set(names)):
+            return None
+        few, full = (statistics.fmean(b.averages[name] for name in names) for b in (board, whole))
+        return 100 * few / full if full else None
+
+    def interval_doubts(self, dataset: str) -> list[str]:
+        """Why this dataset's intervals are absent, or may be too narrow."""
+        manifest = self.data[dataset].manifest
+        tiles = manifest.split("test")
+        scenes, groups, files = (
+            len({getattr(tile, kind) for tile in tiles}) for kind in ("scene", "group", "sample")
+        )
+        if scenes < FEWEST_SCENES:
+            return [f"no interval: that takes {FEWEST_SCENES} test scenes, and it has {scenes}"]
+        doubts = {
+            f"it has only {scenes} test scenes": scenes < ENOUGH_SCENES,
+            "its tiles' scenes are not known, so each counts as one": not manifest.scenes_known,
+            "its scenes are blocks of one image": files < scenes,
+            f"its test scenes come from only {groups} of its groups": groups < FEWEST_SCENES,
+        }
+        return [f"intervals are optimistic: {doubt}" for doubt, holds in doubts.items() if holds]
+
+    def _guests(self, board: Leaderboard) -> dict[str, Guest]:
+        guests = {}
+        # A U-Net trains in full under both.
+        fixed = self.board("finetune") or self.board("frozen")
+        if board.protocol == "lr_search" and fixed and self.unet:
+            guests[f"{self.unet} (fixed rate)"] = Guest(fixed.protocol, fixed.rows[self.unet])
+        if (entered := self.board(EXTERNAL)) and board is not entered:
+            guests |= {name: Guest(EXTERNAL, row) for name, row in entered.rows.items()}
+        return guests
+
+    def _baseline(self, data: Data) -> Baseline:
+        manifest = data.manifest
+        commonest = int(np.argmax(manifest.class_shares("train")))
+        counts = np.zeros((len(manifest.classes),) * 2, np.int64)
+        counts[:, commonest] = np.sum([t.class_pixels for t in manifest.split("test")], axis=0)
+        return Baseline(manifest.classes[commonest], scores(counts, self.ledger.skip_absent).miou)
+
+
+def gaps_by_reason(results: Iterable[Result]) -> dict[str, list[Result]]:
+    gaps: dict[str, list[Result]] = {}
+    for result in results:
+        if result.status != "done":
+            gaps.setdefault(result.reason, []).append(result)
+    return gaps

@@ -1,0 +1,95 @@
+"""The tables that say what was run on what."""
+
+import numpy as np
+
+from cryobench.bands import describe
+from cryobench.datasets.declaration import SPLITS
+from cryobench.datasets.manifest import Manifest
+from cryobench.report.analysis import Analysis
+from cryobench.report.formats import Shown, Table, Value, formatted
+
+HASH_SHOWN = 10
+
+
+def split_table(dataset: str, manifest: Manifest) -> Table:
+    rows: list[list[Value]] = []
+    for split in SPLITS:
+        tiles = manifest.split(split)
+        scenes, groups = {t.scene for t in tiles}, sorted({t.group for t in tiles})
+        named = ", ".join(groups) if len(groups) < min(len(scenes), 4) else f"{len(groups):,}"
+        shares = (formatted(share, ".1f") for share in manifest.class_shares(split))
+        rows.append([split, len(tiles), len(scenes), Shown(len(groups), named), *shares])
+    ranges = (
+        f"{band} {low:.5g} to {high:.5g}"
+        for band, (low, high) in zip(manifest.bands, manifest.band_ranges, strict=True)
+    )
+    return Table(
+        f"{dataset}-splits",
+        f"{dataset}: splits",
+        ["split", "tiles", "scenes", "groups", *(f"{name}, %" for name in manifest.classes)],
+        rows,
+        f"Band values: {'; '.join(ranges)}.",
+    )
+
+
+def inputs_table(analysis: Analysis, dataset: str) -> Table:
+    rows = []
+    for name in analysis.study.encoders:
+        setup = analysis.study.setups[dataset, name]
+        variant = f"{setup.encoder.variant}: " if setup.encoder.variant else ""
+        seen = variant + describe(setup.channels)
+        if setup.left_out:
+            seen += f"; left out for lack of a wavelength: {', '.join(setup.left_out)}"
+        licence = setup.encoder.licence if setup.encoder.weights else None
+        rows.append([name, seen, setup.normalisation, licence])
+    columns = ["encoder", "bands", "statistics", "licence of the weights"]
+    return Table(f"{dataset}-inputs", f"{dataset}: what each encoder saw", columns, rows, labels=4)
+
+
+def class_table(analysis: Analysis, dataset: str) -> Table:
+    rows: list[list[Value]] = []
+    for board in analysis.boards:
+        for name, row in board.rows.items():
+            entry = row.entries[dataset]
+            if entry.values and (found := [r.scores for r in entry.results if r.scores]):
+                iou = zip(np.mean([s.iou for s in found], axis=0), found[0].counted, strict=True)
+                rows.append([board.title, name, entry.mean, *(v if ok else None for v, ok in iou)])
+    columns = ["protocol", "encoder", "mIoU", *analysis.data[dataset].manifest.classes]
+    return Table(f"{dataset}-classes", f"{dataset}: IoU by class", columns, rows, labels=2)
+
+
+def provenance_table(analysis: Analysis) -> Table:
+    def short(text: str | None) -> Shown:
+        return Shown(text, (text or "").rpartition("/")[2][:HASH_SHOWN])
+
+    rows: list[list[Value]] = []
+    for result in analysis.results:
+        if not (result.evaluation and result.data and result.scores):
+            continue
+        cell, chosen = result.cell, result.chosen
+        trained: list[Value] = [None] * 7
+        if chosen:
+            machine = chosen.record.machine
+            trained = [
+                Shown(cell.seed, str(cell.seed)),
+                formatted(chosen.job.spec.lr, "g"),
+                chosen.record.history.best.epoch,
+                short(chosen.job.spec.weights_sha256),
+                short(chosen.job.folder),
+                machine.device,
+                " ".join(machine.versions.get(name, "") for name in ("cryobench", "torch")),
+            ]
+        data = short(result.data.version), short(result.data.pin)
+        labels = cell.dataset, cell.encoder, cell.board
+        rows.append([*labels, result.scores.miou, *data, short(result.folder), *trained])
+    return Table(
+        "provenance",
+        "Where each score comes from",
+        [
+            *("dataset", "encoder", "protocol", "mIoU", "data", "pin", "evaluation"),
+            *("seed", "rate", "epoch", "weights", "training", "device", "cryobench, torch"),
+        ],
+        rows,
+        "Hashes and the store's folders are cut short here, and whole in the CSV file.",
+        labels=3,
+    )

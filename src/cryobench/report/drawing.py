@@ -1,0 +1,162 @@
+"""Figures as SVG. These functions know numbers and names, and nothing of a study."""
+
+import io
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import cycle
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullLocator
+
+from cryobench.report.pictures import COLOURS
+from cryobench.stats.intervals import Interval
+
+WIDTH = 9.6
+BLUE, GREY = "#0072b2", "#7b8794"
+# Yellow is left for last, because a yellow line is hard to see on white.
+LINES = (COLOURS[1], COLOURS[0], COLOURS[2], *COLOURS[4:], "#000000", COLOURS[3])
+MARKERS = "os^Dv<PX"
+STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "cryobench",
+    "font.family": "sans-serif",
+    "font.sans-serif": ["DejaVu Sans", "Verdana"],
+    "font.size": 8.5,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GREY,
+    "axes.unicode_minus": False,
+    # A $ in a name is a $.
+    "text.parse_math": False,
+}
+
+
+@contextmanager
+def _figure(width: float, height: float, svg: io.StringIO) -> Iterator[Figure]:
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        # The reader's own fonts draw the text.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure((width, height), layout="constrained")
+        yield figure
+        figure.savefig(
+            svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Type", "Format"))
+        )
+
+
+def heat_map(scores: Mapping[str, Sequence[float | None]], columns: Sequence[str]) -> str:
+    """The colour is the distance from a column's best, since datasets differ more than models."""
+    values = np.ma.masked_invalid(np.array(list(scores.values()), float))
+    behind = values.max(axis=0) - values
+    worst = max(float(behind.max()), 1.0)
+    svg = io.StringIO()
+    with _figure(min(WIDTH, 3.4 + 1.25 * len(columns)), 0.9 + 0.26 * len(scores), svg) as figure:
+        axes = figure.subplots()
+        mesh = axes.pcolormesh(behind, cmap="Blues_r", vmin=0, vmax=worst, edgecolor="white")
+        for (row, col), value in np.ndenumerate(values.filled(np.nan)):
+            is_dark = not math.isnan(value) and behind[row, col] < 0.4 * worst
+            text = "no score" if math.isnan(value) else f"{value:.1f}"
+            colour = "white" if is_dark else "black"
+            axes.text(col + 0.5, row + 0.5, text, ha="center", va="center", color=colour)
+        axes.set_xticks(np.arange(len(columns)) + 0.5, columns)
+        axes.set_yticks(np.arange(len(scores)) + 0.5, list(scores))
+        axes.tick_params(length=0, labeltop=True, labelbottom=False)
+        axes.spines[:].set_visible(False)
+        axes.invert_yaxis()
+        figure.colorbar(mesh, label="behind the best", aspect=4 + len(scores)).ax.invert_yaxis()
+    return svg.getvalue()
+
+
+def forest(
+    panels: Mapping[str, Mapping[str, tuple[Interval, bool]]], names: Sequence[str], label: str
+) -> str:
+    """A marker is filled where the flag is true."""
+    svg = io.StringIO()
+    with _figure(min(WIDTH, 2.5 + 2.3 * len(panels)), 1.1 + 0.24 * len(names), svg) as figure:
+        row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+        for axes, (title, found) in zip(row, panels.items(), strict=True):
+            axes.axvline(0, color=GREY, linewidth=0.8)
+            for name, ((value, low, high, *_), is_filled) in found.items():
+                place, face = names.index(name), BLUE if is_filled else "white"
+                if low is not None:
+                    axes.plot([low, high], [place, place], color=BLUE)
+                axes.plot(value, place, "x" if low is None else "o", color=BLUE, mfc=face, ms=5)
+            axes.set_title(title)
+            axes.xaxis.set_major_locator(MaxNLocator(3))
+            axes.grid(axis="y", color="#eef2f5")
+            axes.tick_params(axis="y", length=0)
+            axes.margins(x=0.12)
+        row[0].set_yticks(range(len(names)), names)
+        row[0].set_ylim(len(names) - 0.4, -0.6)
+        figure.supxlabel(label, fontsize=9)
+    return svg.getvalue()
+
+
+def scatter(points: Mapping[str, tuple[float, float]], x_label: str, y_label: str) -> str:
+    """On a logarithmic x axis, with the names in a column at the right so that none overlap."""
+    svg = io.StringIO()
+    with _figure(7.5, max(2.8, 1 + 0.2 * len(points)), svg) as figure:
+        axes = figure.subplots()
+        ranked = sorted(points, key=lambda name: points[name][1])
+        for place, name in enumerate(ranked):
+            axes.plot(*points[name], "o", color=BLUE, zorder=3)
+            axes.annotate(
+                name,
+                points[name],
+                (1.02, (place + 0.5) / len(ranked)),
+                textcoords="axes fraction",
+                va="center",
+                arrowprops={"arrowstyle": "-", "color": "#c5ced6", "relpos": (0, 0.5), "lw": 0.7},
+            )
+        low, high = (limit(x for x, _ in points.values()) for limit in (min, max))
+        decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+        steps = (1, 2, 5) if high < 100 * low else (1,)
+        _log_axis(axes, [step * 10.0**decade for decade in decades for step in steps])
+        axes.set(xlim=(low / 1.6, high * 1.6), xlabel=x_label, ylabel=y_label)
+        axes.margins(y=0.12)
+    return svg.getvalue()
+
+
+def curves(
+    panels: Mapping[str, Mapping[str, Mapping[float, float | None]]], x_label: str, y_label: str
+) -> str:
+    """Each panel's lines by name, on a logarithmic x axis. None leaves a gap in a line."""
+    names = list(dict.fromkeys(name for lines in panels.values() for name in lines))
+    looks = dict(zip(names, zip(cycle(LINES), cycle(MARKERS)), strict=False))
+    across = min(len(panels), 5 if len(panels) > 8 else 4)
+    down, svg = math.ceil(len(panels) / across), io.StringIO()
+    with _figure(min(WIDTH, 2 + 3 * across), 0.9 + 1.9 * down, svg) as figure:
+        handles = {}
+        for number, (title, lines) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(down, across, number, title=title)
+            for name, line in lines.items():
+                xs, (colour, marker) = sorted(line), looks[name]
+                ys = np.array([line[x] for x in xs], float)
+                [handles[name]] = axes.plot(xs, ys, color=colour, marker=marker, ms=4, lw=1.2)
+            _log_axis(axes, sorted({x for line in lines.values() for x in line}))
+            axes.yaxis.set_major_locator(MaxNLocator(4))
+            axes.tick_params(labelsize=7.5)
+        figure.legend(
+            list(handles.values()),
+            list(handles),
+            loc="outside upper center",
+            ncols=6,
+            frameon=False,
+        )
+        figure.supxlabel(x_label, fontsize=9)
+        figure.supylabel(y_label, fontsize=9)
+    return svg.getvalue()
+
+
+def _log_axis(axes: Axes, ticks: Sequence[float]) -> None:
+    def label(x: float) -> str:
+        return np.format_float_scientific(x, 2, trim="-", exp_digits=1) if x < 0.02 else f"{x:,g}"
+
+    axes.set_xscale("log")
+    axes.set_xticks(ticks, list(map(label, ticks)))
+    axes.xaxis.set_minor_locator(NullLocator())

@@ -1,0 +1,74 @@
+"""What each model costs to run."""
+
+import statistics
+from collections import defaultdict
+from typing import NamedTuple
+
+from cryobench.report.analysis import Analysis
+from cryobench.report.formats import Table, Value, formatted
+from cryobench.training.records import Profile
+
+
+class Cost(NamedTuple):
+    dataset: str
+    encoder: str
+    window: tuple[int, int]
+    device: str
+    parameters: int
+    profile: Profile | None
+
+    @property
+    def per_megapixel(self) -> float | None:
+        """In G multiply-adds. Unlike the count for a window, it can be compared between models."""
+        operations = self.profile and self.profile.multiply_adds
+        return operations / 1e3 / (self.window[0] * self.window[1]) if operations else None
+
+
+def model_costs(analysis: Analysis) -> list[Cost]:
+    found = {}
+    for result in analysis.results:
+        key = result.cell.dataset, result.cell.encoder
+        if key not in found and result.chosen and result.evaluation:
+            job, device = result.chosen.job, result.evaluation.machine.device
+            profile = analysis.ledger.store.read(job.profile_name(device), Profile)
+            found[key] = Cost(
+                *key, job.spec.window, device, result.chosen.record.parameters, profile
+            )
+    return list(found.values())
+
+
+def mean_per_megapixel(costs: list[Cost]) -> dict[str, float]:
+    by_encoder = defaultdict(list)
+    for cost in costs:
+        if cost.per_megapixel:
+            by_encoder[cost.encoder].append(cost.per_megapixel)
+    return {name: statistics.fmean(values) for name, values in by_encoder.items()}
+
+
+def cost_table(costs: list[Cost]) -> Table | None:
+    def figure(value: float | None, unit: float) -> Value:
+        scaled = None if value is None else value / unit
+        return formatted(scaled, ",.0f" if scaled and scaled >= 100 else ".3g")
+
+    rows: list[list[Value]] = [
+        [
+            *(c.dataset, c.encoder, c.device, "{}x{}".format(*c.window)),
+            figure(c.parameters, 1e6),
+            figure(c.profile.multiply_adds if c.profile else None, 1e9),
+            figure(c.per_megapixel, 1),
+            figure(c.profile.seconds if c.profile else None, 1e-3),
+            figure(c.profile.peak_bytes if c.profile else None, 1e6),
+        ]
+        for c in costs
+    ]
+    figures = "parameters, M", "multiply-adds, G", "G a megapixel", "latency, ms", "memory, MB"
+    table = Table(
+        "costs",
+        "Cost of one window",
+        ["dataset", "encoder", "device", "window", *figures],
+        rows,
+        "Parameters include frozen ones. Multiply-adds are counted as the layers were published. "
+        "Latency is for a batch of one, and memory is the peak of its tensors with the weights.",
+        labels=4,
+    )
+    return table if rows else None

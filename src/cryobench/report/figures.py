@@ -1,0 +1,120 @@
+"""The report's figures. Each is None where the study has too little to draw."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cryobench.metrics.confusion import scores
+from cryobench.report.analysis import Analysis
+from cryobench.report.comparisons import AVERAGE, Contest
+from cryobench.report.leaderboard import Entry, Leaderboard
+
+# More lines than this cannot be told apart by colour.
+MOST_LINES = 7
+
+Curves = dict[str, dict[str, dict[float, float | None]]]
+
+
+class Drawn(NamedTuple):
+    name: str
+    caption: str
+    svg: str
+
+
+def heat_map(board: Leaderboard) -> Drawn | None:
+    values = {name: [e.mean for e in row.entries.values()] for name, row in board.rows.items()}
+    if sum(any(row) for row in values.values()) < 2 or len(board.datasets) < 2:
+        return None
+    from cryobench.report import drawing
+
+    caption = f"{board.title}: test mIoU. Darker is closer to the dataset's best."
+    return Drawn(f"heat-map-{board.name}", caption, drawing.heat_map(values, board.datasets))
+
+
+def forests(analysis: Analysis, contest: Contest) -> list[Drawn]:
+    """Against each U-Net, or against the leader where there is none."""
+    board, result = contest.board, []
+    references = analysis.references(contest) or {name: name for name in list(board.averages)[:1]}
+    datasets = [AVERAGE, *board.datasets] if len(board.datasets) > 1 else board.datasets
+    for reference, called in references.items():
+        panels = {
+            dataset: {
+                name: (found.difference, found.told_apart)
+                for name in (*board.rows, *contest.guests)
+                if (found := contest.between(name, reference, dataset))
+            }
+            for dataset in datasets
+        }
+        compared = {name for panel in panels.values() for name in panel}
+        if names := [name for name in (*board.rows, *contest.guests) if name in compared]:
+            from cryobench.report import drawing
+
+            result.append(
+                Drawn(
+                    f"forest-{board.name}{'-fixed-rate' * (reference in contest.guests)}",
+                    f"{board.title}: each model against {called}, with 95 % intervals. A filled "
+                    "mark can be told apart from it, and a cross has no interval.",
+                    drawing.forest(panels, names, f"mIoU less that of {reference}"),
+                )
+            )
+    return result
+
+
+def against_cost(board: Leaderboard, costs: Mapping[str, float]) -> Drawn | None:
+    points = {name: (costs[name], mean) for name, mean in board.averages.items() if name in costs}
+    if len(points) < 2:
+        return None
+    from cryobench.report import drawing
+
+    svg = drawing.scatter(points, "G multiply-adds for a megapixel", "average test mIoU")
+    caption = f"{board.title}: accuracy against cost. Up and to the left is better."
+    return Drawn(f"cost-{board.name}", caption, svg)
+
+
+def rate_curves(analysis: Analysis) -> Drawn | None:
+    if (board := analysis.board("lr_search")) is None:
+        return None
+
+    def curve(entry: Entry) -> dict[float, float | None]:
+        found: dict[float, list[float]] = defaultdict(list)
+        for state in (state for result in entry.results for state in result.candidates):
+            done = [state.record] if state.record and state.status == "done" else []
+            found[state.training.lr] += [
+                scores(r.history.best.counts, analysis.ledger.skip_absent).miou for r in done
+            ]
+        seeds = len(entry.results)
+        return {lr: statistics.fmean(v) if len(v) == seeds else None for lr, v in found.items()}
+
+    lines = {n: {d: curve(e) for d, e in row.entries.items()} for n, row in board.rows.items()}
+    caption = (
+        "Validation mIoU at each rate, as a mean over seeds: test is read only for the chosen "
+        "one. A rate that diverged leaves a gap."
+    )
+    return _curves("rates", caption, lines, "learning rate", "validation mIoU")
+
+
+def label_curves(analysis: Analysis) -> Drawn | None:
+    boards = [*analysis.few_shot_boards, *filter(None, [analysis.board("frozen")])]
+    if len({board.fraction for board in boards}) < 2:
+        return None
+    lines = {
+        name: {
+            d: {100 * b.fraction: b.rows[name].entries[d].mean for b in boards} for d in row.entries
+        }
+        for name, row in boards[-1].rows.items()
+    }
+    caption = "Label efficiency: test mIoU on nested shares of the training tiles."
+    return _curves("labels", caption, lines, "training tiles asked for, %", "test mIoU")
+
+
+def _curves(name: str, caption: str, lines: Curves, x_label: str, y_label: str) -> Drawn | None:
+    """`lines` are by model and dataset. A few models share a panel, and many get one each."""
+    if not any(any(line.values()) for own in lines.values() for line in own.values()):
+        return None
+    from cryobench.report import drawing
+
+    if len(lines) <= MOST_LINES:
+        datasets = next(iter(lines.values()))
+        lines = {d: {model: own[d] for model, own in lines.items()} for d in datasets}
+    return Drawn(name, caption, drawing.curves(lines, x_label, y_label))

@@ -1,0 +1,145 @@
+"""What the results say, in plain sentences."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from cryobench.external import external_records
+from cryobench.metrics.confusion import predicts_one_class
+from cryobench.progress import count
+from cryobench.report.analysis import Analysis
+from cryobench.report.comparisons import Contest
+from cryobench.report.rankings import search_gains
+
+MOST_NAMED = 6
+
+
+def findings(analysis: Analysis) -> dict[str, list[str]]:
+    """Under the title of the leaderboard that they concern, and then the cautions."""
+    found = {
+        contest.board.title: [
+            *_leader(contest),
+            *_against_unet(analysis, contest),
+            *_dependence(contest),
+            *_retention(analysis, contest),
+            *_search(analysis, contest),
+        ]
+        for contest in analysis.contests
+    } | {"Cautions": list(_cautions(analysis))}
+    return {title: sentences for title, sentences in found.items() if sentences}
+
+
+def _listed(names: Sequence[str], joint: str = "and") -> str:
+    if len(names) > MOST_NAMED:
+        names = [*names[: MOST_NAMED - 1], f"{len(names) - MOST_NAMED + 1} more"]
+    return f"{', '.join(names[:-1])} {joint} {names[-1]}" if len(names) > 1 else names[0]
+
+
+def _leader(contest: Contest) -> Iterator[str]:
+    board = contest.board
+    if not board.averages:
+        return
+    (best, average), *_ = board.averages.items()
+    score = "mIoU" if len(board.datasets) == 1 else "average mIoU"
+    rivals = [found for name in board.averages if (found := contest.between(best, name))]
+    if not rivals:
+        yield f"{best} has an {score} of {average:.2f}."
+        return
+    lead = rivals[0].difference
+    span = "" if lead.low is None else f" (95 % interval {lead.low:+.2f} to {lead.high:+.2f})"
+    yield f"{best} has the highest {score}, {average:.2f}."
+    yield f"It leads {rivals[0].b} by {lead.value:.2f}{span}."
+    close = [rival.b for rival in rivals if not rival.told_apart]
+    if lead.low is None:
+        yield "There are too few test scenes to say whether that is chance."
+    elif len(rivals) == 1:
+        yield "That could be chance." if close else "The two can be told apart."
+    elif close:
+        yield f"It cannot be told apart from {_listed(close, 'or')}."
+    else:
+        yield "It can be told apart from every other model."
+
+
+def _against_unet(analysis: Analysis, contest: Contest) -> Iterator[str]:
+    references = analysis.references(contest)
+    for reference, called in references.items():
+        # With two models, the lead has said it all.
+        if len(contest.board.rows) == 2 and reference not in contest.guests:
+            continue
+        pretrained = (name for name in contest.board.rows if name in analysis.pretrained)
+        compared = [found for name in pretrained if (found := contest.between(name, reference))]
+        above = [found for found in compared if found.difference.value > 0]
+        if compared and not above:
+            yield f"No pretrained model scores above {called}."
+        elif above:
+            clear = [found.a for found in above if found.told_apart]
+            among = f" for {_listed(clear)}" if 0 < len(clear) < len(above) else ""
+            verdict = f"is clear{among}" if clear else "could be chance"
+            share = f" ({len(above)} of {len(compared)} pretrained models)" * (len(compared) > 1)
+            verb = "scores" if len(above) == 1 else "score"
+            names = _listed([found.a for found in above])
+            yield f"{names} {verb} above {called}{share}, and the gap {verdict}."
+    if contest.board.protocol == "lr_search" and len(references) == 1:
+        yield "The paper compares with a fixed-rate U-Net. Add the finetune protocol to get one."
+
+
+def _dependence(contest: Contest) -> Iterator[str]:
+    board = contest.board
+    if len(board.datasets) < 2 or len(board.averages) < 2:
+        return
+    best = next(iter(board.averages))
+    leaders = {dataset: next(iter(board.averages_without(dataset))) for dataset in board.datasets}
+    changes = [f"Without {d}, {name} comes first." for d, name in leaders.items() if name != best]
+    yield from changes or [f"Whichever dataset is left out, {best} comes first."]
+
+
+def _retention(analysis: Analysis, contest: Contest) -> Iterator[str]:
+    if contest.board.protocol != "few_shot":
+        return
+    groups = {"the pretrained models keep": analysis.pretrained}
+    if len(analysis.pretrained) == 1:
+        groups = {f"{analysis.pretrained[0]} keeps": analysis.pretrained}
+    groups["U-Net keeps"] = [analysis.unet] if analysis.unet else []
+    kept = {who: analysis.retention(contest.board, names) for who, names in groups.items()}
+    if parts := [f"{who} {share:.1f} %" for who, share in kept.items() if share is not None]:
+        yield f"Of the score with all labels, {_listed(parts)}."
+
+
+def _search(analysis: Analysis, contest: Contest) -> Iterator[str]:
+    if contest.board.protocol != "lr_search":
+        return
+    gains = {name: row[-1] for name, row in search_gains(analysis).items() if row[-1] is not None}
+    if gains:
+        name, gain = max(gains.items(), key=lambda pair: pair[1])
+        most = f"; {name} gains most, {gain:+.2f}" if len(gains) > 1 and gain > 0 else ""
+        mean = statistics.fmean(gains.values())
+        yield f"Searching the rate changes a model's score by {mean:+.2f} on average{most}."
+
+
+def _cautions(analysis: Analysis) -> Iterator[str]:
+    results = analysis.results
+    if missing := sum(result.status != "done" for result in results):
+        yield f"No score for {count(missing, 'cell')} of {len(results):,}: see the list below."
+    if len(analysis.study.settings.grid.seeds) == 1:
+        yield (
+            "With one seed, intervals cover only the choice of test scenes. Another seed can move "
+            "a score by several points: add seeds before you trust a small gap."
+        )
+    for name, data in analysis.data.items():
+        if doubts := [*analysis.interval_doubts(name), *data.caveats]:
+            yield f"{name}: {'; '.join(doubts)}."
+    if constant := [
+        str(r.cell) for r in results if r.evaluation and predicts_one_class(r.evaluation.counts)
+    ]:
+        yield f"One class is predicted for every pixel in {count(len(constant), 'cell')}."
+    if weak := [
+        r for r in results if r.scores and r.scores.miou <= analysis.baselines[r.cell.dataset].miou
+    ]:
+        names = _listed(list(dict.fromkeys(result.cell.shard for result in weak)))
+        yield f"No better than the commonest class in {count(len(weak), 'cell')} ({names})."
+    current = {(r.cell.dataset, r.cell.encoder) for r in results}
+    for record in external_records(analysis.ledger.store):
+        if record.dataset in analysis.data and (record.dataset, record.name) not in current:
+            yield (
+                f"{record.name} is left out of {record.dataset}: its masks were entered for other "
+                "test data. Run `cryobench score` again."
+            )

@@ -1,0 +1,75 @@
+"""The published scores, and ours beside them where they measure the same thing."""
+
+from cryobench.config import Settings
+from cryobench.published import PublishedTable, published_tables
+from cryobench.report.analysis import Analysis
+from cryobench.report.formats import Table, Value, formatted
+from cryobench.report.leaderboard import standings
+
+
+def changed_settings(settings: Settings) -> dict[str, object]:
+    """Where the study departs from its recipe."""
+    blocks = {"rules", "train", "few_shot", "lr_search", "model", "encoders"}
+    changed = settings.model_dump(mode="json", include=blocks, exclude_defaults=True)
+    return {
+        f"{block}.{key}": value for block, keys in changed.items() for key, value in keys.items()
+    }
+
+
+def as_published(name: str, table: PublishedTable) -> Table:
+    scores = {e: [row.get(d) for d in table.datasets] for e, row in table.scores.items()}
+    # A part of a table gives no average.
+    whole = all(None not in row for row in scores.values())
+    return Table(
+        f"published-{name}",
+        table.title,
+        ["encoder", *table.datasets, *(["average", "rank"] if whole else [])],
+        [[e, *scores[e], *(standing if whole else ())] for e, standing in standings(scores).items()]
+        if whole
+        else [[encoder, *row] for encoder, row in scores.items()],
+        "From Cryo-Bench, arXiv 2603.01576; not measured here.",
+    )
+
+
+def beside_published(analysis: Analysis) -> tuple[list[Table], list[str]]:
+    """The tables, and why cells are left out. Empty for a study with none of the paper's data."""
+    settings, table = analysis.study.settings, published_tables()["v5_frozen"]
+    datasets = [d for d in analysis.data if d in table.datasets and d not in settings.datasets]
+    if not datasets:
+        return [], []
+    tables, board = [as_published("v5_frozen", table)], analysis.board("frozen")
+    changes = [
+        k for k in changed_settings(settings) if k.startswith(("rules.", "train.", "model."))
+    ]
+    if settings.recipe != "paper":
+        return [], [f"The recipe is {settings.recipe}, and the published scores are under paper."]
+    if changes or board is None:
+        cause = f"changes {', '.join(changes)}" if changes else "has no frozen protocol"
+        return tables, [f"No score of this study is comparable: it {cause}."]
+
+    unlike = {d: analysis.data[d].manifest.not_comparable for d in datasets}
+    reasons = [f"{name} is left out: {reason}." for name, reason in unlike.items() if reason]
+    # One with random weights has another label.
+    encoders = [name for name in board.rows if name in table.scores]
+    reasons += [
+        f"{name} is left out: it has settings of its own."
+        for name in encoders
+        if name in settings.encoders
+    ]
+    rows: list[list[Value]] = [
+        [dataset, name, ours, theirs, formatted(ours - theirs, "+.2f")]
+        for dataset in datasets
+        for name in encoders
+        if not unlike[dataset] and name not in settings.encoders
+        if (ours := board.rows[name].entries[dataset].mean) is not None
+        for theirs in [table.scores[name][dataset]]
+    ]
+    beside = Table(
+        "beside-published",
+        "Frozen: this study beside the published scores",
+        ["dataset", "encoder", "this study", "published", "difference"],
+        rows,
+        "A published score is from one seed, and from code with defects that are fixed here.",
+        labels=2,
+    )
+    return [beside, *tables] if rows else tables, reasons

@@ -1,0 +1,139 @@
+"""The tables that rank and compare models."""
+
+import statistics
+
+from cryobench.report.analysis import Analysis
+from cryobench.report.comparisons import Contest
+from cryobench.report.formats import Shown, Table, Value, formatted
+from cryobench.report.leaderboard import Leaderboard
+
+
+def leaderboard_table(analysis: Analysis, contest: Contest) -> Table:
+    board, rows = contest.board, []
+    for name, row in board.rows.items():
+        cells = [Shown(e.mean, f"{'†' * e.flagged}{e}") for e in row.entries.values()]
+        found = contest.averages.get(name)
+        span = (found.low, found.high) if found else (None, None)
+        within = [None if end is None else min(max(end, 0.0), 100.0) for end in span]
+        rows.append([name, *cells, row.average, *within, row.rank, contest.letters.get(name)])
+    constant = [b.miou if (b := analysis.baselines.get(d)) else None for d in board.datasets]
+    mean = None if None in constant else statistics.fmean(value or 0 for value in constant)
+    flagged = {name for name, data in analysis.data.items() if data.caveats}
+    datasets = [name + "‡" * (name in flagged) for name in board.datasets]
+    covers = {found.covers for found in contest.averages.values()} - {""}
+    notes = [f"The average's 95 % interval covers {what}." for what in covers]
+    if contest.letters and len(board.rows) > 1:
+        notes.append("Models that share a letter cannot be told apart.")
+    if contest.averages and not covers:
+        notes.append("There is no interval: a dataset has too few test scenes.")
+    if board.protocol == "lr_search":
+        rates = ", ".join(f"{rate:g}" for rate in analysis.study.settings.lr_search.rates)
+        notes.append(
+            f"The rate is the best on validation of {rates}: our choice, as the paper gives none."
+        )
+    return Table(
+        f"leaderboard-{board.name}",
+        f"{board.title}: test mIoU, recipe {analysis.study.settings.recipe}",
+        ["encoder", *datasets, "average", "low", "high", "rank", "group"],
+        rows,
+        " ".join(filter(None, [*notes, board.note])),
+        footer=[["commonest class", *constant, mean, None, None, None, None]],
+    )
+
+
+def left_out_table(board: Leaderboard) -> Table | None:
+    if len(board.datasets) < 2 or len(board.averages) < 2:
+        return None
+    rankings = [board.averages, *map(board.averages_without, board.datasets)]
+
+    def place(averages: dict[str, float], name: str) -> Shown:
+        number = 1 + sum(other > averages[name] for other in averages.values())
+        return Shown(number, f"{number} ({averages[name]:.2f})")
+
+    return Table(
+        f"left-out-{board.name}",
+        f"{board.title}: the ranking with each dataset left out",
+        ["encoder", "all", *(f"without {dataset}" for dataset in board.datasets)],
+        [[name, *(place(averages, name) for averages in rankings)] for name in board.averages],
+        "The place, and the average mIoU that gives it.",
+    )
+
+
+def against_unet_table(analysis: Analysis, contest: Contest) -> Table | None:
+    board = contest.board
+    rows: list[list[Value]] = []
+    for reference in analysis.references(contest):
+        for name in (*board.rows, *contest.guests):
+            if found := contest.between(name, reference):
+                value, low, high, *_ = found.difference
+                verdict = ("ahead" if value > 0 else "behind") if found.told_apart else "not apart"
+                rows.append(
+                    [
+                        *(name, reference, "no interval" if low is None else verdict),
+                        *(formatted(number, "+.2f") for number in (value, low, high)),
+                        formatted(found.corrected_p, ".2g"),
+                    ]
+                )
+    table = Table(
+        f"against-unet-{board.name}",
+        f"{board.title}: average mIoU against U-Net",
+        ["encoder", "against", "verdict", "difference", "low", "high", "corrected p"],
+        rows,
+        "The 95 % interval is for one comparison. The verdict allows for all that were made.",
+        labels=3,
+    )
+    return table if rows else None
+
+
+def retention_table(analysis: Analysis) -> Table | None:
+    whole, boards = analysis.board("frozen"), analysis.few_shot_boards
+    if not (whole and boards):
+        return None
+    rows: list[list[Value]] = []
+    for name, row in whole.rows.items():
+        few = (v for b in boards for v in (b.averages.get(name), analysis.retention(b, [name])))
+        rows.append([name, row.average, *few])
+    together = [v for b in boards for v in (None, analysis.retention(b, analysis.pretrained))]
+    shares = [f"{100 * board.fraction:g} %" for board in boards]
+    return Table(
+        "retention",
+        "Few-shot retention",
+        ["encoder", "all labels"]
+        + [name for share in shares for name in (f"{share} of labels", f"retention at {share}")],
+        rows,
+        "Retention is 100 x the few-shot average mIoU / the frozen average mIoU. For several "
+        "models it is the ratio of their means.",
+        footer=[["pretrained models", None, *together]] if len(analysis.pretrained) > 1 else [],
+    )
+
+
+def search_gains(analysis: Analysis) -> dict[str, list[float | None]]:
+    """For each model: lr_search less finetune on each dataset, and then on the average."""
+    searched, fixed = analysis.board("lr_search"), analysis.board("finetune")
+    if not (searched and fixed):
+        return {}
+
+    def scores(board: Leaderboard, name: str) -> list[float | None]:
+        row = board.rows[name]
+        return [*(entry.mean for entry in row.entries.values()), row.average]
+
+    return {
+        name: [
+            None if after is None or before is None else after - before
+            for after, before in zip(scores(searched, name), scores(fixed, name), strict=True)
+        ]
+        for name in searched.rows
+    }
+
+
+def gain_table(analysis: Analysis) -> Table | None:
+    gains = search_gains(analysis)
+    table = Table(
+        "search-gain",
+        "Gain from the rate search",
+        ["encoder", *analysis.study.datasets, "average"],
+        [[name, *(formatted(gain, "+.2f") for gain in row)] for name, row in gains.items()],
+        f"Test mIoU under lr_search less that under finetune, whose rate is "
+        f"{analysis.study.settings.train.lr:g}. Validation picks the rate, so it can be negative.",
+    )
+    return table if gains else None

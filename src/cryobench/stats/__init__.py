@@ -1,0 +1,1 @@
+"""Intervals and tests for differences between models. docs/metrics.md defines them."""

@@ -1,0 +1,87 @@
+"""95 % intervals that cover the choice of test scenes and, given several seeds, the seed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+ALPHA = 0.05
+FEWEST_SCENES = 5
+ENOUGH_SCENES = 30
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """A model on a dataset: its score under each seed, and their mean in each bootstrap draw."""
+
+    by_seed: np.ndarray
+    draws: np.ndarray
+    scenes: int
+
+
+class Interval(NamedTuple):
+    """`p` is for a true value of zero. With too few scenes there is only the value."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+    p: float | None = None
+    covers: str = ""
+
+    def __neg__(self) -> "Interval":
+        if self.low is None or self.high is None:
+            return Interval(0.0 - self.value)
+        return Interval(0.0 - self.value, 0.0 - self.high, 0.0 - self.low, self.p, self.covers)
+
+
+def interval(model: Sequence[Sampled], other: Sequence[Sampled] = ()) -> Interval:
+    """Of a model's mean over some datasets, or of that less another model's on the same ones."""
+    sides = [model, other] if other else [model]
+    by_dataset = list(zip(*sides, strict=True))
+    signs = (1, -1)[: len(sides)]
+    value = float(np.mean([np.dot(signs, [s.by_seed.mean() for s in d]) for d in by_dataset]))
+    if min(part.scenes for part in model) < FEWEST_SCENES:
+        return Interval(value)
+
+    draws = [d[0].draws - d[1].draws if other else d[0].draws for d in by_dataset]
+    # Independent sources of variance, each with its degrees of freedom.
+    parts: list[tuple[float, int]] = []
+    for dataset, own in zip(by_dataset, draws, strict=True):
+        scenes = dataset[0].scenes
+        parts.append((own.var() * scenes / (scenes - 1), scenes - 1))
+        # A model compared with itself cannot differ, whatever the seed does to it.
+        if not (other and _are_equal(*dataset)):
+            seeds = (side.by_seed for side in dataset if len(side.by_seed) > 1)
+            parts += [(values.var(ddof=1) / len(values), len(values) - 1) for values in seeds]
+    error, freedom = _welch(parts)
+    error /= len(by_dataset)
+    p = 2 * special.stdtr(freedom, -abs(value) / error) if error else float(value == 0)
+
+    seeded = [len(side[0].by_seed) > 1 for side in sides]
+    reach = float(special.stdtrit(freedom, 1 - ALPHA / 2)) * error
+    if not any(seeded):
+        # Plain percentiles are too narrow: they cover 92 to 93 % at 30 scenes. So go as far into
+        # the tails as Student's t would, which is Hesterberg's expanded percentile interval.
+        spread = math.sqrt(sum(own.var() for own in draws)) / len(draws)
+        tail = special.ndtr(-reach / spread) if spread else ALPHA / 2
+        low, high = np.quantile(np.mean(draws, axis=0), [tail, 1 - tail])
+        return Interval(value, float(low), float(high), float(p), "scenes")
+    covers = "scenes and seeds" if all(seeded) else "scenes and one model's seeds"
+    return Interval(value, value - reach, value + reach, float(p), covers)
+
+
+def _are_equal(first: Sampled, second: Sampled) -> bool:
+    return np.array_equal(first.by_seed, second.by_seed) and np.array_equal(
+        first.draws, second.draws
+    )
+
+
+def _welch(parts: Sequence[tuple[float, int]]) -> tuple[float, float]:
+    """The standard error of a sum, and its degrees of freedom after Welch and Satterthwaite."""
+    total = sum(variance for variance, _ in parts)
+    if not total:
+        return 0.0, 1.0
+    return math.sqrt(total), 1 / sum((variance / total) ** 2 / n for variance, n in parts)
