@@ -4,7 +4,7 @@
 # To start a smaller study of your own, use `cryobench init`.
 
 store: runs                      # where everything that is computed goes; or s3://bucket/prefix
-recipe: paper
+recipe: paper                    # or fair
 device: auto                     # or cpu, cuda, cuda:1, mps
 
 grid:

@@ -30,8 +30,8 @@ def test_markdown_renders_the_name_as_it_is():
 def test_latex_by_hand():
     assert (
         r"=a\textbar{}b \textless{}i\textgreater{}{*}c{*}\textless{}/i\textgreater{} \_d\_ "
-        r"{[}e](f) \$x\textasciicircum{}2\$ 5\% \& \textbackslash{}input\{g\} \#\textasciitilde{}`h` "
-        r"& \dag{}1.23 \\"
+        r"{[}e](f) \$x\textasciicircum{}2\$ 5\% \& \textbackslash{}input\{g\} "
+        r"\#\textasciitilde{}`h` & \dag{}1.23 \\"
     ) in files()["tex"].splitlines()
 
 

@@ -28,7 +28,8 @@ def measure(store: Store, dataset: Dataset, manifest: Manifest, masks_file: str)
     sizes = [pixel_size(sources[tiles[0].sample], _bounds(tiles)) for tiles in parts]
     # A total over just some of the scenes would pass for that of all.
     in_metres = all(sizes)
-    totals: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
+    totals: dict[str, np.ndarray] = {}
+    fronts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(4))
 
     with reading_masks(store, masks_file) as read_mask:
         for tiles, size in zip(parts, sizes if in_metres else [None] * len(parts), strict=True):
@@ -46,18 +47,13 @@ def measure(store: Store, dataset: Dataset, manifest: Manifest, masks_file: str)
             if dataset.front and dataset.front.scored and size:
                 ice, water = map(dataset.classes.index, dataset.front[:2])
                 source = sources[tiles[0].sample]
-                found["fronts"] = _front(truth, scored, ice, water, source, size)
-            for name, values in found.items():
-                totals[name][tiles[0].scene] = totals[name].get(tiles[0].scene, 0) + values
+                fronts[tiles[0].scene] += _front(truth, scored, ice, water, source, size)
+            totals = {name: totals.get(name, 0) + values for name, values in found.items()}
 
-    columns = {name: [v.tolist() for v in by_scene.values()] for name, by_scene in totals.items()}
     return MeasuresRecord(
-        scenes=list(totals["boundaries"]),
-        boundaries=columns["boundaries"],
-        areas=columns.get("areas"),
-        lakes=columns.get("lakes"),
+        **{name: values.tolist() for name, values in totals.items()},
         lake_unit="km2" if in_metres else "px",
-        fronts=columns.get("fronts"),
+        fronts={scene: tuple(values) for scene, values in fronts.items()},
     )
 
 

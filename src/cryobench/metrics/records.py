@@ -12,19 +12,18 @@ MEASURING_METHOD = 1
 
 
 class MeasuresRecord(Record):
-    """Each list has an entry for each scene, whose numbers can be summed over scenes. One is
-    None where it does not apply.
+    """Totals over the test split, and None for what does not apply.
 
     `boundaries` and `lakes` are as their modules count them. `areas` are each class's labelled
-    and predicted km2. `fronts` are summed metres, distances, labelled fronts and missed ones.
+    and predicted km2. `fronts` has each scene's summed metres, distances, labelled fronts and
+    missed ones.
     """
 
-    scenes: list[str]
-    boundaries: list[list[list[int]]]
-    areas: list[list[list[float]]] | None
-    lakes: list[list[list[int]]] | None
+    boundaries: list[list[int]]
+    areas: list[list[float]] | None = None
+    lakes: list[list[int]] | None = None
     lake_unit: Literal["km2", "px"]
-    fronts: list[list[float]] | None
+    fronts: dict[str, tuple[float, float, float, float]]
 
 
 def measures_key(dataset: Dataset, manifest: Manifest) -> str:

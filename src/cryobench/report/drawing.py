@@ -12,6 +12,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
+from scipy.optimize import isotonic_regression
 
 from cryobench.report.pictures import COLOURS
 from cryobench.stats.intervals import Interval
@@ -103,12 +104,12 @@ def scatter(points: Mapping[str, tuple[float, float]], x_label: str, y_label: st
     with _figure(7.5, max(2.8, 1 + 0.2 * len(points)), svg) as figure:
         axes = figure.subplots()
         ranked = sorted(points, key=lambda name: points[name][1])
-        for place, name in enumerate(ranked):
+        for place, name in zip(_spread([points[name][1] for name in ranked]), ranked, strict=True):
             axes.plot(*points[name], "o", color=BLUE, zorder=3)
             axes.annotate(
                 name,
                 points[name],
-                (1.02, (place + 0.5) / len(ranked)),
+                (1.02, place),
                 textcoords="axes fraction",
                 va="center",
                 arrowprops={"arrowstyle": "-", "color": "#c5ced6", "relpos": (0, 0.5), "lw": 0.7},
@@ -118,12 +119,22 @@ def scatter(points: Mapping[str, tuple[float, float]], x_label: str, y_label: st
         steps = (1, 2, 5) if high < 100 * low else (1,)
         _log_axis(axes, [step * 10.0**decade for decade in decades for step in steps])
         axes.set(xlim=(low / 1.6, high * 1.6), xlabel=x_label, ylabel=y_label)
-        axes.margins(y=0.12)
+        axes.margins(y=0.125)
     return svg.getvalue()
 
 
+def _spread(rising: Sequence[float]) -> np.ndarray:
+    """Heights from 0 to 1, as near to those of the values as leaves room for a line of text."""
+    room = min(0.08, 0.9 / len(rising)) * np.arange(len(rising))
+    wanted = 0.1 + 0.8 * (np.array(rising) - rising[0]) / (np.ptp(rising) or 1)
+    return np.clip(isotonic_regression(wanted - room).x, 0.03, 0.97 - room[-1]) + room
+
+
 def curves(
-    panels: Mapping[str, Mapping[str, Mapping[float, float | None]]], x_label: str, y_label: str
+    panels: Mapping[str, Mapping[str, Mapping[float, float | None]]],
+    x_label: str,
+    y_label: str,
+    one_scale: bool = False,
 ) -> str:
     """Each panel's lines by name, on a logarithmic x axis. None leaves a gap in a line."""
     names = list(dict.fromkeys(name for lines in panels.values() for name in lines))
@@ -133,7 +144,8 @@ def curves(
     with _figure(min(WIDTH, 2 + 3 * across), 0.9 + 1.9 * down, svg) as figure:
         handles = {}
         for number, (title, lines) in enumerate(panels.items(), 1):
-            axes = figure.add_subplot(down, across, number, title=title)
+            first = figure.axes[0] if one_scale and figure.axes else None
+            axes = figure.add_subplot(down, across, number, title=title, sharey=first)
             for name, line in lines.items():
                 xs, (colour, marker) = sorted(line), looks[name]
                 ys = np.array([line[x] for x in xs], float)

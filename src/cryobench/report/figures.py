@@ -54,7 +54,8 @@ def forests(analysis: Analysis, contest: Contest) -> list[Drawn]:
                 Drawn(
                     f"forest-{board.name}{'-fixed-rate' * (reference in contest.guests)}",
                     f"{board.title}: each model against {called}, with 95 % intervals. A filled "
-                    "mark can be told apart from it, and a cross has no interval.",
+                    "mark can be told apart from it, allowing for all comparisons. A cross "
+                    "has no interval.",
                     drawing.forest(panels, names, f"mIoU less that of {reference}"),
                 )
             )
@@ -114,7 +115,8 @@ def _curves(name: str, caption: str, lines: Curves, x_label: str, y_label: str) 
         return None
     from cryobench.report import drawing
 
-    if len(lines) <= MOST_LINES:
+    by_model = len(lines) > MOST_LINES
+    if not by_model:
         datasets = next(iter(lines.values()))
         lines = {d: {model: own[d] for model, own in lines.items()} for d in datasets}
-    return Drawn(name, caption, drawing.curves(lines, x_label, y_label))
+    return Drawn(name, caption, drawing.curves(lines, x_label, y_label, one_scale=by_model))

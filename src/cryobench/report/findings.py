@@ -74,10 +74,15 @@ def _against_unet(analysis: Analysis, contest: Contest) -> Iterator[str]:
             clear = [found.a for found in above if found.told_apart]
             among = f" for {_listed(clear)}" if 0 < len(clear) < len(above) else ""
             verdict = f"is clear{among}" if clear else "could be chance"
-            share = f" ({len(above)} of {len(compared)} pretrained models)" * (len(compared) > 1)
-            verb = "scores" if len(above) == 1 else "score"
-            names = _listed([found.a for found in above])
-            yield f"{names} {verb} above {called}{share}, and the gap {verdict}."
+            names, verb = (
+                _listed([found.a for found in above]),
+                "scores" if len(above) == 1 else "score",
+            )
+            if len(compared) == 1:
+                yield f"{names} scores above {called}, and the gap {verdict}."
+            else:
+                share = f"{len(above)} of {len(compared)} pretrained models"
+                yield f"{share} {verb} above {called}: {names}. The gap {verdict}."
     if contest.board.protocol == "lr_search" and len(references) == 1:
         yield "The paper compares with a fixed-rate U-Net. Add the finetune protocol to get one."
 

@@ -70,23 +70,23 @@ class Glaciology:
         record = self._analysis.ledger.store.read(result.measures_file, MeasuresRecord)
         if record is None:
             return
-        yield Key("boundary_f1"), boundary_f1(np.sum(record.boundaries, axis=0))
+        yield Key("boundary_f1"), boundary_f1(np.array(record.boundaries))
         if record.fronts:
-            fronts = np.array(record.fronts)
-            subsets = self._places_in(dataset, tuple(record.scenes))
+            fronts = np.array(list(record.fronts.values()))
+            subsets = self._places_in(dataset, tuple(record.fronts))
             for tag, places in {("", ""): list(range(len(fronts))), **subsets}.items():
                 metres, distances, labelled, missed = fronts[places].sum(axis=0).tolist()
                 yield Key("front_error_m", "", *tag), metres / distances if distances else None
                 yield Key("missed_fronts", "", *tag), int(missed)
                 yield Key("fronts", "", *tag), int(labelled)
         if record.areas:
-            areas = np.sum(record.areas, axis=0).tolist()
-            for name, (true, predicted) in zip(result.data.manifest.classes, areas, strict=True):
+            for name, (true, predicted) in zip(
+                result.data.manifest.classes, record.areas, strict=True
+            ):
                 yield Key("labelled_km2", name), true
                 yield Key("area_bias_km2", name), predicted - true
         if record.lakes:
-            lakes = np.sum(record.lakes, axis=0).tolist()
-            for size, counts in zip(size_classes(record.lake_unit), lakes, strict=True):
+            for size, counts in zip(size_classes(record.lake_unit), record.lakes, strict=True):
                 for name, n in zip(("lakes", "lakes_found", "false_lakes"), counts, strict=True):
                     yield Key(name, size), n
 

@@ -5,7 +5,7 @@
 # The values are the paper's, which suit a GPU. For a CPU, see the notes beside them.
 
 store: runs                      # where everything that is computed goes; or s3://bucket/prefix
-recipe: paper
+recipe: paper                    # or fair, which removes the paper's biases
 device: auto                     # or cpu, cuda, cuda:1, mps
 
 grid:
@@ -39,6 +39,7 @@ datasets:                        # your own; add the name to grid.datasets too
   #   classes: {land: 0, lake: 255}                 # name: value in the mask files
   #   ignore: [128]                                 # optional: mask values that are not scored
   #   group: "^([^_]+)_"                            # optional: what must not straddle splits
+  #   pixel_size: 10                                # optional: metres, if not georeferenced
 
 wandb:                           # off unless there is a project
   # project: cryobench
