@@ -91,7 +91,7 @@ class Job:
         return self.spec.epochs * self.spec.steps_per_epoch(len(self.tiles))
 
     def profile_name(self, device: str) -> str:
-        return f"profiles/{content_key(self.spec.shape_key, device)}.json"
+        return f"profiles/{content_key(self.spec.shape_key, self.spec.precision, device)}.json"
 
     def evaluation_key(self, record: TrainingRecord) -> str:
         # The model's own hash, because a GPU may give another model for the same training.
@@ -137,6 +137,7 @@ def make_job(study: Study, training: Training, data: Data, weights: StoredWeight
         epochs=settings.train.epochs,
         batch_size=settings.train.batch_size,
         eval_interval=settings.train.eval_interval,
+        precision=settings.train.precision,
     )
     if equal_pixels and crop:
         spec = _with_equal_pixels(spec, len(tiles), crop, data.tile_shape)

@@ -164,7 +164,7 @@ class Ledger:
             evaluation=evaluation,
             scores=scores(evaluation.counts, self.skip_absent),
             measured=bool(self.store.size(result.measures_file)),
-            warnings=(*doubts, *(one_class if predicts_one_class(evaluation.counts) else [])),
+            warnings=(*(one_class if predicts_one_class(evaluation.counts) else []), *doubts),
         )
 
     def _doubts(self, states: list[TrainingState], chosen: Chosen) -> list[str]:

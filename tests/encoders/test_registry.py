@@ -86,7 +86,7 @@ def test_from_ingest_to_report_frozen_and_fine_tuned(layout, study, cli, monkeyp
     assert cli("weights", "fetch", name, "--from", checkpoint, "--params", study.params).status == 0
     checkpoint.unlink()
 
-    moved, step = [], loop.Trainer._step
+    moved, step = [], loop.Trainer.step
 
     def watched(self, batch):
         first = next(self.state.model.encoder.parameters())
@@ -95,7 +95,7 @@ def test_from_ingest_to_report_frozen_and_fine_tuned(layout, study, cli, monkeyp
         # Further than weight decay alone would take it.
         moved.append(bool((first - before).abs().max() > 5e-5))
 
-    monkeypatch.setattr(loop.Trainer, "_step", watched)
+    monkeypatch.setattr(loop.Trainer, "step", watched)
     study.run()
     assert moved == [False, True]
     assert [row["status"] for row in study.table()] == ["done", "done"]

@@ -8,10 +8,27 @@ from cryobench.datasets.declaration import Pixels
 from cryobench.datasets.labels import IGNORED, NO_DATA
 from cryobench.datasets.statistics import Normalisation
 from cryobench.errors import DivergedError
-from cryobench.training.inference import predict_tiles, window_offsets
+from cryobench.training.devices import Arithmetic
+from cryobench.training.inference import Predictor, window_offsets
 from cryobench.training.inputs import Inputs
+from cryobench.training.model import Segmenter
 
-CPU = torch.device("cpu")
+CPU = Arithmetic(torch.device("cpu"))
+
+
+class OneMap(nn.Module):
+    def forward(self, images):
+        return [images]
+
+
+class FirstMap(nn.Module):
+    def forward(self, maps):
+        return maps[0]
+
+
+def predict_tiles(head, tiles, inputs, batch_size):
+    model = Segmenter(OneMap(), nn.Sequential(FirstMap(), head), frozen=True)
+    return Predictor(model, inputs, batch_size, CPU).masks(tiles)
 
 
 def unchanged(bands, window):
@@ -41,7 +58,7 @@ def test_offsets_are_the_papers(length, size, expected):
 def test_a_per_pixel_model_gives_its_untiled_output():
     rng = np.random.default_rng(0)
     tiles = [tile(rng.normal(size=(3, *shape))) for shape in [(1, 1), (100, 700), (513, 511)]]
-    found = list(predict_tiles(nn.Identity(), tiles, unchanged(3, (64, 48)), 5, CPU))
+    found = list(predict_tiles(nn.Identity(), tiles, unchanged(3, (64, 48)), 5))
     for given, (pixels, mask) in zip(tiles, found, strict=True):
         assert pixels is given
         np.testing.assert_array_equal(mask, given.image.argmax(axis=0))
@@ -55,9 +72,7 @@ def test_logits_are_averaged_not_probabilities_or_votes():
             )
 
     # Windows start at 0 and 2, so column 2 gets 9 and -1, and column 4 gets 9 alone.
-    [(_, mask)] = predict_tiles(
-        ByColumn(), [tile(np.zeros((1, 1, 6)))], unchanged(1, (1, 4)), 1, CPU
-    )
+    [(_, mask)] = predict_tiles(ByColumn(), [tile(np.zeros((1, 1, 6)))], unchanged(1, (1, 4)), 1)
     assert mask.tolist() == [[0, 0, 1, 0, 1, 0]]
 
 
@@ -65,7 +80,7 @@ def test_output_that_is_not_finite_never_becomes_a_mask():
     with pytest.raises(DivergedError):
         list(
             predict_tiles(
-                nn.Identity(), [tile(np.full((2, 4, 4), np.nan))], unchanged(2, (4, 4)), 1, CPU
+                nn.Identity(), [tile(np.full((2, 4, 4), np.nan))], unchanged(2, (4, 4)), 1
             )
         )
 
@@ -76,6 +91,6 @@ def test_inputs_by_hand():
     inputs = Inputs(
         match_bands(RGB, ["B2", "B4"]), Normalisation(mean=[30, 100], std=[5, 50]), (1, 3)
     )
-    found = inputs.at(pixels, 0, 0)
+    found = Pixels(*(values[0] for values in inputs.batch([(pixels, (0, 0))])))
     assert found.image.tolist() == [[[4, 0, 0]], [[0, 0, 0]], [[-4, 0, 0]]]
     assert found.labels.tolist() == [[1, IGNORED, IGNORED]]

@@ -12,29 +12,20 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
 
-from cryobench.datasets.patches import Patches, training_normalisation
+from cryobench.config.schema import SpeedSettings
 from cryobench.errors import SettingsError
-from cryobench.store.tensors import read_tensors
 from cryobench.study import Study
 from cryobench.training import checkpoint, loop
-from cryobench.training.batches import Batches
 from cryobench.training.devices import choose_device
-from cryobench.training.inputs import Inputs
-from cryobench.training.model import Segmenter, build_model
+from cryobench.training.fitting import make_trainer
+from cryobench.training.model import Segmenter
 from cryobench.training.records import History, Validation
 from tests.support.studies import BACKBONE, COMMAND, TinyStudy
 
 
 def trainer_for(study, result):
     store, job = Study.from_file(study.params).store, result.candidates[0].job
-    spec, manifest = job.spec, job.data.manifest
-    inputs = Inputs(spec.channels, training_normalisation(store, manifest), spec.window)
-    batches = Batches(
-        Patches(store, manifest, "train"), job.tiles, inputs, spec.batch_size, spec.seed
-    )
-    model = build_model(job.encoder, spec, job.weights and read_tensors(store, job.weights.file))
-    validation = Patches(store, manifest, "val")
-    trainer = loop.Trainer(model, spec, batches, validation, inputs, torch.device("cpu"))
+    trainer = make_trainer(store, job, torch.device("cpu"), SpeedSettings())
     return trainer, checkpoint.Checkpoint(store, "scratch")
 
 
@@ -52,7 +43,7 @@ def test_training_equals_a_plain_loop(finished):
     trainer, scratch = trainer_for(finished, finished.results()[0])
     # In float64, because Adam amplifies the rounding noise in gradients that are truly zero.
     model = trainer.state.model.double()
-    model.register_forward_pre_hook(lambda _, arguments: arguments[0].double())
+    model.encoder.register_forward_pre_hook(lambda _, arguments: arguments[0].double())
     plain = copy.deepcopy(model)
     trainer.fit(scratch, "test")
 
@@ -121,20 +112,20 @@ def test_a_batch_without_a_label_is_no_divergence(finished):
     trainer, _ = trainer_for(finished, finished.results()[0])
     batch = next(trainer.batches.epoch(0))
     batch.labels[:] = 255
-    trainer._step(batch)
-    trainer._step(batch)
+    trainer.step(batch)
+    trainer.step(batch)
     assert trainer.state.history.losses == [0]
 
 
 def interrupt_at(monkeypatch, step, stop):
-    real = loop.Trainer._step
+    real = loop.Trainer.step
 
     def stepping(self, batch):
         real(self, batch)
         if self.state.history.steps == step:
             stop()
 
-    monkeypatch.setattr(loop.Trainer, "_step", stepping)
+    monkeypatch.setattr(loop.Trainer, "step", stepping)
 
 
 def outcome(study):

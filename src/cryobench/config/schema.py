@@ -23,6 +23,7 @@ from cryobench.config.values import (
 from cryobench.errors import unknown
 
 PROTOCOLS = ("frozen", "few_shot", "finetune", "lr_search")
+Precision = Literal["fp32", "tf32", "bf16"]
 
 # A backbone with a stride of 32 has no feature left below this.
 SMALLEST_CROP = 32
@@ -42,6 +43,14 @@ class TrainSettings(Section):
     weight_decay: Annotated[Number, Field(ge=0)] = 0.05
     eval_interval: Count = 5
     crop: Annotated[Integer, Field(ge=SMALLEST_CROP)] | None = None
+    precision: Precision = "fp32"
+
+
+class SpeedSettings(Section):
+    """These change neither the model nor the protocol, and are in no key."""
+
+    compile: bool = False
+    feature_cache_gb: Annotated[Number, Field(ge=0)] = 20
 
 
 class FewShotSettings(Section):
@@ -133,6 +142,7 @@ class Settings(Section):
     datasets: dict[Annotated[str, AfterValidator(_dataset_name)], FolderSettings] = Field(
         default_factory=dict
     )
+    speed: SpeedSettings = Field(default_factory=SpeedSettings)
     report: ReportSettings = Field(default_factory=ReportSettings)
     wandb: WandbSettings = Field(default_factory=WandbSettings)
     cluster: ClusterSettings = Field(default_factory=ClusterSettings)

@@ -19,6 +19,8 @@ from cryobench.store import Record, Store
 PACK_VALUES = 2**25
 # Each open pack holds two file descriptors, and macOS allows a process 256 by default.
 MOST_OPEN_PACKS = 32
+# Mapped pages count as a process's memory. Past this they are let go, to the system's file cache.
+MOST_MAPPED_BYTES = 2**29
 
 
 class PackRecord(Record):
@@ -129,6 +131,8 @@ class Patches:
         self._bands = len(manifest.bands)
         self._places: dict[str, tuple[str, int]] = {}
         self._open: dict[str, Pixels] = {}
+        self._touched: set[str] = set()
+        self._mapped_bytes = 0
         for pack in packs(manifest, [split]):
             start = 0
             for tile in pack.tiles:
@@ -138,17 +142,23 @@ class Patches:
     def read(self, tile: Tile) -> Pixels:
         """Views of the memory maps: only the pixels that are used get read."""
         folder, start = self._places[tile.name]
+        if self._mapped_bytes > MOST_MAPPED_BYTES:
+            self._open, self._touched, self._mapped_bytes = {}, set(), 0
         images, labels = self._arrays(folder)
         end, shape = start + _area(tile), (tile.box.height, tile.box.width)
-        return Pixels(
-            images[start * self._bands : end * self._bands].reshape(self._bands, *shape),
-            labels[start:end].reshape(shape),
-        )
+        image = images[start * self._bands : end * self._bands].reshape(self._bands, *shape)
+        if tile.name not in self._touched:
+            self._touched.add(tile.name)
+            self._mapped_bytes += image.nbytes + _area(tile)
+        return Pixels(image, labels[start:end].reshape(shape))
 
     def _arrays(self, folder: str) -> Pixels:
         if folder not in self._open:
             if len(self._open) >= MOST_OPEN_PACKS:
                 del self._open[next(iter(self._open))]
+            # Copy-on-write, because torch takes no read-only array. Nothing writes to them.
             paths = (self._local_path(f"{folder}/{k}.npy") for k in ("images", "labels"))
-            self._open[folder] = Pixels(*(np.load(path, mmap_mode="r") for path in paths))
+            self._open[folder] = Pixels(
+                *(np.asarray(np.load(path, mmap_mode="c")) for path in paths)
+            )
         return self._open[folder]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from cryobench.decoders.layers import conv_bn_relu, doubling, resize
+from cryobench.decoders.layers import ConvBnRelu, doubling, resize
 
 POOL_BINS = (1, 2, 3, 6)
 DROPOUT = 0.1
@@ -21,9 +21,9 @@ class UPerNet(nn.Module):
             for level, width in enumerate(widths)
         )
         self.pyramid_pooling = PyramidPooling(widths[-1], channels)
-        self.laterals = nn.ModuleList(conv_bn_relu(width, channels, 1) for width in widths[:-1])
-        self.smoothing = nn.ModuleList(conv_bn_relu(channels, channels, 3) for _ in widths[:-1])
-        self.fusion = conv_bn_relu(len(widths) * channels, channels, 3)
+        self.laterals = nn.ModuleList(ConvBnRelu(width, channels, 1) for width in widths[:-1])
+        self.smoothing = nn.ModuleList(ConvBnRelu(channels, channels, 3) for _ in widths[:-1])
+        self.fusion = ConvBnRelu(len(widths) * channels, channels, 3)
         self.dropout = nn.Dropout2d(DROPOUT)
         self.classifier = nn.Conv2d(channels, classes, 1)
 
@@ -53,8 +53,8 @@ def _rescaler(level: int, width: int) -> nn.Module:
 class PyramidPooling(nn.Module):
     def __init__(self, width: int, channels: int) -> None:
         super().__init__()
-        self.branches = nn.ModuleList(conv_bn_relu(width, channels, 1) for _ in POOL_BINS)
-        self.bottleneck = conv_bn_relu(width + len(POOL_BINS) * channels, channels, 3)
+        self.branches = nn.ModuleList(ConvBnRelu(width, channels, 1) for _ in POOL_BINS)
+        self.bottleneck = ConvBnRelu(width + len(POOL_BINS) * channels, channels, 3)
 
     def forward(self, features: Tensor) -> Tensor:
         pooled = [

@@ -20,7 +20,7 @@ RESULT_COLUMNS = (
     *("train_tiles", "test_scenes", "window", "bands", "parameters", "recipe"),
     *("variant", "taps", "normalisation", "data_version", "data_pin", "weights_sha256"),
     *("training", "evaluation", "reason", "warnings", "data_warnings"),
-    *("rules", "baseline_miou", *HEADLINE_MEASURES),
+    *("rules", "baseline_miou", *HEADLINE_MEASURES, "arithmetic"),
 )
 CLASS_COLUMNS = (*CELL_COLUMNS, "class", "pixels", "iou", "f1", "precision", "recall")
 COMPARISON_COLUMNS = (
@@ -91,6 +91,7 @@ def _model_columns(analysis: Analysis, result: Result) -> Record:
         "variant": setup.encoder.variant,
         "taps": " ".join(map(str, setup.encoder.taps)),
         "normalisation": setup.normalisation,
+        "arithmetic": analysis.study.settings.train.precision,
     }
     if len(result.candidates) == 1:
         row["lr"] = result.candidates[0].training.lr

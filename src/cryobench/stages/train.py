@@ -66,6 +66,7 @@ def _run_jobs(study: Study, jobs: Sequence[Job], keep_going: bool) -> Iterator[J
             with isolated(study.store, "train", job.key, label, keep_going):
                 # A rival run may have finished it in the meantime.
                 if not finished_record(study.store, job):
-                    train_job(study.store, job, choose_device(study.settings.device), label)
+                    device = choose_device(study.settings.device)
+                    train_job(study.store, job, device, study.settings.speed, label)
             advance(job.steps)
             yield job

@@ -1,7 +1,6 @@
 """An epoch: one random crop of each training tile, in a random order."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
 
 import numpy as np
 
@@ -30,19 +29,16 @@ class Batches:
         )
         places = rng.random_sample((*order.shape, 2))
         starts = rng.random_sample(order.shape)
-        for draws in islice(zip(order, places, starts, strict=True), first_step, None):
-            crops = [self._crop(*draw) for draw in zip(*draws, strict=True)]
-            yield Pixels(np.stack([c.image for c in crops]), np.stack([c.labels for c in crops]))
-
-    def _crop(self, index: int, place: np.ndarray, start: float) -> Pixels:
-        pixels = self._patches.read(self._tiles[index])
-        spare = np.maximum(np.subtract(pixels.labels.shape, self._inputs.window), 0)
-        row, col = (place * (spare + 1)).astype(int)
-        crop = self._inputs.at(pixels, row, col)
-        if self._spec.label_share < 1:
-            height, width = pixels.labels.shape
-            _withhold(crop.labels[:height, :width], self._spec.label_share, start)
-        return crop
+        for step in range(first_step, self.steps_per_epoch):
+            tiles = [self._patches.read(self._tiles[index]) for index in order[step]]
+            shapes = [tile.labels.shape for tile in tiles]
+            spare = np.maximum(np.subtract(shapes, self._inputs.window), 0)
+            corners = (places[step] * (spare + 1)).astype(int).tolist()
+            batch = self._inputs.batch(list(zip(tiles, corners, strict=True)))
+            if self._spec.label_share < 1:
+                for labels, shape, start in zip(batch.labels, shapes, starts[step], strict=True):
+                    _withhold(labels[: shape[0], : shape[1]], self._spec.label_share, start)
+            yield batch
 
 
 def _withhold(labels: np.ndarray, share: float, start: float) -> None:

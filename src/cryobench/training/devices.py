@@ -1,15 +1,25 @@
-"""Choose the device. One that was asked for and is absent is an error, never a fallback."""
+"""The device and its arithmetic. One that was asked for and is absent is an error, never a
+fallback."""
 
 import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from importlib.metadata import version
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from cryobench import __version__
 from cryobench.config.cluster import NEEDS_GPU
+from cryobench.config.schema import Precision
 from cryobench.errors import SettingsError
 from cryobench.parallel import cores
 from cryobench.training.records import Machine
+
+T = TypeVar("T")
 
 
 def choose_device(setting: str) -> torch.device:
@@ -29,8 +39,6 @@ def choose_device(setting: str) -> torch.device:
         )
     # In a pod, torch would start a thread for every core of the node.
     torch.set_num_threads(min(torch.get_num_threads(), cores()))
-    # The protocol is fp32, and cuDNN would otherwise round convolutions to TF32.
-    torch.backends.cudnn.allow_tf32 = False
     return torch.device(name)
 
 
@@ -40,3 +48,48 @@ def describe_machine(device: torch.device) -> Machine:
         threads=torch.get_num_threads(),
         versions={"cryobench": __version__} | {n: version(n) for n in ("torch", "timm", "numpy")},
     )
+
+
+class Arithmetic:
+    """A device with a precision. Making one sets torch's switches for the process."""
+
+    def __init__(self, device: torch.device, precision: Precision = "fp32") -> None:
+        self.device, self.precision = device, precision
+        if device.type == "cuda":
+            if precision != "fp32" and torch.cuda.get_device_capability(device) < (8, 0):
+                raise SettingsError(
+                    f"{torch.cuda.get_device_name(device)} has no {precision}. "
+                    "Set train.precision to fp32"
+                )
+            # cuDNN would otherwise round fp32 convolutions to TF32.
+            torch.backends.cudnn.allow_tf32 = precision != "fp32"
+            torch.backends.cuda.matmul.allow_tf32 = precision != "fp32"
+            # Windows are all of one size, so the search for the best kernels is done once.
+            torch.backends.cudnn.benchmark = True
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        is_half = self.precision == "bf16"
+        return torch.autocast(self.device.type, torch.bfloat16) if is_half else nullcontext()
+
+    def put(self, values: np.ndarray | Tensor) -> Tensor:
+        """A copy from ordinary memory would wait for all that a GPU has queued."""
+        tensor = torch.as_tensor(values)
+        if self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    @property
+    def leaves_cores_free(self) -> bool:
+        return self.device.type != "cpu"
+
+
+def prefetched(items: Iterator[T], arithmetic: Arithmetic) -> Iterator[T]:
+    """Makes the next item in a thread while the device works on this one."""
+    if not arithmetic.leaves_cores_free:
+        yield from items
+        return
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(lambda: next(items, None))
+        while (item := coming.result()) is not None:
+            coming = pool.submit(lambda: next(items, None))
+            yield item

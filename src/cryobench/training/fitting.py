@@ -2,6 +2,7 @@
 
 import torch
 
+from cryobench.config.schema import SpeedSettings
 from cryobench.datasets.patches import Patches, training_normalisation
 from cryobench.errors import CryobenchError, DivergedError
 from cryobench.jobs import Job, finished_record
@@ -10,26 +11,41 @@ from cryobench.store import Store
 from cryobench.store.tensors import read_tensors, write_tensors
 from cryobench.training.batches import Batches
 from cryobench.training.checkpoint import Checkpoint
-from cryobench.training.devices import describe_machine
+from cryobench.training.devices import Arithmetic, describe_machine
+from cryobench.training.features import FeatureCache, features_key
+from cryobench.training.inference import Predictor
 from cryobench.training.inputs import Inputs, check_units
 from cryobench.training.loop import Trainer
 from cryobench.training.model import build_model
 from cryobench.training.records import TrainingRecord
 
 
-def train_job(store: Store, job: Job, device: torch.device, label: str) -> None:
+def make_trainer(store: Store, job: Job, device: torch.device, speed: SpeedSettings) -> Trainer:
     spec, manifest = job.spec, job.data.manifest
     normalisation = training_normalisation(store, manifest)
     if job.encoder.statistics:
         check_units(spec.channels, normalisation, job.encoder.statistics.units)
     inputs = Inputs(spec.channels, normalisation, spec.window)
-    batches = Batches(Patches(store, manifest, "train"), job.tiles, inputs, spec)
-    model = build_model(
-        job.encoder,
+    pretrained = read_tensors(store, job.weights.file, keep_copy=True) if job.weights else None
+    model = build_model(job.encoder, spec, pretrained)
+    features = None
+    if spec.frozen and speed.feature_cache_gb:
+        key = features_key(spec, normalisation, describe_machine(device))
+        features = FeatureCache(key, speed.feature_cache_gb * 1e9)
+    return Trainer(
+        Predictor(model, inputs, spec.batch_size, Arithmetic(device, spec.precision)),
         spec,
-        read_tensors(store, job.weights.file, keep_copy=True) if job.weights else None,
+        Batches(Patches(store, manifest, "train"), job.tiles, inputs, spec),
+        Patches(store, manifest, "val"),
+        features,
+        speed.compile,
     )
-    trainer = Trainer(model, spec, batches, Patches(store, manifest, "val"), inputs, device)
+
+
+def train_job(
+    store: Store, job: Job, device: torch.device, speed: SpeedSettings, label: str
+) -> None:
+    spec, trainer = job.spec, make_trainer(store, job, device, speed)
     checkpoint = Checkpoint(store, job.folder)
 
     reason = ""
@@ -38,9 +54,11 @@ def train_job(store: Store, job: Job, device: torch.device, label: str) -> None:
     except DivergedError as error:
         reason = str(error)
     except torch.OutOfMemoryError as error:
+        is_fixed = job.encoder.fixed_size and job.encoder.input_size
+        crop = "" if is_fixed else f" or train.crop ({max(spec.window)})"
         raise CryobenchError(
-            f"{device} ran out of memory. Lower train.batch_size ({spec.batch_size}) or "
-            f"train.crop ({max(spec.window)})"
+            f"{device} ran out of memory. Lower train.batch_size ({spec.batch_size}){crop}, "
+            "or set train.precision to bf16"
         ) from error
 
     # On a GPU a rival's model differs from ours, and may have been reported already.
@@ -56,9 +74,9 @@ def train_job(store: Store, job: Job, device: torch.device, label: str) -> None:
         status="diverged" if reason else "done",
         reason=reason,
         history=history,
-        normalisation=normalisation,
+        normalisation=trainer.predictor.inputs.normalisation,
         subset=[tile.name for tile in job.tiles] if job.training.fraction < 1 else None,
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        parameters=sum(parameter.numel() for parameter in trainer.state.model.parameters()),
         model_file=model_file,
         model_size=model_size,
         machine=describe_machine(device),

@@ -1,8 +1,10 @@
 """Stored pixels to model input. Training, validation and test all go through here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 import numpy as np
+import torch
 
 from cryobench.bands import Channel
 from cryobench.datasets.declaration import Box, Pixels
@@ -22,30 +24,50 @@ class Inputs:
     def __init__(
         self, channels: Sequence[Channel], normalisation: Normalisation, window: tuple[int, int]
     ) -> None:
-        self.window = window
+        self.window, self.normalisation = window, normalisation
         self._channels = len(channels)
-        self._filled = [slot for slot, c in enumerate(channels) if c.index is not None]
-        self._sources = [c.index for c in channels if c.index is not None]
-        pairs = [
-            (c.mean, c.std) if c.std else (normalisation.mean[c.index], normalisation.std[c.index])
-            for c in channels
-            if c.index is not None
-        ]
-        self._mean, self._std = np.array(pairs, np.float32).T[:, :, None, None]
+        self._empty = [slot for slot, c in enumerate(channels) if c.index is None]
+        self._runs = list(_runs(channels))
+        moments = torch.tensor([_moments(c, normalisation) for c in channels], dtype=torch.float32)
+        self._mean, self._std = moments.T[:, :, None, None]
 
-    def at(self, pixels: Pixels, row: int, col: int) -> Pixels:
-        """The window with this top left corner, padded right and bottom if the tile is smaller."""
-        rows, cols = Box(row, col, *self.window).slices
-        found = pixels.labels[rows, cols]
-        height, width = found.shape
-        values = (pixels.image[self._sources, rows, cols] - self._mean) / self._std
-        values[:, found == NO_DATA] = 0
+    def batch(self, crops: Sequence[tuple[Pixels, tuple[int, int]]]) -> Pixels:
+        """The windows with these top left corners, padded right and bottom if a tile is smaller.
 
-        image = np.zeros((self._channels, *self.window), np.float32)
-        image[self._filled, :height, :width] = values
-        labels = np.full(self.window, IGNORED, np.uint8)
-        labels[:height, :width] = np.where(found == NO_DATA, IGNORED, found)
-        return Pixels(image, labels)
+        Each band goes from its memory map straight to its place, with no copy between.
+        """
+        images = np.empty((len(crops), self._channels, *self.window), np.float32)
+        labels = np.full((len(crops), *self.window), IGNORED, np.uint8)
+        images[:, self._empty] = 0
+        for image, own_labels, (pixels, corner) in zip(images, labels, crops, strict=True):
+            rows, cols = Box(*corner, *self.window).slices
+            found, source = pixels.labels[rows, cols], pixels.image[:, rows, cols]
+            height, width = found.shape
+            image[:, height:], image[:, :, width:] = 0, 0
+            values = torch.from_numpy(image)[:, :height, :width]
+            for slots, bands in self._runs:
+                values[slots] = torch.from_numpy(source[bands])
+            values.sub_(self._mean).div_(self._std)
+            own_labels[:height, :width] = found
+            if (absent := own_labels == NO_DATA).any():
+                image[:, absent], own_labels[absent] = 0, IGNORED
+        return Pixels(images, labels)
+
+
+def _runs(channels: Sequence[Channel]) -> Iterator[tuple[slice, slice]]:
+    """Slots and the bands that fill them, as slices: one copy of many bands uses every core."""
+    filled = [(slot, c.index) for slot, c in enumerate(channels) if c.index is not None]
+    for _, run in groupby(enumerate(filled), lambda e: (e[1][0] - e[0], e[1][1] - e[0])):
+        (slot, band), *rest = (pair for _, pair in run)
+        yield slice(slot, slot + 1 + len(rest)), slice(band, band + 1 + len(rest))
+
+
+def _moments(channel: Channel, found: Normalisation) -> tuple[float | None, float]:
+    if channel.index is None:
+        return 0, 1
+    if channel.std:
+        return channel.mean, channel.std
+    return found.mean[channel.index], found.std[channel.index]
 
 
 def check_units(channels: Sequence[Channel], found: Normalisation, units: str) -> None:

@@ -6,18 +6,20 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
 from cryobench.datasets.declaration import Pixels
 from cryobench.datasets.labels import IGNORED
 from cryobench.datasets.patches import Patches
 from cryobench.errors import DivergedError
-from cryobench.metrics.confusion import confusion, scores
+from cryobench.metrics.confusion import scores
 from cryobench.progress import log, task
 from cryobench.training.batches import Batches
 from cryobench.training.checkpoint import Checkpoint, State
-from cryobench.training.inference import predict_tiles
-from cryobench.training.inputs import Inputs
+from cryobench.training.devices import prefetched
+from cryobench.training.features import FeatureCache
+from cryobench.training.inference import Predictor
 from cryobench.training.model import Segmenter
 from cryobench.training.records import TrainingSpec, Validation
 from cryobench.training.signals import deferred_stop
@@ -31,28 +33,37 @@ def learning_rate(initial: float, step: int, total: int) -> float:
     return initial * DECAY ** sum(step >= total * tenths // 10 for tenths in DECAY_AT_TENTHS)
 
 
+def _compiled(model: Segmenter) -> Callable[[Tensor], Tensor]:
+    # A process trains many models, and torch stops compiling a function after a few variants.
+    torch.compiler.reset()
+    return torch.compile(model, dynamic=False)
+
+
 class Trainer:
     """After `fit`, also one that diverged, `state` holds the history and the best weights."""
 
     def __init__(
         self,
-        model: Segmenter,
+        predictor: Predictor,
         spec: TrainingSpec,
         batches: Batches,
         validation: Patches,
-        inputs: Inputs,
-        device: torch.device,
+        features: FeatureCache | None = None,
+        compiled: bool = False,
     ) -> None:
-        self.spec, self.batches, self.validation, self.inputs = spec, batches, validation, inputs
+        self.predictor, self.spec, self.batches = predictor, spec, batches
+        self.validation, self.features = validation, features
+        self.arithmetic = predictor.arithmetic
         self.total_steps = spec.epochs * batches.steps_per_epoch
-        model.to(device)
+        model = predictor.model.to(self.arithmetic.device)
+        self._forward = _compiled(model) if compiled else model
         optimiser = torch.optim.AdamW(
             [parameter for parameter in model.parameters() if parameter.requires_grad],
             lr=spec.lr,
             weight_decay=spec.weight_decay,
             fused=True,
         )
-        self.state = State(model, optimiser, device)
+        self.state = State(model, optimiser, self.arithmetic.device)
 
     def fit(self, checkpoint: Checkpoint, description: str) -> None:
         checkpoint.restore(self.state)
@@ -74,12 +85,12 @@ class Trainer:
             while True:
                 epoch, step = divmod(history.steps, self.batches.steps_per_epoch)
                 if step == 0 and self._validation_is_due(epoch):
-                    self._validate(epoch, lambda: safe_point() if stop else None)
+                    self.validate(epoch, lambda: safe_point() if stop else None)
                 if epoch == self.spec.epochs:
                     break
                 self.state.model.train()
-                for batch in self.batches.epoch(epoch, step):
-                    self._step(batch)
+                for batch in prefetched(self.batches.epoch(epoch, step), self.arithmetic):
+                    self.step(batch)
                     advance(1)
                     safe_point()
         history.seconds = time.monotonic() - started
@@ -89,12 +100,14 @@ class Trainer:
         scheduled = epoch % self.spec.eval_interval == 0 or epoch == self.spec.epochs
         return scheduled and all(done.epoch != epoch for done in self.state.history.validations)
 
-    def _step(self, batch: Pixels) -> None:
+    def step(self, batch: Pixels) -> None:
+        """Reads nothing back from the device, except the loss at the end of an epoch."""
         state, history = self.state, self.state.history
         for group in state.optimiser.param_groups:
             group["lr"] = learning_rate(self.spec.lr, history.steps, self.total_steps)
-        logits = state.model(torch.from_numpy(batch.image).to(state.device))
-        labels = torch.from_numpy(batch.labels).to(state.device).long()
+        with self.arithmetic.autocast():
+            logits = self._forward(self.arithmetic.put(batch.image))
+        labels = self.arithmetic.put(batch.labels).long()
         # A plain mean would be NaN for a batch in which no pixel has a label.
         labelled = max(1, int(np.count_nonzero(batch.labels != IGNORED)))
         loss = F.cross_entropy(logits, labels, ignore_index=IGNORED, reduction="sum") / labelled
@@ -114,15 +127,10 @@ class Trainer:
         history.losses.append(loss)
         self.state.epoch_loss = torch.zeros(())
 
-    def _validate(self, epoch: int, between_tiles: Callable[[], None]) -> None:
-        state, classes = self.state, self.spec.classes
+    def validate(self, epoch: int, between_tiles: Callable[[], None] = lambda: None) -> None:
+        state = self.state
         tiles = map(self.validation.read, self.validation.tiles)
-        counts = np.zeros((classes, classes), np.int64)
-        for pixels, mask in predict_tiles(
-            state.model, tiles, self.inputs, self.spec.batch_size, state.device
-        ):
-            counts += confusion(pixels.labels, mask, classes)
-            between_tiles()
+        counts = self.predictor.counts(tiles, self.spec.classes, self.features, between_tiles)
         result = Validation(epoch=epoch, miou=scores(counts).miou, counts=counts.tolist())
         state.history.validations.append(result)
         if state.history.best is result:

@@ -1,12 +1,14 @@
 """An encoder and its decoder as one model."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from cryobench.decoders.layers import resize
+from cryobench.decoders.layers import folded, resize
+from cryobench.decoders.reordered import ReorderedUPerNet
 from cryobench.decoders.unet import UNetDecoder
 from cryobench.decoders.upernet import UPerNet
 from cryobench.encoders.checkpoints import load_strictly
@@ -37,7 +39,19 @@ class Segmenter(nn.Module):
         return self
 
     def forward(self, images: Tensor) -> Tensor:
-        return resize(self.decoder(self.encoder(images)), images.shape[-2:])
+        return self.decode(self.encoder(images), images.shape[-2:])
+
+    def decode(self, maps: Sequence[Tensor], size: Sequence[int]) -> Tensor:
+        """Logits in at least fp32, so that bf16 rounds neither the loss nor the sum of windows."""
+        logits = self.decoder(maps)
+        return resize(
+            logits.to(torch.promote_types(logits.dtype, torch.float32)).contiguous(), size
+        )
+
+    def inference(self) -> AbstractContextManager[None]:
+        """Eval mode, and within the block batch norm folded: no weight may change."""
+        self.eval()
+        return folded(self)
 
     @property
     def learned(self) -> nn.Module:
@@ -69,12 +83,14 @@ def build_model(
     return Segmenter(backbone, build_decoder(maps, spec), spec.frozen, spec.borrows_encoder)
 
 
-def build_decoder(maps: Sequence[Tensor], spec: TrainingSpec) -> nn.Module:
+def build_decoder(
+    maps: Sequence[Tensor], spec: TrainingSpec, upernet: type[UPerNet] = ReorderedUPerNet
+) -> nn.Module:
     widths = [features.shape[1] for features in maps]
     if spec.decoder == "unet":
         return UNetDecoder(widths, spec.classes)
     plain = len({features.shape[-2:] for features in maps}) == 1
-    return UPerNet(widths, spec.classes, spec.width, plain)
+    return upernet(widths, spec.classes, spec.width, plain)
 
 
 def _seed(seed: int, purpose: str) -> None:

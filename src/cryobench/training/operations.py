@@ -5,13 +5,14 @@ from typing import NamedTuple
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from cryobench.decoders.upernet import UPerNet
 from cryobench.encoders.declaration import Encoder
 from cryobench.training.model import build_decoder
 from cryobench.training.records import TrainingSpec
 
 
 class ModelSize(NamedTuple):
-    """FLOP are for one window's forward pass, with a multiply-add as two."""
+    """FLOP are for one window's forward pass as published, with a multiply-add as two."""
 
     encoder_flop: int
     decoder_flop: int
@@ -32,7 +33,7 @@ def _count(encoder: Encoder, spec: TrainingSpec) -> ModelSize:
         backbone = encoder.build(spec.encoder_config).eval()
         with FlopCounterMode(display=False) as encoding:
             maps = backbone(torch.zeros(1, len(spec.channels), *spec.window))
-        decoder = build_decoder(maps, spec).eval()
+        decoder = build_decoder(maps, spec, UPerNet).eval()
         with FlopCounterMode(display=False) as decoding:
             decoder([features.detach() for features in maps])
     parameters = (sum(p.numel() for p in part.parameters()) for part in (backbone, decoder))

@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from cryobench.encoders.declaration import Encoder
+from cryobench.training.devices import Arithmetic
+from cryobench.training.model import Segmenter
 from cryobench.training.operations import model_size
 from cryobench.training.records import Profile, TrainingSpec
 
@@ -54,17 +56,18 @@ def peak_bytes(model: nn.Module, window: Tensor) -> int:
 
 @torch.no_grad()
 def profile_model(
-    model: nn.Module, encoder: Encoder, spec: TrainingSpec, device: torch.device
+    model: Segmenter, encoder: Encoder, spec: TrainingSpec, arithmetic: Arithmetic
 ) -> Profile:
-    window = torch.zeros(1, len(spec.channels), *spec.window, device=device)
-    # Also the warm-up.
-    peak = peak_bytes(model.eval(), window)
+    window = torch.zeros(1, len(spec.channels), *spec.window, device=arithmetic.device)
     seconds: list[float] = []
-    while len(seconds) < MOST_TIMED_PASSES and sum(seconds) < SECONDS_OF_TIMING:
-        started = time.perf_counter()
-        # Reading a value waits for the device.
-        model(window).flatten()[0].item()
-        seconds.append(time.perf_counter() - started)
+    with model.inference(), arithmetic.autocast():
+        # Also the warm-up.
+        peak = peak_bytes(model, window)
+        while len(seconds) < MOST_TIMED_PASSES and sum(seconds) < SECONDS_OF_TIMING:
+            started = time.perf_counter()
+            # Reading a value waits for the device.
+            model(window).flatten()[0].item()
+            seconds.append(time.perf_counter() - started)
     size = model_size(encoder, spec)
     return Profile(
         multiply_adds=size and (size.encoder_flop + size.decoder_flop) // 2,

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import BaseModel, PlainSerializer, PlainValidator
 
 from cryobench.bands import Channel
+from cryobench.config.schema import Precision
 from cryobench.datasets.statistics import Normalisation
 from cryobench.encoders.declaration import Decoder, EncoderConfig
 from cryobench.hashing import content_key
@@ -54,6 +55,7 @@ class TrainingSpec(BaseModel, frozen=True):
     # Set only where equal pixels need other steps than one crop of each tile would give.
     epoch_steps: int | None = None
     label_share: float = 1.0
+    precision: Precision = "fp32"
 
     @property
     def encoder_config(self) -> EncoderConfig:

@@ -13,8 +13,8 @@ from cryobench.progress import task
 from cryobench.store import Store
 from cryobench.store.evaluations import write_predictions
 from cryobench.store.tensors import read_tensors
-from cryobench.training.devices import describe_machine
-from cryobench.training.inference import predict_tiles
+from cryobench.training.devices import Arithmetic, describe_machine
+from cryobench.training.inference import Predictor
 from cryobench.training.inputs import Inputs
 from cryobench.training.model import Segmenter, build_model
 from cryobench.training.profile import profile_model
@@ -36,13 +36,13 @@ def load_model(store: Store, chosen: Chosen) -> Segmenter:
 def evaluate_model(store: Store, chosen: Chosen, device: torch.device) -> EvaluationRecord:
     job, spec, machine = chosen.job, chosen.job.spec, describe_machine(device)
     model, patches = load_model(store, chosen).to(device), Patches(store, job.data.manifest, "test")
-    if store.size(profile := job.profile_name(machine.device)) is None:
-        store.write(profile, profile_model(model, job.encoder, spec, device))
     inputs = Inputs(spec.channels, chosen.record.normalisation, spec.window)
+    predictor = Predictor(model, inputs, spec.batch_size, Arithmetic(device, spec.precision))
+    if store.size(profile := job.profile_name(machine.device)) is None:
+        store.write(profile, profile_model(model, job.encoder, spec, predictor.arithmetic))
 
     def predictions() -> Iterator[tuple[Tile, np.ndarray, np.ndarray]]:
-        tiles = map(patches.read, patches.tiles)
-        masks = predict_tiles(model, tiles, inputs, spec.batch_size, device)
+        masks = predictor.masks(map(patches.read, patches.tiles))
         with task(f"evaluate {job.training}", len(patches.tiles)) as advance:
             for tile, (pixels, mask) in zip(patches.tiles, masks, strict=True):
                 yield tile, pixels.labels, mask
