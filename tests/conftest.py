@@ -23,6 +23,12 @@ from tests.support import buckets
 from tests.support.studies import REPOSITORY, TinyStudy, run_cli
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _session_cache(tmp_path_factory):
+    """For the fixtures that outlive a test."""
+    os.environ["CRYOBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def _private_download_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("DVC_SITE_CACHE_DIR", str(tmp_path_factory.mktemp("dvc")))

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from cryobench.datasets.declaration import Dataset
+from cryobench.datasets.labels import UndeclaredValuesError
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
 from cryobench.errors import DataError, bullets
@@ -56,6 +57,8 @@ def read_predictions(
                             "would flatter its score: give each a class, and check its nodata tag"
                         )
                     yield tile, labels, mask
+        except UndeclaredValuesError as error:
+            problems.append(f"{error.fact}. Save the mask with those values")
         except DataError as error:
             problems.append(str(error))
     if problems:

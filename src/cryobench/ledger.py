@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from cryobench.datasets.manifest import Ingested
-from cryobench.encoders.weights import has_weights, stored_weights, weights_key
+from cryobench.encoders.declaration import Encoder
+from cryobench.encoders.weights import StoredWeights, stored_weights, weights_key
 from cryobench.external import external_records
 from cryobench.grid import EXTERNAL, Cell, Training, candidates
 from cryobench.jobs import Data, Job, finished_record, make_job
@@ -96,6 +97,7 @@ class Ledger:
         self._data: dict[str, Data] = {}
         self._states: dict[Training, TrainingState] = {}
         self._evaluations: dict[str, EvaluationRecord | None] = {}
+        self._weights: dict[str, tuple[StoredWeights | None, str | None]] = {}
         self.skip_absent = study.settings.rules_in_force.skip_absent_classes
 
     def ingested(self, dataset: str) -> Ingested:
@@ -116,6 +118,11 @@ class Ledger:
         return self._states[training]
 
     def result(self, cell: Cell) -> Result:
+        result = self._trained(cell)
+        doubts = self._doubts(result.candidates, result.chosen) if result.chosen else []
+        return (result.chosen and self._evaluated(result, doubts)) or result
+
+    def _trained(self, cell: Cell) -> Result:
         states = [self.state(training) for training in candidates(self.study, cell)]
         if waiting := [state for state in states if state.status == "pending"]:
             return Result(cell, states, "pending", waiting[0].reason)
@@ -131,8 +138,6 @@ class Ledger:
         chosen = choose(finished)
         data, folder = chosen.job.data, chosen.evaluation_folder
         result = Result(cell, states, "pending", "not evaluated yet", chosen, data, folder)
-        if done := self._evaluated(result, self._doubts(states, chosen)):
-            return done
         if reason := failure_reason(self.store, "evaluate", chosen.evaluation_key):
             return replace(result, status="failed", reason=reason)
         return result
@@ -148,6 +153,12 @@ class Ledger:
             for cell in [Cell(record.dataset, record.name, EXTERNAL, seed=0)]
         ]
         return [result for result in found if result]
+
+    def standing(self, cell: Cell) -> Result:
+        """Its status without its scores, which are slow to read for a whole grid."""
+        result = self._trained(cell)
+        is_done = result.chosen and self.store.size(f"{result.folder}/evaluation.json")
+        return replace(result, status="done", reason="") if is_done else result
 
     def _evaluated(self, result: Result, doubts: list[str]) -> Result | None:
         if result.folder not in self._evaluations:
@@ -182,6 +193,17 @@ class Ledger:
             found.append("the pixel size is not known, so the encoder kept its default resolution")
         return found
 
+    def _weights_of(self, encoder: Encoder) -> tuple[StoredWeights | None, str | None]:
+        """Their record, and why their file is lacking if a fetch has failed."""
+        if encoder.weights is None:
+            return None, None
+        if (key := weights_key(encoder)) not in self._weights:
+            stored = stored_weights(self.store, encoder)
+            is_whole = stored and self.store.size(stored.file) == stored.size
+            failure = None if is_whole else failure_reason(self.store, "weights", key)
+            self._weights[key] = stored, failure
+        return self._weights[key]
+
     def _read_state(self, training: Training) -> TrainingState:
         def unfinished(failure: str | None, waiting: str, job: Job | None = None) -> TrainingState:
             return TrainingState(
@@ -192,11 +214,7 @@ class Ledger:
         if data is None:
             return unfinished(self.ingested(training.dataset).failure, "not ingested yet")
         encoder = self.study.setups[training.dataset, training.encoder].encoder
-        weights = stored_weights(self.store, encoder) if encoder.weights else None
-        lacks_weights = encoder.weights and not has_weights(self.store, encoder)
-        weights_failure = (
-            failure_reason(self.store, "weights", weights_key(encoder)) if lacks_weights else None
-        )
+        weights, weights_failure = self._weights_of(encoder)
         if encoder.weights and weights is None:
             return unfinished(weights_failure, "weights not fetched yet")
 

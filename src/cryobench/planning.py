@@ -19,7 +19,7 @@ def plan(study: Study) -> dict[str, Any]:
     surveyed, notes = _current_data(study)
     ledger = Ledger(study, surveyed)
     grid = cells(study)
-    results = [ledger.result(cell) for cell in grid]
+    results = [ledger.standing(cell) for cell in grid]
     states = [ledger.state(training) for training in trainings(study, grid)]
     estimator = Estimator(ledger, states)
 

@@ -76,6 +76,21 @@ def test_every_score_by_hand(fronts):
     assert found["miou", "ERS"] == pytest.approx(50 * (20 / 25 + 15 / 20))
 
 
+def test_a_stripe_with_no_data_hides_no_part_of_the_front(fronts):
+    for scene in SCENES:
+        write_raster(
+            fronts.folder / f"test/zones/{scene}.png", zones(20) * (np.arange(50) != 30)[:, None]
+        )
+    enter(fronts, "shifted", [zones(25)] * 6, "--set", "datasets.fronts.ignore=0")
+    assert measures(fronts, "shifted")["front_error_m", ""] == 100
+
+
+def test_chips_that_name_their_scene_are_resampled_as_one(fronts):
+    enter(fronts, "exact", [zones(20)] * 6, "--set", "datasets.fronts.scene=^(.)_")
+    assert fronts.table()[-1]["test_scenes"] == "3"
+    assert fronts.table("tables/leaderboard-external.csv")[0]["low"] == ""
+
+
 def test_no_metres_without_a_pixel_size_and_a_corrected_one_needs_no_model(fronts):
     unknown = "--set", "datasets.fronts.pixel_size=null"
     enter(fronts, "shifted", [zones(25)] * 6, *unknown)
@@ -103,6 +118,9 @@ def test_entered_masks_are_compared_with_each_other_and_with_every_model(fronts)
     assert float(against["difference"]) == pytest.approx(float(fronts.table()[0]["miou"]) - 100)
     assert (against["protocol_b"], against["covers"]) == ("external", "scenes")
     assert "only 6 test scenes" in against["warnings"]
+    page = (fronts.store / "report/index.html").read_text()
+    assert f"entered as exact score {-float(against['difference']):+.2f} against unet" in page
+    assert "exact and same tie for the highest mIoU, 100.00." in page
 
 
 def test_a_name_is_replaced_withdrawn_and_dropped_when_the_labels_change(fronts):

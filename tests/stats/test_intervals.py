@@ -72,6 +72,19 @@ def test_the_interval_covers_a_known_difference(scenes, seeds, seed_noise, datas
     assert found.covers == ("scenes and seeds" if seeds > 1 else "scenes")
 
 
+def test_a_seed_that_acts_on_every_dataset_alike_narrows_nothing():
+    a, b = ([Sampled(np.array(x), np.zeros(9), 50)] for x in ([70, 72.5, 71], [66, 70, 65.0]))
+    assert interval(a * 6, b * 6)[:4] == pytest.approx(interval(a, b)[:4])
+
+
+def test_no_verdict_contradicts_a_skewed_interval():
+    rng = np.random.default_rng(0)
+    for shift in np.linspace(1, 4, 60):
+        draws = shift + 1.5 - rng.lognormal(0, 0.7, 4000)
+        found = interval([Sampled(np.array([shift]), draws, 30)])
+        assert found.p >= 0.049 or found.low > 0
+
+
 def test_one_seed_agrees_with_scipys_bootstrap_at_the_expanded_level():
     world = World(np.random.default_rng(1), 12)
     [a], [b] = world.model(0.1), world.model(0.13)

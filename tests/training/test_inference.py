@@ -8,32 +8,13 @@ from cryobench.datasets.declaration import Pixels
 from cryobench.datasets.labels import IGNORED, NO_DATA
 from cryobench.datasets.statistics import Normalisation
 from cryobench.errors import DivergedError
-from cryobench.training.devices import Arithmetic
-from cryobench.training.inference import Predictor, window_offsets
+from cryobench.training.inference import window_offsets
 from cryobench.training.inputs import Inputs
-from cryobench.training.model import Segmenter
-
-CPU = Arithmetic(torch.device("cpu"))
-
-
-class OneMap(nn.Module):
-    def forward(self, images):
-        return [images]
-
-
-class FirstMap(nn.Module):
-    def forward(self, maps):
-        return maps[0]
+from tests.support.toys import predictor_of, unchanged
 
 
 def predict_tiles(head, tiles, inputs, batch_size):
-    model = Segmenter(OneMap(), nn.Sequential(FirstMap(), head), frozen=True)
-    return Predictor(model, inputs, batch_size, CPU).masks(tiles)
-
-
-def unchanged(bands, window):
-    identity = Normalisation(mean=[0] * bands, std=[1] * bands)
-    return Inputs(match_bands(None, [f"x{i}" for i in range(bands)]), identity, window)
+    return predictor_of(head, inputs, batch_size).masks(tiles)
 
 
 def tile(image):

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cryobench import __version__
-from cryobench.cli import cluster, datasets, encoders, stages, study, tracking
+from cryobench.cli import cluster, datasets, encoders, maps, stages, study, tracking
 from cryobench.errors import CryobenchError
 
 BAD_INPUT = 2
@@ -23,7 +23,7 @@ app = typer.Typer(
 for command in (
     *(study.demo, study.init, study.plan, stages.run),
     *(stages.ingest, stages.patch, stages.train, stages.evaluate, stages.aggregate),
-    stages.score,
+    *(stages.score, maps.export, maps.predict, study.clean),
     *(cluster.compile_command, cluster.submit, encoders.check_encoder),
 ):
     verb = command.__name__.removesuffix("_command").replace("_", "-")

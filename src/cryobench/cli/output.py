@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Table
 
 from cryobench.progress import count
 
 if TYPE_CHECKING:
+    from cryobench.cleaning import Usage
     from cryobench.stages import Summary
 
 # In a log there is no edge to wrap at.
@@ -91,3 +93,21 @@ def print_plan(plan: dict[str, Any]) -> None:
         print(f"{count(len(names), 'cell')} failed, such as {names[0]}: {reason}")
     for note in plan["notes"]:
         print(f"note: {note}")
+
+
+def print_usage(store: str, usage: "Usage", was_removed: bool) -> None:
+    def row(kind: str, total: int, prefix: str) -> list[str]:
+        unused = {name: size for name, size in usage.unused.items() if name.startswith(prefix)}
+        folders = {name.rpartition("/")[0] for name in unused}
+        return [kind, decimal(total), decimal(sum(unused.values())), f"{len(folders):,}"]
+
+    rows = [row(kind, total, f"{kind}/") for kind, total in usage.total.items() if total]
+    header = ["", "size", "removed" if was_removed else "unused", "in folders"]
+    print_table(store, header, [*rows, row("all", sum(usage.total.values()), "")])
+    for unknown in dict.fromkeys(usage.unknowns):
+        print(f"note: {unknown}, so what it uses counts as unused")
+    if usage.unused and not was_removed:
+        print(
+            "\nNothing was removed. --delete removes what is unused, which includes the work of "
+            "other settings and recipes: name those with --keep."
+        )

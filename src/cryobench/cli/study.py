@@ -45,6 +45,25 @@ def plan(
         print_plan(found)
 
 
+def clean(
+    params: Params = DEFAULT_PARAMS,
+    overrides: Overrides = None,
+    delete: Annotated[bool, typer.Option("--delete", help="Really remove it.")] = False,
+    keep: Annotated[
+        list[Path] | None, typer.Option(metavar="PARAMS", help="Another study of the same store.")
+    ] = None,
+) -> None:
+    """Show what takes space in the store, and what these settings no longer use."""
+    from cryobench import cleaning
+    from cryobench.cli.output import print_usage
+
+    study = open_study(params, overrides)
+    found = cleaning.usage([study, *map(open_study, keep or ())])
+    if delete:
+        cleaning.remove_unused(study, found)
+    print_usage(study.store.address(), found, delete)
+
+
 def list_published() -> None:
     """Show the scores that the paper published, with averages and ranks worked out from them."""
     from cryobench.cli.output import print_table

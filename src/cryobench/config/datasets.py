@@ -99,6 +99,7 @@ class FolderSettings(Section):
     bands: Several[Text]
     classes: dict[Text, MaskValues]
     ignore: MaskValues = ()
+    scene: Expression | None = None
     group: Expression | None = None
     tags: dict[Text, Expression] = Field(default_factory=dict)
     pixel_size: Rate | None = None

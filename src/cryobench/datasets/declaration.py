@@ -145,6 +145,14 @@ class View:
     std: tuple[float, ...] = ()
 
 
+class ValueRules(BaseModel, frozen=True):
+    """`nodata` adds to the files' own tags. `scale` and `offset` replace theirs."""
+
+    nodata: tuple[float, ...] | None = None
+    scale: tuple[float, ...] | None = None
+    offset: tuple[float, ...] | None = None
+
+
 class FrontClasses(NamedTuple):
     """The classes that meet at a front. Unless it is `scored`, it is only drawn on maps."""
 
@@ -172,6 +180,7 @@ class Dataset:
     reading: str = ""
     split: SplitSettings = field(default_factory=SplitSettings)
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    values: ValueRules = field(default_factory=ValueRules)
     view: View = field(default_factory=View)
     recipes: Mapping[str, View] = field(default_factory=dict)
     tile_side: int | None = None

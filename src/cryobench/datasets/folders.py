@@ -10,7 +10,15 @@ from pathlib import Path
 from cryobench.config import FolderSettings
 from cryobench.config.datasets import has_stem, mask_code
 from cryobench.datasets import patterns
-from cryobench.datasets.declaration import Dataset, FrontClasses, Listing, Sample, Split, View
+from cryobench.datasets.declaration import (
+    Dataset,
+    FrontClasses,
+    Listing,
+    Sample,
+    Split,
+    ValueRules,
+    View,
+)
 from cryobench.datasets.labels import Legend
 from cryobench.datasets.patterns import PLACEHOLDER, Match
 from cryobench.errors import DataError
@@ -40,16 +48,25 @@ def folder_dataset(name: str, settings: FolderSettings) -> Dataset:
         ),
         split=settings.split,
         ranges=settings.ranges,
+        values=_values(settings),
         view=View(band_map=settings.band_map, wavelengths=settings.wavelengths),
         lakes=settings.lakes or _class_called(settings, "lakes?|ponds?"),
         front=_front(settings),
+        cut_from_scenes=bool(settings.scene),
     )
 
 
+def _values(settings: FolderSettings) -> ValueRules:
+    return ValueRules(nodata=settings.nodata, scale=settings.scale, offset=settings.offset)
+
+
 def _legend(settings: FolderSettings) -> Legend:
+    values = [value for values in settings.classes.values() for value in values]
+    in_colours = any(isinstance(value, str) for value in values)
     return Legend(
         {name: [mask_code(value) for value in values] for name, values in settings.classes.items()},
         [mask_code(value) for value in settings.ignore],
+        settings.palette or ("colour" if in_colours else None),
     )
 
 
@@ -177,16 +194,13 @@ def _look_for_skipped(
 def _samples(
     settings: FolderSettings, image: Match, split: Split, files: list[Path], mask: Path
 ) -> Iterator[Sample]:
-    from cryobench.datasets.reading.images import ImageRules
     from cryobench.datasets.reading.masks import LabelRules
-    from cryobench.datasets.reading.pairs import open_pair
+    from cryobench.datasets.reading.pairs import Rules, open_pair
 
-    values = [value for values in settings.classes.values() for value in values]
-    in_colours = any(isinstance(value, str) for value in values)
-    palette = settings.palette or ("colour" if in_colours else None)
-    rules = (
-        ImageRules(settings.bands, settings.nodata, settings.scale, settings.offset),
-        LabelRules(_legend(settings), palette, settings.layer, settings.field, settings.outside),
+    rules = Rules(
+        settings.bands,
+        _values(settings),
+        LabelRules(_legend(settings), settings.layer, settings.field, settings.outside),
     )
     for frame in _frames(image.path, mask):
         name = _name(image) if frame is None else f"{_name(image)}_{frame:04d}"
@@ -196,6 +210,7 @@ def _samples(
             split,
             (*files, mask),
             opener,
+            scene=_part_of(image.path, name, "scene", settings.scene) if settings.scene else "",
             group=_part_of(image.path, name, "group", settings.group) if settings.group else "",
             tags={k: _part_of(image.path, name, f"tags.{k}", e) for k, e in settings.tags.items()},
             pixel_metres=settings.pixel_size,

@@ -30,9 +30,11 @@ class UndeclaredValuesError(DataError):
             f"{name}: {'/'.join(map(_spelt, values[:4]))}"
             for name, values in legend.classes.items()
         )
+        self.fact = (
+            f"{path} holds undeclared mask values {', '.join(shown)}; the classes are {declared}"
+        )
         super().__init__(
-            f"{path} holds undeclared mask values {', '.join(shown)}; the classes are {declared}. "
-            "Add each value to a class under `classes`, or list it under `ignore`"
+            f"{self.fact}. Add each value to a class under `classes`, or list it under `ignore`"
         )
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
@@ -47,10 +49,12 @@ def _spelt(code: float) -> str:
 
 @dataclass(frozen=True)
 class Legend:
-    """`classes` gives each class's codes in the mask files, in the order of its index."""
+    """`classes` gives each class's codes in the mask files, in the order of its index. `palette`
+    says whether a palette file's codes are its indices or its colours."""
 
     classes: Mapping[str, Sequence[int]]
     ignore: Sequence[int] = ()
+    palette: str | None = None
 
     def meaning(self, code: int) -> int | None:
         for index, codes in enumerate(self.classes.values()):

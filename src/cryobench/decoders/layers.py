@@ -32,7 +32,8 @@ class ConvBnRelu(nn.Sequential):
 
     def run(self, make: Maker, *inputs: Tensor) -> Tensor:
         """Training makes the convolution anew in each step, so gradients reach its parameters."""
-        convolution, norm, relu = list[Any](self)
+        layers: list[Any] = list(self)
+        convolution, norm, relu = layers
         if not self._is_folded:
             return relu(norm(make(convolution.weight, convolution.bias)(*inputs)))
         if self._layer is None:

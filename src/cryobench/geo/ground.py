@@ -2,7 +2,8 @@
 near the poles, and degrees are no length at all."""
 
 import math
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ from cryobench.datasets.manifest import Source
 
 if TYPE_CHECKING:
     from pyproj import Transformer
+
+# From columns and rows to x and y.
+ToMap = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 class PixelSize(NamedTuple):
@@ -46,17 +50,16 @@ def _to_space() -> "Transformer":
     return Transformer.from_crs("EPSG:4326", "EPSG:4978", always_xy=True)
 
 
-def ground_sizes(place: Place, rows: ArrayLike, cols: ArrayLike) -> np.ndarray | None:
+def ground_sizes(crs: str, to_map: ToMap, rows: ArrayLike, cols: ArrayLike) -> np.ndarray | None:
     """The height, width and area of pixels centred on these positions, along a first axis."""
-    transformer = to_degrees(place.crs)
+    transformer = to_degrees(crs)
     if transformer is None:
         return None
-    a, b, c, d, e, f = place.transform
 
     # Earth-centred coordinates have no pole and no date line to step over.
     def in_space(down: float, right: float) -> np.ndarray:
         row, col = np.broadcast_arrays(np.add(rows, down), np.add(cols, right))
-        lon, lat = transformer.transform(a * col + b * row + c, d * col + e * row + f)
+        lon, lat = transformer.transform(*to_map(col, row))
         return np.stack(_to_space().transform(lon, lat, np.zeros(row.shape)), axis=-1)
 
     with np.errstate(invalid="ignore"):
@@ -65,11 +68,19 @@ def ground_sizes(place: Place, rows: ArrayLike, cols: ArrayLike) -> np.ndarray |
     return sizes if np.isfinite(sizes).all() else None
 
 
+def affine_map(
+    transform: Sequence[float], cols: np.ndarray, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    a, b, c, d, e, f = transform
+    return a * cols + b * rows + c, d * cols + e * rows + f
+
+
 def size_at(place: Place | None, box: Box) -> PixelSize | None:
     """At the centre of `box`."""
     if place is None:
         return None
-    found = ground_sizes(place, box.row + box.height / 2, box.col + box.width / 2)
+    centre = box.row + box.height / 2, box.col + box.width / 2
+    found = ground_sizes(place.crs, partial(affine_map, place.transform), *centre)
     return None if found is None else PixelSize(*found.tolist())
 
 

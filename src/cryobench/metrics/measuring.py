@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from scipy.ndimage import distance_transform_edt
 
 from cryobench.datasets.declaration import Box, Dataset
 from cryobench.datasets.labels import IGNORED, class_pixels
@@ -96,12 +97,22 @@ def _stitch(tiles: Sequence[Tile], read: Callable[[Tile], np.ndarray]) -> np.nda
 def _front(
     truth: np.ndarray, mask: np.ndarray, ice: int, water: int, source: Source, size: PixelSize
 ) -> np.ndarray:
-    drawn = source.front if truth.shape == source.shape else None
-    predicted = np.argwhere(front_pixels(mask, ice, water, size.side, drawn.box if drawn else None))
-    if drawn:
-        labelled = np.column_stack([drawn.rows, drawn.cols])
+    scored = mask != IGNORED
+    # Taken as land, a stripe with no data would cut the sea in two and hide a part of the front.
+    nearest = (
+        ...
+        if scored.all()
+        else tuple(distance_transform_edt(~scored, return_distances=False, return_indices=True))
+    )
+
+    def front_of(zones: np.ndarray, box: Box | None = None) -> np.ndarray:
+        return np.argwhere(front_pixels(zones[nearest], ice, water, size.side, box) & scored)
+
+    if source.front and truth.shape == source.shape:
+        predicted = front_of(mask, source.front.box)
+        labelled = np.column_stack([source.front.rows, source.front.cols])
     else:
-        labelled = np.argwhere(front_pixels(truth, ice, water, size.side))
+        predicted, labelled = front_of(mask), front_of(truth)
     has_front = bool(len(labelled))
     error = front_error(predicted, labelled, size)
     return np.array([*error, has_front, has_front and not len(predicted)], float)

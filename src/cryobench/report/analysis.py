@@ -10,6 +10,7 @@ from cryobench.grid import EXTERNAL, cells
 from cryobench.jobs import Data
 from cryobench.ledger import Ledger, Result
 from cryobench.metrics.confusion import scores
+from cryobench.progress import count
 from cryobench.report.comparisons import Contest, Guest, Resampled
 from cryobench.report.leaderboard import Leaderboard, leaderboards
 from cryobench.stats.intervals import ENOUGH_SCENES, FEWEST_SCENES
@@ -81,7 +82,9 @@ class Analysis:
             f"it has only {scenes} test scenes": scenes < ENOUGH_SCENES,
             "its tiles' scenes are not known, so each counts as one": not manifest.scenes_known,
             "its scenes are blocks of one image": files < scenes,
-            f"its test scenes come from only {groups} of its groups": groups < FEWEST_SCENES,
+            f"its test scenes are from {count(groups, 'group')}, yet count as independent": (
+                groups < min(scenes, ENOUGH_SCENES)
+            ),
         }
         return [f"intervals are optimistic: {doubt}" for doubt, holds in doubts.items() if holds]
 

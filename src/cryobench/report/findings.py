@@ -4,11 +4,13 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from cryobench.external import external_records
+from cryobench.grid import EXTERNAL
 from cryobench.metrics.confusion import predicts_one_class
 from cryobench.progress import count
 from cryobench.report.analysis import Analysis
 from cryobench.report.comparisons import Contest
 from cryobench.report.rankings import search_gains
+from cryobench.stats.intervals import Interval
 
 MOST_NAMED = 6
 
@@ -18,10 +20,12 @@ def findings(analysis: Analysis) -> dict[str, list[str]]:
     found = {
         contest.board.title: [
             *_leader(contest),
+            *_entered(contest),
             *_against_unet(analysis, contest),
             *_dependence(contest),
             *_retention(analysis, contest),
             *_search(analysis, contest),
+            *_unranked(contest),
         ]
         for contest in analysis.contests
     } | {"Cautions": list(_cautions(analysis))}
@@ -32,6 +36,23 @@ def _listed(names: Sequence[str], joint: str = "and") -> str:
     if len(names) > MOST_NAMED:
         names = [*names[: MOST_NAMED - 1], f"{len(names) - MOST_NAMED + 1} more"]
     return f"{', '.join(names[:-1])} {joint} {names[-1]}" if len(names) > 1 else names[0]
+
+
+def _span(found: Interval) -> str:
+    return "" if found.low is None else f" (95 % interval {found.low:+.2f} to {found.high:+.2f})"
+
+
+def _unranked(contest: Contest) -> Iterator[str]:
+    if names := [name for name in contest.board.rows if name not in contest.board.averages]:
+        yield f"Not ranked, for lack of a score: {_listed(names)}."
+
+
+def _entered(contest: Contest) -> Iterator[str]:
+    best = next(iter(contest.board.averages), "")
+    for name, guest in contest.guests.items():
+        if guest.protocol == EXTERNAL and (found := contest.between(name, best)):
+            gap = found.difference
+            yield f"The masks entered as {name} score {gap.value:+.2f} against {best}{_span(gap)}."
 
 
 def _leader(contest: Contest) -> Iterator[str]:
@@ -45,9 +66,12 @@ def _leader(contest: Contest) -> Iterator[str]:
         yield f"{best} has an {score} of {average:.2f}."
         return
     lead = rivals[0].difference
-    span = "" if lead.low is None else f" (95 % interval {lead.low:+.2f} to {lead.high:+.2f})"
-    yield f"{best} has the highest {score}, {average:.2f}."
-    yield f"It leads {rivals[0].b} by {lead.value:.2f}{span}."
+    if lead.value:
+        yield f"{best} has the highest {score}, {average:.2f}."
+        yield f"It leads {rivals[0].b} by {lead.value:.2f}{_span(lead)}."
+    else:
+        yield f"{best} and {rivals[0].b} tie for the highest {score}, {average:.2f}."
+        return
     close = [rival.b for rival in rivals if not rival.told_apart]
     if lead.low is None:
         yield "There are too few test scenes to say whether that is chance."
@@ -56,7 +80,7 @@ def _leader(contest: Contest) -> Iterator[str]:
     elif close:
         yield f"It cannot be told apart from {_listed(close, 'or')}."
     else:
-        yield "It can be told apart from every other model."
+        yield "It can be told apart from every other ranked model."
 
 
 def _against_unet(analysis: Analysis, contest: Contest) -> Iterator[str]:
@@ -69,7 +93,7 @@ def _against_unet(analysis: Analysis, contest: Contest) -> Iterator[str]:
         compared = [found for name in pretrained if (found := contest.between(name, reference))]
         above = [found for found in compared if found.difference.value > 0]
         if compared and not above:
-            yield f"No pretrained model scores above {called}."
+            yield f"No ranked pretrained model scores above {called}."
         elif above:
             clear = [found.a for found in above if found.told_apart]
             among = f" for {_listed(clear)}" if 0 < len(clear) < len(above) else ""
@@ -84,7 +108,7 @@ def _against_unet(analysis: Analysis, contest: Contest) -> Iterator[str]:
                 share = f"{len(above)} of {len(compared)} pretrained models"
                 yield f"{share} {verb} above {called}: {names}. The gap {verdict}."
     if contest.board.protocol == "lr_search" and len(references) == 1:
-        yield "The paper compares with a fixed-rate U-Net. Add the finetune protocol to get one."
+        yield "The paper compares with a fixed-rate U-Net, which this grid lacks."
 
 
 def _dependence(contest: Contest) -> Iterator[str]:
@@ -113,7 +137,9 @@ def _search(analysis: Analysis, contest: Contest) -> Iterator[str]:
     if contest.board.protocol != "lr_search":
         return
     gains = {name: row[-1] for name, row in search_gains(analysis).items() if row[-1] is not None}
-    if gains:
+    if not analysis.board("finetune"):
+        yield "Add the finetune protocol to see what the search gains over a fixed rate."
+    elif gains:
         name, gain = max(gains.items(), key=lambda pair: pair[1])
         most = f"; {name} gains most, {gain:+.2f}" if len(gains) > 1 and gain > 0 else ""
         mean = statistics.fmean(gains.values())
@@ -132,6 +158,11 @@ def _cautions(analysis: Analysis) -> Iterator[str]:
     for name, data in analysis.data.items():
         if doubts := [*analysis.interval_doubts(name), *data.caveats]:
             yield f"{name}: {'; '.join(doubts)}."
+        if (
+            analysis.study.settings.rules_in_force.separate_scenes
+            and not data.manifest.scenes_known
+        ):
+            yield f"{name}: its tiles do not name their scenes, so its splits may share some."
     if constant := [
         str(r.cell) for r in results if r.evaluation and predicts_one_class(r.evaluation.counts)
     ]:

@@ -18,6 +18,7 @@ from cryobench.report.analysis import Analysis
 from cryobench.report.formats import Table, Value, formatted
 
 MOST_GROUPS = 24
+BROKEN_DOWN = {"miou": "mIoU", "front_error_m": "front error, m,", "missed_fronts": "missed fronts"}
 
 
 class Key(NamedTuple):
@@ -149,7 +150,7 @@ class Glaciology:
             "lakes",
             "lakes found, by size",
             "A lake is found if a predicted one overlaps it with an IoU over a half. A predicted "
-            "lake that matches none is false.",
+            "lake that matches none is false. A lake that lies in two files counts in each.",
             {f"{s}: found, of {n:,.0f}": Key("lakes_found", s) for s, n in totals("lakes").items()}
             | {f"{size}: false": Key("false_lakes", size) for size in totals("lakes")},
         )
@@ -157,20 +158,15 @@ class Glaciology:
             own = {
                 v: len(scenes) for (by, v), scenes in self._subsets[dataset].items() if by == tag
             }
-            yield (
-                f"by-{tag if re.fullmatch('[a-z_]{1,32}', tag) else number}",
-                f"scores by {tag}",
-                "mIoU over the classes that each has, with its number of scenes in brackets.",
-                {f"{value} ({n})": Key("miou", "", tag, value) for value, n in own.items()}
-                | {
-                    f"{value}: {header}": Key(measure, "", tag, value)
-                    for value in own
-                    for header, measure in (
-                        ("front, m", "front_error_m"),
-                        ("missed", "missed_fronts"),
-                    )
-                },
-            )
+            name = tag if re.fullmatch("[a-z_]{1,32}", tag) else number
+            for measure, title in BROKEN_DOWN.items():
+                yield (
+                    f"{measure}-by-{name}",
+                    f"{title} by {tag}",
+                    "The number of scenes is in brackets."
+                    + " Each mean is over the classes that its scenes have." * (measure == "miou"),
+                    {f"{value} ({n})": Key(measure, "", tag, value) for value, n in own.items()},
+                )
 
     def _front_note(self, dataset: str, known: Measures) -> str:
         data = self._analysis.data[dataset]

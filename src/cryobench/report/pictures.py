@@ -31,6 +31,12 @@ def class_colours(classes: int) -> list[str]:
     return ["#" + bytes(round(255 * part) for part in shade).hex() for shade in shades]
 
 
+def palette(classes: int) -> np.ndarray:
+    """A row of red, green and blue for each of 256 values. Those that are no class are grey."""
+    colours = [*class_colours(classes), *[NOT_SCORED] * (256 - classes)]
+    return np.array([ImageColor.getrgb(colour) for colour in colours], np.uint8)
+
+
 def shown_bands(bands: Sequence[str]) -> list[int]:
     """True colour where there is any, and otherwise the first band in grey."""
     names = [canonical(band) for band in bands]

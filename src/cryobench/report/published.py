@@ -1,10 +1,12 @@
 """The published scores, and ours beside them where they measure the same thing."""
 
+from pathlib import PurePath
+
 from cryobench.config import Settings
 from cryobench.published import PublishedTable, published_tables
 from cryobench.report.analysis import Analysis
 from cryobench.report.formats import Table, Value, formatted
-from cryobench.report.leaderboard import standings
+from cryobench.report.leaderboard import Row, standings
 
 
 def changed_settings(settings: Settings) -> dict[str, object]:
@@ -50,17 +52,13 @@ def beside_published(analysis: Analysis) -> tuple[list[Table], list[str]]:
     unlike = {d: analysis.data[d].manifest.not_comparable for d in datasets}
     reasons = [f"{name} is left out: {reason}." for name, reason in unlike.items() if reason]
     # One with random weights has another label.
-    encoders = [name for name in board.rows if name in table.scores]
-    reasons += [
-        f"{name} is left out: it has settings of its own."
-        for name in encoders
-        if name in settings.encoders
-    ]
+    differs = {n: _difference(analysis, board.rows[n]) for n in board.rows if n in table.scores}
+    reasons += [f"{name} is left out: {reason}." for name, reason in differs.items() if reason]
     rows: list[list[Value]] = [
         [dataset, name, ours, theirs, formatted(ours - theirs, "+.2f")]
         for dataset in datasets
-        for name in encoders
-        if not unlike[dataset] and name not in settings.encoders
+        for name in differs
+        if not (unlike[dataset] or differs[name])
         if (ours := board.rows[name].entries[dataset].mean) is not None
         for theirs in [table.scores[name][dataset]]
     ]
@@ -73,3 +71,15 @@ def beside_published(analysis: Analysis) -> tuple[list[Table], list[str]]:
         labels=2,
     )
     return [beside, *tables] if rows else tables, reasons
+
+
+def _difference(analysis: Analysis, row: Row) -> str:
+    """No checksum of the official files is known, so one given by hand is judged by its name."""
+    if row.encoder in analysis.study.settings.encoders:
+        return "it has settings of its own"
+    for result in (result for entry in row.entries.values() for result in entry.results):
+        weights = result.chosen.job.weights if result.chosen else None
+        name = PurePath(weights.source).name if weights else ""
+        if weights and weights.was_given and name != weights.declared.file:
+            return f"its weights are from {name}, not the official {weights.declared.file}"
+    return ""

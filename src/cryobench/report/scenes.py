@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image, ImageColor
+from PIL import Image
 
 from cryobench.datasets.manifest import Manifest, Tile
 from cryobench.ledger import Result
-from cryobench.report.pictures import NOT_SCORED, Preview, class_colours, previews
+from cryobench.report.pictures import Preview, palette, previews
 from cryobench.store import Store
 
 SHOWN_AT_EACH_END = 2
@@ -70,12 +70,10 @@ def _most_mixed(tiles: Sequence[Tile]) -> Tile:
 
 def _strip(standing: str, preview: Preview, scores: dict[str, float], manifest: Manifest) -> Strip:
     classes, truth = len(manifest.classes), preview.truth
-    palette = np.full((256, 3), ImageColor.getrgb(NOT_SCORED), np.uint8)
-    palette[:classes] = [ImageColor.getrgb(colour) for colour in class_colours(classes)]
 
     def coloured(indices: np.ndarray) -> str:
         picture = Image.fromarray(indices)
-        picture.putpalette(palette.tobytes())
+        picture.putpalette(palette(classes).tobytes())
         return _url(picture, "png", transparency=_CLEAR)
 
     errors = [

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from cryobench.encoders.weights import fetch_weights, has_weights
 from cryobench.grid import cells, dataset_names
 from cryobench.ledger import Chosen, Ledger, Result
 from cryobench.metrics.confusion import scores
@@ -49,8 +48,6 @@ def _evaluate(study: Study, chosen: Chosen) -> None:
     from cryobench.training.testing import evaluate_model
 
     job = chosen.job
-    if job.spec.borrows_encoder and not has_weights(study.store, job.encoder):
-        fetch_weights(study.store, [job.encoder])
     record = evaluate_model(study.store, chosen, choose_device(study.settings.device))
     miou = scores(record.counts, study.settings.rules_in_force.skip_absent_classes).miou
     log.info("evaluate %s: test mIoU %.1f", job.training, miou)

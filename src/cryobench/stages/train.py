@@ -34,7 +34,7 @@ def train(
             mirror.catch_up(cells(study, shard=f"{job.training.dataset}/{job.training.encoder}"))
 
     ledger = Ledger(study)
-    return all(ledger.result(cell).chosen for cell in selected)
+    return all(ledger.standing(cell).chosen for cell in selected)
 
 
 def _with_weights(study: Study, left: Sequence[Training], keep_going: bool) -> set[Training]:

@@ -48,14 +48,17 @@ def interval(model: Sequence[Sampled], other: Sequence[Sampled] = ()) -> Interva
 
     draws = [d[0].draws - d[1].draws if other else d[0].draws for d in by_dataset]
     # Independent sources of variance, each with its degrees of freedom.
-    parts: list[tuple[float, int]] = []
-    for dataset, own in zip(by_dataset, draws, strict=True):
-        scenes = dataset[0].scenes
-        parts.append((own.var() * scenes / (scenes - 1), scenes - 1))
-        # A model compared with itself cannot differ, whatever the seed does to it.
-        if not (other and _are_equal(*dataset)):
-            seeds = (side.by_seed for side in dataset if len(side.by_seed) > 1)
-            parts += [(values.var(ddof=1) / len(values), len(values) - 1) for values in seeds]
+    parts = [
+        (own.var() * part.scenes / (part.scenes - 1), part.scenes - 1)
+        for own, part in zip(draws, model, strict=True)
+    ]
+    # A model compared with itself cannot differ, whatever the seed does to it.
+    differing = [dataset for dataset in by_dataset if not (other and _are_equal(*dataset))]
+    for side in zip(*differing, strict=True):
+        # Summed first, because a seed's initial weights may help or harm on every dataset alike.
+        totals = np.sum([part.by_seed for part in side], axis=0)
+        if len(totals) > 1:
+            parts.append((totals.var(ddof=1) / len(totals), len(totals) - 1))
     error, freedom = _welch(parts)
     error /= len(by_dataset)
     p = 2 * special.stdtr(freedom, -abs(value) / error) if error else float(value == 0)
@@ -63,14 +66,24 @@ def interval(model: Sequence[Sampled], other: Sequence[Sampled] = ()) -> Interva
     seeded = [len(side[0].by_seed) > 1 for side in sides]
     reach = float(special.stdtrit(freedom, 1 - ALPHA / 2)) * error
     if not any(seeded):
-        # Plain percentiles are too narrow: they cover 92 to 93 % at 30 scenes. So go as far into
-        # the tails as Student's t would, which is Hesterberg's expanded percentile interval.
         spread = math.sqrt(sum(own.var() for own in draws)) / len(draws)
-        tail = special.ndtr(-reach / spread) if spread else ALPHA / 2
-        low, high = np.quantile(np.mean(draws, axis=0), [tail, 1 - tail])
-        return Interval(value, float(low), float(high), float(p), "scenes")
+        widening = error / spread if spread else 1.0
+        low, high, beyond = _percentiles(np.mean(draws, axis=0), widening, freedom)
+        return Interval(value, low, high, max(float(p), beyond), "scenes")
     covers = "scenes and seeds" if all(seeded) else "scenes and one model's seeds"
     return Interval(value, value - reach, value + reach, float(p), covers)
+
+
+def _percentiles(draws: np.ndarray, widening: float, freedom: float) -> tuple[float, float, float]:
+    """The interval, and the level at which it would just reach zero.
+
+    Plain percentiles cover only 92 to 93 % at 30 scenes. So go as far into the tails as Student's
+    t would, which is Hesterberg's expanded percentile interval.
+    """
+    tail = special.ndtr(special.stdtrit(freedom, ALPHA / 2) * widening)
+    low, high = np.quantile(draws, [tail, 1 - tail]).tolist()
+    beyond = min(np.mean(draws <= 0), np.mean(draws >= 0), 0.5)
+    return low, high, float(2 * special.stdtr(freedom, special.ndtri(beyond) / widening))
 
 
 def _are_equal(first: Sampled, second: Sampled) -> bool:

@@ -25,6 +25,8 @@ R = TypeVar("R", bound=Record)
 class Store(ABC):
     """Names are relative and use forward slashes."""
 
+    if_damaged = "Delete it, and the next run redoes that work"
+
     @abstractmethod
     def address(self, name: str = "") -> str:
         """Where a user finds this file."""
@@ -61,6 +63,9 @@ class Store(ABC):
     def delete(self, name: str) -> None:
         """Remove the file if it exists."""
 
+    def prune(self, folder: str) -> None:  # noqa: B027 (a bucket has no folders)
+        """Remove the folder if it is empty."""
+
     def snapshot(self) -> "Store":
         """A view for many quick questions, which may not see later writes."""
         return self
@@ -81,9 +86,7 @@ class Store(ABC):
             self.check_format(name, data["format"])
             return kind.model_validate(data)
         except (ValueError, KeyError, TypeError) as error:
-            raise StoreError(
-                f"{self.address(name)} is damaged. Delete it, and the next run redoes that work"
-            ) from error
+            raise StoreError(f"{self.address(name)} is damaged. {self.if_damaged}") from error
 
     def check_format(self, name: str, version: int) -> None:
         if version > FORMAT:

@@ -24,8 +24,8 @@ def _remove_abandoned(target: Path) -> None:
 
 
 class FolderStore(Store):
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder.resolve()
+    def __init__(self, folder: Path, if_damaged: str = Store.if_damaged) -> None:
+        self.folder, self.if_damaged = folder.resolve(), if_damaged
 
     def address(self, name: str = "") -> str:
         return str(self.folder / name)
@@ -34,8 +34,13 @@ class FolderStore(Store):
         return os.path.relpath(folder, self.folder)
 
     def sizes(self, folder: str) -> dict[str, int]:
-        files = (path for path in (self.folder / folder).rglob("*") if path.is_file())
-        return {path.relative_to(self.folder).as_posix(): path.stat().st_size for path in files}
+        found = {}
+        for path in (self.folder / folder).rglob("*"):
+            # Another run may rename its scratch file at any moment.
+            with suppress(FileNotFoundError):
+                if path.is_file():
+                    found[path.relative_to(self.folder).as_posix()] = path.stat().st_size
+        return found
 
     def size(self, name: str) -> int | None:
         with self._explained("read", name), suppress(FileNotFoundError):
@@ -72,6 +77,10 @@ class FolderStore(Store):
     def delete(self, name: str) -> None:
         with self._explained("delete", name):
             (self.folder / name).unlink(missing_ok=True)
+
+    def prune(self, folder: str) -> None:
+        with suppress(OSError):
+            (self.folder / folder).rmdir()
 
     @contextmanager
     def _explained(self, action: str, name: str) -> Iterator[None]:

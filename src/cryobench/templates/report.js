@@ -20,3 +20,8 @@ for (const button of document.querySelectorAll("th button")) {
     head.setAttribute("aria-sort", rising ? "ascending" : "descending");
   });
 }
+
+// A printout must not lose a warning.
+addEventListener("beforeprint", () => {
+  for (const details of document.querySelectorAll(".notice details")) details.open = true;
+});

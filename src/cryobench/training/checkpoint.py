@@ -21,6 +21,9 @@ from cryobench.training.records import History
 WORK_PER_SAVE = 50
 # But never risk more than this.
 LONGEST_SECONDS_UNSAVED = 1200
+# Until a save has been timed. With Adam's moments and the best weights, a parameter takes 16 bytes.
+PARAMETERS_SAVED_A_SECOND = 10**7
+SHORTEST_SECONDS_UNSAVED = 1.0
 
 
 @dataclass
@@ -37,7 +40,7 @@ class Checkpoint:
     def __init__(self, store: Store, folder: str) -> None:
         self._store = store
         self._name = f"{folder}/checkpoint.safetensors"
-        self._next_save = time.monotonic() + 1
+        self._next_save = 0.0
 
     @property
     def due(self) -> bool:
@@ -58,13 +61,16 @@ class Checkpoint:
         except StoreError as error:
             # The store may be back by the time that there is a result to keep.
             log.warning("no checkpoint was saved: %s", error)
-        finished = time.monotonic()
-        self._next_save = finished + min(
-            WORK_PER_SAVE * (finished - started), LONGEST_SECONDS_UNSAVED
-        )
+        self._plan_next(time.monotonic() - started)
+
+    def _plan_next(self, cost: float) -> None:
+        wait = min(max(WORK_PER_SAVE * cost, SHORTEST_SECONDS_UNSAVED), LONGEST_SECONDS_UNSAVED)
+        self._next_save = time.monotonic() + wait
 
     def restore(self, state: State) -> None:
         """Leaves `state` as it is if there is no usable checkpoint."""
+        parameters = sum(parameter.numel() for parameter in state.model.learned.parameters())
+        self._plan_next(parameters / PARAMETERS_SAVED_A_SECOND)
         if self._store.size(self._name) is None:
             return
         parts: dict[str, dict[str, Tensor]] = defaultdict(dict)

@@ -1,10 +1,13 @@
 """Run one job: from the store's patches and weights to its model and record."""
 
+import time
+
 import torch
+from torch import Tensor
 
 from cryobench.config.schema import SpeedSettings
 from cryobench.datasets.patches import Patches, training_normalisation
-from cryobench.errors import CryobenchError, DivergedError
+from cryobench.errors import CryobenchError, DivergedError, StoreError
 from cryobench.jobs import Job, finished_record
 from cryobench.progress import log
 from cryobench.store import Store
@@ -18,6 +21,9 @@ from cryobench.training.inputs import Inputs, check_units
 from cryobench.training.loop import Trainer
 from cryobench.training.model import build_model
 from cryobench.training.records import TrainingRecord
+
+LONGEST_WAIT_SECONDS = 1800
+SECONDS_BETWEEN_TRIES = 30
 
 
 def make_trainer(store: Store, job: Job, device: torch.device, speed: SpeedSettings) -> Trainer:
@@ -61,13 +67,6 @@ def train_job(
             "or set train.precision to bf16"
         ) from error
 
-    # On a GPU a rival's model differs from ours, and may have been reported already.
-    if finished_record(store, job):
-        checkpoint.discard()
-        return
-    model_file, model_size = (
-        ("", 0) if reason else write_tensors(store, job.folder, trainer.state.best_weights)
-    )
     history = trainer.state.history
     record = TrainingRecord(
         spec=spec,
@@ -77,14 +76,31 @@ def train_job(
         normalisation=trainer.predictor.inputs.normalisation,
         subset=[tile.name for tile in job.tiles] if job.training.fraction < 1 else None,
         parameters=sum(parameter.numel() for parameter in trainer.state.model.parameters()),
-        model_file=model_file,
-        model_size=model_size,
         machine=describe_machine(device),
     )
-    store.write(f"{job.folder}/training.json", record)
+    # Waiting for the store is worth as long as the training would take again.
+    deadline = time.monotonic() + min(history.seconds, LONGEST_WAIT_SECONDS)
+    while True:
+        try:
+            _keep(store, job, record, trainer.state.best_weights)
+            break
+        except StoreError as error:
+            if time.monotonic() > deadline:
+                raise
+            log.warning("%s is trained, and waits to be stored: %s", label, error)
+            time.sleep(min(SECONDS_BETWEEN_TRIES, history.seconds))
     checkpoint.discard()
     if reason:
         log.warning("%s: diverged: %s", label, reason)
     else:
         outcome = f"val mIoU {history.best.miou:.1f} after epoch {history.best.epoch}"
         log.info("%s: %s (%.0f s on %s)", label, outcome, history.seconds, device.type)
+
+
+def _keep(store: Store, job: Job, record: TrainingRecord, weights: dict[str, Tensor]) -> None:
+    # On a GPU a rival's model differs from ours, and may have been reported already.
+    if finished_record(store, job):
+        return
+    if record.status == "done":
+        record.model_file, record.model_size = write_tensors(store, job.folder, weights)
+    store.write(f"{job.folder}/training.json", record)

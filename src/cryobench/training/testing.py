@@ -7,6 +7,8 @@ import torch
 
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
+from cryobench.encoders.weights import fetch_weights, has_weights
+from cryobench.errors import WeightsError
 from cryobench.hashing import content_key
 from cryobench.ledger import Chosen
 from cryobench.progress import task
@@ -23,6 +25,12 @@ from cryobench.training.records import EvaluationRecord
 
 def load_model(store: Store, chosen: Chosen) -> Segmenter:
     job = chosen.job
+    if job.spec.borrows_encoder and not has_weights(store, job.encoder):
+        fetched = fetch_weights(store, [job.encoder])[job.encoder.title]
+        if job.weights and fetched.file != job.weights.file:
+            raise WeightsError(
+                f"the published weights of {job.encoder.title} have changed. Run again"
+            )
     pretrained = (
         read_tensors(store, job.weights.file, keep_copy=True)
         if job.weights and job.spec.borrows_encoder

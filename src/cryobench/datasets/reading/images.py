@@ -1,14 +1,13 @@
 """The declared bands of a scene, from one file or several."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
 
 from cryobench.bands import canonical
-from cryobench.datasets.declaration import Box
+from cryobench.datasets.declaration import Box, ValueRules
 from cryobench.datasets.reading.layers import Layer, equals
 from cryobench.datasets.reading.regrid import on_grid_of
 from cryobench.errors import DataError
@@ -18,14 +17,13 @@ USUAL_FILL_VALUES = (-9999, -99999, -32767, -32768, -(2**31))
 MOST_SATURATED = 0.02
 
 
-@dataclass(frozen=True)
-class ImageRules:
-    """`nodata` adds to the files' own tags. `scale` and `offset` replace theirs."""
+class UntaggedFillError(DataError):
+    def __init__(self, fact: str, value: object) -> None:
+        self.fact, self.value = fact, value
+        super().__init__(f"{fact}. Set `nodata: {value}`, or `nodata: []` if it is data")
 
-    bands: Sequence[str]
-    nodata: Sequence[float] | None = None
-    scale: Sequence[float] | None = None
-    offset: Sequence[float] | None = None
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self.fact, self.value)
 
 
 class _Part(NamedTuple):
@@ -56,11 +54,11 @@ class _Colours(Layer):
 class Image:
     """On the grid of the first file."""
 
-    def __init__(self, layers: Sequence[Layer], rules: ImageRules) -> None:
+    def __init__(self, layers: Sequence[Layer], bands: Sequence[str], rules: ValueRules) -> None:
         aligned = [layers[0], *(on_grid_of(layers[0], layer) for layer in layers[1:])]
         shown = [x if x.palette is None else _Colours(x, x.palette) for x in aligned]
-        self._rules = rules
-        self._parts, self._order = _by_name(shown, rules.bands) or _by_position(shown, rules.bands)
+        self._bands, self._rules = bands, rules
+        self._parts, self._order = _by_name(shown, bands) or _by_position(shown, bands)
         sources = [_sources(self._parts)[index] for index in self._order]
         self._scale = rules.scale or [x.scales[b] if x.scales else 1.0 for x, b in sources]
         self._offset = rules.offset or [x.offsets[b] if x.offsets else 0.0 for x, b in sources]
@@ -108,7 +106,7 @@ class Image:
     def _refuse_untagged_fill(self, image: np.ndarray, no_data: np.ndarray) -> None:
         if image.dtype == np.uint8:
             return
-        for name, band in zip(self._rules.bands, image, strict=True):
+        for name, band in zip(self._bands, image, strict=True):
             values = band[~no_data & np.isfinite(band)]
             for extreme in (values.min(), values.max()) if values.size else ():
                 # A few pixels at the top of 16 bits are saturation.
@@ -116,10 +114,10 @@ class Image:
                     extreme.item() == 2**16 - 1 and np.mean(values == extreme) > MOST_SATURATED
                 )
                 if extreme.item() in USUAL_FILL_VALUES or abs(extreme.item()) > 1e30 or is_wide:
-                    raise DataError(
+                    raise UntaggedFillError(
                         f"{self._parts[0].layer.path}: band {name} holds {extreme}, which looks "
-                        f"like a fill value but is not tagged as one. Set `nodata: {extreme}`, or "
-                        "`nodata: []` if it is data"
+                        "like a fill value but is not tagged as one",
+                        extreme,
                     )
 
 

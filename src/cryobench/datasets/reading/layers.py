@@ -100,7 +100,7 @@ def _all_files(file: rasterio.DatasetReader) -> list[Path]:
 
 class RasterLayer(Layer):
     def __init__(self, path: Path, file: rasterio.DatasetReader) -> None:
-        self.path, self._file = path, file
+        self.path, self.file = path, file
         self.shape, self.count = file.shape, file.count
         self._check_limits(file.dtypes)
         self.files = _all_files(file)
@@ -126,7 +126,7 @@ class RasterLayer(Layer):
         self._has_mask_band = MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags
 
     def read(self, bands: Sequence[int], box: Box) -> tuple[np.ndarray, np.ndarray]:
-        file, window = self._file, Window(box.col, box.row, box.width, box.height)
+        file, window = self.file, Window(box.col, box.row, box.width, box.height)
         with _explained(self.path):
             if len(set(file.dtypes)) == 1:
                 values = file.read([band + 1 for band in bands], window=window)
@@ -138,29 +138,34 @@ class RasterLayer(Layer):
 
 
 class ArrayLayer(Layer):
-    """A .npy array, or one `frame` of a stack. `counts` are the numbers of bands it may have."""
+    """`counts` are the numbers of bands that it may have. If `first_wins`, the first axis is taken
+    for the bands when the last would fit as well."""
 
-    def __init__(self, path: Path, frame: int | None, counts: Sequence[int]) -> None:
-        array = load_array(path) if frame is None else load_array(path)[frame]
+    def __init__(
+        self, path: Path, array: np.ndarray, counts: Sequence[int], first_wins: bool = False
+    ) -> None:
         first, last = (
             array.shape[axis] in counts if array.ndim == 3 else False for axis in (0, -1)
         )
+        last = last and not (first and first_wins)
         if array.ndim != 2 and first == last:
             raise DataError(
                 f"{path} has shape {array.shape}, so its band axis is not clear. Save it as "
                 f"(height, width), or with {counts[0]} bands on the first or last axis only"
             )
         self._array = (
-            array[None] if array.ndim == 2 else array if first else np.moveaxis(array, -1, 0)
+            array[None] if array.ndim == 2 else array if first else array.transpose(2, 0, 1)
         )
         self.path, self.files = path, [path]
         self.count, self.shape = len(self._array), self._array.shape[1:]
         self._check_limits([array.dtype.name])
 
     def read(self, bands: Sequence[int], box: Box) -> tuple[np.ndarray, np.ndarray]:
-        values = np.stack([self._array[band][box.slices] for band in bands])
+        planes = [self._array[band][box.slices] for band in bands]
+        values = np.stack([np.ma.getdata(plane) for plane in planes])
         native = np.uint8 if values.dtype == bool else values.dtype.newbyteorder("=")
-        return values.astype(native, copy=False), np.zeros(values.shape[1:], bool)
+        hidden = np.any([np.ma.getmaskarray(plane) for plane in planes], axis=0)
+        return values.astype(native, copy=False), hidden
 
 
 def load_array(path: Path) -> np.ndarray:
@@ -175,7 +180,7 @@ def load_array(path: Path) -> np.ndarray:
 @contextmanager
 def open_layer(path: Path, frame: int | None, counts: Sequence[int]) -> Iterator[Layer]:
     if path.suffix.lower() == ".npy":
-        yield ArrayLayer(path, frame, counts)
+        yield ArrayLayer(path, load_array(path)[... if frame is None else frame], counts)
         return
     # By default GDAL makes up the missing pixels of a truncated PNG or JPEG, and listing a
     # folder at each open would make ingest quadratic.

@@ -13,20 +13,21 @@ from cryobench.config.datasets import COLOUR, TRANSPARENT
 from cryobench.datasets.declaration import Box
 from cryobench.datasets.labels import IGNORED, Legend
 from cryobench.datasets.manifest import Source
-from cryobench.datasets.reading.layers import Grid, Layer, open_layer
+from cryobench.datasets.reading.layers import Grid, Layer, RasterLayer, open_layer
 from cryobench.datasets.reading.regrid import on_grid_of
 from cryobench.datasets.tiling import tiles
 from cryobench.errors import DataError
 
 MASK_BAND_COUNTS = (1, 3)
+# The name of each class in a map made by `predict`.
+CLASS_TAG = "CLASS_{}"
 
 
 @dataclass(frozen=True)
 class LabelRules:
-    """`palette` concerns raster masks, and the rest polygons."""
+    """All but the legend concern polygons."""
 
     legend: Legend
-    palette: str | None = None
     layer: str | None = None
     field: str | None = None
     outside: str | None = None
@@ -51,7 +52,7 @@ class RasterMask:
             shades = colour_codes(mask.palette.T[:3])
             if self._legend.meaning(TRANSPARENT) is not None:
                 shades[mask.palette[:, 3] == 0] = TRANSPARENT
-            if (rules.palette or self._palette_meaning(shades)) == "colour":
+            if (rules.legend.palette or self._palette_meaning(shades)) == "colour":
                 self._shades = shades
 
     def read(self, box: Box) -> np.ndarray:
@@ -110,4 +111,8 @@ class _Footprint(Layer):
 @contextmanager
 def open_prediction(path: Path, source: Source, legend: Legend) -> Iterator[RasterMask]:
     with open_layer(path, None, MASK_BAND_COUNTS) as layer:
+        tags = layer.file.tags() if isinstance(layer, RasterLayer) else {}
+        named = {tags.get(CLASS_TAG.format(value)): [value] for value in range(len(legend.classes))}
+        if named.keys() == legend.classes.keys():
+            legend = Legend({name: named[name] for name in legend.classes}, palette="index")
         yield RasterMask(layer, _Footprint(source), LabelRules(legend))

@@ -4,18 +4,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from rasterio.crs import CRS
 
-from cryobench.datasets.declaration import Box, Decoded, Place
+from cryobench.datasets.declaration import Box, Decoded, Place, ValueRules
 from cryobench.datasets.labels import Legend
-from cryobench.datasets.reading.images import Image, ImageRules
+from cryobench.datasets.reading.images import Image
 from cryobench.datasets.reading.layers import Layer, open_layer
 from cryobench.datasets.reading.masks import MASK_BAND_COUNTS, LabelRules, RasterMask
 from cryobench.errors import DataError
 
 VECTOR_SUFFIXES = (".gpkg", ".shp", ".geojson", ".json")
+
+
+class Rules(NamedTuple):
+    bands: Sequence[str]
+    values: ValueRules
+    labels: LabelRules
 
 
 @cache
@@ -30,20 +37,18 @@ def place_of(layer: Layer) -> Place | None:
 
 
 class _UsersPair:
-    def __init__(
-        self, images: Sequence[Layer], labels: Layer | Path, rules: tuple[ImageRules, LabelRules]
-    ) -> None:
+    def __init__(self, images: Sequence[Layer], labels: Layer | Path, rules: Rules) -> None:
         self.shape, self.place = images[0].shape, place_of(images[0])
         self.files = [file for layer in images for file in layer.files]
-        self._image = Image(images, rules[0])
+        self._image = Image(images, rules.bands, rules.values)
         if isinstance(labels, Path):
             from cryobench.datasets.reading.vectors import PolygonMask
 
-            polygons = PolygonMask(labels, images[0], rules[1])
+            polygons = PolygonMask(labels, images[0], rules.labels)
             self._labels, label_files = polygons.read, polygons.files
         else:
             self._labels, label_files = (
-                RasterMask(labels, images[0], rules[1]).read,
+                RasterMask(labels, images[0], rules.labels).read,
                 list(labels.files),
             )
         self.files += label_files
@@ -55,10 +60,10 @@ class _UsersPair:
 
 @contextmanager
 def open_pair(
-    images: Sequence[Path], labels: Path, rules: tuple[ImageRules, LabelRules], frame: int | None
+    images: Sequence[Path], labels: Path, rules: Rules, frame: int | None
 ) -> Iterator[_UsersPair]:
     """A user's files, with all that their metadata says. `frame` picks one of a .npy stack."""
-    bands = len(rules[0].bands)
+    bands = len(rules.bands)
     counts = range(1, bands + 1) if len(images) > 1 else [bands] if bands > 1 else [1, 3]
     with ExitStack() as stack:
         layers = [stack.enter_context(open_layer(path, frame, counts)) for path in images]

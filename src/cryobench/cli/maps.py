@@ -1,0 +1,96 @@
+"""Commands that take a model out of a study, and make maps with it."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cryobench.cli.options import DEFAULT_PARAMS, Overrides, Params, open_study
+from cryobench.errors import DataError, DivergedError, SettingsError
+
+SOME_FAILED, ALL_FAILED = 1, 2
+
+Folder = Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="The folder to write in.")]
+
+
+def export(
+    params: Params = DEFAULT_PARAMS,
+    overrides: Overrides = None,
+    *,
+    dataset: Annotated[str, typer.Option(help="The dataset that it was trained on.")],
+    out: Folder,
+    encoder: Annotated[str | None, typer.Option(help="Only among this encoder's cells.")] = None,
+    protocol: Annotated[str | None, typer.Option(help="Only among this protocol's.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Only among this seed's.")] = None,
+) -> None:
+    """Write the model that is best on validation as a self-contained folder."""
+    from cryobench.mapping import exporting
+
+    result = exporting.export(open_study(params, overrides), dataset, out, encoder, protocol, seed)
+    tested = f" (test mIoU {result.scores.miou:.2f})" if result.scores else ""
+    print(f"Exported {result.cell}{tested}.\nIts card: {out / 'README.md'}")
+
+
+def _flag(name: str, text: str) -> typer.models.OptionInfo:
+    return typer.Option(f"--{name}", help=text)
+
+
+def predict(
+    model_dir: Annotated[Path, typer.Argument(metavar="MODEL_DIR")],
+    images: Annotated[list[Path], typer.Argument(metavar="IMAGE...")],
+    out: Folder,
+    bands: Annotated[
+        str | None, typer.Option(metavar="A,B", help="The bands' names, for files that lack them.")
+    ] = None,
+    stack: Annotated[bool, _flag("stack", "The files are the bands of one scene.")] = False,
+    probabilities: Annotated[
+        bool, _flag("probabilities", "Also <stem>.probabilities.tif.")
+    ] = False,
+    polygons: Annotated[bool, _flag("polygons", "Also <stem>.gpkg, with any fronts.")] = False,
+    areas: Annotated[bool, _flag("areas", "Also areas.csv, by scene and class.")] = False,
+    quicklook: Annotated[bool, _flag("quicklook", "Also <stem>.quicklook.png.")] = False,
+    nodata: Annotated[list[float] | None, typer.Option(help="A fill value with no tag.")] = None,
+    overlap: Annotated[float, typer.Option(help="The least overlap of windows, up to 0.75.")] = 0.0,
+    pixel_size: Annotated[
+        float | None, typer.Option(metavar="METRES", help="For areas without georeferencing.")
+    ] = None,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:<number> or mps.")] = "auto",
+) -> None:
+    """Map each image as DIR/<stem>.tif. A bad file is reported, and the rest are mapped."""
+    from cryobench.mapping.model import load_model
+    from cryobench.progress import count, log
+
+    scenes = [images] if stack else [[image] for image in dict.fromkeys(images)]
+    targets = {(out / f"{files[0].stem}.tif").resolve() for files in scenes}
+    if clashes := [image for image in images if image.resolve() in targets]:
+        raise SettingsError(f"a map would replace the image {clashes[0]}. Name another folder")
+    model, failed = load_model(model_dir, device), 0
+    # In any letter case, because some file systems tell none apart.
+    taken: dict[str, Path] = {}
+    for files in scenes:
+        try:
+            if (first := taken.setdefault(files[0].stem.lower(), files[0])) != files[0]:
+                raise DataError(f"{files[0]} and {first} would share a map. Use two folders")
+            made = model.write_map(
+                *(files, out, bands),
+                probabilities=probabilities,
+                polygons=polygons,
+                areas=areas,
+                quicklook=quicklook,
+                nodata=nodata,
+                overlap=overlap,
+                pixel_size=pixel_size,
+            )
+        except (DataError, DivergedError) as error:
+            log.error("%s", error if isinstance(error, DataError) else f"{files[0]}: {error}")
+            failed += 1
+            continue
+        amounts = {name: f"{pixels:,} px" for name, pixels in made.pixels.items()}
+        amounts |= {
+            name: f"{km2:,.{1 if km2 >= 10 else 3}f} km2"
+            for name, km2 in (made.area_km2 or {}).items()
+        }
+        print(f"{made.path}: {', '.join(f'{name} {amount}' for name, amount in amounts.items())}")
+    if failed:
+        log.error("%s of %d could not be mapped", count(failed, "scene"), len(scenes))
+        raise typer.Exit(ALL_FAILED if failed == len(scenes) else SOME_FAILED)

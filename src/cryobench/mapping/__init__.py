@@ -1,0 +1,1 @@
+"""From a chosen model to maps: export, load and predict."""

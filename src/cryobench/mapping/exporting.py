@@ -1,0 +1,132 @@
+"""Write a cell's model as a folder that needs neither the store nor the network."""
+
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from cryobench import __version__
+from cryobench.bands import describe
+from cryobench.errors import SettingsError, unknown
+from cryobench.geo.ground import pixel_size
+from cryobench.grid import cells
+from cryobench.ledger import Chosen, Ledger, Result, choose
+from cryobench.mapping.records import CARD, RECORD, TENSORS, ModelRecord
+from cryobench.metrics.confusion import scores
+from cryobench.progress import count, log
+from cryobench.report.formats import markdown
+from cryobench.store.folder import FolderStore
+from cryobench.study import Study
+
+CARD_MARK = "Exported by cryobench"
+
+
+def export(
+    study: Study,
+    dataset: str,
+    folder: Path,
+    encoder: str | None = None,
+    protocol: str | None = None,
+    seed: int | None = None,
+) -> Result:
+    """The best on validation among the cells that match. Returns its result."""
+    from cryobench.store.tensors import save_tensors, tensors_sha256
+    from cryobench.training.testing import load_model
+
+    files = FolderStore(folder)
+    if CARD_MARK.encode() not in (files.read_bytes(CARD) or CARD_MARK.encode()):
+        raise SettingsError(f"{files.address(CARD)} is not a model's card. Name another folder")
+    ledger = Ledger(study)
+    result, chosen = _best(
+        ledger, dataset, {"encoder": encoder, "protocol": protocol, "seed": seed}
+    )
+    tensors = load_model(study.store, chosen).state_dict()
+    record = _record(ledger, result, chosen, tensors_sha256(tensors))
+    save_tensors(files, TENSORS, tensors)
+    files.write_bytes(CARD, _card(record).encode())
+    files.write_bytes(RECORD, record.model_dump_json(indent=2).encode())
+    for warning in record.warnings:
+        log.warning("%s: %s", result.cell, warning)
+    return result
+
+
+def _best(ledger: Ledger, dataset: str, wanted: dict[str, object]) -> tuple[Result, Chosen]:
+    among = cells(ledger.study, dataset)
+    for key, value in wanted.items():
+        valid = dict.fromkeys(str(getattr(cell, key)) for cell in among)
+        # An encoder with random weights is known by a longer label.
+        named = [name for name in valid if str(value) in (name, name.partition(" (random")[0])]
+        if value is not None and not named:
+            raise SettingsError(f"--{key}: {unknown(key, value, valid)}")
+        among = [cell for cell in among if value is None or str(getattr(cell, key)) in named]
+    results = [ledger.result(cell) for cell in among]
+    trained = [result.chosen for result in results if result.chosen]
+    if not trained:
+        raise SettingsError(
+            f"{results[0].cell} has no model: {results[0].reason}. Run `cryobench run` first"
+        )
+    if lacking := len(results) - len(trained):
+        log.warning("%s had no model to choose", count(lacking, "cell"))
+    chosen = choose(trained)
+    return next(result for result in results if result.chosen is chosen), chosen
+
+
+def _record(ledger: Ledger, result: Result, chosen: Chosen, sha256: str) -> ModelRecord:
+    job, cell, settings = chosen.job, result.cell, ledger.study.settings
+    dataset, manifest = job.data.dataset, job.data.manifest
+    sides = [size.side for s in manifest.sources_of("train").values() if (size := pixel_size(s))]
+    found: dict[str, object] = {
+        "val_miou": scores(chosen.record.history.best.counts, ledger.skip_absent).miou
+    }
+    if result.scores and result.evaluation:
+        iou = zip(manifest.classes, result.scores.iou.tolist(), result.scores.counted, strict=True)
+        found |= {
+            "test_miou": result.scores.miou,
+            "test_iou": {name: value for name, value, is_counted in iou if is_counted},
+            "test_scenes": len(result.evaluation.scenes),
+        }
+    weights = job.encoder.licence or "not known" if job.weights else "none: trained from scratch"
+    card = dataset.card
+    return ModelRecord(
+        spec=job.spec,
+        tensors_sha256=sha256,
+        bands=manifest.bands,
+        classes=manifest.classes,
+        values=dataset.values,
+        normalisation=chosen.record.normalisation,
+        band_ranges=manifest.band_ranges,
+        pixel_metres=(min(sides), max(sides)) if sides else None,
+        front=dataset.front,
+        scores=found,
+        provenance={
+            **{key: getattr(cell, key) for key in ("dataset", "encoder", "protocol", "seed")},
+            "recipe": settings.recipe,
+            "rate": job.spec.lr,
+            "epoch": chosen.record.history.best.epoch,
+            "training tiles": len(job.tiles),
+            "data version": job.data.version,
+            "data pin": job.data.pin,
+            "weights SHA-256": job.spec.weights_sha256,
+            "training": job.folder,
+            "device": chosen.record.machine.device,
+            **chosen.record.machine.versions,
+        },
+        licence={
+            "Pretrained weights": weights,
+            "Encoder": job.encoder.citation or job.encoder.summary,
+            "Data": f"{card.licence}. {card.credit}" if card else "as its owner says",
+        },
+        warnings=[*result.warnings, *job.data.caveats],
+    )
+
+
+def _card(record: ModelRecord) -> str:
+    environment = Environment(
+        loader=PackageLoader("cryobench"),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+        finalize=lambda value: markdown(str(value)),
+    )
+    return environment.get_template("model_card.md").render(
+        model=record, seen=describe(record.spec.channels), mark=f"{CARD_MARK} {__version__}"
+    )

@@ -1,0 +1,151 @@
+"""The files that a mapped scene leaves."""
+
+import csv
+import io
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import rasterio
+from filelock import FileLock
+from rasterio._err import CPLE_BaseError
+from rasterio.errors import RasterioError
+
+from cryobench.errors import DataError, StoreError
+from cryobench.geo import rasters
+from cryobench.mapping.model import Mapping
+from cryobench.mapping.survey import Areas
+from cryobench.report.formats import csv_text, inert
+from cryobench.report.pictures import class_colours
+from cryobench.store.folder import FolderStore
+
+AREAS = "areas.csv"
+AREA_COLUMNS = ("scene", "class", "pixels", "share", "area_km2", "warnings")
+# Enough for a strip of a wide scene. GDAL would otherwise keep all that it reads and writes.
+GDAL_CACHE_BYTES = 2**28
+
+
+class Wanted(NamedTuple):
+    probabilities: bool
+    polygons: bool
+    areas: bool
+    quicklook: bool
+
+
+@dataclass(frozen=True)
+class Map:
+    """`pixels` and `area_km2` are by class. There are no areas unless the pixel size is known."""
+
+    path: Path
+    pixels: dict[str, int]
+    area_km2: dict[str, float] | None
+    warnings: list[str]
+
+
+def write_map(mapping: Mapping, folder: Path, wanted: Wanted) -> Map:
+    """Nothing appears in `folder` until all of it is made."""
+    model, scene = mapping.model, mapping.scene
+    stem = Path(scene.name).stem
+    path, colours = folder / f"{stem}.tif", class_colours(len(model.classes))
+    if path.exists() and not rasters.is_map(path):
+        raise DataError(f"{path} exists and is not a map by cryobench. Name another folder")
+    areas = Areas(scene.georeference, len(model.classes), mapping.pixel_size)
+
+    with _staging(folder) as (scratch, made):
+        _write_strips(mapping, areas, scratch, wanted.probabilities)
+        if wanted.polygons:
+            from cryobench.geo.vectors import write_vectors
+
+            ground = scene.georeference, scene.shape, mapping.pixel_size
+            write_vectors(
+                scratch / "classes", made / f"{stem}.gpkg", model.classes, model.front, *ground
+            )
+        if wanted.quicklook:
+            from cryobench.mapping.quicklook import write_quicklook
+
+            write_quicklook(mapping.thumbnail, model, stem, made / f"{stem}.quicklook.png")
+        if areas.square_metres is None and (wanted.areas or wanted.polygons):
+            mapping.warn("it is not georeferenced, so it has no areas in km2. Give --pixel-size")
+        tags = {"MODEL_SHA256": model.tensors_sha256, "WARNINGS": "; ".join(mapping.warnings)}
+        rasters.name_classes(scratch / "classes", model.classes, colours, tags)
+        valid = int(areas.pixels.sum())
+        rasters.publish(scratch / "classes", made / path.name, scene.georeference, "mode", valid)
+        rasters.write_legend(made / path.name, model.classes)
+        if wanted.probabilities:
+            target = made / f"{stem}.probabilities.tif"
+            rasters.publish(scratch / "probabilities", target, scene.georeference, "average", valid)
+        extras = (f"{stem}{end}" for end in (".gpkg", ".quicklook.png", ".probabilities.tif"))
+        if old := [n for n in extras if (folder / n).exists() and not (made / n).exists()]:
+            mapping.warn(f"{', '.join(old)} in {folder} is left from an earlier map")
+
+    km2 = None if areas.square_metres is None else (areas.square_metres / 1e6).tolist()
+    result = Map(
+        path,
+        dict(zip(model.classes, areas.pixels.tolist(), strict=True)),
+        None if km2 is None else dict(zip(model.classes, km2, strict=True)),
+        mapping.warnings,
+    )
+    # An earlier map's rows must not outlive it.
+    if wanted.areas or (folder / AREAS).exists():
+        _note_areas(folder, stem, result)
+    return result
+
+
+@contextmanager
+def _staging(folder: Path) -> Iterator[tuple[Path, Path]]:
+    """A folder for scratch, and one whose files move to `folder` if the block ends well."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with (
+            tempfile.TemporaryDirectory(".partial", ".", folder) as scratch,
+            rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES),
+        ):
+            (made := Path(scratch) / "made").mkdir()
+            yield Path(scratch), made
+            for file in made.iterdir():
+                file.replace(folder / file.name)
+    except (OSError, RasterioError, CPLE_BaseError) as error:
+        cause = getattr(error, "strerror", None) or error.__cause__ or error
+        raise StoreError(f"cannot write in {folder}: {cause}") from error
+
+
+def _write_strips(mapping: Mapping, areas: Areas, scratch: Path, probabilities: bool) -> None:
+    shape, names = mapping.scene.shape, mapping.model.classes
+    with ExitStack() as stack:
+        write = stack.enter_context(
+            rasters.drafting(scratch / "classes", shape, ["class"], "uint8")
+        )
+        if probabilities:
+            drafted = rasters.drafting(scratch / "probabilities", shape, names, "float32")
+            write_probabilities = stack.enter_context(drafted)
+        for strip, classes in mapping:
+            write(strip.box, classes[None])
+            areas.add(strip.box, classes)
+            if probabilities:
+                write_probabilities(strip.box, strip.probabilities)
+
+
+def _note_areas(folder: Path, stem: str, found: Map) -> None:
+    """Replaces this scene's rows, and keeps those of other scenes."""
+    files, total = FolderStore(folder), sum(found.pixels.values())
+    rows: list[dict[str, object]] = [
+        {
+            "scene": stem,
+            "class": name,
+            "pixels": pixels,
+            "share": pixels / total if total else None,
+            "area_km2": found.area_km2[name] if found.area_km2 else None,
+            "warnings": "; ".join(found.warnings),
+        }
+        for name, pixels in found.pixels.items()
+    ]
+    with FileLock(folder / f".{AREAS}.lock"):
+        text = (files.read_bytes(AREAS) or b"").decode("utf-8-sig", "replace")
+        table = csv.DictReader(io.StringIO(text, newline=""))
+        if text and tuple(table.fieldnames or ()) != AREA_COLUMNS:
+            raise DataError(f"{files.address(AREAS)} has other columns than cryobench's. Move it")
+        others = [row for row in table if row["scene"] != inert(stem)]
+        files.write_bytes(AREAS, csv_text(AREA_COLUMNS, [*others, *rows]).encode())

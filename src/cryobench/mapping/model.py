@@ -1,0 +1,187 @@
+"""An exported model, ready to predict."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from cryobench.encoders.registry import find_encoder, select_forms
+from cryobench.errors import SettingsError, WeightsError
+from cryobench.mapping.records import RECORD, TENSORS, ModelRecord
+from cryobench.mapping.scenes import File, Scene, Source, open_scene
+from cryobench.mapping.streaming import Strip, strips
+from cryobench.mapping.survey import Thumbnail, doubts
+from cryobench.progress import log, task
+from cryobench.store.folder import FolderStore
+from cryobench.store.tensors import tensors_sha256
+from cryobench.training.devices import Arithmetic, choose_device
+from cryobench.training.inference import Predictor
+from cryobench.training.inputs import Inputs
+from cryobench.training.model import Segmenter, build_model
+
+if TYPE_CHECKING:
+    from cryobench.mapping.maps import Map
+
+MOST_OVERLAP = 0.75
+# On a CPU a larger batch is no quicker, and would take most of the memory.
+CPU_PIXELS_AT_ONCE = 2**18
+
+
+class Model:
+    """Made by `load_model`. An image is a path, a list of paths whose bands make one scene, or an
+    array of (bands, height, width) with the values that a file would hold.
+
+    `bands` names an image's bands in its order, unless the file does. `nodata` gives fill values
+    that are not tagged, and `overlap` is the least share of a window that lies in the next.
+    """
+
+    def __init__(self, record: ModelRecord, predictor: Predictor) -> None:
+        self._record, self._predictor = record, predictor
+
+    @property
+    def bands(self) -> tuple[str, ...]:
+        return self._record.bands
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self._record.classes
+
+    def predict(
+        self,
+        image: Source,
+        bands: Sequence[str] | None = None,
+        *,
+        probabilities: bool = False,
+        nodata: Sequence[float] | None = None,
+        overlap: float = 0.0,
+    ) -> np.ndarray:
+        """Each pixel's index in `classes`, with 255 for no data. Or, for `probabilities`, an array
+        of (classes, height, width) with NaN for no data."""
+        with self._mapping(image, bands, nodata, overlap, None) as mapping:
+            shape = (len(self.classes),) * probabilities + mapping.scene.shape
+            result = np.empty(shape, np.float32 if probabilities else np.uint8)
+            for strip, classes in mapping:
+                result[..., *strip.box.slices] = strip.probabilities if probabilities else classes
+        return result
+
+    def write_map(
+        self,
+        image: File | Sequence[File],
+        folder: File,
+        bands: Sequence[str] | None = None,
+        *,
+        probabilities: bool = False,
+        polygons: bool = False,
+        areas: bool = False,
+        quicklook: bool = False,
+        nodata: Sequence[float] | None = None,
+        overlap: float = 0.0,
+        pixel_size: float | None = None,
+    ) -> "Map":
+        """Write `<folder>/<stem>.tif` and what else is asked for, as `cryobench predict` does."""
+        from cryobench.mapping.maps import Wanted, write_map
+
+        with self._mapping(image, bands, nodata, overlap, pixel_size) as mapping:
+            return write_map(
+                mapping, Path(folder), Wanted(probabilities, polygons, areas, quicklook)
+            )
+
+    @contextmanager
+    def _mapping(
+        self,
+        image: Source,
+        bands: Sequence[str] | None,
+        nodata: Sequence[float] | None,
+        overlap: float,
+        pixel_size: float | None,
+    ) -> Iterator["Mapping"]:
+        if not 0 <= overlap <= MOST_OVERLAP:
+            raise SettingsError(f"--overlap is a share from 0 to {MOST_OVERLAP}, not {overlap:g}")
+        if pixel_size is not None and not 0 < pixel_size < np.inf:
+            raise SettingsError(f"--pixel-size is a length in metres, not {pixel_size:g}")
+        names = [name.strip() for name in bands.split(",")] if isinstance(bands, str) else bands
+        with open_scene(image, self._record, names, nodata) as scene:
+            yield Mapping(self._record, self._predictor, scene, overlap, pixel_size)
+
+
+class Mapping:
+    """One pass over a scene. Iterating gives each strip with its classes, and then warns."""
+
+    def __init__(
+        self,
+        model: ModelRecord,
+        predictor: Predictor,
+        scene: Scene,
+        overlap: float,
+        pixel_size: float | None,
+    ) -> None:
+        self.model, self.scene, self.pixel_size = model, scene, pixel_size
+        self.thumbnail = Thumbnail(scene.shape, len(model.bands))
+        self.warnings: list[str] = []
+        depth = max(len(model.bands), len(model.classes))
+        self._strips = strips(predictor, scene.read, scene.shape, depth, overlap)
+
+    @property
+    def metres(self) -> float | None:
+        """The side of a pixel at the centre."""
+        sizes = self.scene.georeference.sizes(*np.divide(self.scene.shape, 2))
+        return self.pixel_size or (None if sizes is None else float(np.sqrt(sizes[2])))
+
+    def __iter__(self) -> Iterator[tuple[Strip, np.ndarray]]:
+        height, width = self.scene.shape
+        with task(f"map {self.scene.name}", height * width) as advance:
+            for strip in self._strips:
+                classes = strip.classes
+                self.thumbnail.add(strip.box, strip.pixels.image, classes)
+                yield strip, classes
+                advance(classes.size)
+        for doubt in doubts(self.model, self.thumbnail, self.metres):
+            self.warn(doubt)
+
+    def warn(self, warning: str) -> None:
+        self.warnings.append(warning)
+        log.warning("%s: %s", self.scene.name, warning)
+
+
+def load_model(folder: File, device: str = "auto") -> Model:
+    """Open a folder that `export` wrote. `device` is as in params.yaml."""
+    files = FolderStore(Path(folder), if_damaged="Export the model again")
+    record = files.read(RECORD, ModelRecord) if files.folder.is_dir() else None
+    if record is None:
+        raise SettingsError(f"{folder} holds no {RECORD}. Name a folder made by `cryobench export`")
+    spec, chosen = record.spec, choose_device(device)
+    batch_size, precision = spec.batch_size, spec.precision
+    if chosen.type == "cpu":
+        batch_size = min(batch_size, max(1, CPU_PIXELS_AT_ONCE // int(np.prod(spec.window))))
+    inputs = Inputs(spec.channels, record.normalisation, spec.window)
+    network = _network(files, record).to(chosen)
+    return Model(record, Predictor(network, inputs, batch_size, Arithmetic(chosen, precision)))
+
+
+def _network(files: FolderStore, record: ModelRecord) -> Segmenter:
+    spec = record.spec
+    try:
+        tensors = load_file(files.local_path(TENSORS))
+    except (SafetensorError, FileNotFoundError):
+        tensors = {}
+    if tensors_sha256(tensors) != record.tensors_sha256:
+        raise WeightsError(f"{files.address(TENSORS)} is absent or damaged. Export the model again")
+    try:
+        [encoder] = select_forms(find_encoder(spec.encoder), spec.variant or None)
+    except SettingsError as error:
+        raise SettingsError(f"install the package of the model's encoder: {error}") from error
+    if encoder.version != spec.encoder_version:
+        log.warning("the code of %s has changed since training, and its maps may too", encoder.name)
+    # Building seeds torch, which is the caller's to do.
+    with torch.random.fork_rng(devices=[]):
+        network = build_model(encoder, spec, None)
+    try:
+        network.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise WeightsError(f"{files.address(TENSORS)} no longer fits {encoder.title}") from error
+    return network

@@ -1,0 +1,119 @@
+"""A scene to be mapped, read by the same rules as the files that the model was trained on."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+
+from cryobench.bands import WAVELENGTHS, canonical
+from cryobench.datasets.declaration import Box, Decoded, Pixels, ValueRules
+from cryobench.datasets.labels import combine
+from cryobench.datasets.reading.images import Image, UntaggedFillError
+from cryobench.datasets.reading.layers import ArrayLayer, Layer, RasterLayer, open_layer
+from cryobench.errors import DataError
+from cryobench.geo.georeference import Georeference
+from cryobench.mapping.records import ModelRecord
+from cryobench.progress import count
+
+File = str | PathLike[str]
+# Several files are the bands of one scene.
+Source = np.ndarray | File | Sequence[File]
+
+
+def files_of(source: File | Sequence[File]) -> list[Path]:
+    return [Path(source)] if isinstance(source, str | PathLike) else list(map(Path, source))
+
+
+class Scene:
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        model: ModelRecord,
+        bands: Sequence[str] | None,
+        nodata: Sequence[float] | None,
+    ) -> None:
+        first = layers[0]
+        self.name, self.shape = str(first.path), first.shape
+        self.georeference = (
+            Georeference.of(first.file) if isinstance(first, RasterLayer) else Georeference()
+        )
+        names = _band_names(layers, model.bands, bands)
+        spelt = [canonical(name) for name in names]
+        self._order = [spelt.index(canonical(band)) for band in model.bands]
+
+        def by_file_band(
+            numbers: Sequence[float] | None, neutral: float
+        ) -> tuple[float, ...] | None:
+            if numbers is None:
+                return None
+            given = np.full(len(names), neutral)
+            given[self._order] = numbers
+            return tuple(given)
+
+        declared = model.values
+        rules = ValueRules(
+            nodata=declared.nodata if nodata is None else (*(declared.nodata or ()), *nodata),
+            scale=by_file_band(declared.scale, 1.0),
+            offset=by_file_band(declared.offset, 0.0),
+        )
+        self._image = Image(layers, names, rules)
+
+    def read(self, box: Box) -> Pixels:
+        """Its labels are 0, or NO_DATA."""
+        try:
+            image, no_data = self._image.read(box)
+        except UntaggedFillError as error:
+            raise DataError(f"{error.fact}. Tag it, or give --nodata={error.value}") from error
+        return combine(Decoded(image[self._order], np.zeros(no_data.shape, np.uint8), no_data))
+
+
+def _band_names(
+    layers: Sequence[Layer], wanted: Sequence[str], given: Sequence[str] | None
+) -> Sequence[str]:
+    """What to read the files as. An order is never guessed: a wrong one gives a plausible map."""
+    where = " with ".join(str(layer.path) for layer in layers)
+    takes = f"the model takes {count(len(wanted), 'band')}: {', '.join(wanted)}"
+    own = [name for layer in layers for name in layer.names if name]
+    if all(list(map(canonical, own)).count(canonical(band)) == 1 for band in wanted):
+        return wanted
+    total = sum(layer.count for layer in layers)
+    opaque = total - sum(layer.alpha is not None for layer in layers)
+    # One band may have been saved as grey RGB, and a palette shows three.
+    may_fit = {total, opaque} | {1 if opaque == 3 else 3 if layers[0].palette is not None else 0}
+    if given is not None:
+        spelt = list(map(canonical, given))
+        if len(given) not in may_fit:
+            raise DataError(f"{where} has {count(total, 'band')}, but --bands names {len(given)}")
+        if lacking := [band for band in wanted if spelt.count(canonical(band)) != 1]:
+            raise DataError(f"{where}: --bands must name {', '.join(lacking)} once, as {takes}")
+        return given
+    if len(wanted) == 1 and 1 in may_fit and not {*map(canonical, own)} & WAVELENGTHS.keys():
+        return wanted
+    has = f"{where} has {count(total, 'band')} ({', '.join(own) or 'with no name'}), and {takes}"
+    if total < len(wanted) and len(wanted) not in may_fit:
+        raise DataError(f"{has}. If they are in several files, give those with --stack")
+    raise DataError(f"{has}. Name the file's bands in its order, as in --bands {','.join(wanted)}")
+
+
+@contextmanager
+def open_scene(
+    source: Source, model: ModelRecord, bands: Sequence[str] | None, nodata: Sequence[float] | None
+) -> Iterator[Scene]:
+    counts = [len(bands or model.bands)]
+    with ExitStack() as stack:
+        if isinstance(source, np.ndarray):
+            layers: list[Layer] = [ArrayLayer(Path("the array"), source, counts, first_wins=True)]
+        else:
+            files = files_of(source)
+            counts = list(range(1, counts[0] + 1)) if len(files) > 1 else counts
+            layers = [stack.enter_context(open_layer(_existing(f), None, counts)) for f in files]
+        yield Scene(layers, model, bands, nodata)
+
+
+def _existing(path: Path) -> Path:
+    if not path.is_file():
+        found = "is a folder. Name its files, as in scenes/*.tif" if path.is_dir() else "is absent"
+        raise DataError(f"{path} {found}")
+    return path

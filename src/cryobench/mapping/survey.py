@@ -1,0 +1,92 @@
+"""What is noted of a scene while it is mapped: a small copy, and each class's area."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from cryobench.datasets.declaration import Box, Pixels
+from cryobench.datasets.labels import NO_DATA
+from cryobench.geo.georeference import Georeference
+from cryobench.mapping.records import ModelRecord
+from cryobench.store.masks import NOT_PREDICTED
+
+LONGEST_SIDE = 1000
+# Pixels this close together are of one size, to a few parts in 10,000.
+AREA_BLOCK = 32
+MOST_DEVIATIONS_OFF = 3
+MOST_TIMES_WIDER = 5
+MOST_TIMES_SMALLER = 10
+MOST_PIXEL_SIZE_RATIO = 1.5
+
+
+class Thumbnail:
+    """Every nth pixel."""
+
+    def __init__(self, shape: tuple[int, int], bands: int) -> None:
+        self._step = math.ceil(max(shape) / LONGEST_SIDE)
+        small = tuple(math.ceil(length / self._step) for length in shape)
+        self.image = np.zeros((bands, *small), np.float32)
+        self.classes = np.full(small, NOT_PREDICTED, np.uint8)
+
+    def add(self, box: Box, image: np.ndarray, classes: np.ndarray) -> None:
+        step = self._step
+        taken = ..., slice(-box.row % step, None, step), slice(-box.col % step, None, step)
+        place = Box(-(-box.row // step), -(-box.col // step), *classes[taken].shape).slices
+        self.image[:, *place], self.classes[place] = image[taken], classes[taken]
+
+    @property
+    def pixels(self) -> Pixels:
+        return Pixels(self.image, np.where(self.classes == NOT_PREDICTED, NO_DATA, 0))
+
+
+class Areas:
+    """Of each class. `square_metres` is None unless the scene has a size on the ground."""
+
+    def __init__(self, georeference: Georeference, classes: int, metres: float | None) -> None:
+        self._georeference, self._metres = georeference, metres
+        self.pixels = np.zeros(classes, np.int64)
+        self.square_metres: np.ndarray | None = np.zeros(classes)
+
+    def add(self, box: Box, classes: np.ndarray) -> None:
+        number, values = len(self.pixels), classes.ravel()
+        self.pixels += np.bincount(values, minlength=number)[:number]
+        if self._metres:
+            self.square_metres = self.pixels * self._metres**2
+            return
+        rows, cols = (
+            span.start + (edges[:-1] + edges[1:]) / 2
+            for span in box.slices
+            for edges in [np.r_[0 : span.stop - span.start : AREA_BLOCK, span.stop - span.start]]
+        )
+        sizes = self._georeference.sizes(rows[:, None], cols)
+        if sizes is None or self.square_metres is None:
+            self.square_metres = None
+            return
+        each = sizes[2].repeat(AREA_BLOCK, 0).repeat(AREA_BLOCK, 1)[: box.height, : box.width]
+        self.square_metres += np.bincount(values, each.ravel(), number)[:number]
+
+
+def doubts(model: ModelRecord, thumbnail: Thumbnail, metres: float | None) -> Iterator[str]:
+    """How the scene differs from what the model was trained on."""
+    values = thumbnail.image[:, thumbnail.classes != NOT_PREDICTED].astype(np.float64)
+    if not values.size:
+        yield "it has no data, or next to none"
+        return
+    far = [
+        f"{name} {band.mean():.4g} ± {band.std():.4g} (in training {mean:.4g} ± {std:.4g})"
+        for name, band, mean, std in zip(
+            model.bands, values, model.normalisation.mean, model.normalisation.std, strict=True
+        )
+        if abs(band.mean() - mean) > MOST_DEVIATIONS_OFF * std
+        or band.std() > MOST_TIMES_WIDER * std
+        # On a smaller scale, such as 0 to 1 for 0 to 255, all the values crowd near zero.
+        or (np.abs(band).max() * MOST_TIMES_SMALLER < abs(mean) + std and band.mean() != mean)
+    ]
+    if far:
+        yield f"its values are far from those seen in training: {'; '.join(far)}. Check their units"
+    if metres and model.pixel_metres:
+        least, most = model.pixel_metres
+        if not least / MOST_PIXEL_SIZE_RATIO <= metres <= most * MOST_PIXEL_SIZE_RATIO:
+            seen = " to ".join(dict.fromkeys(f"{size:.3g}" for size in (least, most)))
+            yield f"its pixel size is {metres:.3g} m, and in training was {seen} m. Resample it"

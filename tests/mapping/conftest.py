@@ -1,0 +1,51 @@
+import shutil
+
+import pytest
+import rasterio
+
+from tests.support.studies import TinyStudy, run_cli
+
+
+@pytest.fixture(scope="session")
+def _learned(tmp_path_factory):
+    study = TinyStudy.create(tmp_path_factory.mktemp("learned") / "study")
+    study.add_backbone()
+    study.change(grid={"protocols": ["frozen", "finetune"]}, train={"epochs": 25})
+    study.run()
+    return study
+
+
+@pytest.fixture
+def learned(_learned, tmp_path):
+    """A private copy of a study whose U-Net has learned enough to draw both classes."""
+    return TinyStudy(shutil.copytree(_learned.folder, tmp_path / "learned"))
+
+
+@pytest.fixture(scope="session")
+def model_folder(_learned, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    choice = "--dataset", "lakes", "--encoder", "unet"
+    _learned.command("export", *choice, "-o", folder)
+    return folder
+
+
+@pytest.fixture
+def model(model_folder, tmp_path):
+    return shutil.copytree(model_folder, tmp_path / "model")
+
+
+@pytest.fixture
+def scene(_learned):
+    """A test scene's values and band names."""
+    with rasterio.open(min(_learned.data.glob("test/images/*"))) as file:
+        return file.read(), file.descriptions
+
+
+@pytest.fixture
+def predict(model, tmp_path):
+    def predict(*arguments, status=0):
+        outcome = run_cli("predict", model, *arguments, "-o", tmp_path / "maps")
+        assert outcome.status == status, outcome.err
+        return outcome
+
+    return predict

@@ -1,0 +1,110 @@
+"""Commands in processes of their own, forked from one that has torch loaded so they start fast."""
+
+import ctypes
+import multiprocessing
+import os
+import resource
+import signal
+import time
+from importlib import import_module
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["torch._dynamo", "timm", "boto3", "cryobench.training.fitting", "cryobench.training.testing"]
+    + [f"cryobench.{name}" for name in ("api", "report.drawing", "report.page", "datasets.audit")]
+)
+STAGES = ("ingest", "patch", "train", "evaluate", "aggregate")
+
+
+def limit_file_size(size):
+    """Writes then fail part of the way through, as they do on a full disk."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def obey_permissions():
+    """Root must give up its capabilities before a read-only folder stops it."""
+    if os.geteuid() == 0:
+        version_3, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+        assert ctypes.CDLL(None).capset(version_3, none) == 0
+
+
+def pause_in(stage):
+    """Wait for a second in the midst of a stage's work, so that a signal arrives there."""
+    place, name = {
+        "ingest": ("datasets.inspection", "pixel_hashes"),
+        "patch": ("datasets.patches", "pixel_hashes"),
+        "train": ("training.loop", "learning_rate"),
+        "evaluate": ("store.masks", "png"),
+        "aggregate": ("report.page", "findings"),
+    }[stage]
+    module = import_module(f"cryobench.{place}")
+    real = getattr(module, name)
+
+    def paused(*arguments):
+        setattr(module, name, real)
+        print("paused", flush=True)
+        time.sleep(1)
+        return real(*arguments)
+
+    setattr(module, name, paused)
+
+
+def _child(arguments, environment, output, progress, prepare):
+    from cryobench import stages
+    from cryobench.cli import main
+    from cryobench.training import checkpoint
+
+    os.environ.clear()
+    os.environ.update(environment)
+    # A pipe, since a limit on file sizes would also cut a log.
+    os.dup2(output.fileno(), 1)
+    os.dup2(output.fileno(), 2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # A tiny training is over before the first checkpoint would be due.
+    checkpoint.SHORTEST_SECONDS_UNSAVED, checkpoint.WORK_PER_SAVE = 0, 2
+
+    def announcing(name, stage):
+        return lambda *given, **named: (progress.send(name), stage(*given, **named))[1]
+
+    for name in STAGES:
+        setattr(stages, name, announcing(name, getattr(stages, name)))
+    if prepare:
+        prepare()
+    main(arguments)
+
+
+class Running:
+    """`prepare` is called in the process before the command."""
+
+    def __init__(self, *arguments, prepare=None):
+        (self._output, output), (self._progress, progress) = (_context.Pipe(False) for _ in "ab")
+        words = list(map(str, arguments))
+        self.process = _context.Process(
+            target=_child, args=(words, dict(os.environ), output, progress, prepare), daemon=True
+        )
+        self.process.start()
+        output.close()
+        progress.close()
+        self.said = ""
+
+    def reach(self, stage):
+        """Wait until it starts this stage, and return the time."""
+        while self._progress.recv() != stage:
+            pass
+        return time.monotonic()
+
+    def hear(self, text=None):
+        """Wait until it has printed this, or has ended."""
+        while not (text and text in self.said) and (more := os.read(self._output.fileno(), 2**16)):
+            self.said += more.decode(errors="replace")
+        assert not text or text in self.said, self.said
+
+    def signal(self, number):
+        if self.process.is_alive():
+            os.kill(self.process.pid, number)
+
+    def wait(self):
+        self.hear()
+        self.process.join()
+        assert "Traceback" not in self.said, self.said
+        return self.process.exitcode

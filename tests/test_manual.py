@@ -1,0 +1,136 @@
+"""The commands in the manual, as they are printed, on small data where the real data is large."""
+
+import json
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import kfp
+import numpy as np
+import pytest
+import rasterio
+import shapely
+from pyogrio.raw import read
+from pyproj import Transformer
+from ruamel.yaml import YAML
+
+from cryobench.cli import app
+from cryobench.config import Settings
+from cryobench.datasets.builtin import BUILT_IN
+from tests.fakes import publishers
+from tests.support.kfp_server import kfp_backend
+from tests.support.manual import blocks, commands, follow
+from tests.support.studies import REPOSITORY, TinyStudy
+from tests.support.teams import PINNED_IMAGE, use_remote
+
+PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])
+
+
+@pytest.mark.parametrize(
+    ("shorter", "least_iou"),
+    [
+        (["--set", "grid.encoders=unet", "--set", "train.epochs=40"], 0.55),
+        pytest.param([], 0.75, marks=pytest.mark.slow),
+    ],
+)
+def test_everest_goes_from_its_files_to_a_map(real_data, tmp_path, monkeypatch, shorter, least_iou):
+    page, source = "docs/imagery-to-map.md", real_data("everest_landsat_rgi").resolve()
+    monkeypatch.chdir(tmp_path)
+    for words in commands(page):
+        follow(words, *(shorter if words[1] in ("run", "export") else []))
+        if words[0] == "mkdir":
+            for name in blocks(page, "text")[0].split():
+                shutil.copy(source / name, words[-1])
+            Path("params.yaml").write_text(blocks(page, "yaml")[0])
+
+    assert "Findings" in Path("runs/report/index.html").read_text()
+    [made] = Path("maps").glob("*.gpkg")
+    facts, _, shapes, (names, _, areas) = read(made)
+    glaciers = shapely.union_all(shapely.from_wkb(shapes[names == "glacier"]))
+    outlines = shapely.make_valid(shapely.from_wkb(read(next(source.glob("*.gpkg")))[2]))
+    projected = Transformer.from_crs(4326, facts["crs"], always_xy=True).transform
+    with rasterio.open(next(source.glob("*_RGB.tif"))) as file:
+        scene = shapely.box(*file.bounds)
+    inventory = shapely.union_all(shapely.transform(outlines, projected, interleaved=False)) & scene
+    assert (glaciers & inventory).area / (glaciers | inventory).area > least_iou
+    assert np.sum(areas) == pytest.approx(655 * 800 * 30**2 / 0.9996**2 / 1e6, rel=1e-4)
+
+
+def test_maps_from_the_command_line_and_from_python(study, monkeypatch):
+    monkeypatch.chdir(study.folder)
+    Path("scenes").mkdir()
+    shutil.copy(next(study.data.glob("test/images/*")), "scenes/new.tif")
+    names = {}
+    exec(blocks("docs/maps.md", "python")[0], names)
+    for words in commands("docs/maps.md"):
+        follow(words)
+    with rasterio.open("maps/new.tif") as file:
+        np.testing.assert_array_equal(file.read(1), names["indices"])
+    np.testing.assert_array_equal(names["chances"].argmax(axis=0), names["indices"])
+    assert names["results"].cells[0]["miou"] == float(study.table()[0]["miou"])
+    assert names["cryobench"].read_results("params.yaml") == names["results"]
+
+
+def test_the_papers_route_on_stand_ins(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = YAML().load(REPOSITORY / "params.yaml")
+    settings["grid"]["encoders"] = ["unet"]
+    settings["train"] |= {"epochs": 1, "batch_size": 2, "crop": 512}
+    settings["lr_search"], settings["model"] = {"rates": [1e-4]}, {"unet_width": 2}
+    Path("params.yaml").write_text(json.dumps(settings))
+    for name, dataset in BUILT_IN.items():
+        monkeypatch.setitem(
+            BUILT_IN, name, replace(dataset, card=replace(dataset.card, downloads=()))
+        )
+    for words in commands("docs/reproduce-the-paper.md"):
+        if words[1] == "data":
+            name = words[3]
+            getattr(publishers, f"{name}_authors", publishers.gsdd)(Path("downloads", name))
+            follow(words, "--from", f"downloads/{name}")
+        elif words[1] != "weights":
+            follow(words)
+    rows = TinyStudy(tmp_path).table()
+    assert len(rows) == 6 * 3
+    assert {(row["status"], row["recipe"]) for row in rows} == {("done", "fair")}
+
+
+@pytest.mark.filterwarnings("ignore:This client only works")
+def test_the_kubeflow_route_on_a_loopback_backend(study, bucket, monkeypatch):
+    monkeypatch.chdir(study.folder)
+    page = "docs/kubeflow.md"
+    cluster = YAML().load(blocks(page, "yaml")[0])["cluster"] | {"image": PINNED_IMAGE}
+    study.change(**bucket.store_settings(), cluster=cluster)
+    use_remote(study.folder, bucket)
+    study.add_backbone()
+    with kfp_backend() as backend:
+        follow(["cryobench", "data", "add", "lakes"])
+        # The other commands need the paper's archives, or a W&B server.
+        for words in commands(page):
+            if words[:2] == ["cryobench", "submit"]:
+                words[words.index("--host") + 1] = backend.host
+                assert "run-0" in follow(words).out
+        exec(blocks(page, "python")[0], {"client": kfp.Client(host=backend.host)})
+    assert len(backend.runs) == 2
+    assert "nvidia.com/gpu.present" in json.dumps(backend.runs[0])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_reference_has_every_command_and_setting():
+    reference = (REPOSITORY / "docs/commands.md").read_text()
+    for command in (*app.registered_commands, *app.registered_groups):
+        assert re.search(rf"cryobench (\w+\\\|)*{command.name}\b", reference), command.name
+    reference = (REPOSITORY / "docs/settings.md").read_text()
+    for name, field in Settings.model_fields.items():
+        keys = getattr(field.annotation, "model_fields", ()) if f"`{name}`" not in reference else ()
+        assert f"`{name}" in reference
+        assert all(f"{key}`" in reference for key in keys), name
