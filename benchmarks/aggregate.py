@@ -178,7 +178,7 @@ def main() -> None:
         study = write_study(folder)
         write_trainings(study)
         write_evaluations(study)
-        found = measure("aggregate", folder / "params.yaml")
+        found = {name: measure(name, folder / "params.yaml") for name in ("aggregate", "plan")}
         print(json.dumps({"cells": len(cells(study))} | found, indent=2))
 
 

@@ -28,16 +28,6 @@ def test_caffe_256_is_split_by_glacier(real_data, tmp_path):
     assert shares == pytest.approx([8.13, 11.16, 58.97, 21.74], abs=0.005)
 
 
-def test_everest_runs_from_separate_band_files_and_outlines(real_data, tmp_path):
-    study = example("everest", tmp_path)
-    (tmp_path / "data/everest").symlink_to(real_data("everest_landsat_rgi").resolve())
-    study.run(*BRIEFLY)
-    tiles = study.results(*BRIEFLY)[0].chosen.job.data.manifest.tiles
-    other, glacier = (sum(tile.class_pixels[index] for tile in tiles) for index in (0, 1))
-    assert other + glacier == 655 * 800
-    assert 100 * glacier / (655 * 800) == pytest.approx(54.0, abs=0.05)
-
-
 def test_liligo_runs_although_four_fifths_are_nan(real_data, tmp_path):
     study = example("liligo", tmp_path)
     (tmp_path / "data/liligo").symlink_to(real_data("liligo_debris").resolve())

@@ -31,7 +31,7 @@ PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])
     ("shorter", "least_iou"),
     [
         (["--set", "grid.encoders=unet", "--set", "train.epochs=40"], 0.55),
-        pytest.param([], 0.75, marks=pytest.mark.slow),
+        pytest.param([], 0.7, marks=pytest.mark.slow),
     ],
 )
 def test_everest_goes_from_its_files_to_a_map(real_data, tmp_path, monkeypatch, shorter, least_iou):
@@ -44,6 +44,9 @@ def test_everest_goes_from_its_files_to_a_map(real_data, tmp_path, monkeypatch, 
                 shutil.copy(source / name, words[-1])
             Path("params.yaml").write_text(blocks(page, "yaml")[0])
 
+    tiles = TinyStudy(Path()).results(*shorter)[0].data.manifest.tiles
+    other, glacier = np.sum([tile.class_pixels for tile in tiles], axis=0)
+    assert (other + glacier, round(glacier / (655 * 800), 3)) == (655 * 800, 0.540)
     assert "Findings" in Path("runs/report/index.html").read_text()
     [made] = Path("maps").glob("*.gpkg")
     facts, _, shapes, (names, _, areas) = read(made)

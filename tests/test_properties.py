@@ -79,10 +79,12 @@ def test_a_streamed_map_is_the_mean_of_all_windows(height, width, rows, cols, ov
     padded = np.pad(image * (labels != NO_DATA), [(0, 0), (0, rows), (0, cols)])
     total, times = np.zeros((2, *padded.shape))
     offsets = window_offsets(height, rows, overlap), window_offsets(width, cols, overlap)
+    tents = ([min(i + 0.5, n - i - 0.5) for i in range(n)] for n in (rows, cols))
+    weight = np.outer(*tents) if overlap else 1
     for top, left in product(*offsets):
         window = np.s_[:, top : top + rows, left : left + cols]
-        total[window] += WholeWindow()(torch.tensor(padded[window])[None])[0].numpy()
-        times[window] += 1
+        total[window] += weight * WholeWindow()(torch.tensor(padded[window])[None])[0].numpy()
+        times[window] += weight
 
     predictor, found = (
         predictor_of(WholeWindow(), unchanged(3, (rows, cols)), batch),

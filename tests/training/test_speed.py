@@ -12,7 +12,6 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cryobench.config.schema import SpeedSettings
-from cryobench.datasets import patches
 from cryobench.datasets.declaration import Pixels
 from cryobench.encoders.models.timm_backbone import TimmBackbone
 from cryobench.errors import CryobenchError
@@ -151,12 +150,11 @@ def test_a_step_reads_nothing_back_and_validation_only_once(finished):
     assert len(reads) == 1
 
 
-def test_prefetching_and_letting_go_of_pages_change_no_result(finished, monkeypatch):
+def test_prefetching_changes_no_result(finished, monkeypatch):
     expected = finished.table()
     for kind in ("trainings", "evaluations"):
         shutil.rmtree(finished.store / kind)
     monkeypatch.setattr(Arithmetic, "leaves_cores_free", True)
-    monkeypatch.setattr(patches, "MOST_MAPPED_BYTES", 1)
     finished.run("--set", "grid.protocols=frozen")
     assert finished.table() == [row for row in expected if row["protocol"] == "frozen"]
 

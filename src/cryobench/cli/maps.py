@@ -27,8 +27,8 @@ def export(
     from cryobench.mapping import exporting
 
     result = exporting.export(open_study(params, overrides), dataset, out, encoder, protocol, seed)
-    tested = f" (test mIoU {result.scores.miou:.2f})" if result.scores else ""
-    print(f"Exported {result.cell}{tested}.\nIts card: {out / 'README.md'}")
+    tested = f" Its test mIoU is {result.scores.miou:.2f}." if result.scores else ""
+    print(f"Exported {result.cell}: the best on validation.{tested}\nIts card: {out / 'README.md'}")
 
 
 def _flag(name: str, text: str) -> typer.models.OptionInfo:

@@ -1,9 +1,9 @@
 """Decode samples into tiles, and remember the outcome for files that have not changed."""
 
+import os
 import time
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 
@@ -162,9 +162,12 @@ def stamp(files: Iterable[str]) -> str:
     """Changes whenever a file does, appears or goes; empty while that cannot be promised."""
     facts = []
     for name in files:
-        with suppress(FileNotFoundError):
-            stat = Path(name).stat()
-            if time.time_ns() - stat.st_ctime_ns < SETTLED_AFTER_NS:
-                return ""
-            facts.append((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        # Plainly, because most sidecars are absent and a dataset has tens of thousands of files.
+        try:
+            stat = os.stat(name)  # noqa: PTH116
+        except FileNotFoundError:
+            continue
+        if time.time_ns() - stat.st_ctime_ns < SETTLED_AFTER_NS:
+            return ""
+        facts.append((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
     return content_key(facts)

@@ -1,9 +1,12 @@
 """The patch store: decoded tiles, packed end to end in arrays that can be memory-mapped."""
 
+import math
+import mmap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import groupby
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -17,10 +20,6 @@ from cryobench.store import Record, Store
 
 # Small enough to share among cores and to redo after one edit; large enough for object storage.
 PACK_VALUES = 2**25
-# Each open pack holds two file descriptors, and macOS allows a process 256 by default.
-MOST_OPEN_PACKS = 32
-# Mapped pages count as a process's memory. Past this they are let go, to the system's file cache.
-MOST_MAPPED_BYTES = 2**29
 
 
 class PackRecord(Record):
@@ -127,12 +126,9 @@ class Patches:
     def __init__(self, store: Store, manifest: Manifest, split: Split) -> None:
         self.tiles = manifest.split(split)
         # Once for each file, because a bucket is asked whether its copy is current.
-        self._local_path = cache(store.local_path)
+        self._array = cache(lambda name: _Array(store.local_path(name)))
         self._bands = len(manifest.bands)
         self._places: dict[str, tuple[str, int]] = {}
-        self._open: dict[str, Pixels] = {}
-        self._touched: set[str] = set()
-        self._mapped_bytes = 0
         for pack in packs(manifest, [split]):
             start = 0
             for tile in pack.tiles:
@@ -140,25 +136,30 @@ class Patches:
                 start += _area(tile)
 
     def read(self, tile: Tile) -> Pixels:
-        """Views of the memory maps: only the pixels that are used get read."""
+        """Only the pixels that are used get read."""
         folder, start = self._places[tile.name]
-        if self._mapped_bytes > MOST_MAPPED_BYTES:
-            self._open, self._touched, self._mapped_bytes = {}, set(), 0
-        images, labels = self._arrays(folder)
-        end, shape = start + _area(tile), (tile.box.height, tile.box.width)
-        image = images[start * self._bands : end * self._bands].reshape(self._bands, *shape)
-        if tile.name not in self._touched:
-            self._touched.add(tile.name)
-            self._mapped_bytes += image.nbytes + _area(tile)
-        return Pixels(image, labels[start:end].reshape(shape))
+        shape = tile.box.height, tile.box.width
+        return Pixels(
+            self._array(f"{folder}/images.npy").part(start * self._bands, (self._bands, *shape)),
+            self._array(f"{folder}/labels.npy").part(start, shape),
+        )
 
-    def _arrays(self, folder: str) -> Pixels:
-        if folder not in self._open:
-            if len(self._open) >= MOST_OPEN_PACKS:
-                del self._open[next(iter(self._open))]
-            # Copy-on-write, because torch takes no read-only array. Nothing writes to them.
-            paths = (self._local_path(f"{folder}/{k}.npy") for k in ("images", "labels"))
-            self._open[folder] = Pixels(
-                *(np.asarray(np.load(path, mmap_mode="c")) for path in paths)
-            )
-        return self._open[folder]
+
+class _Array:
+    """A flat .npy file. Each part has a memory map of its own, which goes with its last view, so
+    what has been read does not pile up in the process."""
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            np.lib.format.read_magic(file)
+            self._dtype = np.lib.format.read_array_header_1_0(file)[2]
+            self._path, self._header = path, file.tell()
+
+    def part(self, start: int, shape: tuple[int, ...]) -> np.ndarray:
+        begin, size = self._header + start * self._dtype.itemsize, math.prod(shape)
+        lead = begin % mmap.ALLOCATIONGRANULARITY
+        with self._path.open("rb", buffering=0) as file:
+            length = lead + size * self._dtype.itemsize
+            # Copy-on-write, because torch takes no read-only array. Nothing writes to it.
+            mapped = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=begin - lead)
+        return np.frombuffer(mapped, self._dtype, size, lead).reshape(shape)

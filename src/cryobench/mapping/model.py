@@ -37,7 +37,7 @@ class Model:
     array of (bands, height, width) with the values that a file would hold.
 
     `bands` names an image's bands in its order, unless the file does. `nodata` gives fill values
-    that are not tagged, and `overlap` is the least share of a window that lies in the next.
+    that are not tagged, and `overlap` is the least share of a window that blends into the next.
     """
 
     def __init__(self, record: ModelRecord, predictor: Predictor) -> None:

@@ -23,7 +23,7 @@ FEWEST_WINDOWS_ACROSS = 4
 
 
 class Strip(NamedTuple):
-    """A finished part of the map. `logits` are means over the windows."""
+    """A finished part of the map. `logits` are weighted means over the windows."""
 
     box: Box
     pixels: Pixels
@@ -52,7 +52,9 @@ def strips(
         window_offsets(n, side, overlap) for n, side in zip(shape, (height, width), strict=True)
     )
     across = max(VALUES_IN_A_STRIP // (depth * height), FEWEST_WINDOWS_ACROSS * width)
-    cover = [_cover(shape[0], tops, height), _cover(shape[1], lefts, width)]
+    down, along = (_tent(side) if overlap else torch.ones(side) for side in (height, width))
+    weights = predictor.arithmetic.put(down[:, None] * along)
+    cover = [_cover(shape[0], tops, down), _cover(shape[1], lefts, along)]
     for start, end in pairwise([*range(0, shape[1], across), shape[1]]):
         own = [left for left in lefts if start - width < left < end]
         span = min(own[-1] + width, shape[1]) - own[0]
@@ -60,7 +62,7 @@ def strips(
         tiles = (_with_corners(read(box), [left - own[0] for left in own], width) for box in boxes)
         columns, unfinished = slice(start - own[0], end - own[0]), None
         for (top, bottom), (pixels, logits) in zip(
-            pairwise([*tops, shape[0]]), predictor.logits(tiles), strict=True
+            pairwise([*tops, shape[0]]), predictor.logits(tiles, weights=weights), strict=True
         ):
             if unfinished is not None:
                 logits[:, : unfinished.shape[1]] += unfinished
@@ -73,12 +75,18 @@ def strips(
             )
 
 
-def _cover(length: int, offsets: list[int], side: int) -> Tensor:
-    """How many windows lie over each position."""
-    windows = torch.zeros(length)
+def _tent(side: int) -> Tensor:
+    """A window's weights. They fall towards its edges, where it knows least of the surroundings."""
+    centres = torch.arange(side) + 0.5
+    return torch.minimum(centres, side - centres) / side
+
+
+def _cover(length: int, offsets: list[int], weights: Tensor) -> Tensor:
+    """The summed weights of the windows over each position."""
+    total = torch.zeros(length + len(weights))
     for offset in offsets:
-        windows[offset : offset + side] += 1
-    return windows
+        total[offset : offset + len(weights)] += weights
+    return total
 
 
 def _with_corners(pixels: Pixels, lefts: list[int], width: int) -> tuple[Pixels, list[Corner]]:

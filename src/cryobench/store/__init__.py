@@ -1,4 +1,4 @@
-"""The store: the one record of a study. docs/architecture.md gives its layout."""
+"""The store: the one record of a study. docs/formats.md gives its layout."""
 
 from pathlib import Path
 

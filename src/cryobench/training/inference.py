@@ -85,9 +85,13 @@ class Predictor:
 
     @torch.no_grad()
     def logits(
-        self, tiles: Iterable[tuple[Pixels, Iterable[Corner]]], cache: FeatureCache | None = None
+        self,
+        tiles: Iterable[tuple[Pixels, Iterable[Corner]]],
+        cache: FeatureCache | None = None,
+        weights: Tensor | None = None,
     ) -> Iterator[tuple[Pixels, Tensor]]:
-        """Each tile with the sum of the logits of its windows at these corners."""
+        """Each tile with the sum of the logits of its windows at these corners, each times
+        `weights` if there are any."""
         canvases = (_Canvas(*tile) for tile in tiles)
         windows = ((canvas, corner) for canvas in canvases for corner in canvas.corners)
 
@@ -105,7 +109,7 @@ class Predictor:
                 if cache and not maps:
                     cache.write(number, features)
                 for (canvas, corner), logits in zip(batch, outputs, strict=True):
-                    canvas.add(corner, logits)
+                    canvas.add(corner, logits if weights is None else logits * weights)
                     if not canvas.remaining:
                         yield canvas.pixels, canvas.logits
 

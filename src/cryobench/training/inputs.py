@@ -46,8 +46,9 @@ class Inputs:
             image[:, height:], image[:, :, width:] = 0, 0
             values = torch.from_numpy(image)[:, :height, :width]
             for slots, bands in self._runs:
-                values[slots] = torch.from_numpy(source[bands])
-            values.sub_(self._mean).div_(self._std)
+                part = values[slots]
+                torch.sub(torch.from_numpy(source[bands]), self._mean[slots], out=part)
+                part /= self._std[slots]
             own_labels[:height, :width] = found
             if (absent := own_labels == NO_DATA).any():
                 image[:, absent], own_labels[absent] = 0, IGNORED
