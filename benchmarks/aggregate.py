@@ -18,13 +18,13 @@ from cryobench.config.schema import PROTOCOLS
 from cryobench.datasets.patches import Patches, training_normalisation
 from cryobench.encoders.catalogue import BUILT_IN
 from cryobench.encoders.weights import StoredWeights, weights_key
+from cryobench.evaluations import write_predictions
 from cryobench.grid import cells, trainings
 from cryobench.hashing import content_key
 from cryobench.jobs import Data, Job
 from cryobench.ledger import Ledger
 from cryobench.metrics.measuring import measure as measure_masks
 from cryobench.metrics.records import MeasuresRecord
-from cryobench.store.evaluations import write_predictions
 from cryobench.study import Study
 from cryobench.training import records
 

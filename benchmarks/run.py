@@ -48,6 +48,14 @@ SIDE, WINDOW, BATCH = 512, 224, 8
 RGB = ["B4", "B3", "B2"]
 TEN_BANDS = ["B2", "B3", "B4", "B5", "B6", "B7", "B8", "B8A", "B11", "B12"]
 
+# What torch's counter does not know: a product in Winograd's gradient, and attention on a CPU.
+FORMULAS = {
+    torch.ops.aten.baddbmm_: lambda _, a, b, **__: 2 * math.prod(a) * b[-1],
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: (
+        lambda query, key, *_, **__: 4 * math.prod(query) * key[-2]
+    ),
+}
+
 Times = dict[str, float]
 
 
@@ -77,8 +85,8 @@ def only_job(study: Study) -> Job:
 def seconds(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
     return time.perf_counter() - started
 
 
@@ -107,11 +115,12 @@ def loader(folder: Path) -> Times:
     )
 
 
-def matrix_peak(device: torch.device) -> float:
+def matrix_peak(arithmetic: Arithmetic) -> float:
     """FLOP a second, at the best of several sizes and tries."""
     speeds = []
     for side in (1024, 2048, 4096):
-        matrix = torch.randn(side, side, device=device)
+        matrix = torch.randn(side, side, device=arithmetic.device)
+        matrix = matrix.bfloat16() if arithmetic.precision == "bf16" else matrix
         speeds += [2 * side**3 / seconds(partial(torch.mm, matrix, matrix)) for _ in range(4)]
     return max(speeds)
 
@@ -149,9 +158,8 @@ def with_model(folder: Path, options: argparse.Namespace) -> tuple[dict[str, Tim
 
     def plainly(work: Callable[[], object]) -> Callable[[], object]:
         def run() -> None:
-            Arithmetic(device, "fp32")
-            work()
-            Arithmetic(device, options.precision)
+            with Arithmetic(device, "fp32").in_force():
+                work()
 
         return run
 
@@ -162,14 +170,12 @@ def with_model(folder: Path, options: argparse.Namespace) -> tuple[dict[str, Tim
     times["frozen_step"] = in_turn(
         plainly(lambda: baseline.step(*theirs)), lambda: trainer.step(batch), rounds=3
     )
-    # torch's counter does not know the in-place product that Winograd's gradient uses.
-    formulas = {torch.ops.aten.baddbmm_: lambda _, a, b, **__: 2 * math.prod(a) * b[-1]}
-    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+    with FlopCounterMode(display=False, custom_mapping=FORMULAS) as counter:
         trainer.step(batch)
     times["validation"] = in_turn(
         plainly(lambda: baseline.counts(val)), lambda: trainer.validate(0), rounds=2
     )
-    flop, peak = counter.get_total_flops(), matrix_peak(device)
+    flop, peak = counter.get_total_flops(), matrix_peak(trainer.arithmetic)
     share = flop / times["frozen_step"]["ours"] / peak
     return times, {"step_gflop": flop / 1e9, "matmul_peak_gflops": peak / 1e9, "share": share}
 
@@ -185,10 +191,13 @@ def main() -> None:
         device = choose_device(options.device)
     except SettingsError as error:
         sys.exit(str(error))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["CRYOBENCH_CACHE"] = f"{scratch}/cache"
         loading = loader(Path(scratch) / "loader")
-        times, work = with_model(Path(scratch) / "model", options)
+        with Arithmetic(device, options.precision).in_force():
+            times, work = with_model(Path(scratch) / "model", options)
     times["loader"] = loading
     ratios = {name: round(t["baseline"] / t["ours"], 2) for name, t in times.items()}
     if options.json:

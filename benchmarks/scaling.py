@@ -14,11 +14,13 @@ from cryobench.datasets.synthetic.drawing import write_raster
 
 PAPER = Path(__file__).parents[1] / "params.yaml"
 SIDE = 512
-BANDS = [f"x{number}" for number in range(10)]
+BANDS = [f"B{number}" for number in range(1, 11)]
+# Frozen, so that its features are kept.
+BACKBONE = "timm:test_resnet.r160_in1k"
 
 
 def memory(scenes: int) -> dict[str, dict[str, float]]:
-    """For this many synthetic 10-band scenes in each split. The model is small, so that the
+    """For this many synthetic 10-band scenes in each split. The models are small, so that the
     data's share of the memory is large."""
     rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as scratch:
@@ -31,9 +33,10 @@ def memory(scenes: int) -> dict[str, dict[str, float]]:
                 write_raster(folder / split / f"masks/{split}{number}.tif", labels.astype(np.uint8))
         declaration = {"images": "{split}/images/*.tif", "masks": "{split}/masks/*.tif"}
         settings = {
-            "grid": {"datasets": ["synthetic"], "encoders": ["unet"]},
+            "grid": {"datasets": ["synthetic"], "encoders": ["unet", BACKBONE]},
+            "encoders": {BACKBONE: {"weights": "random"}},
             "train": {"epochs": 1, "crop": 256},
-            "model": {"unet_width": 2},
+            "model": {"unet_width": 2, "decoder_channels": 8},
             "datasets": {"synthetic": declaration | {"bands": BANDS, "classes": {"a": 0, "b": 1}}},
         }
         (params := folder / "params.yaml").write_text(json.dumps(settings))
@@ -50,7 +53,7 @@ def main() -> None:
         for name, arguments in quick.items()
     }
     print(
-        json.dumps({"seconds": seconds} | {f"{n} scenes": memory(n) for n in (48, 480)}, indent=2)
+        json.dumps({"seconds": seconds} | {f"{n} scenes": memory(n) for n in (24, 240)}, indent=2)
     )
 
 

@@ -24,7 +24,7 @@ def test_only_what_the_settings_no_longer_use_is_removed_and_only_when_asked(fin
 
     assert "Nothing was removed" in finished.command("clean").out
     assert files(finished) == before
-    shown = finished.command("clean", "--delete").out.splitlines()[-1].split()
+    shown = finished.command("clean", "--delete").out.splitlines()[-2].split()
     removed = sum(before.values()) - sum(files(finished).values())
     assert (shown[0], shown[4]) == ("all", "MB")
     assert float(shown[3]) == pytest.approx(removed / 1e6, abs=0.05)
@@ -55,6 +55,14 @@ def test_nothing_is_removed_while_keys_are_unknown(finished, change):
         "nothing is removed" in finished.command("clean", "--set", change, "--delete", status=2).err
     )
     assert files(finished) == before
+
+
+def test_work_of_a_newer_format_is_not_removed(finished):
+    record = finished.store / finished.table()[-1]["training"] / "training.json"
+    record.write_text(record.read_text().replace('"format":1', '"format":2'))
+    outcome = finished.command("clean", "--set", "grid.encoders=unet", "--delete", status=2)
+    assert f"{record} has format 2" in outcome.err
+    assert record.exists()
 
 
 def test_in_a_bucket(study, bucket):

@@ -2,21 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from cryobench import stages
 from cryobench.ledger import Ledger
 from cryobench.mapping import exporting
+from cryobench.mapping.records import File
 from cryobench.progress import display
 from cryobench.report.analysis import Analysis
 from cryobench.report.findings import findings
 from cryobench.report.glaciology import Glaciology
 from cryobench.report.tables import comparison_rows, result_rows
 from cryobench.study import Study
-
-File = str | PathLike[str]
 
 
 @dataclass(frozen=True)

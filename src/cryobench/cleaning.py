@@ -21,6 +21,7 @@ _OURS = re.compile(
     rf"(patches|trainings|evaluations)/[0-9a-f]{{{KEY_LENGTH}}}/[^/]+"
     r"|weights/[^/]+/(weights\.json|[0-9a-f]{64}\.safetensors|\..+\.partial)"
 )
+_FORMAT = re.compile(rb'\s*\{\s*"format":\s*(\d+)')
 
 
 @dataclass
@@ -49,6 +50,10 @@ def usage(studies: Sequence[Study]) -> Usage:
             for name, size in files.items()
             if _OURS.fullmatch(name) and not {name, name.rpartition("/")[0]} & used
         }
+    for name in found.unused:
+        # Raises for a newer format, whose use this version cannot know.
+        if name.endswith(".json") and (start := _FORMAT.match(store.read_bytes(name) or b"")):
+            store.check_format(name, int(start[1]))
     return found
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from cryobench import __version__
-from cryobench.downloads import cache_folder
+from cryobench.cache import cache_folder
 from cryobench.errors import StoreError
 from cryobench.hashing import content_key
 from cryobench.jobs import Job, make_job

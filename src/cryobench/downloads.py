@@ -1,6 +1,5 @@
 """Downloads that resume where they broke off, in this run or a later one."""
 
-import os
 import shutil
 import time
 from http import HTTPStatus
@@ -21,11 +20,6 @@ RETRY_SECONDS = (1, 3)
 
 class DownloadError(CryobenchError):
     pass
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cryobench"
-    return Path(os.environ.get("CRYOBENCH_CACHE") or default)
 
 
 def require_space(folder: Path, needed: int, purpose: str) -> None:

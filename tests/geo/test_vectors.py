@@ -36,6 +36,14 @@ def test_a_slanting_front_by_hand(tmp_path, monkeypatch):
     assert length == pytest.approx(np.hypot(2.9, 3))
 
 
+def test_stray_pixels_and_stripes_do_not_hide_a_front(tmp_path):
+    values = np.tile(np.arange(60) >= 30, (60, 1)).astype(int)
+    values[20, 30] = values[21, 31] = 0
+    values[40] = 255
+    _, (_, [lengths]) = write(tmp_path, values, Georeference(), 30)
+    assert lengths.sum() == pytest.approx(1.8, abs=0.1)
+
+
 def test_the_area_of_a_cap_around_the_pole(tmp_path):
     where = Georeference(CRS.from_epsg(4326), from_origin(-180, -80, 0.1, 0.1))
     (_, (_, _, [km2])), _ = write(tmp_path, np.zeros((100, 3600)), where)

@@ -87,10 +87,16 @@ def test_what_cannot_be_exported(study, tmp_path, arguments, message):
     assert not (tmp_path / "m").exists()
 
 
-def test_another_readme_is_not_replaced(learned):
-    (learned.folder / "README.md").write_text("mine")
+@pytest.mark.parametrize("name", ["README.md", "model.safetensors", "model.json"])
+def test_another_tools_file_is_not_replaced(learned, name):
+    (learned.folder / name).write_text("mine")
     learned.command("export", "--dataset", "lakes", "-o", learned.folder, status=2)
-    assert (learned.folder / "README.md").read_text() == "mine"
+    assert (learned.folder / name).read_text() == "mine"
+
+
+def test_replacing_an_export_is_said(learned, model):
+    outcome = learned.command("export", "--dataset", "lakes", "--encoder", BACKBONE, "-o", model)
+    assert "replaces the model of unet for lakes" in outcome.err
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,15 @@ PLACES = {
             for col in (0, 48)
         ],
     },
+    "control points across 180": {
+        "crs": "EPSG:4326",
+        "gcps": [
+            GroundControlPoint(row, col, (179.99 + 4e-4 * col + 180) % 360 - 180, -80 - 1e-4 * row)
+            for row in (0, 48)
+            for col in (0, 48)
+        ],
+    },
+    "too few points": {"crs": "EPSG:4326", "gcps": [GroundControlPoint(0, 0, 10, 60)]},
     "rpcs": {
         "rpcs": RPC(
             *(100, 500, 28, 0.002, polynomial(0), polynomial(-2), 24, 24),
@@ -60,6 +69,8 @@ def areas(tmp_path):
 @pytest.mark.parametrize("place", PLACES)
 def test_georeferencing_is_kept_and_areas_are_true(predict, scene, tmp_path, place):
     write_raster(tmp_path / "a.tif", *scene, **PLACES[place])
+    with rasterio.open(tmp_path / "a.tif", "r+") as file:
+        file.update_tags(AREA_OR_POINT="Point")
     predict(tmp_path / "a.tif", "--polygons", "--areas", "--probabilities")
 
     def georeferencing(path):
@@ -75,7 +86,7 @@ def test_georeferencing_is_kept_and_areas_are_true(predict, scene, tmp_path, pla
     assert [int(row["pixels"]) for row in areas(tmp_path)] == np.bincount(
         mapped(tmp_path).flat
     ).tolist()
-    if place in ("none", "no crs"):
+    if place in ("none", "no crs", "too few points"):
         assert np.isnan(km2).all()
         assert {row["area_km2"] for row in areas(tmp_path)} == {""}
         return
@@ -85,6 +96,7 @@ def test_georeferencing_is_kept_and_areas_are_true(predict, scene, tmp_path, pla
     )
     geodesic = [abs(Geod(ellps="WGS84").geometry_area_perimeter(p)[0]) / 1e6 for p in polygons]
     assert km2 == pytest.approx(geodesic, rel=2e-3)
+    assert 0.1 < km2.sum() < 0.4
     for row in areas(tmp_path):
         assert float(row["area_km2"]) == pytest.approx(km2[names == row["class"]].sum(), rel=1e-4)
 
@@ -138,6 +150,42 @@ def test_bands_are_never_guessed(predict, scene, tmp_path, bands, named, option,
     write_raster(tmp_path / "a.tif", scene[0][:bands], scene[1][:bands] * named)
     assert message in predict(tmp_path / "a.tif", *["--bands", option] * bool(option), status=2).err
     assert not list(tmp_path.glob("maps/*"))
+
+
+def test_given_names_replace_another_sensors_numbers(model, scene, tmp_path):
+    record = json.loads((model / "model.json").read_text())
+    words = ["blue", "green", "red", "nir", "swir1", "swir2"]
+    (model / "model.json").write_text(json.dumps(record | {"bands": words}))
+    write_raster(
+        tmp_path / "a.tif",
+        scene[0][[0, 1, 2, 3, 4, 5, 0]],
+        ("B1", "B2", "B3", "B4", "B8", "B11", "B12"),
+    )
+    loaded = cryobench.load_model(model)
+    found = loaded.predict(tmp_path / "a.tif", np.array([*words, "pan"]))
+    np.testing.assert_array_equal(found, loaded.predict(scene[0], scene[1]))
+    assert "red from B4" in loaded.write_map(tmp_path / "a.tif", tmp_path / "maps").warnings[0]
+
+
+def test_only_an_unedited_map_of_the_same_file_is_replaced(predict, scene, tmp_path):
+    for year in ("2019", "2020"):
+        write_raster(tmp_path / year / "a!b.tif", *scene, **UTM)
+    first, vectors = tmp_path / "2019/a!b.tif", tmp_path / "maps/a!b.gpkg"
+    expected = predict(first, "--polygons").out
+    (tmp_path / "maps/a!b.tif.ovr").touch()
+    predict(first)
+    assert predict(first, "--polygons", "--pixel-size", "25").out == expected
+    assert not (tmp_path / "maps/a!b.tif.ovr").exists()
+    assert "the map of another file" in predict(tmp_path / "2020/a!b.tif", status=2).err
+    vectors.write_bytes(vectors.read_bytes() + b"edited")
+    assert "was edited" in predict(first, "--polygons", status=2).err
+    assert vectors.read_bytes().endswith(b"edited")
+
+
+def test_zeros_that_training_never_saw_draw_a_warning(predict, scene, tmp_path):
+    scene[0][3, :12] = 0
+    write_raster(tmp_path / "a.tif", *scene, nodata=0)
+    assert "B8 is 0 in 25 % of the pixels" in predict(tmp_path / "a.tif").err
 
 
 def test_nodata_is_on_exactly_the_inputs_pixels(predict, scene, tmp_path):

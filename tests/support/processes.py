@@ -10,7 +10,13 @@ from importlib import import_module
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch._dynamo", "timm", "boto3", "cryobench.training.fitting", "cryobench.training.testing"]
+    [
+        "torch._dynamo",
+        "timm",
+        "boto3",
+        "cryobench.training.fitting",
+        "cryobench.training.evaluating",
+    ]
     + [f"cryobench.{name}" for name in ("api", "report.drawing", "report.page", "datasets.audit")]
 )
 STAGES = ("ingest", "patch", "train", "evaluate", "aggregate")

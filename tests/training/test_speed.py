@@ -1,6 +1,7 @@
 """The fast paths give what the plain ones do. How fast they are is for benchmarks/."""
 
 import os
+import resource
 import shutil
 from functools import partial
 from pathlib import Path
@@ -64,6 +65,9 @@ def test_kept_features_give_the_same_logits_and_spare_the_encoder(toy):
     kept()[0].write_bytes(kept()[0].read_bytes()[:-4])
     assert torch.equal(logits(toy, FeatureCache("key", 1e6)), expected)
     assert len(calls) == 4
+    kept()[0].write_bytes(kept()[0].read_bytes()[:-4] + bytes(4))
+    assert torch.equal(logits(toy, FeatureCache("key", 1e6)), expected)
+    assert len(calls) == 5
     torch.testing.assert_close(toy.model.encoder.state_dict(), before, atol=0, rtol=0)
 
 
@@ -75,6 +79,7 @@ def test_the_budget_holds_and_the_least_recently_used_key_goes_first(toy):
         os.utime(next(p.parent for p in kept() if p.parent.name == key), (age, age))
     assert [path.parent.name for path in kept()] == [*"aaaccc"]
     assert torch.equal(logits(toy, FeatureCache("d", 2 * size)), expected)
+    assert torch.equal(logits(toy, FeatureCache("too large", size / 2)), expected)
     assert [path.parent.name for path in kept()] == [*"dd"]
 
 
@@ -100,6 +105,11 @@ def test_features_are_shared_by_seeds_and_protocols_but_never_stale(study, monke
     study.add_backbone(seed=1)
     study.run()
     assert len({path.parent for path in kept()}) == 4
+    real = TimmBackbone.forward
+    monkeypatch.setattr(TimmBackbone, "forward", lambda self, images: real(self, -images))
+    shutil.rmtree(study.store / "trainings")
+    study.run()
+    assert len({path.parent for path in kept()}) == 5
 
 
 def test_out_of_memory_in_inference_lowers_the_batch(toy):
@@ -120,10 +130,7 @@ def test_out_of_memory_in_inference_lowers_the_batch(toy):
 
 
 def test_out_of_memory_in_training_names_the_setting(study, monkeypatch):
-    def exhausted(*_):
-        raise torch.OutOfMemoryError
-
-    monkeypatch.setattr(loop.Trainer, "step", exhausted)
+    monkeypatch.setattr(loop.Trainer, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     assert "Lower train.batch_size (4) or train.crop (32)" in study.run(status=1).out
 
 
@@ -157,6 +164,27 @@ def test_prefetching_changes_no_result(finished, monkeypatch):
     monkeypatch.setattr(Arithmetic, "leaves_cores_free", True)
     finished.run("--set", "grid.protocols=frozen")
     assert finished.table() == [row for row in expected if row["protocol"] == "frozen"]
+
+
+def test_a_large_batch_needs_no_more_open_files_than_it_may_ask_for(study):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
+    try:
+        study.run("--set", "train.batch_size=128", "--set", "train.epochs=1")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert study.table()[0]["status"] == "done"
+
+
+@pytest.mark.parametrize(("precision", "rounds"), [("fp32", False), ("tf32", True)])
+def test_cudas_switches_follow_the_precision_and_are_put_back(monkeypatch, precision, rounds):
+    def switches():
+        return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
+    with Arithmetic(torch.device("cuda"), precision).in_force():
+        assert switches() == (rounds, rounds)
+    assert switches() == (True, False)
 
 
 def test_bf16_is_recorded_keyed_and_close_to_fp32(finished, monkeypatch):

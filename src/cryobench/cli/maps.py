@@ -55,6 +55,9 @@ def predict(
         float | None, typer.Option(metavar="METRES", help="For areas without georeferencing.")
     ] = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:<number> or mps.")] = "auto",
+    precision: Annotated[
+        str | None, typer.Option(help="fp32, tf32 or bf16, if not as in training.")
+    ] = None,
 ) -> None:
     """Map each image as DIR/<stem>.tif. A bad file is reported, and the rest are mapped."""
     from cryobench.mapping.model import load_model
@@ -64,7 +67,7 @@ def predict(
     targets = {(out / f"{files[0].stem}.tif").resolve() for files in scenes}
     if clashes := [image for image in images if image.resolve() in targets]:
         raise SettingsError(f"a map would replace the image {clashes[0]}. Name another folder")
-    model, failed = load_model(model_dir, device), 0
+    model, failed = load_model(model_dir, device, precision), 0
     # In any letter case, because some file systems tell none apart.
     taken: dict[str, Path] = {}
     for files in scenes:

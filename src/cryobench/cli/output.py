@@ -96,6 +96,9 @@ def print_plan(plan: dict[str, Any]) -> None:
 
 
 def print_usage(store: str, usage: "Usage", was_removed: bool) -> None:
+    from cryobench.cache import cache_folder
+    from cryobench.store.folder import FolderStore
+
     def row(kind: str, total: int, prefix: str) -> list[str]:
         unused = {name: size for name, size in usage.unused.items() if name.startswith(prefix)}
         folders = {name.rpartition("/")[0] for name in unused}
@@ -104,6 +107,8 @@ def print_usage(store: str, usage: "Usage", was_removed: bool) -> None:
     rows = [row(kind, total, f"{kind}/") for kind, total in usage.total.items() if total]
     header = ["", "size", "removed" if was_removed else "unused", "in folders"]
     print_table(store, header, [*rows, row("all", sum(usage.total.values()), "")])
+    cached = sum(FolderStore(cache_folder()).sizes("").values())
+    print(f"The cache takes {decimal(cached)} more, and is safe to delete: {cache_folder()}")
     for unknown in dict.fromkeys(usage.unknowns):
         print(f"note: {unknown}, so what it uses counts as unused")
     if usage.unused and not was_removed:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from cryobench.downloads import DownloadError, cache_folder, discard, download
+from cryobench.cache import cache_folder
+from cryobench.downloads import DownloadError, discard, download
 from cryobench.encoders.declaration import Weights
 from cryobench.errors import WeightsError
 from cryobench.progress import log

@@ -9,7 +9,6 @@ import numpy as np
 import rasterio
 import rasterio.shutil
 from PIL import ImageColor
-from rasterio.errors import RasterioError
 from rasterio.windows import Window
 
 from cryobench import __version__
@@ -71,11 +70,3 @@ def write_legend(target: Path, classes: Sequence[str]) -> None:
     for name in classes:
         ElementTree.SubElement(names, "Category").text = name
     ElementTree.ElementTree(root).write(sidecar, "utf-8")
-
-
-def is_map(path: Path) -> bool:
-    try:
-        with rasterio.open(path) as file:
-            return CLASS_TAG.format(0) in file.tags() and "MODEL_SHA256" in file.tags()
-    except RasterioError:
-        return False

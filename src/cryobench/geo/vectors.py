@@ -1,5 +1,7 @@
 """A map's polygons and front lines, as a GeoPackage."""
 
+import shutil
+import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -14,6 +16,7 @@ import shapely
 from pyogrio.errors import DataLayerError, DataSourceError
 from pyproj import Geod, Transformer
 from rasterio.windows import Window
+from scipy.sparse import coo_array, csgraph
 
 from cryobench.datasets.declaration import FrontClasses
 from cryobench.geo.georeference import Georeference
@@ -24,6 +27,10 @@ POLYGONS_AT_ONCE = 20_000
 ROWS_AT_ONCE = 512
 # An edge that is straight in pixels is a curve on the ground.
 LONGEST_EDGE_PIXELS = 16
+# Lines this close are one front, broken by a stray pixel or a stripe with no data.
+WIDEST_GAP_PIXELS = 4
+# With no pixel size. It is 750 m at 30 m.
+SHORTEST_FRONT_PIXELS = 25
 
 
 class _Ground:
@@ -82,7 +89,7 @@ def write_vectors(
             warnings.filterwarnings("ignore", "'crs' was not provided")
             try:
                 pyogrio.raw.write(
-                    str(target),
+                    str(plain),
                     shapely.to_wkb(ground.on_map(shapes)),
                     list(fields.values()),
                     list(fields),
@@ -97,15 +104,18 @@ def write_vectors(
             except (DataLayerError, DataSourceError) as error:
                 raise OSError(str(error)) from error
 
-    with rasterio.open(draft) as file:
+    with rasterio.open(draft) as file, tempfile.TemporaryDirectory() as scratch:
+        # pyogrio would take a ! in the user's path for the end of an archive's name.
+        plain = Path(scratch) / "map.gpkg"
         for number, (polygons, values) in enumerate(_polygons(file, len(classes))):
             fields = {"class": names[values], "value": values, "area_km2": ground.km2(polygons)}
             write("polygons", "Polygon", polygons, fields, append=number > 0)
         if front:
             lines = _shared_edges(file, classes.index(front.ice), classes.index(front.water))
             lengths = ground.km(lines)
-            kept = ~(lengths <= SHORTEST_FRONT_METRES / 1e3)
+            kept = _long_enough(lines, lengths)
             write("fronts", "LineString", lines[kept], {"length_km": lengths[kept]}, append=False)
+        shutil.move(plain, target)
 
 
 def _polygons(
@@ -139,3 +149,13 @@ def _shared_edges(file: rasterio.DatasetReader, ice: int, water: int) -> np.ndar
     lines = shapely.get_parts(merged)
     # The steps of the pixels would make a slanting front up to 41 % too long.
     return shapely.simplify(lines[~shapely.is_closed(lines)], 1.0)
+
+
+def _long_enough(lines: np.ndarray, km: np.ndarray) -> np.ndarray:
+    if not len(lines):
+        return np.zeros(0, bool)
+    near = shapely.STRtree(lines).query(lines, "dwithin", WIDEST_GAP_PIXELS)
+    _, fronts = csgraph.connected_components(coo_array((np.ones(near.shape[1]), tuple(near))))
+    if np.isnan(km).any():
+        return np.bincount(fronts, shapely.length(lines))[fronts] > SHORTEST_FRONT_PIXELS
+    return np.bincount(fronts, km)[fronts] > SHORTEST_FRONT_METRES / 1e3

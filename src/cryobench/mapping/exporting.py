@@ -17,8 +17,6 @@ from cryobench.report.formats import markdown
 from cryobench.store.folder import FolderStore
 from cryobench.study import Study
 
-CARD_MARK = "Exported by cryobench"
-
 
 def export(
     study: Study,
@@ -30,23 +28,32 @@ def export(
 ) -> Result:
     """The best on validation among the cells that match. Returns its result."""
     from cryobench.store.tensors import save_tensors, tensors_sha256
-    from cryobench.training.testing import load_model
+    from cryobench.training.evaluating import load_model
 
-    files = FolderStore(folder)
-    if CARD_MARK.encode() not in (files.read_bytes(CARD) or CARD_MARK.encode()):
-        raise SettingsError(f"{files.address(CARD)} is not a model's card. Name another folder")
+    files = FolderStore(folder, if_damaged="If it is not from an export, name another folder")
+    replaced = _earlier_export(files)
     ledger = Ledger(study)
     result, chosen = _best(
         ledger, dataset, {"encoder": encoder, "protocol": protocol, "seed": seed}
     )
     tensors = load_model(study.store, chosen).state_dict()
     record = _record(ledger, result, chosen, tensors_sha256(tensors))
+    # The record first: it marks the folder as ours, and its hash refuses tensors that are not its.
+    files.write_bytes(RECORD, record.model_dump_json(indent=2).encode())
     save_tensors(files, TENSORS, tensors)
     files.write_bytes(CARD, _card(record).encode())
-    files.write_bytes(RECORD, record.model_dump_json(indent=2).encode())
+    if replaced and replaced.tensors_sha256 != record.tensors_sha256:
+        log.warning("this replaces the model of %(encoder)s for %(dataset)s", replaced.provenance)
     for warning in record.warnings:
         log.warning("%s: %s", result.cell, warning)
     return result
+
+
+def _earlier_export(files: FolderStore) -> ModelRecord | None:
+    record = files.read(RECORD, ModelRecord)
+    if record is None and (taken := [n for n in (TENSORS, CARD) if files.size(n) is not None]):
+        raise SettingsError(f"{files.address(taken[0])} is not from an export. Name another folder")
+    return record
 
 
 def _best(ledger: Ledger, dataset: str, wanted: dict[str, object]) -> tuple[Result, Chosen]:
@@ -100,6 +107,7 @@ def _record(ledger: Ledger, result: Result, chosen: Chosen, sha256: str) -> Mode
         provenance={
             **{key: getattr(cell, key) for key in ("dataset", "encoder", "protocol", "seed")},
             "recipe": settings.recipe,
+            "precision": job.spec.precision,
             "rate": job.spec.lr,
             "epoch": chosen.record.history.best.epoch,
             "training tiles": len(job.tiles),
@@ -128,5 +136,5 @@ def _card(record: ModelRecord) -> str:
         finalize=lambda value: markdown(str(value)),
     )
     return environment.get_template("model_card.md").render(
-        model=record, seen=describe(record.spec.channels), mark=f"{CARD_MARK} {__version__}"
+        model=record, seen=describe(record.spec.channels), version=__version__
     )

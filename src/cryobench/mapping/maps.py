@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,14 +15,16 @@ from filelock import FileLock
 from rasterio._err import CPLE_BaseError
 from rasterio.errors import RasterioError
 
-from cryobench.errors import DataError, StoreError
+from cryobench.errors import StoreError
 from cryobench.geo import rasters
+from cryobench.mapping.earlier import Earlier
 from cryobench.mapping.model import Mapping
 from cryobench.mapping.survey import Areas
 from cryobench.report.formats import csv_text, inert
 from cryobench.report.pictures import class_colours
 from cryobench.store.folder import FolderStore
 
+EXTRAS = (".gpkg", ".quicklook.png", ".probabilities.tif")
 AREAS = "areas.csv"
 AREA_COLUMNS = ("scene", "class", "pixels", "share", "area_km2", "warnings")
 # Enough for a strip of a wide scene. GDAL would otherwise keep all that it reads and writes.
@@ -50,36 +53,41 @@ def write_map(mapping: Mapping, folder: Path, wanted: Wanted) -> Map:
     model, scene = mapping.model, mapping.scene
     stem = Path(scene.name).stem
     path, colours = folder / f"{stem}.tif", class_colours(len(model.classes))
-    if path.exists() and not rasters.is_map(path):
-        raise DataError(f"{path} exists and is not a map by cryobench. Name another folder")
+    flags = wanted.polygons, wanted.quicklook, wanted.probabilities
+    extras = {f"{stem}{ending}": flag for ending, flag in zip(EXTRAS, flags, strict=True)}
+    earlier = Earlier(path, Path(scene.name))
+    earlier.check(name for name, is_wanted in extras.items() if is_wanted)
+    # An earlier map's rows must not outlive it.
+    notes_areas = bool(_noted_areas(folder, strict=wanted.areas)) or wanted.areas
     areas = Areas(scene.georeference, len(model.classes), mapping.pixel_size)
 
     with _staging(folder) as (scratch, made):
         _write_strips(mapping, areas, scratch, wanted.probabilities)
+        draft, where, valid = scratch / "classes", scene.georeference, int(areas.pixels.sum())
+        vectors, picture, chances = (made / name for name in extras)
         if wanted.polygons:
             from cryobench.geo.vectors import write_vectors
 
-            ground = scene.georeference, scene.shape, mapping.pixel_size
-            write_vectors(
-                scratch / "classes", made / f"{stem}.gpkg", model.classes, model.front, *ground
-            )
+            ground = where, scene.shape, mapping.pixel_size
+            write_vectors(draft, vectors, model.classes, model.front, *ground)
         if wanted.quicklook:
             from cryobench.mapping.quicklook import write_quicklook
 
-            write_quicklook(mapping.thumbnail, model, stem, made / f"{stem}.quicklook.png")
+            write_quicklook(mapping.thumbnail, model, stem, picture)
+        if wanted.probabilities:
+            rasters.publish(scratch / "probabilities", chances, where, "average", valid)
         if areas.square_metres is None and (wanted.areas or wanted.polygons):
             mapping.warn("it is not georeferenced, so it has no areas in km2. Give --pixel-size")
-        tags = {"MODEL_SHA256": model.tensors_sha256, "WARNINGS": "; ".join(mapping.warnings)}
-        rasters.name_classes(scratch / "classes", model.classes, colours, tags)
-        valid = int(areas.pixels.sum())
-        rasters.publish(scratch / "classes", made / path.name, scene.georeference, "mode", valid)
-        rasters.write_legend(made / path.name, model.classes)
-        if wanted.probabilities:
-            target = made / f"{stem}.probabilities.tif"
-            rasters.publish(scratch / "probabilities", target, scene.georeference, "average", valid)
-        extras = (f"{stem}{end}" for end in (".gpkg", ".quicklook.png", ".probabilities.tif"))
-        if old := [n for n in extras if (folder / n).exists() and not (made / n).exists()]:
+        if old := [name for name, flag in extras.items() if not flag and (folder / name).exists()]:
             mapping.warn(f"{', '.join(old)} in {folder} is left from an earlier map")
+
+        tags = {"MODEL_SHA256": model.tensors_sha256, "WARNINGS": "; ".join(mapping.warnings)}
+        rasters.name_classes(draft, model.classes, colours, tags | earlier.tags(made.iterdir()))
+        rasters.publish(draft, made / path.name, where, "mode", valid)
+        rasters.write_legend(made / path.name, model.classes)
+        # A GIS would go on showing the old map from these.
+        for raster, ending in product(made.glob("*.tif"), (".ovr", ".aux.xml")):
+            (folder / f"{raster.name}{ending}").unlink(missing_ok=True)
 
     km2 = None if areas.square_metres is None else (areas.square_metres / 1e6).tolist()
     result = Map(
@@ -88,8 +96,7 @@ def write_map(mapping: Mapping, folder: Path, wanted: Wanted) -> Map:
         None if km2 is None else dict(zip(model.classes, km2, strict=True)),
         mapping.warnings,
     )
-    # An earlier map's rows must not outlive it.
-    if wanted.areas or (folder / AREAS).exists():
+    if notes_areas:
         _note_areas(folder, stem, result)
     return result
 
@@ -128,6 +135,16 @@ def _write_strips(mapping: Mapping, areas: Areas, scratch: Path, probabilities: 
                 write_probabilities(strip.box, strip.probabilities)
 
 
+def _noted_areas(folder: Path, strict: bool = True) -> list[dict[str, str]]:
+    text = (FolderStore(folder).read_bytes(AREAS) or b"").decode("utf-8-sig", "replace")
+    table = csv.DictReader(io.StringIO(text, newline=""))
+    if tuple(table.fieldnames or AREA_COLUMNS) == AREA_COLUMNS:
+        return list(table)
+    if strict:
+        raise StoreError(f"{folder / AREAS} has other columns than cryobench's. Move it away")
+    return []
+
+
 def _note_areas(folder: Path, stem: str, found: Map) -> None:
     """Replaces this scene's rows, and keeps those of other scenes."""
     files, total = FolderStore(folder), sum(found.pixels.values())
@@ -143,9 +160,5 @@ def _note_areas(folder: Path, stem: str, found: Map) -> None:
         for name, pixels in found.pixels.items()
     ]
     with FileLock(folder / f".{AREAS}.lock"):
-        text = (files.read_bytes(AREAS) or b"").decode("utf-8-sig", "replace")
-        table = csv.DictReader(io.StringIO(text, newline=""))
-        if text and tuple(table.fieldnames or ()) != AREA_COLUMNS:
-            raise DataError(f"{files.address(AREAS)} has other columns than cryobench's. Move it")
-        others = [row for row in table if row["scene"] != inert(stem)]
+        others = [row for row in _noted_areas(folder) if row["scene"] != inert(stem)]
         files.write_bytes(AREAS, csv_text(AREA_COLUMNS, [*others, *rows]).encode())

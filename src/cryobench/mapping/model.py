@@ -3,22 +3,21 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast, get_args
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 
+from cryobench.config.schema import Precision
 from cryobench.encoders.registry import find_encoder, select_forms
-from cryobench.errors import SettingsError, WeightsError
+from cryobench.errors import SettingsError, WeightsError, unknown
 from cryobench.mapping.records import RECORD, TENSORS, ModelRecord
 from cryobench.mapping.scenes import File, Scene, Source, open_scene
 from cryobench.mapping.streaming import Strip, strips
 from cryobench.mapping.survey import Thumbnail, doubts
 from cryobench.progress import log, task
 from cryobench.store.folder import FolderStore
-from cryobench.store.tensors import tensors_sha256
+from cryobench.store.tensors import sound_tensors
 from cryobench.training.devices import Arithmetic, choose_device
 from cryobench.training.inference import Predictor
 from cryobench.training.inputs import Inputs
@@ -34,7 +33,7 @@ CPU_PIXELS_AT_ONCE = 2**18
 
 class Model:
     """Made by `load_model`. An image is a path, a list of paths whose bands make one scene, or an
-    array of (bands, height, width) with the values that a file would hold.
+    array of (bands, height, width). An array has no scale tags, so apply a file's to it first.
 
     `bands` names an image's bands in its order, unless the file does. `nodata` gives fill values
     that are not tagged, and `overlap` is the least share of a window that blends into the next.
@@ -57,7 +56,7 @@ class Model:
         bands: Sequence[str] | None = None,
         *,
         probabilities: bool = False,
-        nodata: Sequence[float] | None = None,
+        nodata: Sequence[float] | float | None = None,
         overlap: float = 0.0,
     ) -> np.ndarray:
         """Each pixel's index in `classes`, with 255 for no data. Or, for `probabilities`, an array
@@ -79,7 +78,7 @@ class Model:
         polygons: bool = False,
         areas: bool = False,
         quicklook: bool = False,
-        nodata: Sequence[float] | None = None,
+        nodata: Sequence[float] | float | None = None,
         overlap: float = 0.0,
         pixel_size: float | None = None,
     ) -> "Map":
@@ -96,7 +95,7 @@ class Model:
         self,
         image: Source,
         bands: Sequence[str] | None,
-        nodata: Sequence[float] | None,
+        nodata: Sequence[float] | float | None,
         overlap: float,
         pixel_size: float | None,
     ) -> Iterator["Mapping"]:
@@ -104,8 +103,12 @@ class Model:
             raise SettingsError(f"--overlap is a share from 0 to {MOST_OVERLAP}, not {overlap:g}")
         if pixel_size is not None and not 0 < pixel_size < np.inf:
             raise SettingsError(f"--pixel-size is a length in metres, not {pixel_size:g}")
-        names = [name.strip() for name in bands.split(",")] if isinstance(bands, str) else bands
-        with open_scene(image, self._record, names, nodata) as scene:
+        given = bands.split(",") if isinstance(bands, str) else () if bands is None else bands
+        # rasterio gives None for each band that has no name.
+        names = [str(name or "").strip() for name in given]
+        fills = None if nodata is None else np.ravel(nodata).tolist()
+        opened = open_scene(image, self._record, names if any(names) else None, fills)
+        with opened as scene, self._predictor.arithmetic.in_force():
             yield Mapping(self._record, self._predictor, scene, overlap, pixel_size)
 
 
@@ -120,17 +123,15 @@ class Mapping:
         overlap: float,
         pixel_size: float | None,
     ) -> None:
-        self.model, self.scene, self.pixel_size = model, scene, pixel_size
+        self.model, self.scene = model, scene
+        sizes = scene.georeference.sizes(*np.divide(scene.shape, 2))
+        # The side of a pixel at the centre. A given size is only for a scene that has none.
+        self.metres = pixel_size if sizes is None else float(np.sqrt(sizes[2]))
+        self.pixel_size = pixel_size if sizes is None else None
         self.thumbnail = Thumbnail(scene.shape, len(model.bands))
         self.warnings: list[str] = []
         depth = max(len(model.bands), len(model.classes))
         self._strips = strips(predictor, scene.read, scene.shape, depth, overlap)
-
-    @property
-    def metres(self) -> float | None:
-        """The side of a pixel at the centre."""
-        sizes = self.scene.georeference.sizes(*np.divide(self.scene.shape, 2))
-        return self.pixel_size or (None if sizes is None else float(np.sqrt(sizes[2])))
 
     def __iter__(self) -> Iterator[tuple[Strip, np.ndarray]]:
         height, width = self.scene.shape
@@ -140,7 +141,7 @@ class Mapping:
                 self.thumbnail.add(strip.box, strip.pixels.image, classes)
                 yield strip, classes
                 advance(classes.size)
-        for doubt in doubts(self.model, self.thumbnail, self.metres):
+        for doubt in (*self.scene.warnings, *doubts(self.model, self.thumbnail, self.metres)):
             self.warn(doubt)
 
     def warn(self, warning: str) -> None:
@@ -148,28 +149,30 @@ class Mapping:
         log.warning("%s: %s", self.scene.name, warning)
 
 
-def load_model(folder: File, device: str = "auto") -> Model:
-    """Open a folder that `export` wrote. `device` is as in params.yaml."""
+def load_model(folder: File, device: str = "auto", precision: str | None = None) -> Model:
+    """Open a folder that `export` wrote. `device` and `precision` are as in params.yaml, and the
+    precision is by default that of its training."""
+    if precision not in (None, *get_args(Precision)):
+        raise SettingsError(unknown("precision", precision, get_args(Precision)))
     files = FolderStore(Path(folder), if_damaged="Export the model again")
     record = files.read(RECORD, ModelRecord) if files.folder.is_dir() else None
     if record is None:
         raise SettingsError(f"{folder} holds no {RECORD}. Name a folder made by `cryobench export`")
     spec, chosen = record.spec, choose_device(device)
-    batch_size, precision = spec.batch_size, spec.precision
+    batch_size, arithmetic = (
+        spec.batch_size,
+        Arithmetic(chosen, cast(Precision, precision or spec.precision)),
+    )
     if chosen.type == "cpu":
         batch_size = min(batch_size, max(1, CPU_PIXELS_AT_ONCE // int(np.prod(spec.window))))
     inputs = Inputs(spec.channels, record.normalisation, spec.window)
     network = _network(files, record).to(chosen)
-    return Model(record, Predictor(network, inputs, batch_size, Arithmetic(chosen, precision)))
+    return Model(record, Predictor(network, inputs, batch_size, arithmetic))
 
 
 def _network(files: FolderStore, record: ModelRecord) -> Segmenter:
     spec = record.spec
-    try:
-        tensors = load_file(files.local_path(TENSORS))
-    except (SafetensorError, FileNotFoundError):
-        tensors = {}
-    if tensors_sha256(tensors) != record.tensors_sha256:
+    if (tensors := sound_tensors(files.local_path(TENSORS), record.tensors_sha256)) is None:
         raise WeightsError(f"{files.address(TENSORS)} is absent or damaged. Export the model again")
     try:
         [encoder] = select_forms(find_encoder(spec.encoder), spec.variant or None)

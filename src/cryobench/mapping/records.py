@@ -1,11 +1,14 @@
 """The files of an exported model."""
 
+from os import PathLike
 from typing import Any
 
 from cryobench.datasets.declaration import FrontClasses, ValueRules
 from cryobench.datasets.statistics import Normalisation
 from cryobench.store import Record
 from cryobench.training.records import TrainingSpec
+
+File = str | PathLike[str]
 
 RECORD, TENSORS, CARD = "model.json", "model.safetensors", "README.md"
 

@@ -14,10 +14,9 @@ from cryobench.datasets.reading.images import Image, UntaggedFillError
 from cryobench.datasets.reading.layers import ArrayLayer, Layer, RasterLayer, open_layer
 from cryobench.errors import DataError
 from cryobench.geo.georeference import Georeference
-from cryobench.mapping.records import ModelRecord
+from cryobench.mapping.records import File, ModelRecord
 from cryobench.progress import count
 
-File = str | PathLike[str]
 # Several files are the bands of one scene.
 Source = np.ndarray | File | Sequence[File]
 
@@ -39,7 +38,10 @@ class Scene:
         self.georeference = (
             Georeference.of(first.file) if isinstance(first, RasterLayer) else Georeference()
         )
-        names = _band_names(layers, model.bands, bands)
+        self.warnings: list[str] = []
+        names = self._names_in_files(layers, model.bands, bands) or _by_position(
+            layers, model.bands, bands
+        )
         spelt = [canonical(name) for name in names]
         self._order = [spelt.index(canonical(band)) for band in model.bands]
 
@@ -68,20 +70,48 @@ class Scene:
             raise DataError(f"{error.fact}. Tag it, or give --nodata={error.value}") from error
         return combine(Decoded(image[self._order], np.zeros(no_data.shape, np.uint8), no_data))
 
+    def _names_in_files(
+        self, layers: Sequence[Layer], wanted: Sequence[str], given: Sequence[str] | None
+    ) -> Sequence[str]:
+        """`wanted` if the files name them all. Names that `given` replaces are cleared."""
+        own = [name for layer in layers for name in layer.names if name]
+        spelt = list(map(canonical, own))
+        if given and len(given) in _band_counts(layers):
+            if sorted(spelt) != sorted(map(canonical, given)):
+                for layer in layers:
+                    layer.names = ()
+                return ()
+            if spelt != list(map(canonical, given)):
+                self.warnings.append(f"it names its bands {', '.join(own)}, so --bands is not used")
+        if any(spelt.count(canonical(band)) != 1 for band in wanted):
+            return ()
+        # Landsat numbers its bands otherwise.
+        pairs = ((band, own[spelt.index(canonical(band))]) for band in wanted)
+        if aliases := [
+            f"{b} from {n}" for b, n in pairs if n[1:].isdigit() and not b[1:].isdigit()
+        ]:
+            self.warnings.append(
+                f"numbered bands are read as Sentinel-2's: {', '.join(aliases)}. If they are "
+                "another sensor's, name them with --bands"
+            )
+        return wanted
 
-def _band_names(
+
+def _band_counts(layers: Sequence[Layer]) -> set[int]:
+    """With and without alpha. One band may have been saved as grey RGB, and a palette shows 3."""
+    total = sum(layer.count for layer in layers)
+    opaque = total - sum(layer.alpha is not None for layer in layers)
+    return {total, opaque, 1 if opaque == 3 else 3 if layers[0].palette is not None else total}
+
+
+def _by_position(
     layers: Sequence[Layer], wanted: Sequence[str], given: Sequence[str] | None
 ) -> Sequence[str]:
-    """What to read the files as. An order is never guessed: a wrong one gives a plausible map."""
+    """An order is never guessed, since a wrong one gives a plausible map."""
     where = " with ".join(str(layer.path) for layer in layers)
     takes = f"the model takes {count(len(wanted), 'band')}: {', '.join(wanted)}"
     own = [name for layer in layers for name in layer.names if name]
-    if all(list(map(canonical, own)).count(canonical(band)) == 1 for band in wanted):
-        return wanted
-    total = sum(layer.count for layer in layers)
-    opaque = total - sum(layer.alpha is not None for layer in layers)
-    # One band may have been saved as grey RGB, and a palette shows three.
-    may_fit = {total, opaque} | {1 if opaque == 3 else 3 if layers[0].palette is not None else 0}
+    total, may_fit = sum(layer.count for layer in layers), _band_counts(layers)
     if given is not None:
         spelt = list(map(canonical, given))
         if len(given) not in may_fit:
@@ -94,7 +124,8 @@ def _band_names(
     has = f"{where} has {count(total, 'band')} ({', '.join(own) or 'with no name'}), and {takes}"
     if total < len(wanted) and len(wanted) not in may_fit:
         raise DataError(f"{has}. If they are in several files, give those with --stack")
-    raise DataError(f"{has}. Name the file's bands in its order, as in --bands {','.join(wanted)}")
+    example = [*wanted, *(f"other{n}" for n in range(1, total - len(wanted) + 1))]
+    raise DataError(f"{has}. Name the file's bands in its order, as in --bands {','.join(example)}")
 
 
 @contextmanager
@@ -106,7 +137,8 @@ def open_scene(
         if isinstance(source, np.ndarray):
             layers: list[Layer] = [ArrayLayer(Path("the array"), source, counts, first_wins=True)]
         else:
-            files = files_of(source)
+            if not (files := files_of(source)):
+                raise DataError("no image was given")
             counts = list(range(1, counts[0] + 1)) if len(files) > 1 else counts
             layers = [stack.enter_context(open_layer(_existing(f), None, counts)) for f in files]
         yield Scene(layers, model, bands, nodata)

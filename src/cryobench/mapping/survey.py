@@ -14,10 +14,11 @@ from cryobench.store.masks import NOT_PREDICTED
 LONGEST_SIDE = 1000
 # Pixels this close together are of one size, to a few parts in 10,000.
 AREA_BLOCK = 32
-MOST_DEVIATIONS_OFF = 3
-MOST_TIMES_WIDER = 5
-MOST_TIMES_SMALLER = 10
-MOST_PIXEL_SIZE_RATIO = 1.5
+WARN_DEVIATIONS_OFF = 3
+WARN_TIMES_WIDER = 5
+WARN_TIMES_SMALLER = 10
+WARN_PIXEL_SIZE_RATIO = 1.5
+WARN_SHARE_OF_ZEROS = 0.02
 
 
 class Thumbnail:
@@ -78,15 +79,22 @@ def doubts(model: ModelRecord, thumbnail: Thumbnail, metres: float | None) -> It
         for name, band, mean, std in zip(
             model.bands, values, model.normalisation.mean, model.normalisation.std, strict=True
         )
-        if abs(band.mean() - mean) > MOST_DEVIATIONS_OFF * std
-        or band.std() > MOST_TIMES_WIDER * std
+        if abs(band.mean() - mean) > WARN_DEVIATIONS_OFF * std
+        or band.std() > WARN_TIMES_WIDER * std
         # On a smaller scale, such as 0 to 1 for 0 to 255, all the values crowd near zero.
-        or (np.abs(band).max() * MOST_TIMES_SMALLER < abs(mean) + std and band.mean() != mean)
+        or (np.abs(band).max() * WARN_TIMES_SMALLER < abs(mean) + std and band.mean() != mean)
     ]
     if far:
         yield f"its values are far from those seen in training: {'; '.join(far)}. Check their units"
+    for name, band, (least, _) in zip(model.bands, values, model.band_ranges, strict=True):
+        if least > 0 and (share := np.mean(band == 0)) > WARN_SHARE_OF_ZEROS:
+            yield (
+                f"{name} is 0 in {100 * share:.0f} % of the pixels that were mapped, and never was "
+                "in training. If they have no data, make them NaN, or give --nodata=0"
+            )
+            break
     if metres and model.pixel_metres:
         least, most = model.pixel_metres
-        if not least / MOST_PIXEL_SIZE_RATIO <= metres <= most * MOST_PIXEL_SIZE_RATIO:
+        if not least / WARN_PIXEL_SIZE_RATIO <= metres <= most * WARN_PIXEL_SIZE_RATIO:
             seen = " to ".join(dict.fromkeys(f"{size:.3g}" for size in (least, most)))
             yield f"its pixel size is {metres:.3g} m, and in training was {seen} m. Resample it"

@@ -68,7 +68,8 @@ def cost_table(costs: list[Cost]) -> Table | None:
         ["dataset", "encoder", "device", "window", *figures],
         rows,
         "Parameters include frozen ones. Multiply-adds are counted as the layers were published. "
-        "Latency is for a batch of one, and memory is the peak of its tensors with the weights.",
+        "Latency and peak memory are for a batch of one as cryobench runs it on that device, which "
+        "keeps rearranged copies of the decoder's weights.",
         labels=4,
     )
     return table if rows else None

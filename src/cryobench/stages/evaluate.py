@@ -45,7 +45,7 @@ def evaluate(
 
 def _evaluate(study: Study, chosen: Chosen) -> None:
     from cryobench.training.devices import choose_device
-    from cryobench.training.testing import evaluate_model
+    from cryobench.training.evaluating import evaluate_model
 
     job = chosen.job
     record = evaluate_model(study.store, chosen, choose_device(study.settings.device))

@@ -6,6 +6,7 @@ from pathlib import Path
 from cryobench import __version__
 from cryobench.encoders.registry import encoder_names
 from cryobench.errors import DataError, SettingsError, unknown
+from cryobench.evaluations import write_predictions
 from cryobench.external import ExternalRecord, external_records, read_predictions, record_name
 from cryobench.hashing import content_key
 from cryobench.ledger import Ledger
@@ -14,7 +15,6 @@ from cryobench.stages.evaluate import measure_all
 from cryobench.stages.guards import not_ingested
 from cryobench.stages.ingest import ingest
 from cryobench.stages.patch import patch
-from cryobench.store.evaluations import write_predictions
 from cryobench.study import Study
 from cryobench.training.records import EvaluationRecord, Machine
 

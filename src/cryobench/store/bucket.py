@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from cryobench.cache import cache_folder
 from cryobench.config import S3Settings
-from cryobench.downloads import cache_folder
 from cryobench.errors import StoreError
 from cryobench.hashing import content_key
 from cryobench.store.base import Store

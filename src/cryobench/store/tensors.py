@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from contextlib import nullcontext
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import safetensors.torch
 import torch
@@ -52,14 +52,20 @@ def write_tensors(store: Store, folder: str, tensors: Mapping[str, Tensor]) -> t
     return name, save_tensors(store, name, tensors)
 
 
-def read_tensors(store: Store, name: str, keep_copy: bool = False) -> dict[str, Tensor]:
-    """Read what `write_tensors` wrote, and refuse it if a value has changed."""
+def sound_tensors(path: Path, sha256: str) -> dict[str, Tensor] | None:
+    """None if the file is absent, or a value has changed."""
     try:
-        with nullcontext(store.local_path(name)) if keep_copy else store.reading(name) as path:
-            tensors = safetensors.torch.load_file(path)
+        tensors = safetensors.torch.load_file(path)
     except (SafetensorError, FileNotFoundError):
-        tensors = {}
-    if tensors_sha256(tensors) != PurePosixPath(name).stem:
+        return None
+    return tensors if tensors_sha256(tensors) == sha256 else None
+
+
+def read_tensors(store: Store, name: str, keep_copy: bool = False) -> dict[str, Tensor]:
+    """Read what `write_tensors` wrote."""
+    with nullcontext(store.local_path(name)) if keep_copy else store.reading(name) as path:
+        tensors = sound_tensors(path, PurePosixPath(name).stem)
+    if tensors is None:
         raise CryobenchError(
             f"{store.address(name)} is absent or damaged. Delete it, and the next run makes it anew"
         )

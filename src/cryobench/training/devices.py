@@ -4,7 +4,7 @@ fallback."""
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.metadata import version
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from cryobench import __version__
 from cryobench.config.cluster import NEEDS_GPU
 from cryobench.config.schema import Precision
-from cryobench.errors import SettingsError
+from cryobench.errors import CryobenchError, SettingsError
 from cryobench.parallel import cores
 from cryobench.training.records import Machine
 
@@ -50,22 +50,49 @@ def describe_machine(device: torch.device) -> Machine:
     )
 
 
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Only CUDA has a class of error for it."""
+    said = "out of memory" in str(error) or "can't allocate memory" in str(error)
+    return said or isinstance(error, torch.OutOfMemoryError)
+
+
+@contextmanager
+def explaining_memory(device: torch.device, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise CryobenchError(f"{device} ran out of memory. {advice}") from error
+
+
 class Arithmetic:
-    """A device with a precision. Making one sets torch's switches for the process."""
+    """A device with a precision."""
 
     def __init__(self, device: torch.device, precision: Precision = "fp32") -> None:
         self.device, self.precision = device, precision
-        if device.type == "cuda":
-            if precision != "fp32" and torch.cuda.get_device_capability(device) < (8, 0):
-                raise SettingsError(
-                    f"{torch.cuda.get_device_name(device)} has no {precision}. "
-                    "Set train.precision to fp32"
-                )
-            # cuDNN would otherwise round fp32 convolutions to TF32.
-            torch.backends.cudnn.allow_tf32 = precision != "fp32"
-            torch.backends.cuda.matmul.allow_tf32 = precision != "fp32"
-            # Windows are all of one size, so the search for the best kernels is done once.
-            torch.backends.cudnn.benchmark = True
+        is_rounded = device.type == "cuda" and precision != "fp32"
+        if is_rounded and torch.cuda.get_device_capability(device) < (8, 0):
+            raise SettingsError(
+                f"{torch.cuda.get_device_name(device)} has no {precision}. Set train.precision, "
+                "or predict's --precision, to fp32"
+            )
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        """Sets torch's switches for CUDA, which are the whole process's, and puts them back."""
+        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+        before = cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark
+        # cuDNN would otherwise round fp32 convolutions to TF32.
+        cudnn.allow_tf32 = matmul.allow_tf32 = (
+            self.device.type == "cuda" and self.precision != "fp32"
+        )
+        # Windows are all of one size, so the search for the best kernels is done once.
+        cudnn.benchmark = True
+        try:
+            yield
+        finally:
+            cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark = before
 
     def autocast(self) -> AbstractContextManager[Any]:
         is_half = self.precision == "bf16"

@@ -4,17 +4,17 @@ The windows of validation are fixed, so all of a training's passes can share the
 seeds and protocols. Those of training are random crops, and are not kept.
 """
 
+import os
 import shutil
+import zlib
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import Tensor
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
 
+from cryobench.cache import features_folder
 from cryobench.datasets.statistics import Normalisation
-from cryobench.downloads import cache_folder
 from cryobench.errors import StoreError
 from cryobench.hashing import content_key
 from cryobench.progress import log
@@ -24,6 +24,8 @@ from cryobench.training.records import Machine, TrainingSpec
 
 # Left free for checkpoints and results, which matter more.
 SPARE_BYTES = 5 * 10**9
+# How often the disk is looked at while the budget fills, since other processes share it.
+LOOKS = 50
 # Listing what has no bearing means that a field added later is in the key.
 _OF_THE_DECODER_OR_TRAINING = {
     *("train_data", "statistics_data", "classes", "width", "seed", "lr", "weight_decay"),
@@ -31,60 +33,69 @@ _OF_THE_DECODER_OR_TRAINING = {
 }
 
 
-def features_key(spec: TrainingSpec, normalisation: Normalisation, machine: Machine) -> str:
+@torch.no_grad()
+def features_key(
+    encoder: nn.Module, spec: TrainingSpec, normalisation: Normalisation, machine: Machine
+) -> str:
     """With the machine and the batch size, because they decide the rounding."""
-    encoder = spec.model_dump(mode="json", exclude=_OF_THE_DECODER_OR_TRAINING)
-    # Random weights are drawn from the seed, and a plug-in may take its width from the settings.
-    drawn = None if spec.tensors_sha256 else (spec.seed, spec.width)
-    return content_key(encoder, drawn, normalisation.model_dump(), machine.model_dump())
+    # What it makes of one fixed input stands for its code and for any random weights. This cache
+    # outlives a store, so a version that someone forgot to raise would not be enough.
+    generator = torch.Generator().manual_seed(0)
+    probe = encoder(torch.randn(1, len(spec.channels), *spec.window, generator=generator))
+    settings = spec.model_dump(mode="json", exclude=_OF_THE_DECODER_OR_TRAINING)
+    return content_key(settings, _checksum(probe), normalisation.model_dump(), machine.model_dump())
+
+
+def _checksum(maps: Sequence[Tensor]) -> str:
+    flat = (features.cpu().contiguous().view(-1).view(torch.uint8) for features in maps)
+    return " ".join(str(zlib.crc32(values.numpy().data)) for values in flat)
 
 
 class FeatureCache:
     """A file for each batch. Other keys make room, the least recently used first. What does not
-    fit, or cannot be read, is computed again."""
+    fit, or is damaged, is computed again."""
 
     def __init__(self, key: str, budget_bytes: float) -> None:
-        self._files = FolderStore(cache_folder() / "features" / key)
+        self._files = FolderStore(features_folder() / key)
         self._budget, self._is_full = budget_bytes, False
-        self._own = 0
-        self._others: list[tuple[Path, int]] = []
-        with suppress(OSError):
-            self._files.folder.mkdir(parents=True, exist_ok=True)
-            self._files.folder.touch()
-            self._own = _size(self._files.folder)
-            folders = sorted(self._files.folder.parent.iterdir(), key=lambda f: f.stat().st_mtime)
-            self._others = [(f, _size(f)) for f in folders if f != self._files.folder]
+        self._room = 0.0
 
     def read(self, batch: int) -> list[Tensor]:
         """Empty if it is not kept."""
         try:
-            maps = load_file(self._files.folder / f"{batch}.safetensors")
+            with safe_open(self._files.folder / f"{batch}.safetensors", "pt") as file:
+                maps = [file.get_tensor(str(level)) for level in range(len(file.keys()))]
+                is_sound = file.metadata() == {"crc32": _checksum(maps)}
+            os.utime(self._files.folder)
         except (OSError, SafetensorError):
             return []
-        return [maps[str(level)] for level in range(len(maps))]
+        return maps if is_sound else []
 
     def write(self, batch: int, maps: Sequence[Tensor]) -> None:
         if self._is_full:
             return
+        named = {str(level): features.cpu() for level, features in enumerate(maps)}
+        needed = sum(features.nbytes for features in maps)
         try:
-            self._is_full = not self._make_room(sum(m.nbytes for m in maps))
-            if not self._is_full:
-                named = {str(level): features for level, features in enumerate(maps)}
-                self._own += save_tensors(self._files, f"{batch}.safetensors", named)
+            if self._room < needed:
+                self._room = min(self._make_room(needed), max(needed, self._budget / LOOKS))
+            if self._room < needed:
+                raise StoreError("speed.feature_cache_gb is used up, or the disk nearly is")
+            metadata = {"crc32": _checksum(list(named.values()))}
+            self._room -= save_tensors(self._files, f"{batch}.safetensors", named, metadata)
         except (OSError, StoreError) as error:
-            log.warning("validation features are not kept: %s", error)
+            log.info("not all validation features are kept: %s", error)
             self._is_full = True
 
-    def _make_room(self, needed: int) -> bool:
-        def fits() -> bool:
-            used = self._own + sum(size for _, size in self._others)
-            free = shutil.disk_usage(self._files.folder.parent).free
-            return needed <= min(self._budget - used, free - SPARE_BYTES)
-
-        while self._others and not fits():
-            shutil.rmtree(self._others.pop(0)[0], ignore_errors=True)
-        return fits()
-
-
-def _size(folder: Path) -> int:
-    return sum(FolderStore(folder).sizes("").values())
+    def _make_room(self, needed: int) -> float:
+        """The bytes that may now be written. Nothing is removed unless that would be enough."""
+        root = self._files.folder.parent
+        root.mkdir(parents=True, exist_ok=True)
+        sizes = {folder: sum(FolderStore(folder).sizes("").values()) for folder in root.iterdir()}
+        room = min(self._budget - sum(sizes.values()), shutil.disk_usage(root).free - SPARE_BYTES)
+        others = sorted(sizes.keys() - {self._files.folder}, key=lambda f: f.stat().st_mtime)
+        if room + sum(map(sizes.__getitem__, others)) >= needed:
+            while room < needed:
+                shutil.rmtree(others[0], ignore_errors=True)
+                room += sizes[others.pop(0)]
+        return room

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from cryobench.config.schema import SpeedSettings
 from cryobench.datasets.patches import Patches, training_normalisation
-from cryobench.errors import CryobenchError, DivergedError, StoreError
+from cryobench.errors import DivergedError, StoreError
 from cryobench.jobs import Job, finished_record
 from cryobench.progress import log
 from cryobench.store import Store
 from cryobench.store.tensors import read_tensors, write_tensors
 from cryobench.training.batches import Batches
 from cryobench.training.checkpoint import Checkpoint
-from cryobench.training.devices import Arithmetic, describe_machine
+from cryobench.training.devices import Arithmetic, describe_machine, explaining_memory
 from cryobench.training.features import FeatureCache, features_key
 from cryobench.training.inference import Predictor
 from cryobench.training.inputs import Inputs, check_units
@@ -36,7 +36,7 @@ def make_trainer(store: Store, job: Job, device: torch.device, speed: SpeedSetti
     model = build_model(job.encoder, spec, pretrained)
     features = None
     if spec.frozen and speed.feature_cache_gb:
-        key = features_key(spec, normalisation, describe_machine(device))
+        key = features_key(model.encoder, spec, normalisation, describe_machine(device))
         features = FeatureCache(key, speed.feature_cache_gb * 1e9)
     return Trainer(
         Predictor(model, inputs, spec.batch_size, Arithmetic(device, spec.precision)),
@@ -51,21 +51,20 @@ def make_trainer(store: Store, job: Job, device: torch.device, speed: SpeedSetti
 def train_job(
     store: Store, job: Job, device: torch.device, speed: SpeedSettings, label: str
 ) -> None:
-    spec, trainer = job.spec, make_trainer(store, job, device, speed)
-    checkpoint = Checkpoint(store, job.folder)
-
-    reason = ""
-    try:
-        trainer.fit(checkpoint, label)
-    except DivergedError as error:
-        reason = str(error)
-    except torch.OutOfMemoryError as error:
-        is_fixed = job.encoder.fixed_size and job.encoder.input_size
-        crop = "" if is_fixed else f" or train.crop ({max(spec.window)})"
-        raise CryobenchError(
-            f"{device} ran out of memory. Lower train.batch_size ({spec.batch_size}){crop}, "
-            "or set train.precision to bf16"
-        ) from error
+    spec, checkpoint, reason = job.spec, Checkpoint(store, job.folder), ""
+    crop = (
+        ""
+        if job.encoder.fixed_size and job.encoder.input_size
+        else f" or train.crop ({max(spec.window)})"
+    )
+    half = "" if spec.precision == "bf16" else ", or set train.precision to bf16"
+    with explaining_memory(device, f"Lower train.batch_size ({spec.batch_size}){crop}{half}"):
+        trainer = make_trainer(store, job, device, speed)
+        try:
+            with trainer.arithmetic.in_force():
+                trainer.fit(checkpoint, label)
+        except DivergedError as error:
+            reason = str(error)
 
     history = trainer.state.history
     record = TrainingRecord(
@@ -77,6 +76,7 @@ def train_job(
         subset=[tile.name for tile in job.tiles] if job.training.fraction < 1 else None,
         parameters=sum(parameter.numel() for parameter in trainer.state.model.parameters()),
         machine=describe_machine(device),
+        compiled=speed.compile,
     )
     # Waiting for the store is worth as long as the training would take again.
     deadline = time.monotonic() + min(history.seconds, LONGEST_WAIT_SECONDS)

@@ -12,7 +12,7 @@ from torch import Tensor
 from cryobench.datasets.declaration import Box, Pixels
 from cryobench.errors import CryobenchError, DivergedError
 from cryobench.progress import log
-from cryobench.training.devices import Arithmetic, prefetched
+from cryobench.training.devices import Arithmetic, is_out_of_memory, prefetched
 from cryobench.training.features import FeatureCache
 from cryobench.training.inputs import Inputs
 from cryobench.training.model import Segmenter
@@ -132,7 +132,9 @@ class Predictor:
                         outputs.append(self.model.decode(own, self.inputs.window))
                     features.append(own)
                 return list(map(_joined, zip(*features, strict=True))), _joined(outputs)
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 if self._at_once == 1:
                     raise CryobenchError(
                         f"{self.arithmetic.device} has too little memory for one window of "

@@ -23,8 +23,7 @@ SECONDS_OF_TIMING = 0.5
 
 
 class _PeakMemory(TorchDispatchMode):
-    """Follows the tensors that operations return. No allocator reports this on a CPU, and one
-    method for all devices keeps their figures comparable."""
+    """Follows the tensors that operations return. No allocator reports this on a CPU."""
 
     def __init__(self, resident: Sequence[Tensor]) -> None:
         super().__init__()

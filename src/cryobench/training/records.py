@@ -125,6 +125,7 @@ class TrainingRecord(Record):
     model_file: str = ""
     model_size: int = 0
     machine: Machine
+    compiled: bool = False
 
 
 class Profile(Record):

@@ -150,7 +150,8 @@ class ArrayLayer(Layer):
         last = last and not (first and first_wins)
         if array.ndim != 2 and first == last:
             raise DataError(
-                f"{path} has shape {array.shape}, so its band axis is not clear. Save it as "
+                f"{path} has shape {array.shape}, so "
+                f"{'its band axis is not clear' if first else 'its bands do not fit'}. Save it as "
                 f"(height, width), or with {counts[0]} bands on the first or last axis only"
             )
         self._array = (

@@ -22,6 +22,9 @@ class GfmSwin(nn.Module):
             "swin_base_patch4_window7_224", img_size=192, window_size=6, drop_path_rate=0.1
         )
         self.patch_embed, self.layers = swin.patch_embed, swin.layers
+        # timm leaves it off for Swin.
+        for block in (block for stage in self.layers for block in stage.blocks):
+            block.attn.fused_attn = True
 
     def forward(self, images: Tensor) -> list[Tensor]:
         # timm merges at the start of the next stage, so a tap falls in the middle of its stages.

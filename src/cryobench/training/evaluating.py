@@ -9,13 +9,13 @@ from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
 from cryobench.encoders.weights import fetch_weights, has_weights
 from cryobench.errors import WeightsError
+from cryobench.evaluations import write_predictions
 from cryobench.hashing import content_key
 from cryobench.ledger import Chosen
 from cryobench.progress import task
 from cryobench.store import Store
-from cryobench.store.evaluations import write_predictions
 from cryobench.store.tensors import read_tensors
-from cryobench.training.devices import Arithmetic, describe_machine
+from cryobench.training.devices import Arithmetic, describe_machine, explaining_memory
 from cryobench.training.inference import Predictor
 from cryobench.training.inputs import Inputs
 from cryobench.training.model import Segmenter, build_model
@@ -42,12 +42,19 @@ def load_model(store: Store, chosen: Chosen) -> Segmenter:
 
 
 def evaluate_model(store: Store, chosen: Chosen, device: torch.device) -> EvaluationRecord:
+    arithmetic = Arithmetic(device, chosen.job.spec.precision)
+    with arithmetic.in_force(), explaining_memory(device, "Evaluate on another device"):
+        return _evaluate(store, chosen, arithmetic)
+
+
+def _evaluate(store: Store, chosen: Chosen, arithmetic: Arithmetic) -> EvaluationRecord:
+    device = arithmetic.device
     job, spec, machine = chosen.job, chosen.job.spec, describe_machine(device)
     model, patches = load_model(store, chosen).to(device), Patches(store, job.data.manifest, "test")
     inputs = Inputs(spec.channels, chosen.record.normalisation, spec.window)
-    predictor = Predictor(model, inputs, spec.batch_size, Arithmetic(device, spec.precision))
+    predictor = Predictor(model, inputs, spec.batch_size, arithmetic)
     if store.size(profile := job.profile_name(machine.device)) is None:
-        store.write(profile, profile_model(model, job.encoder, spec, predictor.arithmetic))
+        store.write(profile, profile_model(model, job.encoder, spec, arithmetic))
 
     def predictions() -> Iterator[tuple[Tile, np.ndarray, np.ndarray]]:
         masks = predictor.masks(map(patches.read, patches.tiles))
