@@ -28,6 +28,7 @@ def test_defaults_are_the_papers(load):
         "weight_decay": 0.05,
         "eval_interval": 5,
         "crop": None,
+        "precision": "fp32",
     }
     assert settings.grid.seeds == (234,)
     assert settings.few_shot.fractions == (0.1,)

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.support.manual import commands
 from tests.support.studies import COMMAND, REPOSITORY, write_timm_checkpoint
 
 EXAMPLE = REPOSITORY / "examples" / "plugin_encoder"
@@ -29,17 +30,21 @@ def test_the_example_installs_passes_its_checks_and_runs(study, tmp_path):
         )
 
     weights = write_timm_checkpoint(tmp_path / "model.safetensors", "resnet18")
-    cryobench("weights", "fetch", "false_colour", "--from", weights)
-    assert cryobench("check-encoder", "false_colour").count("  ok  ") == 5
-    study.change(grid={"encoders": ["false_colour"]})
-    cryobench("run")
-    [row] = study.table()
+    _, fetch, check, demo = (words[1:] for words in commands("docs/add-an-encoder.md"))
+    cryobench(*fetch, "--from", weights)
+    assert cryobench(*check).count("  ok  ") == 5
+    # In the store that has the weights, and briefly.
+    brief = ["--out", "runs", "--set", "train.epochs=1", "--set", "grid.protocols=frozen"]
+    cryobench(*demo, *brief)
+    row = study.table()[1]
     assert (row["status"], row["bands"]) == ("done", "B8, B4, B3")
 
     # An edit must not be served the old code's score.
     source = site / "false_colour.py"
     source.write_text(source.read_text().replace("self.net(images)", "self.net(-images)"))
-    assert "(0 done, 0 failed, 1 left)" in cryobench("plan")
+    assert "(1 done, 0 failed, 1 left)" in cryobench(
+        "plan", "runs/demo/params.yaml", *demo[1:], *brief[2:]
+    )
 
 
 @pytest.fixture

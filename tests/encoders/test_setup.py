@@ -117,7 +117,7 @@ def test_a_models_own_statistics_replace_the_datasets(set_up):
         np.array([[[-20.293 + 5.890]], [[-12.599 - 2 * 5.195]]]), np.zeros((1, 1), "u1")
     )
     inputs = Inputs(channels, Normalisation(mean=[9, 9], std=[9, 9]), (1, 1))
-    assert inputs.at(pixels, 0, 0).image.ravel() == pytest.approx([-2, 1], abs=1e-5)
+    assert inputs.batch([(pixels, (0, 0))]).image.ravel() == pytest.approx([-2, 1], abs=1e-5)
 
 
 @pytest.mark.parametrize(("mean", "std"), [(0.4, 0.2), (5000, 3000)])

@@ -80,7 +80,8 @@ def test_the_rate_is_chosen_on_validation_and_only_that_model_meets_test(study, 
 
     reads.clear()
     study.command("evaluate")
-    assert [tile.split for tile in reads] == ["test"] * 3
+    # Once for the model, and once to measure its masks.
+    assert [tile.split for tile in reads] == ["test"] * 3 * 2
     [result] = study.results()
     validation = {s.training.lr: s.record.history.best.miou for s in result.candidates}
     assert result.chosen.job.spec.lr == max(validation, key=validation.get) == 0.02
@@ -108,7 +109,9 @@ def test_moving_the_folder_or_renaming_the_dataset_reruns_nothing(finished, tmp_
     assert moved.work_done_by() == (0, 0)
 
 
-def test_settings_that_cannot_change_a_result_rerun_nothing(finished):
+def test_settings_that_cannot_change_a_result_rerun_nothing(finished, monkeypatch):
+    monkeypatch.setattr("cryobench.parallel.MOST_THREADS", 1)
+    assert finished.work_done_by("--set", "speed={compile: true, feature_cache_gb: 0}") == (0, 0)
     assert finished.work_done_by("--set", "device=auto", "--set", "cluster.image=other") == (0, 0)
 
 

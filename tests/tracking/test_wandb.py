@@ -8,7 +8,7 @@ from PIL import Image
 
 from cryobench.study import Study
 from cryobench.tracking import dashboard
-from tests.support.studies import BACKBONE, TinyStudy, run_cli
+from tests.support.studies import TinyStudy, run_cli
 from tests.support.wandb_files import logged, offline_runs, table
 
 ON = ["--set", "wandb.project=ice"]
@@ -102,11 +102,12 @@ def test_aggregate_logs_the_leaderboard_and_the_comparisons(tracked):
     } == scores
     assert all("lr 1e+30 diverged" in r["warnings"] for r in table(run, "leaderboard")[2:])
     comparisons = table(run, "comparisons")
-    assert len(comparisons) == 2 * 2
+    assert len(comparisons) == 2 * (2 + 2)
+    scores["lr_search", "unet (fixed rate)"] = scores["frozen", "unet"]
     for row in comparisons:
         a, b = (scores[row["protocol"], row[key]] for key in ("encoder_a", "encoder_b"))
-        assert {row["encoder_a"], row["encoder_b"]} == {"unet", BACKBONE}
         assert row["difference"] == pytest.approx(a - b)
+        assert row["low"] is row["high"] is None
 
 
 def test_every_panel_names_a_key_that_is_logged(tracked):
