@@ -78,6 +78,8 @@ class Scene:
         spelt = list(map(canonical, own))
         if given and len(given) in _band_counts(layers):
             if sorted(spelt) != sorted(map(canonical, given)):
+                if own:
+                    self.warnings.append(f"--bands replaces its own names, {', '.join(own)}")
                 for layer in layers:
                     layer.names = ()
                 return ()
