@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.labels import UndeclaredValuesError
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
@@ -35,7 +34,7 @@ def external_records(store: Store) -> list[ExternalRecord]:
 
 
 def read_predictions(
-    store: Store, dataset: Dataset, data: Data, folder: Path
+    store: Store, data: Data, folder: Path
 ) -> Iterator[tuple[Tile, np.ndarray, np.ndarray]]:
     """Each test tile with its labels and its mask. Raises at the end if any file was unusable."""
     from cryobench.datasets.reading.masks import open_prediction
@@ -45,10 +44,10 @@ def read_predictions(
     for tile in patches.tiles:
         tiles.setdefault(tile.sample, []).append(tile)
     files, problems = _find_files(folder, list(tiles))
-    classes = len(dataset.classes)
+    classes = len(data.dataset.classes)
     for sample, path in files.items():
         try:
-            with open_prediction(path, sources[sample], dataset.legend) as prediction:
+            with open_prediction(path, sources[sample], data.dataset.legend) as prediction:
                 for tile in tiles[sample]:
                     labels, mask = patches.read(tile).labels, prediction.read(tile.box)
                     if gaps := np.count_nonzero((mask >= classes) & (labels < classes)):

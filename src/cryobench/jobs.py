@@ -53,11 +53,17 @@ class Data:
         return self.manifest.caveats
 
     @cached_property
+    def pixel_sides(self) -> list[float | None]:
+        """Of each training file, in metres."""
+        sizes = map(pixel_size, self.manifest.sources_of("train").values())
+        return [size.side if size else None for size in sizes]
+
+    @cached_property
     def pixel_metres(self) -> float | None:
         """The median over the training files, if all have a size. Rounded, as it enters keys."""
-        sizes = [pixel_size(source) for source in self.manifest.sources_of("train").values()]
-        sides = [size.side for size in sizes if size]
-        return float(f"{statistics.median(sides):.3g}") if len(sides) == len(sizes) else None
+        if None in self.pixel_sides:
+            return None
+        return float(f"{statistics.median(filter(None, self.pixel_sides)):.3g}")
 
     def training_tiles(self, fraction: float, seed: int) -> tuple[list[Tile], str]:
         """The tiles and their key."""

@@ -51,8 +51,9 @@ class _Ground:
         return shapely.transform(fine, self.where.to_map, interleaved=False)
 
     def _in_degrees(self, shapes: np.ndarray, degrees: Transformer) -> np.ndarray:
-        fine = self.on_map(shapely.segmentize(shapes, LONGEST_EDGE_PIXELS))
-        return shapely.transform(fine, degrees.transform, interleaved=False)
+        fine = shapely.segmentize(shapes, LONGEST_EDGE_PIXELS)
+        on_map = shapely.transform(fine, self.where.to_map, interleaved=False)
+        return shapely.transform(on_map, degrees.transform, interleaved=False)
 
     def km2(self, polygons: np.ndarray) -> np.ndarray:
         if self._metres or not self._degrees:

@@ -7,7 +7,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from cryobench import __version__
 from cryobench.bands import describe
 from cryobench.errors import SettingsError, unknown
-from cryobench.geo.ground import pixel_size
 from cryobench.grid import cells
 from cryobench.ledger import Chosen, Ledger, Result, choose
 from cryobench.mapping.records import CARD, RECORD, TENSORS, ModelRecord
@@ -80,7 +79,7 @@ def _best(ledger: Ledger, dataset: str, wanted: dict[str, object]) -> tuple[Resu
 def _record(ledger: Ledger, result: Result, chosen: Chosen, sha256: str) -> ModelRecord:
     job, cell, settings = chosen.job, result.cell, ledger.study.settings
     dataset, manifest = job.data.dataset, job.data.manifest
-    sides = [size.side for s in manifest.sources_of("train").values() if (size := pixel_size(s))]
+    sides = list(filter(None, job.data.pixel_sides))
     found: dict[str, object] = {
         "val_miou": scores(chosen.record.history.best.counts, ledger.skip_absent).miou
     }

@@ -35,7 +35,7 @@ class Model:
     """Made by `load_model`. An image is a path, a list of paths whose bands make one scene, or an
     array of (bands, height, width). An array has no scale tags, so apply a file's to it first.
 
-    `bands` names an image's bands in its order, unless the file does. `nodata` gives fill values
+    `bands` names an image's bands in its order, as `--bands` does. `nodata` gives fill values
     that are not tagged, and `overlap` is the least share of a window that blends into the next.
     """
 

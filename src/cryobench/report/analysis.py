@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,13 +13,6 @@ from cryobench.progress import count
 from cryobench.report.comparisons import Contest, Guest, Resampled
 from cryobench.report.leaderboard import Leaderboard, leaderboards
 from cryobench.stats.intervals import ENOUGH_SCENES, FEWEST_SCENES
-
-
-class Baseline(NamedTuple):
-    """Always answering with the commonest class of the training split."""
-
-    name: str
-    miou: float
 
 
 class Analysis:
@@ -98,12 +90,13 @@ class Analysis:
             guests |= {name: Guest(EXTERNAL, row) for name, row in entered.rows.items()}
         return guests
 
-    def _baseline(self, data: Data) -> Baseline:
+    def _baseline(self, data: Data) -> float:
+        """The mIoU of always answering with the commonest class of the training split."""
         manifest = data.manifest
         commonest = int(np.argmax(manifest.class_shares("train")))
         counts = np.zeros((len(manifest.classes),) * 2, np.int64)
         counts[:, commonest] = np.sum([t.class_pixels for t in manifest.split("test")], axis=0)
-        return Baseline(manifest.classes[commonest], scores(counts, self.ledger.skip_absent).miou)
+        return scores(counts, self.ledger.skip_absent).miou
 
 
 def gaps_by_reason(results: Iterable[Result]) -> dict[str, list[Result]]:

@@ -168,7 +168,7 @@ def _cautions(analysis: Analysis) -> Iterator[str]:
     ]:
         yield f"One class is predicted for every pixel in {count(len(constant), 'cell')}."
     if weak := [
-        r for r in results if r.scores and r.scores.miou <= analysis.baselines[r.cell.dataset].miou
+        r for r in results if r.scores and r.scores.miou <= analysis.baselines[r.cell.dataset]
     ]:
         names = _listed(list(dict.fromkeys(result.cell.shard for result in weak)))
         yield f"No better than the commonest class in {count(len(weak), 'cell')} ({names})."

@@ -16,7 +16,7 @@ def leaderboard_table(analysis: Analysis, contest: Contest) -> Table:
         span = (found.low, found.high) if found else (None, None)
         within = [None if end is None else min(max(end, 0.0), 100.0) for end in span]
         rows.append([name, *cells, row.average, *within, row.rank, contest.letters.get(name)])
-    constant = [b.miou if (b := analysis.baselines.get(d)) else None for d in board.datasets]
+    constant = [analysis.baselines.get(dataset) for dataset in board.datasets]
     mean = None if None in constant else statistics.fmean(value or 0 for value in constant)
     flagged = {name for name, data in analysis.data.items() if data.caveats}
     datasets = [name + "‡" * (name in flagged) for name in board.datasets]

@@ -69,7 +69,7 @@ def result_rows(analysis: Analysis, glaciology: Glaciology) -> Iterator[Record]:
                 "data_version": data.version,
                 "data_pin": data.pin,
                 "data_warnings": "; ".join(data.caveats),
-                "baseline_miou": analysis.baselines[result.cell.dataset].miou,
+                "baseline_miou": analysis.baselines[result.cell.dataset],
             }
         if result.evaluation and (found := result.scores):
             row |= {name: found.mean(name) for name in ("f1", "precision", "recall")}

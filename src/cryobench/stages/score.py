@@ -26,21 +26,21 @@ def score(study: Study, dataset: str, predictions: Path, name: str) -> None:
     _check_name(study, name)
     ingest(study, dataset)
     patch(study, dataset)
-    store, declared, ledger = study.store, study.datasets[dataset], Ledger(study)
+    store, ledger = study.store, Ledger(study)
     if (data := ledger.data(dataset)) is None:
         raise DataError(not_ingested(ledger, dataset))
 
     # A first pass checks every file before anything is stored, and keys the masks by content.
     digest = hashlib.sha256()
-    for _, _, mask in read_predictions(store, declared, data, predictions):
+    for _, _, mask in read_predictions(store, data, predictions):
         digest.update(mask.tobytes())
     folder = f"evaluations/{content_key(digest.hexdigest(), data.test_key)}"
-    masks = read_predictions(store, declared, data, predictions)
+    masks = read_predictions(store, data, predictions)
     evaluation = EvaluationRecord(
         training="",
         data_version=data.version,
         data_pin=data.pin,
-        scenes=write_predictions(store, f"{folder}/masks.zip", masks, len(declared.classes)),
+        scenes=write_predictions(store, f"{folder}/masks.zip", masks, len(data.dataset.classes)),
         masks_file=f"{folder}/masks.zip",
         machine=Machine(device="", threads=0, versions={"cryobench": __version__}),
     )

@@ -71,8 +71,8 @@ class Arithmetic:
 
     def __init__(self, device: torch.device, precision: Precision = "fp32") -> None:
         self.device, self.precision = device, precision
-        is_rounded = device.type == "cuda" and precision != "fp32"
-        if is_rounded and torch.cuda.get_device_capability(device) < (8, 0):
+        self._is_rounded = device.type == "cuda" and precision != "fp32"
+        if self._is_rounded and torch.cuda.get_device_capability(device) < (8, 0):
             raise SettingsError(
                 f"{torch.cuda.get_device_name(device)} has no {precision}. Set train.precision, "
                 "or predict's --precision, to fp32"
@@ -84,9 +84,7 @@ class Arithmetic:
         cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
         before = cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark
         # cuDNN would otherwise round fp32 convolutions to TF32.
-        cudnn.allow_tf32 = matmul.allow_tf32 = (
-            self.device.type == "cuda" and self.precision != "fp32"
-        )
+        cudnn.allow_tf32 = matmul.allow_tf32 = self._is_rounded
         # Windows are all of one size, so the search for the best kernels is done once.
         cudnn.benchmark = True
         try:
