@@ -15,17 +15,17 @@ from scipy.ndimage import gaussian_filter
 
 from cryobench import stages
 from cryobench.config.schema import PROTOCOLS
+from cryobench.core.hashing import content_key
 from cryobench.datasets.patches import Patches, training_normalisation
-from cryobench.encoders.catalogue import BUILT_IN
-from cryobench.encoders.weights import StoredWeights, weights_key
-from cryobench.evaluations import write_predictions
-from cryobench.grid import cells, trainings
-from cryobench.hashing import content_key
-from cryobench.jobs import Data, Job
-from cryobench.ledger import Ledger
-from cryobench.metrics.measuring import measure as measure_masks
-from cryobench.metrics.records import MeasuresRecord
-from cryobench.study import Study
+from cryobench.experiment.evaluations import write_predictions
+from cryobench.experiment.grid import cells, trainings
+from cryobench.experiment.jobs import Data, Job
+from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.measures import MeasuresRecord
+from cryobench.experiment.measuring import measure as measure_masks
+from cryobench.experiment.study import Study
+from cryobench.models.encoders.catalogue import BUILT_IN
+from cryobench.models.encoders.weights import StoredWeights, weights_key
 from cryobench.training import records
 
 SCENES = {"train": 20, "val": 5, "test": 2000}

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cryobench.decoders.upernet import UPerNet
-from cryobench.encoders.declaration import Encoder
-from cryobench.training.inference import window_offsets
+from cryobench.inference.windows import window_offsets
+from cryobench.models.encoders.declaration import Encoder
+from cryobench.models.heads.upernet import UPerNet
 from cryobench.training.records import TrainingSpec
 
 

@@ -29,19 +29,19 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cryobench import stages
 from cryobench.config import Settings
+from cryobench.core.errors import SettingsError
 from cryobench.datasets.patches import Patches, training_normalisation
 from cryobench.datasets.synthetic.drawing import write_raster
-from cryobench.encoders.weights import fetch_weights
-from cryobench.errors import SettingsError
-from cryobench.grid import cells, trainings
-from cryobench.jobs import Job
-from cryobench.ledger import Ledger
-from cryobench.store.tensors import read_tensors
-from cryobench.study import Study
+from cryobench.experiment.fitting import make_trainer
+from cryobench.experiment.grid import cells, trainings
+from cryobench.experiment.jobs import Job
+from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.study import Study
+from cryobench.inference.devices import Arithmetic, choose_device, describe_machine
+from cryobench.inference.inputs import Inputs
+from cryobench.models.encoders.weights import fetch_weights
+from cryobench.storage.tensors import read_tensors
 from cryobench.training.batches import Batches
-from cryobench.training.devices import Arithmetic, choose_device, describe_machine
-from cryobench.training.fitting import make_trainer
-from cryobench.training.inputs import Inputs
 
 ENCODER = "timm:vit_base_patch16_224.augreg_in21k"
 SIDE, WINDOW, BATCH = 512, 224, 8

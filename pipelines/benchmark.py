@@ -14,10 +14,10 @@ from kfp import compiler, dsl
 
 from cryobench.components import aggregate, evaluate, ingest, patch, train
 from cryobench.config import settings_to_json
-from cryobench.grid import cells, shards
-from cryobench.progress import log
-from cryobench.store.folder import FolderStore
-from cryobench.study import Study
+from cryobench.core.progress import log
+from cryobench.experiment.grid import cells, shards
+from cryobench.experiment.study import Study
+from cryobench.storage.folder import FolderStore
 
 from .cluster import cluster_warnings, on_cpu, on_gpu, with_wandb
 from .pods import for_pods, parallelism_by_class, shards_by_class

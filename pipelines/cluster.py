@@ -4,7 +4,7 @@ from kfp import dsl, kubernetes
 
 from cryobench.config import ClusterSettings, Settings
 from cryobench.config.cluster import NEEDS_GPU, GpuPod, Resources
-from cryobench.store import in_bucket
+from cryobench.storage import in_bucket
 
 # The image's working folder: pulled data and every cache.
 SCRATCH = "/scratch"

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from cryobench.config import Settings
-from cryobench.errors import SettingsError
-from cryobench.store import in_bucket
-from cryobench.study import Study
-from cryobench.versioning.pins import Pin
+from cryobench.core.errors import SettingsError
+from cryobench.experiment.study import Study
+from cryobench.integrations.versioning.pins import Pin
+from cryobench.storage import in_bucket
 
 # A run is one Argo object of at most 1 MiB, which holds about this many pods.
 MOST_PODS = 500

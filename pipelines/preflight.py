@@ -3,14 +3,14 @@
 import uuid
 from dataclasses import replace
 
-from cryobench.encoders.weights import fetch_weights, has_weights, weights_key
-from cryobench.errors import CryobenchError, SettingsError, StoreError, bullets
-from cryobench.grid import cells, shards
-from cryobench.ledger import Ledger
-from cryobench.manifests import ingested_from, write_ingested
-from cryobench.store import in_bucket
-from cryobench.study import Study
-from cryobench.versioning.supply import Supply
+from cryobench.core.errors import CryobenchError, SettingsError, StoreError, bullets
+from cryobench.experiment.grid import cells, shards
+from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.manifests import ingested_from, write_ingested
+from cryobench.experiment.study import Study
+from cryobench.integrations.versioning.supply import Supply
+from cryobench.models.encoders.weights import fetch_weights, has_weights, weights_key
+from cryobench.storage import in_bucket
 
 from .pods import with_pin
 

@@ -14,9 +14,9 @@ import kfp
 from kfp_server_api import ApiException
 from urllib3.exceptions import HTTPError
 
-from cryobench.errors import CryobenchError, SettingsError
-from cryobench.progress import count, log
-from cryobench.study import Study
+from cryobench.core.errors import CryobenchError, SettingsError
+from cryobench.core.progress import count, log
+from cryobench.experiment.study import Study
 
 from .benchmark import compile_pipeline
 from .preflight import ready_shards

@@ -3,7 +3,7 @@ from statistics import fmean
 
 import pytest
 
-from cryobench.study import Study
+from cryobench.experiment.study import Study
 from tests.support.folders import patched, study_of
 from tests.support.studies import REPOSITORY, TinyStudy
 

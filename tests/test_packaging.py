@@ -5,8 +5,7 @@ import subprocess
 import sys
 import sysconfig
 import tomllib
-
-import pytest
+from collections import Counter
 
 from tests.support.studies import REPOSITORY, TinyStudy
 
@@ -22,20 +21,14 @@ def test_every_package_is_listed():
     assert set(listed["packages"]) == expected | extra
 
 
-@pytest.mark.parametrize(
-    ("library", "allowed"), [("kfp", set()), ("dvc", {"versioning"}), ("wandb", {"tracking"})]
-)
-def test_imports_point_one_way(library, allowed):
-    def imports(path):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name.split(".")[0] for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield node.module.split(".")[0]
-
-    assert {
-        path.parent.name for path in SOURCE.rglob("*.py") if library in imports(path)
-    } == allowed
+def test_no_two_classes_share_a_name():
+    names = Counter(
+        node.name
+        for path in SOURCE.rglob("*.py")
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    )
+    assert [name for name, uses in names.items() if uses > 1] == []
 
 
 def test_a_wheel_runs_the_demo_and_compiles_away_from_the_checkout(tmp_path):

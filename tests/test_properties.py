@@ -12,14 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cryobench.config import SplitSettings
-from cryobench.datasets import tiling
-from cryobench.datasets.declaration import Pixels
-from cryobench.datasets.labels import IGNORED, NO_DATA
+from cryobench.core import tiling
+from cryobench.core.hashing import content_key, seeded_order
+from cryobench.core.labels import IGNORED, NO_DATA
+from cryobench.core.pixels import Pixels
 from cryobench.datasets.splits import cut_splits
-from cryobench.hashing import content_key, seeded_order
-from cryobench.mapping import streaming
+from cryobench.inference import streaming
+from cryobench.inference.windows import window_offsets
 from cryobench.metrics.confusion import confusion
-from cryobench.training.inference import window_offsets
 from tests.support.toys import predictor_of, unchanged
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)

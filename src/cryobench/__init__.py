@@ -6,8 +6,14 @@ The names exported here are the public Python interface. Every other module is i
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from cryobench.encoders.declaration import Encoder, EncoderConfig, Statistics, Variant, Weights
-from cryobench.errors import CryobenchError
+from cryobench.core.errors import CryobenchError
+from cryobench.models.encoders.declaration import (
+    Encoder,
+    EncoderConfig,
+    Statistics,
+    Variant,
+    Weights,
+)
 
 if TYPE_CHECKING:
     from cryobench.api import Results, export, read_results, run

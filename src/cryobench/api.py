@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from cryobench import stages
-from cryobench.ledger import Ledger
+from cryobench.core.progress import display
+from cryobench.experiment.exports import File
+from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.study import Study
 from cryobench.mapping import exporting
-from cryobench.mapping.records import File
-from cryobench.progress import display
 from cryobench.report.analysis import Analysis
 from cryobench.report.findings import findings
 from cryobench.report.glaciology import Glaciology
 from cryobench.report.tables import comparison_rows, result_rows
-from cryobench.study import Study
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import pytest
 
-from cryobench import progress
-from cryobench.study import Study
+from cryobench.core import progress
+from cryobench.experiment.study import Study
 from tests.support.studies import COMMAND, REPOSITORY, TinyStudy
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from cryobench.config import load_settings, settings_from_json, settings_to_json
-from cryobench.errors import SettingsError
-from cryobench.study import Study
+from cryobench.core.errors import SettingsError
+from cryobench.experiment.study import Study
 
 GRID = "grid: {datasets: [melt_ponds], encoders: [unet]}\n"
 OWN = "datasets:\n  own: {images: 'i/*.png', masks: 'm/{stem}.png', bands: [TIR], %s}\n"

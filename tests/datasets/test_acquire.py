@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from cryobench.datasets import archives
-from cryobench.datasets.archives import unpack
+from cryobench.core.errors import DataError
 from cryobench.datasets.builtin import BUILT_IN
-from cryobench.errors import DataError
+from cryobench.storage import archives
+from cryobench.storage.archives import unpack
 from tests.datasets.test_builtin import pack, point_at
 from tests.fakes import publishers
 from tests.support.servers import serving_folder

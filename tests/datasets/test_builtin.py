@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from sklearn.model_selection import train_test_split
 
-from cryobench.bands import describe
+from cryobench.core.bands import describe
+from cryobench.core.tiling import flush_grid
 from cryobench.datasets.builtin import BUILT_IN
 from cryobench.datasets.builtin._layouts import tenth_for_validation
 from cryobench.datasets.patches import Patches
-from cryobench.datasets.tiling import flush_grid
-from cryobench.study import Study
+from cryobench.experiment.study import Study
 from tests.fakes import publishers
 from tests.support.servers import serving_folder
 from tests.support.studies import REPOSITORY, TinyStudy

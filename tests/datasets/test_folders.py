@@ -7,12 +7,11 @@ import pytest
 from PIL import Image
 from rasterio.transform import from_origin
 
-from cryobench import parallel
-from cryobench.datasets import inspection, patches, survey
-from cryobench.datasets.labels import IGNORED, NO_DATA
-from cryobench.datasets.reading import pairs
+from cryobench.core import parallel
+from cryobench.core.errors import DataError
+from cryobench.core.labels import IGNORED, NO_DATA
+from cryobench.datasets import inspection, pairs, patches, survey
 from cryobench.datasets.synthetic.drawing import write_raster
-from cryobench.errors import DataError
 from tests.support.folders import UserFolder
 
 UTM = {"crs": "EPSG:32645", "transform": from_origin(4e5, 3e6, 10, 10)}

@@ -12,9 +12,9 @@ from PIL import Image
 from rasterio.transform import Affine, from_origin
 from rasterio.warp import transform
 
-from cryobench.datasets.labels import IGNORED, NO_DATA
-from cryobench.datasets.reading import regrid
-from cryobench.errors import DataError
+from cryobench.core.errors import DataError
+from cryobench.core.labels import IGNORED, NO_DATA
+from cryobench.geo.reading import regrid
 from tests.support.folders import UserFolder
 
 RNG = np.random.default_rng(0)

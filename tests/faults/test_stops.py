@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from cryobench.config.schema import SpeedSettings
-from cryobench.study import Study
-from cryobench.training.fitting import train_job
+from cryobench.experiment.fitting import train_job
+from cryobench.experiment.study import Study
 from cryobench.training.records import TrainingRecord
 from tests.support.processes import STAGES, Running, obey_permissions, pause_in
 from tests.support.teams import table_in

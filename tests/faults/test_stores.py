@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cryobench.datasets.synthetic.drawing import write_raster
-from cryobench.training import fitting
+from cryobench.experiment import fitting
 from tests.support.outage import Relay
 from tests.support.processes import Running, limit_file_size, obey_permissions
 from tests.support.studies import LAKES

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from cryobench.datasets.declaration import Box, Place
-from cryobench.geo.ground import size_at
+from cryobench.core.boxes import Box
+from cryobench.geo.ground import Place, size_at
 
 PIXEL = Box(0, 0, 1, 1)
 

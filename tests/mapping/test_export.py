@@ -8,8 +8,8 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import cryobench
-from cryobench.store.folder import FolderStore
-from cryobench.store.masks import reading_masks
+from cryobench.storage.folder import FolderStore
+from cryobench.storage.masks import reading_masks
 from tests.support.studies import BACKBONE, LAKES
 
 

@@ -8,8 +8,8 @@ import kfp
 import pytest
 
 import cryobench
+from cryobench.integrations.versioning.pins import Pin, object_name
 from cryobench.pipelines import submission
-from cryobench.versioning.pins import Pin, object_name
 from tests.support import pods
 from tests.support.buckets import CREDENTIALS, free_port
 from tests.support.kfp_executor import Executor, executors_of

@@ -11,10 +11,10 @@ import pytest
 import rasterio
 
 import cryobench
-from cryobench.grid import cells, trainings
-from cryobench.jobs import make_job
-from cryobench.ledger import Ledger
-from cryobench.study import Study
+from cryobench.experiment.grid import cells, trainings
+from cryobench.experiment.jobs import make_job
+from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.study import Study
 from tests.released import inputs
 from tests.support.studies import TinyStudy, run_cli
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from cryobench import jobs
 from cryobench.datasets.builtin import BUILT_IN
-from cryobench.published import published_tables
+from cryobench.experiment import jobs
+from cryobench.report.paper import published_tables
 from cryobench.report.published import as_published
 from tests.fakes import publishers
 from tests.support.studies import TinyStudy

@@ -11,7 +11,7 @@ from PIL import Image
 from scipy.stats import rankdata
 
 from cryobench.datasets.synthetic import write_lakes
-from cryobench.grid import Cell
+from cryobench.experiment.grid import Cell
 from cryobench.report.leaderboard import average_ranks, leaderboards
 from tests.support.studies import BACKBONE, LAKES
 

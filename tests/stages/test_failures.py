@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from cryobench.ledger import choose
+from cryobench.experiment.ledger import choose
 from cryobench.training import loop
 from cryobench.training.records import History, Validation
 from tests.support.servers import QuietFiles, serving

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from cryobench import stages
-from cryobench.bands import describe
-from cryobench.datasets.labels import IGNORED
+from cryobench.core.bands import describe
+from cryobench.core.labels import IGNORED
 from cryobench.datasets.patches import Patches, training_normalisation
 from cryobench.datasets.synthetic import write_lakes
-from cryobench.study import Study
+from cryobench.experiment.study import Study
+from cryobench.inference.inputs import Inputs
 from cryobench.training.batches import Batches
-from cryobench.training.inputs import Inputs
 from tests.fakes import publishers
 from tests.support.folders import jobs_of, patched
 from tests.support.studies import LAKES, REPOSITORY, TinyStudy

@@ -9,8 +9,8 @@ from PIL import Image
 from sklearn.metrics import confusion_matrix, jaccard_score
 
 from cryobench.datasets.patches import Patches
-from cryobench.grid import cells, trainings
-from cryobench.study import Study
+from cryobench.experiment.grid import cells, trainings
+from cryobench.experiment.study import Study
 from tests.support.studies import BACKBONE, TinyStudy, flip_one_label
 
 # U-Net: the full set at two rates, and few-shot. The backbone: those, and frozen.
@@ -110,7 +110,7 @@ def test_moving_the_folder_or_renaming_the_dataset_reruns_nothing(finished, tmp_
 
 
 def test_settings_that_cannot_change_a_result_rerun_nothing(finished, monkeypatch):
-    monkeypatch.setattr("cryobench.parallel.MOST_THREADS", 1)
+    monkeypatch.setattr("cryobench.core.parallel.MOST_THREADS", 1)
     assert finished.work_done_by("--set", "speed={compile: true, feature_cache_gb: 0}") == (0, 0)
     assert finished.work_done_by("--set", "device=auto", "--set", "cluster.image=other") == (0, 0)
 

@@ -167,8 +167,8 @@ def test_cutting_scenes_into_tiles_changes_no_interval(tmp_path, monkeypatch):
             write_raster(tmp_path / f"{kind}/{name}.tif", labels ^ (rng.random((32, 32)) < wrong))
     study = TinyStudy(tmp_path)
     for side in (32, 8):
-        monkeypatch.setattr("cryobench.datasets.tiling.LARGEST_WHOLE_SIDE", side)
-        monkeypatch.setattr("cryobench.datasets.tiling.TILE_SIDE", side)
+        monkeypatch.setattr("cryobench.core.tiling.LARGEST_WHOLE_SIDE", side)
+        monkeypatch.setattr("cryobench.core.tiling.TILE_SIDE", side)
         study.store = tmp_path / str(side)
         declaration = {"images": "images/{split}/*.tif", "masks": "masks/{split}/*.tif"}
         declaration |= {"bands": ["x"], "classes": {"land": 0, "lake": 1}}

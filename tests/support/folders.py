@@ -7,10 +7,10 @@ from cryobench.config import Settings
 from cryobench.datasets.declaration import SPLITS
 from cryobench.datasets.patches import Patches, training_normalisation
 from cryobench.datasets.synthetic.drawing import write_raster
-from cryobench.grid import cells, trainings
-from cryobench.jobs import make_job
-from cryobench.ledger import Ledger
-from cryobench.study import Study
+from cryobench.experiment.grid import cells, trainings
+from cryobench.experiment.jobs import make_job
+from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.study import Study
 
 DECLARATION = {
     "images": "images/*.tif",

@@ -14,8 +14,8 @@ _context.set_forkserver_preload(
         "torch._dynamo",
         "timm",
         "boto3",
-        "cryobench.training.fitting",
-        "cryobench.training.evaluating",
+        "cryobench.experiment.fitting",
+        "cryobench.experiment.evaluating",
     ]
     + [f"cryobench.{name}" for name in ("api", "report.drawing", "report.page", "datasets.audit")]
 )
@@ -40,7 +40,7 @@ def pause_in(stage):
         "ingest": ("datasets.inspection", "pixel_hashes"),
         "patch": ("datasets.patches", "pixel_hashes"),
         "train": ("training.loop", "learning_rate"),
-        "evaluate": ("store.masks", "png"),
+        "evaluate": ("storage.masks", "png"),
         "aggregate": ("report.page", "findings"),
     }[stage]
     module = import_module(f"cryobench.{place}")

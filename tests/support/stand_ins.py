@@ -11,7 +11,7 @@ from yacs.config import CfgNode
 
 from tests.support.studies import REPOSITORY
 
-ORACLES = REPOSITORY / "tests" / "encoders" / "oracles"
+ORACLES = REPOSITORY / "tests" / "models" / "encoders" / "oracles"
 
 # Each oracle's encoder, and the keys beyond the encoder that its file holds.
 LAYOUTS = {

@@ -13,9 +13,9 @@ import rasterio
 
 from cryobench.cli import main
 from cryobench.datasets.synthetic import write_lakes
-from cryobench.grid import cells
-from cryobench.ledger import Ledger
-from cryobench.study import Study
+from cryobench.experiment.grid import cells
+from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.study import Study
 from tests.support.kfp_executor import read_pipeline
 
 REPOSITORY = Path(__file__).parents[2]

@@ -3,12 +3,12 @@
 import torch
 from torch import nn
 
-from cryobench.bands import match_bands
+from cryobench.core.bands import match_bands
 from cryobench.datasets.statistics import Normalisation
-from cryobench.training.devices import Arithmetic
-from cryobench.training.inference import Predictor
-from cryobench.training.inputs import Inputs
-from cryobench.training.model import Segmenter
+from cryobench.inference.devices import Arithmetic
+from cryobench.inference.inputs import Inputs
+from cryobench.inference.windows import Predictor
+from cryobench.models.segmenter import Segmenter
 
 CPU = Arithmetic(torch.device("cpu"))
 

@@ -13,12 +13,12 @@ from torch import nn
 from torch.nn import functional as F
 
 from cryobench.config.schema import SpeedSettings
-from cryobench.errors import SettingsError
-from cryobench.study import Study
+from cryobench.core.errors import SettingsError
+from cryobench.experiment.fitting import make_trainer
+from cryobench.experiment.study import Study
+from cryobench.inference.devices import choose_device
+from cryobench.models.segmenter import Segmenter
 from cryobench.training import checkpoint, loop
-from cryobench.training.devices import choose_device
-from cryobench.training.fitting import make_trainer
-from cryobench.training.model import Segmenter
 from cryobench.training.records import History, Validation
 from tests.support.studies import BACKBONE, COMMAND, TinyStudy
 

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from cryobench.bands import match_bands
-from cryobench.datasets.declaration import Pixels
+from cryobench.core.bands import match_bands
+from cryobench.core.pixels import Pixels
+from cryobench.datasets.few_shot import few_shot_subset, stratum
 from cryobench.datasets.statistics import Normalisation
+from cryobench.inference.inputs import Inputs
 from cryobench.training.batches import Batches
-from cryobench.training.few_shot import few_shot_subset, stratum
-from cryobench.training.inputs import Inputs
 from cryobench.training.records import TrainingSpec
 
 

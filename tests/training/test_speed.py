@@ -13,16 +13,17 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cryobench.config.schema import SpeedSettings
-from cryobench.datasets.declaration import Pixels
-from cryobench.encoders.models.timm_backbone import TimmBackbone
-from cryobench.errors import CryobenchError
-from cryobench.study import Study
-from cryobench.training import features, loop
-from cryobench.training.devices import Arithmetic
-from cryobench.training.features import FeatureCache
-from cryobench.training.fitting import make_trainer
-from cryobench.training.inference import Predictor
-from cryobench.training.model import Segmenter
+from cryobench.core.errors import CryobenchError
+from cryobench.core.pixels import Pixels
+from cryobench.experiment.fitting import make_trainer
+from cryobench.experiment.study import Study
+from cryobench.inference import features
+from cryobench.inference.devices import Arithmetic
+from cryobench.inference.features import FeatureCache
+from cryobench.inference.windows import Predictor
+from cryobench.models.encoders.families.timm_backbone import TimmBackbone
+from cryobench.models.segmenter import Segmenter
+from cryobench.training import loop
 from tests.support.studies import BACKBONE, TinyStudy, edit_raster
 from tests.support.toys import CPU, FirstMap, OneMap, unchanged
 

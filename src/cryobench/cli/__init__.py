@@ -8,7 +8,7 @@ import typer
 
 from cryobench import __version__
 from cryobench.cli import cluster, datasets, encoders, maps, stages, study, tracking
-from cryobench.errors import CryobenchError
+from cryobench.core.errors import CryobenchError
 
 BAD_INPUT = 2
 
@@ -69,7 +69,7 @@ def _start(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    from cryobench.progress import display
+    from cryobench.core.progress import display
 
     context.with_resource(display())
 

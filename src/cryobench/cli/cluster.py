@@ -18,7 +18,7 @@ def compile_command(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path("pipeline.yaml"),
 ) -> None:
     """Write the study as a Kubeflow pipeline. Needs no data, weights or network."""
-    from cryobench.errors import SettingsError
+    from cryobench.core.errors import SettingsError
     from cryobench.pipelines import compile_pipeline
 
     if output.resolve() == params.resolve():
@@ -42,7 +42,7 @@ def submit(
 ) -> None:
     """Check the bucket, the pin and the weights, and start a run for the unfinished work."""
     from cryobench import pipelines
-    from cryobench.progress import count
+    from cryobench.core.progress import count
 
     client = pipelines.connect(host, namespace, token, cookie, ca_cert)
     # The client prints links of its own.

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from cryobench.cli.options import DEFAULT_PARAMS, Name, ParamsOption, settings_if_any
-from cryobench.errors import DataError, SettingsError, unknown
+from cryobench.core.errors import DataError, SettingsError, unknown
 
 
 def list_datasets(params: ParamsOption = None) -> None:
@@ -37,7 +37,7 @@ def add(
     from cryobench.datasets.acquire import acquire
     from cryobench.datasets.registry import available_datasets
     from cryobench.datasets.survey import listed, refusal
-    from cryobench.versioning import project
+    from cryobench.integrations.versioning import project
 
     available, root = (
         available_datasets(settings_if_any(params)),

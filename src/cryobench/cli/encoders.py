@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cryobench.cli.options import Name, ParamsOption, store_of
-from cryobench.encoders.declaration import Encoder
-from cryobench.errors import SettingsError
+from cryobench.core.errors import SettingsError
+from cryobench.models.encoders.declaration import Encoder
 
 if TYPE_CHECKING:
     from torch import nn
@@ -20,8 +20,8 @@ OneVariant = Annotated[str | None, typer.Option(help="Only this variant, such as
 
 def list_encoders() -> None:
     """The encoders that grid.encoders can name, as the paper recipe uses them."""
-    from cryobench.encoders.facts import facts
-    from cryobench.encoders.registry import encoder_names, find_encoder
+    from cryobench.models.encoders.facts import facts
+    from cryobench.models.encoders.registry import encoder_names, find_encoder
 
     for name in encoder_names():
         try:
@@ -50,8 +50,8 @@ def fetch(
     params: ParamsOption = None,
 ) -> None:
     """Put an encoder's weights in the store. `run` does this for those that it lacks."""
-    from cryobench.encoders.registry import find_encoder, select_forms
-    from cryobench.encoders.weights import fetch_weights
+    from cryobench.models.encoders.registry import find_encoder, select_forms
+    from cryobench.models.encoders.weights import fetch_weights
 
     store, encoder = store_of(params), find_encoder(name)
     forms = select_forms(encoder, variant)
@@ -74,8 +74,8 @@ def check_encoder(
     params: ParamsOption = None,
 ) -> None:
     """Load an encoder strictly and test its contract. Downloads nothing."""
-    from cryobench.encoders.contract import check_contract
-    from cryobench.encoders.registry import find_encoder, select_forms
+    from cryobench.models.encoders.contract import check_contract
+    from cryobench.models.encoders.registry import find_encoder, select_forms
 
     passed = True
     forms = select_forms(find_encoder(name), variant)
@@ -96,9 +96,9 @@ def _models(
     """Each variant to check, with a line on how its weights were loaded."""
     import torch
 
-    from cryobench.encoders.checkpoints import load_strictly, load_variants
-    from cryobench.encoders.weights import stored_weights
-    from cryobench.store.tensors import read_tensors
+    from cryobench.models.encoders.checkpoints import load_strictly, load_variants
+    from cryobench.models.encoders.weights import stored_weights
+    from cryobench.storage.tensors import read_tensors
 
     torch.manual_seed(0)
     if file is not None:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from cryobench.cli.options import DEFAULT_PARAMS, Overrides, Params, open_study
-from cryobench.errors import DataError, DivergedError, SettingsError
+from cryobench.core.errors import DataError, DivergedError, SettingsError
 
 SOME_FAILED, ALL_FAILED = 1, 2
 
@@ -60,8 +60,8 @@ def predict(
     ] = None,
 ) -> None:
     """Map each image as DIR/<stem>.tif. A bad file is reported, and the rest are mapped."""
+    from cryobench.core.progress import count, log
     from cryobench.mapping.model import load_model
-    from cryobench.progress import count, log
 
     scenes = [images] if stack else [[image] for image in dict.fromkeys(images)]
     targets = {(out / f"{files[0].stem}.tif").resolve() for files in scenes}

@@ -7,8 +7,8 @@ import typer
 
 if TYPE_CHECKING:
     from cryobench.config import Settings
-    from cryobench.store import Store
-    from cryobench.study import Study
+    from cryobench.experiment.study import Study
+    from cryobench.storage import Store
 
 DEFAULT_PARAMS = Path("params.yaml")
 
@@ -47,7 +47,7 @@ def open_study(
     root: Path | None = None,
 ) -> "Study":
     from cryobench.config import load_settings, settings_from_json
-    from cryobench.study import Study
+    from cryobench.experiment.study import Study
 
     if settings_json is None:
         settings = load_settings(params, overrides or ())
@@ -67,7 +67,7 @@ def settings_if_any(params: Path | None) -> "Settings | None":
 
 def store_of(params: Path | None) -> "Store":
     from cryobench.config import S3Settings, Settings
-    from cryobench.store import open_store
+    from cryobench.storage import open_store
 
     settings = settings_if_any(params)
     root = (params or DEFAULT_PARAMS).parent

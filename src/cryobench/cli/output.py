@@ -9,10 +9,10 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from cryobench.progress import count
+from cryobench.core.progress import count
 
 if TYPE_CHECKING:
-    from cryobench.cleaning import Usage
+    from cryobench.experiment.cleaning import Usage
     from cryobench.stages import Summary
 
 # In a log there is no edge to wrap at.
@@ -96,8 +96,8 @@ def print_plan(plan: dict[str, Any]) -> None:
 
 
 def print_usage(store: str, usage: "Usage", was_removed: bool) -> None:
-    from cryobench.cache import cache_folder
-    from cryobench.store.folder import FolderStore
+    from cryobench.storage.cache import cache_folder
+    from cryobench.storage.folder import FolderStore
 
     def row(kind: str, total: int, prefix: str) -> list[str]:
         unused = {name: size for name, size in usage.unused.items() if name.startswith(prefix)}

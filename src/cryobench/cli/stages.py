@@ -16,7 +16,7 @@ from cryobench.cli.options import (
     SettingsJson,
     open_study,
 )
-from cryobench.errors import SettingsError
+from cryobench.core.errors import SettingsError
 
 if TYPE_CHECKING:
     from cryobench.stages import Summary

@@ -15,14 +15,14 @@ def demo(
     overrides: Overrides = None,
 ) -> None:
     """Run all five stages on synthetic scenes, in a few minutes."""
-    from cryobench.scaffold import demo_study
+    from cryobench.cli.scaffold import demo_study
 
     stages.run(demo_study(out), overrides)
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
     """Write a commented params.yaml and a DVC project for a new study."""
-    from cryobench.scaffold import new_study
+    from cryobench.cli.scaffold import new_study
 
     params = new_study(folder)
     print(f"Wrote {params} and a DVC project. Describe your data there, then, in that folder:")
@@ -35,8 +35,8 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Count the cells and trainings: done, failed and left."""
-    from cryobench import planning
     from cryobench.cli.output import print_plan
+    from cryobench.experiment import planning
 
     found = planning.plan(open_study(params, overrides))
     if as_json:
@@ -54,8 +54,8 @@ def clean(
     ] = None,
 ) -> None:
     """Show what takes space in the store, and what these settings no longer use."""
-    from cryobench import cleaning
     from cryobench.cli.output import print_usage
+    from cryobench.experiment import cleaning
 
     study = open_study(params, overrides)
     found = cleaning.usage([study, *map(open_study, keep or ())])
@@ -67,7 +67,7 @@ def clean(
 def list_published() -> None:
     """Show the scores that the paper published, with averages and ranks worked out from them."""
     from cryobench.cli.output import print_table
-    from cryobench.published import published_tables
+    from cryobench.report.paper import published_tables
     from cryobench.report.published import as_published
 
     for name, published in published_tables().items():

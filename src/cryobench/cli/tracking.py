@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from cryobench.cli.options import DEFAULT_PARAMS, Overrides, Params, open_study
-from cryobench.errors import SettingsError
+from cryobench.core.errors import SettingsError
 
 NOT_ALL_SENT = 1
 
@@ -16,11 +16,11 @@ def replay(
     again: Annotated[bool, typer.Option("--again", help="Also what was sent before.")] = False,
 ) -> None:
     """Send the store's finished work to W&B, as after an outage or an offline cluster."""
-    from cryobench.grid import cells
-    from cryobench.ledger import Ledger
-    from cryobench.progress import count
+    from cryobench.core.progress import count
+    from cryobench.experiment.grid import cells
+    from cryobench.experiment.ledger import Ledger
+    from cryobench.integrations.tracking.mirror import Mirror, in_force
     from cryobench.report.analysis import Analysis
-    from cryobench.tracking.mirror import Mirror, in_force
 
     study = open_study(params, overrides)
     if (settings := in_force(study.settings.wandb)) is None:
@@ -35,6 +35,6 @@ def replay(
 
 def dashboard(params: Params = DEFAULT_PARAMS, overrides: Overrides = None) -> None:
     """Save a W&B workspace with the grid's tables, scores, curves and masks."""
-    from cryobench.tracking.dashboard import save_dashboard
+    from cryobench.integrations.tracking.dashboard import save_dashboard
 
     print(f"Dashboard: {save_dashboard(open_study(params, overrides))}")

@@ -6,15 +6,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from cryobench.bands import canonical
 from cryobench.config.values import Number, Rate, Section, Seed, Several, Text, as_list
-from cryobench.errors import unknown
+from cryobench.core.bands import canonical
+from cryobench.core.errors import unknown
+from cryobench.core.labels import COLOUR, TRANSPARENT
 
 # Class indices are stored in a byte, whose two highest values mark pixels that are not scored.
 MOST_CLASSES = 254
-# Colours and transparency as numbers that no mask holds. A grey is its level.
-COLOUR = 2**40
-TRANSPARENT = -(2**40)
 
 
 def mask_code(value: int | str) -> int:

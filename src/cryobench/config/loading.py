@@ -13,7 +13,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.error import MarkedYAMLError
 
 from cryobench.config.schema import Settings
-from cryobench.errors import SettingsError, bullets, unknown
+from cryobench.core.errors import SettingsError, bullets, unknown
 
 
 def load_settings(path: Path, overrides: Sequence[str] = ()) -> Settings:

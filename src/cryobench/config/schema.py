@@ -20,7 +20,7 @@ from cryobench.config.values import (
     Text,
     one_of,
 )
-from cryobench.errors import unknown
+from cryobench.core.errors import unknown
 
 PROTOCOLS = ("frozen", "few_shot", "finetune", "lr_search")
 Precision = Literal["fp32", "tf32", "bf16"]

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from cryobench.errors import unknown
+from cryobench.core.errors import unknown
 
 T = TypeVar("T")
 

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
-from cryobench.datasets.archives import unpack
+from cryobench.core.errors import DataError
+from cryobench.core.progress import log, task
 from cryobench.datasets.declaration import Card, Dataset, Download
 from cryobench.datasets.survey import listed, refusal
-from cryobench.downloads import DownloadError, discard, download, require_space
-from cryobench.errors import DataError
-from cryobench.progress import log, task
-from cryobench.store.folder import FolderStore
+from cryobench.storage.archives import unpack
+from cryobench.storage.downloads import DownloadError, discard, download, require_space
+from cryobench.storage.folder import FolderStore
 
 # Beside data.dvc, and meant for git too.
 CHECKSUM_FILE = "data.checksums.json"

@@ -6,51 +6,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
-import numpy as np
 from pydantic import BaseModel
 
 from cryobench.config import SplitSettings
+from cryobench.core.boxes import Box
+from cryobench.core.pixels import Decoded
+from cryobench.geo.ground import Place
+from cryobench.geo.values import ValueRules
 
 if TYPE_CHECKING:
-    from cryobench.datasets.labels import Legend
+    from cryobench.core.labels import Legend
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
-
-
-class Box(NamedTuple):
-    """A rectangle of pixels."""
-
-    row: int
-    col: int
-    height: int
-    width: int
-
-    @property
-    def slices(self) -> tuple[slice, slice]:
-        return slice(self.row, self.row + self.height), slice(self.col, self.col + self.width)
-
-
-class Pixels(NamedTuple):
-    """`image` is (bands, height, width). `labels` is (height, width), coded as in labels.py."""
-
-    image: np.ndarray
-    labels: np.ndarray
-
-
-class Decoded(NamedTuple):
-    """As a reader gives it: `no_data` marks the pixels that the image lacks."""
-
-    image: np.ndarray
-    labels: np.ndarray
-    no_data: np.ndarray
-
-
-class Place(BaseModel, frozen=True):
-    """`transform` is the affine map from (column, row) to coordinates in `crs`."""
-
-    crs: str
-    transform: tuple[float, float, float, float, float, float]
 
 
 class Front(BaseModel, frozen=True):
@@ -143,14 +111,6 @@ class View:
     variants: Mapping[str, str] = field(default_factory=dict)
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
-
-
-class ValueRules(BaseModel, frozen=True):
-    """`nodata` adds to the files' own tags. `scale` and `offset` replace theirs."""
-
-    nodata: tuple[float, ...] | None = None
-    scale: tuple[float, ...] | None = None
-    offset: tuple[float, ...] | None = None
 
 
 class FrontClasses(NamedTuple):

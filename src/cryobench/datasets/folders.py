@@ -9,20 +9,13 @@ from pathlib import Path
 
 from cryobench.config import FolderSettings
 from cryobench.config.datasets import has_stem, mask_code
+from cryobench.core.errors import DataError
+from cryobench.core.labels import Legend
+from cryobench.core.progress import count
 from cryobench.datasets import patterns
-from cryobench.datasets.declaration import (
-    Dataset,
-    FrontClasses,
-    Listing,
-    Sample,
-    Split,
-    ValueRules,
-    View,
-)
-from cryobench.datasets.labels import Legend
+from cryobench.datasets.declaration import Dataset, FrontClasses, Listing, Sample, Split, View
 from cryobench.datasets.patterns import PLACEHOLDER, Match
-from cryobench.errors import DataError
-from cryobench.progress import count
+from cryobench.geo.values import ValueRules
 
 SPLIT_NAMES: dict[str, Split] = {
     "train": "train",
@@ -194,10 +187,10 @@ def _look_for_skipped(
 def _samples(
     settings: FolderSettings, image: Match, split: Split, files: list[Path], mask: Path
 ) -> Iterator[Sample]:
-    from cryobench.datasets.reading.masks import LabelRules
-    from cryobench.datasets.reading.pairs import Rules, open_pair
+    from cryobench.datasets.pairs import PairRules, open_pair
+    from cryobench.geo.reading.masks import LabelRules
 
-    rules = Rules(
+    rules = PairRules(
         settings.bands,
         _values(settings),
         LabelRules(_legend(settings), settings.layer, settings.field, settings.outside),
@@ -219,7 +212,7 @@ def _samples(
 
 def _frames(image: Path, mask: Path) -> list[int | None]:
     """Two .npy files are stacks of scenes if the mask's is three-dimensional and not RGB."""
-    from cryobench.datasets.reading.layers import load_array
+    from cryobench.geo.reading.layers import load_array
 
     if {image.suffix.lower(), mask.suffix.lower()} != {".npy"}:
         return [None]

@@ -10,14 +10,16 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 
 from cryobench.config.schema import SMALLEST_CROP
-from cryobench.datasets import tiling
-from cryobench.datasets.declaration import Box, Dataset, Reader, Sample
-from cryobench.datasets.labels import UndeclaredValuesError, class_pixels, combine
+from cryobench.core import tiling
+from cryobench.core.boxes import Box
+from cryobench.core.hashing import content_key
+from cryobench.core.labels import UndeclaredValuesError, class_pixels
+from cryobench.core.parallel import cores, map_on_cores
+from cryobench.core.pixels import combine
+from cryobench.datasets.declaration import Dataset, Reader, Sample
 from cryobench.datasets.manifest import READER_VERSION, Source, Tile, pixel_hashes
 from cryobench.datasets.measures import Gatherer, Measures
-from cryobench.hashing import content_key
-from cryobench.parallel import cores, map_on_cores
-from cryobench.store import Record
+from cryobench.storage import Record
 
 # A file written within its file system's clock tick could change again without a new timestamp.
 SETTLED_AFTER_NS = 2 * 10**9

@@ -7,10 +7,13 @@ from collections.abc import Iterable
 import numpy as np
 from pydantic import BaseModel
 
-from cryobench.datasets.declaration import Box, Front, Pixels, Place, Split
-from cryobench.datasets.labels import NO_DATA
-from cryobench.hashing import KEY_LENGTH, content_key
-from cryobench.store import Record
+from cryobench.core.boxes import Box
+from cryobench.core.hashing import KEY_LENGTH, content_key
+from cryobench.core.labels import NO_DATA
+from cryobench.core.pixels import Pixels
+from cryobench.datasets.declaration import Front, Split
+from cryobench.geo.ground import PixelSize, Place, size_at
+from cryobench.storage import Record
 
 CASES_SHOWN = 5
 # Raise this when the same files would now give other tiles.
@@ -44,6 +47,12 @@ class Source(BaseModel, frozen=True):
     pixel_metres: float | None
     tags: dict[str, str]
     front: Front | None
+
+    def pixel_size(self, box: Box | None = None) -> PixelSize | None:
+        """A declared size wins over the georeferencing. With neither, it is not guessed."""
+        if metres := self.pixel_metres:
+            return PixelSize(metres, metres, metres**2)
+        return size_at(self.place, box or Box(0, 0, *self.shape))
 
 
 class Finding(BaseModel, frozen=True):

@@ -6,9 +6,10 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel
 
-from cryobench.datasets.declaration import Box, Decoded, Pixels
-from cryobench.datasets.labels import NO_DATA, class_pixels
-from cryobench.hashing import KEY_LENGTH
+from cryobench.core.boxes import Box
+from cryobench.core.hashing import KEY_LENGTH
+from cryobench.core.labels import NO_DATA, class_pixels
+from cryobench.core.pixels import Decoded, Pixels
 
 SKETCH_SIDE = 16
 

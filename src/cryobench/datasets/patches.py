@@ -12,12 +12,12 @@ from typing import BinaryIO
 
 import numpy as np
 
-from cryobench.datasets.declaration import SPLITS, Pixels, Sample, Split
-from cryobench.datasets.labels import combine
+from cryobench.core.errors import DataError
+from cryobench.core.pixels import Pixels, combine
+from cryobench.datasets.declaration import SPLITS, Sample, Split
 from cryobench.datasets.manifest import Manifest, Tile, pixel_hashes, tiles_key
 from cryobench.datasets.statistics import Moments, Normalisation
-from cryobench.errors import DataError
-from cryobench.store import Record, Store
+from cryobench.storage import Record, Store
 
 # Small enough to share among cores and to redo after one edit; large enough for object storage.
 PACK_VALUES = 2**25

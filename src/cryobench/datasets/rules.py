@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from cryobench.config.recipes import Rules
-from cryobench.datasets import tiling
+from cryobench.core import tiling
 from cryobench.datasets.declaration import Dataset, Listing, Sample
 
 Change = Callable[[list[Sample]], list[Sample]]

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable, Mapping
 
 from cryobench.config import SplitSettings
+from cryobench.core.errors import DataError, unknown
+from cryobench.core.hashing import seeded_order
+from cryobench.core.progress import count
 from cryobench.datasets.declaration import Split
-from cryobench.errors import DataError, unknown
-from cryobench.hashing import seeded_order
-from cryobench.progress import count
 
 PERCENT: dict[Split, int] = {"test": 20, "val": 10}
 MOST_DRAWS = 50

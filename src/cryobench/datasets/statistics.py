@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel
 
-from cryobench.datasets.declaration import Pixels
-from cryobench.datasets.labels import NO_DATA
+from cryobench.core.labels import NO_DATA
+from cryobench.core.pixels import Pixels
 
 
 class Normalisation(BaseModel, frozen=True):

@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
 
+from cryobench.core.errors import DataError, bullets, reason_for
+from cryobench.core.labels import UndeclaredValuesError
+from cryobench.core.parallel import cores, map_on_cores
+from cryobench.core.progress import count
 from cryobench.datasets.declaration import SPLITS, Dataset, Listing, Sample
 from cryobench.datasets.inspection import Inspection, InspectionCache, Inspector, cache_key
-from cryobench.datasets.labels import UndeclaredValuesError
 from cryobench.datasets.manifest import Finding, Manifest, Tile
 from cryobench.datasets.splits import cut_with_every_class
-from cryobench.errors import DataError, bullets, reason_for
-from cryobench.parallel import cores, map_on_cores
-from cryobench.progress import count
 
 
 def listed(dataset: Dataset, root: Path) -> Listing:

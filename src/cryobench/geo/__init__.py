@@ -1,1 +1,1 @@
-"""Places on the ground: true sizes, maps and vectors."""
+"""Files of the ground: reading rasters and vectors, and their true lengths and areas."""

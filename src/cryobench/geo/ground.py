@@ -8,15 +8,22 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pydantic import BaseModel
 
-from cryobench.datasets.declaration import Box, Place
-from cryobench.datasets.manifest import Source
+from cryobench.core.boxes import Box
 
 if TYPE_CHECKING:
     from pyproj import Transformer
 
 # From columns and rows to x and y.
 ToMap = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+
+class Place(BaseModel, frozen=True):
+    """`transform` is the affine map from (column, row) to coordinates in `crs`."""
+
+    crs: str
+    transform: tuple[float, float, float, float, float, float]
 
 
 class PixelSize(NamedTuple):
@@ -82,10 +89,3 @@ def size_at(place: Place | None, box: Box) -> PixelSize | None:
     centre = box.row + box.height / 2, box.col + box.width / 2
     found = ground_sizes(place.crs, partial(affine_map, place.transform), *centre)
     return None if found is None else PixelSize(*found.tolist())
-
-
-def pixel_size(source: Source, box: Box | None = None) -> PixelSize | None:
-    """A declared size wins over the georeferencing. With neither, it is not guessed."""
-    if metres := source.pixel_metres:
-        return PixelSize(metres, metres, metres**2)
-    return size_at(source.place, box or Box(0, 0, *source.shape))

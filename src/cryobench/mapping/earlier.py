@@ -8,8 +8,8 @@ from pathlib import Path
 import rasterio
 from rasterio.errors import RasterioError
 
-from cryobench.errors import DataError
-from cryobench.hashing import content_key, file_sha256
+from cryobench.core.errors import DataError
+from cryobench.core.hashing import content_key, file_sha256
 
 SCENE, EXTRAS = "SCENE_KEY", "EXTRAS_SHA256"
 ADVICE = "Name another folder, or move it away"

@@ -5,16 +5,16 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from cryobench import __version__
-from cryobench.bands import describe
-from cryobench.errors import SettingsError, unknown
-from cryobench.grid import cells
-from cryobench.ledger import Chosen, Ledger, Result, choose
-from cryobench.mapping.records import CARD, RECORD, TENSORS, ModelRecord
+from cryobench.core.bands import describe
+from cryobench.core.errors import SettingsError, unknown
+from cryobench.core.progress import count, log
+from cryobench.experiment.exports import CARD, RECORD, TENSORS, ModelRecord
+from cryobench.experiment.grid import cells
+from cryobench.experiment.ledger import Chosen, Ledger, Result, choose
+from cryobench.experiment.study import Study
 from cryobench.metrics.confusion import scores
-from cryobench.progress import count, log
-from cryobench.report.formats import markdown
-from cryobench.store.folder import FolderStore
-from cryobench.study import Study
+from cryobench.render.tables import markdown
+from cryobench.storage.folder import FolderStore
 
 
 def export(
@@ -26,8 +26,8 @@ def export(
     seed: int | None = None,
 ) -> Result:
     """The best on validation among the cells that match. Returns its result."""
-    from cryobench.store.tensors import save_tensors, tensors_sha256
-    from cryobench.training.evaluating import load_model
+    from cryobench.experiment.evaluating import load_model
+    from cryobench.storage.tensors import save_tensors, tensors_sha256
 
     files = FolderStore(folder, if_damaged="If it is not from an export, name another folder")
     replaced = _earlier_export(files)

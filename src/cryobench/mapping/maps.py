@@ -15,14 +15,14 @@ from filelock import FileLock
 from rasterio._err import CPLE_BaseError
 from rasterio.errors import RasterioError
 
-from cryobench.errors import StoreError
-from cryobench.geo import rasters
+from cryobench.core.errors import StoreError
+from cryobench.mapping import geotiffs
 from cryobench.mapping.earlier import Earlier
 from cryobench.mapping.model import Mapping
 from cryobench.mapping.survey import Areas
-from cryobench.report.formats import csv_text, inert
-from cryobench.report.pictures import class_colours
-from cryobench.store.folder import FolderStore
+from cryobench.render.colours import class_colours
+from cryobench.render.tables import csv_text, inert
+from cryobench.storage.folder import FolderStore
 
 EXTRAS = (".gpkg", ".quicklook.png", ".probabilities.tif")
 AREAS = "areas.csv"
@@ -66,7 +66,7 @@ def write_map(mapping: Mapping, folder: Path, wanted: Wanted) -> Map:
         draft, where, valid = scratch / "classes", scene.georeference, int(areas.pixels.sum())
         vectors, picture, chances = (made / name for name in extras)
         if wanted.polygons:
-            from cryobench.geo.vectors import write_vectors
+            from cryobench.mapping.polygons import write_vectors
 
             ground = where, scene.shape, mapping.pixel_size
             write_vectors(draft, vectors, model.classes, model.front, *ground)
@@ -75,16 +75,16 @@ def write_map(mapping: Mapping, folder: Path, wanted: Wanted) -> Map:
 
             write_quicklook(mapping.thumbnail, model, stem, picture)
         if wanted.probabilities:
-            rasters.publish(scratch / "probabilities", chances, where, "average", valid)
+            geotiffs.publish(scratch / "probabilities", chances, where, "average", valid)
         if areas.square_metres is None and (wanted.areas or wanted.polygons):
             mapping.warn("it is not georeferenced, so it has no areas in km2. Give --pixel-size")
         if old := [name for name, flag in extras.items() if not flag and (folder / name).exists()]:
             mapping.warn(f"{', '.join(old)} in {folder} is left from an earlier map")
 
         tags = {"MODEL_SHA256": model.tensors_sha256, "WARNINGS": "; ".join(mapping.warnings)}
-        rasters.name_classes(draft, model.classes, colours, tags | earlier.tags(made.iterdir()))
-        rasters.publish(draft, made / path.name, where, "mode", valid)
-        rasters.write_legend(made / path.name, model.classes)
+        geotiffs.name_classes(draft, model.classes, colours, tags | earlier.tags(made.iterdir()))
+        geotiffs.publish(draft, made / path.name, where, "mode", valid)
+        geotiffs.write_legend(made / path.name, model.classes)
         # A GIS would go on showing the old map from these.
         for raster, ending in product(made.glob("*.tif"), (".ovr", ".aux.xml")):
             (folder / f"{raster.name}{ending}").unlink(missing_ok=True)
@@ -123,10 +123,10 @@ def _write_strips(mapping: Mapping, areas: Areas, scratch: Path, probabilities: 
     shape, names = mapping.scene.shape, mapping.model.classes
     with ExitStack() as stack:
         write = stack.enter_context(
-            rasters.drafting(scratch / "classes", shape, ["class"], "uint8")
+            geotiffs.drafting(scratch / "classes", shape, ["class"], "uint8")
         )
         if probabilities:
-            drafted = rasters.drafting(scratch / "probabilities", shape, names, "float32")
+            drafted = geotiffs.drafting(scratch / "probabilities", shape, names, "float32")
             write_probabilities = stack.enter_context(drafted)
         for strip, classes in mapping:
             write(strip.box, classes[None])

@@ -9,19 +9,19 @@ import numpy as np
 import torch
 
 from cryobench.config.schema import Precision
-from cryobench.encoders.registry import find_encoder, select_forms
-from cryobench.errors import SettingsError, WeightsError, unknown
-from cryobench.mapping.records import RECORD, TENSORS, ModelRecord
-from cryobench.mapping.scenes import File, Scene, Source, open_scene
-from cryobench.mapping.streaming import Strip, strips
+from cryobench.core.errors import SettingsError, WeightsError, unknown
+from cryobench.core.progress import log, task
+from cryobench.experiment.exports import RECORD, TENSORS, File, ModelRecord
+from cryobench.inference.devices import Arithmetic, choose_device
+from cryobench.inference.inputs import Inputs
+from cryobench.inference.streaming import Strip, strips
+from cryobench.inference.windows import Predictor
+from cryobench.mapping.scenes import Imagery, Scene, open_scene
 from cryobench.mapping.survey import Thumbnail, doubts
-from cryobench.progress import log, task
-from cryobench.store.folder import FolderStore
-from cryobench.store.tensors import sound_tensors
-from cryobench.training.devices import Arithmetic, choose_device
-from cryobench.training.inference import Predictor
-from cryobench.training.inputs import Inputs
-from cryobench.training.model import Segmenter, build_model
+from cryobench.models.encoders.registry import find_encoder, select_forms
+from cryobench.models.segmenter import Segmenter, build_model
+from cryobench.storage.folder import FolderStore
+from cryobench.storage.tensors import sound_tensors
 
 if TYPE_CHECKING:
     from cryobench.mapping.maps import Map
@@ -52,7 +52,7 @@ class Model:
 
     def predict(
         self,
-        image: Source,
+        image: Imagery,
         bands: Sequence[str] | None = None,
         *,
         probabilities: bool = False,
@@ -93,7 +93,7 @@ class Model:
     @contextmanager
     def _mapping(
         self,
-        image: Source,
+        image: Imagery,
         bands: Sequence[str] | None,
         nodata: Sequence[float] | float | None,
         overlap: float,

@@ -8,9 +8,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from cryobench.mapping.records import ModelRecord
+from cryobench.experiment.exports import ModelRecord
 from cryobench.mapping.survey import Thumbnail
-from cryobench.report.pictures import NOT_SCORED, class_colours, palette, shown_bands, stretched
+from cryobench.render.colours import NOT_SCORED, class_colours, palette
+from cryobench.render.pictures import shown_bands, stretched
 
 
 def write_quicklook(thumbnail: Thumbnail, model: ModelRecord, title: str, path: Path) -> None:

@@ -7,18 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
-from cryobench.bands import WAVELENGTHS, canonical
-from cryobench.datasets.declaration import Box, Decoded, Pixels, ValueRules
-from cryobench.datasets.labels import combine
-from cryobench.datasets.reading.images import Image, UntaggedFillError
-from cryobench.datasets.reading.layers import ArrayLayer, Layer, RasterLayer, open_layer
-from cryobench.errors import DataError
+from cryobench.core.bands import WAVELENGTHS, canonical
+from cryobench.core.boxes import Box
+from cryobench.core.errors import DataError
+from cryobench.core.pixels import Decoded, Pixels, combine
+from cryobench.core.progress import count
+from cryobench.experiment.exports import File, ModelRecord
 from cryobench.geo.georeference import Georeference
-from cryobench.mapping.records import File, ModelRecord
-from cryobench.progress import count
+from cryobench.geo.reading.images import Image, UntaggedFillError
+from cryobench.geo.reading.layers import ArrayLayer, Layer, RasterLayer, open_layer
+from cryobench.geo.values import ValueRules
 
 # Several files are the bands of one scene.
-Source = np.ndarray | File | Sequence[File]
+Imagery = np.ndarray | File | Sequence[File]
 
 
 def files_of(source: File | Sequence[File]) -> list[Path]:
@@ -132,7 +133,7 @@ def _by_position(
 
 @contextmanager
 def open_scene(
-    source: Source, model: ModelRecord, bands: Sequence[str] | None, nodata: Sequence[float] | None
+    source: Imagery, model: ModelRecord, bands: Sequence[str] | None, nodata: Sequence[float] | None
 ) -> Iterator[Scene]:
     counts = [len(bands or model.bands)]
     with ExitStack() as stack:

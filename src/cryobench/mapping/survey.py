@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cryobench.datasets.declaration import Box, Pixels
-from cryobench.datasets.labels import NO_DATA
+from cryobench.core.boxes import Box
+from cryobench.core.labels import NO_DATA, NOT_PREDICTED
+from cryobench.core.pixels import Pixels
+from cryobench.experiment.exports import ModelRecord
 from cryobench.geo.georeference import Georeference
-from cryobench.mapping.records import ModelRecord
-from cryobench.store.masks import NOT_PREDICTED
 
 LONGEST_SIDE = 1000
 # Pixels this close together are of one size, to a few parts in 10,000.

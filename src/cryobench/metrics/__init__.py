@@ -1,1 +1,1 @@
-"""Scores, computed from integer counts."""
+"""Scores of arrays, and the intervals and tests between them. docs/metrics.md defines them."""

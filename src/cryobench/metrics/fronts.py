@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial import KDTree
 
-from cryobench.datasets.declaration import Box
+from cryobench.core.boxes import Box
 from cryobench.geo.ground import PixelSize
 
 SHORTEST_FRONT_METRES = 750

@@ -1,1 +1,1 @@
-"""The report: tables, leaderboards and pictures."""
+"""The report: an analysis of the results, and then its tables, figures and page."""

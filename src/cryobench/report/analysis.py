@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from cryobench.grid import EXTERNAL, cells
-from cryobench.jobs import Data
-from cryobench.ledger import Ledger, Result
+from cryobench.core.progress import count
+from cryobench.experiment.grid import EXTERNAL, cells
+from cryobench.experiment.jobs import Data
+from cryobench.experiment.ledger import Ledger, Result
 from cryobench.metrics.confusion import scores
-from cryobench.progress import count
+from cryobench.metrics.intervals import ENOUGH_SCENES, FEWEST_SCENES
 from cryobench.report.comparisons import Contest, Guest, Resampled
 from cryobench.report.leaderboard import Leaderboard, leaderboards
-from cryobench.stats.intervals import ENOUGH_SCENES, FEWEST_SCENES
 
 
 class Analysis:

@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from cryobench.errors import SettingsError
-from cryobench.ledger import Result
+from cryobench.core.errors import SettingsError
+from cryobench.experiment.ledger import Result
 from cryobench.report.leaderboard import leaderboards
-from cryobench.store.folder import FolderStore
+from cryobench.storage.folder import FolderStore
 
 
 def headline_metrics(results: Sequence[Result]) -> dict[str, float]:

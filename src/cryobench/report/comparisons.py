@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cryobench.hashing import content_key
-from cryobench.ledger import Result
+from cryobench.core.hashing import content_key
+from cryobench.experiment.ledger import Result
+from cryobench.metrics.bootstrap import miou_draws
+from cryobench.metrics.groups import holm, letters
+from cryobench.metrics.intervals import ALPHA, Interval, Sampled, interval
 from cryobench.report.leaderboard import Leaderboard, Row
-from cryobench.stats.bootstrap import miou_draws
-from cryobench.stats.groups import holm, letters
-from cryobench.stats.intervals import ALPHA, Interval, Sampled, interval
 
 AVERAGE = "average"
 

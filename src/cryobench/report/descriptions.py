@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from cryobench.bands import describe
+from cryobench.core.bands import describe
 from cryobench.datasets.declaration import SPLITS
 from cryobench.datasets.manifest import Manifest
+from cryobench.render.tables import Shown, Table, Value, formatted
 from cryobench.report.analysis import Analysis
-from cryobench.report.formats import Shown, Table, Value, formatted
 
 HASH_SHOWN = 10
 

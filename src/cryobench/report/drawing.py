@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 from scipy.optimize import isotonic_regression
 
-from cryobench.report.pictures import COLOURS
-from cryobench.stats.intervals import Interval
+from cryobench.metrics.intervals import Interval
+from cryobench.render.colours import COLOURS
 
 WIDTH = 9.6
 BLUE, GREY = "#0072b2", "#7b8794"

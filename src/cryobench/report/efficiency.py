@@ -4,9 +4,9 @@ import statistics
 from collections import defaultdict
 from typing import NamedTuple
 
+from cryobench.inference.records import Profile
+from cryobench.render.tables import Table, Value, formatted
 from cryobench.report.analysis import Analysis
-from cryobench.report.formats import Table, Value, formatted
-from cryobench.training.records import Profile
 
 
 class Cost(NamedTuple):

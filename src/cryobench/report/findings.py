@@ -3,14 +3,14 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
-from cryobench.external import external_records
-from cryobench.grid import EXTERNAL
+from cryobench.core.progress import count
+from cryobench.experiment.external import external_records
+from cryobench.experiment.grid import EXTERNAL
 from cryobench.metrics.confusion import predicts_one_class
-from cryobench.progress import count
+from cryobench.metrics.intervals import Interval
 from cryobench.report.analysis import Analysis
 from cryobench.report.comparisons import Contest
 from cryobench.report.rankings import search_gains
-from cryobench.stats.intervals import Interval
 
 MOST_NAMED = 6
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from cryobench.datasets.manifest import Manifest
-from cryobench.ledger import Result
+from cryobench.experiment.ledger import Result
+from cryobench.experiment.measures import MeasuresRecord
 from cryobench.metrics.boundaries import TOLERANCE_PIXELS, boundary_f1
 from cryobench.metrics.confusion import scores
 from cryobench.metrics.lakes import size_classes
-from cryobench.metrics.records import MeasuresRecord
+from cryobench.render.tables import Table, Value, formatted
 from cryobench.report.analysis import Analysis
-from cryobench.report.formats import Table, Value, formatted
 
 MOST_GROUPS = 24
 BROKEN_DOWN = {"miou": "mIoU", "front_error_m": "front error, m,", "missed_fronts": "missed fronts"}

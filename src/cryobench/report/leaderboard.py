@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from cryobench.ledger import Result
+from cryobench.experiment.ledger import Result
 
 
 @dataclass(frozen=True)

@@ -11,17 +11,18 @@ from markupsafe import Markup
 from cryobench import __version__
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.manifest import Manifest
+from cryobench.render.colours import NOT_SCORED, class_colours
+from cryobench.render.pictures import shown_bands
+from cryobench.render.tables import Table, shown
 from cryobench.report import figures, rankings
 from cryobench.report.analysis import Analysis, gaps_by_reason
 from cryobench.report.descriptions import class_table, inputs_table, provenance_table, split_table
 from cryobench.report.efficiency import cost_table, mean_per_megapixel, model_costs
 from cryobench.report.figures import Drawn
 from cryobench.report.findings import findings
-from cryobench.report.formats import Table, shown
 from cryobench.report.glaciology import Glaciology
-from cryobench.report.pictures import NOT_SCORED, class_colours, shown_bands
 from cryobench.report.published import beside_published, changed_settings
-from cryobench.report.scenes import Strip, best_and_worst
+from cryobench.report.scenes import Example, best_and_worst
 
 Exhibit = Table | Drawn
 
@@ -37,7 +38,7 @@ class DatasetSection:
     splits: Table
     tables: list[Table]
     confusions: dict[str, dict[str, np.ndarray]]
-    strips: dict[str, list[Strip]]
+    strips: dict[str, list[Example]]
 
 
 def page_files(analysis: Analysis, glaciology: Glaciology) -> dict[str, str]:

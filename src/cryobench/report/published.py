@@ -3,10 +3,10 @@
 from pathlib import PurePath
 
 from cryobench.config import Settings
-from cryobench.published import PublishedTable, published_tables
+from cryobench.render.tables import Table, Value, formatted
 from cryobench.report.analysis import Analysis
-from cryobench.report.formats import Table, Value, formatted
 from cryobench.report.leaderboard import Row, standings
+from cryobench.report.paper import PublishedTable, published_tables
 
 
 def changed_settings(settings: Settings) -> dict[str, object]:

@@ -2,9 +2,9 @@
 
 import statistics
 
+from cryobench.render.tables import Shown, Table, Value, formatted
 from cryobench.report.analysis import Analysis
 from cryobench.report.comparisons import Contest
-from cryobench.report.formats import Shown, Table, Value, formatted
 from cryobench.report.leaderboard import Leaderboard
 
 

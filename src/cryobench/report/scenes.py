@@ -9,16 +9,17 @@ import numpy as np
 from PIL import Image
 
 from cryobench.datasets.manifest import Manifest, Tile
-from cryobench.ledger import Result
-from cryobench.report.pictures import Preview, palette, previews
-from cryobench.store import Store
+from cryobench.experiment.ledger import Result
+from cryobench.render.colours import palette
+from cryobench.render.pictures import Preview, previews
+from cryobench.storage import Store
 
 SHOWN_AT_EACH_END = 2
 _CLEAR = 253
 
 
 @dataclass(frozen=True)
-class Strip:
+class Example:
     """One tile. The pictures are data URLs, and `errors` and `scores` are by encoder."""
 
     standing: str
@@ -38,7 +39,7 @@ def scene_scores(counts: np.ndarray) -> np.ndarray:
     return iou.sum(axis=1) / np.count_nonzero(true, axis=1)
 
 
-def best_and_worst(store: Store, manifest: Manifest, results: Sequence[Result]) -> list[Strip]:
+def best_and_worst(store: Store, manifest: Manifest, results: Sequence[Result]) -> list[Example]:
     """By the models' mean score. `results` are of one dataset, protocol and seed."""
     evaluations = {r.cell.encoder: r.evaluation for r in results if r.evaluation}
     if not evaluations:
@@ -68,7 +69,9 @@ def _most_mixed(tiles: Sequence[Tile]) -> Tile:
     return max(tiles, key=lambda tile: sum(tile.class_pixels) - max(tile.class_pixels))
 
 
-def _strip(standing: str, preview: Preview, scores: dict[str, float], manifest: Manifest) -> Strip:
+def _strip(
+    standing: str, preview: Preview, scores: dict[str, float], manifest: Manifest
+) -> Example:
     classes, truth = len(manifest.classes), preview.truth
 
     def coloured(indices: np.ndarray) -> str:
@@ -79,7 +82,7 @@ def _strip(standing: str, preview: Preview, scores: dict[str, float], manifest: 
     errors = [
         np.where((m != truth) & (truth < classes), m, np.uint8(_CLEAR)) for m in preview.masks
     ]
-    return Strip(
+    return Example(
         standing,
         preview.tile,
         truth.shape[1],

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from cryobench.bands import describe
-from cryobench.grid import EXTERNAL
-from cryobench.ledger import Result
+from cryobench.core.bands import describe
+from cryobench.experiment.grid import EXTERNAL
+from cryobench.experiment.ledger import Result
 from cryobench.metrics.confusion import scores
+from cryobench.render.tables import csv_text
 from cryobench.report.analysis import Analysis
-from cryobench.report.formats import csv_text
 from cryobench.report.glaciology import Glaciology, Key
 
-Record = dict[str, object]
+CsvRow = dict[str, object]
 
 CELL_COLUMNS = ("dataset", "encoder", "protocol", "seed", "fraction")
 HEADLINE_MEASURES = ("boundary_f1", "front_error_m", "missed_fronts")
@@ -51,7 +51,7 @@ def csv_files(analysis: Analysis, glaciology: Glaciology) -> dict[str, str]:
     }
 
 
-def result_rows(analysis: Analysis, glaciology: Glaciology) -> Iterator[Record]:
+def result_rows(analysis: Analysis, glaciology: Glaciology) -> Iterator[CsvRow]:
     settings = analysis.study.settings
     for result in analysis.results:
         row = (
@@ -82,11 +82,11 @@ def result_rows(analysis: Analysis, glaciology: Glaciology) -> Iterator[Record]:
         yield row
 
 
-def _model_columns(analysis: Analysis, result: Result) -> Record:
+def _model_columns(analysis: Analysis, result: Result) -> CsvRow:
     if result.cell.protocol == EXTERNAL:
         return {}
     setup = analysis.study.setups[result.cell.dataset, result.cell.encoder]
-    row: Record = {
+    row: CsvRow = {
         "bands": describe(setup.channels),
         "variant": setup.encoder.variant,
         "taps": " ".join(map(str, setup.encoder.taps)),
@@ -110,7 +110,7 @@ def _model_columns(analysis: Analysis, result: Result) -> Record:
     return row
 
 
-def comparison_rows(analysis: Analysis) -> Iterator[Record]:
+def comparison_rows(analysis: Analysis) -> Iterator[CsvRow]:
     doubts = {name: analysis.interval_doubts(name) for name in analysis.data}
     on_average = [f"{name}: {doubt}" for name, own in doubts.items() for doubt in own]
     for contest in analysis.contests:
@@ -125,7 +125,7 @@ def comparison_rows(analysis: Analysis) -> Iterator[Record]:
             yield dict(zip(COMPARISON_COLUMNS, values, strict=True))
 
 
-def _class_rows(result: Result) -> Iterator[Record]:
+def _class_rows(result: Result) -> Iterator[CsvRow]:
     if not (result.data and result.evaluation and (found := result.scores)):
         return
     pixels = result.evaluation.counts.sum(axis=1)
@@ -136,6 +136,6 @@ def _class_rows(result: Result) -> Iterator[Record]:
         yield _cell_columns(result) | {"class": name, "pixels": int(pixels[index])} | values
 
 
-def _cell_columns(result: Result) -> Record:
+def _cell_columns(result: Result) -> CsvRow:
     row = {column: getattr(result.cell, column) for column in CELL_COLUMNS}
     return row | {"seed": None} if result.cell.protocol == EXTERNAL else row

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cryobench.ledger import Ledger, Result
-from cryobench.study import Study
-from cryobench.tracking.mirror import Mirror
+from cryobench.experiment.ledger import Ledger, Result
+from cryobench.experiment.study import Study
+from cryobench.integrations.tracking.mirror import Mirror
 
 if TYPE_CHECKING:
     from cryobench.report.analysis import Analysis

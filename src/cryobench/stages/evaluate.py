@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from cryobench.grid import cells, dataset_names
-from cryobench.ledger import Chosen, Ledger, Result
+from cryobench.core.progress import log
+from cryobench.experiment.grid import cells, dataset_names
+from cryobench.experiment.ledger import Chosen, Ledger, Result
+from cryobench.experiment.study import Study
+from cryobench.integrations.tracking.mirror import Mirror
 from cryobench.metrics.confusion import scores
-from cryobench.progress import log
 from cryobench.stages.guards import isolated, stop_unless, with_patches
-from cryobench.study import Study
-from cryobench.tracking.mirror import Mirror
 
 
 def evaluate(
@@ -44,8 +44,8 @@ def evaluate(
 
 
 def _evaluate(study: Study, chosen: Chosen) -> None:
-    from cryobench.training.devices import choose_device
-    from cryobench.training.evaluating import evaluate_model
+    from cryobench.experiment.evaluating import evaluate_model
+    from cryobench.inference.devices import choose_device
 
     job = chosen.job
     record = evaluate_model(study.store, chosen, choose_device(study.settings.device))
@@ -60,7 +60,7 @@ def measure_all(ledger: Ledger, results: Sequence[Result], keep_going: bool) -> 
     ready = with_patches(ledger, (r.cell.dataset for r in left.values()), ["test"], keep_going)
     for name, result in left.items():
         if result.cell.dataset in ready and result.data and result.evaluation:
-            from cryobench.metrics.measuring import measure
+            from cryobench.experiment.measuring import measure
 
             dataset, masks = study.datasets[result.cell.dataset], result.evaluation.masks_file
             key = result.folder.rpartition("/")[2]

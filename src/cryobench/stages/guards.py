@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from cryobench.core.errors import DataError, SettingsError, StoreError, reason_for
+from cryobench.core.progress import log
 from cryobench.datasets.declaration import Split
 from cryobench.datasets.patches import packs
-from cryobench.errors import DataError, SettingsError, StoreError, reason_for
-from cryobench.ledger import Ledger
-from cryobench.progress import log
-from cryobench.store import Store
-from cryobench.store.failures import Step, clear_failure, record_failure
+from cryobench.experiment.ledger import Ledger
+from cryobench.storage import Store
+from cryobench.storage.failures import Step, clear_failure, record_failure
 
 
 def stop_unless(keep_going: bool, problems: Sequence[str]) -> None:

@@ -1,17 +1,17 @@
 """Ingest: get the files, check every one, split, audit, and write the manifest."""
 
+from cryobench.core.errors import StoreError, reason_for
+from cryobench.core.progress import count, log
 from cryobench.datasets.declaration import SPLITS, Dataset
 from cryobench.datasets.inspection import InspectionCache, cache_name
 from cryobench.datasets.manifest import Ingested, Manifest
 from cryobench.datasets.patches import packs
 from cryobench.datasets.survey import survey
-from cryobench.errors import StoreError, reason_for
-from cryobench.grid import dataset_names
-from cryobench.manifests import ingested_from, write_ingested
-from cryobench.progress import count, log
+from cryobench.experiment.grid import dataset_names
+from cryobench.experiment.manifests import ingested_from, write_ingested
+from cryobench.experiment.study import Study
+from cryobench.integrations.versioning.supply import Supply
 from cryobench.stages.guards import stop_unless
-from cryobench.study import Study
-from cryobench.versioning.supply import Supply
 
 
 def ingest(study: Study, dataset: str | None = None, keep_going: bool = False) -> None:

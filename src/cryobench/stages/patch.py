@@ -1,16 +1,16 @@
 """Patch: decode each tile once into arrays that can be memory-mapped, with band statistics."""
 
+from cryobench.core.errors import StoreError, reason_for
+from cryobench.core.parallel import map_on_cores
+from cryobench.core.progress import count, log
 from cryobench.datasets.manifest import Manifest
 from cryobench.datasets.patches import packs, write_pack
-from cryobench.errors import StoreError, reason_for
-from cryobench.grid import dataset_names
-from cryobench.ledger import Ledger
-from cryobench.parallel import map_on_cores
-from cryobench.progress import count, log
+from cryobench.experiment.grid import dataset_names
+from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.study import Study
+from cryobench.integrations.versioning.supply import Supply
 from cryobench.stages.guards import not_ingested, stop_unless
-from cryobench.store.failures import clear_failure, record_failure
-from cryobench.study import Study
-from cryobench.versioning.supply import Supply
+from cryobench.storage.failures import clear_failure, record_failure
 
 
 def patch(study: Study, dataset: str | None = None, keep_going: bool = False) -> None:

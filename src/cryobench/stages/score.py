@@ -4,19 +4,24 @@ import hashlib
 from pathlib import Path
 
 from cryobench import __version__
-from cryobench.encoders.registry import encoder_names
-from cryobench.errors import DataError, SettingsError, unknown
-from cryobench.evaluations import write_predictions
-from cryobench.external import ExternalRecord, external_records, read_predictions, record_name
-from cryobench.hashing import content_key
-from cryobench.ledger import Ledger
-from cryobench.progress import log
+from cryobench.core.errors import DataError, SettingsError, unknown
+from cryobench.core.hashing import content_key
+from cryobench.core.progress import log
+from cryobench.experiment.evaluations import EvaluationRecord, write_predictions
+from cryobench.experiment.external import (
+    ExternalRecord,
+    external_records,
+    read_predictions,
+    record_name,
+)
+from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.study import Study
+from cryobench.inference.records import Machine
+from cryobench.models.encoders.registry import encoder_names
 from cryobench.stages.evaluate import measure_all
 from cryobench.stages.guards import not_ingested
 from cryobench.stages.ingest import ingest
 from cryobench.stages.patch import patch
-from cryobench.study import Study
-from cryobench.training.records import EvaluationRecord, Machine
 
 LONGEST_NAME = 64
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from cryobench.encoders.weights import fetch_weights, has_weights, weights_key
-from cryobench.grid import Training, cells, trainings
-from cryobench.jobs import Job, finished_record
-from cryobench.ledger import Ledger
-from cryobench.progress import count, log, task
+from cryobench.core.progress import count, log, task
+from cryobench.experiment.grid import Training, cells, trainings
+from cryobench.experiment.jobs import Job, finished_record
+from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.study import Study
+from cryobench.integrations.tracking.mirror import Mirror
+from cryobench.models.encoders.weights import fetch_weights, has_weights, weights_key
 from cryobench.stages.guards import isolated, with_patches
-from cryobench.study import Study
-from cryobench.tracking.mirror import Mirror
 
 
 def train(
@@ -56,8 +56,8 @@ def _run_jobs(study: Study, jobs: Sequence[Job], keep_going: bool) -> Iterator[J
     if not jobs:
         log.info("train: nothing to train")
         return
-    from cryobench.training.devices import choose_device
-    from cryobench.training.fitting import train_job
+    from cryobench.experiment.fitting import train_job
+    from cryobench.inference.devices import choose_device
 
     log.info("train: %s to run", count(len(jobs), "training"))
     with task("all trainings", sum(job.steps for job in jobs)) as advance:

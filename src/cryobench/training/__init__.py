@@ -1,1 +1,1 @@
-"""Training and inference: everything between the patch store and a model's counts."""
+"""The training loop: its batches, its checkpoints, and the record that it leaves."""

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from cryobench.datasets.declaration import Pixels
-from cryobench.datasets.labels import IGNORED
+from cryobench.core.labels import IGNORED
+from cryobench.core.pixels import Pixels
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
-from cryobench.training.inputs import Inputs
+from cryobench.inference.inputs import Inputs
 from cryobench.training.records import TrainingSpec
 
 

@@ -9,12 +9,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from cryobench.errors import StoreError
-from cryobench.progress import log
-from cryobench.store import Store
-from cryobench.store.base import FORMAT
-from cryobench.store.tensors import save_tensors
-from cryobench.training.model import Segmenter
+from cryobench.core.errors import StoreError
+from cryobench.core.progress import log
+from cryobench.models.segmenter import Segmenter
+from cryobench.storage import Store
+from cryobench.storage.base import FORMAT
+from cryobench.storage.tensors import save_tensors
 from cryobench.training.records import History
 
 # Train for this many times as long as the last checkpoint took, which caps their cost at 2 %.

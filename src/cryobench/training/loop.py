@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cryobench.datasets.declaration import Pixels
-from cryobench.datasets.labels import IGNORED
+from cryobench.core.errors import DivergedError
+from cryobench.core.labels import IGNORED
+from cryobench.core.pixels import Pixels
+from cryobench.core.progress import log, task
 from cryobench.datasets.patches import Patches
-from cryobench.errors import DivergedError
+from cryobench.inference.devices import prefetched
+from cryobench.inference.features import FeatureCache
+from cryobench.inference.windows import Predictor
 from cryobench.metrics.confusion import scores
-from cryobench.progress import log, task
+from cryobench.models.segmenter import Segmenter
 from cryobench.training.batches import Batches
 from cryobench.training.checkpoint import Checkpoint, State
-from cryobench.training.devices import prefetched
-from cryobench.training.features import FeatureCache
-from cryobench.training.inference import Predictor
-from cryobench.training.model import Segmenter
 from cryobench.training.records import TrainingSpec, Validation
 from cryobench.training.signals import deferred_stop
 

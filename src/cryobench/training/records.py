@@ -1,23 +1,19 @@
 """What defines a training, and what a training and an evaluation leave in the store."""
 
-import sys
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Literal
 
-import numpy as np
-from pydantic import BaseModel, PlainSerializer, PlainValidator
+from pydantic import BaseModel
 
-from cryobench.bands import Channel
 from cryobench.config.schema import Precision
+from cryobench.core.bands import Channel
+from cryobench.core.hashing import content_key
 from cryobench.datasets.statistics import Normalisation
-from cryobench.encoders.declaration import Decoder, EncoderConfig
-from cryobench.hashing import content_key
-from cryobench.store import Record
+from cryobench.inference.records import Machine
+from cryobench.models.encoders.declaration import Decoder, EncoderConfig
+from cryobench.storage import Record
 
-# Raise by hand when a change to the code alters what a training, or only an evaluation, gives.
+# Raise by hand when a change to the code alters what a training gives.
 TRAINING_METHOD = 1
-EVALUATION_METHOD = 1
 
 Counts = list[list[int]]
 
@@ -104,14 +100,6 @@ class History(BaseModel):
         return max(self.validations, key=lambda validation: validation.miou)
 
 
-class Machine(BaseModel):
-    """Recorded for the reader. It is in no key."""
-
-    device: str
-    threads: int
-    versions: dict[str, str]
-
-
 class TrainingRecord(Record):
     """Divergence is an outcome like any other: the same training would diverge again."""
 
@@ -126,49 +114,3 @@ class TrainingRecord(Record):
     model_size: int = 0
     machine: Machine
     compiled: bool = False
-
-
-class Profile(Record):
-    """Of one window's forward pass. Operations are None for a model that cannot be counted."""
-
-    multiply_adds: int | None
-    seconds: float
-    peak_bytes: int
-
-
-@dataclass(frozen=True)
-class SceneCounts:
-    """Stored as a list of scenes, but held as one array: a grid has millions of them."""
-
-    names: tuple[str, ...]
-    counts: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-
-def _from_list(scenes: Any) -> SceneCounts:
-    if isinstance(scenes, SceneCounts):
-        return scenes
-    names = tuple(sys.intern(scene["scene"]) for scene in scenes)
-    return SceneCounts(names, np.array([scene["counts"] for scene in scenes], np.int64))
-
-
-def _to_list(scenes: SceneCounts) -> list[dict[str, Any]]:
-    pairs = zip(scenes.names, scenes.counts.tolist(), strict=True)
-    return [{"scene": name, "counts": counts} for name, counts in pairs]
-
-
-class EvaluationRecord(Record):
-    """`training` is empty for masks made by another tool."""
-
-    training: str
-    data_version: str
-    data_pin: str | None
-    scenes: Annotated[SceneCounts, PlainValidator(_from_list), PlainSerializer(_to_list)]
-    masks_file: str
-    machine: Machine
-
-    @cached_property
-    def counts(self) -> np.ndarray:
-        return self.scenes.counts.sum(axis=0)

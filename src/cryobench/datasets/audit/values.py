@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from cryobench.bands import canonical
+from cryobench.core.bands import canonical
+from cryobench.core.progress import count
 from cryobench.datasets.audit.scenes import Item
 from cryobench.datasets.declaration import SPLITS, Dataset
 from cryobench.datasets.manifest import Finding, Tile
-from cryobench.progress import count
 
 RARE_SHARE = 0.001
 MOST_LOST_SHARE = 0.05

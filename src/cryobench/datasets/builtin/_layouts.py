@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from cryobench.datasets import patterns, tiling
+from cryobench.core import tiling
+from cryobench.core.errors import DataError
+from cryobench.core.labels import Legend
+from cryobench.datasets import patterns
 from cryobench.datasets.declaration import SPLITS, Download, Listing, Sample, Split
-from cryobench.datasets.labels import Legend
-from cryobench.errors import DataError
 
 # An archive may or may not wrap its content in folders of its own.
 DEEPEST_WRAPPING = 3
@@ -84,7 +85,7 @@ def sample(
 
 def _open(*arguments: Any) -> Any:
     # Imported late, so that listing datasets loads no GDAL.
-    from cryobench.datasets.reading.pairs import open_published
+    from cryobench.datasets.pairs import open_published
 
     return open_published(*arguments)
 

@@ -11,7 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from cryobench.bands import RGB
+from cryobench.core.bands import RGB
+from cryobench.core.boxes import Box
+from cryobench.core.errors import DataError
+from cryobench.core.labels import Legend
 from cryobench.datasets.builtin._layouts import (
     RADAR_VARIANTS,
     as_scene,
@@ -23,7 +26,6 @@ from cryobench.datasets.builtin._layouts import (
     tenth_for_validation,
 )
 from cryobench.datasets.declaration import (
-    Box,
     Card,
     Dataset,
     Download,
@@ -34,8 +36,6 @@ from cryobench.datasets.declaration import (
     Split,
     View,
 )
-from cryobench.datasets.labels import Legend
-from cryobench.errors import DataError
 
 CLASSES = ("no information", "rock", "glacier", "ocean and melange")
 PUBLISHER = Legend({name: [grey] for name, grey in zip(CLASSES, (0, 64, 127, 254), strict=True)})
@@ -52,7 +52,7 @@ def _describe(scene: Sample) -> Sample:
 
 
 def _front(front: Path, box: Path) -> Front:
-    from cryobench.datasets.reading.layers import open_layer
+    from cryobench.geo.reading.layers import open_layer
 
     with open_layer(front, None, [1]) as layer:
         rows, cols = np.nonzero(layer.read([0], Box(0, 0, *layer.shape))[0][0])

@@ -7,6 +7,7 @@ as VV and VH. The published split is by chip, so most test chips share a scene w
 from dataclasses import replace
 from pathlib import Path
 
+from cryobench.core.labels import Legend
 from cryobench.datasets.builtin._layouts import (
     authors_archive,
     in_split_folders,
@@ -20,7 +21,6 @@ from cryobench.datasets.declaration import (
     Sample,
     View,
 )
-from cryobench.datasets.labels import Legend
 
 BANDS = ("B2", "B3", "B4", "B8", "B11", "B12", "NDWI", "SLOPE", "ELEVATION", "VV", "VH")
 MEAN = (0.214002, 0.226454, 0.253198, 0.285183, 0.303071, 0.279773, 0.537358, 0.324616, 0.425831,

@@ -5,7 +5,8 @@ The tiles come from 36 scenes, but their names are bare numbers. The publisher h
 
 from pathlib import Path
 
-from cryobench.bands import RGB
+from cryobench.core.bands import RGB
+from cryobench.core.labels import Legend
 from cryobench.datasets.builtin._layouts import (
     authors_archive,
     in_split_folders,
@@ -15,7 +16,6 @@ from cryobench.datasets.builtin._layouts import (
     sample,
 )
 from cryobench.datasets.declaration import Card, Dataset, Listing, Split, View
-from cryobench.datasets.labels import Legend
 
 AUTHORS = Legend({"background": [0], "lake": [1, 255]})
 PUBLISHER = Legend({"background": [0], "lake": [255]})

@@ -6,6 +6,7 @@ statistics. Only the authors' layout is known.
 
 from pathlib import Path
 
+from cryobench.core.labels import Legend
 from cryobench.datasets.builtin._layouts import (
     authors_archive,
     in_split_folders,
@@ -13,7 +14,6 @@ from cryobench.datasets.builtin._layouts import (
     not_found,
 )
 from cryobench.datasets.declaration import Card, Dataset, Listing, View
-from cryobench.datasets.labels import Legend
 
 BANDS = ("B2", "B3", "B4", "B8", "B11", "B12", "NDRI", "SLOPE", "ELEVATION", "VELOCITY")
 LEGEND = Legend({"background": [0], "debris": [1]}, ignore=[-1])

@@ -6,10 +6,10 @@ training and 10 for test. Validation is our cut of the 11. There is no georefere
 
 from pathlib import Path
 
-from cryobench.bands import RGB
+from cryobench.core.bands import RGB
+from cryobench.core.labels import Legend
 from cryobench.datasets.builtin._layouts import not_found, sample
 from cryobench.datasets.declaration import Card, Dataset, Download, Listing, Split, View
-from cryobench.datasets.labels import Legend
 
 REPOSITORY = "marlens123/tir_melt_pond_segmentation"
 COMMIT = "a7c3725915201d7e87550da84b9a80bd051ae8af"
@@ -23,7 +23,7 @@ LEGEND = Legend({"melt pond": [0], "sea ice": [1], "open water": [2]})
 
 
 def _find(root: Path) -> Listing:
-    from cryobench.datasets.reading.layers import load_array
+    from cryobench.geo.reading.layers import load_array
 
     folder = root / "data" / "melt_ponds"
     if not all((folder / file).exists() for file in SHA256):

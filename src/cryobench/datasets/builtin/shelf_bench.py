@@ -13,7 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
-from cryobench.bands import RGB
+from cryobench.core.bands import RGB
+from cryobench.core.boxes import Box
+from cryobench.core.labels import IGNORED, Legend
+from cryobench.core.pixels import Decoded
+from cryobench.core.tiling import abutting
 from cryobench.datasets.builtin._layouts import (
     RADAR_VARIANTS,
     in_split_folders,
@@ -24,10 +28,8 @@ from cryobench.datasets.builtin._layouts import (
     tenth_for_validation,
 )
 from cryobench.datasets.declaration import (
-    Box,
     Card,
     Dataset,
-    Decoded,
     FrontClasses,
     Listing,
     Reader,
@@ -35,8 +37,6 @@ from cryobench.datasets.declaration import (
     Split,
     View,
 )
-from cryobench.datasets.labels import IGNORED, Legend
-from cryobench.datasets.tiling import abutting
 
 LEGEND = Legend({"ocean": [0], "ice": range(1, 256)})
 PATCH = 256

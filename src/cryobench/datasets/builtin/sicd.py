@@ -13,28 +13,21 @@ from typing import Any
 
 import numpy as np
 
-from cryobench.bands import RGB
 from cryobench.config import SplitSettings
+from cryobench.core.bands import RGB
+from cryobench.core.boxes import Box
+from cryobench.core.errors import DataError
+from cryobench.core.labels import Legend
+from cryobench.core.pixels import Decoded
 from cryobench.datasets.builtin._layouts import (
     as_scene,
     in_split_folders,
     locate,
     not_found,
 )
-from cryobench.datasets.declaration import (
-    Box,
-    Card,
-    Dataset,
-    Decoded,
-    Download,
-    Listing,
-    Place,
-    Sample,
-    View,
-)
-from cryobench.datasets.labels import Legend
+from cryobench.datasets.declaration import Card, Dataset, Download, Listing, Sample, View
 from cryobench.datasets.splits import cut_splits
-from cryobench.errors import DataError
+from cryobench.geo.ground import Place
 
 VARIABLES = {
     "HH": "nersc_sar_primary",
@@ -70,7 +63,7 @@ class _Scene:
             raise DataError(f"{files[0]}: the radar and the SOD chart differ in size")
 
     def read(self, box: Box) -> Decoded:
-        from cryobench.datasets.reading.pairs import as_published
+        from cryobench.datasets.pairs import as_published
 
         image = np.stack([band[box.slices] for band in self._bands], dtype=np.float32)
         chart = self._chart[box.slices]

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, hashing, progress, bands, boxes and label codes."""

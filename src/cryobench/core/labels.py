@@ -1,0 +1,83 @@
+"""The codes of labels, and how the values in a mask file become class indices."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from cryobench.core.errors import DataError
+
+# Neither is trained on or scored. Only NO_DATA is also kept out of the band statistics.
+NO_DATA = 254
+IGNORED = 255
+# In a map, where no class was given.
+NOT_PREDICTED = 255
+# Colours and transparency as numbers that no mask holds. A grey is its level.
+COLOUR = 2**40
+TRANSPARENT = -(2**40)
+
+MOST_VALUES_SHOWN = 8
+
+
+class UndeclaredValuesError(DataError):
+    """Keeps its counts, so that those of a file's windows can be added up."""
+
+    def __init__(self, path: Path, found: Counter[float], legend: "Legend") -> None:
+        self.path, self.found, self.legend = path, found, legend
+        shown = [f"{_spelt(v)} ({n:,} px)" for v, n in found.most_common(MOST_VALUES_SHOWN)]
+        if len(found) > MOST_VALUES_SHOWN:
+            shown.append(f"and {len(found) - MOST_VALUES_SHOWN} more (was it smoothed, or a JPEG?)")
+        declared = ", ".join(
+            f"{name}: {'/'.join(map(_spelt, values[:4]))}"
+            for name, values in legend.classes.items()
+        )
+        self.fact = (
+            f"{path} holds undeclared mask values {', '.join(shown)}; the classes are {declared}"
+        )
+        super().__init__(
+            f"{self.fact}. Add each value to a class under `classes`, or list it under `ignore`"
+        )
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self.path, self.found, self.legend)
+
+
+def _spelt(code: float) -> str:
+    if code == TRANSPARENT:
+        return "transparent"
+    return f'"#{int(code) - COLOUR:06x}"' if COLOUR <= code < 2 * COLOUR else f"{code:g}"
+
+
+@dataclass(frozen=True)
+class Legend:
+    """`classes` gives each class's codes in the mask files, in the order of its index. `palette`
+    says whether a palette file's codes are its indices or its colours."""
+
+    classes: Mapping[str, Sequence[int]]
+    ignore: Sequence[int] = ()
+    palette: str | None = None
+
+    def meaning(self, code: int) -> int | None:
+        for index, codes in enumerate(self.classes.values()):
+            if code in codes:
+                return index
+        return IGNORED if code in self.ignore else None
+
+    def decode(self, mask: np.ndarray, path: Path, absent: np.ndarray | None = None) -> np.ndarray:
+        """`absent` marks what the file calls nodata. A declared value wins over it, because GIS
+        tools often tag the background value so."""
+        labels = np.full(mask.shape, IGNORED, np.uint8)
+        for index, codes in enumerate(self.classes.values()):
+            labels[mask == codes[0] if len(codes) == 1 else np.isin(mask, codes)] = index
+        stray = mask[labels == IGNORED if absent is None else (labels == IGNORED) & ~absent]
+        values, counts = np.unique(stray[~np.isin(stray, self.ignore)], return_counts=True)
+        if len(values):
+            found = Counter(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+            raise UndeclaredValuesError(path, found, self)
+        return labels
+
+
+def class_pixels(labels: np.ndarray, classes: int) -> tuple[int, ...]:
+    return tuple(int(np.count_nonzero(labels == index)) for index in range(classes))

@@ -1,0 +1,55 @@
+"""Spread decoding over the cores."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TypeVar
+
+from cryobench.core.progress import task
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Each thread holds a decoded tile.
+MOST_THREADS = 32
+FILES_WORTH_PROCESSES = 600
+
+
+def cores() -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(usable or 1, _container_limit(), MOST_THREADS)
+
+
+def _container_limit() -> int:
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return math.ceil(int(quota) / int(period))
+    except (OSError, ValueError):
+        return MOST_THREADS
+
+
+def map_on_cores(
+    work: Callable[[T], R], items: Sequence[T], description: str, files: int = 0
+) -> list[R]:
+    """Results in the order of `items`. An error or Ctrl-C drops the items not yet started.
+
+    `files` is how many rasters the work opens. Opening one holds the GIL, so many are worth the
+    second that it takes to start processes.
+    """
+    results = []
+    with ExitStack() as stack, task(description, len(items)) as advance:
+        if files >= FILES_WORTH_PROCESSES and cores() > 1:
+            from joblib import Parallel, delayed
+
+            outcomes = Parallel(cores(), return_as="generator")(map(delayed(work), items))
+        else:
+            pool = ThreadPoolExecutor(cores())
+            stack.callback(pool.shutdown, cancel_futures=True)
+            outcomes = pool.map(work, items)
+        for result in outcomes:
+            results.append(result)
+            advance(1)
+    return results

@@ -1,0 +1,110 @@
+"""Open a scene's image files with its labels."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from rasterio.crs import CRS
+
+from cryobench.core.boxes import Box
+from cryobench.core.errors import DataError
+from cryobench.core.labels import Legend
+from cryobench.core.pixels import Decoded
+from cryobench.geo.ground import Place
+from cryobench.geo.reading.images import Image
+from cryobench.geo.reading.layers import Layer, open_layer
+from cryobench.geo.reading.masks import MASK_BAND_COUNTS, LabelRules, RasterMask
+from cryobench.geo.values import ValueRules
+
+VECTOR_SUFFIXES = (".gpkg", ".shp", ".geojson", ".json")
+
+
+class PairRules(NamedTuple):
+    bands: Sequence[str]
+    values: ValueRules
+    labels: LabelRules
+
+
+@cache
+def _crs_name(wkt: str) -> str:
+    return CRS.from_wkt(wkt).to_string()
+
+
+def place_of(layer: Layer) -> Place | None:
+    if layer.grid is None or layer.grid.crs is None:
+        return None
+    return Place(crs=_crs_name(layer.grid.crs.to_wkt()), transform=layer.grid.transform[:6])
+
+
+class _UsersPair:
+    def __init__(self, images: Sequence[Layer], labels: Layer | Path, rules: PairRules) -> None:
+        self.shape, self.place = images[0].shape, place_of(images[0])
+        self.files = [file for layer in images for file in layer.files]
+        self._image = Image(images, rules.bands, rules.values)
+        if isinstance(labels, Path):
+            from cryobench.geo.reading.vectors import PolygonMask
+
+            polygons = PolygonMask(labels, images[0], rules.labels)
+            self._labels, label_files = polygons.read, polygons.files
+        else:
+            self._labels, label_files = (
+                RasterMask(labels, images[0], rules.labels).read,
+                list(labels.files),
+            )
+        self.files += label_files
+
+    def read(self, box: Box) -> Decoded:
+        image, no_data = self._image.read(box)
+        return Decoded(image, self._labels(box), no_data)
+
+
+@contextmanager
+def open_pair(
+    images: Sequence[Path], labels: Path, rules: PairRules, frame: int | None
+) -> Iterator[_UsersPair]:
+    """A user's files, with all that their metadata says. `frame` picks one of a .npy stack."""
+    bands = len(rules.bands)
+    counts = range(1, bands + 1) if len(images) > 1 else [bands] if bands > 1 else [1, 3]
+    with ExitStack() as stack:
+        layers = [stack.enter_context(open_layer(path, frame, counts)) for path in images]
+        if labels.suffix.lower() in VECTOR_SUFFIXES:
+            yield _UsersPair(layers, labels, rules)
+        else:
+            yield _UsersPair(
+                layers, stack.enter_context(open_layer(labels, frame, MASK_BAND_COUNTS)), rules
+            )
+
+
+class _PublishedPair:
+    def __init__(self, image: Layer, mask: Layer, bands: int, legend: Legend) -> None:
+        if image.count < bands or mask.shape != image.shape:
+            raise DataError(
+                f"{image.path} has {image.count} bands of {image.shape} px and its mask is "
+                f"{mask.shape}; the dataset has {bands} bands, and masks of the image's size. "
+                "Get the dataset again"
+            )
+        self._image, self._mask, self._bands, self._legend = image, mask, bands, legend
+        self.shape, self.place = image.shape, place_of(image)
+        self.files = [image.path, mask.path]
+
+    def read(self, box: Box) -> Decoded:
+        image, _ = self._image.read(range(self._bands), box)
+        mask, _ = self._mask.read([0], box)
+        return as_published(image, self._legend.decode(mask[0], self._mask.path))
+
+
+def as_published(image: np.ndarray, labels: np.ndarray) -> Decoded:
+    """The benchmark scores every labelled pixel, and reads what is not finite as 0."""
+    return Decoded(np.nan_to_num(image, posinf=0, neginf=0), labels, np.zeros(labels.shape, bool))
+
+
+@contextmanager
+def open_published(
+    image: Path, mask: Path, bands: int, legend: Legend, frame: int | None = None
+) -> Iterator[_PublishedPair]:
+    """A benchmark's files: the first bands by position, whatever their metadata says."""
+    with open_layer(image, frame, [bands]) as pixels, open_layer(mask, frame, [1]) as labels:
+        yield _PublishedPair(pixels, labels, bands, legend)

@@ -1,1 +1,0 @@
-"""Decoders: from an encoder's feature maps to class logits."""

@@ -1,0 +1,74 @@
+"""Store the masks of a test split and each scene's counts, whatever made them."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import PlainSerializer, PlainValidator
+
+from cryobench.datasets.manifest import Tile
+from cryobench.inference.records import Machine
+from cryobench.metrics.confusion import confusion
+from cryobench.storage import Record
+from cryobench.storage.base import Store
+from cryobench.storage.masks import writing_masks
+
+# Raise by hand when a change to the code alters what an evaluation gives.
+EVALUATION_METHOD = 1
+
+
+@dataclass(frozen=True)
+class SceneCounts:
+    """Stored as a list of scenes, but held as one array: a grid has millions of them."""
+
+    names: tuple[str, ...]
+    counts: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+def _from_list(scenes: Any) -> SceneCounts:
+    if isinstance(scenes, SceneCounts):
+        return scenes
+    names = tuple(sys.intern(scene["scene"]) for scene in scenes)
+    return SceneCounts(names, np.array([scene["counts"] for scene in scenes], np.int64))
+
+
+def _to_list(scenes: SceneCounts) -> list[dict[str, Any]]:
+    pairs = zip(scenes.names, scenes.counts.tolist(), strict=True)
+    return [{"scene": name, "counts": counts} for name, counts in pairs]
+
+
+class EvaluationRecord(Record):
+    """`training` is empty for masks made by another tool."""
+
+    training: str
+    data_version: str
+    data_pin: str | None
+    scenes: Annotated[SceneCounts, PlainValidator(_from_list), PlainSerializer(_to_list)]
+    masks_file: str
+    machine: Machine
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        return self.scenes.counts.sum(axis=0)
+
+
+def write_predictions(
+    store: Store,
+    name: str,
+    predictions: Iterable[tuple[Tile, np.ndarray, np.ndarray]],
+    classes: int,
+) -> SceneCounts:
+    """`predictions` are tiles with their labels and their masks."""
+    counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((classes, classes), np.int64))
+    with writing_masks(store, name) as add_mask:
+        for tile, labels, mask in predictions:
+            counts[tile.scene] += confusion(labels, mask, classes)
+            add_mask(tile.name, mask, labels)
+    return SceneCounts(tuple(counts), np.stack(list(counts.values())))

@@ -1,0 +1,106 @@
+"""Run one job: from the store's patches and weights to its model and record."""
+
+import time
+
+import torch
+from torch import Tensor
+
+from cryobench.config.schema import SpeedSettings
+from cryobench.core.errors import DivergedError, StoreError
+from cryobench.core.progress import log
+from cryobench.datasets.patches import Patches, training_normalisation
+from cryobench.experiment.jobs import Job, finished_record
+from cryobench.inference.devices import Arithmetic, describe_machine, explaining_memory
+from cryobench.inference.features import FeatureCache, features_key
+from cryobench.inference.inputs import Inputs, check_units
+from cryobench.inference.windows import Predictor
+from cryobench.models.segmenter import build_model
+from cryobench.storage import Store
+from cryobench.storage.tensors import read_tensors, write_tensors
+from cryobench.training.batches import Batches
+from cryobench.training.checkpoint import Checkpoint
+from cryobench.training.loop import Trainer
+from cryobench.training.records import TrainingRecord
+
+LONGEST_WAIT_SECONDS = 1800
+SECONDS_BETWEEN_TRIES = 30
+
+
+def make_trainer(store: Store, job: Job, device: torch.device, speed: SpeedSettings) -> Trainer:
+    spec, manifest = job.spec, job.data.manifest
+    normalisation = training_normalisation(store, manifest)
+    if job.encoder.statistics:
+        check_units(spec.channels, normalisation, job.encoder.statistics.units)
+    inputs = Inputs(spec.channels, normalisation, spec.window)
+    pretrained = read_tensors(store, job.weights.file, keep_copy=True) if job.weights else None
+    model = build_model(job.encoder, spec, pretrained)
+    features = None
+    if spec.frozen and speed.feature_cache_gb:
+        key = features_key(model.encoder, spec, normalisation, describe_machine(device))
+        features = FeatureCache(key, speed.feature_cache_gb * 1e9)
+    return Trainer(
+        Predictor(model, inputs, spec.batch_size, Arithmetic(device, spec.precision)),
+        spec,
+        Batches(Patches(store, manifest, "train"), job.tiles, inputs, spec),
+        Patches(store, manifest, "val"),
+        features,
+        speed.compile,
+    )
+
+
+def train_job(
+    store: Store, job: Job, device: torch.device, speed: SpeedSettings, label: str
+) -> None:
+    spec, checkpoint, reason = job.spec, Checkpoint(store, job.folder), ""
+    crop = (
+        ""
+        if job.encoder.fixed_size and job.encoder.input_size
+        else f" or train.crop ({max(spec.window)})"
+    )
+    half = "" if spec.precision == "bf16" else ", or set train.precision to bf16"
+    with explaining_memory(device, f"Lower train.batch_size ({spec.batch_size}){crop}{half}"):
+        trainer = make_trainer(store, job, device, speed)
+        try:
+            with trainer.arithmetic.in_force():
+                trainer.fit(checkpoint, label)
+        except DivergedError as error:
+            reason = str(error)
+
+    history = trainer.state.history
+    record = TrainingRecord(
+        spec=spec,
+        status="diverged" if reason else "done",
+        reason=reason,
+        history=history,
+        normalisation=trainer.predictor.inputs.normalisation,
+        subset=[tile.name for tile in job.tiles] if job.training.fraction < 1 else None,
+        parameters=sum(parameter.numel() for parameter in trainer.state.model.parameters()),
+        machine=describe_machine(device),
+        compiled=speed.compile,
+    )
+    # Waiting for the store is worth as long as the training would take again.
+    deadline = time.monotonic() + min(history.seconds, LONGEST_WAIT_SECONDS)
+    while True:
+        try:
+            _keep(store, job, record, trainer.state.best_weights)
+            break
+        except StoreError as error:
+            if time.monotonic() > deadline:
+                raise
+            log.warning("%s is trained, and waits to be stored: %s", label, error)
+            time.sleep(min(SECONDS_BETWEEN_TRIES, history.seconds))
+    checkpoint.discard()
+    if reason:
+        log.warning("%s: diverged: %s", label, reason)
+    else:
+        outcome = f"val mIoU {history.best.miou:.1f} after epoch {history.best.epoch}"
+        log.info("%s: %s (%.0f s on %s)", label, outcome, history.seconds, device.type)
+
+
+def _keep(store: Store, job: Job, record: TrainingRecord, weights: dict[str, Tensor]) -> None:
+    # On a GPU a rival's model differs from ours, and may have been reported already.
+    if finished_record(store, job):
+        return
+    if record.status == "done":
+        record.model_file, record.model_size = write_tensors(store, job.folder, weights)
+    store.write(f"{job.folder}/training.json", record)

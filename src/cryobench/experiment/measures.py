@@ -1,0 +1,35 @@
+"""What is stored of the glaciological scores, and what they depend on."""
+
+from typing import Literal
+
+from cryobench.core.hashing import content_key
+from cryobench.datasets.declaration import Dataset
+from cryobench.datasets.manifest import Manifest
+from cryobench.storage import Record
+
+# Raise by hand when a change to the code alters one of these scores.
+MEASURING_METHOD = 1
+
+
+class MeasuresRecord(Record):
+    """Totals over the test split, and None for what does not apply.
+
+    `boundaries` and `lakes` are as their modules count them. `areas` are each class's labelled
+    and predicted km2. `fronts` has each scene's summed metres, distances, labelled fronts and
+    missed ones.
+    """
+
+    boundaries: list[list[int]]
+    areas: list[list[float]] | None = None
+    lakes: list[list[int]] | None = None
+    lake_unit: Literal["km2", "px"]
+    fronts: dict[str, tuple[float, float, float, float]]
+
+
+def measures_key(dataset: Dataset, manifest: Manifest) -> str:
+    """A corrected pixel size or front line is measured again from the stored masks."""
+    places = [
+        source.model_dump(mode="json", include={"name", "place", "pixel_metres", "front"})
+        for source in manifest.sources_of("test").values()
+    ]
+    return content_key(MEASURING_METHOD, dataset.lakes, dataset.front, places)

@@ -1,0 +1,86 @@
+"""What a run would do, without doing or writing any of it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from cryobench.core.errors import DataError
+from cryobench.datasets.inspection import InspectionCache, cache_name
+from cryobench.datasets.manifest import Ingested
+from cryobench.datasets.survey import listed, refusal, survey
+from cryobench.experiment.costs import Estimator
+from cryobench.experiment.grid import cells, shards, trainings
+from cryobench.experiment.ledger import Ledger, Result
+from cryobench.experiment.study import Study
+
+
+def plan(study: Study) -> dict[str, Any]:
+    """As JSON-ready values. A cost is None until the data is ingested."""
+    surveyed, notes = _current_data(study)
+    ledger = Ledger(study, surveyed)
+    grid = cells(study)
+    results = [ledger.standing(cell) for cell in grid]
+    states = [ledger.state(training) for training in trainings(study, grid)]
+    estimator = Estimator(ledger, states)
+
+    def part(own: list[Result]) -> dict[str, Any]:
+        own_states = [ledger.state(t) for t in trainings(study, [result.cell for result in own])]
+        left = [state for state in own_states if not state.settled]
+        costs = [estimator.cost(state) for state in left]
+        return {
+            "cells": _tally(result.status for result in own),
+            "trainings": _tally(state.status for state in own_states),
+            "steps_left": _total([cost and cost.steps for cost in costs]),
+            "flop_left": _total([cost and cost.flop for cost in costs]),
+            "model_bytes_left": _total([cost and cost.model_bytes for cost in costs]),
+            "hours_left": _total([cost and cost.hours for cost in costs]),
+        }
+
+    return part(results) | {
+        "timed_on": estimator.device,
+        "patch_bytes": _total([estimator.patch_bytes(name) for name in study.datasets]),
+        "shards": [
+            {"shard": shard} | part([result for result in results if result.cell.shard == shard])
+            for shard in shards(grid)
+        ],
+        "failures": [
+            {"cell": str(r.cell), "reason": r.reason} for r in results if r.status == "failed"
+        ],
+        "notes": study.notes + notes,
+    }
+
+
+def _current_data(study: Study) -> tuple[dict[str, Ingested], list[str]]:
+    """Look again at datasets that were ingested here before, so that edits show in the plan.
+    That decodes only the files that have changed."""
+    surveyed, notes, stored = {}, [], Ledger(study)
+    for name, dataset in study.datasets.items():
+        cache = study.store.read(cache_name(dataset), InspectionCache)
+        known = stored.ingested(name).manifest is not None
+        try:
+            if cache or known:
+                manifest = survey(dataset, study.root, cache or InspectionCache())
+                surveyed[name] = Ingested(manifest=manifest)
+            elif problems := listed(dataset, study.root).problems:
+                raise refusal(dataset, problems)
+            else:
+                notes.append(f"{name} is not ingested yet, so its cost is not known")
+        except DataError as error:
+            notes.append(
+                f"{name} is planned from its last ingest. Here, {error}" if known else str(error)
+            )
+    return surveyed, notes
+
+
+def _tally(statuses: Iterable[str]) -> dict[str, int]:
+    found = Counter(statuses)
+    return {
+        "total": found.total(),
+        "done": found["done"],
+        "failed": found["failed"] + found["diverged"],
+        "left": found["pending"],
+    }
+
+
+def _total(values: list[Any]) -> float | None:
+    return None if None in values else sum(values)

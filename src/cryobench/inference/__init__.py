@@ -1,0 +1,1 @@
+"""Run a model over pixels: devices, standardised inputs and sliding windows."""

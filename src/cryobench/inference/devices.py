@@ -1,0 +1,120 @@
+"""The device and its arithmetic. One that was asked for and is absent is an error, never a
+fallback."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cryobench import __version__
+from cryobench.config.cluster import NEEDS_GPU
+from cryobench.config.schema import Precision
+from cryobench.core.errors import CryobenchError, SettingsError
+from cryobench.core.parallel import cores
+from cryobench.inference.records import Machine
+
+T = TypeVar("T")
+
+
+def choose_device(setting: str) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    present = [f"cuda:{index}" for index in range(gpus)]
+    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    if setting == "auto" and os.environ.get(NEEDS_GPU) and not gpus:
+        raise SettingsError(
+            "this pod asked for a GPU and torch finds none. Check the node's driver and that the "
+            "image has CUDA's torch, or set cluster.gpu_count to 0"
+        )
+    name = {"auto": present[0], "cuda": "cuda:0"}.get(setting, setting)
+    if name not in present:
+        raise SettingsError(
+            f"device is {setting}, but torch finds only {', '.join(present)} on this machine. "
+            "Set device to one of those, or to auto"
+        )
+    # In a pod, torch would start a thread for every core of the node.
+    torch.set_num_threads(min(torch.get_num_threads(), cores()))
+    return torch.device(name)
+
+
+def describe_machine(device: torch.device) -> Machine:
+    return Machine(
+        device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        threads=torch.get_num_threads(),
+        versions={"cryobench": __version__} | {n: version(n) for n in ("torch", "timm", "numpy")},
+    )
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Only CUDA has a class of error for it."""
+    said = "out of memory" in str(error) or "can't allocate memory" in str(error)
+    return said or isinstance(error, torch.OutOfMemoryError)
+
+
+@contextmanager
+def explaining_memory(device: torch.device, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise CryobenchError(f"{device} ran out of memory. {advice}") from error
+
+
+class Arithmetic:
+    """A device with a precision."""
+
+    def __init__(self, device: torch.device, precision: Precision = "fp32") -> None:
+        self.device, self.precision = device, precision
+        self._is_rounded = device.type == "cuda" and precision != "fp32"
+        if self._is_rounded and torch.cuda.get_device_capability(device) < (8, 0):
+            raise SettingsError(
+                f"{torch.cuda.get_device_name(device)} has no {precision}. Set train.precision, "
+                "or predict's --precision, to fp32"
+            )
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        """Sets torch's switches for CUDA, which are the whole process's, and puts them back."""
+        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+        before = cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark
+        # cuDNN would otherwise round fp32 convolutions to TF32.
+        cudnn.allow_tf32 = matmul.allow_tf32 = self._is_rounded
+        # Windows are all of one size, so the search for the best kernels is done once.
+        cudnn.benchmark = True
+        try:
+            yield
+        finally:
+            cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark = before
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        is_half = self.precision == "bf16"
+        return torch.autocast(self.device.type, torch.bfloat16) if is_half else nullcontext()
+
+    def put(self, values: np.ndarray | Tensor) -> Tensor:
+        """A copy from ordinary memory would wait for all that a GPU has queued."""
+        tensor = torch.as_tensor(values)
+        if self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    @property
+    def leaves_cores_free(self) -> bool:
+        return self.device.type != "cpu"
+
+
+def prefetched(items: Iterator[T], arithmetic: Arithmetic) -> Iterator[T]:
+    """Makes the next item in a thread while the device works on this one."""
+    if not arithmetic.leaves_cores_free:
+        yield from items
+        return
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(lambda: next(items, None))
+        while (item := coming.result()) is not None:
+            coming = pool.submit(lambda: next(items, None))
+            yield item

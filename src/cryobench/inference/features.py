@@ -1,0 +1,102 @@
+"""A frozen encoder's validation features, kept on this machine's disk.
+
+The windows of validation are fixed, so all of a training's passes can share them, and so can other
+seeds and protocols. Those of training are random crops, and are not kept.
+"""
+
+import os
+import shutil
+import zlib
+from collections.abc import Sequence
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from cryobench.core.errors import StoreError
+from cryobench.core.hashing import content_key
+from cryobench.core.progress import log
+from cryobench.datasets.statistics import Normalisation
+from cryobench.inference.records import Machine
+from cryobench.storage.cache import features_folder
+from cryobench.storage.folder import FolderStore
+from cryobench.storage.tensors import save_tensors
+from cryobench.training.records import TrainingSpec
+
+# Left free for checkpoints and results, which matter more.
+SPARE_BYTES = 5 * 10**9
+# How often the disk is looked at while the budget fills, since other processes share it.
+LOOKS = 50
+# Listing what has no bearing means that a field added later is in the key.
+_OF_THE_DECODER_OR_TRAINING = {
+    *("train_data", "statistics_data", "classes", "width", "seed", "lr", "weight_decay"),
+    *("epochs", "eval_interval", "epoch_steps", "label_share"),
+}
+
+
+@torch.no_grad()
+def features_key(
+    encoder: nn.Module, spec: TrainingSpec, normalisation: Normalisation, machine: Machine
+) -> str:
+    """With the machine and the batch size, because they decide the rounding."""
+    # What it makes of one fixed input stands for its code and for any random weights. This cache
+    # outlives a store, so a version that someone forgot to raise would not be enough.
+    generator = torch.Generator().manual_seed(0)
+    probe = encoder(torch.randn(1, len(spec.channels), *spec.window, generator=generator))
+    settings = spec.model_dump(mode="json", exclude=_OF_THE_DECODER_OR_TRAINING)
+    return content_key(settings, _checksum(probe), normalisation.model_dump(), machine.model_dump())
+
+
+def _checksum(maps: Sequence[Tensor]) -> str:
+    flat = (features.cpu().contiguous().view(-1).view(torch.uint8) for features in maps)
+    return " ".join(str(zlib.crc32(values.numpy().data)) for values in flat)
+
+
+class FeatureCache:
+    """A file for each batch. Other keys make room, the least recently used first. What does not
+    fit, or is damaged, is computed again."""
+
+    def __init__(self, key: str, budget_bytes: float) -> None:
+        self._files = FolderStore(features_folder() / key)
+        self._budget, self._is_full = budget_bytes, False
+        self._room = 0.0
+
+    def read(self, batch: int) -> list[Tensor]:
+        """Empty if it is not kept."""
+        try:
+            with safe_open(self._files.folder / f"{batch}.safetensors", "pt") as file:
+                maps = [file.get_tensor(str(level)) for level in range(len(file.keys()))]
+                is_sound = file.metadata() == {"crc32": _checksum(maps)}
+            os.utime(self._files.folder)
+        except (OSError, SafetensorError):
+            return []
+        return maps if is_sound else []
+
+    def write(self, batch: int, maps: Sequence[Tensor]) -> None:
+        if self._is_full:
+            return
+        named = {str(level): features.cpu() for level, features in enumerate(maps)}
+        needed = sum(features.nbytes for features in maps)
+        try:
+            if self._room < needed:
+                self._room = min(self._make_room(needed), max(needed, self._budget / LOOKS))
+            if self._room < needed:
+                raise StoreError("speed.feature_cache_gb is used up, or the disk nearly is")
+            metadata = {"crc32": _checksum(list(named.values()))}
+            self._room -= save_tensors(self._files, f"{batch}.safetensors", named, metadata)
+        except (OSError, StoreError) as error:
+            log.info("not all validation features are kept: %s", error)
+            self._is_full = True
+
+    def _make_room(self, needed: int) -> float:
+        """The bytes that may now be written. Nothing is removed unless that would be enough."""
+        root = self._files.folder.parent
+        root.mkdir(parents=True, exist_ok=True)
+        sizes = {folder: sum(FolderStore(folder).sizes("").values()) for folder in root.iterdir()}
+        room = min(self._budget - sum(sizes.values()), shutil.disk_usage(root).free - SPARE_BYTES)
+        others = sorted(sizes.keys() - {self._files.folder}, key=lambda f: f.stat().st_mtime)
+        if room + sum(map(sizes.__getitem__, others)) >= needed:
+            while room < needed:
+                shutil.rmtree(others[0], ignore_errors=True)
+                room += sizes[others.pop(0)]
+        return room

@@ -1,0 +1,96 @@
+"""A scene of any size through evaluate's sliding windows, a strip at a time.
+
+The windows are laid over the whole scene first, and each pixel gets all those that cover it. So
+where a strip or panel ends has no effect on the map.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cryobench.core.boxes import Box
+from cryobench.core.labels import NO_DATA, NOT_PREDICTED
+from cryobench.core.pixels import Pixels
+from cryobench.inference.windows import Corner, Predictor, class_indices, window_offsets
+
+# A wider scene is done in panels side by side, and the windows on a join are run twice.
+VALUES_IN_A_STRIP = 2**24
+FEWEST_WINDOWS_ACROSS = 4
+
+
+class Strip(NamedTuple):
+    """A finished part of the map. `logits` are weighted means over the windows."""
+
+    box: Box
+    pixels: Pixels
+    logits: Tensor
+
+    @property
+    def classes(self) -> np.ndarray:
+        return np.where(self.pixels.labels == NO_DATA, NOT_PREDICTED, class_indices(self.logits))
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        found = self.logits.softmax(dim=0).cpu().numpy()
+        return np.where(self.pixels.labels == NO_DATA, np.float32(np.nan), found)
+
+
+def strips(
+    predictor: Predictor,
+    read: Callable[[Box], Pixels],
+    shape: tuple[int, int],
+    depth: int,
+    overlap: float = 0.0,
+) -> Iterator[Strip]:
+    """They cover each pixel once. `depth` is the number of bands or classes, whichever is more."""
+    height, width = predictor.inputs.window
+    tops, lefts = (
+        window_offsets(n, side, overlap) for n, side in zip(shape, (height, width), strict=True)
+    )
+    across = max(VALUES_IN_A_STRIP // (depth * height), FEWEST_WINDOWS_ACROSS * width)
+    down, along = (_tent(side) if overlap else torch.ones(side) for side in (height, width))
+    weights = predictor.arithmetic.put(down[:, None] * along)
+    cover = [_cover(shape[0], tops, down), _cover(shape[1], lefts, along)]
+    for start, end in pairwise([*range(0, shape[1], across), shape[1]]):
+        own = [left for left in lefts if start - width < left < end]
+        span = min(own[-1] + width, shape[1]) - own[0]
+        boxes = (Box(top, own[0], min(height, shape[0]), span) for top in tops)
+        tiles = (_with_corners(read(box), [left - own[0] for left in own], width) for box in boxes)
+        columns, unfinished = slice(start - own[0], end - own[0]), None
+        for (top, bottom), (pixels, logits) in zip(
+            pairwise([*tops, shape[0]]), predictor.logits(tiles, weights=weights), strict=True
+        ):
+            if unfinished is not None:
+                logits[:, : unfinished.shape[1]] += unfinished
+            rows, unfinished = slice(bottom - top), logits[:, bottom - top :]
+            windows = (cover[0][top:bottom, None] * cover[1][start:end]).to(logits.device)
+            yield Strip(
+                Box(top, start, bottom - top, end - start),
+                Pixels(pixels.image[:, rows, columns], pixels.labels[rows, columns]),
+                logits[:, rows, columns] / windows,
+            )
+
+
+def _tent(side: int) -> Tensor:
+    """A window's weights. They fall towards its edges, where it knows least of the surroundings."""
+    centres = torch.arange(side) + 0.5
+    return torch.minimum(centres, side - centres) / side
+
+
+def _cover(length: int, offsets: list[int], weights: Tensor) -> Tensor:
+    """The summed weights of the windows over each position."""
+    total = torch.zeros(length + len(weights))
+    for offset in offsets:
+        total[offset : offset + len(weights)] += weights
+    return total
+
+
+def _with_corners(pixels: Pixels, lefts: list[int], width: int) -> tuple[Pixels, list[Corner]]:
+    """Windows with no data at all are passed over."""
+    has_data = (pixels.labels != NO_DATA).any(axis=0)
+    needed = [left for left in lefts if has_data[left : left + width].any()]
+    return pixels, [(0, left) for left in needed or lefts[:1]]

@@ -1,0 +1,159 @@
+"""Sliding-window inference: the logits of overlapping windows are averaged."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, product
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cryobench.core.boxes import Box
+from cryobench.core.errors import CryobenchError, DivergedError
+from cryobench.core.pixels import Pixels
+from cryobench.core.progress import log
+from cryobench.inference.devices import Arithmetic, is_out_of_memory, prefetched
+from cryobench.inference.features import FeatureCache
+from cryobench.inference.inputs import Inputs
+from cryobench.models.segmenter import Segmenter
+
+Corner = tuple[int, int]
+
+
+def window_offsets(length: int, size: int, overlap: float = 0.0) -> list[int]:
+    """As few windows as cover `length` with this share of each in the next, evenly spaced from
+    one edge to the other."""
+    spare = max(length - size, 0)
+    offsets = np.linspace(0, spare, 1 + math.ceil(spare / (size * (1 - overlap))))
+    return np.rint(offsets).astype(int).tolist()
+
+
+class _Canvas:
+    """A tile's summed logits. The sum has the same argmax as the mean."""
+
+    def __init__(self, pixels: Pixels, corners: Iterable[Corner]) -> None:
+        self.pixels, self.corners = pixels, list(corners)
+        self.remaining = len(self.corners)
+        self.logits = torch.empty(0)
+
+    def add(self, corner: Corner, logits: Tensor) -> None:
+        if self.remaining == len(self.corners):
+            self.logits = logits.new_zeros(len(logits), *self.pixels.labels.shape)
+        rows, cols = Box(*corner, *logits.shape[1:]).slices
+        covered = self.logits[:, rows, cols]
+        covered += logits[:, : covered.shape[1], : covered.shape[2]]
+        self.remaining -= 1
+
+
+@dataclass
+class Predictor:
+    """Validation, test and maps all go through here. Batches run across tiles."""
+
+    model: Segmenter
+    inputs: Inputs
+    batch_size: int
+    arithmetic: Arithmetic
+
+    def __post_init__(self) -> None:
+        self._at_once = self.batch_size
+
+    def masks(self, tiles: Iterable[Pixels]) -> Iterator[tuple[Pixels, np.ndarray]]:
+        """Each tile with its predicted class indices, in order."""
+        for pixels, logits in self.logits(map(self._with_corners, tiles)):
+            yield pixels, class_indices(logits)
+
+    def counts(
+        self,
+        tiles: Iterable[Pixels],
+        classes: int,
+        cache: FeatureCache | None = None,
+        between_tiles: Callable[[], None] = lambda: None,
+    ) -> np.ndarray:
+        """The pooled confusion matrix. It is counted on the device, which is waited for once."""
+        device = self.arithmetic.device
+        counts = torch.zeros((classes + 1) * classes, dtype=torch.int64, device=device)
+        finite = torch.ones((), dtype=torch.bool, device=device)
+        for pixels, logits in self.logits(map(self._with_corners, tiles), cache):
+            between_tiles()
+            # Unscored pixels get a row of their own, since picking them out would be a wait.
+            truth = self.arithmetic.put(np.minimum(pixels.labels, classes)).long()
+            pairs = (truth * classes + logits.max(dim=0).indices).flatten()
+            counts.scatter_add_(0, pairs, pairs.new_ones(()).expand_as(pairs))
+            finite &= logits.sum().isfinite()
+        _require(finite)
+        return counts.view(-1, classes)[:classes].cpu().numpy()
+
+    @torch.no_grad()
+    def logits(
+        self,
+        tiles: Iterable[tuple[Pixels, Iterable[Corner]]],
+        cache: FeatureCache | None = None,
+        weights: Tensor | None = None,
+    ) -> Iterator[tuple[Pixels, Tensor]]:
+        """Each tile with the sum of the logits of its windows at these corners, each times
+        `weights` if there are any."""
+        canvases = (_Canvas(*tile) for tile in tiles)
+        windows = ((canvas, corner) for canvas in canvases for corner in canvas.corners)
+
+        def batches() -> Iterator[tuple[list[tuple[_Canvas, Corner]], list[Tensor], np.ndarray]]:
+            for number, batch in enumerate(
+                iter(lambda: list(islice(windows, self.batch_size)), [])
+            ):
+                maps = cache.read(number) if cache else []
+                crops = [] if maps else [(canvas.pixels, corner) for canvas, corner in batch]
+                yield batch, maps, self.inputs.batch(crops).image
+
+        with self.model.inference():
+            for number, (batch, maps, images) in enumerate(prefetched(batches(), self.arithmetic)):
+                features, outputs = self._forward(maps, images, len(batch))
+                if cache and not maps:
+                    cache.write(number, features)
+                for (canvas, corner), logits in zip(batch, outputs, strict=True):
+                    canvas.add(corner, logits if weights is None else logits * weights)
+                    if not canvas.remaining:
+                        yield canvas.pixels, canvas.logits
+
+    def _with_corners(self, pixels: Pixels) -> tuple[Pixels, Iterable[Corner]]:
+        rows, cols = map(window_offsets, pixels.labels.shape, self.inputs.window)
+        return pixels, product(rows, cols)
+
+    def _forward(
+        self, maps: Sequence[Tensor], images: np.ndarray, windows: int
+    ) -> tuple[list[Tensor], Tensor]:
+        """The encoder's maps and the logits, in smaller parts if memory runs out."""
+        put = self.arithmetic.put
+        while True:
+            features, outputs = [], []
+            try:
+                for start in range(0, windows, self._at_once):
+                    part = slice(start, start + self._at_once)
+                    with self.arithmetic.autocast():
+                        own = [put(m[part]) for m in maps] or self.model.encoder(put(images[part]))
+                        outputs.append(self.model.decode(own, self.inputs.window))
+                    features.append(own)
+                return list(map(_joined, zip(*features, strict=True))), _joined(outputs)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                if self._at_once == 1:
+                    raise CryobenchError(
+                        f"{self.arithmetic.device} has too little memory for one window of "
+                        f"{max(self.inputs.window)} px. Lower train.crop, or use another device"
+                    ) from error
+            self._at_once = max(1, min(self._at_once, windows) // 2)
+            log.warning("out of memory: inference goes on with %d windows at once", self._at_once)
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+def class_indices(logits: Tensor) -> np.ndarray:
+    _require(logits.sum().isfinite())
+    return logits.max(dim=0).indices.to(torch.uint8).cpu().numpy()
+
+
+def _require(finite: Tensor) -> None:
+    if not finite:
+        raise DivergedError("the model's output is not finite")

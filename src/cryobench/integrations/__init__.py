@@ -1,0 +1,1 @@
+"""DVC and Weights & Biases. No other layer imports either."""

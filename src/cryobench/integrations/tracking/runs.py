@@ -1,0 +1,245 @@
+"""What W&B is shown of a training, an evaluation and the whole grid. Plain data, no wandb."""
+
+import base64
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from cryobench.core.bands import describe
+from cryobench.core.hashing import content_key
+from cryobench.experiment.evaluations import EvaluationRecord
+from cryobench.experiment.grid import Cell
+from cryobench.experiment.jobs import Job
+from cryobench.experiment.ledger import Chosen, Result
+from cryobench.experiment.study import Study
+from cryobench.metrics.confusion import scores
+from cryobench.render.pictures import previews
+from cryobench.report.analysis import Analysis
+from cryobench.report.leaderboard import Row
+from cryobench.storage.masks import png
+from cryobench.training.records import TrainingRecord
+
+LONGEST_TAG = 64
+LONGEST_NAME = 128
+
+
+class Overlay(BaseModel):
+    """The pictures are PNG files in base64, and the masks hold class indices."""
+
+    caption: str
+    image: str
+    truth: str
+    prediction: str
+
+
+class LoggedTable(BaseModel):
+    columns: list[str]
+    rows: list[list[Any]]
+
+
+class TrackedRun(BaseModel):
+    job_type: Literal["train", "evaluate", "aggregate"]
+    name: str
+    group: str
+    tags: list[str] = []
+    config: dict[str, Any] = {}
+    history: list[dict[str, float]] = []
+    summary: dict[str, Any] = {}
+    tables: dict[str, LoggedTable] = {}
+    classes: list[str] = []
+    overlays: list[Overlay] = []
+    failed: bool = False
+
+
+# A run's key, and how to make it: most keys have been sent already.
+Pending = tuple[str, Callable[[], TrackedRun]]
+
+
+def score_key(dataset: str, board: str, recipe: str) -> str:
+    """Its own key for each dataset, protocol and recipe, so that no panel can mix two."""
+    return f"miou/{dataset}/{board}" + ("" if recipe == "paper" else f"/{recipe}")
+
+
+def table_key(name: str, recipe: str) -> str:
+    """A panel joins the tables of one key from all runs."""
+    return name if recipe == "paper" else f"{name}_{recipe}"
+
+
+def finished_runs(study: Study, results: Sequence[Result]) -> Iterator[Pending]:
+    """One for each training and evaluation, however many cells share it."""
+    trainings: dict[str, tuple[Job, TrainingRecord, list[Cell]]] = {}
+    evaluations: dict[str, tuple[Chosen, EvaluationRecord, list[Cell]]] = {}
+    for result in results:
+        for state in result.candidates:
+            if state.job and state.record:
+                trainings.setdefault(state.job.key, (state.job, state.record, []))[2].append(
+                    result.cell
+                )
+        if result.chosen and result.evaluation:
+            key = result.chosen.evaluation_key
+            evaluations.setdefault(key, (result.chosen, result.evaluation, []))[2].append(
+                result.cell
+            )
+    for key, training in trainings.items():
+        yield f"train-{key}", partial(_training, *training)
+    for key, evaluation in evaluations.items():
+        # A protocol that is added later must reach its own panel.
+        keys = (score_key(c.dataset, c.board, study.settings.recipe) for c in evaluation[2])
+        boards = content_key(sorted(keys))[:8]
+        yield f"evaluate-{key}-{boards}", partial(_evaluation, study, *evaluation)
+
+
+def _common(job: Job, record: TrainingRecord, cells: list[Cell]) -> dict[str, Any]:
+    training, protocols = job.training, list(dict.fromkeys(cell.protocol for cell in cells))
+    labels = [f"dataset:{training.dataset}", f"encoder:{training.encoder}", f"seed:{training.seed}"]
+    config = job.spec.model_dump(mode="json", exclude={"channels"}) | {
+        "dataset": training.dataset,
+        "encoder": training.encoder,
+        "protocol": "+".join(protocols),
+        "fraction": training.fraction,
+        "bands": describe(job.spec.channels),
+        "data_version": job.data.version,
+        "data_pin": job.data.pin,
+        "store_folder": job.folder,
+        "device": record.machine.device,
+    }
+    return {
+        "name": str(training)[:LONGEST_NAME],
+        "group": cells[0].shard[:LONGEST_NAME],
+        "tags": [tag[:LONGEST_TAG] for tag in (*labels, *(f"protocol:{p}" for p in protocols))],
+        "config": config,
+    }
+
+
+def _training(job: Job, record: TrainingRecord, cells: list[Cell]) -> TrackedRun:
+    history = record.history
+    rows = {epoch: {"train/loss": loss} for epoch, loss in enumerate(history.losses, 1)}
+    for validation in history.validations:
+        rows.setdefault(validation.epoch, {})["val/miou"] = validation.miou
+    summary = {"status": record.status, "seconds": history.seconds, "parameters": record.parameters}
+    if record.status == "done":
+        summary |= {"val/best_miou": history.best.miou, "val/best_epoch": history.best.epoch}
+    return TrackedRun(
+        job_type="train",
+        **_common(job, record, cells),
+        history=[{"epoch": epoch} | rows[epoch] for epoch in sorted(rows)],
+        summary=summary | ({"reason": record.reason} if record.reason else {}),
+        failed=record.status != "done",
+    )
+
+
+def _evaluation(
+    study: Study, chosen: Chosen, record: EvaluationRecord, cells: list[Cell]
+) -> TrackedRun:
+    settings, manifest = study.settings, chosen.job.data.manifest
+    found = scores(record.counts, settings.rules_in_force.skip_absent_classes)
+    columns = (values.tolist() for values in found.by_class.values())
+    by_class = list(zip(manifest.classes, *columns, strict=True))
+    summary = {"test/miou": found.miou} | {f"test/iou/{name}": iou for name, iou, *_ in by_class}
+
+    def encoded(values: Any) -> str:
+        return base64.b64encode(png(values)).decode()
+
+    return TrackedRun(
+        job_type="evaluate",
+        **_common(chosen.job, chosen.record, cells),
+        summary=summary
+        | {score_key(c.dataset, c.board, settings.recipe): found.miou for c in cells},
+        tables={
+            "classes": LoggedTable(
+                columns=["class", *found.by_class], rows=list(map(list, by_class))
+            )
+        },
+        classes=list(manifest.classes),
+        overlays=[
+            Overlay(
+                caption=p.tile,
+                image=encoded(p.image),
+                truth=encoded(p.truth),
+                prediction=encoded(p.masks[0]),
+            )
+            for p in previews(study.store, manifest, [record.masks_file])
+        ],
+    )
+
+
+def grid_run(analysis: Analysis) -> Pending:
+    """Keyed by what it shows, so an unchanged report is not sent twice."""
+    results, datasets = analysis.results, analysis.study.datasets
+    recipe = analysis.study.settings.recipe
+    leaderboard = [
+        [
+            board.title,
+            name,
+            *(e.mean for e in row.entries.values()),
+            row.average,
+            row.rank,
+            _warnings(row),
+        ]
+        for board in analysis.boards
+        for name, row in board.rows.items()
+    ]
+    comparisons = [
+        [contest.board.title, found.dataset, found.a, found.b, *found.difference[:3]]
+        for contest in analysis.contests
+        for found in contest.comparisons
+    ]
+    done = sum(result.status == "done" for result in results)
+    run = TrackedRun(
+        job_type="aggregate",
+        name="leaderboard",
+        group="leaderboard",
+        summary={"cells/done": done, "cells/missing": len(results) - done},
+        tables={
+            table_key("leaderboard", recipe): LoggedTable(
+                columns=[
+                    "protocol",
+                    "encoder",
+                    *(f"mIoU {name}" for name in datasets),
+                    "average",
+                    "rank",
+                    "warnings",
+                ],
+                rows=leaderboard,
+            ),
+            table_key("comparisons", recipe): LoggedTable(
+                columns=[
+                    "protocol",
+                    "dataset",
+                    "encoder_a",
+                    "encoder_b",
+                    "difference",
+                    "low",
+                    "high",
+                ],
+                rows=comparisons,
+            ),
+        },
+    )
+    return f"aggregate-{content_key(run.model_dump())}", partial(_dated, run)
+
+
+def _warnings(row: Row) -> str:
+    found = (
+        f"{result.cell.dataset}: {warning}"
+        for entry in row.entries.values()
+        for result in entry.results
+        if result.data
+        for warning in (*result.warnings, *result.data.caveats)
+    )
+    return "; ".join(dict.fromkeys(found))
+
+
+def _dated(run: TrackedRun) -> TrackedRun:
+    """A panel shows the tables of all aggregate runs, so each row says when it held."""
+    now = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime())
+    tables = {
+        name: LoggedTable(
+            columns=["reported", *table.columns], rows=[[now, *row] for row in table.rows]
+        )
+        for name, table in run.tables.items()
+    }
+    return run.model_copy(update={"name": f"leaderboard, {now}", "tables": tables})

@@ -1,0 +1,100 @@
+"""A dataset's files for the stages: pulled if they are absent, and compared with their pin."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from cryobench.core.errors import DataError
+from cryobench.core.hashing import content_key
+from cryobench.core.parallel import map_on_cores
+from cryobench.core.progress import log
+from cryobench.datasets.declaration import Dataset
+from cryobench.datasets.inspection import InspectionCache, stamp
+from cryobench.datasets.pin import PIN_FILE
+from cryobench.experiment.study import Study
+from cryobench.integrations.versioning.pins import Entries, Pin, file_md5, under
+
+
+@dataclass(frozen=True)
+class Supply:
+    """`entries` are the dataset's in the pin; there are none if it is not pinned. The pin is
+    `binding` when the settings carry it, as a pod's do."""
+
+    root: Path
+    dataset: Dataset
+    pin: Pin | None
+    entries: Entries
+    binding: bool
+
+    @classmethod
+    def of(cls, study: Study, dataset: Dataset) -> Self:
+        given, root = study.settings.pin, study.root
+        if not dataset.under_data:
+            if given:
+                raise DataError(f"{dataset.name} lies outside data/, so it cannot be pinned")
+            return cls(root, dataset, None, {}, binding=False)
+        pin = Pin.of_settings(given) if given else Pin.of_project(root)
+        if pin is None:
+            return cls(root, dataset, None, {}, binding=False)
+        try:
+            entries = under(pin.entries(), dataset.folders)
+        except DataError as error:
+            if not given and all((root / folder).exists() for folder in dataset.folders):
+                log.warning("%s could not be compared with %s: %s", dataset.name, PIN_FILE, error)
+                return cls(root, dataset, None, {}, binding=False)
+            raise DataError(
+                f"{dataset.name} is not in {root / 'data'}, and cannot be pulled: {error}. "
+                f"To get or pin it, run `cryobench data add {dataset.name}`"
+            ) from error
+        # `dvc pull` of a folder that is not pinned gets nothing, and calls that success.
+        if given and not entries:
+            raise DataError(
+                f"the pin has no file in {', '.join(dataset.folders)}. "
+                f"Run `cryobench data add {dataset.name}`, and compile again"
+            )
+        return cls(root, dataset, pin, entries, binding=bool(given))
+
+    @property
+    def version(self) -> str | None:
+        """DVC gives a sub-folder no hash of its own, so this is one of its entries."""
+        return content_key(self.entries) if self.entries else None
+
+    def pull_if_absent(self) -> None:
+        """Never over files that are there: they may be the user's edits."""
+        absent = {
+            path: md5
+            for path, md5 in self.entries.items()
+            if not self.root.joinpath(*path.split("/")[:2]).exists()
+        }
+        if self.pin and absent:
+            self.pin.fetch(absent, self.root)
+
+    def verified_version(self, cache: InspectionCache) -> str | None:
+        """The version, if every file that the dataset was read from is the pinned one."""
+        if not self.entries:
+            return None
+        used = {Path(name) for inspection in cache.entries.values() for name in inspection.files}
+        paths = sorted(
+            {path for path in used if path.exists()} | {self.root / p for p in self.entries}
+        )
+
+        def hashed(path: Path) -> tuple[str, str | None]:
+            key = stamp([str(path)])
+            if not path.is_file():
+                return "", None
+            return key, cache.md5_by_stamp.get(key) or file_md5(path)
+
+        found = map_on_cores(hashed, paths, f"compare {self.dataset.name} with its pin")
+        cache.md5_by_stamp = {key: md5 for key, md5 in found if key and md5}
+        pinned = {self.root / path: md5 for path, md5 in self.entries.items()}
+        differing = [p for p, (_, md5) in zip(paths, found, strict=True) if pinned.get(p) != md5]
+        if not differing:
+            return self.version
+        message = (
+            f"{differing[0]} is not as {PIN_FILE} pins it. To get the pinned data, run `dvc pull`. "
+            f"If the change is yours, pin it with `cryobench data add {self.dataset.name}`"
+        )
+        if self.binding:
+            raise DataError(message)
+        log.warning("%s", message)
+        return None

@@ -1,0 +1,1 @@
+"""Models: an encoder, a head, and which of the two is trained."""

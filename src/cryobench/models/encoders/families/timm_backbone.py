@@ -1,0 +1,64 @@
+"""Any timm backbone, as four feature levels."""
+
+from functools import cache
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from cryobench.core.errors import WeightsError
+from cryobench.models.encoders.declaration import EncoderConfig
+from cryobench.models.encoders.registry import TIMM_PREFIX
+
+LEVELS = 4
+LONGEST_CAUSE = 300
+
+
+class TimmBackbone(nn.Module):
+    def __init__(self, model: str, **loading: Any) -> None:
+        super().__init__()
+        self.features = timm.create_model(
+            model, features_only=True, out_indices=_levels(model), **loading
+        )
+        self.channels_last = getattr(self.features, "output_fmt", None) == "NHWC"
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        return [m.movedim(-1, 1) if self.channels_last else m for m in self.features(images)]
+
+
+@cache
+def _levels(model: str) -> tuple[int, ...]:
+    """The last four strides of a pyramid, or blocks at the paper's depths in a plain ViT."""
+    try:
+        # Cached, so it must leave the random state alone or the first build would differ.
+        with torch.random.fork_rng(devices=[]):
+            stages = timm.create_model(model, features_only=True).feature_info.info
+    except (RuntimeError, AttributeError, AssertionError) as error:
+        raise WeightsError(f"timm cannot give feature maps for {model}: {error}") from error
+    last_at_stride = {stage["reduction"]: index for index, stage in enumerate(stages)}
+    if len(last_at_stride) > 1:
+        return tuple(last_at_stride.values())[-LEVELS:]
+    depth = len(stages)
+    return tuple(sorted({max(depth * sixths // 6 - 1, 0) for sixths in (2, 3, 4, 6)}))
+
+
+def build(config: EncoderConfig) -> nn.Module:
+    return TimmBackbone(config.name.removeprefix(TIMM_PREFIX))
+
+
+def convert(checkpoint: Any, config: EncoderConfig) -> dict[str, Tensor]:
+    model = config.name.removeprefix(TIMM_PREFIX)
+    if not isinstance(checkpoint, dict) or not checkpoint:
+        raise WeightsError("it holds no state dict")
+
+    def loading() -> dict[str, Any]:
+        overlay = {"state_dict": dict(checkpoint), "custom_load": False}
+        return {"pretrained": True, "pretrained_cfg_overlay": overlay}
+
+    try:
+        # timm loads a feature extractor leniently, but the whole classifier strictly.
+        timm.create_model(model, **loading())
+    except (RuntimeError, KeyError, AttributeError) as error:
+        raise WeightsError(" ".join(str(error).split())[:LONGEST_CAUSE]) from error
+    return TimmBackbone(model, **loading()).state_dict()

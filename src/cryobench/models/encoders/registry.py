@@ -1,0 +1,82 @@
+"""The encoders that a study can name."""
+
+import difflib
+from functools import cache
+
+from cryobench.core.bands import RGB
+from cryobench.core.errors import SettingsError, unknown
+from cryobench.models.encoders.catalogue import BUILT_IN, EIGHT_BIT
+from cryobench.models.encoders.declaration import Encoder, Statistics, Weights, lazy
+from cryobench.models.encoders.plugins import load_plugin, plugin_names
+
+TIMM_PREFIX = "timm:"
+
+
+def encoder_names() -> list[str]:
+    return list(dict.fromkeys([*BUILT_IN, *plugin_names()]))
+
+
+def find_encoder(name: str) -> Encoder:
+    if name.startswith(TIMM_PREFIX):
+        return _timm_encoder(name)
+    if name in plugin_names():
+        if name in BUILT_IN:
+            raise SettingsError(
+                f"a plug-in takes the name of the built-in encoder {name}; rename it"
+            )
+        return load_plugin(name)
+    if name not in BUILT_IN:
+        valid = [*encoder_names(), f"{TIMM_PREFIX}<name>"]
+        raise SettingsError(f"{unknown('encoder', name, valid)}, as in timm:resnet18.a1_in1k")
+    return BUILT_IN[name]
+
+
+def select_forms(encoder: Encoder, variant: str | None) -> list[Encoder]:
+    """The named variant, or all of them."""
+    forms = encoder.forms()
+    if variant is None:
+        return forms
+    if not encoder.variants:
+        raise SettingsError(f"{encoder.name} has no variants")
+    if variant not in (names := [form.variant for form in forms]):
+        raise SettingsError(unknown("variant", variant, names))
+    return [forms[names.index(variant)]]
+
+
+@cache
+def _timm_encoder(name: str) -> Encoder:
+    import timm
+
+    model = name.removeprefix(TIMM_PREFIX)
+    try:
+        config = timm.get_pretrained_cfg(model) if timm.is_model(model) else None
+    except RuntimeError:
+        config = None
+    if config is None or not config.hf_hub_id:
+        close = difflib.get_close_matches(model, timm.list_pretrained(), n=5, cutoff=0.4)
+        raise SettingsError(
+            f"timm has no pretrained model '{model}' on the Hugging Face Hub. The nearest names "
+            f"are: {', '.join(close) or 'none'}. timm.list_pretrained() gives all the valid ones"
+        )
+    if config.input_size[0] != len(RGB):
+        raise SettingsError(f"{name} takes {config.input_size[0]} bands, and only RGB is supported")
+    return Encoder(
+        name=name,
+        summary=f"{model} from timm",
+        build=lazy("timm_backbone:build"),
+        convert=lazy("timm_backbone:convert"),
+        bands=RGB,
+        input_size=config.input_size[-1],
+        fixed_size=config.fixed_input_size,
+        weights=Weights(
+            config.hf_hub_filename or "model.safetensors",
+            hub=config.hf_hub_id,
+            fallback_file="pytorch_model.bin",
+        ),
+        statistics=Statistics(
+            tuple(255 * value for value in config.mean),
+            tuple(255 * value for value in config.std),
+            EIGHT_BIT,
+        ),
+        licence=config.license or "",
+    )

@@ -1,0 +1,90 @@
+"""Pretrained weights in the store: fetched once, checked in full, and kept as safetensors."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import cast
+from urllib.parse import quote
+
+from cryobench.core.errors import WeightsError
+from cryobench.core.hashing import file_sha256
+from cryobench.models.encoders.declaration import Encoder, Weights
+from cryobench.storage import Record, Store
+from cryobench.storage.failures import clear_failure
+
+
+class StoredWeights(Record):
+    """`declared` is where the encoder said its weights were, when these were fetched."""
+
+    declared: Weights
+    was_given: bool
+    source: str
+    source_sha256: str
+    file: str
+    size: int
+
+
+def weights_key(form: Encoder) -> str:
+    return quote(f"{form.name}.{form.variant}" if form.variant else form.name, safe="")
+
+
+def stored_weights(store: Store, form: Encoder) -> StoredWeights | None:
+    """None also if the encoder has since come to declare another checkpoint."""
+    stored = store.read(f"weights/{weights_key(form)}/weights.json", StoredWeights)
+    if stored is None or form.weights is None or stored.declared.file != form.weights.file:
+        return None
+    same_place = (stored.declared.hub, stored.declared.url) == (form.weights.hub, form.weights.url)
+    return stored if same_place or stored.was_given else None
+
+
+def has_weights(store: Store, form: Encoder) -> bool:
+    stored = stored_weights(store, form)
+    return stored is not None and store.size(stored.file) == stored.size
+
+
+def fetch_weights(
+    store: Store, forms: Sequence[Encoder], file: Path | None = None
+) -> dict[str, StoredWeights]:
+    """Convert `file`, or else the published checkpoints, for these variants of one encoder.
+
+    Returns them by title. Nothing from a file is put to use unless all that it holds is sound.
+    """
+    from cryobench.models.encoders.sources import published
+
+    if any(form.weights is None for form in forms):
+        raise WeightsError(f"{forms[0].name} is trained from scratch and has no weights to fetch")
+    if file is not None:
+        return _convert(store, forms, file, was_given=True)
+    fetched: dict[str, StoredWeights] = {}
+    for weights in dict.fromkeys(form.weights for form in forms if form.weights):
+        sharing = [form for form in forms if form.weights == weights]
+        with published(forms[0].name, weights) as path:
+            fetched |= _convert(store, sharing, path, was_given=False)
+    if absent := [form.title for form in forms if form.title not in fetched]:
+        raise WeightsError(f"the published checkpoint does not hold {', '.join(absent)}")
+    return fetched
+
+
+def _convert(
+    store: Store, forms: Sequence[Encoder], path: Path, was_given: bool
+) -> dict[str, StoredWeights]:
+    from cryobench.models.encoders.checkpoints import load_variants
+    from cryobench.storage.tensors import write_tensors
+
+    written = [
+        (form, *write_tensors(store, f"weights/{weights_key(form)}", model.state_dict()))
+        for form, model in load_variants(forms, path)
+    ]
+    sha256, fetched = file_sha256(path), {}
+    for form, name, size in written:
+        weights = cast(Weights, form.weights)
+        fetched[form.title] = StoredWeights(
+            declared=weights,
+            was_given=was_given,
+            source=path.name if was_given else f"{weights.file} from {weights.source}",
+            source_sha256=sha256,
+            file=name,
+            size=size,
+        )
+        store.write(f"weights/{weights_key(form)}/weights.json", fetched[form.title])
+        clear_failure(store, "weights", weights_key(form))
+    return fetched

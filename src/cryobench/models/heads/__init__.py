@@ -1,0 +1,1 @@
+"""Heads: from an encoder's feature maps to class logits."""

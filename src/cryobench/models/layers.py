@@ -1,0 +1,75 @@
+"""Layers that the decoders share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+Convolution = Callable[..., Tensor]
+# From a convolution's weight and bias to the function that applies them.
+Maker = Callable[[Tensor, Tensor], Convolution]
+
+
+class ConvBnRelu(nn.Sequential):
+    def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
+        # Batch norm makes the bias redundant, but the published parameter counts include it.
+        super().__init__(
+            nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(inplace=True),
+        )
+        self.fold(False)
+
+    def fold(self, is_folded: bool) -> None:
+        self._is_folded = is_folded
+        self._layer: Convolution | None = None
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.run(plain_convolution, features)
+
+    def run(self, make: Maker, *inputs: Tensor) -> Tensor:
+        """Training makes the convolution anew in each step, so gradients reach its parameters."""
+        layers: list[Any] = list(self)
+        convolution, norm, relu = layers
+        if not self._is_folded:
+            return relu(norm(make(convolution.weight, convolution.bias)(*inputs)))
+        if self._layer is None:
+            scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+            bias = (convolution.bias - norm.running_mean) * scale + norm.bias
+            self._layer = make(convolution.weight * scale[:, None, None, None], bias)
+        return relu(self._layer(*inputs))
+
+
+def plain_convolution(weight: Tensor, bias: Tensor) -> Convolution:
+    return partial(F.conv2d, weight=weight, bias=bias, padding=weight.shape[-1] // 2)
+
+
+@contextmanager
+def folded(model: nn.Module) -> Iterator[None]:
+    """In inference, batch norm is a scale and a shift, which can go into the convolution before
+    it. Within this block, each such convolution is made once."""
+    blocks = [module for module in model.modules() if isinstance(module, ConvBnRelu)]
+    for block in blocks:
+        block.fold(True)
+    try:
+        yield
+    finally:
+        for block in blocks:
+            block.fold(False)
+
+
+def double_conv(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(ConvBnRelu(inputs, outputs, 3), ConvBnRelu(outputs, outputs, 3))
+
+
+def doubling(width: int) -> nn.ConvTranspose2d:
+    return nn.ConvTranspose2d(width, width, kernel_size=2, stride=2)
+
+
+def resize(features: Tensor, size: Sequence[int]) -> Tensor:
+    if tuple(features.shape[-2:]) == tuple(size):
+        return features
+    return F.interpolate(features, size=tuple(size), mode="bilinear", align_corners=False)

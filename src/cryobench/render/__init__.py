@@ -1,0 +1,1 @@
+"""Colours, pictures and tables, for the report and for maps alike."""

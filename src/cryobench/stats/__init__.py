@@ -1,1 +1,0 @@
-"""Intervals and tests for differences between models. docs/metrics.md defines them."""
