@@ -14,16 +14,19 @@ from measuring import measure
 from scipy.ndimage import gaussian_filter
 
 from cryobench import stages
-from cryobench.config.schema import PROTOCOLS
+from cryobench.config.protocols import PROTOCOLS
 from cryobench.core.hashing import content_key
 from cryobench.datasets.patches import Patches, training_normalisation
-from cryobench.experiment.evaluations import write_predictions
+from cryobench.experiment.data import Data
+from cryobench.experiment.evaluations import EvaluationRecord, SceneCounts, write_predictions
 from cryobench.experiment.grid import cells, trainings
-from cryobench.experiment.jobs import Data, Job
+from cryobench.experiment.jobs import Job
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.measures import MeasuresRecord
 from cryobench.experiment.measuring import measure as measure_masks
+from cryobench.experiment.results import result_of
 from cryobench.experiment.study import Study
+from cryobench.inference.records import Profile
 from cryobench.models.encoders.catalogue import BUILT_IN
 from cryobench.models.encoders.weights import StoredWeights, weights_key
 from cryobench.training import records
@@ -106,11 +109,13 @@ def write_trainings(study: Study) -> None:
             )
             store.write(f"weights/{weights_key(form)}/weights.json", stored)
     ledger = Ledger(study)
-    jobs = [job for t in trainings(study, cells(study)) if (job := ledger.state(t).job)]
+    jobs = [job for t in trainings(study, cells(study)) if (job := ledger.job(t))]
     manifests = {job.training.dataset: job.data.manifest for job in jobs}
     normalisation = {name: training_normalisation(store, m) for name, m in manifests.items()}
     for job in jobs:
-        counts = counts_at(np.full(job.spec.classes, 10_000), np.array(accuracy(job))).tolist()
+        counts = counts_at(
+            np.full(job.spec.model.head.classes, 10_000), np.array(accuracy(job))
+        ).tolist()
         history = records.History(
             losses=[0.5] * 80,
             validations=[
@@ -132,14 +137,12 @@ def write_trainings(study: Study) -> None:
             machine=MACHINE,
         )
         store.write(f"{job.folder}/training.json", record)
-        operations = int(1e6 * size * np.prod(job.spec.window))
-        profile = records.Profile(
-            multiply_adds=operations, seconds=size, peak_bytes=int(5e8 * size)
-        )
-        store.write(job.profile_name(MACHINE.device), profile)
+        operations = int(1e6 * size * np.prod(job.spec.model.window))
+        profile = Profile(multiply_adds=operations, seconds=size, peak_bytes=int(5e8 * size))
+        store.write(job.profile_names(MACHINE.device)[0], profile)
 
 
-def write_masks(study: Study, data: Data) -> tuple[str, records.SceneCounts, MeasuresRecord]:
+def write_masks(study: Study, data: Data) -> tuple[str, SceneCounts, MeasuresRecord]:
     """One set for the whole dataset: aggregate opens it as often as it would open each one's."""
     patches, name = Patches(study.store, data.manifest, "test"), f"masks/{data.test_key}.zip"
     labels = ((tile, patches.read(tile).labels) for tile in patches.tiles)
@@ -151,18 +154,18 @@ def write_masks(study: Study, data: Data) -> tuple[str, records.SceneCounts, Mea
 def write_evaluations(study: Study) -> None:
     ledger, rng = Ledger(study), np.random.default_rng(0)
     shared = {n: write_masks(study, data) for n in study.datasets if (data := ledger.data(n))}
-    for result in {r.folder: r for r in map(ledger.result, cells(study))}.values():
+    for result in {r.folder: r for r in (result_of(ledger, c) for c in cells(study))}.values():
         if result.chosen and result.data:
             masks_file, scenes, measures = shared[result.cell.dataset]
-            spread = 1 / accuracy(result.chosen.job) - 1
+            spread = 1 / accuracy(result.chosen) - 1
             right = 1 / (1 + spread * rng.lognormal(size=(len(scenes), 1)))
             # As many pixels as a 512 px tile has.
             counts = counts_at(455 * scenes.counts.sum(axis=2), right)
-            record = records.EvaluationRecord(
-                training=result.chosen.job.key,
+            record = EvaluationRecord(
+                training=result.chosen.key,
                 data_version=result.data.version,
                 data_pin=None,
-                scenes=records.SceneCounts(scenes.names, counts),
+                scenes=SceneCounts(scenes.names, counts),
                 masks_file=masks_file,
                 machine=MACHINE,
             )

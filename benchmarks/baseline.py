@@ -21,7 +21,7 @@ from torch.nn import functional as F
 from cryobench.inference.windows import window_offsets
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.heads.upernet import UPerNet
-from cryobench.training.records import TrainingSpec
+from cryobench.training.spec import TrainingSpec
 
 
 class Files:
@@ -50,12 +50,16 @@ class Baseline(nn.Module):
     def __init__(self, encoder: Encoder, spec: TrainingSpec, weights: Path, device: str) -> None:
         super().__init__()
         self.spec, self.device = spec, device
-        self.encoder = encoder.build(spec.encoder_config).eval()
+        self.encoder = encoder.build(spec.model.encoder.config).eval()
         self.encoder.load_state_dict(torch.load(weights, weights_only=True))
-        self.decoder = UPerNet([768] * 4, spec.classes, spec.width, plain=True)
+        self.decoder = UPerNet(
+            [768] * 4, spec.model.head.classes, spec.model.head.width, plain=True
+        )
         self.to(device)
         self.optimiser = torch.optim.AdamW(
-            self.decoder.parameters(), spec.lr, weight_decay=spec.weight_decay
+            self.decoder.parameters(),
+            spec.optimisation.lr,
+            weight_decay=spec.optimisation.weight_decay,
         )
 
     def forward(self, images: Tensor) -> Tensor:
@@ -74,7 +78,7 @@ class Baseline(nn.Module):
     @torch.no_grad()
     def counts(self, files: Files) -> Tensor:
         self.decoder.eval()
-        classes, side = self.spec.classes, self.spec.window[0]
+        classes, side = self.spec.model.head.classes, self.spec.model.window[0]
         counts = torch.zeros(classes**2, dtype=torch.int64, device=self.device)
         for path in files.paths:
             image, labels = (values.to(self.device) for values in files.read(path))
@@ -90,14 +94,16 @@ class Baseline(nn.Module):
 
     def cell(self, train: Files, val: Files, test: Files, checkpoint: Path) -> Tensor:
         best = -1.0
-        for epoch in range(self.spec.epochs + 1):
+        for epoch in range(self.spec.optimisation.epochs + 1):
             counts = self.counts(val)
             miou = (counts.diag() / (counts.sum(0) + counts.sum(1) - counts.diag() + 1e-6)).mean()
             if miou > best:
                 best = float(miou)
                 torch.save(self.state_dict(), checkpoint)
-            if epoch < self.spec.epochs:
-                for batch in train.epoch(self.spec.batch_size, self.spec.window[0]):
+            if epoch < self.spec.optimisation.epochs:
+                for batch in train.epoch(
+                    self.spec.optimisation.batch_size, self.spec.model.window[0]
+                ):
                     self.step(*batch)
         self.load_state_dict(torch.load(checkpoint, weights_only=True))
         return self.counts(test)

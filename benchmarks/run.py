@@ -36,6 +36,7 @@ from cryobench.experiment.fitting import make_trainer
 from cryobench.experiment.grid import cells, trainings
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.results import result_of
 from cryobench.experiment.study import Study
 from cryobench.inference.devices import Arithmetic, choose_device, describe_machine
 from cryobench.inference.inputs import Inputs
@@ -77,7 +78,7 @@ def make_study(folder: Path, bands: list[str], tiles: Mapping[str, int], **setti
 
 def only_job(study: Study) -> Job:
     [training] = trainings(study, cells(study))
-    job = Ledger(study).state(training).job
+    job = Ledger(study).job(training)
     assert job
     return job
 
@@ -105,7 +106,7 @@ def loader(folder: Path) -> Times:
     stages.patch(study)
     job = only_job(study)
     normalisation = training_normalisation(study.store, job.data.manifest)
-    inputs = Inputs(job.spec.channels, normalisation, job.spec.window)
+    inputs = Inputs(job.spec.model.encoder.channels, normalisation, job.spec.model.window)
     batches = Batches(Patches(study.store, job.data.manifest, "train"), job.tiles, inputs, job.spec)
     files, epochs = Files(folder / "train", normalisation.mean, normalisation.std), iter(range(99))
     return in_turn(
@@ -147,7 +148,7 @@ def with_model(folder: Path, options: argparse.Namespace) -> tuple[dict[str, Tim
 
     # First, so that no patch and no feature has been kept yet.
     ours = sum(seconds(partial(s, study)) for s in (stages.patch, stages.train, stages.evaluate))
-    assert Ledger(study).result(cells(study)[0]).status == "done"
+    assert result_of(Ledger(study), cells(study)[0]).status == "done"
     moments = training_normalisation(study.store, job.data.manifest)
     train, val, test = (
         Files(folder / s, moments.mean, moments.std) for s in ("train", "val", "test")

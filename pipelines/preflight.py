@@ -7,9 +7,11 @@ from cryobench.core.errors import CryobenchError, SettingsError, StoreError, bul
 from cryobench.experiment.grid import cells, shards
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.manifests import ingested_from, write_ingested
+from cryobench.experiment.results import result_of
 from cryobench.experiment.study import Study
+from cryobench.experiment.weights import provide_weights
 from cryobench.integrations.versioning.supply import Supply
-from cryobench.models.encoders.weights import fetch_weights, has_weights, weights_key
+from cryobench.models.encoders.weights import weights_key
 from cryobench.storage import in_bucket
 
 from .pods import with_pin
@@ -39,12 +41,11 @@ def ready_shards(study: Study) -> list[str]:
         if known.manifest:
             write_ingested(pinned, dataset, known)
     ledger = Ledger(pinned)
-    left = [cell for cell in cells(study) if not ledger.result(cell).settled]
-    encoders = (study.setups[cell.dataset, cell.encoder].encoder for cell in left)
+    left = [cell for cell in cells(study) if not result_of(ledger, cell).settled]
+    encoders = (study.encoder_of(cell.dataset, cell.encoder) for cell in left)
     for encoder in {weights_key(e): e for e in encoders if e.weights and not problems}.values():
         try:
-            if not has_weights(study.store, encoder):
-                fetch_weights(study.store, [encoder])
+            provide_weights(study.store, encoder)
         except StoreError:
             raise
         except CryobenchError as error:

@@ -33,7 +33,7 @@ def test_liligo_runs_although_four_fifths_are_nan(real_data, tmp_path):
     (tmp_path / "data/liligo").symlink_to(real_data("liligo_debris").resolve())
     study.run(*BRIEFLY)
     chosen = study.results(*BRIEFLY)[0].chosen
-    tiles = chosen.job.data.manifest.tiles
+    tiles = chosen.data.manifest.tiles
     clean, debris = (sum(tile.class_pixels[index] for tile in tiles) for index in (0, 1))
     assert 100 * (clean + debris) / (480 * 346) == pytest.approx(100 - 79.2, abs=0.05)
     assert 100 * debris / (clean + debris) == pytest.approx(10.2, abs=0.05)

@@ -17,7 +17,8 @@ from cryobench.models.encoders.declaration import (
 
 if TYPE_CHECKING:
     from cryobench.api import Results, export, read_results, run
-    from cryobench.mapping.model import Model, load_model
+    from cryobench.mapping.loading import load_model
+    from cryobench.mapping.model import Model
     from cryobench.pipelines import submit
 
 __version__ = "0.1.0"
@@ -39,7 +40,7 @@ __all__ = [
 ]
 
 # Imported on first use, because torch and kfp take seconds.
-_MODULES = {"submit": "pipelines", "Model": "mapping.model", "load_model": "mapping.model"}
+_MODULES = {"submit": "pipelines", "Model": "mapping.model", "load_model": "mapping.loading"}
 
 
 def __getattr__(name: str) -> Any:

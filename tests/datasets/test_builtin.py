@@ -102,7 +102,7 @@ def add(tmp_path, cli, monkeypatch):
 def test_from_data_add_to_a_report(add, name, write, sizes, is_download):
     study, expected = add(name, write, is_download)
     [result], [row] = study.results(), study.table()
-    manifest = result.chosen.job.data.manifest
+    manifest = result.chosen.data.manifest
     assert [len(manifest.split(split)) for split in ("train", "val", "test")] == sizes
 
     patches, pixels = Patches(Study.from_file(study.params).store, manifest, "test"), 0
@@ -118,14 +118,14 @@ def test_from_data_add_to_a_report(add, name, write, sizes, is_download):
     assert is_our_split == ("publisher" in write.__name__)
     # A fake is never the whole dataset.
     assert (f"it has {len(expected)} images of" in row["data_warnings"]) == (name != "shelf_bench")
-    own_statistics = [c.name for c in result.chosen.job.spec.channels if c.std is None]
+    own_statistics = [c.name for c in result.chosen.spec.model.encoder.channels if c.std is None]
     assert own_statistics == (["INCIDENCE"] if write is publishers.sicd_publisher else [])
     assert not list((study.folder / ".cryobench").rglob("*.gz*"))
 
 
 def test_caffe_keeps_fronts_boxes_and_pixel_sizes(add):
     study, _ = add("caffe", publishers.caffe_publisher, True)
-    source = study.results()[0].chosen.job.data.manifest.sources[-1]
+    source = study.results()[0].chosen.data.manifest.sources[-1]
     assert (source.front.rows, source.front.cols) == ([7, 7, 7], [3, 4, 5])
     # Corners round half to even; a negative one becomes 0, and one past the edge the width - 1.
     assert source.front.box == (2, 0, 898, 35)

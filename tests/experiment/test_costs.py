@@ -2,21 +2,9 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from cryobench.models.encoders.catalogue import BUILT_IN
 from cryobench.models.operations import model_size
 from cryobench.training import loop
-
-
-def test_dofas_count_is_the_published_one(finished):
-    job = finished.results()[-1].chosen.job
-    channels = [c.model_copy(update={"wavelength": 0.5}) for c in job.spec.channels]
-    spec = job.spec.model_copy(
-        update={"channels": channels, "taps": (3, 5, 7, 11), "window": (224, 224), "width": 512}
-    )
-    size = model_size(BUILT_IN["dofa"], spec)
-    # The paper's 61.42 "GFLOPs" are multiply-adds.
-    assert (size.encoder_flop + size.decoder_flop) / 2e9 == pytest.approx(61.42, rel=0.02)
-    assert (size.encoder_parameters, size.decoder_parameters) == (111_312_128, 39_344_898)
+from tests.support.folders import jobs_of
 
 
 def test_the_plan_foretells_operations_and_storage(study, monkeypatch):
@@ -45,3 +33,12 @@ def test_hours_follow_from_a_measured_training(study):
     seconds = study.results()[0].chosen.record.history.seconds
     plan = study.plan("--set", "grid.seeds=[0, 1, 2]")
     assert (plan["timed_on"], plan["hours_left"]) == ("cpu", pytest.approx(2 * seconds / 3600))
+
+
+def test_dofas_count_is_the_published_one(study):
+    study.change(grid={"encoders": ["dofa"]}, model={"decoder_channels": 512})
+    job = jobs_of(study)[1]["dofa"]
+    size = model_size(job.encoder, job.spec.model)
+    # The paper's 61.42 "GFLOPs" are multiply-adds.
+    assert (size.encoder_flop + size.head_flop) / 2e9 == pytest.approx(61.42, rel=0.02)
+    assert (size.encoder_parameters, size.head_parameters) == (111_312_128, 39_344_898)

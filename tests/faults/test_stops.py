@@ -83,8 +83,8 @@ def test_eight_cells_at_once_on_read_only_data(fresh, unbroken):
 
 def test_a_training_can_be_repeated_from_its_own_record(finished):
     chosen, store = finished.results()[-1].chosen, Study.from_file(finished.params).store
-    record = store.read(f"{chosen.job.folder}/training.json", TrainingRecord)
+    record = store.read(f"{chosen.folder}/training.json", TrainingRecord)
     shutil.rmtree(finished.store / "trainings")
-    job = replace(chosen.job, spec=record.spec)
+    job = replace(chosen, spec=record.spec)
     train_job(store, job, torch.device(record.machine.device), SpeedSettings(), "again")
     assert (finished.store / record.model_file).exists()

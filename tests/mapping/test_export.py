@@ -17,7 +17,7 @@ from tests.support.studies import BACKBONE, LAKES
     "choice", [(BACKBONE, "frozen"), (BACKBONE, "finetune"), ("unet", "frozen")]
 )
 def test_a_map_is_the_mask_that_was_scored_with_the_study_gone(learned, tmp_path, cli, choice):
-    result = next(r for r in learned.results() if (r.cell.encoder, r.cell.protocol) == choice)
+    result = next(r for r in learned.results() if (r.cell.encoder, r.cell.protocol.name) == choice)
     named = "--encoder", choice[0], "--protocol", choice[1]
     learned.command("export", "--dataset", "lakes", *named, "-o", tmp_path / "model")
     store = FolderStore(shutil.move(learned.store, tmp_path / "elsewhere"))

@@ -129,10 +129,13 @@ def areas_in(folder):
 @pytest.mark.parametrize("number", range(len(inputs.KEYED)))
 def test_every_built_in_encoder_keeps_its_keys(stored, number):
     study = Study.from_file(stored.params, inputs.KEYED[number])
-    data, weights = Ledger(study).data("lakes"), SimpleNamespace(source_sha256="a", file="b")
+    data, weights = (
+        Ledger(study).data("lakes"),
+        SimpleNamespace(source_sha256="a", file="b", origin=None),
+    )
     found = []
     for training in trainings(study, cells(study)):
         pretrained = study.setups["lakes", training.encoder].encoder.weights
         job = make_job(study, training, data, pretrained and weights)
-        found.append(f"{training}: {job.folder} {job.profile_name('cpu')}")
+        found.append(f"{training}: {job.folder} {job.profile_names('cpu')[-1]}")
     assert found == RECORDED["keys"][number]

@@ -26,9 +26,9 @@ def entered(tmp_path, monkeypatch):
     """The paper's settings, on a stand-in that passes for the whole of GSDD."""
     publishers.gsdd(tmp_path / "data" / "gsdd")
     monkeypatch.setitem(BUILT_IN, "gsdd", replace(BUILT_IN["gsdd"], published_samples=7))
-    spec = jobs.TrainingSpec
-    short = {"epochs": 1, "width": 2}
-    monkeypatch.setattr(jobs, "TrainingSpec", lambda **fields: spec(**fields | short))
+    for name, short in (("OptimisationSpec", {"epochs": 1}), ("EncoderSpec", {"width": 2})):
+        part = getattr(jobs, name)
+        monkeypatch.setattr(jobs, name, lambda part=part, short=short, **own: part(**own | short))
     study = TinyStudy(tmp_path)
     study.params.write_text(json.dumps({"grid": {"datasets": ["gsdd"], "encoders": ["unet"]}}))
     return study

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from cryobench.experiment.ledger import choose
+from cryobench.experiment.selection import choose
 from cryobench.training import loop
 from cryobench.training.records import History, Validation
 from tests.support.servers import QuietFiles, serving
@@ -38,7 +38,7 @@ def test_a_crash_stops_one_training_and_the_next_run_retries_it(study, monkeypat
     real = loop.Trainer.step
 
     def crashing(self, batch):
-        if self.spec.seed == 0:
+        if self.spec.optimisation.seed == 0:
             raise torch.OutOfMemoryError
         real(self, batch)
 

@@ -20,7 +20,11 @@ FAIR = "recipe=fair"
 
 def labelled_pixels(study, job):
     manifest, spec = job.data.manifest, job.spec
-    inputs = Inputs(spec.channels, training_normalisation(study.store, manifest), spec.window)
+    inputs = Inputs(
+        spec.model.encoder.channels,
+        training_normalisation(study.store, manifest),
+        spec.model.window,
+    )
     batches = Batches(Patches(study.store, manifest, "train"), job.tiles, inputs, spec)
     return sum(np.count_nonzero(batch.labels != IGNORED) for batch in batches.epoch(0))
 
@@ -42,7 +46,7 @@ def test_scale_mae_is_told_the_true_resolution_unless_the_user_says_otherwise(st
     study.change(grid={"encoders": ["scale_mae"]})
 
     def resolution(*overrides):
-        return jobs_of(study, *overrides)[1]["scale_mae"].spec.options["resolution"]
+        return jobs_of(study, *overrides)[1]["scale_mae"].spec.model.encoder.options["resolution"]
 
     assert [resolution(), resolution(FAIR), resolution("rules.true_resolution=true")] == [1, 10, 10]
     assert resolution(FAIR, "datasets.lakes.pixel_size=3") == 3

@@ -66,7 +66,11 @@ def test_every_encoder_gets_the_same_few_shot_tiles(finished):
 def test_results_say_what_the_encoder_saw(finished):
     seen = {row["encoder"]: row["bands"] for row in finished.table()}
     assert seen == {"unet": "B2, B3, B4, B8, B11, B12", BACKBONE: "B4, B3, B2"}
-    assert [c.index for c in finished.results()[-1].chosen.record.spec.channels] == [2, 1, 0]
+    assert [c.index for c in finished.results()[-1].chosen.record.spec.model.encoder.channels] == [
+        2,
+        1,
+        0,
+    ]
 
 
 def test_the_rate_is_chosen_on_validation_and_only_that_model_meets_test(study, monkeypatch):
@@ -83,8 +87,8 @@ def test_the_rate_is_chosen_on_validation_and_only_that_model_meets_test(study, 
     # Once for the model, and once to measure its masks.
     assert [tile.split for tile in reads] == ["test"] * 3 * 2
     [result] = study.results()
-    validation = {s.training.lr: s.record.history.best.miou for s in result.candidates}
-    assert result.chosen.job.spec.lr == max(validation, key=validation.get) == 0.02
+    validation = {t.lr: job.record.history.best.miou for t, job in result.candidates.items()}
+    assert result.chosen.spec.optimisation.lr == max(validation, key=validation.get) == 0.02
 
 
 def test_a_seed_gives_the_same_result_alone_or_among_other_trainings(finished):

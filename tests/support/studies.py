@@ -15,6 +15,7 @@ from cryobench.cli import main
 from cryobench.datasets.synthetic import write_lakes
 from cryobench.experiment.grid import cells
 from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.results import result_of
 from cryobench.experiment.study import Study
 from tests.support.kfp_executor import read_pipeline
 
@@ -132,7 +133,7 @@ class TinyStudy:
     def results(self, *arguments):
         study = Study.from_file(self.params, arguments[1::2])
         ledger = Ledger(study)
-        return [ledger.result(cell) for cell in cells(study)]
+        return [result_of(ledger, cell) for cell in cells(study)]
 
     def stored(self, kind):
         """Each finished training or evaluation, with the time at which it was written."""

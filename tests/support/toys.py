@@ -30,5 +30,5 @@ def unchanged(bands, window):
 
 def predictor_of(head, inputs, batch_size):
     """`head` turns a batch of windows into their logits."""
-    model = Segmenter(OneMap(), nn.Sequential(FirstMap(), head), frozen=True)
+    model = Segmenter(OneMap(), nn.Sequential(FirstMap(), head), trained="head")
     return Predictor(model, inputs, batch_size, CPU)

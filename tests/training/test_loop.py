@@ -24,7 +24,7 @@ from tests.support.studies import BACKBONE, COMMAND, TinyStudy
 
 
 def trainer_for(study, result):
-    store, job = Study.from_file(study.params).store, result.candidates[0].job
+    store, job = Study.from_file(study.params).store, next(iter(result.candidates.values()))
     trainer = make_trainer(store, job, torch.device("cpu"), SpeedSettings())
     return trainer, checkpoint.Checkpoint(store, "scratch")
 
@@ -90,7 +90,7 @@ def test_the_stored_model_is_the_best_not_the_last(study, monkeypatch):
 
 
 def test_a_frozen_encoder_never_changes_and_a_fine_tuned_one_does(finished):
-    results = {r.cell.protocol: r for r in finished.results() if r.cell.encoder == BACKBONE}
+    results = {r.cell.protocol.name: r for r in finished.results() if r.cell.encoder == BACKBONE}
     for protocol, changes in [("frozen", False), ("few_shot", False), ("finetune", True)]:
         trainer, scratch = trainer_for(finished, results[protocol])
         before = copy.deepcopy(trainer.state.model.encoder.state_dict())
@@ -103,9 +103,9 @@ def test_a_frozen_encoder_never_changes_and_a_fine_tuned_one_does(finished):
 
 
 def test_a_frozen_encoders_dropout_is_off_while_training():
-    model = Segmenter(nn.Dropout(0.9), nn.Identity(), frozen=True).train()
+    model = Segmenter(nn.Dropout(0.9), nn.Identity(), trained="head").train()
     assert model(torch.ones(1, 1, 8, 8)).eq(1).all()
-    assert model.decoder.training
+    assert model.head.training
 
 
 def test_a_batch_without_a_label_is_no_divergence(finished):

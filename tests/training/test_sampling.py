@@ -10,7 +10,7 @@ from cryobench.datasets.few_shot import few_shot_subset, stratum
 from cryobench.datasets.statistics import Normalisation
 from cryobench.inference.inputs import Inputs
 from cryobench.training.batches import Batches
-from cryobench.training.records import TrainingSpec
+from cryobench.training.spec import DataSpec, OptimisationSpec, TrainingSpec
 
 
 def tiles(*strata):
@@ -52,7 +52,10 @@ def batches(number, batch_size, seed=0):
     grid = 10 * np.arange(4)[:, None] + np.arange(5)
     patches = SimpleNamespace(read=lambda t: Pixels((100 * t + grid)[None], grid.astype(np.uint8)))
     inputs = Inputs(match_bands(None, ["x"]), Normalisation(mean=[0], std=[1]), (3, 3))
-    spec = TrainingSpec.model_construct(batch_size=batch_size, seed=seed)
+    spec = TrainingSpec.model_construct(
+        data=DataSpec(train="", val="", statistics=""),
+        optimisation=OptimisationSpec.model_construct(batch_size=batch_size, seed=seed),
+    )
     return Batches(patches, range(number), inputs, spec)
 
 

@@ -42,7 +42,7 @@ def _any_disk_will_do(monkeypatch):
 def toy():
     torch.manual_seed(0)
     encoder = nn.Sequential(nn.Conv2d(2, 3, 3, 2), nn.BatchNorm2d(3), nn.Dropout(), OneMap())
-    model = Segmenter(encoder, nn.Sequential(FirstMap(), nn.Conv2d(3, 2, 1)), frozen=True)
+    model = Segmenter(encoder, nn.Sequential(FirstMap(), nn.Conv2d(3, 2, 1)), trained="head")
     return Predictor(model, unchanged(2, (8, 8)), 4, CPU)
 
 
@@ -136,7 +136,7 @@ def test_out_of_memory_in_training_names_the_setting(study, monkeypatch):
 
 
 def frozen_trainer(study, **speed):
-    job = next(r.chosen.job for r in study.results() if r.cell.encoder == BACKBONE)
+    job = next(r.chosen for r in study.results() if r.cell.encoder == BACKBONE)
     store = Study.from_file(study.params).store
     return make_trainer(store, job, torch.device("cpu"), SpeedSettings(**speed))
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cryobench.cli.options import Name, ParamsOption, store_of
+from cryobench.cli.options import DEFAULT_PARAMS, Name, ParamsOption, store_of
 from cryobench.core.errors import SettingsError
 from cryobench.models.encoders.declaration import Encoder
 
@@ -21,7 +21,7 @@ OneVariant = Annotated[str | None, typer.Option(help="Only this variant, such as
 def list_encoders() -> None:
     """The encoders that grid.encoders can name, as the paper recipe uses them."""
     from cryobench.models.encoders.facts import facts
-    from cryobench.models.encoders.registry import encoder_names, find_encoder
+    from cryobench.models.encoders.registry import FAMILIES, encoder_names, find_encoder
 
     for name in encoder_names():
         try:
@@ -38,9 +38,8 @@ def list_encoders() -> None:
                 lines = [f"{variant}: {found[fact]}" for variant, found in forms.items()]
                 print(f"    {fact:<9} " + f"\n{'':14}".join(lines))
         print()
-    print(
-        "timm:<name>  any pretrained timm backbone, such as timm:resnet18.a1_in1k; takes B4 B3 B2"
-    )
+    for name, meaning in FAMILIES.items():
+        print(f"{name}  {meaning}")
 
 
 def fetch(
@@ -50,10 +49,10 @@ def fetch(
     params: ParamsOption = None,
 ) -> None:
     """Put an encoder's weights in the store. `run` does this for those that it lacks."""
-    from cryobench.models.encoders.registry import find_encoder, select_forms
+    from cryobench.models.encoders.registry import select_forms
     from cryobench.models.encoders.weights import fetch_weights
 
-    store, encoder = store_of(params), find_encoder(name)
+    store, encoder = store_of(params), _named(name, params)
     forms = select_forms(encoder, variant)
     fetched = fetch_weights(store, forms, source)
     for form in forms:
@@ -75,10 +74,10 @@ def check_encoder(
 ) -> None:
     """Load an encoder strictly and test its contract. Downloads nothing."""
     from cryobench.models.encoders.contract import check_contract
-    from cryobench.models.encoders.registry import find_encoder, select_forms
+    from cryobench.models.encoders.registry import select_forms
 
     passed = True
-    forms = select_forms(find_encoder(name), variant)
+    forms = select_forms(_named(name, params), variant)
     for form, model, loading in _models(forms, weights, params):
         print(f"{form.title}\n  {loading}")
         for check in check_contract(form, model):
@@ -88,6 +87,12 @@ def check_encoder(
             passed &= check.passed
     if not passed:
         raise typer.Exit(CHECK_FAILED)
+
+
+def _named(name: str, params: Path | None) -> Encoder:
+    from cryobench.models.encoders.registry import find_encoder
+
+    return find_encoder(name, (params or DEFAULT_PARAMS).parent)
 
 
 def _models(

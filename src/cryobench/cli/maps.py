@@ -58,16 +58,19 @@ def predict(
     precision: Annotated[
         str | None, typer.Option(help="fp32, tf32 or bf16, if not as in training.")
     ] = None,
+    trust_code: Annotated[
+        bool, _flag("trust-code", "Run the Python code in the model's folder.")
+    ] = False,
 ) -> None:
     """Map each image as DIR/<stem>.tif. A bad file is reported, and the rest are mapped."""
     from cryobench.core.progress import count, log
-    from cryobench.mapping.model import load_model
+    from cryobench.mapping.loading import load_model
 
     scenes = [images] if stack else [[image] for image in dict.fromkeys(images)]
     targets = {(out / f"{files[0].stem}.tif").resolve() for files in scenes}
     if clashes := [image for image in images if image.resolve() in targets]:
         raise SettingsError(f"a map would replace the image {clashes[0]}. Name another folder")
-    model, failed = load_model(model_dir, device, precision), 0
+    model, failed = load_model(model_dir, device, precision, trust_code=trust_code), 0
     # In any letter case, because some file systems tell none apart.
     taken: dict[str, Path] = {}
     for files in scenes:

@@ -112,6 +112,7 @@ class FolderSettings(Section):
     layer: Text | None = None
     field: Text | None = None
     outside: Text | None = None
+    where: Text | None = None
     band_map: dict[Text, Text] = Field(default_factory=dict)
     wavelengths: dict[Text, Annotated[Number, Field(gt=0, lt=100)]] = Field(default_factory=dict)
 

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field
 
 from cryobench.config.cluster import ClusterSettings
 from cryobench.config.datasets import FolderSettings
+from cryobench.config.protocols import PROTOCOLS
 from cryobench.config.recipes import RECIPES, Rules, RuleSettings
 from cryobench.config.values import (
     Address,
@@ -22,7 +23,8 @@ from cryobench.config.values import (
 )
 from cryobench.core.errors import unknown
 
-PROTOCOLS = ("frozen", "few_shot", "finetune", "lr_search")
+HEAD_NAMES = ("upernet", "linear", "light", "unet")
+HeadName = Annotated[str, AfterValidator(one_of("head", HEAD_NAMES))]
 Precision = Literal["fp32", "tf32", "bf16"]
 
 # A backbone with a stride of 32 has no feature left below this.
@@ -62,7 +64,15 @@ class LrSearchSettings(Section):
     rates: Several[Rate] = (1e-2, 1e-3, 1e-4, 1e-5)
 
 
+class LoraSettings(Section):
+    """An adapter adds to a weight the product of two thin matrices, times alpha / rank."""
+
+    rank: Count = 8
+    alpha: Rate = 16
+
+
 class ModelSettings(Section):
+    head: HeadName = "upernet"
     decoder_channels: Count = 512
     unet_width: Count = 64
 
@@ -72,7 +82,10 @@ class EncoderSettings(Section):
 
     base: Text | None = None
     variant: Text | None = None
-    weights: Literal["pretrained", "random"] = "pretrained"
+    head: HeadName | None = None
+    # Or the path of a checkpoint, or of an exported model.
+    weights: Text = "pretrained"
+    bands: Literal["own", "all"] = "own"
     normalisation: Literal["dataset", "pretraining"] = "dataset"
     taps: Several[Annotated[Integer, Field(ge=0)]] | None = None
     band_map: dict[Text, Text | None] | None = None
@@ -134,6 +147,7 @@ class Settings(Section):
     train: TrainSettings = Field(default_factory=TrainSettings)
     few_shot: FewShotSettings = Field(default_factory=FewShotSettings)
     lr_search: LrSearchSettings = Field(default_factory=LrSearchSettings)
+    lora: LoraSettings = Field(default_factory=LoraSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
     # A shard is DATASET/ENCODER, and a pod may get several with commas between them.
     encoders: dict[Annotated[str, Field(pattern="^[^,]+$")], EncoderSettings] = Field(

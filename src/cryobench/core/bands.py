@@ -96,6 +96,25 @@ def match_bands(
     return tuple(fill(name) for name in wanted)
 
 
+def match_groups(
+    groups: Sequence[Sequence[str]],
+    available: Sequence[str],
+    band_map: Mapping[str, str | None] | None = None,
+    rewiring: Mapping[str, str | None] | None = None,
+) -> tuple[Channel, ...]:
+    """As `match_bands`, for an encoder that leaves out each group of which the data has nothing.
+
+    A lone band goes to the group that knows it. If none does, it fills red, green and blue.
+    """
+    wanted = [band for group in groups for band in group]
+    found = {c.name: c for c in match_bands(wanted, available, band_map, rewiring)}
+    filled = {name for name, channel in found.items() if channel.index is not None}
+    if filled <= set(RGB) <= found.keys():
+        found |= {c.name: c for c in match_bands(RGB, available, band_map, rewiring)}
+    kept = [group for group in groups if any(found[band].index is not None for band in group)]
+    return tuple(found[band] for group in kept for band in group)
+
+
 def with_wavelengths(
     channels: Sequence[Channel], declared: Mapping[str, float]
 ) -> tuple[Channel, ...]:

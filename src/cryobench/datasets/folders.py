@@ -193,7 +193,9 @@ def _samples(
     rules = PairRules(
         settings.bands,
         _values(settings),
-        LabelRules(_legend(settings), settings.layer, settings.field, settings.outside),
+        LabelRules(
+            _legend(settings), settings.layer, settings.field, settings.outside, settings.where
+        ),
     )
     for frame in _frames(image.path, mask):
         name = _name(image) if frame is None else f"{_name(image)}_{frame:04d}"

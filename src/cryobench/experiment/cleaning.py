@@ -10,8 +10,9 @@ from cryobench.datasets.patches import packs
 from cryobench.experiment.external import external_records
 from cryobench.experiment.grid import cells
 from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.results import standing
 from cryobench.experiment.study import Study
-from cryobench.models.encoders.weights import weights_key
+from cryobench.models.encoders.weights import weights_record_name
 
 KINDS = ("patches", "weights", "trainings", "evaluations")
 # Small, so they are only counted.
@@ -65,13 +66,13 @@ def _used_by(study: Study, unknowns: list[str]) -> Iterable[str]:
             yield from (pack.folder for pack in packs(data.manifest))
         else:
             unknowns.append(f"{name} is not ingested")
-    for result in map(ledger.standing, cells(study)):
+    for result in (standing(ledger, cell) for cell in cells(study)):
         yield result.folder
-        for job in (state.job for state in result.candidates if state.job):
+        for job in filter(None, result.candidates.values()):
             yield job.folder
             if job.weights:
-                yield from (job.weights.file, f"weights/{weights_key(job.encoder)}/weights.json")
-        if ledger.data(result.cell.dataset) and not all(state.job for state in result.candidates):
+                yield from (job.weights.file, weights_record_name(job.encoder))
+        if ledger.data(result.cell.dataset) and not all(result.candidates.values()):
             unknowns.append(f"the weights of {result.cell.encoder} are not fetched")
 
 

@@ -11,49 +11,47 @@ from cryobench.core.progress import task
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
 from cryobench.experiment.evaluations import EvaluationRecord, write_predictions
-from cryobench.experiment.ledger import Chosen
+from cryobench.experiment.jobs import Job
+from cryobench.experiment.weights import provide_weights
 from cryobench.inference.devices import Arithmetic, describe_machine, explaining_memory
 from cryobench.inference.inputs import Inputs
 from cryobench.inference.profile import profile_model
 from cryobench.inference.windows import Predictor
-from cryobench.models.encoders.weights import fetch_weights, has_weights
+from cryobench.models.adapters import merge_adapters
+from cryobench.models.encoders.weights import stored_weights
 from cryobench.models.segmenter import Segmenter, build_model
 from cryobench.storage import Store
 from cryobench.storage.tensors import read_tensors
 
 
-def load_model(store: Store, chosen: Chosen) -> Segmenter:
-    job = chosen.job
-    if job.spec.borrows_encoder and not has_weights(store, job.encoder):
-        fetched = fetch_weights(store, [job.encoder])[job.encoder.title]
-        if job.weights and fetched.file != job.weights.file:
-            raise WeightsError(
-                f"the published weights of {job.encoder.title} have changed. Run again"
-            )
-    pretrained = (
-        read_tensors(store, job.weights.file, keep_copy=True)
-        if job.weights and job.spec.borrows_encoder
-        else None
-    )
-    model = build_model(job.encoder, job.spec, pretrained)
-    model.learned.load_state_dict(read_tensors(store, chosen.record.model_file))
+def trained_model(store: Store, job: Job) -> Segmenter:
+    """The model that a job left, with any adapters merged into its encoder."""
+    spec, borrowed = job.spec, None
+    if job.weights and spec.model.borrows_encoder:
+        provide_weights(store, job.encoder)
+        if (stored := stored_weights(store, job.encoder)) and stored.file != job.weights.file:
+            raise WeightsError(f"the weights of {job.encoder.title} have changed. Run again")
+        borrowed = read_tensors(store, job.weights.file, keep_copy=True)
+    model = build_model(job.encoder, spec.model, spec.optimisation.seed, borrowed)
+    model.load_learned(read_tensors(store, job.record.model_file))
+    merge_adapters(model.encoder)
     return model
 
 
-def evaluate_model(store: Store, chosen: Chosen, device: torch.device) -> EvaluationRecord:
-    arithmetic = Arithmetic(device, chosen.job.spec.precision)
+def evaluate_model(store: Store, job: Job, device: torch.device) -> EvaluationRecord:
+    arithmetic = Arithmetic(device, job.spec.optimisation.precision)
     with arithmetic.in_force(), explaining_memory(device, "Evaluate on another device"):
-        return _evaluate(store, chosen, arithmetic)
+        return _evaluate(store, job, arithmetic)
 
 
-def _evaluate(store: Store, chosen: Chosen, arithmetic: Arithmetic) -> EvaluationRecord:
+def _evaluate(store: Store, job: Job, arithmetic: Arithmetic) -> EvaluationRecord:
     device = arithmetic.device
-    job, spec, machine = chosen.job, chosen.job.spec, describe_machine(device)
-    model, patches = load_model(store, chosen).to(device), Patches(store, job.data.manifest, "test")
-    inputs = Inputs(spec.channels, chosen.record.normalisation, spec.window)
-    predictor = Predictor(model, inputs, spec.batch_size, arithmetic)
-    if store.size(profile := job.profile_name(machine.device)) is None:
-        store.write(profile, profile_model(model, job.encoder, spec, arithmetic))
+    spec, machine = job.spec, describe_machine(device)
+    model, patches = trained_model(store, job).to(device), Patches(store, job.data.manifest, "test")
+    inputs = Inputs(spec.model.encoder.channels, job.record.normalisation, spec.model.window)
+    predictor = Predictor(model, inputs, spec.optimisation.batch_size, arithmetic)
+    if store.size(profile := job.profile_names(machine.device)[0]) is None:
+        store.write(profile, profile_model(model, job.encoder, spec.model, arithmetic))
 
     def predictions() -> Iterator[tuple[Tile, np.ndarray, np.ndarray]]:
         masks = predictor.masks(map(patches.read, patches.tiles))
@@ -63,14 +61,14 @@ def _evaluate(store: Store, chosen: Chosen, arithmetic: Arithmetic) -> Evaluatio
                 advance(1)
 
     # Named by the machine, so that rival writers never pair one's masks with the other's counts.
-    masks_file = f"{chosen.evaluation_folder}/masks-{content_key(machine.model_dump())[:8]}.zip"
+    masks_file = f"{job.evaluation_folder}/masks-{content_key(machine.model_dump())[:8]}.zip"
     record = EvaluationRecord(
         training=job.key,
         data_version=job.data.version,
         data_pin=job.data.pin,
-        scenes=write_predictions(store, masks_file, predictions(), spec.classes),
+        scenes=write_predictions(store, masks_file, predictions(), spec.model.head.classes),
         masks_file=masks_file,
         machine=machine,
     )
-    store.write(f"{chosen.evaluation_folder}/evaluation.json", record)
+    store.write(f"{job.evaluation_folder}/evaluation.json", record)
     return record

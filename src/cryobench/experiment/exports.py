@@ -1,22 +1,35 @@
-"""The files of an exported model."""
+"""The folder of an exported model: its files, and how they are read."""
 
 from os import PathLike
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from cryobench.core.errors import WeightsError
 from cryobench.datasets.declaration import FrontClasses
 from cryobench.datasets.statistics import Normalisation
 from cryobench.geo.values import ValueRules
+from cryobench.models.encoders.weights import EXPORTED_TENSORS
 from cryobench.storage import Record
-from cryobench.training.records import TrainingSpec
+from cryobench.storage.folder import FolderStore
+from cryobench.training.spec import TrainingSpec
 
 File = str | PathLike[str]
 
-RECORD, TENSORS, CARD = "model.json", "model.safetensors", "README.md"
+RECORD, TENSORS, CARD = "model.json", EXPORTED_TENSORS, "README.md"
+# Holds the source of an encoder that was named as python:FILE:FUNCTION.
+CODE = "code"
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class ModelRecord(Record):
-    """`bands` are the dataset's, and `spec.channels` says which of them the encoder takes.
-    `band_ranges` and `pixel_metres` are the least and the most that it has seen."""
+    """All that an exported model needs beside its tensors.
+
+    `bands` are the dataset's, and the channels in `spec` say which of them the encoder takes.
+    `band_ranges` and `pixel_metres` are the least and the most that it has seen. `package` is what
+    must be installed for its encoder, if anything.
+    """
 
     spec: TrainingSpec
     tensors_sha256: str
@@ -27,8 +40,25 @@ class ModelRecord(Record):
     band_ranges: list[tuple[float, float]]
     pixel_metres: tuple[float, float] | None
     front: FrontClasses | None
-    # For people: nothing reads these back.
+    package: str = ""
+    # For people: no map depends on these.
     scores: dict[str, Any]
     provenance: dict[str, Any]
     licence: dict[str, str]
     warnings: list[str]
+
+
+def open_export(folder: File) -> tuple[FolderStore, ModelRecord]:
+    files = FolderStore(Path(folder), if_damaged="Export the model again")
+    record = files.read(RECORD, ModelRecord) if files.folder.is_dir() else None
+    if record is None:
+        raise WeightsError(f"{folder} holds no {RECORD}. Name a folder made by `cryobench export`")
+    return files, record
+
+
+def read_export_tensors(files: FolderStore, record: ModelRecord) -> dict[str, "Tensor"]:
+    from cryobench.storage.tensors import sound_tensors
+
+    if (tensors := sound_tensors(files.local_path(TENSORS), record.tensors_sha256)) is None:
+        raise WeightsError(f"{files.address(TENSORS)} is absent or damaged. Export the model again")
+    return tensors

@@ -10,7 +10,7 @@ from cryobench.core.hashing import content_key
 from cryobench.core.labels import UndeclaredValuesError
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
-from cryobench.experiment.jobs import Data
+from cryobench.experiment.data import Data
 from cryobench.storage import Record, Store
 
 SUFFIXES = (".png", ".tif", ".tiff")

@@ -9,7 +9,8 @@ from cryobench.config.schema import SpeedSettings
 from cryobench.core.errors import DivergedError, StoreError
 from cryobench.core.progress import log
 from cryobench.datasets.patches import Patches, training_normalisation
-from cryobench.experiment.jobs import Job, finished_record
+from cryobench.experiment.jobs import Job, stored_ending
+from cryobench.experiment.weights import check_inheritance
 from cryobench.inference.devices import Arithmetic, describe_machine, explaining_memory
 from cryobench.inference.features import FeatureCache, features_key
 from cryobench.inference.inputs import Inputs, check_units
@@ -27,19 +28,30 @@ SECONDS_BETWEEN_TRIES = 30
 
 
 def make_trainer(store: Store, job: Job, device: torch.device, speed: SpeedSettings) -> Trainer:
+    """Put together the job's model, batches and validation tiles."""
     spec, manifest = job.spec, job.data.manifest
     normalisation = training_normalisation(store, manifest)
     if job.encoder.statistics:
-        check_units(spec.channels, normalisation, job.encoder.statistics.units)
-    inputs = Inputs(spec.channels, normalisation, spec.window)
+        check_units(spec.model.encoder.channels, normalisation, job.encoder.statistics.units)
+    inputs = Inputs(spec.model.encoder.channels, normalisation, spec.model.window)
+    if job.weights:
+        check_inheritance(job.encoder, spec.model, job.weights)
     pretrained = read_tensors(store, job.weights.file, keep_copy=True) if job.weights else None
-    model = build_model(job.encoder, spec, pretrained)
+    model = build_model(job.encoder, spec.model, spec.optimisation.seed, pretrained)
     features = None
-    if spec.frozen and speed.feature_cache_gb:
-        key = features_key(model.encoder, spec, normalisation, describe_machine(device))
+    if spec.model.trained == "head" and speed.feature_cache_gb:
+        rounding = spec.optimisation.model_dump(include={"batch_size", "precision"})
+        rounding |= describe_machine(device).model_dump()
+        tiles = spec.data.val, normalisation.model_dump()
+        key = features_key(model.encoder, spec.model, tiles, rounding)
         features = FeatureCache(key, speed.feature_cache_gb * 1e9)
     return Trainer(
-        Predictor(model, inputs, spec.batch_size, Arithmetic(device, spec.precision)),
+        Predictor(
+            model,
+            inputs,
+            spec.optimisation.batch_size,
+            Arithmetic(device, spec.optimisation.precision),
+        ),
         spec,
         Batches(Patches(store, manifest, "train"), job.tiles, inputs, spec),
         Patches(store, manifest, "val"),
@@ -51,14 +63,17 @@ def make_trainer(store: Store, job: Job, device: torch.device, speed: SpeedSetti
 def train_job(
     store: Store, job: Job, device: torch.device, speed: SpeedSettings, label: str
 ) -> None:
+    """Train or resume, and store the best weights with the record. `label` names it in the log."""
     spec, checkpoint, reason = job.spec, Checkpoint(store, job.folder), ""
     crop = (
         ""
         if job.encoder.fixed_size and job.encoder.input_size
-        else f" or train.crop ({max(spec.window)})"
+        else f" or train.crop ({max(spec.model.window)})"
     )
-    half = "" if spec.precision == "bf16" else ", or set train.precision to bf16"
-    with explaining_memory(device, f"Lower train.batch_size ({spec.batch_size}){crop}{half}"):
+    half = "" if spec.optimisation.precision == "bf16" else ", or set train.precision to bf16"
+    with explaining_memory(
+        device, f"Lower train.batch_size ({spec.optimisation.batch_size}){crop}{half}"
+    ):
         trainer = make_trainer(store, job, device, speed)
         try:
             with trainer.arithmetic.in_force():
@@ -74,7 +89,7 @@ def train_job(
         history=history,
         normalisation=trainer.predictor.inputs.normalisation,
         subset=[tile.name for tile in job.tiles] if job.training.fraction < 1 else None,
-        parameters=sum(parameter.numel() for parameter in trainer.state.model.parameters()),
+        parameters=trainer.state.model.parameter_count,
         machine=describe_machine(device),
         compiled=speed.compile,
     )
@@ -99,7 +114,7 @@ def train_job(
 
 def _keep(store: Store, job: Job, record: TrainingRecord, weights: dict[str, Tensor]) -> None:
     # On a GPU a rival's model differs from ours, and may have been reported already.
-    if finished_record(store, job):
+    if stored_ending(store, job):
         return
     if record.status == "done":
         record.model_file, record.model_size = write_tensors(store, job.folder, weights)

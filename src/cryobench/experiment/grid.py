@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
+from cryobench.config.protocols import Protocol, Trained
 from cryobench.core.errors import SettingsError, unknown
 from cryobench.experiment.study import Study
-
-# The protocol of masks that another tool made.
-EXTERNAL = "external"
 
 
 @dataclass(frozen=True)
@@ -17,7 +15,7 @@ class Cell:
 
     dataset: str
     encoder: str
-    protocol: str
+    protocol: Protocol
     seed: int
     fraction: float = 1.0
 
@@ -28,29 +26,29 @@ class Cell:
     @property
     def board(self) -> str:
         """The leaderboard that it appears in."""
-        few = self.protocol == "few_shot"
-        return f"{self.protocol} ({100 * self.fraction:g} %)" if few else self.protocol
+        share = f" ({100 * self.fraction:g} %)" if self.protocol.few_labels else ""
+        return f"{self.protocol}{share}"
 
     def __str__(self) -> str:
-        seed = "" if self.protocol == EXTERNAL else f", seed {self.seed}"
+        seed = f", seed {self.seed}" if self.protocol.trained else ""
         return f"{self.shard} {self.board}{seed}"
 
 
 @dataclass(frozen=True)
 class Training:
-    """Cells that need equal trainings share one."""
+    """What a cell needs run, as far as the settings say. Cells that need equal ones share one."""
 
     dataset: str
     encoder: str
     seed: int
     lr: float
-    frozen: bool
+    trained: Trained
     fraction: float
 
     def __str__(self) -> str:
-        frozen = " frozen" if self.frozen else ""
+        how = {"head": " frozen", "adapters": " with adapters", "all": ""}[self.trained]
         few = f", {100 * self.fraction:g} % of tiles" if self.fraction < 1 else ""
-        return f"{self.dataset}/{self.encoder}{frozen}{few}, lr {self.lr:g}, seed {self.seed}"
+        return f"{self.dataset}/{self.encoder}{how}{few}, lr {self.lr:g}, seed {self.seed}"
 
 
 def cells(study: Study, dataset: str | None = None, shard: str | None = None) -> list[Cell]:
@@ -59,9 +57,10 @@ def cells(study: Study, dataset: str | None = None, shard: str | None = None) ->
     result = [
         Cell(name, encoder, protocol, seed, fraction)
         for name, encoder, protocol, seed in product(
-            dataset_names(study, dataset), study.encoders, grid.protocols, grid.seeds
+            dataset_names(study, dataset), study.encoders, study.protocols, grid.seeds
         )
-        for fraction in (fractions if protocol == "few_shot" else [1.0])
+        if not (protocol.trained == "adapters" and encoder in study.unadaptable)
+        for fraction in (fractions if protocol.few_labels else [1.0])
     ]
     if shard is None:
         return result
@@ -83,13 +82,13 @@ def shards(among: Sequence[Cell]) -> list[str]:
 
 def candidates(study: Study, cell: Cell) -> list[Training]:
     """The trainings from which validation picks the cell's model."""
-    settings = study.settings
+    settings, protocol = study.settings, cell.protocol
     # A model with no pretrained weights has nothing worth freezing, and always trains in full.
-    pretrained = study.setups[cell.dataset, cell.encoder].freezable
-    frozen = pretrained and cell.protocol in ("frozen", "few_shot")
-    rates = settings.lr_search.rates if cell.protocol == "lr_search" else [settings.train.lr]
+    is_pretrained = study.setups[cell.dataset, cell.encoder].freezable
+    trained = protocol.trained if is_pretrained and protocol.trained else "all"
+    rates = settings.lr_search.rates if protocol.searches_rate else [settings.train.lr]
     return [
-        Training(cell.dataset, cell.encoder, cell.seed, lr, frozen, cell.fraction) for lr in rates
+        Training(cell.dataset, cell.encoder, cell.seed, lr, trained, cell.fraction) for lr in rates
     ]
 
 

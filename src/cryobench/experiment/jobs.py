@@ -1,83 +1,47 @@
-"""A training of the grid, bound to the content of its data and weights."""
+"""Jobs: the grid's trainings, each bound to the content of its data and weights."""
 
 import math
-import statistics
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from pathlib import PurePosixPath
 
+from cryobench.config import Settings
 from cryobench.config.schema import SMALLEST_CROP
+from cryobench.core.bands import canonical
 from cryobench.core.hashing import content_key
-from cryobench.datasets.declaration import Dataset
-from cryobench.datasets.few_shot import few_shot_subset
-from cryobench.datasets.manifest import Manifest, Source, Tile, tiles_key
+from cryobench.datasets.manifest import Tile
+from cryobench.experiment.data import Data
 from cryobench.experiment.evaluations import EVALUATION_METHOD
 from cryobench.experiment.grid import Training
-from cryobench.experiment.measures import measures_key
 from cryobench.experiment.study import Study
 from cryobench.models.encoders.declaration import Encoder
-from cryobench.models.encoders.weights import StoredWeights
-from cryobench.models.setup import RESOLUTION
+from cryobench.models.encoders.weights import Origin, StoredWeights
+from cryobench.models.setup import RESOLUTION, Setup
+from cryobench.models.spec import AdapterSpec, EncoderSpec, HeadSpec, ModelSpec
 from cryobench.storage import Store
-from cryobench.training.records import TRAINING_METHOD, TrainingRecord, TrainingSpec
+from cryobench.training.flat import first_architecture_key
+from cryobench.training.records import TrainingRecord
+from cryobench.training.spec import TRAINING_METHOD, DataSpec, OptimisationSpec, TrainingSpec
 
 # The input size of most encoders.
 EQUAL_CROP = 224
 
 
-class Data:
-    """A manifest with its keys, each worked out once for all the trainings on it."""
-
-    def __init__(self, dataset: Dataset, manifest: Manifest, pin: str | None) -> None:
-        self.dataset, self.manifest, self.pin = dataset, manifest, pin
-        self.version = manifest.version
-        self.tile_shape = manifest.tile_shape
-        self.val_key = tiles_key(manifest.split("val"))
-        self.statistics_key = content_key([tile.image_hash for tile in manifest.split("train")])
-        test = manifest.split("test")
-        self.test_key = content_key(tiles_key(test), [(tile.name, tile.scene) for tile in test])
-        self._subsets: dict[tuple[float, int], tuple[list[Tile], str]] = {}
-
-    @cached_property
-    def measures_key(self) -> str:
-        return measures_key(self.dataset, self.manifest)
-
-    @cached_property
-    def caveats(self) -> list[str]:
-        return self.manifest.caveats
-
-    @cached_property
-    def pixel_sides(self) -> list[float | None]:
-        """Of each training file, in metres."""
-        sizes = map(Source.pixel_size, self.manifest.sources_of("train").values())
-        return [size.side if size else None for size in sizes]
-
-    @cached_property
-    def pixel_metres(self) -> float | None:
-        """The median over the training files, if all have a size. Rounded, as it enters keys."""
-        if None in self.pixel_sides:
-            return None
-        return float(f"{statistics.median(filter(None, self.pixel_sides)):.3g}")
-
-    def training_tiles(self, fraction: float, seed: int) -> tuple[list[Tile], str]:
-        """The tiles and their key."""
-        choice = (fraction, seed if fraction < 1 else 0)
-        if choice not in self._subsets:
-            tiles = self.manifest.split("train")
-            tiles = few_shot_subset(tiles, *choice) if fraction < 1 else tiles
-            self._subsets[choice] = tiles, tiles_key(tiles)
-        return self._subsets[choice]
-
-
 @dataclass(frozen=True)
 class Job:
+    """A training bound to the content of its data and weights, which gives it a key.
+
+    `ending` is what the store has under that key: None until it is done or has diverged.
+    """
+
     training: Training
     encoder: Encoder
     data: Data
     tiles: list[Tile]
     weights: StoredWeights | None
     spec: TrainingSpec
+    ending: TrainingRecord | None = None
 
     @cached_property
     def key(self) -> str:
@@ -89,60 +53,100 @@ class Job:
 
     @property
     def steps(self) -> int:
-        return self.spec.epochs * self.spec.steps_per_epoch(len(self.tiles))
+        return self.spec.optimisation.epochs * self.spec.steps_per_epoch(len(self.tiles))
 
-    def profile_name(self, device: str) -> str:
-        return f"profiles/{content_key(self.spec.shape_key, self.spec.precision, device)}.json"
+    @property
+    def is_done(self) -> bool:
+        return self.ending is not None and self.ending.status == "done"
 
-    def evaluation_key(self, record: TrainingRecord) -> str:
+    @property
+    def record(self) -> TrainingRecord:
+        """The ending of a job that is known to have one."""
+        if self.ending is None:
+            raise LookupError(f"{self.training} has not ended")
+        return self.ending
+
+    @property
+    def evaluation_key(self) -> str:
         # The model's own hash, because a GPU may give another model for the same training.
-        return content_key(EVALUATION_METHOD, record.model_file, self.data.test_key)
+        return content_key(EVALUATION_METHOD, self.record.model_file, self.data.test_key)
+
+    @property
+    def evaluation_folder(self) -> str:
+        return f"evaluations/{self.evaluation_key}"
+
+    def profile_names(self, device: str) -> list[str]:
+        """Where its profile is written, and then where the first release wrote it."""
+        keys = self.spec.model.architecture_key, first_architecture_key(self.spec.model_dump())
+        precision = self.spec.optimisation.precision
+        return [f"profiles/{content_key(key, precision, device)}.json" for key in keys]
 
 
 def make_job(study: Study, training: Training, data: Data, weights: StoredWeights | None) -> Job:
     settings, setup = study.settings, study.setups[training.dataset, training.encoder]
-    encoder = setup.encoder
     tiles, train_key = data.training_tiles(training.fraction, training.seed)
-    widths = {"unet": settings.model.unet_width, "upernet": settings.model.decoder_channels}
-    own = data.manifest.unpublished_bands if setup.normalisation == "published" else ()
-    channels = tuple(
-        c.model_copy(update={"mean": None, "std": None}) if c.index in own else c
-        for c in setup.channels
+    equal_pixels = settings.rules_in_force.equal_pixels
+    crop = settings.train.crop or (EQUAL_CROP if equal_pixels else None)
+    model = ModelSpec(
+        encoder=_encoder_spec(settings, setup, data, weights),
+        head=HeadSpec(
+            kind=setup.head.kind,
+            width=setup.head.width(settings.model),
+            classes=len(data.manifest.classes),
+        ),
+        trained=training.trained,
+        window=window(setup.encoder, crop, data.tile_shape),
+        adapters=AdapterSpec(**dict(settings.lora)) if training.trained == "adapters" else None,
     )
+    if weights and weights.origin:
+        model = _inheriting(model, weights.origin, data.manifest.classes)
+    spec = TrainingSpec(
+        method=TRAINING_METHOD,
+        data=DataSpec(train=train_key, val=data.val_key, statistics=data.statistics_key),
+        model=model,
+        optimisation=OptimisationSpec(
+            seed=training.seed, lr=training.lr, **settings.train.model_dump(exclude={"lr", "crop"})
+        ),
+    )
+    if equal_pixels and crop:
+        spec = _with_equal_pixels(spec, len(tiles), crop, data.tile_shape)
+    return Job(training, setup.encoder, data, tiles, weights, spec)
+
+
+def _encoder_spec(
+    settings: Settings, setup: Setup, data: Data, weights: StoredWeights | None
+) -> EncoderSpec:
+    encoder, widths = setup.encoder, settings.model
+    own = data.manifest.unpublished_bands if setup.normalisation == "published" else ()
     options = dict(encoder.options)
     if setup.awaits_resolution and data.pixel_metres:
         options[RESOLUTION] = data.pixel_metres
-    equal_pixels = settings.rules_in_force.equal_pixels
-    crop = settings.train.crop or (EQUAL_CROP if equal_pixels else None)
-    spec = TrainingSpec(
-        method=TRAINING_METHOD,
-        train_data=train_key,
-        val_data=data.val_key,
-        statistics_data=data.statistics_key,
-        classes=len(data.manifest.classes),
-        encoder=encoder.name,
-        encoder_version=encoder.version,
+    return EncoderSpec(
+        name=encoder.name,
+        version=encoder.version,
         variant=encoder.variant,
         options=options,
         weights_sha256=weights.source_sha256 if weights else None,
         tensors_sha256=PurePosixPath(weights.file).stem if weights else None,
-        channels=channels,
+        channels=tuple(
+            c.model_copy(update={"mean": None, "std": None}) if c.index in own else c
+            for c in setup.channels
+        ),
         taps=encoder.taps,
-        window=window(encoder, crop, data.tile_shape),
-        decoder=encoder.decoder,
-        width=widths[encoder.decoder],
-        frozen=training.frozen,
-        seed=training.seed,
-        lr=training.lr,
-        weight_decay=settings.train.weight_decay,
-        epochs=settings.train.epochs,
-        batch_size=settings.train.batch_size,
-        eval_interval=settings.train.eval_interval,
-        precision=settings.train.precision,
+        width=widths.unet_width if encoder.is_half_a_unet else widths.decoder_channels,
+        architecture=encoder.architecture,
+        is_widened=setup.is_widened,
     )
-    if equal_pixels and crop:
-        spec = _with_equal_pixels(spec, len(tiles), crop, data.tile_shape)
-    return Job(training, encoder, data, tiles, weights, spec)
+
+
+def _inheriting(model: ModelSpec, origin: Origin, classes: tuple[str, ...]) -> ModelSpec:
+    """An exported head is taken over only if it is the same head, for the same classes."""
+
+    def role(spec: ModelSpec) -> object:
+        return spec.head, spec.encoder.taps, [canonical(c.name) for c in spec.encoder.channels]
+
+    fits = role(model) == role(origin.model) and classes == origin.classes
+    return model.model_copy(update={"inherits": "encoder and head" if fits else "encoder"})
 
 
 def _with_equal_pixels(
@@ -150,13 +154,12 @@ def _with_equal_pixels(
 ) -> TrainingSpec:
     """An epoch with as many labelled pixels as crops of side `crop` would give: the fewest steps
     that hold them, with labels on just enough of each window."""
-    usual = spec.steps_per_epoch(tiles)
-    wanted, seen = (math.prod(map(min, sides, tile)) for sides in ((crop, crop), spec.window))
+    usual, own = spec.steps_per_epoch(tiles), spec.model.window
+    wanted, seen = (math.prod(map(min, sides, tile)) for sides in ((crop, crop), own))
     steps = math.ceil(Fraction(usual * wanted, seen))
     share = usual * wanted / (steps * seen)
-    return spec.model_copy(
-        update={"epoch_steps": None if steps == usual else steps, "label_share": share}
-    )
+    epoch = {"epoch_steps": None if steps == usual else steps, "label_share": share}
+    return spec.model_copy(update={"data": spec.data.model_copy(update=epoch)})
 
 
 def window(encoder: Encoder, crop: int | None, tile: tuple[int, int]) -> tuple[int, int]:
@@ -169,7 +172,7 @@ def window(encoder: Encoder, crop: int | None, tile: tuple[int, int]) -> tuple[i
     return height, width
 
 
-def finished_record(store: Store, job: Job) -> TrainingRecord | None:
+def stored_ending(store: Store, job: Job) -> TrainingRecord | None:
     """None unless the training diverged, or its model is there and whole."""
     record = store.read(f"{job.folder}/training.json", TrainingRecord)
     if record and (

@@ -1,105 +1,38 @@
-"""Where each training and cell stands, read from the store. Every stage and `plan` ask here."""
+"""What the store holds of a study. Every stage and `plan` ask here."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 from cryobench.datasets.manifest import Ingested
+from cryobench.experiment.data import Data
 from cryobench.experiment.evaluations import EvaluationRecord
-from cryobench.experiment.external import external_records
-from cryobench.experiment.grid import EXTERNAL, Cell, Training, candidates
-from cryobench.experiment.jobs import Data, Job, finished_record, make_job
+from cryobench.experiment.grid import Training
+from cryobench.experiment.jobs import Job, make_job, stored_ending
 from cryobench.experiment.manifests import read_ingested
 from cryobench.experiment.study import Study
-from cryobench.metrics.confusion import Scores, predicts_one_class, scores
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.encoders.weights import StoredWeights, stored_weights, weights_key
 from cryobench.storage.failures import failure_reason
-from cryobench.training.records import TrainingRecord
 
-
-@dataclass(frozen=True)
-class TrainingState:
-    """`job` is known once the data is ingested and the weights are fetched."""
-
-    training: Training
-    status: Literal["done", "diverged", "failed", "pending"]
-    reason: str = ""
-    job: Job | None = None
-    record: TrainingRecord | None = None
-
-    @property
-    def settled(self) -> bool:
-        """Running it again would give nothing new."""
-        return self.record is not None
-
-
-@dataclass(frozen=True)
-class Chosen:
-    """The model that validation picked for a cell."""
-
-    job: Job
-    record: TrainingRecord
-
-    @property
-    def evaluation_key(self) -> str:
-        return self.job.evaluation_key(self.record)
-
-    @property
-    def evaluation_folder(self) -> str:
-        return f"evaluations/{self.evaluation_key}"
-
-
-@dataclass(frozen=True)
-class Result:
-    """Masks made by another tool have no candidates and no chosen model. `folder` is the
-    evaluation's, and `measured` says that it holds the glaciological scores too."""
-
-    cell: Cell
-    candidates: list[TrainingState]
-    status: Literal["done", "failed", "pending"]
-    reason: str = ""
-    chosen: Chosen | None = None
-    data: Data | None = None
-    folder: str = ""
-    evaluation: EvaluationRecord | None = None
-    scores: Scores | None = None
-    measured: bool = False
-    warnings: tuple[str, ...] = ()
-
-    @property
-    def settled(self) -> bool:
-        """Another run would add nothing."""
-        trained = all(state.settled for state in self.candidates)
-        return trained and (self.measured or self.chosen is None)
-
-    @property
-    def measures_file(self) -> str:
-        return f"{self.folder}/measures-{self.data.measures_key if self.data else ''}.json"
-
-
-def choose(finished: list[Chosen]) -> Chosen:
-    """The best on validation, and the first listed in a tie. A model that gives one class for
-    everything is taken only if all of them do."""
-
-    def merit(candidate: Chosen) -> tuple[bool, float]:
-        best = candidate.record.history.best
-        return not predicts_one_class(best.counts), best.miou
-
-    return max(finished, key=merit)
+TrainingStatus = Literal["done", "diverged", "failed", "pending"]
 
 
 class Ledger:
-    """A snapshot: each record is read once. Make a new ledger to see later work."""
+    """Reads each of a study's records once. Call `refresh` to see the work done since."""
 
     def __init__(self, study: Study, surveyed: dict[str, Ingested] | None = None) -> None:
         """`surveyed` stands in for the stored manifests of those datasets."""
-        self.study, self.store = study, study.store.snapshot()
+        self.study = study
         self._ingested = dict(surveyed or {})
         self._data: dict[str, Data] = {}
-        self._states: dict[Training, TrainingState] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Forget all but the manifests, which only ingest changes."""
+        self.store = self.study.store.snapshot()
+        self._jobs: dict[Training, Job | None] = {}
         self._evaluations: dict[str, EvaluationRecord | None] = {}
-        self._weights: dict[str, tuple[StoredWeights | None, str | None]] = {}
-        self.skip_absent = study.settings.rules_in_force.skip_absent_classes
+        self._weights: dict[str, StoredWeights | None] = {}
 
     def ingested(self, dataset: str) -> Ingested:
         if dataset not in self._ingested:
@@ -113,118 +46,55 @@ class Ledger:
             self._data[dataset] = Data(declared, manifest, self.ingested(dataset).pin)
         return self._data.get(dataset)
 
-    def state(self, training: Training) -> TrainingState:
-        if training not in self._states:
-            self._states[training] = self._read_state(training)
-        return self._states[training]
+    def weights(self, encoder: Encoder) -> StoredWeights | None:
+        if encoder.weights and (key := weights_key(encoder)) not in self._weights:
+            self._weights[key] = stored_weights(self.store, encoder)
+        return self._weights[weights_key(encoder)] if encoder.weights else None
 
-    def result(self, cell: Cell) -> Result:
-        result = self._trained(cell)
-        doubts = self._doubts(result.candidates, result.chosen) if result.chosen else []
-        return (result.chosen and self._evaluated(result, doubts)) or result
+    def job(self, training: Training) -> Job | None:
+        """None until the data is ingested and the weights are fetched."""
+        if training not in self._jobs:
+            encoder, job = self.study.encoder_of(training.dataset, training.encoder), None
+            data, weights = self.data(training.dataset), self.weights(encoder)
+            if data and (weights or not encoder.weights):
+                job = make_job(self.study, training, data, weights)
+                job = replace(job, ending=stored_ending(self.store, job))
+            self._jobs[training] = job
+        return self._jobs[training]
 
-    def _trained(self, cell: Cell) -> Result:
-        states = [self.state(training) for training in candidates(self.study, cell)]
-        if waiting := [state for state in states if state.status == "pending"]:
-            return Result(cell, states, "pending", waiting[0].reason)
-        finished = [
-            Chosen(s.job, s.record) for s in states if s.status == "done" and s.job and s.record
-        ]
-        # A search that lacks a rate is not the search, unless that rate's answer is divergence.
-        failed = [state for state in states if not state.settled]
-        if failed or not finished:
-            reasons = (f"diverged: {s.reason}" if s.settled else s.reason for s in failed or states)
-            return Result(cell, states, "failed", "; ".join(dict.fromkeys(reasons)))
+    def has_ended(self, training: Training) -> bool:
+        """Running it again would give nothing new."""
+        return bool((job := self.job(training)) and job.ending)
 
-        chosen = choose(finished)
-        data, folder = chosen.job.data, chosen.evaluation_folder
-        result = Result(cell, states, "pending", "not evaluated yet", chosen, data, folder)
-        if reason := failure_reason(self.store, "evaluate", chosen.evaluation_key):
-            return replace(result, status="failed", reason=reason)
-        return result
-
-    def external_results(self) -> list[Result]:
-        """The masks that `score` entered for the test splits as they are now."""
-        found = [
-            self._evaluated(Result(cell, [], "done", data=data, folder=record.folder), [])
-            for record in external_records(self.store)
-            if record.dataset in self.study.datasets
-            and (data := self.data(record.dataset))
-            and data.test_key == record.test_key
-            for cell in [Cell(record.dataset, record.name, EXTERNAL, seed=0)]
-        ]
-        return [result for result in found if result]
-
-    def standing(self, cell: Cell) -> Result:
-        """Its status without its scores, which are slow to read for a whole grid."""
-        result = self._trained(cell)
-        is_done = result.chosen and self.store.size(f"{result.folder}/evaluation.json")
-        return replace(result, status="done", reason="") if is_done else result
-
-    def _evaluated(self, result: Result, doubts: list[str]) -> Result | None:
-        if result.folder not in self._evaluations:
-            record = self.store.read(f"{result.folder}/evaluation.json", EvaluationRecord)
-            is_whole = record and self.store.size(record.masks_file)
-            self._evaluations[result.folder] = record if is_whole else None
-        if (evaluation := self._evaluations[result.folder]) is None:
-            return None
-        one_class = ["predicts one class for every test pixel"]
-        return replace(
-            result,
-            status="done",
-            reason="",
-            evaluation=evaluation,
-            scores=scores(evaluation.counts, self.skip_absent),
-            measured=bool(self.store.size(result.measures_file)),
-            warnings=(*(one_class if predicts_one_class(evaluation.counts) else []), *doubts),
-        )
-
-    def _doubts(self, states: list[TrainingState], chosen: Chosen) -> list[str]:
-        """Reasons to distrust the score. They do not change the status."""
-        job = chosen.job
-        found = [
-            f"lr {state.training.lr:g} {state.status} and was left out: {state.reason}"
-            for state in states
-            if state.status != "done"
-        ]
-        if chosen.record.history.best.epoch == 0:
-            found.append("training never improved on validation, so this is the untrained model")
-        setup = self.study.setups[job.training.dataset, job.training.encoder]
-        if setup.awaits_resolution and not job.data.pixel_metres:
-            found.append("the pixel size is not known, so the encoder kept its default resolution")
-        return found
-
-    def _weights_of(self, encoder: Encoder) -> tuple[StoredWeights | None, str | None]:
-        """Their record, and why their file is lacking if a fetch has failed."""
-        if encoder.weights is None:
-            return None, None
-        if (key := weights_key(encoder)) not in self._weights:
-            stored = stored_weights(self.store, encoder)
-            is_whole = stored and self.store.size(stored.file) == stored.size
-            failure = None if is_whole else failure_reason(self.store, "weights", key)
-            self._weights[key] = stored, failure
-        return self._weights[key]
-
-    def _read_state(self, training: Training) -> TrainingState:
-        def unfinished(failure: str | None, waiting: str, job: Job | None = None) -> TrainingState:
-            return TrainingState(
-                training, "failed" if failure else "pending", failure or waiting, job
-            )
-
-        data = self.data(training.dataset)
+    def status(self, training: Training) -> tuple[TrainingStatus, str]:
+        """With the reason, unless it is done."""
+        job, data = self.job(training), self.data(training.dataset)
+        if job and job.ending:
+            return job.ending.status, job.ending.reason
         if data is None:
-            return unfinished(self.ingested(training.dataset).failure, "not ingested yet")
-        encoder = self.study.setups[training.dataset, training.encoder].encoder
-        weights, weights_failure = self._weights_of(encoder)
-        if encoder.weights and weights is None:
-            return unfinished(weights_failure, "weights not fetched yet")
+            failure, waiting = self.ingested(training.dataset).failure, "not ingested yet"
+        elif job is None:
+            failure, waiting = self._weights_failure(training), "weights not fetched yet"
+        else:
+            waiting = "not trained yet"
+            failure = (
+                self._weights_failure(training)
+                or failure_reason(self.store, "patch", data.version)
+                or failure_reason(self.store, "train", job.key)
+            )
+        return ("failed", failure) if failure else ("pending", waiting)
 
-        job = make_job(self.study, training, data, weights)
-        if record := finished_record(self.store, job):
-            return TrainingState(training, record.status, record.reason, job, record)
-        failure = (
-            weights_failure
-            or failure_reason(self.store, "patch", data.version)
-            or failure_reason(self.store, "train", job.key)
-        )
-        return unfinished(failure, "not trained yet", job)
+    def evaluation(self, folder: str) -> EvaluationRecord | None:
+        """None unless its masks are there too."""
+        if folder not in self._evaluations:
+            record = self.store.read(f"{folder}/evaluation.json", EvaluationRecord)
+            is_whole = record and self.store.size(record.masks_file)
+            self._evaluations[folder] = record if is_whole else None
+        return self._evaluations[folder]
+
+    def _weights_failure(self, training: Training) -> str | None:
+        encoder = self.study.encoder_of(training.dataset, training.encoder)
+        stored = self.weights(encoder)
+        if encoder.weights is None or (stored and self.store.size(stored.file) == stored.size):
+            return None
+        return failure_reason(self.store, "weights", weights_key(encoder))

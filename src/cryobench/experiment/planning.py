@@ -10,7 +10,8 @@ from cryobench.datasets.manifest import Ingested
 from cryobench.datasets.survey import listed, refusal, survey
 from cryobench.experiment.costs import Estimator
 from cryobench.experiment.grid import cells, shards, trainings
-from cryobench.experiment.ledger import Ledger, Result
+from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.results import Result, standing
 from cryobench.experiment.study import Study
 
 
@@ -19,17 +20,15 @@ def plan(study: Study) -> dict[str, Any]:
     surveyed, notes = _current_data(study)
     ledger = Ledger(study, surveyed)
     grid = cells(study)
-    results = [ledger.standing(cell) for cell in grid]
-    states = [ledger.state(training) for training in trainings(study, grid)]
-    estimator = Estimator(ledger, states)
+    results = [standing(ledger, cell) for cell in grid]
+    estimator = Estimator(ledger, trainings(study, grid))
 
     def part(own: list[Result]) -> dict[str, Any]:
-        own_states = [ledger.state(t) for t in trainings(study, [result.cell for result in own])]
-        left = [state for state in own_states if not state.settled]
-        costs = [estimator.cost(state) for state in left]
+        needed = trainings(study, [result.cell for result in own])
+        costs = [estimator.cost(training) for training in needed if not ledger.has_ended(training)]
         return {
             "cells": _tally(result.status for result in own),
-            "trainings": _tally(state.status for state in own_states),
+            "trainings": _tally(ledger.status(training)[0] for training in needed),
             "steps_left": _total([cost and cost.steps for cost in costs]),
             "flop_left": _total([cost and cost.flop for cost in costs]),
             "model_bytes_left": _total([cost and cost.model_bytes for cost in costs]),

@@ -5,21 +5,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from numpy.typing import ArrayLike
+
 from cryobench.config import Settings, load_settings
+from cryobench.config.protocols import PROTOCOLS, Protocol
 from cryobench.core.bands import WAVELENGTHS, canonical
 from cryobench.core.errors import SettingsError, bullets, unknown
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.registry import available_datasets
 from cryobench.datasets.rules import under_rules
+from cryobench.metrics.confusion import Scores, scores
+from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.setup import GridEncoder, Setup
 from cryobench.storage import Store, open_store
+
+NO_ATTENTION = "adapters go on attention layers, and a convolutional encoder has none"
 
 
 @dataclass(frozen=True)
 class Study:
-    """`datasets` and `encoders` are the grid's, and `setups` are by dataset and encoder.
+    """What every stage is given: the settings, with each name resolved, and the store.
 
-    An encoder is known by its label in the tables, which says so if its weights are random.
+    `datasets` and `encoders` are the grid's, and `setups` are by dataset and encoder. An encoder
+    is known by its label in the tables, which says so if its weights are random. `unadaptable`
+    are the pretrained ones that the grid would give adapters, but that have no attention.
     """
 
     settings: Settings
@@ -28,6 +37,7 @@ class Study:
     datasets: dict[str, Dataset]
     encoders: list[str]
     setups: dict[tuple[str, str], Setup]
+    unadaptable: list[str]
 
     @classmethod
     def from_file(cls, params: Path, overrides: Sequence[str] = ()) -> Self:
@@ -36,7 +46,7 @@ class Study:
     @classmethod
     def from_settings(cls, settings: Settings, root: Path) -> Self:
         """Check every name and pairing, without reading data or touching the store."""
-        available = available_datasets(settings)
+        available, root = available_datasets(settings), root.resolve()
         datasets = {
             name: under_rules(available[name], settings.rules_in_force)
             for name in settings.grid.datasets
@@ -52,7 +62,7 @@ class Study:
         classed = [name for c in settings.cluster.gpu_classes.values() for name in c.encoders]
         for name in dict.fromkeys([*settings.grid.encoders, *settings.encoders, *classed]):
             try:
-                entry = GridEncoder.of(name, settings)
+                entry = GridEncoder.of(name, settings, root)
             except SettingsError as error:
                 where = "grid.encoders" if name in settings.grid.encoders else "cluster.gpu_classes"
                 where = f"encoders.{name}" if name in settings.encoders else where
@@ -73,21 +83,71 @@ class Study:
             for band in dataset.view.band_map
             if canonical(band) not in WAVELENGTHS.keys() | taken
         ]
-        uses_upernet = any(setup.encoder.decoder == "upernet" for setup in setups.values())
-        if uses_upernet and settings.train.batch_size < 2:
-            problems.append("train.batch_size: UPerNet's batch norm needs at least 2, found 1")
+        problems += [
+            f"train.batch_size: the {head.name} head needs at least {head.smallest_batch}, found "
+            f"{settings.train.batch_size}"
+            for head in (setup.head for setup in setups.values())
+            if settings.train.batch_size < head.smallest_batch
+        ]
+        unadaptable = [] if problems else _unadaptable(settings, setups, problems)
         if problems:
             raise SettingsError(bullets("the settings cannot be used", problems))
-        root = root.resolve()
-        return cls(
-            settings, root, open_store(settings.store, root, settings.s3), datasets, labels, setups
-        )
+        store = open_store(settings.store, root, settings.s3)
+        return cls(settings, root, store, datasets, labels, setups, unadaptable)
+
+    def encoder_of(self, dataset: str, label: str) -> Encoder:
+        return self.setups[dataset, label].encoder
+
+    def scores(self, counts: ArrayLike) -> Scores:
+        """Of a confusion matrix, by this study's rules."""
+        return scores(counts, self.settings.rules_in_force.skip_absent_classes)
+
+    @property
+    def protocols(self) -> list[Protocol]:
+        return [PROTOCOLS[name] for name in self.settings.grid.protocols]
+
+    @property
+    def exclusions(self) -> list[str]:
+        """Which cells the grid names and does not have, and why."""
+        return [
+            f"{encoder} is left out of {protocol}: {NO_ATTENTION}"
+            for protocol in self.protocols
+            for encoder in self.unadaptable
+            if protocol.trained == "adapters"
+        ]
 
     @property
     def notes(self) -> list[str]:
-        return [
+        """What the user should know before anything is trained."""
+        spared = [protocol.name for protocol in self.protocols if protocol.trained != "all"]
+        from_scratch = {
+            f"{encoder} has no weights, so it trains in full under {' and '.join(spared)} too. "
+            "To freeze it, name a checkpoint under its `weights`": None
+            for (_, encoder), setup in self.setups.items()
+            if spared and setup.encoder.source_files and not setup.freezable
+        }
+        lacking = [
             f"{encoder} leaves out {', '.join(setup.left_out)} of {dataset}, for lack of a "
             "wavelength. Give one in micrometres under the dataset's `wavelengths`"
             for (dataset, encoder), setup in self.setups.items()
             if setup.left_out
         ]
+        return [*lacking, *from_scratch, *self.exclusions]
+
+
+def _unadaptable(
+    settings: Settings, setups: dict[tuple[str, str], Setup], problems: list[str]
+) -> list[str]:
+    """A protocol with adapters that no encoder can take is added to `problems`."""
+    adapting = [name for name in settings.grid.protocols if PROTOCOLS[name].trained == "adapters"]
+    if not adapting:
+        return []
+    pretrained = {encoder: setup for (_, encoder), setup in setups.items() if setup.freezable}
+    found = [encoder for encoder, setup in pretrained.items() if not setup.has_attention()]
+    if len(found) == len(pretrained):
+        why = f" ({', '.join(found)}: {NO_ATTENTION})" if found else ""
+        problems.append(
+            f"grid.protocols: {adapting[0]} needs a pretrained transformer, and grid.encoders has "
+            f"none{why}. Add one, or use finetune"
+        )
+    return found

@@ -1,5 +1,5 @@
-"""The device and its arithmetic. One that was asked for and is absent is an error, never a
-fallback."""
+"""Choose the device, and set its arithmetic. One that was asked for and is absent is an error,
+never a fallback."""
 
 import os
 from collections.abc import Iterator
@@ -67,7 +67,7 @@ def explaining_memory(device: torch.device, advice: str) -> Iterator[None]:
 
 
 class Arithmetic:
-    """A device with a precision."""
+    """Where a model computes and how exactly: a device with a precision."""
 
     def __init__(self, device: torch.device, precision: Precision = "fp32") -> None:
         self.device, self.precision = device, precision

@@ -16,35 +16,27 @@ from torch import Tensor, nn
 from cryobench.core.errors import StoreError
 from cryobench.core.hashing import content_key
 from cryobench.core.progress import log
-from cryobench.datasets.statistics import Normalisation
-from cryobench.inference.records import Machine
+from cryobench.models.spec import ModelSpec
 from cryobench.storage.cache import features_folder
 from cryobench.storage.folder import FolderStore
 from cryobench.storage.tensors import save_tensors
-from cryobench.training.records import TrainingSpec
 
 # Left free for checkpoints and results, which matter more.
 SPARE_BYTES = 5 * 10**9
 # How often the disk is looked at while the budget fills, since other processes share it.
 LOOKS = 50
-# Listing what has no bearing means that a field added later is in the key.
-_OF_THE_DECODER_OR_TRAINING = {
-    *("train_data", "statistics_data", "classes", "width", "seed", "lr", "weight_decay"),
-    *("epochs", "eval_interval", "epoch_steps", "label_share"),
-}
 
 
 @torch.no_grad()
-def features_key(
-    encoder: nn.Module, spec: TrainingSpec, normalisation: Normalisation, machine: Machine
-) -> str:
-    """With the machine and the batch size, because they decide the rounding."""
+def features_key(encoder: nn.Module, spec: ModelSpec, *conditions: object) -> str:
+    """Of the encoder and its window, not the head. `conditions` are all else that the features
+    depend on: the tiles, their statistics, and whatever decides the rounding."""
     # What it makes of one fixed input stands for its code and for any random weights. This cache
     # outlives a store, so a version that someone forgot to raise would not be enough.
     generator = torch.Generator().manual_seed(0)
-    probe = encoder(torch.randn(1, len(spec.channels), *spec.window, generator=generator))
-    settings = spec.model_dump(mode="json", exclude=_OF_THE_DECODER_OR_TRAINING)
-    return content_key(settings, _checksum(probe), normalisation.model_dump(), machine.model_dump())
+    probe = encoder(torch.randn(1, len(spec.encoder.channels), *spec.window, generator=generator))
+    own = spec.encoder.model_dump(mode="json", exclude={"width"})
+    return content_key(own, spec.window, _checksum(probe), conditions)
 
 
 def _checksum(maps: Sequence[Tensor]) -> str:

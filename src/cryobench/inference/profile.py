@@ -17,7 +17,7 @@ from cryobench.inference.records import Profile
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.operations import model_size
 from cryobench.models.segmenter import Segmenter
-from cryobench.training.records import TrainingSpec
+from cryobench.models.spec import ModelSpec
 
 MOST_TIMED_PASSES = 10
 SECONDS_OF_TIMING = 0.5
@@ -56,9 +56,9 @@ def peak_bytes(model: nn.Module, window: Tensor) -> int:
 
 @torch.no_grad()
 def profile_model(
-    model: Segmenter, encoder: Encoder, spec: TrainingSpec, arithmetic: Arithmetic
+    model: Segmenter, encoder: Encoder, spec: ModelSpec, arithmetic: Arithmetic
 ) -> Profile:
-    window = torch.zeros(1, len(spec.channels), *spec.window, device=arithmetic.device)
+    window = torch.zeros(1, len(spec.encoder.channels), *spec.window, device=arithmetic.device)
     seconds: list[float] = []
     with model.inference(), arithmetic.autocast():
         # Also the warm-up.
@@ -70,7 +70,7 @@ def profile_model(
             seconds.append(time.perf_counter() - started)
     size = model_size(encoder, spec)
     return Profile(
-        multiply_adds=size and (size.encoder_flop + size.decoder_flop) // 2,
+        multiply_adds=size and (size.encoder_flop + size.head_flop) // 2,
         seconds=statistics.median(seconds),
         peak_bytes=peak,
     )

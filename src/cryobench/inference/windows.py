@@ -48,7 +48,10 @@ class _Canvas:
 
 @dataclass
 class Predictor:
-    """Validation, test and maps all go through here. Batches run across tiles."""
+    """Runs a model over tiles of any size, in batches of windows that run across tiles.
+
+    Validation, test and maps all go through here.
+    """
 
     model: Segmenter
     inputs: Inputs
@@ -101,7 +104,8 @@ class Predictor:
                 iter(lambda: list(islice(windows, self.batch_size)), [])
             ):
                 maps = cache.read(number) if cache else []
-                crops = [] if maps else [(canvas.pixels, corner) for canvas, corner in batch]
+                needs_pixels = self.model.reads_image or not maps
+                crops = [(canvas.pixels, corner) for canvas, corner in batch if needs_pixels]
                 yield batch, maps, self.inputs.batch(crops).image
 
         with self.model.inference():
@@ -129,8 +133,9 @@ class Predictor:
                 for start in range(0, windows, self._at_once):
                     part = slice(start, start + self._at_once)
                     with self.arithmetic.autocast():
-                        own = [put(m[part]) for m in maps] or self.model.encoder(put(images[part]))
-                        outputs.append(self.model.decode(own, self.inputs.window))
+                        pixels = put(images[part])
+                        own = [put(m[part]) for m in maps] or self.model.encoder(pixels)
+                        outputs.append(self.model.decode(own, pixels))
                     features.append(own)
                 return list(map(_joined, zip(*features, strict=True))), _joined(outputs)
             except RuntimeError as error:

@@ -8,11 +8,15 @@ from cryobench import __version__
 from cryobench.core.bands import describe
 from cryobench.core.errors import SettingsError, unknown
 from cryobench.core.progress import count, log
-from cryobench.experiment.exports import CARD, RECORD, TENSORS, ModelRecord
+from cryobench.experiment.exports import CARD, CODE, RECORD, TENSORS, ModelRecord
 from cryobench.experiment.grid import cells
-from cryobench.experiment.ledger import Chosen, Ledger, Result, choose
+from cryobench.experiment.jobs import Job
+from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.results import Result, result_of
+from cryobench.experiment.selection import choose
 from cryobench.experiment.study import Study
-from cryobench.metrics.confusion import scores
+from cryobench.models.encoders import user_code
+from cryobench.models.heads.catalogue import HEAD_KINDS
 from cryobench.render.tables import markdown
 from cryobench.storage.folder import FolderStore
 
@@ -26,7 +30,7 @@ def export(
     seed: int | None = None,
 ) -> Result:
     """The best on validation among the cells that match. Returns its result."""
-    from cryobench.experiment.evaluating import load_model
+    from cryobench.experiment.evaluating import trained_model
     from cryobench.storage.tensors import save_tensors, tensors_sha256
 
     files = FolderStore(folder, if_damaged="If it is not from an export, name another folder")
@@ -35,11 +39,13 @@ def export(
     result, chosen = _best(
         ledger, dataset, {"encoder": encoder, "protocol": protocol, "seed": seed}
     )
-    tensors = load_model(study.store, chosen).state_dict()
+    tensors = trained_model(study.store, chosen).state_dict()
     record = _record(ledger, result, chosen, tensors_sha256(tensors))
     # The record first: it marks the folder as ours, and its hash refuses tensors that are not its.
     files.write_bytes(RECORD, record.model_dump_json(indent=2).encode())
     save_tensors(files, TENSORS, tensors)
+    for name, source in chosen.encoder.source_files.items():
+        files.write_bytes(f"{CODE}/{name}", source)
     files.write_bytes(CARD, _card(record).encode())
     if replaced and replaced.tensors_sha256 != record.tensors_sha256:
         log.warning("this replaces the model of %(encoder)s for %(dataset)s", replaced.provenance)
@@ -55,7 +61,7 @@ def _earlier_export(files: FolderStore) -> ModelRecord | None:
     return record
 
 
-def _best(ledger: Ledger, dataset: str, wanted: dict[str, object]) -> tuple[Result, Chosen]:
+def _best(ledger: Ledger, dataset: str, wanted: dict[str, object]) -> tuple[Result, Job]:
     among = cells(ledger.study, dataset)
     for key, value in wanted.items():
         valid = dict.fromkeys(str(getattr(cell, key)) for cell in among)
@@ -64,7 +70,7 @@ def _best(ledger: Ledger, dataset: str, wanted: dict[str, object]) -> tuple[Resu
         if value is not None and not named:
             raise SettingsError(f"--{key}: {unknown(key, value, valid)}")
         among = [cell for cell in among if value is None or str(getattr(cell, key)) in named]
-    results = [ledger.result(cell) for cell in among]
+    results = [result_of(ledger, cell) for cell in among]
     trained = [result.chosen for result in results if result.chosen]
     if not trained:
         raise SettingsError(
@@ -76,12 +82,12 @@ def _best(ledger: Ledger, dataset: str, wanted: dict[str, object]) -> tuple[Resu
     return next(result for result in results if result.chosen is chosen), chosen
 
 
-def _record(ledger: Ledger, result: Result, chosen: Chosen, sha256: str) -> ModelRecord:
-    job, cell, settings = chosen.job, result.cell, ledger.study.settings
+def _record(ledger: Ledger, result: Result, job: Job, sha256: str) -> ModelRecord:
+    cell, settings = result.cell, ledger.study.settings
     dataset, manifest = job.data.dataset, job.data.manifest
     sides = list(filter(None, job.data.pixel_sides))
     found: dict[str, object] = {
-        "val_miou": scores(chosen.record.history.best.counts, ledger.skip_absent).miou
+        "val_miou": ledger.study.scores(job.record.history.best.counts).miou
     }
     if result.scores and result.evaluation:
         iou = zip(manifest.classes, result.scores.iou.tolist(), result.scores.counted, strict=True)
@@ -98,24 +104,30 @@ def _record(ledger: Ledger, result: Result, chosen: Chosen, sha256: str) -> Mode
         bands=manifest.bands,
         classes=manifest.classes,
         values=dataset.values,
-        normalisation=chosen.record.normalisation,
+        normalisation=job.record.normalisation,
         band_ranges=manifest.band_ranges,
         pixel_metres=(min(sides), max(sides)) if sides else None,
         front=dataset.front,
+        package=job.encoder.package,
         scores=found,
         provenance={
-            **{key: getattr(cell, key) for key in ("dataset", "encoder", "protocol", "seed")},
+            "dataset": cell.dataset,
+            "encoder": cell.encoder,
+            "head": HEAD_KINDS[job.spec.model.head.kind].name,
+            "protocol": cell.protocol.name,
+            "seed": cell.seed,
+            "started from": job.weights.source if job.weights and job.weights.origin else None,
             "recipe": settings.recipe,
-            "precision": job.spec.precision,
-            "rate": job.spec.lr,
-            "epoch": chosen.record.history.best.epoch,
+            "precision": job.spec.optimisation.precision,
+            "rate": job.spec.optimisation.lr,
+            "epoch": job.record.history.best.epoch,
             "training tiles": len(job.tiles),
             "data version": job.data.version,
             "data pin": job.data.pin,
-            "weights SHA-256": job.spec.weights_sha256,
+            "weights SHA-256": job.spec.model.encoder.weights_sha256,
             "training": job.folder,
-            "device": chosen.record.machine.device,
-            **chosen.record.machine.versions,
+            "device": job.record.machine.device,
+            **job.record.machine.versions,
         },
         licence={
             "Pretrained weights": weights,
@@ -135,5 +147,8 @@ def _card(record: ModelRecord) -> str:
         finalize=lambda value: markdown(str(value)),
     )
     return environment.get_template("model_card.md").render(
-        model=record, seen=describe(record.spec.channels), version=__version__
+        model=record,
+        seen=describe(record.spec.model.encoder.channels),
+        has_code=record.spec.model.encoder.name.startswith(user_code.PREFIX),
+        version=__version__,
     )

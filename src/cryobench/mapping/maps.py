@@ -18,7 +18,7 @@ from rasterio.errors import RasterioError
 from cryobench.core.errors import StoreError
 from cryobench.mapping import geotiffs
 from cryobench.mapping.earlier import Earlier
-from cryobench.mapping.model import Mapping
+from cryobench.mapping.model import ScenePass
 from cryobench.mapping.survey import Areas
 from cryobench.render.colours import class_colours
 from cryobench.render.tables import csv_text, inert
@@ -48,7 +48,7 @@ class Map:
     warnings: list[str]
 
 
-def write_map(mapping: Mapping, folder: Path, wanted: Wanted) -> Map:
+def write_map(mapping: ScenePass, folder: Path, wanted: Wanted) -> Map:
     """Nothing appears in `folder` until all of it is made."""
     model, scene = mapping.model, mapping.scene
     stem = Path(scene.name).stem
@@ -119,7 +119,7 @@ def _staging(folder: Path) -> Iterator[tuple[Path, Path]]:
         raise StoreError(f"cannot write in {folder}: {cause}") from error
 
 
-def _write_strips(mapping: Mapping, areas: Areas, scratch: Path, probabilities: bool) -> None:
+def _write_strips(mapping: ScenePass, areas: Areas, scratch: Path, probabilities: bool) -> None:
     shape, names = mapping.scene.shape, mapping.model.classes
     with ExitStack() as stack:
         write = stack.enter_context(

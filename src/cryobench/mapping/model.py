@@ -3,32 +3,22 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, cast, get_args
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
-from cryobench.config.schema import Precision
-from cryobench.core.errors import SettingsError, WeightsError, unknown
+from cryobench.core.errors import SettingsError
 from cryobench.core.progress import log, task
-from cryobench.experiment.exports import RECORD, TENSORS, File, ModelRecord
-from cryobench.inference.devices import Arithmetic, choose_device
-from cryobench.inference.inputs import Inputs
+from cryobench.experiment.exports import File, ModelRecord
 from cryobench.inference.streaming import Strip, strips
 from cryobench.inference.windows import Predictor
 from cryobench.mapping.scenes import Imagery, Scene, open_scene
 from cryobench.mapping.survey import Thumbnail, doubts
-from cryobench.models.encoders.registry import find_encoder, select_forms
-from cryobench.models.segmenter import Segmenter, build_model
-from cryobench.storage.folder import FolderStore
-from cryobench.storage.tensors import sound_tensors
 
 if TYPE_CHECKING:
     from cryobench.mapping.maps import Map
 
 MOST_OVERLAP = 0.75
-# On a CPU a larger batch is no quicker, and would take most of the memory.
-CPU_PIXELS_AT_ONCE = 2**18
 
 
 class Model:
@@ -98,7 +88,7 @@ class Model:
         nodata: Sequence[float] | float | None,
         overlap: float,
         pixel_size: float | None,
-    ) -> Iterator["Mapping"]:
+    ) -> Iterator["ScenePass"]:
         if not 0 <= overlap <= MOST_OVERLAP:
             raise SettingsError(f"--overlap is a share from 0 to {MOST_OVERLAP}, not {overlap:g}")
         if pixel_size is not None and not 0 < pixel_size < np.inf:
@@ -109,10 +99,10 @@ class Model:
         fills = None if nodata is None else np.ravel(nodata).tolist()
         opened = open_scene(image, self._record, names if any(names) else None, fills)
         with opened as scene, self._predictor.arithmetic.in_force():
-            yield Mapping(self._record, self._predictor, scene, overlap, pixel_size)
+            yield ScenePass(self._record, self._predictor, scene, overlap, pixel_size)
 
 
-class Mapping:
+class ScenePass:
     """One pass over a scene. Iterating gives each strip with its classes, and then warns."""
 
     def __init__(
@@ -147,44 +137,3 @@ class Mapping:
     def warn(self, warning: str) -> None:
         self.warnings.append(warning)
         log.warning("%s: %s", self.scene.name, warning)
-
-
-def load_model(folder: File, device: str = "auto", precision: str | None = None) -> Model:
-    """Open a folder that `export` wrote. `device` and `precision` are as in params.yaml, and the
-    precision is by default that of its training."""
-    if precision not in (None, *get_args(Precision)):
-        raise SettingsError(unknown("precision", precision, get_args(Precision)))
-    files = FolderStore(Path(folder), if_damaged="Export the model again")
-    record = files.read(RECORD, ModelRecord) if files.folder.is_dir() else None
-    if record is None:
-        raise SettingsError(f"{folder} holds no {RECORD}. Name a folder made by `cryobench export`")
-    spec, chosen = record.spec, choose_device(device)
-    batch_size, arithmetic = (
-        spec.batch_size,
-        Arithmetic(chosen, cast(Precision, precision or spec.precision)),
-    )
-    if chosen.type == "cpu":
-        batch_size = min(batch_size, max(1, CPU_PIXELS_AT_ONCE // int(np.prod(spec.window))))
-    inputs = Inputs(spec.channels, record.normalisation, spec.window)
-    network = _network(files, record).to(chosen)
-    return Model(record, Predictor(network, inputs, batch_size, arithmetic))
-
-
-def _network(files: FolderStore, record: ModelRecord) -> Segmenter:
-    spec = record.spec
-    if (tensors := sound_tensors(files.local_path(TENSORS), record.tensors_sha256)) is None:
-        raise WeightsError(f"{files.address(TENSORS)} is absent or damaged. Export the model again")
-    try:
-        [encoder] = select_forms(find_encoder(spec.encoder), spec.variant or None)
-    except SettingsError as error:
-        raise SettingsError(f"install the package of the model's encoder: {error}") from error
-    if encoder.version != spec.encoder_version:
-        log.warning("the code of %s has changed since training, and its maps may too", encoder.name)
-    # Building seeds torch, which is the caller's to do.
-    with torch.random.fork_rng(devices=[]):
-        network = build_model(encoder, spec, None)
-    try:
-        network.load_state_dict(tensors)
-    except RuntimeError as error:
-        raise WeightsError(f"{files.address(TENSORS)} no longer fits {encoder.title}") from error
-    return network

@@ -1,4 +1,4 @@
-"""Layers that the decoders share."""
+"""Layers that the heads and the U-Net's encoder share."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -5,22 +5,24 @@ from typing import NamedTuple
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from cryobench.models.adapters import attention_weights
 from cryobench.models.encoders.declaration import Encoder
-from cryobench.models.heads.upernet import UPerNet
-from cryobench.models.segmenter import build_decoder
-from cryobench.training.records import TrainingSpec
+from cryobench.models.segmenter import Segmenter, build_encoder, build_head
+from cryobench.models.spec import ModelSpec
 
 
 class ModelSize(NamedTuple):
-    """FLOP are for one window's forward pass as published, with a multiply-add as two."""
+    """FLOP are for one window's forward pass as published, with a multiply-add as two.
+    Adapters have `adapter_parameters` for each unit of their rank."""
 
     encoder_flop: int
-    decoder_flop: int
+    head_flop: int
     encoder_parameters: int
-    decoder_parameters: int
+    head_parameters: int
+    adapter_parameters: int
 
 
-def model_size(encoder: Encoder, spec: TrainingSpec) -> ModelSize | None:
+def model_size(encoder: Encoder, spec: ModelSpec) -> ModelSize | None:
     try:
         return _count(encoder, spec)
     # Some models need real values even to be built.
@@ -28,13 +30,19 @@ def model_size(encoder: Encoder, spec: TrainingSpec) -> ModelSize | None:
         return None
 
 
-def _count(encoder: Encoder, spec: TrainingSpec) -> ModelSize:
+def _count(encoder: Encoder, spec: ModelSpec) -> ModelSize:
     with torch.device("meta"):
-        backbone = encoder.build(spec.encoder_config).eval()
+        network = build_encoder(encoder, spec, None).eval()
+        images = torch.zeros(1, len(spec.encoder.channels), *spec.window)
         with FlopCounterMode(display=False) as encoding:
-            maps = backbone(torch.zeros(1, len(spec.channels), *spec.window))
-        decoder = build_decoder(maps, spec, UPerNet).eval()
+            maps = [features.detach() for features in network(images)]
+        head = build_head(images, maps, spec, plainly=True)
         with FlopCounterMode(display=False) as decoding:
-            decoder([features.detach() for features in maps])
-    parameters = (sum(p.numel() for p in part.parameters()) for part in (backbone, decoder))
-    return ModelSize(encoding.get_total_flops(), decoding.get_total_flops(), *parameters)
+            Segmenter(network, head, "all").eval().decode(maps, images)
+    return ModelSize(
+        encoding.get_total_flops(),
+        decoding.get_total_flops(),
+        sum(parameter.numel() for parameter in network.parameters()),
+        sum(parameter.numel() for parameter in head.parameters()),
+        sum(sum(getattr(layer, name).shape) for layer, name in attention_weights(network)),
+    )

@@ -1,4 +1,4 @@
-"""An encoder and its decoder as one model."""
+"""An encoder and a head as one network, built from a `ModelSpec`."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -7,90 +7,158 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from cryobench.config.protocols import Trained
 from cryobench.core.errors import CryobenchError, WeightsError
 from cryobench.core.hashing import content_key
+from cryobench.models.adapters import adapter_parameters, add_adapters
 from cryobench.models.encoders.checkpoints import load_strictly
 from cryobench.models.encoders.contract import shape_problem
 from cryobench.models.encoders.declaration import Encoder
-from cryobench.models.heads.mirror import UNetDecoder
-from cryobench.models.heads.reordered import ReorderedUPerNet
-from cryobench.models.heads.upernet import UPerNet
+from cryobench.models.heads.catalogue import HEAD_KINDS, Shapes
 from cryobench.models.layers import folded, resize
-from cryobench.training.records import TrainingSpec
+from cryobench.models.spec import ModelSpec
+from cryobench.models.widening import widen
+
+# What the head's tensors are called in stored and exported models.
+HEAD_TENSORS = "decoder"
 
 
 class Segmenter(nn.Module):
-    """A frozen encoder stays in eval mode, so its batch norm and dropout are frozen too."""
+    """From standardised images to the logits of each pixel.
+
+    Unless all of it is trained, the encoder stays in eval mode, so its batch norm and dropout are
+    frozen too. A `borrowed` encoder's weights are in the store already, and are not kept again.
+    """
 
     def __init__(
-        self, encoder: nn.Module, decoder: nn.Module, frozen: bool, borrowed: bool = False
+        self, encoder: nn.Module, head: nn.Module, trained: Trained, borrowed: bool = False
     ) -> None:
         super().__init__()
-        self.borrowed = borrowed
-        self.encoder, self.decoder, self.frozen = encoder, decoder, frozen
-        if frozen:
+        self.encoder, self.trained, self.borrowed = encoder, trained, borrowed
+        self.add_module(HEAD_TENSORS, head)
+        self.reads_image: bool = getattr(head, "reads_image", False)
+        if trained != "all":
             encoder.requires_grad_(False)
+            for parameter in adapter_parameters(encoder).values():
+                parameter.requires_grad_(True)
         self.train()
+
+    @property
+    def head(self) -> nn.Module:
+        return getattr(self, HEAD_TENSORS)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if self.frozen:
+        if self.trained != "all":
             self.encoder.eval()
         return self
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.decode(self.encoder(images), images.shape[-2:])
+        return self.decode(self.encoder(images), images)
 
-    def decode(self, maps: Sequence[Tensor], size: Sequence[int]) -> Tensor:
-        """Logits in at least fp32, so that bf16 rounds neither the loss nor the sum of windows."""
-        logits = self.decoder(maps)
-        return resize(
-            logits.to(torch.promote_types(logits.dtype, torch.float32)).contiguous(), size
-        )
+    def decode(self, maps: Sequence[Tensor], images: Tensor) -> Tensor:
+        """Logits in at least fp32, so that bf16 rounds neither the loss nor the sum of windows.
+
+        Unless the head `reads_image`, only the size of `images` matters, and it may hold none.
+        """
+        logits = self.head(maps, images) if self.reads_image else self.head(maps)
+        exact = logits.to(torch.promote_types(logits.dtype, torch.float32)).contiguous()
+        return resize(exact, images.shape[-2:])
 
     def inference(self) -> AbstractContextManager[None]:
         """Eval mode, and within the block batch norm folded: no weight may change."""
         self.eval()
         return folded(self)
 
+    def learned(self) -> dict[str, Tensor]:
+        """What a checkpoint holds: everything, or with a borrowed encoder the head and adapters."""
+        if not self.borrowed:
+            return self.state_dict()
+        adapters = {name: values.detach() for name, values in adapter_parameters(self).items()}
+        return self.head.state_dict() | adapters
+
+    @torch.no_grad()
+    def load_learned(self, tensors: Mapping[str, Tensor]) -> None:
+        adapters = adapter_parameters(self) if self.borrowed else {}
+        if absent := adapters.keys() - tensors.keys():
+            raise WeightsError(
+                f"the stored adapters have no {min(absent)}: the encoder's code has changed"
+            )
+        for name, parameter in adapters.items():
+            parameter.copy_(tensors[name])
+        rest = {name: values for name, values in tensors.items() if name not in adapters}
+        (self.head if self.borrowed else self).load_state_dict(rest)
+
     @property
-    def learned(self) -> nn.Module:
-        """What a checkpoint holds: all but an encoder that is in the store already."""
-        return self.decoder if self.borrowed else self
+    def parameter_count(self) -> int:
+        """Without the adapters, which are merged before the model is used."""
+        adapters = adapter_parameters(self).values()
+        return sum(p.numel() for p in self.parameters()) - sum(p.numel() for p in adapters)
 
 
 def build_model(
-    encoder: Encoder, spec: TrainingSpec, pretrained: Mapping[str, Tensor] | None
+    encoder: Encoder, spec: ModelSpec, seed: int, first_weights: Mapping[str, Tensor] | None
 ) -> Segmenter:
-    """Also seeds torch, so that the initial weights and what follows depend only on `spec`."""
-    _seed(spec.seed, "encoder")
-    backbone = encoder.build(spec.encoder_config)
-    if pretrained is not None:
-        try:
-            load_strictly(backbone, pretrained)
-        except WeightsError as error:
-            raise WeightsError(
-                f"the stored weights no longer fit {encoder.title}: {error}. "
-                f"Run `cryobench weights fetch {encoder.name}` again"
-            ) from error
+    """Also seeds torch, so that the initial weights and what follows depend only on `seed`."""
+    _seed(seed, "encoder")
+    network = build_encoder(encoder, spec, first_weights)
     with torch.no_grad():
-        maps = backbone.eval()(torch.zeros(1, len(spec.channels), *spec.window))
-    if problem := shape_problem(maps, 1, spec.window, spec.decoder):
+        images = torch.zeros(1, len(spec.encoder.channels), *spec.window)
+        maps = network.eval()(images)
+    most_maps = HEAD_KINDS[spec.head.kind].most_plain_maps
+    if problem := shape_problem(maps, 1, spec.window, most_maps):
         raise CryobenchError(f"{encoder.title} {problem}")
+    if spec.adapters:
+        _seed(seed, "adapters")
+        add_adapters(network, spec.adapters)
 
-    # Its own stream, so that how an encoder is built cannot move the decoder's initial weights.
-    _seed(spec.seed, "decoder")
-    return Segmenter(backbone, build_decoder(maps, spec), spec.frozen, spec.borrows_encoder)
+    # Its own stream, so that how an encoder is built cannot move the head's initial weights.
+    _seed(seed, HEAD_TENSORS)
+    head = build_head(images, maps, spec)
+    if first_weights and spec.inherits == "encoder and head":
+        _load(head, _part(first_weights, HEAD_TENSORS), encoder)
+    return Segmenter(network, head, spec.trained, spec.borrows_encoder)
 
 
-def build_decoder(
-    maps: Sequence[Tensor], spec: TrainingSpec, upernet: type[UPerNet] = ReorderedUPerNet
+def build_encoder(
+    encoder: Encoder, spec: ModelSpec, first_weights: Mapping[str, Tensor] | None
 ) -> nn.Module:
-    widths = [features.shape[1] for features in maps]
-    if spec.decoder == "unet":
-        return UNetDecoder(widths, spec.classes)
-    plain = len({features.shape[-2:] for features in maps}) == 1
-    return upernet(widths, spec.classes, spec.width, plain)
+    network = encoder.build(spec.encoder.config)
+    # Pretrained weights are those of the encoder as published, and an export's as it was used.
+    if first_weights is not None and not spec.inherits:
+        _load(network, first_weights, encoder)
+    if spec.encoder.is_widened:
+        widen(network, [channel.name for channel in spec.encoder.channels])
+    if first_weights is not None and spec.inherits:
+        _load(network, _part(first_weights, "encoder"), encoder)
+    return network
+
+
+def build_head(
+    images: Tensor, maps: Sequence[Tensor], spec: ModelSpec, plainly: bool = False
+) -> nn.Module:
+    shapes = Shapes(images.shape[1:], [features.shape[1:] for features in maps])
+    return HEAD_KINDS[spec.head.kind].build(shapes, spec.head.width, spec.head.classes, plainly)
+
+
+def _part(tensors: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
+    prefix = f"{name}."
+    return {k.removeprefix(prefix): t for k, t in tensors.items() if k.startswith(prefix)}
+
+
+def _load(module: nn.Module, tensors: Mapping[str, Tensor], encoder: Encoder) -> None:
+    try:
+        load_strictly(module, tensors)
+    except WeightsError as error:
+        if encoder.weights and encoder.weights.path:
+            raise WeightsError(
+                f"{encoder.weights.file} does not fit {encoder.title} as this study builds it: "
+                f"{error}. Use the settings that those weights were trained with"
+            ) from error
+        raise WeightsError(
+            f"the stored weights no longer fit {encoder.title}: {error}. "
+            f"Run `cryobench weights fetch {encoder.name}` again"
+        ) from error
 
 
 def _seed(seed: int, purpose: str) -> None:

@@ -1,56 +1,103 @@
-"""An entry of grid.encoders, with the recipe and the user's settings applied, on a dataset."""
+"""From a name in grid.encoders to the model that it means on one dataset."""
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Self
 
 from cryobench.config import EncoderSettings, Settings
-from cryobench.core.bands import Channel, canonical, match_bands, with_wavelengths
+from cryobench.core.bands import (
+    RGB,
+    Channel,
+    canonical,
+    describe,
+    match_bands,
+    match_groups,
+    with_wavelengths,
+)
 from cryobench.core.errors import SettingsError, unknown
 from cryobench.datasets.declaration import Dataset, View
-from cryobench.models.encoders.declaration import Departure, Encoder
+from cryobench.models.encoders.declaration import Departure, Encoder, Weights
 from cryobench.models.encoders.registry import encoder_names, find_encoder, select_forms
+from cryobench.models.heads.catalogue import HEADS, MIRROR, Head
 
 MOST_TAPS = 4
 # An option of this name is the size of a pixel on the ground, in metres.
 RESOLUTION = "resolution"
 
 
+# `weights` is one of these, or else a path.
+WEIGHT_WORDS = ("pretrained", "random")
+
+
 @dataclass(frozen=True)
 class Setup:
-    """`encoder` is one variant, with the taps, options and statistics in force. It has no weights
-    if they are to be random; `freezable` says that it is a pretrained model all the same.
-    `awaits_resolution` says that the data's pixel size is to fill its option of that name."""
+    """An encoder and its head as they are used on one dataset, whatever the protocol.
+
+    `encoder` is one variant, with the taps, options and statistics in force. It has no weights if
+    they are to be random; `freezable` says that it is a pretrained model all the same.
+    `awaits_resolution` says that the data's pixel size is to fill its option of that name.
+    """
 
     encoder: Encoder
+    head: Head
     channels: tuple[Channel, ...]
     freezable: bool
     normalisation: str
     left_out: tuple[str, ...]
     awaits_resolution: bool
+    is_widened: bool
+
+    @property
+    def is_baseline(self) -> bool:
+        """This is the U-Net that the report holds the others against."""
+        return self.encoder.is_baseline and self.head is MIRROR and not self.freezable
+
+    @property
+    def seen(self) -> str:
+        """The bands that the encoder gets, in words."""
+        return describe(self.channels) + ("; first layer widened" if self.is_widened else "")
+
+    def has_attention(self) -> bool:
+        """Whether it can take adapters. Finding that out loads torch."""
+        from cryobench.models.adapters import has_attention
+
+        channels = () if self.is_widened else self.channels
+        bands = tuple(channel.name for channel in channels) or RGB
+        wavelengths = tuple(c.wavelength for c in channels if c.wavelength)
+        config = replace(self.encoder.trial_config(), bands=bands, wavelengths=wavelengths)
+        return has_attention(self.encoder, config)
 
 
 @dataclass(frozen=True)
 class GridEncoder:
+    """A name in grid.encoders, with the recipe and the user's settings for it checked."""
+
     label: str
     forms: list[Encoder]
+    head: Head
     settings: EncoderSettings
     departure: Departure
     recipe: str
     true_resolution: bool
 
     @classmethod
-    def of(cls, name: str, study: Settings) -> Self:
+    def of(cls, name: str, study: Settings, root: Path) -> Self:
+        """`root` is the folder at which the study's relative paths start."""
         settings = study.encoders.get(name, EncoderSettings())
         if settings.base not in (None, name) and (name in encoder_names() or ":" in name):
             raise SettingsError(
                 f"{name} is another encoder's name; choose a new one for {settings.base}"
             )
-        encoder = find_encoder(settings.base or name)
+        encoder = find_encoder(settings.base or name, root, settings.options)
+        _check_options(encoder, settings.options)
         forms = select_forms(encoder, settings.variant)
-        for option in settings.options:
-            if option not in encoder.options:
-                raise SettingsError(unknown("option", option, encoder.options or ["none"]))
+        if settings.bands == "all":
+            _check_widening(forms, settings)
+        if settings.weights not in WEIGHT_WORDS:
+            given = _given_weights(settings.weights, root)
+            forms = [replace(form, weights=given) for form in forms]
         slots = list(dict.fromkeys(band for form in forms for band in form.bands or ()))
         for slot in settings.band_map or ():
             if canonical(slot) not in map(canonical, slots):
@@ -59,7 +106,8 @@ class GridEncoder:
         label = f"{name} (random weights)" if is_random else name
         departure = encoder.recipes.get(study.recipe, Departure())
         true_resolution = study.rules_in_force.true_resolution
-        return cls(label, forms, settings, departure, study.recipe, true_resolution)
+        head = _head(encoder, settings.head, study.model.head)
+        return cls(label, forms, head, settings, departure, study.recipe, true_resolution)
 
     def set_up(self, dataset: Dataset) -> Setup:
         view = dataset.recipes.get(self.recipe, dataset.view)
@@ -91,13 +139,26 @@ class GridEncoder:
         seen = {channel.source for channel in channels}
         takes_all = form.by_wavelength and _own_bands(form, view) is None
         left_out = tuple(band for band in dataset.bands if takes_all and band not in seen)
-        awaits = self.true_resolution and RESOLUTION in form.options.keys() - self.settings.options
-        return Setup(encoder, channels, bool(form.weights), normalisation, left_out, awaits)
+        is_open = RESOLUTION in form.options.keys() - self.settings.options
+        return Setup(
+            encoder,
+            self.head,
+            channels,
+            freezable=bool(form.weights),
+            normalisation=normalisation,
+            left_out=left_out,
+            awaits_resolution=is_open and (self.true_resolution or form.needs_resolution),
+            is_widened=self.settings.bands == "all",
+        )
 
     def _channels(self, form: Encoder, dataset: Dataset, view: View) -> tuple[Channel, ...]:
+        if self.settings.bands == "all":
+            return match_bands(None, dataset.bands)
         rewiring: Mapping[str, str | None] = (
             self.departure.band_map if self.settings.band_map is None else self.settings.band_map
         )
+        if form.groups:
+            return match_groups(form.groups, dataset.bands, view.band_map, rewiring)
         wanted = form.bands or _own_bands(form, view)
         channels = match_bands(wanted, dataset.bands, view.band_map, rewiring)
         return with_wavelengths(channels, view.wavelengths) if form.by_wavelength else channels
@@ -121,8 +182,49 @@ class GridEncoder:
                 f"{self.label}: {form.title} declares no pre-training statistics. "
                 "Use `normalisation: dataset`"
             )
-        moments = zip(channels, form.statistics.mean, form.statistics.std, strict=True)
-        return tuple(_standardised(*triple) for triple in moments)
+        pairs = zip(form.statistics.mean, form.statistics.std, strict=True)
+        moments = dict(zip(form.bands, pairs, strict=True))
+        return tuple(_standardised(channel, *moments[channel.name]) for channel in channels)
+
+
+def _head(encoder: Encoder, its_own: str | None, the_studys: str) -> Head:
+    """Half a U-Net stays a U-Net unless its own block says otherwise, so that `model.head`
+    cannot turn the baseline into something else."""
+    if encoder.is_half_a_unet and its_own in (None, MIRROR.name):
+        return MIRROR
+    return HEADS[its_own or the_studys]
+
+
+def _check_options(encoder: Encoder, options: Mapping[str, float]) -> None:
+    for option, value in options.items():
+        if option not in encoder.options:
+            raise SettingsError(unknown("option", option, encoder.options or ["none"]))
+        if (valid := encoder.choices.get(option)) and value not in valid:
+            raise SettingsError(
+                f"options.{option} is a whole number from {valid[0]} to {valid[-1]}, not {value:g}"
+            )
+        if option == RESOLUTION and encoder.needs_resolution and value <= 0:
+            raise SettingsError(f"options.{option} is a pixel's side in metres, not {value:g}")
+
+
+def _check_widening(forms: Sequence[Encoder], settings: EncoderSettings) -> None:
+    if any(form.bands != RGB for form in forms):
+        raise SettingsError(
+            f"`bands: all` is for encoders of red, green and blue, and {forms[0].name} is not one"
+        )
+    if settings.band_map is not None or settings.normalisation == "pretraining":
+        raise SettingsError(
+            "`bands: all` takes the dataset's bands as they are, so it goes with neither "
+            "`band_map` nor `normalisation: pretraining`"
+        )
+
+
+def _given_weights(typed: str, root: Path) -> Weights:
+    """The path need not exist here: a pod finds the weights in the store."""
+    path = root / Path(typed).expanduser()
+    if not path.exists() and difflib.get_close_matches(typed.lower(), WEIGHT_WORDS, cutoff=0.75):
+        raise SettingsError(f"weights: {unknown('value', typed, [*WEIGHT_WORDS, 'a path'])}")
+    return Weights(typed, path=str(path))
 
 
 def _standardised(channel: Channel, mean: float, std: float) -> Channel:

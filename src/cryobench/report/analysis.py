@@ -5,56 +5,70 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from cryobench.config.protocols import EXTERNAL, Protocol
 from cryobench.core.progress import count
-from cryobench.experiment.grid import EXTERNAL, cells
-from cryobench.experiment.jobs import Data
-from cryobench.experiment.ledger import Ledger, Result
-from cryobench.metrics.confusion import scores
+from cryobench.experiment.data import Data
+from cryobench.experiment.grid import cells
+from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.results import Result, external_results, result_of
 from cryobench.metrics.intervals import ENOUGH_SCENES, FEWEST_SCENES
 from cryobench.report.comparisons import Contest, Guest, Resampled
 from cryobench.report.leaderboard import Leaderboard, leaderboards
 
 
 class Analysis:
-    """`unet` is the label of the model that the others are held against, if the grid has one."""
+    """The results of a study, ranked and compared.
+
+    `unet` is the label of the model that the others are held against, if the grid has one.
+    """
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger, self.study = ledger, ledger.study
         study = self.study
-        self.results = [ledger.result(cell) for cell in cells(study)] + ledger.external_results()
+        self.results = [result_of(ledger, cell) for cell in cells(study)] + external_results(ledger)
         self.data = {name: data for name in study.datasets if (data := ledger.data(name))}
         self.boards = leaderboards(self.results)
-        encoders = {label: setup.encoder for (_, label), setup in study.setups.items()}
-        self.unet = next((name for name, e in encoders.items() if e.decoder == "unet"), None)
-        self.pretrained = [name for name, encoder in encoders.items() if encoder.weights]
+        setups = {label: setup for (_, label), setup in study.setups.items()}
+        self.unet = next((name for name, setup in setups.items() if setup.is_baseline), None)
+        self.pretrained = [name for name, setup in setups.items() if setup.encoder.weights]
         self.baselines = {name: self._baseline(data) for name, data in self.data.items()}
-        resampled = Resampled(self.results, study.settings.report.draws, ledger.skip_absent)
+        skip_absent = study.settings.rules_in_force.skip_absent_classes
+        resampled = Resampled(self.results, study.settings.report.draws, skip_absent)
         self.contests = [Contest(board, resampled, self._guests(board)) for board in self.boards]
 
-    def board(self, protocol: str) -> Leaderboard | None:
+    def board(self, protocol: Protocol | None) -> Leaderboard | None:
         return next((board for board in self.boards if board.protocol == protocol), None)
 
     @property
     def few_shot_boards(self) -> list[Leaderboard]:
-        few = (board for board in self.boards if board.protocol == "few_shot")
+        few = (board for board in self.boards if board.protocol.few_labels)
         return sorted(few, key=lambda board: board.fraction)
+
+    @property
+    def all_labels_board(self) -> Leaderboard | None:
+        """The one that the few-shot boards are held against."""
+        return next((self.board(board.protocol.plain) for board in self.few_shot_boards), None)
+
+    @property
+    def search_board(self) -> Leaderboard | None:
+        return next((board for board in self.boards if board.protocol.searches_rate), None)
 
     def references(self, contest: Contest) -> dict[str, str]:
         """The U-Nets that a leaderboard is held against: each one's name there, and in prose."""
         if self.unet not in contest.board.rows or self.unet is None:
             return {}
-        if contest.board.protocol != "lr_search":
+        if not contest.board.protocol.searches_rate:
             return {self.unet: "U-Net"}
         fixed = {
             name: "the fixed-rate U-Net (the paper's comparison)"
             for name, guest in contest.guests.items()
-            if guest.protocol != EXTERNAL
+            if guest.protocol.trained
         }
         return fixed | {self.unet: "the searched U-Net"}
 
     def retention(self, board: Leaderboard, encoders: Iterable[str]) -> float | None:
         """In per cent: the models' mean average on a few-shot board, over that with all labels."""
-        whole = self.board("frozen")
+        whole = self.board(board.protocol.plain)
         names = list(encoders)
         if not (whole and names and board.averages.keys() & whole.averages.keys() >= set(names)):
             return None
@@ -82,9 +96,10 @@ class Analysis:
 
     def _guests(self, board: Leaderboard) -> dict[str, Guest]:
         guests = {}
-        # A U-Net trains in full under both.
-        fixed = self.board("finetune") or self.board("frozen")
-        if board.protocol == "lr_search" and fixed and self.unet:
+        # A U-Net trains in full under every protocol, so any plain one has it at the fixed rate.
+        plain = (b for b in self.boards if b.protocol.trained and not b.protocol.plain)
+        fixed = self.board(board.protocol.plain) or next(plain, None)
+        if board.protocol.searches_rate and fixed and self.unet:
             guests[f"{self.unet} (fixed rate)"] = Guest(fixed.protocol, fixed.rows[self.unet])
         if (entered := self.board(EXTERNAL)) and board is not entered:
             guests |= {name: Guest(EXTERNAL, row) for name, row in entered.rows.items()}
@@ -96,7 +111,7 @@ class Analysis:
         commonest = int(np.argmax(manifest.class_shares("train")))
         counts = np.zeros((len(manifest.classes),) * 2, np.int64)
         counts[:, commonest] = np.sum([t.class_pixels for t in manifest.split("test")], axis=0)
-        return scores(counts, self.ledger.skip_absent).miou
+        return self.study.scores(counts).miou
 
 
 def gaps_by_reason(results: Iterable[Result]) -> dict[str, list[Result]]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cryobench.core.errors import SettingsError
-from cryobench.experiment.ledger import Result
+from cryobench.experiment.results import Result
 from cryobench.report.leaderboard import leaderboards
 from cryobench.storage.folder import FolderStore
 

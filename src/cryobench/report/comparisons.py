@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cryobench.config.protocols import Protocol
 from cryobench.core.hashing import content_key
-from cryobench.experiment.ledger import Result
+from cryobench.experiment.results import Result
 from cryobench.metrics.bootstrap import miou_draws
 from cryobench.metrics.groups import holm, letters
 from cryobench.metrics.intervals import ALPHA, Interval, Sampled, interval
@@ -21,7 +22,7 @@ AVERAGE = "average"
 class Guest(NamedTuple):
     """A model from another leaderboard, to be compared with each one on this."""
 
-    protocol: str
+    protocol: Protocol
     row: Row
 
 
@@ -112,7 +113,7 @@ class Contest:
         corrected = dict(zip(p_values, holm(list(p_values.values())), strict=True))
         for (a, b), difference in found.items():
             protocol = self.guests[b].protocol if b in self.guests else self.board.protocol
-            yield Comparison(dataset, a, b, protocol, difference, corrected.get((a, b)))
+            yield Comparison(dataset, a, b, protocol.name, difference, corrected.get((a, b)))
 
     def _letters(self) -> dict[str, str]:
         """Empty where there is no interval."""

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from cryobench.core.bands import describe
 from cryobench.datasets.declaration import SPLITS
 from cryobench.datasets.manifest import Manifest
 from cryobench.render.tables import Shown, Table, Value, formatted
@@ -37,13 +36,18 @@ def inputs_table(analysis: Analysis, dataset: str) -> Table:
     for name in analysis.study.encoders:
         setup = analysis.study.setups[dataset, name]
         variant = f"{setup.encoder.variant}: " if setup.encoder.variant else ""
-        seen = variant + describe(setup.channels)
+        seen = variant + setup.seen
         if setup.left_out:
             seen += f"; left out for lack of a wavelength: {', '.join(setup.left_out)}"
         licence = setup.encoder.licence if setup.encoder.weights else None
-        rows.append([name, seen, setup.normalisation, licence])
-    columns = ["encoder", "bands", "statistics", "licence of the weights"]
-    return Table(f"{dataset}-inputs", f"{dataset}: what each encoder saw", columns, rows, labels=4)
+        given = (
+            setup.encoder.weights.file
+            if setup.encoder.weights and setup.encoder.weights.path
+            else None
+        )
+        rows.append([name, seen, setup.normalisation, licence, setup.head.name, given])
+    columns = ["encoder", "bands", "statistics", "licence of the weights", "head", "starts from"]
+    return Table(f"{dataset}-inputs", f"{dataset}: what each encoder saw", columns, rows, labels=6)
 
 
 def class_table(analysis: Analysis, dataset: str) -> Table:
@@ -72,10 +76,10 @@ def provenance_table(analysis: Analysis) -> Table:
             machine = chosen.record.machine
             trained = [
                 Shown(cell.seed, str(cell.seed)),
-                formatted(chosen.job.spec.lr, "g"),
+                formatted(chosen.spec.optimisation.lr, "g"),
                 chosen.record.history.best.epoch,
-                short(chosen.job.spec.weights_sha256),
-                short(chosen.job.folder),
+                short(chosen.spec.model.encoder.weights_sha256),
+                short(chosen.folder),
                 machine.device,
                 " ".join(machine.versions.get(name, "") for name in ("cryobench", "torch")),
             ]

@@ -10,6 +10,8 @@ from cryobench.report.analysis import Analysis
 
 
 class Cost(NamedTuple):
+    """What one model takes to run on one window of a dataset."""
+
     dataset: str
     encoder: str
     window: tuple[int, int]
@@ -29,10 +31,11 @@ def model_costs(analysis: Analysis) -> list[Cost]:
     for result in analysis.results:
         key = result.cell.dataset, result.cell.encoder
         if key not in found and result.chosen and result.evaluation:
-            job, device = result.chosen.job, result.evaluation.machine.device
-            profile = analysis.ledger.store.read(job.profile_name(device), Profile)
+            job, device = result.chosen, result.evaluation.machine.device
+            stored = (analysis.ledger.store.read(n, Profile) for n in job.profile_names(device))
+            profile = next(filter(None, stored), None)
             found[key] = Cost(
-                *key, job.spec.window, device, result.chosen.record.parameters, profile
+                *key, job.spec.model.window, device, result.chosen.record.parameters, profile
             )
     return list(found.values())
 
@@ -69,7 +72,7 @@ def cost_table(costs: list[Cost]) -> Table | None:
         rows,
         "Parameters include frozen ones. Multiply-adds are counted as the layers were published. "
         "Latency and peak memory are for a batch of one as cryobench runs it on that device, which "
-        "keeps rearranged copies of the decoder's weights.",
+        "keeps rearranged copies of the head's weights.",
         labels=4,
     )
     return table if rows else None

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from cryobench.metrics.confusion import scores
 from cryobench.report.analysis import Analysis
 from cryobench.report.comparisons import AVERAGE, Contest
 from cryobench.report.leaderboard import Entry, Leaderboard
@@ -74,16 +73,14 @@ def against_cost(board: Leaderboard, costs: Mapping[str, float]) -> Drawn | None
 
 
 def rate_curves(analysis: Analysis) -> Drawn | None:
-    if (board := analysis.board("lr_search")) is None:
+    if (board := analysis.search_board) is None:
         return None
 
     def curve(entry: Entry) -> dict[float, float | None]:
         found: dict[float, list[float]] = defaultdict(list)
-        for state in (state for result in entry.results for state in result.candidates):
-            done = [state.record] if state.record and state.status == "done" else []
-            found[state.training.lr] += [
-                scores(r.history.best.counts, analysis.ledger.skip_absent).miou for r in done
-            ]
+        for training, job in (pair for r in entry.results for pair in r.candidates.items()):
+            done = [job.record] if job and job.is_done else []
+            found[training.lr] += [analysis.study.scores(r.history.best.counts).miou for r in done]
         seeds = len(entry.results)
         return {lr: statistics.fmean(v) if len(v) == seeds else None for lr, v in found.items()}
 
@@ -96,7 +93,7 @@ def rate_curves(analysis: Analysis) -> Drawn | None:
 
 
 def label_curves(analysis: Analysis) -> Drawn | None:
-    boards = [*analysis.few_shot_boards, *filter(None, [analysis.board("frozen")])]
+    boards = [*analysis.few_shot_boards, *filter(None, [analysis.all_labels_board])]
     if len({board.fraction for board in boards}) < 2:
         return None
     lines = {

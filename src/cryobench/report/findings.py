@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 from cryobench.core.progress import count
 from cryobench.experiment.external import external_records
-from cryobench.experiment.grid import EXTERNAL
 from cryobench.metrics.confusion import predicts_one_class
 from cryobench.metrics.intervals import Interval
 from cryobench.report.analysis import Analysis
@@ -50,7 +49,7 @@ def _unranked(contest: Contest) -> Iterator[str]:
 def _entered(contest: Contest) -> Iterator[str]:
     best = next(iter(contest.board.averages), "")
     for name, guest in contest.guests.items():
-        if guest.protocol == EXTERNAL and (found := contest.between(name, best)):
+        if not guest.protocol.trained and (found := contest.between(name, best)):
             gap = found.difference
             yield f"The masks entered as {name} score {gap.value:+.2f} against {best}{_span(gap)}."
 
@@ -107,7 +106,7 @@ def _against_unet(analysis: Analysis, contest: Contest) -> Iterator[str]:
             else:
                 share = f"{len(above)} of {len(compared)} pretrained models"
                 yield f"{share} {verb} above {called}: {names}. The gap {verdict}."
-    if contest.board.protocol == "lr_search" and len(references) == 1:
+    if contest.board.protocol.searches_rate and len(references) == 1:
         yield "The paper compares with a fixed-rate U-Net, which this grid lacks."
 
 
@@ -122,7 +121,7 @@ def _dependence(contest: Contest) -> Iterator[str]:
 
 
 def _retention(analysis: Analysis, contest: Contest) -> Iterator[str]:
-    if contest.board.protocol != "few_shot":
+    if not contest.board.protocol.few_labels:
         return
     groups = {"the pretrained models keep": analysis.pretrained}
     if len(analysis.pretrained) == 1:
@@ -134,11 +133,11 @@ def _retention(analysis: Analysis, contest: Contest) -> Iterator[str]:
 
 
 def _search(analysis: Analysis, contest: Contest) -> Iterator[str]:
-    if contest.board.protocol != "lr_search":
+    if not (protocol := contest.board.protocol).searches_rate:
         return
     gains = {name: row[-1] for name, row in search_gains(analysis).items() if row[-1] is not None}
-    if not analysis.board("finetune"):
-        yield "Add the finetune protocol to see what the search gains over a fixed rate."
+    if not analysis.board(protocol.plain):
+        yield f"Add the {protocol.plain} protocol to see what the search gains over a fixed rate."
     elif gains:
         name, gain = max(gains.items(), key=lambda pair: pair[1])
         most = f"; {name} gains most, {gain:+.2f}" if len(gains) > 1 and gain > 0 else ""
@@ -150,6 +149,7 @@ def _cautions(analysis: Analysis) -> Iterator[str]:
     results = analysis.results
     if missing := sum(result.status != "done" for result in results):
         yield f"No score for {count(missing, 'cell')} of {len(results):,}: see the list below."
+    yield from (f"{exclusion}." for exclusion in analysis.study.exclusions)
     if len(analysis.study.settings.grid.seeds) == 1:
         yield (
             "With one seed, intervals cover only the choice of test scenes. Another seed can move "

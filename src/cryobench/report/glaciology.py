@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cryobench.datasets.manifest import Manifest
-from cryobench.experiment.ledger import Result
 from cryobench.experiment.measures import MeasuresRecord
+from cryobench.experiment.results import Result
 from cryobench.metrics.boundaries import TOLERANCE_PIXELS, boundary_f1
 from cryobench.metrics.confusion import scores
 from cryobench.metrics.lakes import size_classes

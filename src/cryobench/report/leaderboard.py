@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from cryobench.experiment.ledger import Result
+from cryobench.config.protocols import Protocol
+from cryobench.experiment.results import Result
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Leaderboard:
     """`rows` are by encoder, the best first."""
 
     title: str
-    protocol: str
+    protocol: Protocol
     fraction: float
     datasets: list[str]
     rows: dict[str, Row]
@@ -59,8 +60,8 @@ class Leaderboard:
     @property
     def name(self) -> str:
         """For files."""
-        few = self.protocol == "few_shot"
-        return f"{self.protocol}-{100 * self.fraction:g}" if few else self.protocol
+        share = f"-{100 * self.fraction:g}" if self.protocol.few_labels else ""
+        return f"{self.protocol}{share}"
 
     @property
     def averages(self) -> dict[str, float]:
@@ -83,7 +84,7 @@ class Leaderboard:
         parts = []
         for dataset in self.datasets if self.fraction < 1 else ():
             results = (r for row in self.rows.values() for r in row.entries[dataset].results)
-            if jobs := [result.chosen.job for result in results if result.chosen]:
+            if jobs := [result.chosen for result in results if result.chosen]:
                 used = "/".join(map(str, sorted({len(job.tiles) for job in jobs})))
                 parts.append(
                     f"{used} of {len(jobs[0].data.manifest.split('train')):,} in {dataset}"

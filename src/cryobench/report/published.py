@@ -3,6 +3,7 @@
 from pathlib import PurePath
 
 from cryobench.config import Settings
+from cryobench.config.protocols import PROTOCOLS
 from cryobench.render.tables import Table, Value, formatted
 from cryobench.report.analysis import Analysis
 from cryobench.report.leaderboard import Row, standings
@@ -11,7 +12,7 @@ from cryobench.report.paper import PublishedTable, published_tables
 
 def changed_settings(settings: Settings) -> dict[str, object]:
     """Where the study departs from its recipe."""
-    blocks = {"rules", "train", "few_shot", "lr_search", "model", "encoders"}
+    blocks = {"rules", "train", "few_shot", "lr_search", "lora", "model", "encoders"}
     changed = settings.model_dump(mode="json", include=blocks, exclude_defaults=True)
     return {
         f"{block}.{key}": value for block, keys in changed.items() for key, value in keys.items()
@@ -39,7 +40,7 @@ def beside_published(analysis: Analysis) -> tuple[list[Table], list[str]]:
     datasets = [d for d in analysis.data if d in table.datasets and d not in settings.datasets]
     if not datasets:
         return [], []
-    tables, board = [as_published("v5_frozen", table)], analysis.board("frozen")
+    tables, board = [as_published("v5_frozen", table)], analysis.board(PROTOCOLS[table.protocol])
     changes = [
         k for k in changed_settings(settings) if k.startswith(("rules.", "train.", "model."))
     ]
@@ -78,7 +79,7 @@ def _difference(analysis: Analysis, row: Row) -> str:
     if row.encoder in analysis.study.settings.encoders:
         return "it has settings of its own"
     for result in (result for entry in row.entries.values() for result in entry.results):
-        weights = result.chosen.job.weights if result.chosen else None
+        weights = result.chosen.weights if result.chosen else None
         name = PurePath(weights.source).name if weights else ""
         if weights and weights.was_given and name != weights.declared.file:
             return f"its weights are from {name}, not the official {weights.declared.file}"

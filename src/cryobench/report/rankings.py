@@ -26,7 +26,7 @@ def leaderboard_table(analysis: Analysis, contest: Contest) -> Table:
         notes.append("Models that share a letter cannot be told apart.")
     if contest.averages and not covers:
         notes.append("There is no interval: a dataset has too few test scenes.")
-    if board.protocol == "lr_search":
+    if board.protocol.searches_rate:
         rates = ", ".join(f"{rate:g}" for rate in analysis.study.settings.lr_search.rates)
         notes.append(
             f"The rate is the best on validation of {rates}: our choice, as the paper gives none."
@@ -86,7 +86,7 @@ def against_unet_table(analysis: Analysis, contest: Contest) -> Table | None:
 
 
 def retention_table(analysis: Analysis) -> Table | None:
-    whole, boards = analysis.board("frozen"), analysis.few_shot_boards
+    whole, boards = analysis.all_labels_board, analysis.few_shot_boards
     if not (whole and boards):
         return None
     rows: list[list[Value]] = []
@@ -109,7 +109,8 @@ def retention_table(analysis: Analysis) -> Table | None:
 
 def search_gains(analysis: Analysis) -> dict[str, list[float | None]]:
     """For each model: lr_search less finetune on each dataset, and then on the average."""
-    searched, fixed = analysis.board("lr_search"), analysis.board("finetune")
+    searched = analysis.search_board
+    fixed = searched and analysis.board(searched.protocol.plain)
     if not (searched and fixed):
         return {}
 

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from cryobench.datasets.manifest import Manifest, Tile
-from cryobench.experiment.ledger import Result
+from cryobench.experiment.results import Result
 from cryobench.render.colours import palette
 from cryobench.render.pictures import Preview, previews
 from cryobench.storage import Store

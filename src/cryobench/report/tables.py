@@ -2,10 +2,7 @@
 
 from collections.abc import Iterator
 
-from cryobench.core.bands import describe
-from cryobench.experiment.grid import EXTERNAL
-from cryobench.experiment.ledger import Result
-from cryobench.metrics.confusion import scores
+from cryobench.experiment.results import Result
 from cryobench.render.tables import csv_text
 from cryobench.report.analysis import Analysis
 from cryobench.report.glaciology import Glaciology, Key
@@ -20,7 +17,7 @@ RESULT_COLUMNS = (
     *("train_tiles", "test_scenes", "window", "bands", "parameters", "recipe"),
     *("variant", "taps", "normalisation", "data_version", "data_pin", "weights_sha256"),
     *("training", "evaluation", "reason", "warnings", "data_warnings"),
-    *("rules", "baseline_miou", *HEADLINE_MEASURES, "arithmetic"),
+    *("rules", "baseline_miou", *HEADLINE_MEASURES, "arithmetic", "head"),
 )
 CLASS_COLUMNS = (*CELL_COLUMNS, "class", "pixels", "iou", "f1", "precision", "recall")
 COMPARISON_COLUMNS = (
@@ -83,28 +80,29 @@ def result_rows(analysis: Analysis, glaciology: Glaciology) -> Iterator[CsvRow]:
 
 
 def _model_columns(analysis: Analysis, result: Result) -> CsvRow:
-    if result.cell.protocol == EXTERNAL:
+    if not result.cell.protocol.trained:
         return {}
     setup = analysis.study.setups[result.cell.dataset, result.cell.encoder]
     row: CsvRow = {
-        "bands": describe(setup.channels),
+        "bands": setup.seen,
+        "head": setup.head.name,
         "variant": setup.encoder.variant,
         "taps": " ".join(map(str, setup.encoder.taps)),
         "normalisation": setup.normalisation,
         "arithmetic": analysis.study.settings.train.precision,
     }
     if len(result.candidates) == 1:
-        row["lr"] = result.candidates[0].training.lr
+        row["lr"] = next(iter(result.candidates)).lr
     if result.chosen:
-        job, record = result.chosen.job, result.chosen.record
+        job, record = result.chosen, result.chosen.record
         row |= {
-            "lr": job.spec.lr,
-            "val_miou": scores(record.history.best.counts, analysis.ledger.skip_absent).miou,
+            "lr": job.spec.optimisation.lr,
+            "val_miou": analysis.study.scores(record.history.best.counts).miou,
             "best_epoch": record.history.best.epoch,
             "train_tiles": len(job.tiles),
-            "window": "{}x{}".format(*job.spec.window),
+            "window": "{}x{}".format(*job.spec.model.window),
             "parameters": record.parameters,
-            "weights_sha256": job.spec.weights_sha256,
+            "weights_sha256": job.spec.model.encoder.weights_sha256,
             "training": job.folder,
         }
     return row
@@ -116,7 +114,13 @@ def comparison_rows(analysis: Analysis) -> Iterator[CsvRow]:
     for contest in analysis.contests:
         for found in contest.comparisons:
             values = (
-                *(contest.board.protocol, found.dataset, found.a, found.b, *found.difference[:3]),
+                *(
+                    contest.board.protocol.name,
+                    found.dataset,
+                    found.a,
+                    found.b,
+                    *found.difference[:3],
+                ),
                 *(contest.board.fraction, found.protocol_b),
                 *(found.difference.covers or "no interval", found.difference.p, found.corrected_p),
                 None if found.corrected_p is None else found.told_apart,
@@ -138,4 +142,5 @@ def _class_rows(result: Result) -> Iterator[CsvRow]:
 
 def _cell_columns(result: Result) -> CsvRow:
     row = {column: getattr(result.cell, column) for column in CELL_COLUMNS}
-    return row | {"seed": None} if result.cell.protocol == EXTERNAL else row
+    protocol = result.cell.protocol
+    return row | {"protocol": protocol.name} | ({} if protocol.trained else {"seed": None})

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cryobench.experiment.ledger import Ledger, Result
+from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.results import Result
 from cryobench.experiment.study import Study
 from cryobench.integrations.tracking.mirror import Mirror
 

@@ -4,35 +4,34 @@ from collections.abc import Sequence
 
 from cryobench.core.progress import log
 from cryobench.experiment.grid import cells, dataset_names
-from cryobench.experiment.ledger import Chosen, Ledger, Result
+from cryobench.experiment.jobs import Job
+from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.results import Result, external_results, result_of
 from cryobench.experiment.study import Study
 from cryobench.integrations.tracking.mirror import Mirror
-from cryobench.metrics.confusion import scores
 from cryobench.stages.guards import isolated, stop_unless, with_patches
 
 
 def evaluate(
     study: Study, dataset: str | None = None, shard: str | None = None, keep_going: bool = False
 ) -> bool:
-    """Whether every cell now has a score."""
+    """Test each chosen model that has no score yet. Returns whether every cell has one."""
     selected = cells(study, dataset, shard)
     ledger = Ledger(study)
-    results = [ledger.result(cell) for cell in selected]
+    results = [result_of(ledger, cell) for cell in selected]
     left = {r.chosen.evaluation_key: r.chosen for r in results if r.chosen and not r.evaluation}
-    ready = with_patches(
-        ledger, (c.job.training.dataset for c in left.values()), ["test"], keep_going
-    )
+    ready = with_patches(ledger, (c.training.dataset for c in left.values()), ["test"], keep_going)
     for key, chosen in left.items():
-        if chosen.job.training.dataset in ready:
-            with isolated(study.store, "evaluate", key, chosen.job.training, keep_going):
+        if chosen.training.dataset in ready:
+            with isolated(study.store, "evaluate", key, chosen.training, keep_going):
                 _evaluate(study, chosen)
     if not left:
         log.info("evaluate: nothing to evaluate")
 
-    ledger = Ledger(study)
-    results = [ledger.result(cell) for cell in selected]
+    ledger.refresh()
+    results = [result_of(ledger, cell) for cell in selected]
     datasets = [] if shard else dataset_names(study, dataset)
-    entered = [result for result in ledger.external_results() if result.cell.dataset in datasets]
+    entered = [result for result in external_results(ledger) if result.cell.dataset in datasets]
     measure_all(ledger, [*results, *entered], keep_going)
     with Mirror(study) as mirror:
         mirror.catch_up(selected)
@@ -43,13 +42,12 @@ def evaluate(
     return all(result.status == "done" for result in results)
 
 
-def _evaluate(study: Study, chosen: Chosen) -> None:
+def _evaluate(study: Study, job: Job) -> None:
     from cryobench.experiment.evaluating import evaluate_model
     from cryobench.inference.devices import choose_device
 
-    job = chosen.job
-    record = evaluate_model(study.store, chosen, choose_device(study.settings.device))
-    miou = scores(record.counts, study.settings.rules_in_force.skip_absent_classes).miou
+    record = evaluate_model(study.store, job, choose_device(study.settings.device))
+    miou = study.scores(record.counts).miou
     log.info("evaluate %s: test mIoU %.1f", job.training, miou)
 
 

@@ -15,6 +15,7 @@ from cryobench.experiment.external import (
     record_name,
 )
 from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.results import external_results
 from cryobench.experiment.study import Study
 from cryobench.inference.records import Machine
 from cryobench.models.encoders.registry import encoder_names
@@ -53,8 +54,8 @@ def score(study: Study, dataset: str, predictions: Path, name: str) -> None:
     record = ExternalRecord(name=name, dataset=dataset, test_key=data.test_key, folder=folder)
     store.write(record_name(dataset, name, data.test_key), record)
 
-    ledger = Ledger(study)
-    entered = [r for r in ledger.external_results() if r.folder == folder]
+    ledger.refresh()
+    entered = [r for r in external_results(ledger) if r.folder == folder]
     measure_all(ledger, entered, keep_going=False)
     if scores := entered[0].scores:
         log.info("score %s/%s: test mIoU %.1f", dataset, name, scores.miou)

@@ -9,11 +9,12 @@ from cryobench.core.pixels import Pixels
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
 from cryobench.inference.inputs import Inputs
-from cryobench.training.records import TrainingSpec
+from cryobench.training.spec import TrainingSpec
 
 
 class Batches:
-    """An epoch depends only on the seed and its number, so training can resume at any step."""
+    """The batches of each epoch. They depend only on the seed and the epoch's number, so a
+    training can resume at any step."""
 
     def __init__(
         self, patches: Patches, tiles: Sequence[Tile], inputs: Inputs, spec: TrainingSpec
@@ -22,10 +23,11 @@ class Batches:
         self.steps_per_epoch = spec.steps_per_epoch(len(tiles))
 
     def epoch(self, number: int, first_step: int = 0) -> Iterator[Pixels]:
-        rng = np.random.RandomState([self._spec.seed, number])
+        rng = np.random.RandomState([self._spec.optimisation.seed, number])
         # This drops a last partial batch, or repeats tiles to fill the steps.
         order = np.resize(
-            rng.permutation(len(self._tiles)), (self.steps_per_epoch, self._spec.batch_size)
+            rng.permutation(len(self._tiles)),
+            (self.steps_per_epoch, self._spec.optimisation.batch_size),
         )
         places = rng.random_sample((*order.shape, 2))
         starts = rng.random_sample(order.shape)
@@ -35,9 +37,9 @@ class Batches:
             spare = np.maximum(np.subtract(shapes, self._inputs.window), 0)
             corners = (places[step] * (spare + 1)).astype(int).tolist()
             batch = self._inputs.batch(list(zip(tiles, corners, strict=True)))
-            if self._spec.label_share < 1:
+            if self._spec.data.label_share < 1:
                 for labels, shape, start in zip(batch.labels, shapes, starts[step], strict=True):
-                    _withhold(labels[: shape[0], : shape[1]], self._spec.label_share, start)
+                    _withhold(labels[: shape[0], : shape[1]], self._spec.data.label_share, start)
             yield batch
 
 

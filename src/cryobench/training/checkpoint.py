@@ -27,7 +27,9 @@ SHORTEST_SECONDS_UNSAVED = 1.0
 
 
 @dataclass
-class State:
+class TrainingState:
+    """All that a training needs in order to go on as if it had never stopped."""
+
     model: Segmenter
     optimiser: torch.optim.Optimizer
     device: torch.device
@@ -37,6 +39,8 @@ class State:
 
 
 class Checkpoint:
+    """Saves and restores one training's state, as often as is cheap."""
+
     def __init__(self, store: Store, folder: str) -> None:
         self._store = store
         self._name = f"{folder}/checkpoint.safetensors"
@@ -46,10 +50,10 @@ class Checkpoint:
     def due(self) -> bool:
         return time.monotonic() >= self._next_save
 
-    def save(self, state: State) -> None:
+    def save(self, state: TrainingState) -> None:
         started = time.monotonic()
         parts = {
-            "model": state.model.learned.state_dict(),
+            "model": state.model.learned(),
             "best": state.best_weights,
             "random": _random_states(state.device),
             "progress": {"epoch_loss": state.epoch_loss},
@@ -67,9 +71,9 @@ class Checkpoint:
         wait = min(max(WORK_PER_SAVE * cost, SHORTEST_SECONDS_UNSAVED), LONGEST_SECONDS_UNSAVED)
         self._next_save = time.monotonic() + wait
 
-    def restore(self, state: State) -> None:
+    def restore(self, state: TrainingState) -> None:
         """Leaves `state` as it is if there is no usable checkpoint."""
-        parameters = sum(parameter.numel() for parameter in state.model.learned.parameters())
+        parameters = sum(tensor.numel() for tensor in state.model.learned().values())
         self._plan_next(parameters / PARAMETERS_SAVED_A_SECOND)
         if self._store.size(self._name) is None:
             return
@@ -88,7 +92,7 @@ class Checkpoint:
         state.history = History.model_validate(json.loads(metadata["history"]))
         state.best_weights = parts["best"]
         state.epoch_loss = parts["progress"]["epoch_loss"]
-        state.model.learned.load_state_dict(parts["model"])
+        state.model.load_learned(parts["model"])
         moments = {int(p.removeprefix("adam.")): v for p, v in parts.items() if "adam." in p}
         state.optimiser.load_state_dict(state.optimiser.state_dict() | {"state": moments})
         torch.set_rng_state(parts["random"]["cpu"])

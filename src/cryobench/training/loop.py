@@ -1,4 +1,4 @@
-"""The paper's training protocol."""
+"""The training loop, as the paper describes it."""
 
 import math
 import time
@@ -20,9 +20,10 @@ from cryobench.inference.windows import Predictor
 from cryobench.metrics.confusion import scores
 from cryobench.models.segmenter import Segmenter
 from cryobench.training.batches import Batches
-from cryobench.training.checkpoint import Checkpoint, State
-from cryobench.training.records import TrainingSpec, Validation
+from cryobench.training.checkpoint import Checkpoint, TrainingState
+from cryobench.training.records import Validation
 from cryobench.training.signals import deferred_stop
+from cryobench.training.spec import TrainingSpec
 
 DECAY_AT_TENTHS = (6, 9)
 DECAY = 0.1
@@ -40,7 +41,10 @@ def _compiled(model: Segmenter) -> Callable[[Tensor], Tensor]:
 
 
 class Trainer:
-    """After `fit`, also one that diverged, `state` holds the history and the best weights."""
+    """Trains one model, validates it as it goes, and can stop and resume at any step.
+
+    After `fit`, also one that diverged, `state` holds the history and the best weights.
+    """
 
     def __init__(
         self,
@@ -54,16 +58,16 @@ class Trainer:
         self.predictor, self.spec, self.batches = predictor, spec, batches
         self.validation, self.features = validation, features
         self.arithmetic = predictor.arithmetic
-        self.total_steps = spec.epochs * batches.steps_per_epoch
+        self.total_steps = spec.optimisation.epochs * batches.steps_per_epoch
         model = predictor.model.to(self.arithmetic.device)
         self._forward = _compiled(model) if compiled else model
         optimiser = torch.optim.AdamW(
             [parameter for parameter in model.parameters() if parameter.requires_grad],
-            lr=spec.lr,
-            weight_decay=spec.weight_decay,
+            lr=spec.optimisation.lr,
+            weight_decay=spec.optimisation.weight_decay,
             fused=True,
         )
-        self.state = State(model, optimiser, self.arithmetic.device)
+        self.state = TrainingState(model, optimiser, self.arithmetic.device)
 
     def fit(self, checkpoint: Checkpoint, description: str) -> None:
         checkpoint.restore(self.state)
@@ -86,7 +90,7 @@ class Trainer:
                 epoch, step = divmod(history.steps, self.batches.steps_per_epoch)
                 if step == 0 and self._validation_is_due(epoch):
                     self.validate(epoch, lambda: safe_point() if stop else None)
-                if epoch == self.spec.epochs:
+                if epoch == self.spec.optimisation.epochs:
                     break
                 self.state.model.train()
                 for batch in prefetched(self.batches.epoch(epoch, step), self.arithmetic):
@@ -97,14 +101,17 @@ class Trainer:
 
     def _validation_is_due(self, epoch: int) -> bool:
         # The untrained model is a candidate too.
-        scheduled = epoch % self.spec.eval_interval == 0 or epoch == self.spec.epochs
+        scheduled = (
+            epoch % self.spec.optimisation.eval_interval == 0
+            or epoch == self.spec.optimisation.epochs
+        )
         return scheduled and all(done.epoch != epoch for done in self.state.history.validations)
 
     def step(self, batch: Pixels) -> None:
         """Reads nothing back from the device, except the loss at the end of an epoch."""
         state, history = self.state, self.state.history
         for group in state.optimiser.param_groups:
-            group["lr"] = learning_rate(self.spec.lr, history.steps, self.total_steps)
+            group["lr"] = learning_rate(self.spec.optimisation.lr, history.steps, self.total_steps)
         with self.arithmetic.autocast():
             logits = self._forward(self.arithmetic.put(batch.image))
         labels = self.arithmetic.put(batch.labels).long()
@@ -128,11 +135,11 @@ class Trainer:
         self.state.epoch_loss = torch.zeros(())
 
     def validate(self, epoch: int, between_tiles: Callable[[], None] = lambda: None) -> None:
-        state = self.state
+        state, classes = self.state, self.spec.model.head.classes
         tiles = map(self.validation.read, self.validation.tiles)
-        counts = self.predictor.counts(tiles, self.spec.classes, self.features, between_tiles)
+        counts = self.predictor.counts(tiles, classes, self.features, between_tiles)
         result = Validation(epoch=epoch, miou=scores(counts).miou, counts=counts.tolist())
         state.history.validations.append(result)
         if state.history.best is result:
-            weights = state.model.learned.state_dict()
+            weights = state.model.learned()
             state.best_weights = {name: t.to("cpu", copy=True) for name, t in weights.items()}

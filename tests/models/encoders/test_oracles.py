@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cryobench.experiment.study import Study
-from cryobench.models.encoders.catalogue import BUILT_IN
+from cryobench.models.encoders.catalogue import BUILT_IN, GALILEO
 from cryobench.models.encoders.weights import stored_weights
 from cryobench.storage.tensors import read_tensors
 from tests.support.stand_ins import LAYOUTS, ORACLES, filled, oracle, uniform, write_stand_in
@@ -25,9 +25,15 @@ def test_the_fill_rule_gives_its_check_values():
 
 
 def test_every_pretrained_encoder_has_an_oracle():
-    assert {path.name.split(".")[0] for path in ORACLES.glob("*.json")} == LAYOUTS.keys()
+    assert {path.name.split(".")[0] for path in ORACLES.glob("*.json")} == {
+        *LAYOUTS,
+        "galileo_nano",
+    }
+    # test_galileo.py has theirs, which is of real weights.
     pretrained = {name for name, encoder in BUILT_IN.items() if encoder.weights}
-    assert {encoder for encoder, _ in LAYOUTS.values()} == pretrained
+    assert {encoder for encoder, _ in LAYOUTS.values()} == pretrained - {
+        encoder.name for encoder in GALILEO
+    }
 
 
 def features(study, name, case):

@@ -9,7 +9,7 @@ import torch
 from cryobench.config import load_settings
 from cryobench.core.bands import canonical
 from cryobench.datasets.synthetic.drawing import write_raster
-from cryobench.models.encoders.catalogue import BUILT_IN, S1, S2_L1C
+from cryobench.models.encoders.catalogue import BUILT_IN, GALILEO, S1, S2_L1C
 from cryobench.models.encoders.contract import check_contract
 from cryobench.models.encoders.facts import markdown_table
 from cryobench.training import loop
@@ -54,7 +54,7 @@ def test_the_docs_table_is_current():
 def test_params_yaml_lists_the_papers_fifteen_models():
     listed = load_settings(REPOSITORY / "params.yaml").grid.encoders
     assert len(listed) == 15
-    assert set(listed) == BUILT_IN.keys() - {"prithvi_v2"}
+    assert set(listed) == BUILT_IN.keys() - {"prithvi_v2", *(encoder.name for encoder in GALILEO)}
 
 
 def test_list_shows_licences_and_sources(cli):

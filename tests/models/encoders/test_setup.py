@@ -138,7 +138,7 @@ def test_random_weights_are_named_so_everywhere_and_stand_beside_the_pretrained(
     pretrained, control = study.table()
     assert (control["encoder"], control["weights_sha256"]) == ("control (random weights)", "")
     assert control["training"] != pretrained["training"]
-    assert all(result.chosen.job.spec.frozen for result in study.results())
+    assert all(result.chosen.spec.model.trained == "head" for result in study.results())
     # Its header quotes the settings, where the entry has its bare name.
     page = (study.store / "report/index.html").read_text().partition("</header>")[2]
     for text in (printed, page, str(study.table("classes.csv")), study.command("plan").out):

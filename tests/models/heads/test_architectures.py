@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from cryobench.models.encoders.catalogue import VIT
 from cryobench.models.encoders.families.unet import UNetEncoder
-from cryobench.models.heads.mirror import UNetDecoder
+from cryobench.models.heads.mirror import MirrorHead
 from cryobench.models.heads.upernet import UPerNet, average_into_bins
 
 
@@ -20,7 +20,7 @@ def parameters(*modules):
 )
 def test_unet_parameters(bands, classes, expected):
     with torch.device("meta"):
-        decoder = UNetDecoder([64, 128, 256, 512, 512], classes)
+        decoder = MirrorHead([64, 128, 256, 512, 512], classes)
         assert parameters(UNetEncoder(bands, 64), decoder) == expected
 
 
@@ -89,4 +89,4 @@ def test_upernet_equals_the_published_order_of_layers():
 
 def test_unet_keeps_an_odd_size():
     maps = UNetEncoder(2, 4)(torch.randn(2, 2, 37, 53))
-    assert UNetDecoder([m.shape[1] for m in maps], 3)(maps).shape == (2, 3, 37, 53)
+    assert MirrorHead([m.shape[1] for m in maps], 3)(maps).shape == (2, 3, 37, 53)

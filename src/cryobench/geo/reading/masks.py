@@ -24,6 +24,7 @@ class LabelRules:
     layer: str | None = None
     field: str | None = None
     outside: str | None = None
+    where: str | None = None
 
 
 def colour_codes(rgb: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ from cryobench.core.hashing import content_key
 from cryobench.core.progress import count, log
 from cryobench.experiment.grid import Cell
 from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.results import result_of
 from cryobench.experiment.study import Study
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ class Mirror:
             from cryobench.integrations.tracking.runs import finished_runs
 
             ledger = Ledger(self._study)
-            self._add(finished_runs(self._study, [ledger.result(cell) for cell in cells]))
+            self._add(finished_runs(self._study, [result_of(ledger, cell) for cell in cells]))
 
     def report(self, analysis: "Analysis") -> None:
         if self._settings:

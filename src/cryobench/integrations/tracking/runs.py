@@ -13,14 +13,13 @@ from cryobench.core.hashing import content_key
 from cryobench.experiment.evaluations import EvaluationRecord
 from cryobench.experiment.grid import Cell
 from cryobench.experiment.jobs import Job
-from cryobench.experiment.ledger import Chosen, Result
+from cryobench.experiment.results import Result
 from cryobench.experiment.study import Study
-from cryobench.metrics.confusion import scores
+from cryobench.models.heads.catalogue import HEAD_KINDS
 from cryobench.render.pictures import previews
 from cryobench.report.analysis import Analysis
 from cryobench.report.leaderboard import Row
 from cryobench.storage.masks import png
-from cryobench.training.records import TrainingRecord
 
 LONGEST_TAG = 64
 LONGEST_NAME = 128
@@ -70,14 +69,12 @@ def table_key(name: str, recipe: str) -> str:
 
 def finished_runs(study: Study, results: Sequence[Result]) -> Iterator[Pending]:
     """One for each training and evaluation, however many cells share it."""
-    trainings: dict[str, tuple[Job, TrainingRecord, list[Cell]]] = {}
-    evaluations: dict[str, tuple[Chosen, EvaluationRecord, list[Cell]]] = {}
+    trainings: dict[str, tuple[Job, list[Cell]]] = {}
+    evaluations: dict[str, tuple[Job, EvaluationRecord, list[Cell]]] = {}
     for result in results:
-        for state in result.candidates:
-            if state.job and state.record:
-                trainings.setdefault(state.job.key, (state.job, state.record, []))[2].append(
-                    result.cell
-                )
+        for job in result.candidates.values():
+            if job and job.ending:
+                trainings.setdefault(job.key, (job, []))[1].append(result.cell)
         if result.chosen and result.evaluation:
             key = result.chosen.evaluation_key
             evaluations.setdefault(key, (result.chosen, result.evaluation, []))[2].append(
@@ -92,20 +89,22 @@ def finished_runs(study: Study, results: Sequence[Result]) -> Iterator[Pending]:
         yield f"evaluate-{key}-{boards}", partial(_evaluation, study, *evaluation)
 
 
-def _common(job: Job, record: TrainingRecord, cells: list[Cell]) -> dict[str, Any]:
-    training, protocols = job.training, list(dict.fromkeys(cell.protocol for cell in cells))
+def _common(job: Job, cells: list[Cell]) -> dict[str, Any]:
+    training, protocols = job.training, list(dict.fromkeys(cell.protocol.name for cell in cells))
     labels = [f"dataset:{training.dataset}", f"encoder:{training.encoder}", f"seed:{training.seed}"]
-    config = job.spec.model_dump(mode="json", exclude={"channels"}) | {
+    config = job.spec.model_dump(mode="json") | {
+        "head": HEAD_KINDS[job.spec.model.head.kind].name,
         "dataset": training.dataset,
         "encoder": training.encoder,
         "protocol": "+".join(protocols),
         "fraction": training.fraction,
-        "bands": describe(job.spec.channels),
+        "bands": describe(job.spec.model.encoder.channels),
         "data_version": job.data.version,
         "data_pin": job.data.pin,
         "store_folder": job.folder,
-        "device": record.machine.device,
+        "device": job.record.machine.device,
     }
+    del config["channels"]
     return {
         "name": str(training)[:LONGEST_NAME],
         "group": cells[0].shard[:LONGEST_NAME],
@@ -114,8 +113,8 @@ def _common(job: Job, record: TrainingRecord, cells: list[Cell]) -> dict[str, An
     }
 
 
-def _training(job: Job, record: TrainingRecord, cells: list[Cell]) -> TrackedRun:
-    history = record.history
+def _training(job: Job, cells: list[Cell]) -> TrackedRun:
+    record, history = job.record, job.record.history
     rows = {epoch: {"train/loss": loss} for epoch, loss in enumerate(history.losses, 1)}
     for validation in history.validations:
         rows.setdefault(validation.epoch, {})["val/miou"] = validation.miou
@@ -124,7 +123,7 @@ def _training(job: Job, record: TrainingRecord, cells: list[Cell]) -> TrackedRun
         summary |= {"val/best_miou": history.best.miou, "val/best_epoch": history.best.epoch}
     return TrackedRun(
         job_type="train",
-        **_common(job, record, cells),
+        **_common(job, cells),
         history=[{"epoch": epoch} | rows[epoch] for epoch in sorted(rows)],
         summary=summary | ({"reason": record.reason} if record.reason else {}),
         failed=record.status != "done",
@@ -132,10 +131,10 @@ def _training(job: Job, record: TrainingRecord, cells: list[Cell]) -> TrackedRun
 
 
 def _evaluation(
-    study: Study, chosen: Chosen, record: EvaluationRecord, cells: list[Cell]
+    study: Study, chosen: Job, record: EvaluationRecord, cells: list[Cell]
 ) -> TrackedRun:
-    settings, manifest = study.settings, chosen.job.data.manifest
-    found = scores(record.counts, settings.rules_in_force.skip_absent_classes)
+    settings, manifest = study.settings, chosen.data.manifest
+    found = study.scores(record.counts)
     columns = (values.tolist() for values in found.by_class.values())
     by_class = list(zip(manifest.classes, *columns, strict=True))
     summary = {"test/miou": found.miou} | {f"test/iou/{name}": iou for name, iou, *_ in by_class}
@@ -145,7 +144,7 @@ def _evaluation(
 
     return TrackedRun(
         job_type="evaluate",
-        **_common(chosen.job, chosen.record, cells),
+        **_common(chosen, cells),
         summary=summary
         | {score_key(c.dataset, c.board, settings.recipe): found.miou for c in cells},
         tables={

@@ -48,6 +48,7 @@ UNET = Encoder(
     build=lazy("unet:build"),
     fixed_size=False,
     decoder="unet",
+    is_baseline=True,
     citation="Ronneberger et al. 2015, arXiv:1505.04597",
 )
 VIT = Encoder(
@@ -260,10 +261,55 @@ TERRAMIND = Encoder(
     citation="Jakubik et al. 2025, arXiv:2504.11171",
 )
 
+# In the order of the checkpoint's table of groups.
+GALILEO_GROUPS = {
+    "S1": S1,
+    "S2_RGB": ("B2", "B3", "B4"),
+    "S2_Red_Edge": ("B5", "B6", "B7"),
+    "S2_NIR_10m": ("B8",),
+    "S2_NIR_20m": ("B8A",),
+    "S2_SWIR": ("B11", "B12"),
+    "SRTM": ("ELEVATION", "SLOPE"),
+}
+GALILEO_STATISTICS = Statistics(
+    mean=(-11.7287, -18.8556, 1395.34, 1338.40, 1343.10, 1543.86, 2186.20, 2525.09, 2410.34,
+          2750.29, 2234.91, 1474.53, 673.02, 5.9301),
+    std=(4.8871, 5.7303, 917.70, 913.30, 1092.68, 1047.22, 1048.01, 1143.69, 1098.98, 1204.47,
+         1145.98, 980.24, 983.07, 8.1674),
+    units=f"dB, {REFLECTANCE}, metres and degrees",
+)  # fmt: skip
+
+
+def _galileo(size: str, taps: tuple[int, ...]) -> Encoder:
+    return Encoder(
+        name=f"galileo_{size}",
+        summary=f"Galileo {size}",
+        build=lazy("galileo:build"),
+        convert=lazy("galileo:convert"),
+        bands=tuple(band for group in GALILEO_GROUPS.values() for band in group),
+        groups=tuple(GALILEO_GROUPS.values()),
+        # Twelve patches of 8 px, the most that it saw in pre-training.
+        input_size=96,
+        fixed_size=False,
+        taps=taps,
+        depth=taps[-1] + 1,
+        options={"patch": 8, "month": 5, "resolution": 10},
+        choices={"patch": range(1, 9), "month": range(12)},
+        needs_resolution=True,
+        weights=Weights(f"models/{size}/encoder.pt", hub="nasaharvest/galileo"),
+        statistics=GALILEO_STATISTICS,
+        licence="MIT",
+        citation="Tseng et al. 2025, arXiv:2502.09356",
+    )
+
+
+GALILEO = _galileo("nano", (0, 1, 2, 3)), _galileo("tiny", TAPS_OF_12), _galileo("base", TAPS_OF_12)
+
 BUILT_IN = {
     encoder.name: encoder
     for encoder in (
         *(UNET, VIT, CROMA, DOFA, GFM_SWIN, PRITHVI, REMOTECLIP, SATLASNET, SCALE_MAE),
         *(SPECTRALGPT, S12_MOCO, S12_DINO, S12_MAE, S12_DATA2VEC, TERRAMIND, PRITHVI_V2),
+        *GALILEO,
     )
 }

@@ -1,4 +1,4 @@
-"""What a decoder and the protocols assume of an encoder, and tests that it holds."""
+"""What a head and the protocols assume of an encoder, and tests that it holds."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from cryobench.core.bands import RGB
 from cryobench.core.errors import reason_for
-from cryobench.models.encoders.declaration import Decoder, Encoder
+from cryobench.models.encoders.declaration import Encoder
+from cryobench.models.heads.catalogue import UPERNET
 
-MOST_PLAIN_MAPS = 4
 SIZE_IF_FREE = 128
 # One quarter of a map has clearly moved more than another at this ratio.
 LOCALITY_MARGIN = 1.15
@@ -28,8 +28,8 @@ class _BrokenError(Exception):
     pass
 
 
-def shape_problem(maps: object, batch: int, size: Sequence[int], decoder: Decoder) -> str:
-    """Empty if a decoder can take these maps, which came from inputs of `size`."""
+def shape_problem(maps: object, batch: int, size: Sequence[int], most_plain: int | None) -> str:
+    """Empty if a head can take these maps, which came from inputs of `size`."""
     if not isinstance(maps, list | tuple) or not maps:
         return f"must return a list of feature maps, and returned {type(maps).__name__}"
     if not all(isinstance(m, Tensor) and m.ndim == 4 and len(m) == batch for m in maps):
@@ -42,8 +42,8 @@ def shape_problem(maps: object, batch: int, size: Sequence[int], decoder: Decode
             return f"returned a map of {height} x {width} for input of {tuple(size)}: is it NHWC?"
     if any(deeper[0] > finer[0] for finer, deeper in pairwise(sizes)):
         return f"must return its maps from shallow to deep, and returned sizes {sizes}"
-    if decoder == "upernet" and len(set(sizes)) == 1 and len(maps) > MOST_PLAIN_MAPS:
-        return f"returned {len(maps)} maps of one size; the neck takes at most {MOST_PLAIN_MAPS}"
+    if most_plain and len(set(sizes)) == 1 and len(maps) > most_plain:
+        return f"returned {len(maps)} maps of one size; the neck takes at most {most_plain}"
     return ""
 
 
@@ -73,7 +73,8 @@ def check_contract(form: Encoder, model: nn.Module) -> Iterator[Check]:
 @torch.no_grad()
 def _shapes(form: Encoder, model: nn.Module, images: Tensor) -> str:
     maps, size = model.eval()(images), images.shape[-1]
-    if problem := shape_problem(maps, len(images), (size, size), form.decoder):
+    most_plain = None if form.is_half_a_unet else UPERNET.most_plain_maps
+    if problem := shape_problem(maps, len(images), (size, size), most_plain):
         raise _BrokenError(f"it {problem}")
     if form.taps and len(maps) != len(form.taps):
         raise _BrokenError(f"it declares {len(form.taps)} taps and returns {len(maps)} maps")
@@ -81,7 +82,7 @@ def _shapes(form: Encoder, model: nn.Module, images: Tensor) -> str:
         raise _BrokenError("its output is not finite")
     if not (form.fixed_size and form.input_size):
         other = images[..., : size // 2, :]
-        if problem := shape_problem(model(other), len(images), other.shape[-2:], form.decoder):
+        if problem := shape_problem(model(other), len(images), other.shape[-2:], most_plain):
             raise _BrokenError(f"it declares no fixed size, but {problem}")
     return ", ".join(
         f"{'x'.join(map(str, m.shape[1:]))} (stride {size / m.shape[-1]:g})" for m in maps

@@ -1,4 +1,4 @@
-"""What an encoder tells the stages. docs/add-an-encoder.md explains each field."""
+"""What an encoder tells the stages."""
 
 import pkgutil
 from collections.abc import Callable, Mapping
@@ -10,23 +10,27 @@ from cryobench.core.errors import WeightsError
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-Decoder = Literal["upernet", "unet"]
-
 
 @dataclass(frozen=True)
 class Weights:
     """Where the checkpoint `file` is: in a Hugging Face repository (`hub`), at a direct `url`,
-    or on a `page` from which it can only be got by hand."""
+    or on a `page` from which it can only be got by hand.
+
+    `revision` is a branch, tag or commit of the repository. `path` is set by a study's
+    `encoders.<name>.weights`: it is where `file` lies on this machine.
+    """
 
     file: str
     hub: str = ""
     url: str = ""
     page: str = ""
     fallback_file: str = ""
+    revision: str = ""
+    path: str = ""
 
     @property
     def source(self) -> str:
-        return self.page or self.url or f"https://huggingface.co/{self.hub}"
+        return self.path or self.page or self.url or f"https://huggingface.co/{self.hub}"
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,8 @@ class EncoderConfig:
     """What a builder and a converter are given.
 
     `wavelengths` are in micrometres, for an encoder that declares `by_wavelength`. `width` is
-    the decoder's, which a U-Net's encoder mirrors.
+    `model.unet_width` for half a U-Net, and otherwise `model.decoder_channels`. `architecture` is
+    the encoder's own.
     """
 
     name: str
@@ -73,6 +78,7 @@ class EncoderConfig:
     options: Mapping[str, float] = field(default_factory=dict)
     wavelengths: tuple[float, ...] = ()
     width: int = 0
+    architecture: str = ""
 
 
 class VariantAbsentError(WeightsError):
@@ -81,7 +87,9 @@ class VariantAbsentError(WeightsError):
 
 @dataclass(frozen=True)
 class Encoder:
-    """`build` returns a module from (N, bands, H, W) to a list of NCHW maps, shallow to deep.
+    """What cryobench needs to know of an encoder. docs/add-an-encoder.md explains each field.
+
+    `build` returns a module from (N, bands, H, W) to a list of NCHW maps, shallow to deep.
 
     `convert` turns a loaded checkpoint into that module's state dict; without one, the
     checkpoint must be that state dict already. `bands=None` takes the dataset's own bands, and
@@ -102,12 +110,25 @@ class Encoder:
     by_wavelength: bool = False
     options: Mapping[str, float] = field(default_factory=dict)
     recipes: Mapping[str, Departure] = field(default_factory=dict)
-    decoder: Decoder = "upernet"
+    # "unet" declares the first half of a U-Net. Which head a model gets is the study's choice.
+    decoder: Literal["upernet", "unet"] = "upernet"
     summary: str = ""
     licence: str = ""
     citation: str = ""
     version: str = ""
     variant: str = ""
+    groups: tuple[tuple[str, ...], ...] = ()
+    choices: Mapping[str, range] = field(default_factory=dict)
+    needs_resolution: bool = False
+    # The rest are filled in by cryobench itself.
+    is_baseline: bool = False
+    architecture: str = ""
+    package: str = ""
+    source_files: Mapping[str, bytes] = field(default_factory=dict)
+
+    @property
+    def is_half_a_unet(self) -> bool:
+        return self.decoder == "unet"
 
     def forms(self) -> list[Self]:
         """One declaration for each variant, or just this one if there are none."""
@@ -143,9 +164,15 @@ class Encoder:
             self.options,
             wavelengths,
             width=8,
+            architecture=self.architecture,
         )
 
 
 def lazy(path: str) -> Callable[..., Any]:
-    """The function `module:name` in encoders/models, imported (with torch) at its first call."""
+    """The function `module:name` in families/, imported (with torch) at its first call."""
     return lambda *args: pkgutil.resolve_name(f"cryobench.models.encoders.families.{path}")(*args)
+
+
+def usual_taps(depth: int) -> tuple[int, ...]:
+    """The blocks at the paper's depths in a plain transformer: 1/3, 1/2, 2/3 and all of it."""
+    return tuple(sorted({max(depth * sixths // 6 - 1, 0) for sixths in (2, 3, 4, 6)}))

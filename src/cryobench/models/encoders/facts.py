@@ -26,6 +26,8 @@ def facts(form: Encoder) -> dict[str, str]:
 def _bands(form: Encoder, departure: Departure) -> str:
     if form.bands is None:
         return "the dataset's, by wavelength" if form.by_wavelength else "the dataset's"
+    if form.groups:
+        return f"any of the groups {'; '.join(map(' '.join, form.groups))}"
     text = " ".join(form.bands).replace(" ".join(S2_L1C), "B1-B12 with B8A")
     text = text.replace(" ".join(S2_L2A), "B1-B12 with B8A, without B10").replace(
         "B10 VV", "B10; VV"

@@ -7,6 +7,7 @@ from importlib.metadata import EntryPoint, entry_points
 
 from cryobench.core.errors import SettingsError, reason_for
 from cryobench.core.hashing import content_key
+from cryobench.models.encoders.blame import as_theirs
 from cryobench.models.encoders.declaration import Encoder
 
 GROUP = "cryobench.encoders"
@@ -29,7 +30,13 @@ def load_plugin(name: str) -> Encoder:
         ) from error
     if not isinstance(encoder, Encoder) or encoder.name != name:
         raise SettingsError(f"{entry.value} must be a cryobench.Encoder whose name is '{name}'")
-    return replace(encoder, version=encoder.version or _source_key(entry, encoder))
+    return replace(
+        encoder,
+        build=as_theirs(encoder.build, "build", name),
+        convert=encoder.convert and as_theirs(encoder.convert, "convert", name),
+        version=encoder.version or _source_key(entry, encoder),
+        package=f"{entry.dist.name} {entry.dist.version}" if entry.dist else "",
+    )
 
 
 def _source_key(entry: EntryPoint, encoder: Encoder) -> str:

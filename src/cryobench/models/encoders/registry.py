@@ -1,22 +1,44 @@
 """The encoders that a study can name."""
 
 import difflib
+from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 
 from cryobench.core.bands import RGB
 from cryobench.core.errors import SettingsError, unknown
+from cryobench.models.encoders import hugging_face, user_code
 from cryobench.models.encoders.catalogue import BUILT_IN, EIGHT_BIT
 from cryobench.models.encoders.declaration import Encoder, Statistics, Weights, lazy
 from cryobench.models.encoders.plugins import load_plugin, plugin_names
 
 TIMM_PREFIX = "timm:"
+# The names that stand for many encoders.
+FAMILIES = {
+    "timm:<name>": "any pretrained timm backbone, such as timm:resnet18.a1_in1k; takes B4 B3 B2",
+    "hf:<repository>[@revision]": "a vision backbone of transformers, such as "
+    "hf:facebook/dinov2-small; takes B4 B3 B2",
+    "python:<file or module>:<function>": "your own, such as python:my_net.py:build; takes the "
+    "dataset's bands",
+}
 
 
 def encoder_names() -> list[str]:
     return list(dict.fromkeys([*BUILT_IN, *plugin_names()]))
 
 
-def find_encoder(name: str) -> Encoder:
+def find_encoder(
+    name: str,
+    root: Path = Path(),
+    options: Mapping[str, float] | None = None,
+    architecture: str = "",
+) -> Encoder:
+    """The declaration behind a name. `root` and `options` are for a `python:` encoder, which
+    takes any option, and `architecture` is that of an exported `hf:` one."""
+    if name.startswith(user_code.PREFIX):
+        return user_code.python_encoder(name, root, options or {})
+    if name.startswith(hugging_face.PREFIX):
+        return hugging_face.hub_encoder(name, architecture)
     if name.startswith(TIMM_PREFIX):
         return _timm_encoder(name)
     if name in plugin_names():
@@ -26,8 +48,8 @@ def find_encoder(name: str) -> Encoder:
             )
         return load_plugin(name)
     if name not in BUILT_IN:
-        valid = [*encoder_names(), f"{TIMM_PREFIX}<name>"]
-        raise SettingsError(f"{unknown('encoder', name, valid)}, as in timm:resnet18.a1_in1k")
+        valid = [*encoder_names(), *FAMILIES]
+        raise SettingsError(unknown("encoder", name, valid))
     return BUILT_IN[name]
 
 

@@ -23,7 +23,7 @@ def published(name: str, weights: Weights) -> Iterator[Path]:
     log.info("fetching the weights of %s from %s", name, weights.source)
     try:
         if weights.hub:
-            path = _from_hub(weights)
+            path = from_hub(weights)
         else:
             path = download(weights.url, cache_folder() / "downloads", weights.file)
     except DownloadError as error:
@@ -45,13 +45,13 @@ def _release(weights: Weights, path: Path) -> None:
         discard(path)
 
 
-def _from_hub(weights: Weights) -> Path:
+def from_hub(weights: Weights) -> Path:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
     for file in filter(None, (weights.file, weights.fallback_file)):
         try:
-            return Path(hf_hub_download(weights.hub, file))
+            return Path(hf_hub_download(weights.hub, file, revision=weights.revision or None))
         except RemoteEntryNotFoundError:
             continue
         # The Hub's client lets the errors of its HTTP library through.

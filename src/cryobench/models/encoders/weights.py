@@ -1,19 +1,39 @@
 """Pretrained weights in the store: fetched once, checked in full, and kept as safetensors."""
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import cast
 from urllib.parse import quote
 
+from pydantic import BaseModel
+
 from cryobench.core.errors import WeightsError
-from cryobench.core.hashing import file_sha256
+from cryobench.core.hashing import content_key, file_sha256
 from cryobench.models.encoders.declaration import Encoder, Weights
+from cryobench.models.spec import ModelSpec
 from cryobench.storage import Record, Store
 from cryobench.storage.failures import clear_failure
 
+# The tensors in an exported model's folder.
+EXPORTED_TENSORS = "model.safetensors"
+
+
+class Origin(BaseModel, frozen=True):
+    """The exported model that some weights are from, and the data that it was trained on."""
+
+    model: ModelSpec
+    classes: tuple[str, ...]
+    dataset: str
+    data_version: str
+
 
 class StoredWeights(Record):
-    """`declared` is where the encoder said its weights were, when these were fetched."""
+    """An encoder's first weights, as the store has them.
+
+    `declared` is where the encoder said they were, when they were fetched. With an `origin`, the
+    file holds that whole model, head included.
+    """
 
     declared: Weights
     was_given: bool
@@ -21,17 +41,38 @@ class StoredWeights(Record):
     source_sha256: str
     file: str
     size: int
+    origin: Origin | None = None
 
 
 def weights_key(form: Encoder) -> str:
-    return quote(f"{form.name}.{form.variant}" if form.variant else form.name, safe="")
+    given = content_key(form.weights.file) if form.weights and form.weights.path else ""
+    return quote(".".join(filter(None, (form.name, form.variant, given))), safe="")
+
+
+def weights_record_name(form: Encoder) -> str:
+    return f"weights/{weights_key(form)}/weights.json"
+
+
+def given_sha256(weights: Weights) -> str | None:
+    """Of the checkpoint or exported model that a study names. None where that is not at hand."""
+    path = Path(weights.path)
+    file = path / EXPORTED_TENSORS if path.is_dir() else path
+    return _sha256(file, file.stat().st_ctime_ns) if file.is_file() else None
+
+
+@cache
+def _sha256(file: Path, _changed: int) -> str:
+    return file_sha256(file)
 
 
 def stored_weights(store: Store, form: Encoder) -> StoredWeights | None:
-    """None also if the encoder has since come to declare another checkpoint."""
-    stored = store.read(f"weights/{weights_key(form)}/weights.json", StoredWeights)
+    """None also if the encoder has since come to declare another checkpoint, or if the one that
+    the study names has changed."""
+    stored = store.read(weights_record_name(form), StoredWeights)
     if stored is None or form.weights is None or stored.declared.file != form.weights.file:
         return None
+    if form.weights.path:
+        return stored if given_sha256(form.weights) in (None, stored.source_sha256) else None
     same_place = (stored.declared.hub, stored.declared.url) == (form.weights.hub, form.weights.url)
     return stored if same_place or stored.was_given else None
 
@@ -85,6 +126,10 @@ def _convert(
             file=name,
             size=size,
         )
-        store.write(f"weights/{weights_key(form)}/weights.json", fetched[form.title])
-        clear_failure(store, "weights", weights_key(form))
+        keep_record(store, form, fetched[form.title])
     return fetched
+
+
+def keep_record(store: Store, form: Encoder, stored: StoredWeights) -> None:
+    store.write(weights_record_name(form), stored)
+    clear_failure(store, "weights", weights_key(form))

@@ -1,4 +1,4 @@
-"""The expanding half of the U-Net baseline."""
+"""The expanding half of the U-Net baseline, which mirrors its encoder level by level."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cryobench.models.heads.catalogue import Shapes
 from cryobench.models.layers import double_conv, doubling
 
 
-class UNetDecoder(nn.Module):
+class MirrorHead(nn.Module):
     def __init__(self, widths: Sequence[int], classes: int) -> None:
         super().__init__()
         self.ups, self.blocks = nn.ModuleList(), nn.ModuleList()
@@ -31,3 +32,7 @@ class UNetDecoder(nn.Module):
                 features = F.pad(features, (0, cols, 0, rows))
             features = block(torch.cat([skip, features], dim=1))
         return self.classifier(features)
+
+
+def build(shapes: Shapes, width: int, classes: int) -> nn.Module:
+    return MirrorHead(shapes.widths, classes)

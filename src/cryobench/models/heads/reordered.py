@@ -8,7 +8,7 @@
    is one transposed convolution.
 3. On a CPU, the large 3x3 convolutions that remain are done by Winograd's method.
 
-The functions below the class each take a convolution's weight and bias, and return what applies
+The private functions each take a convolution's weight and bias, and return what applies
 them in the cheaper way. `ConvBnRelu.run` puts batch norm and ReLU after that.
 """
 
@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cryobench.models.heads import winograd
+from cryobench.models.heads.catalogue import Shapes
 from cryobench.models.heads.upernet import POOL_BINS, UPerNet, average_into_bins
 from cryobench.models.layers import Convolution, plain_convolution, resize
 
@@ -62,6 +63,10 @@ class ReorderedUPerNet(UPerNet):
         if isinstance(last, nn.ConvTranspose2d):
             return self.laterals[level].run(partial(_after_doubling, last), features)
         return self.laterals[level].run(_one_by_one, last(features))
+
+
+def build(shapes: Shapes, width: int, classes: int) -> nn.Module:
+    return ReorderedUPerNet(shapes.widths, classes, width, shapes.is_plain)
 
 
 def _one_by_one(weight: Tensor, bias: Tensor) -> Convolution:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from cryobench.models.heads.catalogue import Shapes
 from cryobench.models.layers import ConvBnRelu, doubling, resize
 
 POOL_BINS = (1, 2, 3, 6)
@@ -77,3 +78,7 @@ def average_into_bins(features: Tensor, bins: int) -> Tensor:
         return weights / weights.sum(dim=1, keepdim=True)
 
     return averaging(features.shape[-2]) @ features @ averaging(features.shape[-1]).T
+
+
+def build(shapes: Shapes, width: int, classes: int) -> nn.Module:
+    return UPerNet(shapes.widths, classes, width, shapes.is_plain)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cryobench.core.errors import WeightsError
@@ -64,3 +65,14 @@ def renamed(state: State, rules: Mapping[str, str]) -> State:
 
 def prefixed(state: State, prefix: str) -> State:
     return {prefix + key: tensor for key, tensor in state.items()}
+
+
+def fused_attention(state: State) -> State:
+    """Separate q, k and v projections as the one that timm's blocks have."""
+    state = dict(state)
+    for query in [key for key in state if ".attn.q." in key]:
+        names = [query.replace(".q.", f".{part}.") for part in "qkv"]
+        # Otherwise they stay as they are, and the strict load names them.
+        if all(name in state and state[name].shape == state[query].shape for name in names):
+            state[query.replace(".q.", ".qkv.")] = torch.cat([state.pop(name) for name in names])
+    return state

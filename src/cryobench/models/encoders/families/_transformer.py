@@ -9,6 +9,8 @@ import torch
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
+from cryobench.models.layers import resize
+
 
 def layer_norm(eps: float, bias: bool = True) -> Any:
     return partial(nn.LayerNorm, eps=eps, bias=bias)
@@ -34,6 +36,11 @@ def as_map(tokens: Tensor) -> Tensor:
     """(N, side x side, C) in row-major order to (N, C, side, side)."""
     side = math.isqrt(tokens.shape[1])
     return tokens.transpose(1, 2).unflatten(2, (side, side)).contiguous()
+
+
+def whole_patches(images: Tensor, patch: int) -> Tensor:
+    """Stretched to the nearest whole number of patches. Dropping the rest would shift the maps."""
+    return resize(images, [patch * max(round(side / patch), 1) for side in images.shape[-2:]])
 
 
 def sincos(width: int, positions: Tensor) -> Tensor:

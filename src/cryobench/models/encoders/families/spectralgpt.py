@@ -11,6 +11,7 @@ from cryobench.models.encoders.families._layouts import (
     MAE_EXTRAS,
     State,
     encoder_parts,
+    fused_attention,
     renamed,
     tensors_in,
 )
@@ -60,9 +61,4 @@ def build(config: EncoderConfig) -> nn.Module:
 def convert(checkpoint: Any, config: EncoderConfig) -> State:
     parts = ("patch_embed", "pos_embed_spatial", "pos_embed_temporal", "blocks")
     state = encoder_parts(tensors_in(checkpoint, "model"), parts, MAE_EXTRAS)
-    for query in [key for key in state if ".attn.q." in key]:
-        names = [query.replace(".q.", f".{part}.") for part in "qkv"]
-        # Otherwise they stay as they are, and the strict load names them.
-        if all(name in state and state[name].shape == state[query].shape for name in names):
-            state[query.replace(".q.", ".qkv.")] = torch.cat([state.pop(name) for name in names])
-    return renamed(state, {r"^patch_embed\.proj\.": "patch_embed."})
+    return renamed(fused_attention(state), {r"^patch_embed\.proj\.": "patch_embed."})

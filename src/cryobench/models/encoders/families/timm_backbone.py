@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cryobench.core.errors import WeightsError
-from cryobench.models.encoders.declaration import EncoderConfig
+from cryobench.models.encoders.declaration import EncoderConfig, usual_taps
 from cryobench.models.encoders.registry import TIMM_PREFIX
 
 LEVELS = 4
@@ -39,8 +39,7 @@ def _levels(model: str) -> tuple[int, ...]:
     last_at_stride = {stage["reduction"]: index for index, stage in enumerate(stages)}
     if len(last_at_stride) > 1:
         return tuple(last_at_stride.values())[-LEVELS:]
-    depth = len(stages)
-    return tuple(sorted({max(depth * sixths // 6 - 1, 0) for sixths in (2, 3, 4, 6)}))
+    return usual_taps(len(stages))
 
 
 def build(config: EncoderConfig) -> nn.Module:

@@ -1,0 +1,54 @@
+"""An ingested dataset, with the keys by which trainings and evaluations depend on it."""
+
+import statistics
+from functools import cached_property
+
+from cryobench.core.hashing import content_key
+from cryobench.datasets.declaration import Dataset
+from cryobench.datasets.few_shot import few_shot_subset
+from cryobench.datasets.manifest import Manifest, Source, Tile, tiles_key
+from cryobench.experiment.measures import measures_key
+
+
+class Data:
+    """A manifest with its keys, each worked out once for all the trainings on it."""
+
+    def __init__(self, dataset: Dataset, manifest: Manifest, pin: str | None) -> None:
+        self.dataset, self.manifest, self.pin = dataset, manifest, pin
+        self.version = manifest.version
+        self.tile_shape = manifest.tile_shape
+        self.val_key = tiles_key(manifest.split("val"))
+        self.statistics_key = content_key([tile.image_hash for tile in manifest.split("train")])
+        test = manifest.split("test")
+        self.test_key = content_key(tiles_key(test), [(tile.name, tile.scene) for tile in test])
+        self._subsets: dict[tuple[float, int], tuple[list[Tile], str]] = {}
+
+    @cached_property
+    def measures_key(self) -> str:
+        return measures_key(self.dataset, self.manifest)
+
+    @cached_property
+    def caveats(self) -> list[str]:
+        return self.manifest.caveats
+
+    @cached_property
+    def pixel_sides(self) -> list[float | None]:
+        """Of each training file, in metres."""
+        sizes = map(Source.pixel_size, self.manifest.sources_of("train").values())
+        return [size.side if size else None for size in sizes]
+
+    @cached_property
+    def pixel_metres(self) -> float | None:
+        """The median over the training files, if all have a size. Rounded, as it enters keys."""
+        if None in self.pixel_sides:
+            return None
+        return float(f"{statistics.median(filter(None, self.pixel_sides)):.3g}")
+
+    def training_tiles(self, fraction: float, seed: int) -> tuple[list[Tile], str]:
+        """The tiles and their key."""
+        choice = (fraction, seed if fraction < 1 else 0)
+        if choice not in self._subsets:
+            tiles = self.manifest.split("train")
+            tiles = few_shot_subset(tiles, *choice) if fraction < 1 else tiles
+            self._subsets[choice] = tiles, tiles_key(tiles)
+        return self._subsets[choice]

@@ -1,0 +1,29 @@
+"""Reasons to distrust a cell's score. They are shown with it, and do not change its status."""
+
+from collections.abc import Iterable, Iterator
+
+from cryobench.experiment.jobs import Job
+from cryobench.experiment.study import Study
+
+
+def training_doubts(study: Study, chosen: Job, candidates: Iterable[Job | None]) -> Iterator[str]:
+    for job in candidates:
+        if job and not job.is_done:
+            rate, ending = job.training.lr, job.record
+            yield f"lr {rate:g} {ending.status} and was left out: {ending.reason}"
+    if chosen.record.history.best.epoch == 0:
+        inherited = chosen.spec.model.inherits == "encoder and head"
+        first = "the model that it started from" if inherited else "the untrained model"
+        yield f"training never improved on validation, so this is {first}"
+    setup = study.setups[chosen.training.dataset, chosen.training.encoder]
+    if setup.awaits_resolution and not chosen.data.pixel_metres:
+        yield "the pixel size is not known, so the encoder kept its default resolution"
+    if chosen.weights and (origin := chosen.weights.origin):
+        source, same_data = chosen.weights.source, origin.data_version == chosen.data.version
+        if same_data and chosen.training.fraction < 1:
+            yield f"it starts from {source}, which has seen more of these labels than this share"
+        elif not same_data and origin.dataset == chosen.training.dataset:
+            yield (
+                f"it starts from {source}, which was trained on another version or split of "
+                f"{origin.dataset}, and may have seen these test scenes"
+            )

@@ -1,0 +1,110 @@
+"""Where each cell stands: its chosen model, its score, or the reason that it has none."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from cryobench.config.protocols import EXTERNAL
+from cryobench.experiment.data import Data
+from cryobench.experiment.doubts import training_doubts
+from cryobench.experiment.evaluations import EvaluationRecord
+from cryobench.experiment.external import external_records
+from cryobench.experiment.grid import Cell, Training, candidates
+from cryobench.experiment.jobs import Job
+from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.selection import choose
+from cryobench.metrics.confusion import Scores, predicts_one_class
+from cryobench.storage.failures import failure_reason
+
+
+@dataclass(frozen=True)
+class Result:
+    """A cell, as far as it has come.
+
+    `chosen` is the one of its `candidates` that validation picked; masks made by another tool have
+    neither. `folder` is the evaluation's, and `measured` says that it holds the glaciological
+    scores too.
+    """
+
+    cell: Cell
+    candidates: dict[Training, Job | None]
+    status: Literal["done", "failed", "pending"]
+    reason: str = ""
+    chosen: Job | None = None
+    data: Data | None = None
+    folder: str = ""
+    evaluation: EvaluationRecord | None = None
+    scores: Scores | None = None
+    measured: bool = False
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def settled(self) -> bool:
+        """Another run would add nothing."""
+        have_ended = all(job and job.ending for job in self.candidates.values())
+        return have_ended and (self.measured or self.chosen is None)
+
+    @property
+    def measures_file(self) -> str:
+        return f"{self.folder}/measures-{self.data.measures_key if self.data else ''}.json"
+
+
+def result_of(ledger: Ledger, cell: Cell) -> Result:
+    result = _trained(ledger, cell)
+    if result.chosen is None:
+        return result
+    doubts = training_doubts(ledger.study, result.chosen, result.candidates.values())
+    return _evaluated(ledger, result, *doubts) or result
+
+
+def standing(ledger: Ledger, cell: Cell) -> Result:
+    """Its status without its scores, which are slow to read for a whole grid."""
+    result = _trained(ledger, cell)
+    is_done = result.chosen and ledger.store.size(f"{result.folder}/evaluation.json")
+    return replace(result, status="done", reason="") if is_done else result
+
+
+def external_results(ledger: Ledger) -> list[Result]:
+    """The masks that `score` entered for the test splits as they are now."""
+    found = [
+        _evaluated(ledger, Result(cell, {}, "done", data=data, folder=record.folder))
+        for record in external_records(ledger.store)
+        if record.dataset in ledger.study.datasets
+        and (data := ledger.data(record.dataset))
+        and data.test_key == record.test_key
+        for cell in [Cell(record.dataset, record.name, EXTERNAL, seed=0)]
+    ]
+    return [result for result in found if result]
+
+
+def _trained(ledger: Ledger, cell: Cell) -> Result:
+    jobs = {training: ledger.job(training) for training in candidates(ledger.study, cell)}
+    statuses = list(map(ledger.status, jobs))
+    if waiting := [reason for status, reason in statuses if status == "pending"]:
+        return Result(cell, jobs, "pending", waiting[0])
+    done = [job for job in jobs.values() if job and job.is_done]
+    # A search that lacks a rate is not the search, unless that rate's answer is divergence.
+    failures = [reason for status, reason in statuses if status == "failed"]
+    if failures or not done:
+        reasons = failures or [f"diverged: {reason}" for _, reason in statuses]
+        return Result(cell, jobs, "failed", "; ".join(dict.fromkeys(reasons)))
+
+    chosen = choose(done)
+    failure = failure_reason(ledger.store, "evaluate", chosen.evaluation_key)
+    folder = chosen.evaluation_folder
+    result = Result(cell, jobs, "pending", "not evaluated yet", chosen, chosen.data, folder)
+    return replace(result, status="failed", reason=failure) if failure else result
+
+
+def _evaluated(ledger: Ledger, result: Result, *doubts: str) -> Result | None:
+    if (evaluation := ledger.evaluation(result.folder)) is None:
+        return None
+    one_class = ["predicts one class for every test pixel"]
+    return replace(
+        result,
+        status="done",
+        reason="",
+        evaluation=evaluation,
+        scores=ledger.study.scores(evaluation.counts),
+        measured=bool(ledger.store.size(result.measures_file)),
+        warnings=(*(one_class if predicts_one_class(evaluation.counts) else []), *doubts),
+    )

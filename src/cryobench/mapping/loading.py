@@ -1,0 +1,88 @@
+"""Open an exported model."""
+
+import math
+from typing import cast, get_args
+
+import torch
+
+from cryobench.config.schema import Precision
+from cryobench.core.errors import SettingsError, WeightsError, unknown
+from cryobench.core.progress import log
+from cryobench.experiment.exports import (
+    CODE,
+    TENSORS,
+    File,
+    ModelRecord,
+    open_export,
+    read_export_tensors,
+)
+from cryobench.inference.devices import Arithmetic, choose_device
+from cryobench.inference.inputs import Inputs
+from cryobench.inference.windows import Predictor
+from cryobench.mapping.model import Model
+from cryobench.models.encoders import user_code
+from cryobench.models.encoders.declaration import Encoder
+from cryobench.models.encoders.registry import find_encoder, select_forms
+from cryobench.models.segmenter import Segmenter, build_model
+from cryobench.storage.folder import FolderStore
+
+# On a CPU a larger batch is no quicker, and would take most of the memory.
+CPU_PIXELS_AT_ONCE = 2**18
+
+
+def load_model(
+    folder: File, device: str = "auto", precision: str | None = None, *, trust_code: bool = False
+) -> Model:
+    """Open a folder that `export` wrote, ready to predict.
+
+    `device` and `precision` are as in params.yaml, and the precision is by default that of its
+    training. A model whose encoder is `python:FILE:FUNCTION` opens only with `trust_code`, since
+    building it runs the Python files in its folder.
+    """
+    if precision not in (None, *get_args(Precision)):
+        raise SettingsError(unknown("precision", precision, get_args(Precision)))
+    files, record = open_export(folder)
+    spec, trained_with, chosen = record.spec.model, record.spec.optimisation, choose_device(device)
+    arithmetic = Arithmetic(chosen, cast(Precision, precision or trained_with.precision))
+    batch_size = trained_with.batch_size
+    if chosen.type == "cpu":
+        batch_size = min(batch_size, max(1, CPU_PIXELS_AT_ONCE // math.prod(spec.window)))
+    inputs = Inputs(spec.encoder.channels, record.normalisation, spec.window)
+    network = _network(files, record, _encoder(files, record, trust_code)).to(chosen)
+    return Model(record, Predictor(network, inputs, batch_size, arithmetic))
+
+
+def _encoder(files: FolderStore, record: ModelRecord, trust_code: bool) -> Encoder:
+    spec = record.spec.model.encoder
+    if spec.name.startswith(user_code.PREFIX):
+        if not trust_code:
+            raise SettingsError(
+                f"this model is built by the Python code in {files.address(CODE)}, which could do "
+                "anything. Read it, and then give --trust-code, or trust_code=True in Python"
+            )
+        encoder = user_code.exported_encoder(spec.name, files.folder / CODE)
+    else:
+        try:
+            found = find_encoder(spec.name, architecture=spec.architecture)
+            [encoder] = select_forms(found, spec.variant or None)
+        except SettingsError as error:
+            package = record.package or "the package of the model's encoder"
+            raise SettingsError(f"install {package}: {error}") from error
+    if encoder.version != spec.version:
+        log.warning("the code of %s has changed since training, and its maps may too", encoder.name)
+    return encoder
+
+
+def _network(files: FolderStore, record: ModelRecord, encoder: Encoder) -> Segmenter:
+    tensors = read_export_tensors(files, record)
+    # Building seeds torch, which is the caller's to do.
+    with torch.random.fork_rng(devices=[]):
+        network = build_model(encoder, record.spec.model.merged, seed=0, first_weights=None)
+    try:
+        network.load_state_dict(tensors)
+    except RuntimeError as error:
+        advice = f". It was exported with {record.package}" if record.package else ""
+        raise WeightsError(
+            f"{files.address(TENSORS)} no longer fits {encoder.title}{advice}"
+        ) from error
+    return network

@@ -1,0 +1,120 @@
+"""Declare a vision backbone of transformers from its repository's configuration.
+
+Only JSON and tensors are read from a repository. None of its code is ever run.
+"""
+
+import json
+import re
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from cryobench.core.bands import RGB
+from cryobench.core.errors import SettingsError
+from cryobench.core.hashing import content_key
+from cryobench.models.encoders.catalogue import EIGHT_BIT
+from cryobench.models.encoders.declaration import Encoder, Statistics, Weights, lazy, usual_taps
+from cryobench.models.encoders.sources import from_hub
+from cryobench.storage.downloads import DownloadError
+
+PREFIX = "hf:"
+INSTALL = "In cryobench's folder, run: pip install '.[hf]'"
+USUAL_SIZE = 224
+# A classifier's labels, and whatever could name code: attention may be a kernel on the Hub.
+_NOT_ARCHITECTURE = re.compile(
+    "_.*|.*_implementation|auto_map|custom_pipelines|quantization_config|architectures|id2label"
+    "|label2id|transformers_version|(torch_)?dtype|out_features|out_indices|stage_names"
+)
+
+
+def hub_encoder(name: str, architecture: str = "") -> Encoder:
+    """An exported model brings its `architecture`, and then the Hub is not asked."""
+    try:
+        package = f"transformers {version('transformers')}"
+    except PackageNotFoundError:
+        raise SettingsError(f"{name} needs transformers, which is an extra. {INSTALL}") from None
+    repository, _, revision = name.removeprefix(PREFIX).partition("@")
+    if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", repository):
+        raise SettingsError(f"write {name} as hf:OWNER/MODEL or hf:OWNER/MODEL@REVISION")
+    config = json.loads(architecture) if architecture else _architecture(name, repository, revision)
+    is_plain = "patch_size" in config and not {"depths", "hidden_sizes"} & config.keys()
+    depth = config.get("num_hidden_layers", 0) if is_plain else 0
+    return Encoder(
+        name=name,
+        summary=f"{repository} from transformers",
+        build=lazy("hub_backbone:build"),
+        convert=lazy("hub_backbone:convert"),
+        bands=RGB,
+        input_size=USUAL_SIZE,
+        fixed_size=False,
+        taps=usual_taps(depth) if depth else (),
+        depth=depth,
+        weights=Weights(
+            "model.safetensors",
+            hub=repository,
+            revision=revision,
+            fallback_file="pytorch_model.bin",
+        ),
+        statistics=None if architecture else _statistics(repository, revision),
+        licence=f"see https://huggingface.co/{repository}",
+        version=content_key(config),
+        architecture=json.dumps(config, sort_keys=True),
+        package=package,
+    )
+
+
+def _architecture(name: str, repository: str, revision: str) -> dict[str, Any]:
+    try:
+        config = _read(repository, revision, "config.json")
+    except (DownloadError, ValueError) as error:
+        raise SettingsError(
+            f"the configuration of {name} cannot be read from the Hugging Face Hub: {error}. "
+            "Check the name, the revision and the network"
+        ) from error
+    kind = config.get("model_type", "")
+    if "auto_map" in config and not _is_known(kind):
+        raise SettingsError(
+            f"{name} needs code from its repository, which cryobench never runs. If you trust it, "
+            "load it in a function of your own, and name that as python:FILE:FUNCTION"
+        )
+    # CLIP and its kin hold a text tower too.
+    if tower := config.get("vision_config"):
+        config = tower | {"model_type": f"{kind}_vision_model"}
+    is_vision = {"patch_size", "depths", "hidden_sizes"} & config.keys()
+    if not (kind and is_vision) or kind.startswith("timm") or "backbone" in config:
+        raise SettingsError(
+            f"{name} is not a vision backbone of transformers (its model_type is '{kind}'). "
+            "For a model of timm's, write timm:NAME"
+        )
+    if config.get("num_channels", len(RGB)) != len(RGB):
+        raise SettingsError(
+            f"{name} takes {config['num_channels']} bands, and only RGB is supported"
+        )
+    return {key: value for key, value in config.items() if not _NOT_ARCHITECTURE.fullmatch(key)}
+
+
+def _is_known(kind: str) -> bool:
+    from transformers import CONFIG_MAPPING
+
+    return kind in CONFIG_MAPPING
+
+
+def _statistics(repository: str, revision: str) -> Statistics | None:
+    try:
+        found = _read(repository, revision, "preprocessor_config.json")
+        mean, std = (tuple(255 * v for v in found[key]) for key in ("image_mean", "image_std"))
+    # They are needed only for `normalisation: pretraining`, which says so if they are lacking.
+    except (DownloadError, ValueError, KeyError, TypeError):
+        return None
+    return Statistics(mean, std, EIGHT_BIT)
+
+
+def _read(repository: str, revision: str, file: str) -> dict[str, Any]:
+    """From the Hub's cache if it is there, so that `plan` is quick and works offline."""
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(repository, file, revision=revision or None)
+    if cached is not None and not isinstance(cached, str):
+        raise DownloadError(f"{repository} has no {file}")
+    path = Path(cached) if cached else from_hub(Weights(file, hub=repository, revision=revision))
+    return json.loads(path.read_bytes())

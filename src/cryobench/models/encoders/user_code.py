@@ -1,0 +1,151 @@
+"""Declare an encoder from `python:FILE:FUNCTION` or `python:MODULE:FUNCTION`.
+
+Declaring one only reads its source. That is run when a model is built, and not before.
+"""
+
+import ast
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cryobench.core.errors import SettingsError, unknown
+from cryobench.core.hashing import content_key
+from cryobench.models.encoders.blame import EncoderCodeError, as_theirs
+from cryobench.models.encoders.declaration import Encoder, EncoderConfig
+
+if TYPE_CHECKING:
+    from torch import nn
+
+PREFIX = "python:"
+
+
+def python_encoder(name: str, root: Path, options: Mapping[str, float]) -> Encoder:
+    """A file's path starts at `root`. A module is looked for there, and then where installed."""
+    place, _ = _parts(name)
+    if place.endswith(".py"):
+        file = root / Path(place).expanduser()
+        return _declared(name, file.parent, file.stem, options)
+    package = place.partition(".")[0]
+    if _file_of(root, place) is None and (found := importlib.util.find_spec(package)):
+        home = next(iter(found.submodule_search_locations or ()), found.origin or "")
+        return _declared(name, Path(home).parent, place, options, within=package)
+    return _declared(name, root, place, options)
+
+
+def exported_encoder(name: str, folder: Path) -> Encoder:
+    """From the copy of its source in an exported model."""
+    place, _ = _parts(name)
+    return _declared(name, folder, Path(place).stem if place.endswith(".py") else place, {})
+
+
+def _parts(name: str) -> tuple[str, str]:
+    place, _, function = name.removeprefix(PREFIX).rpartition(":")
+    is_module = all(part.isidentifier() for part in place.split("."))
+    is_file = place.endswith(".py") and "." not in Path(place).stem and "," not in place
+    if not (function.isidentifier() and (is_file or is_module)):
+        raise SettingsError(
+            f"write {name} as python:FILE.py:FUNCTION or python:MODULE:FUNCTION, with no comma, "
+            "and no other dot in the file's name"
+        )
+    return place, function
+
+
+def _declared(
+    name: str, folder: Path, module: str, options: Mapping[str, float], within: str = ""
+) -> Encoder:
+    if _file_of(folder, module) is None:
+        expected = folder.joinpath(*module.split(".")).with_suffix(".py")
+        raise SettingsError(
+            f"{name} needs {expected}, which does not exist. A relative path starts at the folder "
+            "of the settings, and a pod needs the file in its image or on its volume"
+        )
+    sources = _sources(folder, module, within)
+    # Without line endings, which git and editors change.
+    texts = [importlib.util.decode_source(source) for source in sources.values()]
+    return Encoder(
+        name=name,
+        summary="your own function",
+        build=as_theirs(partial(_build, name, folder, module, sources), "build", name),
+        fixed_size=False,
+        options=dict(options),
+        version=content_key(texts),
+        source_files=sources,
+    )
+
+
+def _file_of(folder: Path, module: str) -> Path | None:
+    path = folder.joinpath(*module.split("."))
+    files = path / "__init__.py", path.with_name(f"{path.name}.py")
+    return next((file for file in files if file.is_file()), None)
+
+
+def _sources(folder: Path, module: str, within: str) -> dict[str, bytes]:
+    """The module's file, and every other under `folder` that it imports, however indirectly. For
+    an installed module, only those `within` its own package."""
+    found: dict[str, bytes] = {}
+    waiting = [module]
+    while waiting:
+        name = waiting.pop()
+        waiting += filter(None, [name.rpartition(".")[0]])
+        file = _file_of(folder, name) if within in ("", name.partition(".")[0]) else None
+        if file and (relative := file.relative_to(folder).as_posix()) not in found:
+            found[relative] = file.read_bytes()
+            package = name if file.name == "__init__.py" else name.rpartition(".")[0]
+            waiting += _imports(found[relative], file, package)
+    return dict(sorted(found.items()))
+
+
+def _imports(source: bytes, file: Path, package: str) -> Iterator[str]:
+    try:
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from (f"{base}.{alias.name}" for alias in node.names)
+    except (SyntaxError, ImportError, ValueError) as error:
+        raise SettingsError(f"{file} cannot be imported: {error}") from error
+
+
+def _build(
+    name: str, folder: Path, module: str, files: Iterable[str], config: EncoderConfig
+) -> "nn.Module":
+    from torch import Tensor, nn
+
+    function = _parts(name)[1]
+    with _importing_from(folder, files):
+        names = vars(importlib.import_module(module))
+        if not callable(names.get(function)):
+            own = [n for n, value in names.items() if getattr(value, "__module__", "") == module]
+            raise EncoderCodeError(f"{name}: {unknown('function', function, own or ['none'])}")
+        network = names[function](config)
+    if not isinstance(network, nn.Module):
+        raise EncoderCodeError(f"{name} must return a torch module, not {type(network).__name__}")
+    # A hook and not a wrapper, so that its tensors keep the names that their checkpoint has.
+    network.register_forward_hook(lambda _, __, maps: [maps] if isinstance(maps, Tensor) else maps)
+    return network
+
+
+@contextmanager
+def _importing_from(folder: Path, files: Iterable[str]) -> Iterator[None]:
+    """Within the block these files are imported afresh, since the key was made from them as they
+    are now. Two studies may each have a net.py, so none stays imported."""
+    modules = {f.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for f in files}
+    modules |= {module.partition(".")[0] for module in modules}
+    hidden = {module: sys.modules.pop(module) for module in modules & sys.modules.keys()}
+    before = sys.path[:], sys.dont_write_bytecode
+    # Bytecode would hide an edit made within the same second.
+    sys.path[:0], sys.dont_write_bytecode = [str(folder)], True
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path[:], sys.dont_write_bytecode = before
+        for module in modules:
+            sys.modules.pop(module, None)
+        sys.modules.update(hidden)

@@ -1,0 +1,64 @@
+"""A U-Net's expanding half for any encoder, with skip connections down to full resolution."""
+
+import math
+from collections.abc import Sequence
+from itertools import groupby, pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cryobench.models.heads.catalogue import Shapes
+from cryobench.models.layers import ConvBnRelu, double_conv, resize
+
+# Levels double in width as they halve in size, this many times.
+MOST_DOUBLINGS = 4
+
+
+class UNetHead(nn.Module):
+    """An encoder's finest map is 4 to 32 times coarser than the image. So a small stem of the
+    head's own reads the image, and gives the skip connections for the finer levels."""
+
+    reads_image = True
+
+    def __init__(self, shapes: Shapes, width: int, classes: int) -> None:
+        super().__init__()
+
+        def halvings(side: int) -> int:
+            return round(math.log2(shapes.image[1] / side))
+
+        def width_at(level: int) -> int:
+            return width * 2 ** min(level, MOST_DOUBLINGS)
+
+        stem = [width_at(level) for level in range(halvings(shapes.maps[0][1]))]
+        self.stem = nn.ModuleList(double_conv(*pair) for pair in pairwise([shapes.image[0], *stem]))
+        # Maps of one size are joined, and make one level.
+        joined = [
+            (sum(shape[0] for shape in run), width_at(halvings(size[0])))
+            for size, run in groupby(shapes.maps, lambda shape: tuple(shape[1:]))
+        ]
+        self.laterals = nn.ModuleList(ConvBnRelu(*pair, 1) for pair in joined)
+        widths = [*stem, *(narrowed for _, narrowed in joined)]
+        self.blocks = nn.ModuleList(
+            double_conv(own + below, own) for own, below in pairwise(widths)
+        )
+        self.classifier = nn.Conv2d(widths[0], classes, 1)
+
+    def forward(self, maps: Sequence[Tensor], images: Tensor) -> Tensor:
+        skips: list[Tensor] = []
+        for level in self.stem:
+            skips.append(level(F.max_pool2d(skips[-1], 2) if skips else images))
+        # Not groupby, which torch.compile cannot trace over sizes.
+        runs: list[list[Tensor]] = []
+        for features in maps:
+            if not runs or runs[-1][0].shape[-2:] != features.shape[-2:]:
+                runs.append([])
+            runs[-1].append(features)
+        skips += [
+            narrow(torch.cat(run, 1)) for narrow, run in zip(self.laterals, runs, strict=True)
+        ]
+        features = skips.pop()
+        for block in reversed(self.blocks):
+            skip = skips.pop()
+            features = block(torch.cat([skip, resize(features, skip.shape[-2:])], dim=1))
+        return self.classifier(features)

@@ -1,0 +1,66 @@
+"""What defines a training: its data, its model and its optimisation."""
+
+from typing import Any
+
+from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer, model_validator
+
+from cryobench.config.schema import Precision
+from cryobench.core.hashing import content_key
+from cryobench.models.spec import ModelSpec
+from cryobench.training import flat
+
+# Raise by hand when a change to the code alters what a training gives.
+TRAINING_METHOD = 1
+
+
+class DataSpec(BaseModel, frozen=True):
+    """The keys of the tiles that are trained on, validated on, and behind the band statistics."""
+
+    train: str
+    val: str
+    statistics: str
+    # Set only where equal pixels need other steps than one crop of each tile would give.
+    epoch_steps: int | None = None
+    label_share: float = 1.0
+
+
+class OptimisationSpec(BaseModel, frozen=True):
+    """How the weights are started, moved and checked."""
+
+    seed: int
+    lr: float
+    weight_decay: float
+    epochs: int
+    batch_size: int
+    eval_interval: int
+    precision: Precision = "fp32"
+
+
+class TrainingSpec(BaseModel, frozen=True):
+    """All that affects a trained model, and nothing else: no path, name of a dataset or device.
+
+    A field added later, to any part, needs a default that means the old behaviour. Defaults are
+    left out of the key, so stored work keeps its key.
+    """
+
+    method: int
+    data: DataSpec
+    model: ModelSpec
+    optimisation: OptimisationSpec
+
+    def steps_per_epoch(self, tiles: int) -> int:
+        return self.data.epoch_steps or max(1, tiles // self.optimisation.batch_size)
+
+    @property
+    def key(self) -> str:
+        """That of the training, which depends on all three parts."""
+        return content_key(self.model_dump(mode="json", exclude_defaults=True))
+
+    @model_serializer(mode="wrap")
+    def _stored_flat(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return flat.flattened(dump(self))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_flat(cls, fields: Any) -> Any:
+        return flat.nested(fields) if isinstance(fields, dict) and "model" not in fields else fields
