@@ -9,6 +9,7 @@ from cryobench.config import Settings
 from cryobench.core.errors import SettingsError
 from cryobench.experiment.study import Study
 from cryobench.integrations.versioning.pins import Pin
+from cryobench.models.encoders import hugging_face, user_code
 from cryobench.storage import in_bucket
 
 # A run is one Argo object of at most 1 MiB, which holds about this many pods.
@@ -31,7 +32,16 @@ def for_pods(study: Study) -> tuple[Settings, str]:
             if path.startswith("~") or not resolved.is_relative_to(root):
                 raise SettingsError(f"{path} lies outside the volume, so pods cannot share it")
     elif in_bucket(settings.store):
+        _refuse_local_code(study)
         settings = with_pin(study)
+    named = [*settings.grid.encoders, *settings.encoders]
+    named += filter(None, (block.base for block in settings.encoders.values()))
+    described = {
+        name: hugging_face.describe_repository(name)
+        for name in named
+        if name.startswith(hugging_face.PREFIX) and name not in settings.hub_models
+    }
+    settings = settings.model_copy(update={"hub_models": settings.hub_models | described})
     if endpoint := settings.cluster.s3_endpoint:
         blocks = {"s3": settings.s3, "pin": settings.pin}
         moved = {
@@ -41,6 +51,16 @@ def for_pods(study: Study) -> tuple[Settings, str]:
         }
         settings = settings.model_copy(update=moved)
     return settings, root
+
+
+def _refuse_local_code(study: Study) -> None:
+    """Pods pull data/ and nothing else of the study's folder."""
+    for encoder in (setup.encoder for setup in study.setups.values()):
+        if encoder.source_files and user_code.lies_in_study(encoder.name, study.root):
+            raise SettingsError(
+                f"pods will not have the file of {encoder.name}. Install it in the image as a "
+                "package and name its module, or share the study's folder with cluster.volume"
+            )
 
 
 def with_pin(study: Study) -> Settings:

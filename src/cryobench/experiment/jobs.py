@@ -6,7 +6,6 @@ from fractions import Fraction
 from functools import cached_property
 from pathlib import PurePosixPath
 
-from cryobench.config import Settings
 from cryobench.config.schema import SMALLEST_CROP
 from cryobench.core.bands import canonical
 from cryobench.core.hashing import content_key
@@ -88,7 +87,7 @@ def make_job(study: Study, training: Training, data: Data, weights: StoredWeight
     equal_pixels = settings.rules_in_force.equal_pixels
     crop = settings.train.crop or (EQUAL_CROP if equal_pixels else None)
     model = ModelSpec(
-        encoder=_encoder_spec(settings, setup, data, weights),
+        encoder=_encoder_spec(setup, data, weights),
         head=HeadSpec(
             kind=setup.head.kind,
             width=setup.head.width(settings.model),
@@ -113,10 +112,8 @@ def make_job(study: Study, training: Training, data: Data, weights: StoredWeight
     return Job(training, setup.encoder, data, tiles, weights, spec)
 
 
-def _encoder_spec(
-    settings: Settings, setup: Setup, data: Data, weights: StoredWeights | None
-) -> EncoderSpec:
-    encoder, widths = setup.encoder, settings.model
+def _encoder_spec(setup: Setup, data: Data, weights: StoredWeights | None) -> EncoderSpec:
+    encoder = setup.encoder
     own = data.manifest.unpublished_bands if setup.normalisation == "published" else ()
     options = dict(encoder.options)
     if setup.awaits_resolution and data.pixel_metres:
@@ -133,7 +130,7 @@ def _encoder_spec(
             for c in setup.channels
         ),
         taps=encoder.taps,
-        width=widths.unet_width if encoder.is_half_a_unet else widths.decoder_channels,
+        width=setup.width,
         architecture=encoder.architecture,
         is_widened=setup.is_widened,
     )

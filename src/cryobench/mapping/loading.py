@@ -63,7 +63,7 @@ def _encoder(files: FolderStore, record: ModelRecord, trust_code: bool) -> Encod
         encoder = user_code.exported_encoder(spec.name, files.folder / CODE)
     else:
         try:
-            found = find_encoder(spec.name, architecture=spec.architecture)
+            found = find_encoder(spec.name, description=spec.architecture)
             [encoder] = select_forms(found, spec.variant or None)
         except SettingsError as error:
             package = record.package or "the package of the model's encoder"

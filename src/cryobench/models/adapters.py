@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from cryobench.core.errors import CryobenchError
-from cryobench.models.encoders.declaration import Encoder, EncoderConfig
+from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.spec import AdapterSpec
 
 
@@ -73,7 +73,9 @@ def merge_adapters(encoder: nn.Module) -> None:
             parametrize.remove_parametrizations(layer, name)
 
 
-def has_attention(encoder: Encoder, config: EncoderConfig) -> bool:
+def has_attention(encoder: Encoder) -> bool:
+    """Whether it takes adapters. It is built to find out, if possible without any values."""
+    config = encoder.trial_config()
     try:
         with torch.device("meta"):
             network = encoder.build(config)

@@ -37,10 +37,12 @@ class Setup:
 
     `encoder` is one variant, with the taps, options and statistics in force. It has no weights if
     they are to be random; `freezable` says that it is a pretrained model all the same.
-    `awaits_resolution` says that the data's pixel size is to fill its option of that name.
+    `width` is what its builder is given. `awaits_resolution` says that the data's pixel size is
+    to fill its option of that name.
     """
 
     encoder: Encoder
+    width: int
     head: Head
     channels: tuple[Channel, ...]
     freezable: bool
@@ -63,11 +65,7 @@ class Setup:
         """Whether it can take adapters. Finding that out loads torch."""
         from cryobench.models.adapters import has_attention
 
-        channels = () if self.is_widened else self.channels
-        bands = tuple(channel.name for channel in channels) or RGB
-        wavelengths = tuple(c.wavelength for c in channels if c.wavelength)
-        config = replace(self.encoder.trial_config(), bands=bands, wavelengths=wavelengths)
-        return has_attention(self.encoder, config)
+        return has_attention(self.encoder)
 
 
 @dataclass(frozen=True)
@@ -76,6 +74,7 @@ class GridEncoder:
 
     label: str
     forms: list[Encoder]
+    width: int
     head: Head
     settings: EncoderSettings
     departure: Departure
@@ -90,7 +89,8 @@ class GridEncoder:
             raise SettingsError(
                 f"{name} is another encoder's name; choose a new one for {settings.base}"
             )
-        encoder = find_encoder(settings.base or name, root, settings.options)
+        base = settings.base or name
+        encoder = find_encoder(base, root, settings.options, study.hub_models.get(base, ""))
         _check_options(encoder, settings.options)
         forms = select_forms(encoder, settings.variant)
         if settings.bands == "all":
@@ -107,7 +107,8 @@ class GridEncoder:
         departure = encoder.recipes.get(study.recipe, Departure())
         true_resolution = study.rules_in_force.true_resolution
         head = _head(encoder, settings.head, study.model.head)
-        return cls(label, forms, head, settings, departure, study.recipe, true_resolution)
+        width = study.model.unet_width if encoder.is_half_a_unet else study.model.decoder_channels
+        return cls(label, forms, width, head, settings, departure, study.recipe, true_resolution)
 
     def set_up(self, dataset: Dataset) -> Setup:
         view = dataset.recipes.get(self.recipe, dataset.view)
@@ -136,12 +137,18 @@ class GridEncoder:
             options={**form.options, **self.settings.options},
             weights=None if self.settings.weights == "random" else form.weights,
         )
+        if form.weights and form.weights.path:
+            trial = replace(encoder.trial_config(), width=self.width)
+            if form.bands is None and not form.by_wavelength:
+                trial = replace(trial, bands=tuple(channel.name for channel in channels))
+            encoder = replace(encoder, trial=trial)
         seen = {channel.source for channel in channels}
         takes_all = form.by_wavelength and _own_bands(form, view) is None
         left_out = tuple(band for band in dataset.bands if takes_all and band not in seen)
         is_open = RESOLUTION in form.options.keys() - self.settings.options
         return Setup(
             encoder,
+            self.width,
             self.head,
             channels,
             freezable=bool(form.weights),

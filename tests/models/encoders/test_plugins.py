@@ -1,10 +1,13 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
+import torch
 
+import cryobench
 from tests.support.manual import commands
 from tests.support.studies import COMMAND, REPOSITORY, write_timm_checkpoint
 
@@ -76,3 +79,49 @@ def test_a_faulty_plugin_is_explained_and_troubles_no_other_study(
     assert expected in study.command("plan", "--set", f"grid.encoders={name}", status=2).err
     assert expected in cli("list", "encoders").out
     assert study.plan()["cells"]["total"] == 1
+
+
+FAULTY = """
+from torch import nn
+from cryobench import Encoder, Weights
+
+def convert(checkpoint, config):
+    return checkpoint["{key}"]
+
+IT = Encoder("mine", lambda config: {module}, convert=convert, weights=Weights("w.pt", page="x"))
+"""
+
+
+@pytest.mark.parametrize(
+    ("key", "module", "expected"),
+    [
+        (
+            "modle",
+            "nn.Conv2d(3, 1, 1)",
+            r"`convert` function of mine raised KeyError: 'modle'.*line 6",
+        ),
+        ("model", "nn.Conv2d(3)", r"`build` function of mine raised TypeError.*line 8"),
+    ],
+)
+def test_an_exception_in_a_plugins_code_is_not_blamed_on_the_file(
+    install, study, cli, key, module, expected
+):
+    install("mine", FAULTY.format(key=key, module=module))
+    torch.save({"model": torch.nn.Conv2d(3, 1, 1).state_dict()}, file := study.folder / "w.pt")
+    said = cli("weights", "fetch", "mine", "--from", file, "--params", study.params).err
+    assert re.search(expected, said)
+    assert "checkpoint" not in said
+
+
+def test_an_export_names_the_package_that_it_needs(install, study, monkeypatch):
+    install(
+        "mine",
+        "from cryobench import Encoder\nfrom tests.support.toys import OneMap\n"
+        "IT = Encoder('mine', lambda _: OneMap(), fixed_size=False)",
+    )
+    study.change(grid={"encoders": ["mine"]}, model={"head": "linear"})
+    study.run()
+    model = cryobench.export(study.params, "lakes", study.folder / "model")
+    monkeypatch.setattr(sys, "path", sys.path[1:])
+    with pytest.raises(cryobench.CryobenchError, match=r"install plugin_\d+ 1: unknown encoder"):
+        cryobench.load_model(model)

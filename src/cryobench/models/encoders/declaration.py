@@ -124,6 +124,7 @@ class Encoder:
     is_baseline: bool = False
     architecture: str = ""
     package: str = ""
+    trial: EncoderConfig | None = None
     source_files: Mapping[str, bytes] = field(default_factory=dict)
 
     @property
@@ -151,7 +152,10 @@ class Encoder:
         return f"{self.name} ({self.variant})" if self.variant else self.name
 
     def trial_config(self) -> EncoderConfig:
-        """For building without a dataset: red, green and blue stand in for a dataset's bands."""
+        """For building without a dataset: red, green and blue stand in for a dataset's bands.
+        Weights that a study names are for that study's model, which is then the `trial`."""
+        if self.trial:
+            return self.trial
         # Here, so that `import cryobench` stays free of pydantic.
         from cryobench.core.bands import RGB, WAVELENGTHS
 

@@ -20,6 +20,7 @@ from cryobench.storage.downloads import DownloadError
 PREFIX = "hf:"
 INSTALL = "In cryobench's folder, run: pip install '.[hf]'"
 USUAL_SIZE = 224
+MOMENTS = ("image_mean", "image_std")
 # A classifier's labels, and whatever could name code: attention may be a kernel on the Hub.
 _NOT_ARCHITECTURE = re.compile(
     "_.*|.*_implementation|auto_map|custom_pipelines|quantization_config|architectures|id2label"
@@ -27,16 +28,15 @@ _NOT_ARCHITECTURE = re.compile(
 )
 
 
-def hub_encoder(name: str, architecture: str = "") -> Encoder:
-    """An exported model brings its `architecture`, and then the Hub is not asked."""
+def hub_encoder(name: str, description: str = "") -> Encoder:
+    """A pod or an exported model brings the `description`, and then the Hub is not asked."""
     try:
         package = f"transformers {version('transformers')}"
     except PackageNotFoundError:
         raise SettingsError(f"{name} needs transformers, which is an extra. {INSTALL}") from None
-    repository, _, revision = name.removeprefix(PREFIX).partition("@")
-    if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", repository):
-        raise SettingsError(f"write {name} as hf:OWNER/MODEL or hf:OWNER/MODEL@REVISION")
-    config = json.loads(architecture) if architecture else _architecture(name, repository, revision)
+    repository, revision = _place(name)
+    config = json.loads(description or describe_repository(name))
+    moments = [tuple(255 * value for value in config.pop(key, ())) for key in MOMENTS]
     is_plain = "patch_size" in config and not {"depths", "hidden_sizes"} & config.keys()
     depth = config.get("num_hidden_layers", 0) if is_plain else 0
     return Encoder(
@@ -55,12 +55,24 @@ def hub_encoder(name: str, architecture: str = "") -> Encoder:
             revision=revision,
             fallback_file="pytorch_model.bin",
         ),
-        statistics=None if architecture else _statistics(repository, revision),
+        statistics=Statistics(moments[0], moments[1], EIGHT_BIT) if all(moments) else None,
         licence=f"see https://huggingface.co/{repository}",
         version=content_key(config),
         architecture=json.dumps(config, sort_keys=True),
         package=package,
     )
+
+
+def describe_repository(name: str) -> str:
+    """As JSON: the model's architecture, and the statistics of its pre-training."""
+    return json.dumps(_architecture(name, *_place(name)) | _moments(*_place(name)))
+
+
+def _place(name: str) -> tuple[str, str]:
+    repository, _, revision = name.removeprefix(PREFIX).partition("@")
+    if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", repository):
+        raise SettingsError(f"write {name} as hf:OWNER/MODEL or hf:OWNER/MODEL@REVISION")
+    return repository, revision
 
 
 def _architecture(name: str, repository: str, revision: str) -> dict[str, Any]:
@@ -99,14 +111,13 @@ def _is_known(kind: str) -> bool:
     return kind in CONFIG_MAPPING
 
 
-def _statistics(repository: str, revision: str) -> Statistics | None:
+def _moments(repository: str, revision: str) -> dict[str, list[float]]:
     try:
         found = _read(repository, revision, "preprocessor_config.json")
-        mean, std = (tuple(255 * v for v in found[key]) for key in ("image_mean", "image_std"))
+        return {key: list(found[key]) for key in MOMENTS}
     # They are needed only for `normalisation: pretraining`, which says so if they are lacking.
     except (DownloadError, ValueError, KeyError, TypeError):
-        return None
-    return Statistics(mean, std, EIGHT_BIT)
+        return {}
 
 
 def _read(repository: str, revision: str, file: str) -> dict[str, Any]:

@@ -31,14 +31,14 @@ def find_encoder(
     name: str,
     root: Path = Path(),
     options: Mapping[str, float] | None = None,
-    architecture: str = "",
+    description: str = "",
 ) -> Encoder:
     """The declaration behind a name. `root` and `options` are for a `python:` encoder, which
-    takes any option, and `architecture` is that of an exported `hf:` one."""
+    takes any option, and `description` spares an `hf:` one the Hub."""
     if name.startswith(user_code.PREFIX):
         return user_code.python_encoder(name, root, options or {})
     if name.startswith(hugging_face.PREFIX):
-        return hugging_face.hub_encoder(name, architecture)
+        return hugging_face.hub_encoder(name, description)
     if name.startswith(TIMM_PREFIX):
         return _timm_encoder(name)
     if name in plugin_names():

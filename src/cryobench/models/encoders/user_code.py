@@ -37,6 +37,12 @@ def python_encoder(name: str, root: Path, options: Mapping[str, float]) -> Encod
     return _declared(name, root, place, options)
 
 
+def lies_in_study(name: str, root: Path) -> bool:
+    """Its source is found from the study's folder, and is not installed or at a fixed path."""
+    place, _ = _parts(name)
+    return not Path(place).is_absolute() if place.endswith(".py") else bool(_file_of(root, place))
+
+
 def exported_encoder(name: str, folder: Path) -> Encoder:
     """From the copy of its source in an exported model."""
     place, _ = _parts(name)

@@ -1,0 +1,120 @@
+"""`python:FILE:FUNCTION`: a model brought in one line."""
+
+import numpy as np
+import pytest
+import torch
+
+import cryobench
+from tests.support.toys import OWN, TRANSFORMER, add_transformer
+
+
+@pytest.fixture
+def own(study):
+    (study.folder / "net.py").write_text(TRANSFORMER)
+    study.change(grid={"encoders": [OWN]}, model={"head": "linear"})
+    return study
+
+
+def left(study, *arguments):
+    return study.plan(*arguments)["cells"]["left"]
+
+
+def test_a_function_that_gives_one_map_is_trained_and_checked(own, cli):
+    assert "has no weights, so it trains in full under frozen" in own.run().err
+    [row] = own.table()
+    assert (row["encoder"], row["status"], row["bands"]) == (
+        OWN,
+        "done",
+        "B2, B3, B4, B8, B11, B12",
+    )
+    # The patches, the attention, the MLP, two norms and the classifier.
+    assert int(row["parameters"]) == (96 * 8 + 8) + 4 * 72 + (144 + 136) + 2 * 16 + 18
+    assert cli("check-encoder", OWN, "--params", own.params).out.count("  ok  ") == 4
+
+
+def test_its_source_and_that_of_its_neighbours_enter_the_key(own):
+    source, helper = own.folder / "net.py", own.folder / "parts" / "sizes.py"
+    helper.parent.mkdir()
+    helper.write_text("WIDTH = 8\n")
+    text = "from parts.sizes import WIDTH\n" + TRANSFORMER.replace('"width", 8', '"width", WIDTH')
+    source.write_text(text)
+    own.run()
+    narrow = int(own.table()[0]["parameters"])
+    source.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert left(own) == 0
+    assert left(own, "--set", f'encoders."{OWN}".options.width=4') == 1
+    helper.write_text("WIDTH = 4\n")
+    assert own.work_done_by() == (1, 1)
+    assert int(own.table()[0]["parameters"]) < narrow
+
+
+def test_a_module_is_found_in_the_study_or_where_it_is_installed(own, tmp_path, monkeypatch):
+    package = tmp_path / "site" / "their_nets"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("")
+    (package / "layers.py").write_text(TRANSFORMER)
+    (package / "small.py").write_text("from .layers import build\n")
+    monkeypatch.syspath_prepend(package.parent)
+    own.change(grid={"encoders": ["python:net:build", "python:their_nets.small:build"]})
+    own.run()
+    first, second = own.table()
+    assert first["miou"] == second["miou"]
+    (package / "layers.py").write_text(TRANSFORMER + "# Edited.\n")
+    assert left(own) == 1
+
+
+def test_an_export_runs_its_code_only_when_told_to(own, cli, tmp_path):
+    marker = tmp_path / "ran"
+    (own.folder / "net.py").write_text(f"open({str(marker)!r}, 'w').close()\n{TRANSFORMER}")
+    own.run()
+    tested = own.results()[0].evaluation.counts.sum(axis=0)
+    model = cryobench.export(own.params, "lakes", tmp_path / "model")
+    scenes = sorted(own.data.glob("test/images/*"))
+    (own.folder / "net.py").unlink()
+    marker.unlink()
+
+    refused = cli("predict", model, *scenes, "-o", tmp_path / "maps")
+    assert (refused.status, "--trust-code" in refused.err, marker.exists()) == (2, True, False)
+    assert "--trust-code" in (model / "README.md").read_text()
+    assert cli("predict", model, *scenes, "-o", tmp_path / "maps", "--trust-code").status == 0
+    trusted = cryobench.load_model(model, trust_code=True)
+    found = sum(np.bincount(trusted.predict(scene).ravel(), minlength=2) for scene in scenes)
+    assert found.tolist() == tested.tolist()
+
+
+def test_a_checkpoint_makes_it_pretrained_and_enters_the_key(study):
+    state = add_transformer(study)
+    study.run()
+    assert study.results()[0].chosen.spec.model.trained == "head"
+    torch.save({name: 2 * values for name, values in state.items()}, study.folder / "net.pt")
+    assert study.work_done_by() == (1, 1)
+    # As in a pod, which has only the store.
+    (study.folder / "net.pt").unlink()
+    assert study.work_done_by("--set", "grid.seeds=[0, 1]") == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "status", "expected"),
+    [
+        ("python:absent.py:build", "", 2, "absent.py, which does not exist"),
+        ("python:net.py", "", 2, "python:FILE.py:FUNCTION"),
+        (OWN, "def build(:", 2, "net.py cannot be imported"),
+        (OWN, "def built(config): ...", 1, "Did you mean 'built'?"),
+        (OWN, "def build(config): ...", 1, "must return a torch module, not NoneType"),
+        (OWN, "import absent_library", 1, "`build` function of python:net.py:build raised Module"),
+        (OWN, "def build(config):\n    {}['size']", 1, "net.py, line 2"),
+    ],
+)
+def test_a_fault_is_put_down_to_its_cause(own, name, source, status, expected):
+    (own.folder / "net.py").write_text(source)
+    own.change(grid={"encoders": [name]})
+    outcome = own.run(status=status)
+    assert expected in outcome.err
+
+
+def test_a_file_that_pods_will_not_have_is_refused_by_compile(own):
+    own.change(store="s3://bucket/runs")
+    refused = own.command("compile", "-o", own.folder / "pipeline.yaml", status=2)
+    assert "pods will not have the file of python:net.py:build" in refused.err
+    own.change(cluster={"volume": {"claim": "study"}})
+    assert OWN in str(own.compiled()[0]["root"]["inputDefinitions"])
