@@ -28,7 +28,7 @@ COPY pipelines pipelines
 COPY docker/plugins plugins
 RUN --mount=type=secret,id=ca,required=false \
     if [ -s /run/secrets/ca ]; then export PIP_CERT=/run/secrets/ca; fi \
-    && pip install --constraint constraints.txt . $(find ./plugins -mindepth 1 -maxdepth 1 ! -name README.md) \
+    && pip install --constraint constraints.txt '.[hf]' $(find ./plugins -mindepth 1 -maxdepth 1 ! -name README.md) \
     && pip check
 
 FROM ${BASE_IMAGE}

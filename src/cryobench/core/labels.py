@@ -22,7 +22,10 @@ MOST_VALUES_SHOWN = 8
 
 
 class UndeclaredValuesError(DataError):
-    """Keeps its counts, so that those of a file's windows can be added up."""
+    """A mask holds values that belong to no class.
+
+    Keeps its counts, so that those of a file's windows can be added up.
+    """
 
     def __init__(self, path: Path, found: Counter[float], legend: "Legend") -> None:
         self.path, self.found, self.legend = path, found, legend
@@ -52,8 +55,11 @@ def _spelt(code: float) -> str:
 
 @dataclass(frozen=True)
 class Legend:
-    """`classes` gives each class's codes in the mask files, in the order of its index. `palette`
-    says whether a palette file's codes are its indices or its colours."""
+    """What the values in a dataset's masks mean.
+
+    `classes` gives each class's codes in the mask files, in the order of its index. `palette` says
+    whether a palette file's codes are its indices or its colours.
+    """
 
     classes: Mapping[str, Sequence[int]]
     ignore: Sequence[int] = ()

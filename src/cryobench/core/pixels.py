@@ -8,7 +8,10 @@ from cryobench.core.labels import NO_DATA
 
 
 class Pixels(NamedTuple):
-    """`image` is (bands, height, width). `labels` is (height, width), coded as in labels.py."""
+    """A piece of an image with its labels.
+
+    `image` is (bands, height, width). `labels` is (height, width), coded as in labels.py.
+    """
 
     image: np.ndarray
     labels: np.ndarray

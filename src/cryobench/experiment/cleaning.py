@@ -27,7 +27,10 @@ _FORMAT = re.compile(rb'\s*\{\s*"format":\s*(\d+)')
 
 @dataclass
 class Usage:
-    """`unused` are files with their sizes. With any `unknowns`, they may be in use after all."""
+    """What takes space in a store.
+
+    `unused` are files with their sizes. With any `unknowns`, they may be in use after all.
+    """
 
     total: dict[str, int] = field(default_factory=dict)
     unused: dict[str, int] = field(default_factory=dict)

@@ -23,7 +23,10 @@ EVALUATION_METHOD = 1
 
 @dataclass(frozen=True)
 class SceneCounts:
-    """Stored as a list of scenes, but held as one array: a grid has millions of them."""
+    """The confusion matrix of each test scene.
+
+    Stored as a list of scenes, but held as one array: a grid has millions of them.
+    """
 
     names: tuple[str, ...]
     counts: np.ndarray
@@ -45,7 +48,10 @@ def _to_list(scenes: SceneCounts) -> list[dict[str, Any]]:
 
 
 class EvaluationRecord(Record):
-    """`training` is empty for masks made by another tool."""
+    """One model's counts on a test split, and where its masks are.
+
+    `training` is empty for masks made by another tool.
+    """
 
     training: str
     data_version: str

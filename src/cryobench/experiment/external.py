@@ -17,6 +17,8 @@ SUFFIXES = (".png", ".tif", ".tiff")
 
 
 class ExternalRecord(Record):
+    """The name under which `score` entered some masks, and where their evaluation is."""
+
     name: str
     dataset: str
     test_key: str

@@ -45,8 +45,11 @@ def _checksum(maps: Sequence[Tensor]) -> str:
 
 
 class FeatureCache:
-    """A file for each batch. Other keys make room, the least recently used first. What does not
-    fit, or is damaged, is computed again."""
+    """Keeps a frozen encoder's maps, so that each validation need not compute them again.
+
+    A file for each batch. Other keys make room, the least recently used first. What does not fit,
+    or is damaged, is computed again.
+    """
 
     def __init__(self, key: str, budget_bytes: float) -> None:
         self._files = FolderStore(features_folder() / key)

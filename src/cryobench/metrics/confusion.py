@@ -15,7 +15,10 @@ def confusion(truth: np.ndarray, prediction: np.ndarray, classes: int) -> np.nda
 
 @dataclass(frozen=True)
 class Scores:
-    """For each class, from 0 to 100, with 0/0 as 0. Means are over the `counted` classes."""
+    """The scores of one confusion matrix.
+
+    For each class, from 0 to 100, with 0/0 as 0. Means are over the `counted` classes.
+    """
 
     iou: np.ndarray
     f1: np.ndarray

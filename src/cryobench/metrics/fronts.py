@@ -15,7 +15,10 @@ EIGHT_NEIGHBOURS = np.ones((3, 3), bool)
 
 
 class FrontError(NamedTuple):
-    """`metres` is a sum over `distances`, so that scenes can be pooled."""
+    """How far a predicted front lies from the labelled one.
+
+    `metres` is a sum over `distances`, so that scenes can be pooled.
+    """
 
     metres: float
     distances: int

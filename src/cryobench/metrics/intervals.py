@@ -23,7 +23,10 @@ class Sampled:
 
 
 class Interval(NamedTuple):
-    """`p` is for a true value of zero. With too few scenes there is only the value."""
+    """An estimate with its 95 % interval.
+
+    `p` is for a true value of zero. With too few scenes there is only the value.
+    """
 
     value: float
     low: float | None = None

@@ -14,6 +14,8 @@ Maker = Callable[[Tensor, Tensor], Convolution]
 
 
 class ConvBnRelu(nn.Sequential):
+    """A convolution, batch norm and ReLU, which inference can fold into one step."""
+
     def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
         # Batch norm makes the bias redundant, but the published parameter counts include it.
         super().__init__(

@@ -41,7 +41,10 @@ class EncoderSpec(BaseModel, frozen=True):
 
 
 class HeadSpec(BaseModel, frozen=True):
-    """`kind` is that of a declaration in models/heads/catalogue.py."""
+    """A head as one model uses it.
+
+    `kind` is that of a declaration in models/heads/catalogue.py.
+    """
 
     kind: str
     width: int

@@ -51,8 +51,11 @@ def formatted(value: float | None, form: str) -> Shown:
 
 @dataclass(frozen=True)
 class Table:
-    """`name` is that of its files. The first `labels` columns are text, and `footer` holds rows
-    that are not ranked."""
+    """A table that can be shown on a page, and written as CSV, Markdown and LaTeX.
+
+    `name` is that of its files. The first `labels` columns are text, and `footer` holds rows that
+    are not ranked.
+    """
 
     name: str
     title: str

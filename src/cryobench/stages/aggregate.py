@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Summary:
+    """What aggregate found, and where it put the report."""
+
     analysis: "Analysis"
     report: str
     local_report: Path

@@ -23,7 +23,10 @@ R = TypeVar("R", bound=Record)
 
 
 class Store(ABC):
-    """Names are relative and use forward slashes."""
+    """Where a study keeps all that it computes: a folder or a bucket.
+
+    Names are relative and use forward slashes.
+    """
 
     if_damaged = "Delete it, and the next run redoes that work"
 

@@ -24,6 +24,8 @@ CREDENTIALS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or your AWS pr
 
 
 class BucketStore(Store):
+    """A store that laptops and pods can share. What is memory-mapped is copied to the cache."""
+
     def __init__(self, url: str, settings: S3Settings) -> None:
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix.strip('/')}/".lstrip("/")

@@ -19,7 +19,7 @@ RETRY_SECONDS = (1, 3)
 
 
 class DownloadError(CryobenchError):
-    pass
+    """A file cannot be downloaded, or there is no room for it."""
 
 
 def require_space(folder: Path, needed: int, purpose: str) -> None:

@@ -10,7 +10,10 @@ Step = Literal["patch", "weights", "train", "evaluate", "measure"]
 
 
 class Failure(Record):
-    """It holds until the step is tried again, which the next run does."""
+    """Why one step of the work failed.
+
+    It holds until the step is tried again, which the next run does.
+    """
 
     reason: str
     traceback: str

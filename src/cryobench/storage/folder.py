@@ -24,6 +24,8 @@ def _remove_abandoned(target: Path) -> None:
 
 
 class FolderStore(Store):
+    """A store on a disk. A file is written under a scratch name, and then renamed."""
+
     def __init__(self, folder: Path, if_damaged: str = Store.if_damaged) -> None:
         self.folder, self.if_damaged = folder.resolve(), if_damaged
 

@@ -11,7 +11,7 @@ device: auto                     # or cpu, cuda, cuda:1, mps
 grid:
   datasets: [melt_ponds]         # built in (cryobench list datasets), or declared below
   encoders: [unet, "timm:resnet18.a1_in1k"]   # cryobench list encoders
-  protocols: [frozen]            # any of frozen, few_shot, finetune, lr_search
+  protocols: [frozen]            # any of frozen, few_shot, finetune, lr_search, lora
   seeds: [234]                   # three or more show how much of a gap is chance
 
 train:
@@ -28,6 +28,7 @@ lr_search:
   rates: [1e-2, 1e-3, 1e-4, 1e-5]   # our choice: the paper does not give its grid
 
 model:
+  head: upernet                  # or linear, light, unet
   decoder_channels: 512          # CPU: 64
   unet_width: 64                 # CPU: 8
 

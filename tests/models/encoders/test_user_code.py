@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from ruamel.yaml import YAML
 
 import cryobench
+from tests.support.manual import blocks
 from tests.support.toys import OWN, TRANSFORMER, add_transformer
 
 
@@ -118,3 +120,11 @@ def test_a_file_that_pods_will_not_have_is_refused_by_compile(own):
     assert "pods will not have the file of python:net.py:build" in refused.err
     own.change(cluster={"volume": {"claim": "study"}})
     assert OWN in str(own.compiled()[0]["root"]["inputDefinitions"])
+
+
+def test_the_manuals_function_runs(study):
+    page = "docs/add-an-encoder.md"
+    (study.folder / "my_net.py").write_text(blocks(page, "python")[0])
+    study.change(grid={"encoders": YAML().load(blocks(page, "yaml")[0])["grid"]["encoders"][-1]})
+    study.run()
+    assert [(row["status"], row["head"]) for row in study.table()] == [("done", "upernet")]

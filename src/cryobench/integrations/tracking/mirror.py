@@ -45,8 +45,11 @@ def has_api_key() -> bool:
 
 
 class Mirror:
-    """Leaving the block waits while runs are getting through, and gives up when one takes longer
-    than `wandb.timeout`. What was sent is noted in the store; the rest can be replayed."""
+    """Sends what a stage finishes to W&B, for as long as its block runs.
+
+    Leaving the block waits while runs are getting through, and gives up when one takes longer than
+    `wandb.timeout`. What was sent is noted in the store; the rest can be replayed.
+    """
 
     def __init__(self, study: Study, again: bool = False) -> None:
         self._study, self._again = study, again

@@ -26,7 +26,10 @@ LONGEST_NAME = 128
 
 
 class Overlay(BaseModel):
-    """The pictures are PNG files in base64, and the masks hold class indices."""
+    """A test tile with its labels and prediction.
+
+    The pictures are PNG files in base64, and the masks hold class indices.
+    """
 
     caption: str
     image: str
@@ -35,11 +38,15 @@ class Overlay(BaseModel):
 
 
 class LoggedTable(BaseModel):
+    """A table, as W&B is given it."""
+
     columns: list[str]
     rows: list[list[Any]]
 
 
 class TrackedRun(BaseModel):
+    """All that one W&B run shows."""
+
     job_type: Literal["train", "evaluate", "aggregate"]
     name: str
     group: str

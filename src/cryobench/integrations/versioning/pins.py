@@ -60,7 +60,10 @@ def file_md5(path: Path) -> str:
 
 @dataclass(frozen=True)
 class Pin:
-    """`remote` is a DVC remote's configuration, empty if there is none."""
+    """One version of the data, and where its files can be had.
+
+    `remote` is a DVC remote's configuration, empty if there is none.
+    """
 
     md5: str
     remote: Mapping[str, Any]

@@ -17,8 +17,11 @@ from cryobench.integrations.versioning.pins import Entries, Pin, file_md5, under
 
 @dataclass(frozen=True)
 class Supply:
-    """`entries` are the dataset's in the pin; there are none if it is not pinned. The pin is
-    `binding` when the settings carry it, as a pod's do."""
+    """Gets one dataset's files, and tells whether they are the pinned ones.
+
+    `entries` are the dataset's in the pin; there are none if it is not pinned. The pin is `binding`
+    when the settings carry it, as a pod's do.
+    """
 
     root: Path
     dataset: Dataset

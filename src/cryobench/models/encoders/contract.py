@@ -19,6 +19,8 @@ QUARTERS = ("top left", "top right", "bottom left", "bottom right")
 
 
 class Check(NamedTuple):
+    """The outcome of one test of an encoder."""
+
     name: str
     passed: bool
     detail: str

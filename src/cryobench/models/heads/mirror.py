@@ -11,6 +11,8 @@ from cryobench.models.layers import double_conv, doubling
 
 
 class MirrorHead(nn.Module):
+    """Doubles the deepest map step by step, and joins it with the encoder's map of each size."""
+
     def __init__(self, widths: Sequence[int], classes: int) -> None:
         super().__init__()
         self.ups, self.blocks = nn.ModuleList(), nn.ModuleList()

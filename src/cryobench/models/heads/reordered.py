@@ -31,6 +31,8 @@ FEWEST_WINOGRAD_PIXELS = 400
 
 
 class ReorderedUPerNet(UPerNet):
+    """The UPerNet that is trained and run. It gives what the plain one gives, sooner."""
+
     # Indexing a ModuleList would lose the blocks' type.
     laterals: Any
     smoothing: Any

@@ -13,7 +13,10 @@ DROPOUT = 0.1
 
 
 class UPerNet(nn.Module):
-    """`widths` are the encoder's maps, shallow to deep. `plain` says that they are of one size."""
+    """The paper's head, with its layers in their published order.
+
+    `widths` are the encoder's maps, shallow to deep. `plain` says that they are of one size.
+    """
 
     def __init__(self, widths: Sequence[int], classes: int, channels: int, plain: bool) -> None:
         super().__init__()
@@ -52,6 +55,8 @@ def _rescaler(level: int, width: int) -> nn.Module:
 
 
 class PyramidPooling(nn.Module):
+    """Gives the deepest map the context of the whole window, at four scales."""
+
     def __init__(self, width: int, channels: int) -> None:
         super().__init__()
         self.branches = nn.ModuleList(ConvBnRelu(width, channels, 1) for _ in POOL_BINS)
