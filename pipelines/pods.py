@@ -32,16 +32,8 @@ def for_pods(study: Study) -> tuple[Settings, str]:
             if path.startswith("~") or not resolved.is_relative_to(root):
                 raise SettingsError(f"{path} lies outside the volume, so pods cannot share it")
     elif in_bucket(settings.store):
-        _refuse_local_code(study)
         settings = with_pin(study)
-    named = [*settings.grid.encoders, *settings.encoders]
-    named += filter(None, (block.base for block in settings.encoders.values()))
-    described = {
-        name: hugging_face.describe_repository(name)
-        for name in named
-        if name.startswith(hugging_face.PREFIX) and name not in settings.hub_models
-    }
-    settings = settings.model_copy(update={"hub_models": settings.hub_models | described})
+    settings = settings.model_copy(update=_encoders_for_pods(study))
     if endpoint := settings.cluster.s3_endpoint:
         blocks = {"s3": settings.s3, "pin": settings.pin}
         moved = {
@@ -53,14 +45,38 @@ def for_pods(study: Study) -> tuple[Settings, str]:
     return settings, root
 
 
-def _refuse_local_code(study: Study) -> None:
-    """Pods pull data/ and nothing else of the study's folder."""
-    for encoder in (setup.encoder for setup in study.setups.values()):
-        if encoder.source_files and user_code.lies_in_study(encoder.name, study.root):
-            raise SettingsError(
-                f"pods will not have the file of {encoder.name}. Install it in the image as a "
-                "package and name its module, or share the study's folder with cluster.volume"
-            )
+def _encoders_for_pods(study: Study) -> dict[str, object]:
+    """A pod may have neither the Hub nor the study's files, so names are resolved here. Blocks
+    that the grid does not use are left out, since a pod would check them too."""
+    settings, resolved = study.settings, dict(study.settings.resolved)
+    blocks = {
+        name: settings.encoders[name]
+        for name in settings.grid.encoders
+        if name in settings.encoders
+    }
+    for name in settings.grid.encoders:
+        base = (name in blocks and blocks[name].base) or name
+        if base.startswith(hugging_face.PREFIX) and base not in resolved:
+            resolved[base] = hugging_face.describe_repository(base)
+        if base.startswith(user_code.PREFIX):
+            _refuse_absent_code(study, base)
+    given = (setup.encoder.weights for setup in study.setups.values())
+    resolved |= {weights.file: weights.sha256 for weights in given if weights and weights.sha256}
+    return {"encoders": blocks, "resolved": resolved}
+
+
+def _refuse_absent_code(study: Study, name: str) -> None:
+    """An installed module, or an absolute path outside the study, may be in the image."""
+    file, has_volume = user_code.file_in_study(name, study.root), study.settings.cluster.volume
+    if file is None or not (has_volume or in_bucket(study.settings.store)):
+        return
+    is_absolute = name.removeprefix(user_code.PREFIX).startswith("/")
+    is_inside = file.resolve().is_relative_to(study.root)
+    if is_inside if is_absolute else not (is_inside and has_volume):
+        raise SettingsError(
+            f"pods will not have the file of {name}. Install it in the image as a package and name "
+            "its module, or share the study's folder with cluster.volume and give a path within it"
+        )
 
 
 def with_pin(study: Study) -> Settings:

@@ -40,9 +40,14 @@ def test_the_same_head_starts_where_the_export_ended(finished, base, protocol):
 
 
 @pytest.mark.parametrize(
-    ("block", "dataset"), [({"head": "light"}, {}), ({}, {"classes": {"lake": 1, "land": 0}})]
+    ("block", "dataset"),
+    [
+        ({"head": "light"}, {}),
+        ({"band_map": {"B4": "B8"}}, {}),
+        ({}, {"classes": {"lake": 1, "land": 0}}),
+    ],
 )
-def test_another_head_or_other_classes_take_only_the_encoder(finished, block, dataset):
+def test_another_head_other_bands_or_other_classes_take_only_the_encoder(finished, block, dataset):
     start_from(finished, BACKBONE, **block)
     finished.change(grid={"protocols": ["frozen"]}, datasets={"lakes": LAKES | dataset})
     finished.run()
@@ -65,9 +70,8 @@ def test_a_new_export_in_the_folder_is_new_work(finished):
     ("change", "status", "expected"),
     [
         (f"encoders.warm.base={BACKBONE}", 1, "is a model of unet, not of timm"),
-        ("encoders.warm.weights=absent", 1, "absent, which does not exist"),
-        ("encoders.warm.weights=data", 1, "holds no model.json"),
-        ("encoders.warm.weights=randon", 2, "Did you mean 'random'?"),
+        ("encoders.warm.weights=absent", 2, "no checkpoint or exported model at"),
+        ("encoders.warm.weights=data", 2, "weights is pretrained, random or a path"),
         ("model.unet_width=4", 1, "model does not fit unet"),
         ("datasets.lakes.bands=[B4, B3, B2, B8, B11, B12]", 1, "takes the bands B2, B3, B4"),
     ],

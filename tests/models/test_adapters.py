@@ -140,7 +140,7 @@ def test_its_settings_enter_only_its_own_keys_and_the_plan_foretells_its_size(ad
 def test_a_convolutional_encoder_is_left_out_with_the_reason(adapted):
     adapted.add_backbone()
     adapted.change(grid={"encoders": ["mine", BACKBONE, "unet"], "protocols": ["frozen", "lora"]})
-    reason = f"{BACKBONE} is left out of lora: adapters go on attention layers"
+    reason = f"{BACKBONE} is left out of lora: adapters go on the linear layers"
     assert reason in adapted.command("plan").out
     assert adapted.work_done_by("--set", "train.epochs=2")[0] == 4
     assert [row["encoder"] for row in adapted.table() if row["protocol"] == "lora"] == [

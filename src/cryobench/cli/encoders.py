@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cryobench.cli.options import DEFAULT_PARAMS, Name, ParamsOption, store_of
+from cryobench.cli.options import DEFAULT_PARAMS, Name, ParamsOption, settings_if_any, store_of
 from cryobench.core.errors import SettingsError
 from cryobench.models.encoders.declaration import Encoder
 
@@ -49,12 +49,19 @@ def fetch(
     params: ParamsOption = None,
 ) -> None:
     """Put an encoder's weights in the store. `run` does this for those that it lacks."""
+    from cryobench.experiment.weights import provide_weights
     from cryobench.models.encoders.registry import select_forms
-    from cryobench.models.encoders.weights import fetch_weights
+    from cryobench.models.encoders.weights import fetch_weights, stored_weights
 
     store, encoder = store_of(params), _named(name, params)
     forms = select_forms(encoder, variant)
-    fetched = fetch_weights(store, forms, source)
+    if source is None and encoder.weights and encoder.weights.path:
+        provide_weights(store, encoder)
+        fetched = {encoder.title: stored_weights(store, encoder)}
+    elif encoder.source_files or (encoder.weights and encoder.weights.path):
+        raise SettingsError(f"name the checkpoint of {name} in its block, as in weights: FILE")
+    else:
+        fetched = dict(fetch_weights(store, forms, source))
     for form in forms:
         if stored := fetched.get(form.title):
             print(f"{form.title}: {stored.source}, SHA-256 {stored.source_sha256}")
@@ -90,9 +97,21 @@ def check_encoder(
 
 
 def _named(name: str, params: Path | None) -> Encoder:
+    """A user's function, or weights that the study names, are for the study's own bands."""
+    from cryobench.config import EncoderSettings
+    from cryobench.experiment.study import Study
+    from cryobench.models.encoders import user_code
     from cryobench.models.encoders.registry import find_encoder
+    from cryobench.models.setup import WEIGHT_WORDS
 
-    return find_encoder(name, (params or DEFAULT_PARAMS).parent)
+    settings, root = settings_if_any(params), (params or DEFAULT_PARAMS).parent
+    block = settings.encoders.get(name, EncoderSettings()) if settings else EncoderSettings()
+    base = block.base or name
+    if settings and (base.startswith(user_code.PREFIX) or block.weights not in WEIGHT_WORDS):
+        grid = settings.grid.model_copy(update={"encoders": [name], "protocols": []})
+        study = Study.from_settings(settings.model_copy(update={"grid": grid}), root)
+        return next(iter(study.setups.values())).encoder
+    return find_encoder(base, root)
 
 
 def _models(
@@ -106,14 +125,15 @@ def _models(
     from cryobench.storage.tensors import read_tensors
 
     torch.manual_seed(0)
-    if file is not None:
+    given = forms[0].weights and Path(forms[0].weights.path)
+    if file := file or (given if given and given.is_file() else None):
         for form, model in load_variants(forms, file):
             yield form, model, f"ok    complete loading: every tensor, from {file}"
         return
     store = store_of(params)
     for form in forms:
         model = form.build(form.trial_config())
-        if stored := stored_weights(store, form):
+        if (stored := stored_weights(store, form)) and not stored.origin:
             load_strictly(model, read_tensors(store, stored.file))
             yield form, model, f"ok    complete loading: every tensor, from {stored.source}"
         else:

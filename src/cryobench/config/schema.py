@@ -140,8 +140,8 @@ class Settings(Section):
     store: Address = "runs"
     s3: S3Settings = Field(default_factory=S3Settings)
     pin: PinSettings | None = None
-    # What `hf:` encoders are, for a pod that cannot ask the Hub. `compile` writes this.
-    hub_models: dict[Text, Text] = Field(default_factory=dict)
+    # For a pod: what each `hf:` name and each path of weights stands for. `compile` writes this.
+    resolved: dict[Text, Text] = Field(default_factory=dict)
     recipe: Annotated[str, AfterValidator(one_of("recipe", RECIPES))] = "paper"
     rules: RuleSettings = Field(default_factory=RuleSettings)
     device: Annotated[str, AfterValidator(_device)] = "auto"

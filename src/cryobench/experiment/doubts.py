@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 
+from cryobench.experiment.grid import Cell
 from cryobench.experiment.jobs import Job
-from cryobench.experiment.study import Study
+from cryobench.experiment.study import NOT_FROZEN, Study
 
 
-def training_doubts(study: Study, chosen: Job, candidates: Iterable[Job | None]) -> Iterator[str]:
+def training_doubts(
+    study: Study, cell: Cell, chosen: Job, candidates: Iterable[Job | None]
+) -> Iterator[str]:
     for job in candidates:
         if job and not job.is_done:
             rate, ending = job.training.lr, job.record
@@ -15,7 +18,9 @@ def training_doubts(study: Study, chosen: Job, candidates: Iterable[Job | None])
         inherited = chosen.spec.model.inherits == "encoder and head"
         first = "the model that it started from" if inherited else "the untrained model"
         yield f"training never improved on validation, so this is {first}"
-    setup = study.setups[chosen.training.dataset, chosen.training.encoder]
+    setup = study.setups[cell.dataset, cell.encoder]
+    if setup.is_bare_function and cell.protocol.trained != "all":
+        yield NOT_FROZEN
     if setup.awaits_resolution and not chosen.data.pixel_metres:
         yield "the pixel size is not known, so the encoder kept its default resolution"
     if chosen.weights and (origin := chosen.weights.origin):

@@ -26,13 +26,13 @@ from cryobench.storage.tensors import read_tensors
 
 def trained_model(store: Store, job: Job) -> Segmenter:
     """The model that a job left, with any adapters merged into its encoder."""
-    spec, borrowed = job.spec, None
+    spec, first_weights = job.spec, None
     if job.weights and spec.model.borrows_encoder:
         provide_weights(store, job.encoder)
         if (stored := stored_weights(store, job.encoder)) and stored.file != job.weights.file:
             raise WeightsError(f"the weights of {job.encoder.title} have changed. Run again")
-        borrowed = read_tensors(store, job.weights.file, keep_copy=True)
-    model = build_model(job.encoder, spec.model, spec.optimisation.seed, borrowed)
+        first_weights = read_tensors(store, job.weights.file, keep_copy=True)
+    model = build_model(job.encoder, spec.model, spec.optimisation.seed, first_weights)
     model.load_learned(read_tensors(store, job.record.model_file))
     merge_adapters(model.encoder)
     return model

@@ -36,8 +36,8 @@ def make_trainer(store: Store, job: Job, device: torch.device, speed: SpeedSetti
     inputs = Inputs(spec.model.encoder.channels, normalisation, spec.model.window)
     if job.weights:
         check_inheritance(job.encoder, spec.model, job.weights)
-    pretrained = read_tensors(store, job.weights.file, keep_copy=True) if job.weights else None
-    model = build_model(job.encoder, spec.model, spec.optimisation.seed, pretrained)
+    first_weights = read_tensors(store, job.weights.file, keep_copy=True) if job.weights else None
+    model = build_model(job.encoder, spec.model, spec.optimisation.seed, first_weights)
     features = None
     if spec.model.trained == "head" and speed.feature_cache_gb:
         rounding = spec.optimisation.model_dump(include={"batch_size", "precision"})

@@ -137,10 +137,11 @@ def _encoder_spec(setup: Setup, data: Data, weights: StoredWeights | None) -> En
 
 
 def _inheriting(model: ModelSpec, origin: Origin, classes: tuple[str, ...]) -> ModelSpec:
-    """An exported head is taken over only if it is the same head, for the same classes."""
+    """An exported head is taken over only if it is the same, for the same bands and classes."""
 
     def role(spec: ModelSpec) -> object:
-        return spec.head, spec.encoder.taps, [canonical(c.name) for c in spec.encoder.channels]
+        bands = [(canonical(c.name), canonical(c.source or "")) for c in spec.encoder.channels]
+        return spec.head, spec.encoder.taps, bands
 
     fits = role(model) == role(origin.model) and classes == origin.classes
     return model.model_copy(update={"inherits": "encoder and head" if fits else "encoder"})

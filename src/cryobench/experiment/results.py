@@ -52,7 +52,7 @@ def result_of(ledger: Ledger, cell: Cell) -> Result:
     result = _trained(ledger, cell)
     if result.chosen is None:
         return result
-    doubts = training_doubts(ledger.study, result.chosen, result.candidates.values())
+    doubts = training_doubts(ledger.study, cell, result.chosen, result.candidates.values())
     return _evaluated(ledger, result, *doubts) or result
 
 

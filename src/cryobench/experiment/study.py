@@ -19,7 +19,10 @@ from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.setup import GridEncoder, Setup
 from cryobench.storage import Store, open_store
 
-NO_ATTENTION = "adapters go on attention layers, and a convolutional encoder has none"
+NO_ATTENTION = "adapters go on the linear layers of attention, and it has none"
+NOT_FROZEN = (
+    "it trains in full under every protocol, since its `weights` names no checkpoint to freeze"
+)
 
 
 @dataclass(frozen=True)
@@ -119,12 +122,11 @@ class Study:
     @property
     def notes(self) -> list[str]:
         """What the user should know before anything is trained."""
-        spared = [protocol.name for protocol in self.protocols if protocol.trained != "all"]
+        is_spared = any(protocol.trained != "all" for protocol in self.protocols)
         from_scratch = {
-            f"{encoder} has no weights, so it trains in full under {' and '.join(spared)} too. "
-            "To freeze it, name a checkpoint under its `weights`": None
+            f"{encoder}: {NOT_FROZEN}": None
             for (_, encoder), setup in self.setups.items()
-            if spared and setup.encoder.source_files and not setup.freezable
+            if is_spared and setup.is_bare_function
         }
         lacking = [
             f"{encoder} leaves out {', '.join(setup.left_out)} of {dataset}, for lack of a "

@@ -24,10 +24,10 @@ def provide_weights(store: Store, encoder: Encoder) -> None:
     if (weights := encoder.weights) is None or has_weights(store, encoder):
         return
     path = Path(weights.path) if weights.path else None
-    if path and not path.exists():
+    if path and given_sha256(path) != weights.sha256:
         raise WeightsError(
-            f"the weights of {encoder.name} are to come from {path}, which does not exist. "
-            "`weights` is pretrained, random, a checkpoint file or an exported model's folder"
+            f"{weights.file} is not in the store, and is absent here or has changed. For pods, run "
+            "`cryobench weights fetch` with the encoder's name where the file is"
         )
     if path and path.is_dir():
         keep_record(store, encoder, _from_export(store, encoder, weights))
@@ -52,7 +52,7 @@ def _from_export(store: Store, encoder: Encoder, weights: Weights) -> StoredWeig
         declared=weights,
         was_given=True,
         source=weights.file,
-        source_sha256=given_sha256(weights) or "",
+        source_sha256=weights.sha256,
         file=file,
         size=size,
         origin=Origin(

@@ -68,7 +68,8 @@ def _best(ledger: Ledger, dataset: str, wanted: dict[str, object]) -> tuple[Resu
         # An encoder with random weights is known by a longer label.
         named = [name for name in valid if str(value) in (name, name.partition(" (random")[0])]
         if value is not None and not named:
-            raise SettingsError(f"--{key}: {unknown(key, value, valid)}")
+            left_out = "".join(f". {exclusion}" for exclusion in ledger.study.exclusions)
+            raise SettingsError(f"--{key}: {unknown(key, value, valid)}{left_out}")
         among = [cell for cell in among if value is None or str(getattr(cell, key)) in named]
     results = [result_of(ledger, cell) for cell in among]
     trained = [result.chosen for result in results if result.chosen]

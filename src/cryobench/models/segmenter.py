@@ -11,6 +11,7 @@ from cryobench.config.protocols import Trained
 from cryobench.core.errors import CryobenchError, WeightsError
 from cryobench.core.hashing import content_key
 from cryobench.models.adapters import adapter_parameters, add_adapters
+from cryobench.models.encoders.blame import as_theirs
 from cryobench.models.encoders.checkpoints import load_strictly
 from cryobench.models.encoders.contract import shape_problem
 from cryobench.models.encoders.declaration import Encoder
@@ -101,10 +102,11 @@ def build_model(
 ) -> Segmenter:
     """Also seeds torch, so that the initial weights and what follows depend only on `seed`."""
     _seed(seed, "encoder")
-    network = build_encoder(encoder, spec, first_weights)
+    network = build_encoder(encoder, spec, first_weights).eval()
     with torch.no_grad():
         images = torch.zeros(1, len(spec.encoder.channels), *spec.window)
-        maps = network.eval()(images)
+        is_users = encoder.source_files or encoder.package
+        maps = (as_theirs(network, "forward", encoder.name) if is_users else network)(images)
     most_maps = HEAD_KINDS[spec.head.kind].most_plain_maps
     if problem := shape_problem(maps, 1, spec.window, most_maps):
         raise CryobenchError(f"{encoder.title} {problem}")

@@ -1,6 +1,5 @@
 """From a name in grid.encoders to the model that it means on one dataset."""
 
-import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,6 +19,7 @@ from cryobench.core.errors import SettingsError, unknown
 from cryobench.datasets.declaration import Dataset, View
 from cryobench.models.encoders.declaration import Departure, Encoder, Weights
 from cryobench.models.encoders.registry import encoder_names, find_encoder, select_forms
+from cryobench.models.encoders.weights import given_sha256
 from cryobench.models.heads.catalogue import HEADS, MIRROR, Head
 
 MOST_TAPS = 4
@@ -57,6 +57,11 @@ class Setup:
         return self.encoder.is_baseline and self.head is MIRROR and not self.freezable
 
     @property
+    def is_bare_function(self) -> bool:
+        """It is a user's function, with no weights that cryobench knows of."""
+        return bool(self.encoder.source_files) and not self.freezable
+
+    @property
     def seen(self) -> str:
         """The bands that the encoder gets, in words."""
         return describe(self.channels) + ("; first layer widened" if self.is_widened else "")
@@ -90,19 +95,19 @@ class GridEncoder:
                 f"{name} is another encoder's name; choose a new one for {settings.base}"
             )
         base = settings.base or name
-        encoder = find_encoder(base, root, settings.options, study.hub_models.get(base, ""))
+        encoder = find_encoder(base, root, settings.options, study.resolved.get(base, ""))
         _check_options(encoder, settings.options)
         forms = select_forms(encoder, settings.variant)
         if settings.bands == "all":
             _check_widening(forms, settings)
         if settings.weights not in WEIGHT_WORDS:
-            given = _given_weights(settings.weights, root)
+            given = _given_weights(settings.weights, root, study.resolved.get(settings.weights))
             forms = [replace(form, weights=given) for form in forms]
         slots = list(dict.fromkeys(band for form in forms for band in form.bands or ()))
         for slot in settings.band_map or ():
             if canonical(slot) not in map(canonical, slots):
                 raise SettingsError(f"band_map: {unknown('band', slot, slots or ['none'])}")
-        is_random = settings.weights == "random" and any(form.weights for form in forms)
+        is_random = settings.weights == "random" and any(f.weights or f.source_files for f in forms)
         label = f"{name} (random weights)" if is_random else name
         departure = encoder.recipes.get(study.recipe, Departure())
         true_resolution = study.rules_in_force.true_resolution
@@ -137,7 +142,7 @@ class GridEncoder:
             options={**form.options, **self.settings.options},
             weights=None if self.settings.weights == "random" else form.weights,
         )
-        if form.weights and form.weights.path:
+        if form.source_files or (form.weights and form.weights.path):
             trial = replace(encoder.trial_config(), width=self.width)
             if form.bands is None and not form.by_wavelength:
                 trial = replace(trial, bands=tuple(channel.name for channel in channels))
@@ -151,7 +156,9 @@ class GridEncoder:
             self.width,
             self.head,
             channels,
-            freezable=bool(form.weights),
+            freezable=bool(
+                form.weights or (form.source_files and self.settings.weights == "random")
+            ),
             normalisation=normalisation,
             left_out=left_out,
             awaits_resolution=is_open and (self.true_resolution or form.needs_resolution),
@@ -226,12 +233,15 @@ def _check_widening(forms: Sequence[Encoder], settings: EncoderSettings) -> None
         )
 
 
-def _given_weights(typed: str, root: Path) -> Weights:
-    """The path need not exist here: a pod finds the weights in the store."""
+def _given_weights(typed: str, root: Path, sha256: str | None) -> Weights:
+    """A pod is told the `sha256`, and finds the weights in the store by that."""
     path = root / Path(typed).expanduser()
-    if not path.exists() and difflib.get_close_matches(typed.lower(), WEIGHT_WORDS, cutoff=0.75):
-        raise SettingsError(f"weights: {unknown('value', typed, [*WEIGHT_WORDS, 'a path'])}")
-    return Weights(typed, path=str(path))
+    if not (sha256 := sha256 or given_sha256(path)):
+        raise SettingsError(
+            f"weights is {', '.join(WEIGHT_WORDS)} or a path, and there is no checkpoint or "
+            f"exported model at {path}"
+        )
+    return Weights(typed, path=str(path), sha256=sha256)
 
 
 def _standardised(channel: Channel, mean: float, std: float) -> Channel:

@@ -129,6 +129,10 @@ def test_a_repositorys_code_is_never_run(hub, study):
     hub(tiny("vit"), attn_implementation="me/kernel", **code)
     study.run()
     assert not (folder / "ran").exists()
+    # Nor can an exported model or a pod's settings name any.
+    named = {"attn_implementation": "me/kernel", "inner": {"_attn_implementation": "me/kernel"}}
+    brought = json.dumps(json.loads(find_encoder("hf:me/net").architecture) | named)
+    assert "kernel" not in find_encoder("hf:me/net", description=brought).architecture
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,16 @@
 """`python:FILE:FUNCTION`: a model brought in one line."""
 
+import hashlib
+import shutil
+
 import numpy as np
 import pytest
 import torch
 from ruamel.yaml import YAML
 
 import cryobench
+from cryobench import stages
+from cryobench.experiment.study import Study
 from tests.support.manual import blocks
 from tests.support.toys import OWN, TRANSFORMER, add_transformer
 
@@ -22,8 +27,9 @@ def left(study, *arguments):
 
 
 def test_a_function_that_gives_one_map_is_trained_and_checked(own, cli):
-    assert "has no weights, so it trains in full under frozen" in own.run().err
+    assert "trains in full under every protocol" in own.run().err
     [row] = own.table()
+    assert "trains in full under every protocol" in row["warnings"]
     assert (row["encoder"], row["status"], row["bands"]) == (
         OWN,
         "done",
@@ -61,6 +67,7 @@ def test_a_module_is_found_in_the_study_or_where_it_is_installed(own, tmp_path, 
     own.run()
     first, second = own.table()
     assert first["miou"] == second["miou"]
+    assert left(own, "--set", "grid.encoders=python:./net.py:build") == 0
     (package / "layers.py").write_text(TRANSFORMER + "# Edited.\n")
     assert left(own) == 1
 
@@ -84,15 +91,51 @@ def test_an_export_runs_its_code_only_when_told_to(own, cli, tmp_path):
     assert found.tolist() == tested.tolist()
 
 
-def test_a_checkpoint_makes_it_pretrained_and_enters_the_key(study):
+def test_a_checkpoint_makes_it_pretrained_and_enters_the_key(study, cli):
     state = add_transformer(study)
     study.run()
     assert study.results()[0].chosen.spec.model.trained == "head"
     torch.save({name: 2 * values for name, values in state.items()}, study.folder / "net.pt")
     assert study.work_done_by() == (1, 1)
-    # As in a pod, which has only the store.
-    (study.folder / "net.pt").unlink()
-    assert study.work_done_by("--set", "grid.seeds=[0, 1]") == (1, 1)
+    assert cli("check-encoder", "mine", "--params", study.params).out.count("  ok  ") == 5
+
+
+def test_a_pod_takes_the_weights_that_were_compiled_and_no_others(study, cli):
+    state = add_transformer(study)
+    file = (study.folder / "net.pt").rename(study.folder / "pretrained.pt")
+    study.change(encoders={"mine": {"base": OWN, "weights": file.name}})
+    compiled = study.compiled()[0]["root"]["inputDefinitions"]["parameters"]["settings"]
+    pod = ["--settings-json", compiled["defaultValue"]]
+    assert cli("weights", "fetch", "mine", "--params", study.params).status == 0
+    first = hashlib.sha256(file.read_bytes()).hexdigest()
+    torch.save({name: 2 * values for name, values in state.items()}, file)
+    study.run()
+    file.unlink()
+    for stage in ("train", "evaluate", "aggregate"):
+        study.command(stage, *pod)
+    assert study.table()[0]["weights_sha256"] == first
+    assert "no checkpoint or exported model at" in study.command("aggregate", status=2).err
+
+
+def test_random_weights_make_a_frozen_control(own):
+    own.change(encoders={OWN: {"weights": "random"}})
+    own.run()
+    [result] = own.results()
+    assert (result.cell.encoder, result.chosen.spec.model.trained) == (
+        f"{OWN} (random weights)",
+        "head",
+    )
+
+
+def test_an_edit_during_a_run_is_not_filed_under_the_old_code(own):
+    own.run()
+    shutil.rmtree(own.store / "evaluations")
+    begun = Study.from_file(own.params)
+    (own.folder / "net.py").write_text(
+        TRANSFORMER.replace("self.patches(images)", "self.patches(-images)")
+    )
+    assert not stages.evaluate(begun)
+    assert not own.stored("evaluation")
 
 
 @pytest.mark.parametrize(
@@ -105,6 +148,7 @@ def test_a_checkpoint_makes_it_pretrained_and_enters_the_key(study):
         (OWN, "def build(config): ...", 1, "must return a torch module, not NoneType"),
         (OWN, "import absent_library", 1, "`build` function of python:net.py:build raised Module"),
         (OWN, "def build(config):\n    {}['size']", 1, "net.py, line 2"),
+        (OWN, TRANSFORMER.replace("patches.shape", "patches.nope"), 1, "net.py, line 13"),
     ],
 )
 def test_a_fault_is_put_down_to_its_cause(own, name, source, status, expected):

@@ -1,10 +1,14 @@
-"""Report an exception in a user's `build` or `convert` as theirs, not as a bad weights file."""
+"""Report an exception in a user's encoder as theirs, not as a bad weights file."""
 
+import re
 import traceback
 from collections.abc import Callable
 from typing import Any
 
 from cryobench.core.errors import CryobenchError, reason_for
+
+# The frames between the call and their code.
+_NOT_THEIRS = re.compile(r"^<|/cryobench/models/|/torch/nn/|/importlib/")
 
 
 class EncoderCodeError(CryobenchError):
@@ -20,9 +24,8 @@ def as_theirs(function: Callable[..., Any], role: str, encoder: str) -> Callable
         except CryobenchError:
             raise
         except Exception as error:
-            ours = __file__.rpartition("blame")[0]
             frames = traceback.extract_tb(error.__traceback__)
-            theirs = [frame for frame in frames if not frame.filename.startswith((ours, "<"))]
+            theirs = [frame for frame in frames if not _NOT_THEIRS.search(frame.filename)]
             # The deepest line in their own file, and not one inside a library that it calls.
             lines = [frame for frame in theirs if frame.filename == theirs[0].filename]
             place = f" at {lines[-1].filename}, line {lines[-1].lineno}" if lines else ""

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from cryobench.core.bands import RGB
 from cryobench.core.errors import reason_for
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.heads.catalogue import UPERNET
@@ -52,7 +51,7 @@ def shape_problem(maps: object, batch: int, size: Sequence[int], most_plain: int
 def check_contract(form: Encoder, model: nn.Module) -> Iterator[Check]:
     size = form.input_size or SIZE_IF_FREE
     generator = torch.Generator().manual_seed(0)
-    images = torch.randn(2, len(form.bands or RGB), size, size, generator=generator)
+    images = torch.randn(2, len(form.trial_config().bands), size, size, generator=generator)
     # Unlike the first, so that mixing the two would show.
     images[1] += 1
     checks: dict[str, Callable[[], str]] = {

@@ -16,8 +16,8 @@ class Weights:
     """Where the checkpoint `file` is: in a Hugging Face repository (`hub`), at a direct `url`,
     or on a `page` from which it can only be got by hand.
 
-    `revision` is a branch, tag or commit of the repository. `path` is set by a study's
-    `encoders.<name>.weights`: it is where `file` lies on this machine.
+    `revision` is a branch, tag or commit of the repository. `path` and `sha256` are set by a
+    study's `encoders.<name>.weights`: where `file` lies on this machine, and what it holds.
     """
 
     file: str
@@ -27,6 +27,7 @@ class Weights:
     fallback_file: str = ""
     revision: str = ""
     path: str = ""
+    sha256: str = ""
 
     @property
     def source(self) -> str:
@@ -120,7 +121,7 @@ class Encoder:
     groups: tuple[tuple[str, ...], ...] = ()
     choices: Mapping[str, range] = field(default_factory=dict)
     needs_resolution: bool = False
-    # The rest are filled in by cryobench itself.
+    # The rest are cryobench's own, and no part of the public interface.
     is_baseline: bool = False
     architecture: str = ""
     package: str = ""

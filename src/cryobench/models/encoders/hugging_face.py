@@ -23,7 +23,7 @@ USUAL_SIZE = 224
 MOMENTS = ("image_mean", "image_std")
 # A classifier's labels, and whatever could name code: attention may be a kernel on the Hub.
 _NOT_ARCHITECTURE = re.compile(
-    "_.*|.*_implementation|auto_map|custom_pipelines|quantization_config|architectures|id2label"
+    "_.*|.*_implementation|auto_map|custom_pipelines|(use|allow_all)_kernels|quantization_config|architectures|id2label"
     "|label2id|transformers_version|(torch_)?dtype|out_features|out_indices|stage_names"
 )
 
@@ -35,7 +35,7 @@ def hub_encoder(name: str, description: str = "") -> Encoder:
     except PackageNotFoundError:
         raise SettingsError(f"{name} needs transformers, which is an extra. {INSTALL}") from None
     repository, revision = _place(name)
-    config = json.loads(description or describe_repository(name))
+    config = json.loads(description or describe_repository(name), object_hook=_architecture_only)
     moments = [tuple(255 * value for value in config.pop(key, ())) for key in MOMENTS]
     is_plain = "patch_size" in config and not {"depths", "hidden_sizes"} & config.keys()
     depth = config.get("num_hidden_layers", 0) if is_plain else 0
@@ -102,6 +102,10 @@ def _architecture(name: str, repository: str, revision: str) -> dict[str, Any]:
         raise SettingsError(
             f"{name} takes {config['num_channels']} bands, and only RGB is supported"
         )
+    return _architecture_only(config)
+
+
+def _architecture_only(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if not _NOT_ARCHITECTURE.fullmatch(key)}
 
 

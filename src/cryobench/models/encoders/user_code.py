@@ -37,16 +37,15 @@ def python_encoder(name: str, root: Path, options: Mapping[str, float]) -> Encod
     return _declared(name, root, place, options)
 
 
-def lies_in_study(name: str, root: Path) -> bool:
-    """Its source is found from the study's folder, and is not installed or at a fixed path."""
+def file_in_study(name: str, root: Path) -> Path | None:
+    """The file that the name leads to from the study's folder. None for an installed module."""
     place, _ = _parts(name)
-    return not Path(place).is_absolute() if place.endswith(".py") else bool(_file_of(root, place))
+    return root / Path(place).expanduser() if place.endswith(".py") else _file_of(root, place)
 
 
 def exported_encoder(name: str, folder: Path) -> Encoder:
     """From the copy of its source in an exported model."""
-    place, _ = _parts(name)
-    return _declared(name, folder, Path(place).stem if place.endswith(".py") else place, {})
+    return _declared(name, folder, _parts(name)[0], {})
 
 
 def _parts(name: str) -> tuple[str, str]:
@@ -70,13 +69,14 @@ def _declared(
             f"{name} needs {expected}, which does not exist. A relative path starts at the folder "
             "of the settings, and a pod needs the file in its image or on its volume"
         )
-    sources = _sources(folder, module, within)
+    sources, function = _sources(folder, module, within), _parts(name)[1]
     # Without line endings, which git and editors change.
     texts = [importlib.util.decode_source(source) for source in sources.values()]
     return Encoder(
-        name=name,
+        # Without the path, so that moving or packaging the file trains nothing again.
+        name=f"{PREFIX}{module}:{function}",
         summary="your own function",
-        build=as_theirs(partial(_build, name, folder, module, sources), "build", name),
+        build=as_theirs(partial(_build, folder, sources, module, function), "build", name),
         fixed_size=False,
         options=dict(options),
         version=content_key(texts),
@@ -119,19 +119,26 @@ def _imports(source: bytes, file: Path, package: str) -> Iterator[str]:
 
 
 def _build(
-    name: str, folder: Path, module: str, files: Iterable[str], config: EncoderConfig
+    folder: Path, sources: Mapping[str, bytes], module: str, function: str, config: EncoderConfig
 ) -> "nn.Module":
     from torch import Tensor, nn
 
-    function = _parts(name)[1]
-    with _importing_from(folder, files):
+    for file, source in sources.items():
+        if (folder / file).read_bytes() != source:
+            raise EncoderCodeError(
+                f"{folder / file} has changed since this run began, so its results would be filed "
+                "under the old code. Run again"
+            )
+    with _importing_from(folder, sources):
         names = vars(importlib.import_module(module))
         if not callable(names.get(function)):
             own = [n for n, value in names.items() if getattr(value, "__module__", "") == module]
-            raise EncoderCodeError(f"{name}: {unknown('function', function, own or ['none'])}")
+            raise EncoderCodeError(f"{module}: {unknown('function', function, own or ['none'])}")
         network = names[function](config)
     if not isinstance(network, nn.Module):
-        raise EncoderCodeError(f"{name} must return a torch module, not {type(network).__name__}")
+        raise EncoderCodeError(
+            f"{function} in {module} must return a torch module, not {type(network).__name__}"
+        )
     # A hook and not a wrapper, so that its tensors keep the names that their checkpoint has.
     network.register_forward_hook(lambda _, __, maps: [maps] if isinstance(maps, Tensor) else maps)
     return network

@@ -1,7 +1,6 @@
 """Pretrained weights in the store: fetched once, checked in full, and kept as safetensors."""
 
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import cast
 from urllib.parse import quote
@@ -9,7 +8,7 @@ from urllib.parse import quote
 from pydantic import BaseModel
 
 from cryobench.core.errors import WeightsError
-from cryobench.core.hashing import content_key, file_sha256
+from cryobench.core.hashing import KEY_LENGTH, file_sha256
 from cryobench.models.encoders.declaration import Encoder, Weights
 from cryobench.models.spec import ModelSpec
 from cryobench.storage import Record, Store
@@ -45,7 +44,7 @@ class StoredWeights(Record):
 
 
 def weights_key(form: Encoder) -> str:
-    given = content_key(form.weights.file) if form.weights and form.weights.path else ""
+    given = form.weights.sha256[:KEY_LENGTH] if form.weights else ""
     return quote(".".join(filter(None, (form.name, form.variant, given))), safe="")
 
 
@@ -53,26 +52,19 @@ def weights_record_name(form: Encoder) -> str:
     return f"weights/{weights_key(form)}/weights.json"
 
 
-def given_sha256(weights: Weights) -> str | None:
-    """Of the checkpoint or exported model that a study names. None where that is not at hand."""
-    path = Path(weights.path)
+def given_sha256(path: Path) -> str | None:
+    """Of the checkpoint or exported model that a study names. None if there is neither."""
     file = path / EXPORTED_TENSORS if path.is_dir() else path
-    return _sha256(file, file.stat().st_ctime_ns) if file.is_file() else None
-
-
-@cache
-def _sha256(file: Path, _changed: int) -> str:
-    return file_sha256(file)
+    return file_sha256(file) if file.is_file() else None
 
 
 def stored_weights(store: Store, form: Encoder) -> StoredWeights | None:
-    """None also if the encoder has since come to declare another checkpoint, or if the one that
-    the study names has changed."""
+    """None also if the encoder has since come to declare another checkpoint."""
     stored = store.read(weights_record_name(form), StoredWeights)
+    if form.weights and form.weights.sha256:
+        return stored
     if stored is None or form.weights is None or stored.declared.file != form.weights.file:
         return None
-    if form.weights.path:
-        return stored if given_sha256(form.weights) in (None, stored.source_sha256) else None
     same_place = (stored.declared.hub, stored.declared.url) == (form.weights.hub, form.weights.url)
     return stored if same_place or stored.was_given else None
 

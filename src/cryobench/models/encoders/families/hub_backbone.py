@@ -108,7 +108,7 @@ def convert(checkpoint: Any, config: EncoderConfig) -> State:
             output_loading_info=True,
             **arguments,
         )
-    # A pyramid's backbone class puts a norm of its own after each stage, which starts as no change.
+    # A pyramid's backbone class adds a plain norm after each stage, which no checkpoint holds.
     if missing := sorted(key for key in report["missing_keys"] if "hidden_states_norms" not in key):
         raise WeightsError(f"tensors missing: {len(missing)} ({', '.join(missing[:3])})")
     # A fresh model, so that the names do not depend on how this one happened to be loaded.
