@@ -133,7 +133,7 @@ def _models(
     store = store_of(params)
     for form in forms:
         model = form.build(form.trial_config())
-        if (stored := stored_weights(store, form)) and not stored.origin:
+        if (stored := stored_weights(store, form)) and not stored.ancestor:
             load_strictly(model, read_tensors(store, stored.file))
             yield form, model, f"ok    complete loading: every tensor, from {stored.source}"
         else:

@@ -23,12 +23,12 @@ def training_doubts(
         yield NOT_FROZEN
     if setup.awaits_resolution and not chosen.data.pixel_metres:
         yield "the pixel size is not known, so the encoder kept its default resolution"
-    if chosen.weights and (origin := chosen.weights.origin):
-        source, same_data = chosen.weights.source, origin.data_version == chosen.data.version
+    if chosen.weights and (ancestor := chosen.weights.ancestor):
+        source, same_data = chosen.weights.source, ancestor.data_version == chosen.data.version
         if same_data and chosen.training.fraction < 1:
             yield f"it starts from {source}, which has seen more of these labels than this share"
-        elif not same_data and origin.dataset == chosen.training.dataset:
+        elif not same_data and ancestor.dataset == chosen.training.dataset:
             yield (
                 f"it starts from {source}, which was trained on another version or split of "
-                f"{origin.dataset}, and may have seen these test scenes"
+                f"{ancestor.dataset}, and may have seen these test scenes"
             )

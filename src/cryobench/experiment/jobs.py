@@ -15,7 +15,7 @@ from cryobench.experiment.evaluations import EVALUATION_METHOD
 from cryobench.experiment.grid import Training
 from cryobench.experiment.study import Study
 from cryobench.models.encoders.declaration import Encoder
-from cryobench.models.encoders.weights import Origin, StoredWeights
+from cryobench.models.encoders.weights import Ancestor, StoredWeights
 from cryobench.models.setup import RESOLUTION, Setup
 from cryobench.models.spec import AdapterSpec, EncoderSpec, HeadSpec, ModelSpec
 from cryobench.storage import Store
@@ -97,8 +97,8 @@ def make_job(study: Study, training: Training, data: Data, weights: StoredWeight
         window=window(setup.encoder, crop, data.tile_shape),
         adapters=AdapterSpec(**dict(settings.lora)) if training.trained == "adapters" else None,
     )
-    if weights and weights.origin:
-        model = _inheriting(model, weights.origin, data.manifest.classes)
+    if weights and weights.ancestor:
+        model = _inheriting(model, weights.ancestor, data.manifest.classes)
     spec = TrainingSpec(
         method=TRAINING_METHOD,
         data=DataSpec(train=train_key, val=data.val_key, statistics=data.statistics_key),
@@ -136,14 +136,14 @@ def _encoder_spec(setup: Setup, data: Data, weights: StoredWeights | None) -> En
     )
 
 
-def _inheriting(model: ModelSpec, origin: Origin, classes: tuple[str, ...]) -> ModelSpec:
+def _inheriting(model: ModelSpec, ancestor: Ancestor, classes: tuple[str, ...]) -> ModelSpec:
     """An exported head is taken over only if it is the same, for the same bands and classes."""
 
     def role(spec: ModelSpec) -> object:
         bands = [(canonical(c.name), canonical(c.source or "")) for c in spec.encoder.channels]
         return spec.head, spec.encoder.taps, bands
 
-    fits = role(model) == role(origin.model) and classes == origin.classes
+    fits = role(model) == role(ancestor.model) and classes == ancestor.classes
     return model.model_copy(update={"inherits": "encoder and head" if fits else "encoder"})
 
 

@@ -7,7 +7,7 @@ from cryobench.core.errors import WeightsError
 from cryobench.experiment.exports import open_export, read_export_tensors
 from cryobench.models.encoders.declaration import Encoder, Weights
 from cryobench.models.encoders.weights import (
-    Origin,
+    Ancestor,
     StoredWeights,
     fetch_weights,
     given_sha256,
@@ -55,7 +55,7 @@ def _from_export(store: Store, encoder: Encoder, weights: Weights) -> StoredWeig
         source_sha256=weights.sha256,
         file=file,
         size=size,
-        origin=Origin(
+        ancestor=Ancestor(
             model=record.spec.model,
             classes=record.classes,
             dataset=record.provenance["dataset"],
@@ -66,9 +66,11 @@ def _from_export(store: Store, encoder: Encoder, weights: Weights) -> StoredWeig
 
 def check_inheritance(encoder: Encoder, spec: ModelSpec, stored: StoredWeights) -> None:
     """Weights for other bands of the same number would load, and give a poor, plausible score."""
-    if stored.origin is None or encoder.by_wavelength or encoder.groups:
+    if stored.ancestor is None or encoder.by_wavelength or encoder.groups:
         return
-    then, now = ([c.name for c in model.encoder.channels] for model in (stored.origin.model, spec))
+    then, now = (
+        [c.name for c in model.encoder.channels] for model in (stored.ancestor.model, spec)
+    )
     if list(map(canonical, then)) != list(map(canonical, now)):
         raise WeightsError(
             f"{stored.source} takes the bands {', '.join(then)}, and this study would give it "

@@ -117,7 +117,7 @@ def _record(ledger: Ledger, result: Result, job: Job, sha256: str) -> ModelRecor
             "head": HEAD_KINDS[job.spec.model.head.kind].name,
             "protocol": cell.protocol.name,
             "seed": cell.seed,
-            "started from": job.weights.source if job.weights and job.weights.origin else None,
+            "started from": job.weights.source if job.weights and job.weights.ancestor else None,
             "recipe": settings.recipe,
             "precision": job.spec.optimisation.precision,
             "rate": job.spec.optimisation.lr,

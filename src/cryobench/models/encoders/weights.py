@@ -18,7 +18,7 @@ from cryobench.storage.failures import clear_failure
 EXPORTED_TENSORS = "model.safetensors"
 
 
-class Origin(BaseModel, frozen=True):
+class Ancestor(BaseModel, frozen=True):
     """The exported model that some weights are from, and the data that it was trained on."""
 
     model: ModelSpec
@@ -30,7 +30,7 @@ class Origin(BaseModel, frozen=True):
 class StoredWeights(Record):
     """An encoder's first weights, as the store has them.
 
-    `declared` is where the encoder said they were, when they were fetched. With an `origin`, the
+    `declared` is where the encoder said they were, when they were fetched. With an `ancestor`, the
     file holds that whole model, head included.
     """
 
@@ -40,7 +40,7 @@ class StoredWeights(Record):
     source_sha256: str
     file: str
     size: int
-    origin: Origin | None = None
+    ancestor: Ancestor | None = None
 
 
 def weights_key(form: Encoder) -> str:
