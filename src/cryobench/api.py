@@ -1,11 +1,16 @@
-"""Studies from Python. `overrides` are as for `--set`, such as "train.epochs=5"."""
+"""Studies from Python. `overrides` are as for `--set`, such as "train.epochs=5".
 
-from collections.abc import Sequence
+`params` is a settings file, or a dict of what it would hold. A dict's paths start at the working
+folder.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from cryobench import stages
+from cryobench.config.loading import settings_from_dict
 from cryobench.core.progress import display
 from cryobench.experiment.exports import File
 from cryobench.experiment.ledger import Ledger
@@ -15,6 +20,8 @@ from cryobench.report.analysis import Analysis
 from cryobench.report.findings import findings
 from cryobench.report.glaciology import Glaciology
 from cryobench.report.tables import comparison_rows, result_rows
+
+Params = File | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -27,19 +34,19 @@ class Results:
     findings: dict[str, list[str]]
 
 
-def run(params: File = "params.yaml", overrides: Sequence[str] = ()) -> Results:
+def run(params: Params = "params.yaml", overrides: Sequence[str] = ()) -> Results:
     """All five stages, as `cryobench run`. A cell that fails raises nothing."""
     with display():
         return _results(stages.run(_study(params, overrides)).analysis)
 
 
-def read_results(params: File = "params.yaml", overrides: Sequence[str] = ()) -> Results:
+def read_results(params: Params = "params.yaml", overrides: Sequence[str] = ()) -> Results:
     """What the store holds for these settings. Nothing is trained or written."""
     return _results(Analysis(Ledger(_study(params, overrides))))
 
 
 def export(
-    params: File,
+    params: Params,
     dataset: str,
     folder: File,
     *,
@@ -53,8 +60,11 @@ def export(
     return Path(folder)
 
 
-def _study(params: File, overrides: Sequence[str]) -> Study:
-    return Study.from_file(Path(params), [overrides] if isinstance(overrides, str) else overrides)
+def _study(params: Params, overrides: Sequence[str]) -> Study:
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    if isinstance(params, Mapping):
+        return Study.from_settings(settings_from_dict(params, overrides), Path())
+    return Study.from_file(Path(params), overrides)
 
 
 def _results(analysis: Analysis) -> Results:

@@ -1,12 +1,15 @@
 """Commands that take a model out of a study, and make maps with it."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from cryobench.cli.options import DEFAULT_PARAMS, Overrides, Params, open_study
 from cryobench.core.errors import DataError, DivergedError, SettingsError
+
+if TYPE_CHECKING:
+    from cryobench.mapping.maps import Map
 
 SOME_FAILED, ALL_FAILED = 1, 2
 
@@ -37,7 +40,7 @@ def _flag(name: str, text: str) -> typer.models.OptionInfo:
 
 def predict(
     model_dir: Annotated[Path, typer.Argument(metavar="MODEL_DIR")],
-    images: Annotated[list[Path], typer.Argument(metavar="IMAGE...")],
+    images: Annotated[list[str], typer.Argument(metavar="IMAGE...")],
     out: Folder,
     bands: Annotated[
         str | None, typer.Option(metavar="A,B", help="The bands' names, for files that lack them.")
@@ -50,6 +53,18 @@ def predict(
     areas: Annotated[bool, _flag("areas", "Also areas.csv, by scene and class.")] = False,
     quicklook: Annotated[bool, _flag("quicklook", "Also <stem>.quicklook.png.")] = False,
     nodata: Annotated[list[float] | None, typer.Option(help="A fill value with no tag.")] = None,
+    clouds: Annotated[
+        str | None,
+        typer.Option(
+            metavar="A,B",
+            help="The flags that hide a product's pixels: of cloud, dilated, cirrus, shadow and "
+            "snow; or none. By default, as in training.",
+        ),
+    ] = None,
+    cloud_mask: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Your own mask, 0 where clear. It may hold {stem}."),
+    ] = None,
     overlap: Annotated[float, typer.Option(help="The least overlap of windows, up to 0.75.")] = 0.0,
     pixel_size: Annotated[
         float | None, typer.Option(metavar="METRES", help="For areas without georeferencing.")
@@ -62,23 +77,28 @@ def predict(
         bool, _flag("trust-code", "Run the Python code in the model's folder.")
     ] = False,
 ) -> None:
-    """Map each image as DIR/<stem>.tif. A bad file is reported, and the rest are mapped."""
+    """Map each image, product or array as DIR/<stem>.tif. A bad one is reported, and the rest
+    are mapped."""
     from cryobench.core.progress import count, log
     from cryobench.mapping.loading import load_model
+    from cryobench.mapping.scenes import UnopenedScene, find_scenes
 
-    scenes = [images] if stack else [[image] for image in dict.fromkeys(images)]
-    targets = {(out / f"{files[0].stem}.tif").resolve() for files in scenes}
-    if clashes := [image for image in images if image.resolve() in targets]:
-        raise SettingsError(f"a map would replace the image {clashes[0]}. Name another folder")
     model, failed = load_model(model_dir, device, precision, trust_code=trust_code), 0
+    scenes = find_scenes(images, model.record, stack)
+    targets = {(out / f"{scene.stem}.tif").resolve() for scene in scenes}
+    if clashes := [image for image in images if Path(image).resolve() in targets]:
+        raise SettingsError(f"a map would replace the image {clashes[0]}. Name another folder")
     # In any letter case, because some file systems tell none apart.
-    taken: dict[str, Path] = {}
-    for files in scenes:
+    taken: dict[str, UnopenedScene] = {}
+    for scene in scenes:
         try:
-            if (first := taken.setdefault(files[0].stem.lower(), files[0])) != files[0]:
-                raise DataError(f"{files[0]} and {first} would share a map. Use two folders")
+            if (
+                scene.is_readable
+                and (first := taken.setdefault(scene.stem.lower(), scene)) != scene
+            ):
+                raise DataError(f"{scene} and {first} would share a map. Use two folders")
             made = model.write_map(
-                *(files, out, bands),
+                *(scene, out, bands),
                 probabilities=probabilities,
                 polygons=polygons,
                 areas=areas,
@@ -86,17 +106,24 @@ def predict(
                 nodata=nodata,
                 overlap=overlap,
                 pixel_size=pixel_size,
+                clouds=clouds,
+                cloud_mask=cloud_mask,
             )
         except (DataError, DivergedError) as error:
-            log.error("%s", error if isinstance(error, DataError) else f"{files[0]}: {error}")
+            log.error("%s", error if isinstance(error, DataError) else f"{scene}: {error}")
             failed += 1
             continue
-        amounts = {name: f"{pixels:,} px" for name, pixels in made.pixels.items()}
-        amounts |= {
-            name: f"{km2:,.{1 if km2 >= 10 else 3}f} km2"
-            for name, km2 in (made.area_km2 or {}).items()
-        }
-        print(f"{made.path}: {', '.join(f'{name} {amount}' for name, amount in amounts.items())}")
+        print(_summary(made))
     if failed:
         log.error("%s of %d could not be mapped", count(failed, "scene"), len(scenes))
         raise typer.Exit(ALL_FAILED if failed == len(scenes) else SOME_FAILED)
+
+
+def _summary(made: "Map") -> str:
+    amounts = {name: f"{pixels:,} px" for name, pixels in made.pixels.items()}
+    amounts |= {
+        name: f"{km2:,.{1 if km2 >= 10 else 3}f} km2" for name, km2 in (made.area_km2 or {}).items()
+    }
+    # Never rounded up to 100 %.
+    observed = f"; {min(100 * made.observed, 99.9):.1f} % observed" if made.observed < 1 else ""
+    return f"{made.path}: {', '.join(f'{n} {amount}' for n, amount in amounts.items())}{observed}"

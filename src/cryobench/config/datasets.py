@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from cryobench.config.values import Number, Rate, Section, Seed, Several, Text, as_list
 from cryobench.core.bands import canonical
+from cryobench.core.clouds import parse_flags
 from cryobench.core.errors import unknown
 from cryobench.core.labels import COLOUR, TRANSPARENT
 
@@ -107,6 +108,8 @@ class FolderSettings(Section):
     nodata: Numbers | None = None
     scale: Numbers | None = None
     offset: Numbers | None = None
+    clouds: Annotated[tuple[str, ...] | None, BeforeValidator(parse_flags)] = None
+    cloud_masks: Pattern | None = None
     ranges: dict[Text, tuple[Number, Number]] = Field(default_factory=dict)
     palette: Literal["index", "colour"] | None = None
     layer: Text | None = None
@@ -179,7 +182,7 @@ class FolderSettings(Section):
     @model_validator(mode="after")
     def _consistent_patterns(self) -> Self:
         first = self.images[0]
-        for pattern in (*self.images[1:], self.masks):
+        for pattern in (*self.images[1:], self.masks, self.cloud_masks or ""):
             if "{split}" in pattern and "{split}" not in first:
                 raise ValueError(f"'{pattern}' has {{split}} but '{first}' has not; add it there")
         if len({has_stem(pattern) for pattern in self.images}) > 1:

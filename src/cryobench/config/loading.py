@@ -3,8 +3,8 @@
 import csv
 import json
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePath
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -26,6 +26,19 @@ def load_settings(path: Path, overrides: Sequence[str] = ()) -> Settings:
     except OSError as error:
         raise SettingsError(f"cannot read the settings in {path}: {error.strerror}") from error
     return _validate(_parse_yaml(_decode(content, path), str(path)), overrides, str(path))
+
+
+def settings_from_dict(data: Mapping[str, Any], overrides: Sequence[str] = ()) -> Settings:
+    """`data` is what params.yaml would hold. It is not changed."""
+    return _validate(_plain(data), overrides, "the dict of settings")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    return value.as_posix() if isinstance(value, PurePath) else value
 
 
 def settings_to_json(settings: Settings) -> str:

@@ -22,6 +22,15 @@ _ALIASES = {
     "DEM": "ELEVATION",
     "THERMAL": "TIR",
 }
+# What products and STAC call bands. They are not among the aliases, which enter keys.
+_PRODUCT_NAMES = {"COASTAL": "B1", "NIR08": "B8A", "NIR09": "B9", "CIRRUS": "B10"} | {
+    **{"REDEDGE1": "B5", "REDEDGE2": "B6", "REDEDGE3": "B7", "SWIR16": "B11", "SWIR22": "B12"},
+    **{"LWIR": "TIR", "LWIR11": "TIR", "LWIR12": "TIR2"},
+}
+_WORDS = {"B1": "coastal", "B2": "blue", "B3": "green", "B4": "red", "B8": "nir"} | {
+    **{"B5": "rededge1", "B6": "rededge2", "B7": "rededge3", "B8A": "nir08", "B9": "nir09"},
+    **{"B10": "cirrus", "B11": "swir1", "B12": "swir2", "PAN": "pan"},
+}
 # Polar radar is mostly HH and HV, which play the parts of the VV and VH that models know.
 _STAND_INS = {"VV": "HH", "VH": "HV"}
 
@@ -54,6 +63,24 @@ def canonical(name: str) -> str:
     """One spelling for each band: `b02`, `B2` and `Blue` all give `B2`."""
     upper = re.sub(r"^B0+(?=\d)", "B", name.strip().upper())
     return _ALIASES.get(upper, upper)
+
+
+def common(name: str) -> str:
+    """As `canonical`, and also for the names that only products use, such as `swir16`."""
+    return _PRODUCT_NAMES.get(canonical(name), canonical(name))
+
+
+def in_words(meaning: str, own: str = "") -> str:
+    """A band as no reader can mistake it: its common name, then the file's, as in `red (B3)`."""
+    word = _WORDS.get(common(meaning), meaning)
+    return word if own.lower() in ("", word.lower()) else f"{word} ({own})"
+
+
+def band_labels(
+    bands: Sequence[str], meanings: Sequence[str] = (), own_names: Sequence[str] = ()
+) -> list[str]:
+    """Each of a dataset's bands in words. Its own names do for whichever of the others is empty."""
+    return list(map(in_words, meanings or bands, own_names or bands))
 
 
 def match_bands(
@@ -127,8 +154,25 @@ def with_wavelengths(
     )
 
 
+def describe_in_words(channels: Sequence[Channel], labels: Sequence[str]) -> str:
+    """What the encoder saw, such as `red (B3), green from TIR, blue as zeros`, given the
+    dataset's `band_labels`."""
+
+    def told(channel: Channel) -> str:
+        slot = in_words(channel.name)
+        if channel.index is None:
+            return f"{slot} as zeros"
+        label = labels[channel.index]
+        is_itself = channel.how == "matched" or label.partition(" (")[0] == slot
+        return label if is_itself else f"{slot} from {label}"
+
+    return ", ".join(
+        told(c) + (f" at {c.wavelength:g} um" if c.wavelength else "") for c in channels
+    )
+
+
 def describe(channels: Sequence[Channel]) -> str:
-    """What the encoder saw, such as `B4, B3 (from TIR), B2 (zeros)`."""
+    """What the encoder saw in its own terms, such as `B4, B3 (from TIR), B2 (zeros)`."""
     notes = {"matched": "", "substituted": " (from {})", "zero-filled": " (zeros)"}
     return ", ".join(
         c.name

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 from pydantic import BaseModel
 
 from cryobench.config import SplitSettings
+from cryobench.core.bands import common
 from cryobench.core.boxes import Box
 from cryobench.core.pixels import Decoded
 from cryobench.geo.ground import Place
-from cryobench.geo.values import ValueRules
+from cryobench.geo.values import Origin, ValueRules
 
 if TYPE_CHECKING:
     from cryobench.core.labels import Legend
@@ -72,6 +73,7 @@ class Listing:
     warnings: list[str] = field(default_factory=list)
     not_comparable: str = ""
     unpublished_bands: tuple[int, ...] = ()
+    origin: Origin = field(default_factory=Origin)
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,9 @@ class Dataset:
     is for datasets that train on whole scenes. Where files are tiles of larger scenes, either they
     name them (`cut_from_scenes`) or `scenes_known` is false. `legend` has the masks' values in
     every layout, and `lakes` is the class whose pieces are counted as objects.
+
+    `meanings` are the bands' common names where they are numbered as Landsat does. A dataset for
+    which that is possible has `glance`, to tell them from its files' names before any ingest.
     """
 
     name: str
@@ -150,10 +155,18 @@ class Dataset:
     front: FrontClasses | None = None
     published_samples: int | None = None
     card: Card | None = None
+    meanings: tuple[str, ...] = ()
+    glance: Callable[[Path], tuple[str, ...]] | None = None
 
     @property
     def classes(self) -> tuple[str, ...]:
         return tuple(self.legend.classes)
+
+    @property
+    def common_bands(self) -> tuple[str, ...]:
+        """The bands, with a common name for each that Sentinel-2's numbering would mistake."""
+        pairs = zip(self.bands, self.meanings or self.bands, strict=True)
+        return tuple(band if common(band) == common(meant) else meant for band, meant in pairs)
 
     @property
     def under_data(self) -> bool:

@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,13 @@ from cryobench.core.labels import Legend
 from cryobench.core.progress import count
 from cryobench.datasets import patterns
 from cryobench.datasets.declaration import Dataset, FrontClasses, Listing, Sample, Split, View
-from cryobench.datasets.patterns import PLACEHOLDER, Match
+from cryobench.datasets.imagery import ImageMatch, ImageOpener, files_behind, find_images
+from cryobench.datasets.numbering import meanings_at_a_glance
+from cryobench.datasets.origins import Origins
+from cryobench.datasets.partners import Partners
+from cryobench.datasets.patterns import PLACEHOLDER
+from cryobench.geo.products.names import could_be_landsats, product_part
+from cryobench.geo.sources import Unreadable
 from cryobench.geo.values import ValueRules
 
 SPLIT_NAMES: dict[str, Split] = {
@@ -35,7 +40,7 @@ def folder_dataset(name: str, settings: FolderSettings) -> Dataset:
         bands=settings.bands,
         legend=_legend(settings),
         find=partial(_find, settings),
-        folders=_folders([*settings.image_patterns, settings.masks]),
+        folders=_folders([*settings.image_patterns, *_label_patterns(settings)]),
         reading=settings.model_dump_json(
             exclude={"band_map", "wavelengths", "lakes", "front"}, exclude_defaults=True
         ),
@@ -46,7 +51,14 @@ def folder_dataset(name: str, settings: FolderSettings) -> Dataset:
         lakes=settings.lakes or _class_called(settings, "lakes?|ponds?"),
         front=_front(settings),
         cut_from_scenes=bool(settings.scene),
+        glance=partial(meanings_at_a_glance, settings)
+        if could_be_landsats(settings.bands)
+        else None,
     )
+
+
+def _label_patterns(settings: FolderSettings) -> list[str]:
+    return [settings.masks, *filter(None, [settings.cloud_masks])]
 
 
 def _values(settings: FolderSettings) -> ValueRules:
@@ -83,75 +95,63 @@ def _folders(all_patterns: list[str]) -> tuple[str, ...]:
     return ("data",) if "data" in folders else tuple(dict.fromkeys(folders))
 
 
-class _Partners:
-    """The files of one pattern, to be looked up for each image."""
-
-    def __init__(self, pattern: str, found: list[Match], noun: str) -> None:
-        self.pattern, self.noun = pattern, noun
-        self._by_name: dict[tuple[str | None, str | None], list[Path]] = defaultdict(list)
-        for match in found:
-            self._by_name[match.split, match.stem].append(match.path)
-
-    def candidates(self, image: Match) -> list[Path]:
-        split = image.split if "{split}" in self.pattern else None
-        return self._by_name.get((split, _name(image) if has_stem(self.pattern) else None), [])
-
-    def of(self, image: Match) -> Path:
-        found = self.candidates(image)
-        if not found:
-            expected = re.sub(r"\*|\{stem\}", lambda _: _name(image), self.pattern)
-            expected = expected.replace("{split}", image.split or "")
-            raise DataError(
-                f"{image.path} has no {self.noun} at {expected}. Add it, or move the image away"
-            )
-        if len(found) > 1:
-            raise DataError(
-                f"{image.path} has two {self.noun}s, {found[0]} and {found[1]}; keep one"
-            )
-        if found[0] == image.path:
-            raise DataError(f"{image.path} is its own {self.noun}: the patterns must differ")
-        return found[0]
-
-
 def _find(settings: FolderSettings, root: Path) -> Listing:
     first, *further = settings.image_patterns
-    found = {pattern: patterns.find(pattern, root) for pattern in (first, *further, settings.masks)}
+    scenes = {pattern: find_images(pattern, root, settings.bands) for pattern in (first, *further)}
+    labels = {pattern: patterns.find(pattern, root) for pattern in _label_patterns(settings)}
+    keys = {settings.cloud_masks: "cloud_masks", settings.masks: "masks"}
     listing = Listing(
         problems=[
-            f"no file matches {'masks' if pattern == settings.masks else 'images'}: {pattern} "
+            f"no file matches {keys.get(pattern, 'images')}: {pattern} "
             f"(relative paths start at {root})"
-            for pattern, matches in found.items()
+            for pattern, matches in (scenes | labels).items()
             if not matches
         ]
     )
     if listing.problems:
         return listing
-    partners = [_Partners(pattern, found[pattern], "band file") for pattern in further]
-    partners.append(_Partners(settings.masks, found[settings.masks], "mask"))
+    # Further files are further bands of each scene, and further products are further scenes.
+    whole = [first, *(p for p in further if any(m.is_whole for m in scenes[p]))]
+    bands = [Partners(p, scenes[p], "band file") for p in further if p not in whole]
+    masks = Partners(settings.masks, labels[settings.masks], "mask")
+    clouds = [Partners(p, labels[p], "cloud mask") for p in filter(None, [settings.cloud_masks])]
 
     # Where they share a folder, `*.png` also matches the masks.
-    in_use = {p for m in found[first] for x in partners for p in x.candidates(m) if p != m.path}
-    images = [match for match in found[first] if match.path not in in_use]
-    users: dict[object, Path] = {}
+    found = [image for pattern in whole for image in scenes[pattern]]
+    partners = [*bands, masks, *clouds]
+    in_use = {p for m in found for x in partners for p in x.candidates(m) if p != m.path}
+    images = [match for match in found if match.path not in in_use]
+    users: dict[object, ImageMatch] = {}
+    origins = Origins(settings)
     for image in images:
         try:
-            *files, mask = image.path, *(partner.of(image) for partner in partners)
-            split = _split_of(image)
-            if (twin := users.setdefault((split, _name(image)), image.path)) != image.path:
-                raise DataError(f"{twin} and {image.path} have one name in {split}; keep one")
+            if isinstance(image.source, Unreadable):
+                raise DataError(image.source.problem)
+            files, mask = [image.path, *(partner.of(image) for partner in bands)], masks.of(image)
+            cloud_mask, split = (
+                next((partner.of(image) for partner in clouds), None),
+                _split_of(image),
+            )
+            if (twin := users.setdefault((split, image.name), image)) is not image:
+                raise DataError(f"{twin} and {image} have one name in {split}; keep one")
             if (
                 has_stem(settings.masks)
-                and (twin := users.setdefault(mask, image.path)) != image.path
+                and (twin := users.setdefault(mask, image)).path != image.path
             ):
                 raise DataError(
-                    f"{twin} and {image.path} would share the mask {mask}. Add {{split}} to `masks`"
+                    f"{twin} and {image} would share the mask {mask}. Add {{split}} to `masks`"
                 )
-            listing.samples += _samples(settings, image, split, files, mask)
+            meanings = origins.add(image, files)
+            opener = ImageOpener(
+                image.source, settings.bands, meanings, not bands, origins.flags, cloud_mask
+            )
+            listing.samples += _samples(settings, image, split, opener, files, mask)
         except DataError as error:
             listing.problems.append(str(error))
+    origins.report_to(listing)
 
     known = in_use | {match.path for match in images}
-    if unused := [match.path for match in found[settings.masks] if match.path not in known]:
+    if unused := [match.path for match in labels[settings.masks] if match.path not in known]:
         listing.warnings.append(
             f"{count(len(unused), 'mask')} without an image, such as {unused[0]}"
         )
@@ -160,7 +160,7 @@ def _find(settings: FolderSettings, root: Path) -> Listing:
 
 
 def _look_for_skipped(
-    pattern: str, root: Path, images: list[Match], known: set[Path], listing: Listing
+    pattern: str, root: Path, images: list[ImageMatch], known: set[Path], listing: Listing
 ) -> None:
     # Otherwise a test folder in another format would be replaced by a cut of train.
     filled = {image.split for image in images}
@@ -170,12 +170,13 @@ def _look_for_skipped(
         for folder in patterns.split_folders(pattern, root)
         if (folder.split or "").lower() in SPLIT_NAMES and folder.split not in filled
     ]
-    names = {(image.split, image.stem) for image in images}
+    names = {(image.split, name) for image in images for name in image.names}
     others = [
         match.path
         for suffix in (IMAGE_SUFFIXES if Path(pattern).suffix and has_stem(pattern) else ())
         for match in patterns.find(str(Path(pattern).with_suffix(suffix)), root)
         if match.path not in known and (match.split, match.stem) not in names
+        if not ((part := product_part(match.path.name)) and (match.split, part.product) in names)
     ]
     if others:
         listing.warnings.append(
@@ -185,7 +186,12 @@ def _look_for_skipped(
 
 
 def _samples(
-    settings: FolderSettings, image: Match, split: Split, files: list[Path], mask: Path
+    settings: FolderSettings,
+    image: ImageMatch,
+    split: Split,
+    first: ImageOpener,
+    files: list[Path],
+    mask: Path,
 ) -> Iterator[Sample]:
     from cryobench.datasets.pairs import PairRules, open_pair
     from cryobench.geo.reading.masks import LabelRules
@@ -197,13 +203,17 @@ def _samples(
             _legend(settings), settings.layer, settings.field, settings.outside, settings.where
         ),
     )
+    layers = [first, *map(first.beside, files[1:])]
+    behind = [
+        path for path in (*files_behind(image), first.cloud_mask) if path and path not in files
+    ]
     for frame in _frames(image.path, mask):
-        name = _name(image) if frame is None else f"{_name(image)}_{frame:04d}"
-        opener = partial(open_pair, files, mask, rules, frame)
+        name = image.name if frame is None else f"{image.name}_{frame:04d}"
+        opener = partial(open_pair, layers, mask, rules, frame)
         yield Sample(
             name,
             split,
-            (*files, mask),
+            (*files, *behind, mask),
             opener,
             scene=_part_of(image.path, name, "scene", settings.scene) if settings.scene else "",
             group=_part_of(image.path, name, "group", settings.group) if settings.group else "",
@@ -223,11 +233,7 @@ def _frames(image: Path, mask: Path) -> list[int | None]:
     return list(range(masks[0])) if is_stack else [None]
 
 
-def _name(image: Match) -> str:
-    return image.stem or image.path.stem
-
-
-def _split_of(image: Match) -> Split:
+def _split_of(image: ImageMatch) -> Split:
     name = (image.split or "train").lower()
     if name not in SPLIT_NAMES:
         raise DataError(

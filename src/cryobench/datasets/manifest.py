@@ -7,17 +7,19 @@ from collections.abc import Iterable
 import numpy as np
 from pydantic import BaseModel
 
+from cryobench.core.bands import band_labels
 from cryobench.core.boxes import Box
 from cryobench.core.hashing import KEY_LENGTH, content_key
 from cryobench.core.labels import NO_DATA
 from cryobench.core.pixels import Pixels
 from cryobench.datasets.declaration import Front, Split
 from cryobench.geo.ground import PixelSize, Place, size_at
+from cryobench.geo.values import Origin
 from cryobench.storage import Record
 
 CASES_SHOWN = 5
 # Raise this when the same files would now give other tiles.
-READER_VERSION = 1
+READER_VERSION = 2
 
 
 class Tile(BaseModel, frozen=True):
@@ -80,6 +82,17 @@ class Manifest(Record):
     not_comparable: str
     unpublished_bands: tuple[int, ...]
     findings: list[Finding]
+    # None if it was made before origins were recorded.
+    origin: Origin | None = None
+
+    @property
+    def meanings(self) -> tuple[str, ...]:
+        """The bands, with common names in place of Landsat's numbers."""
+        return (self.origin and self.origin.meanings) or self.bands
+
+    @property
+    def band_labels(self) -> list[str]:
+        return band_labels(self.bands, self.meanings, self.origin.own_names if self.origin else ())
 
     @property
     def caveats(self) -> list[str]:

@@ -15,7 +15,7 @@ from cryobench.core.labels import Legend
 from cryobench.core.pixels import Decoded
 from cryobench.geo.ground import Place
 from cryobench.geo.reading.images import Image
-from cryobench.geo.reading.layers import Layer, open_layer
+from cryobench.geo.reading.layers import Layer, LayerSource, open_layer
 from cryobench.geo.reading.masks import MASK_BAND_COUNTS, LabelRules, RasterMask
 from cryobench.geo.values import ValueRules
 
@@ -63,7 +63,7 @@ class _UsersPair:
 
 @contextmanager
 def open_pair(
-    images: Sequence[Path], labels: Path, rules: PairRules, frame: int | None
+    images: Sequence[LayerSource], labels: Path, rules: PairRules, frame: int | None
 ) -> Iterator[_UsersPair]:
     """A user's files, with all that their metadata says. `frame` picks one of a .npy stack."""
     bands = len(rules.bands)

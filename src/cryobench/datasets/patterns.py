@@ -27,9 +27,16 @@ class Match(NamedTuple):
     split: str | None
 
 
-def find(pattern: str, root: Path) -> list[Match]:
+def find(pattern: str, root: Path, folders: bool = False) -> list[Match]:
     """Files, in a fixed order. Stray files are passed over, and extensions match in any case."""
-    return [m for m in _matches(pattern, root) if m.path.is_file() or not m.path.exists()]
+    return [
+        m for m in _matches(pattern, root) if folders or m.path.is_file() or not m.path.exists()
+    ]
+
+
+def first(pattern: str, root: Path) -> Path | None:
+    """The first file or folder that matches, without looking for the rest."""
+    return next((match.path for match in _matches(pattern, root)), None)
 
 
 def split_folders(pattern: str, root: Path) -> list[Match]:
@@ -58,7 +65,8 @@ def _walk(path: Path, parts: tuple[str, ...], captured: dict[str, str]) -> Itera
         expression = _expression(part, captured, is_file=not rest)
         for child in sorted(path.iterdir()):
             match = expression.fullmatch(_composed(child.name))
-            if match and not _STRAY.fullmatch(child.name):
+            is_asked_for = part.lower().endswith((".txt", ".xml")) and child.name[0] != "."
+            if match and (is_asked_for or not _STRAY.fullmatch(child.name)):
                 yield from _walk(child, rest, captured | match.groupdict())
 
 

@@ -11,6 +11,7 @@ from cryobench.core.progress import count
 from cryobench.datasets.declaration import SPLITS, Dataset, Listing, Sample
 from cryobench.datasets.inspection import Inspection, InspectionCache, Inspector, cache_key
 from cryobench.datasets.manifest import Finding, Manifest, Tile
+from cryobench.datasets.origins import nothing_clear
 from cryobench.datasets.splits import cut_with_every_class
 
 
@@ -32,10 +33,12 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache) -> Manifest:
 
     listing = listed(dataset, root)
     inspections = _inspect_all(dataset, root, listing, cache)
+    cloudy = nothing_clear(listing, [bool(i.measures.ranges) for i in inspections])
+    listing.warnings += cloudy
     try:
         tiles = _split(dataset, listing, [t for i in inspections for t in i.tiles])
     except DataError as error:
-        raise refusal(dataset, [str(error)]) from error
+        raise refusal(dataset, [str(error), *cloudy]) from error
 
     measured = [
         inspection.measures.ranges for inspection in inspections if inspection.measures.ranges
@@ -58,6 +61,7 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache) -> Manifest:
         scenes_known=dataset.scenes_known,
         not_comparable="; ".join(filter(None, reasons)),
         unpublished_bands=listing.unpublished_bands,
+        origin=listing.origin,
         findings=findings + audit(dataset, listing.samples, inspections, tiles, ranges),
     )
 

@@ -4,10 +4,11 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cryobench.core.bands import band_labels
 from cryobench.core.errors import WeightsError
 from cryobench.datasets.declaration import FrontClasses
 from cryobench.datasets.statistics import Normalisation
-from cryobench.geo.values import ValueRules
+from cryobench.geo.values import Origin, ValueRules
 from cryobench.models.encoders.weights import EXPORTED_TENSORS
 from cryobench.storage import Record
 from cryobench.storage.folder import FolderStore
@@ -28,7 +29,7 @@ class ModelRecord(Record):
 
     `bands` are the dataset's, and the channels in `spec` say which of them the encoder takes.
     `band_ranges` and `pixel_metres` are the least and the most that it has seen. `package` is what
-    must be installed for its encoder, if anything.
+    must be installed for its encoder, if anything. `origin` is None if it was not recorded.
     """
 
     spec: TrainingSpec
@@ -41,11 +42,21 @@ class ModelRecord(Record):
     pixel_metres: tuple[float, float] | None
     front: FrontClasses | None
     package: str = ""
+    origin: Origin | None = None
     # For people: no map depends on these.
     scores: dict[str, Any]
     provenance: dict[str, Any]
     licence: dict[str, str]
     warnings: list[str]
+
+    @property
+    def meanings(self) -> tuple[str, ...]:
+        """The bands, with common names in place of Landsat's numbers."""
+        return (self.origin and self.origin.meanings) or self.bands
+
+    @property
+    def band_labels(self) -> list[str]:
+        return band_labels(self.bands, self.meanings, self.origin.own_names if self.origin else ())
 
 
 def open_export(folder: File) -> tuple[FolderStore, ModelRecord]:

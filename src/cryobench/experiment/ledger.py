@@ -26,6 +26,15 @@ class Ledger:
         self._ingested = dict(surveyed or {})
         self._data: dict[str, Data] = {}
         self.refresh()
+        # Without the files, as in a pod, only the manifest knows that band numbers are Landsat's.
+        meanings = {
+            name: manifest.origin.meanings
+            for name, dataset in study.datasets.items()
+            if dataset.glance and (manifest := self.ingested(name).manifest) and manifest.origin
+        }
+        if any(found != study.datasets[name].meanings for name, found in meanings.items()):
+            corrected = Study.from_settings(study.settings, study.root, meanings)
+            self.study = replace(corrected, store=study.store)
 
     def refresh(self) -> None:
         """Forget all but the manifests, which only ingest changes."""

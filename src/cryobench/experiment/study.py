@@ -1,6 +1,6 @@
 """A study: checked settings, the folder that their paths start at, and the store."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -12,6 +12,7 @@ from cryobench.config.protocols import PROTOCOLS, Protocol
 from cryobench.core.bands import WAVELENGTHS, canonical
 from cryobench.core.errors import SettingsError, bullets, unknown
 from cryobench.datasets.declaration import Dataset
+from cryobench.datasets.numbering import with_meanings
 from cryobench.datasets.registry import available_datasets
 from cryobench.datasets.rules import under_rules
 from cryobench.metrics.confusion import Scores, scores
@@ -44,14 +45,23 @@ class Study:
         return cls.from_settings(load_settings(params, overrides), params.parent)
 
     @classmethod
-    def from_settings(cls, settings: Settings, root: Path) -> Self:
-        """Check every name and pairing, without reading data or touching the store."""
+    def from_settings(
+        cls, settings: Settings, root: Path, meanings: Mapping[str, tuple[str, ...]] | None = None
+    ) -> Self:
+        """Check every name and pairing, without reading pixels or touching the store.
+
+        `meanings` are what ingest found the bands of some datasets to be.
+        """
         available, root = available_datasets(settings), root.resolve()
         datasets = {
             name: under_rules(available[name], settings.rules_in_force)
             for name in settings.grid.datasets
             if name in available
         }
+        for name, dataset in datasets.items():
+            if dataset.glance:
+                found = meanings[name] if meanings and name in meanings else dataset.glance(root)
+                datasets[name] = with_meanings(dataset, found)
         problems = [
             f"grid.datasets: {unknown('dataset', name, available)}"
             for name in settings.grid.datasets

@@ -18,9 +18,9 @@ ADVICE = "Name another folder, or move it away"
 class Earlier:
     """What lies at a map's path. Its tags name its scene and the files that were made with it."""
 
-    def __init__(self, path: Path, scene: Path) -> None:
+    def __init__(self, path: Path, identity: str) -> None:
         # A key, because maps are shared and a path may say more than its owner would.
-        self._path, self._scene = path, content_key(str(scene.resolve()))
+        self._path, self._scene = path, content_key(identity)
         self._tags: dict[str, str] = {}
         with suppress(RasterioError), rasterio.open(path) as file:
             self._tags = file.tags()

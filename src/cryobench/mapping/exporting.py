@@ -5,7 +5,8 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from cryobench import __version__
-from cryobench.core.bands import describe
+from cryobench.core.bands import describe_in_words
+from cryobench.core.clouds import flags_in_force
 from cryobench.core.errors import SettingsError, unknown
 from cryobench.core.progress import count, log
 from cryobench.experiment.exports import CARD, CODE, RECORD, TENSORS, ModelRecord
@@ -109,6 +110,7 @@ def _record(ledger: Ledger, result: Result, job: Job, sha256: str) -> ModelRecor
         pixel_metres=(min(sides), max(sides)) if sides else None,
         front=dataset.front,
         package=job.encoder.package,
+        origin=manifest.origin,
         scores=found,
         provenance={
             "dataset": cell.dataset,
@@ -148,7 +150,8 @@ def _card(record: ModelRecord) -> str:
     )
     return environment.get_template("model_card.md").render(
         model=record,
-        seen=describe(record.spec.model.encoder.channels),
+        seen=describe_in_words(record.spec.model.encoder.channels, record.band_labels),
+        flags=flags_in_force(record.origin.clouds if record.origin else None, has_own_mask=False),
         has_code=record.spec.model.encoder.name.startswith(user_code.PREFIX),
         version=__version__,
     )

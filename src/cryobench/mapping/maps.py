@@ -1,6 +1,7 @@
 """The files that a mapped scene leaves."""
 
 import csv
+import datetime
 import io
 import tempfile
 from collections.abc import Iterator
@@ -26,7 +27,9 @@ from cryobench.storage.folder import FolderStore
 
 EXTRAS = (".gpkg", ".quicklook.png", ".probabilities.tif")
 AREAS = "areas.csv"
-AREA_COLUMNS = ("scene", "class", "pixels", "share", "area_km2", "warnings")
+# A file with only the first columns is extended.
+FIRST_AREA_COLUMNS = ("scene", "class", "pixels", "share", "area_km2", "warnings")
+AREA_COLUMNS = (*FIRST_AREA_COLUMNS, "date", "observed")
 # Enough for a strip of a wide scene. GDAL would otherwise keep all that it reads and writes.
 GDAL_CACHE_BYTES = 2**28
 
@@ -40,22 +43,27 @@ class Wanted(NamedTuple):
 
 @dataclass(frozen=True)
 class Map:
-    """`pixels` and `area_km2` are by class. There are no areas unless the pixel size is known."""
+    """`pixels` and `area_km2` are by class. There are no areas unless the pixel size is known.
+
+    `observed` is the share of the scene's footprint that got a class, from 0 to 1.
+    """
 
     path: Path
     pixels: dict[str, int]
     area_km2: dict[str, float] | None
     warnings: list[str]
+    date: datetime.date | None = None
+    observed: float = 1.0
 
 
 def write_map(mapping: ScenePass, folder: Path, wanted: Wanted) -> Map:
     """Nothing appears in `folder` until all of it is made."""
     model, scene = mapping.model, mapping.scene
-    stem = Path(scene.name).stem
+    stem = scene.stem
     path, colours = folder / f"{stem}.tif", class_colours(len(model.classes))
     flags = wanted.polygons, wanted.quicklook, wanted.probabilities
     extras = {f"{stem}{ending}": flag for ending, flag in zip(EXTRAS, flags, strict=True)}
-    earlier = Earlier(path, Path(scene.name))
+    earlier = Earlier(path, scene.identity)
     earlier.check(name for name, is_wanted in extras.items() if is_wanted)
     # An earlier map's rows must not outlive it.
     notes_areas = bool(_noted_areas(folder, strict=wanted.areas)) or wanted.areas
@@ -82,6 +90,8 @@ def write_map(mapping: ScenePass, folder: Path, wanted: Wanted) -> Map:
             mapping.warn(f"{', '.join(old)} in {folder} is left from an earlier map")
 
         tags = {"MODEL_SHA256": model.tensors_sha256, "WARNINGS": "; ".join(mapping.warnings)}
+        observed = valid / max(scene.footprint_pixels, 1)
+        tags |= {"OBSERVED": f"{observed:.6f}"} | ({"DATE": str(scene.date)} if scene.date else {})
         geotiffs.name_classes(draft, model.classes, colours, tags | earlier.tags(made.iterdir()))
         geotiffs.publish(draft, made / path.name, where, "mode", valid)
         geotiffs.write_legend(made / path.name, model.classes)
@@ -95,6 +105,8 @@ def write_map(mapping: ScenePass, folder: Path, wanted: Wanted) -> Map:
         dict(zip(model.classes, areas.pixels.tolist(), strict=True)),
         None if km2 is None else dict(zip(model.classes, km2, strict=True)),
         mapping.warnings,
+        scene.date,
+        observed,
     )
     if notes_areas:
         _note_areas(folder, stem, result)
@@ -138,7 +150,7 @@ def _write_strips(mapping: ScenePass, areas: Areas, scratch: Path, probabilities
 def _noted_areas(folder: Path, strict: bool = True) -> list[dict[str, str]]:
     text = (FolderStore(folder).read_bytes(AREAS) or b"").decode("utf-8-sig", "replace")
     table = csv.DictReader(io.StringIO(text, newline=""))
-    if tuple(table.fieldnames or AREA_COLUMNS) == AREA_COLUMNS:
+    if tuple(table.fieldnames or AREA_COLUMNS) in (AREA_COLUMNS, FIRST_AREA_COLUMNS):
         return list(table)
     if strict:
         raise StoreError(f"{folder / AREAS} has other columns than cryobench's. Move it away")
@@ -156,6 +168,8 @@ def _note_areas(folder: Path, stem: str, found: Map) -> None:
             "share": pixels / total if total else None,
             "area_km2": found.area_km2[name] if found.area_km2 else None,
             "warnings": "; ".join(found.warnings),
+            "date": found.date,
+            "observed": found.observed,
         }
         for name, pixels in found.pixels.items()
     ]

@@ -2,66 +2,75 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from os import PathLike
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from cryobench.core.bands import WAVELENGTHS, canonical
+from cryobench.core.bands import canonical
 from cryobench.core.boxes import Box
+from cryobench.core.clouds import flags_in_force
 from cryobench.core.errors import DataError
 from cryobench.core.pixels import Decoded, Pixels, combine
-from cryobench.core.progress import count
 from cryobench.experiment.exports import File, ModelRecord
+from cryobench.geo.arrays.cubes import Cube
 from cryobench.geo.georeference import Georeference
+from cryobench.geo.products.names import landsat_of
+from cryobench.geo.products.product import Product
+from cryobench.geo.products.reading import open_product
 from cryobench.geo.reading.images import Image, UntaggedFillError
-from cryobench.geo.reading.layers import ArrayLayer, Layer, RasterLayer, open_layer
-from cryobench.geo.values import ValueRules
+from cryobench.geo.reading.layers import ArrayLayer, Layer, open_layer
+from cryobench.geo.reading.overlays import CloudMasked
+from cryobench.geo.sources import PlainFile, SceneSource
+from cryobench.geo.values import Origin, ValueRules
+from cryobench.mapping.finding import UnopenedScene, find_scenes
+from cryobench.mapping.naming import Naming, name_bands
+from cryobench.mapping.units import differences, in_units_of
 
-# Several files are the bands of one scene.
-Imagery = np.ndarray | File | Sequence[File]
+__all__ = ["Reading", "Scene", "UnopenedScene", "find_scenes", "open_scene"]
 
 
-def files_of(source: File | Sequence[File]) -> list[Path]:
-    return [Path(source)] if isinstance(source, str | PathLike) else list(map(Path, source))
+class Reading(NamedTuple):
+    """What the user says of her scenes. `clouds` are quality flags, and None for the model's
+    choice. `cloud_mask` may hold {stem}."""
+
+    bands: Sequence[str] | None = None
+    nodata: Sequence[float] | None = None
+    clouds: Sequence[str] | None = None
+    cloud_mask: File | None = None
 
 
 class Scene:
+    """An open scene. Messages call it `name`, its outputs are called `stem`, and `identity` tells
+    it from others of that stem. It `hides_cloud` if flags or a mask are in force."""
+
     def __init__(
-        self,
-        layers: Sequence[Layer],
-        model: ModelRecord,
-        bands: Sequence[str] | None,
-        nodata: Sequence[float] | None,
+        self, listed: UnopenedScene, layers: Sequence[Layer], naming: Naming, values: ValueRules
     ) -> None:
-        first = layers[0]
-        self.name, self.shape = str(first.path), first.shape
-        self.georeference = (
-            Georeference.of(first.file) if isinstance(first, RasterLayer) else Georeference()
-        )
-        self.warnings: list[str] = []
-        names = self._names_in_files(layers, model.bands, bands) or _by_position(
-            layers, model.bands, bands
-        )
-        spelt = [canonical(name) for name in names]
-        self._order = [spelt.index(canonical(band)) for band in model.bands]
+        self._first = first = layers[0]
+        self.name, self.stem, self.date = str(listed), listed.stem, listed.date
+        self.shape, self.warnings, self.hides_cloud = first.shape, naming.warnings, False
+        grid = first.grid or (None, None)
+        self.georeference = Georeference.of(first.file) if first.file else Georeference(*grid)
+        self.identity = listed.identity or f"{self.stem} {self.shape} {grid[1]} {self.date}"
+        spelt = [canonical(name) for name in naming.names]
+        self._order = [spelt.index(canonical(band)) for band in naming.wanted]
 
         def by_file_band(
             numbers: Sequence[float] | None, neutral: float
         ) -> tuple[float, ...] | None:
             if numbers is None:
                 return None
-            given = np.full(len(names), neutral)
+            given = np.full(len(spelt), neutral)
             given[self._order] = numbers
             return tuple(given)
 
-        declared = model.values
         rules = ValueRules(
-            nodata=declared.nodata if nodata is None else (*(declared.nodata or ()), *nodata),
-            scale=by_file_band(declared.scale, 1.0),
-            offset=by_file_band(declared.offset, 0.0),
+            nodata=values.nodata,
+            scale=by_file_band(values.scale, 1.0),
+            offset=by_file_band(values.offset, 0.0),
         )
-        self._image = Image(layers, names, rules)
+        self._image = Image(layers, naming.names, rules)
 
     def read(self, box: Box) -> Pixels:
         """Its labels are 0, or NO_DATA."""
@@ -71,80 +80,114 @@ class Scene:
             raise DataError(f"{error.fact}. Tag it, or give --nodata={error.value}") from error
         return combine(Decoded(image[self._order], np.zeros(no_data.shape, np.uint8), no_data))
 
-    def _names_in_files(
-        self, layers: Sequence[Layer], wanted: Sequence[str], given: Sequence[str] | None
-    ) -> Sequence[str]:
-        """`wanted` if the files name them all. Names that `given` replaces are cleared."""
-        own = [name for layer in layers for name in layer.names if name]
-        spelt = list(map(canonical, own))
-        if given and len(given) in _band_counts(layers):
-            if sorted(spelt) != sorted(map(canonical, given)):
-                if own:
-                    self.warnings.append(f"--bands replaces its own names, {', '.join(own)}")
-                for layer in layers:
-                    layer.names = ()
-                return ()
-            if spelt != list(map(canonical, given)):
-                self.warnings.append(f"it names its bands {', '.join(own)}, so --bands is not used")
-        if any(spelt.count(canonical(band)) != 1 for band in wanted):
-            return ()
-        # Landsat numbers its bands otherwise.
-        pairs = ((band, own[spelt.index(canonical(band))]) for band in wanted)
-        if aliases := [
-            f"{b} from {n}" for b, n in pairs if n[1:].isdigit() and not b[1:].isdigit()
-        ]:
-            self.warnings.append(
-                f"numbered bands are read as Sentinel-2's: {', '.join(aliases)}. If they are "
-                "another sensor's, name them with --bands"
-            )
-        return wanted
-
-
-def _band_counts(layers: Sequence[Layer]) -> set[int]:
-    """With and without alpha. One band may have been saved as grey RGB, and a palette shows 3."""
-    total = sum(layer.count for layer in layers)
-    opaque = total - sum(layer.alpha is not None for layer in layers)
-    return {total, opaque, 1 if opaque == 3 else 3 if layers[0].palette is not None else total}
-
-
-def _by_position(
-    layers: Sequence[Layer], wanted: Sequence[str], given: Sequence[str] | None
-) -> Sequence[str]:
-    """An order is never guessed, since a wrong one gives a plausible map."""
-    where = " with ".join(str(layer.path) for layer in layers)
-    takes = f"the model takes {count(len(wanted), 'band')}: {', '.join(wanted)}"
-    own = [name for layer in layers for name in layer.names if name]
-    total, may_fit = sum(layer.count for layer in layers), _band_counts(layers)
-    if given is not None:
-        spelt = list(map(canonical, given))
-        if len(given) not in may_fit:
-            raise DataError(f"{where} has {count(total, 'band')}, but --bands names {len(given)}")
-        if lacking := [band for band in wanted if spelt.count(canonical(band)) != 1]:
-            raise DataError(f"{where}: --bands must name {', '.join(lacking)} once, as {takes}")
-        return given
-    if len(wanted) == 1 and 1 in may_fit and not {*map(canonical, own)} & WAVELENGTHS.keys():
-        return wanted
-    has = f"{where} has {count(total, 'band')} ({', '.join(own) or 'with no name'}), and {takes}"
-    if total < len(wanted) and len(wanted) not in may_fit:
-        raise DataError(f"{has}. If they are in several files, give those with --stack")
-    example = [*wanted, *(f"other{n}" for n in range(1, total - len(wanted) + 1))]
-    raise DataError(f"{has}. Name the file's bands in its order, as in --bands {','.join(example)}")
+    @property
+    def footprint_pixels(self) -> int:
+        """Once all of it has been read: a product's without its collar, or else the whole grid."""
+        footprint = self._first.footprint
+        return footprint.pixels if footprint else self.shape[0] * self.shape[1]
 
 
 @contextmanager
-def open_scene(
-    source: Imagery, model: ModelRecord, bands: Sequence[str] | None, nodata: Sequence[float] | None
-) -> Iterator[Scene]:
-    counts = [len(bands or model.bands)]
+def open_scene(listed: UnopenedScene, model: ModelRecord, reading: Reading) -> Iterator[Scene]:
+    """Raises DataError for a scene that cannot be read, or does not fit the model."""
     with ExitStack() as stack:
-        if isinstance(source, np.ndarray):
-            layers: list[Layer] = [ArrayLayer(Path("the array"), source, counts, first_wins=True)]
+        yield _Opening(listed, model, reading, stack).scene()
+
+
+class _Opening:
+    def __init__(
+        self, listed: UnopenedScene, model: ModelRecord, reading: Reading, stack: ExitStack
+    ) -> None:
+        self._listed, self._model, self._reading, self._stack = listed, model, reading, stack
+        self._origin = origin = model.origin or Origin()
+        chosen = reading.clouds
+        if chosen is None and not reading.cloud_mask:
+            chosen = origin.clouds
+        self._flags = flags_in_force(chosen, bool(reading.cloud_mask))
+        self._products = [part for part in listed.parts if isinstance(part, Product)]
+        self._warnings: list[str] = []
+
+    def scene(self) -> Scene:
+        listed, reading = self._listed, self._reading
+        counts = [len(reading.bands or self._model.bands)]
+        if listed.array is not None:
+            layers: list[Layer] = [ArrayLayer(Path(listed.stem), listed.array, counts, True)]
         else:
-            if not (files := files_of(source)):
-                raise DataError("no image was given")
-            counts = list(range(1, counts[0] + 1)) if len(files) > 1 else counts
-            layers = [stack.enter_context(open_layer(_existing(f), None, counts)) for f in files]
-        yield Scene(layers, model, bands, nodata)
+            counts = list(range(1, counts[0] + 1)) if len(listed.parts) > 1 else counts
+            layers = [self._layer(part, counts) for part in listed.parts]
+        if not self._products:
+            naming = name_bands(layers, self._model, reading.bands)
+            self._doubt_plain(layers[0])
+        else:
+            naming = self._beside_product(layers)
+        if reading.cloud_mask:
+            path = _existing(Path(str(reading.cloud_mask).replace("{stem}", listed.stem)))
+            mask = self._stack.enter_context(open_layer(path, None, [1]))
+            layers[0] = CloudMasked(layers[0], mask)
+        elif self._origin.own_cloud_masks:
+            self._warnings.append("training had cloud masks of its own. Give one with --cloud-mask")
+        scene = Scene(listed, layers, naming, self._values())
+        scene.warnings += self._warnings
+        has_flags = bool(self._flags) and any(product.quality for product in self._products)
+        scene.hides_cloud = has_flags or bool(reading.cloud_mask)
+        return scene
+
+    def _layer(self, part: SceneSource, counts: Sequence[int]) -> Layer:
+        enter, model = self._stack.enter_context, self._model
+        if isinstance(part, PlainFile):
+            return enter(open_layer(_existing(part.path), None, counts))
+        if isinstance(part, Product):
+            product = in_units_of(model, part)
+            self._warnings += product.notes_under(self._flags)
+            wanted = product.share_of(model.meanings, len(self._listed.parts) == 1)
+            return enter(open_product(product, wanted, self._flags))
+        if not isinstance(part, Cube):
+            raise DataError(part.problem)
+
+        from cryobench.geo.arrays.reading import open_cube
+
+        given = self._reading.bands
+        layer = enter(open_cube(part, model.bands, model.meanings, len(given or ())))
+        if layer.is_decoded and (model.values.scale or model.values.offset):
+            raise DataError(
+                f"{part} has been scaled by xarray, and the model applies the dataset's own "
+                "`scale` to stored values. Open it with mask_and_scale=False"
+            )
+        return layer
+
+    def _beside_product(self, layers: Sequence[Layer]) -> Naming:
+        """A product names its bands, so a lone band beside it can only be the one that is left."""
+        wanted = self._model.meanings
+        if self._reading.bands:
+            self._warnings.append("a product names its bands, so --bands is not used")
+        named = [canonical(name) for layer in layers for name in layer.names if name]
+        lacking = [band for band in wanted if canonical(band) not in named]
+        unnamed = [layer for layer in layers if not any(layer.names)]
+        if len(lacking) == sum(layer.count for layer in unnamed) == 1:
+            unnamed[0].names = lacking
+        elif lacking:
+            raise DataError(f"{self._listed} and its other files do not name {', '.join(lacking)}")
+        return Naming(wanted, wanted, [])
+
+    def _doubt_plain(self, layer: Layer) -> None:
+        if self._reading.clouds:
+            self._warnings.append("it is no product and has no flags, so --clouds is not used")
+        if sensor := landsat_of(layer.path.name):
+            self._warnings += differences(self._origin, sensor.name, None)
+            if self._origin.units == "reflectance":
+                self._warnings.append(
+                    "it is no product, so cloud is not masked and its values are taken for "
+                    "reflectance x 10,000, as in training. Check their units"
+                )
+
+    def _values(self) -> ValueRules:
+        """The dataset's `scale` and `offset` are for its files' stored values."""
+        declared, nodata = self._model.values, self._reading.nodata
+        if self._products and self._origin.units != "digital numbers":
+            declared = ValueRules(nodata=declared.nodata)
+        if nodata is None:
+            return declared
+        return declared.model_copy(update={"nodata": (*(declared.nodata or ()), *nodata)})
 
 
 def _existing(path: Path) -> Path:

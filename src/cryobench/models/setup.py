@@ -10,8 +10,10 @@ from cryobench.config import EncoderSettings, Settings
 from cryobench.core.bands import (
     RGB,
     Channel,
+    band_labels,
     canonical,
     describe,
+    describe_in_words,
     match_bands,
     match_groups,
     with_wavelengths,
@@ -48,6 +50,8 @@ class Setup:
     left_out: tuple[str, ...]
     awaits_resolution: bool
     is_widened: bool
+    # Each band of the dataset in words, if Landsat's numbers would mislead.
+    band_labels: tuple[str, ...] = ()
 
     @property
     def is_baseline(self) -> bool:
@@ -57,7 +61,9 @@ class Setup:
     @property
     def seen(self) -> str:
         """The bands that the encoder gets, in words."""
-        return describe(self.channels) + ("; first layer widened" if self.is_widened else "")
+        labels = self.band_labels
+        seen = describe_in_words(self.channels, labels) if labels else describe(self.channels)
+        return seen + ("; first layer widened" if self.is_widened else "")
 
     def has_attention(self) -> bool:
         """Whether it can take adapters. Finding that out loads torch."""
@@ -139,6 +145,7 @@ class GridEncoder:
         seen = {channel.source for channel in channels}
         takes_all = form.by_wavelength and _own_bands(form, view) is None
         left_out = tuple(band for band in dataset.bands if takes_all and band not in seen)
+        misleads = dataset.common_bands != dataset.bands
         is_open = RESOLUTION in form.options.keys() - self.settings.options
         return Setup(
             encoder,
@@ -149,11 +156,13 @@ class GridEncoder:
             left_out=left_out,
             awaits_resolution=is_open and (self.true_resolution or form.needs_resolution),
             is_widened=self.settings.bands == "all",
+            band_labels=tuple(band_labels(dataset.bands, dataset.meanings) if misleads else ()),
         )
 
     def _channels(self, form: Encoder, dataset: Dataset, view: View) -> tuple[Channel, ...]:
         if self.settings.bands == "all":
-            return match_bands(None, dataset.bands)
+            offered = dict(zip(dataset.common_bands, dataset.bands, strict=True))
+            return match_bands(dataset.common_bands, dataset.bands, offered)
         rewiring: Mapping[str, str | None] = (
             self.departure.band_map if self.settings.band_map is None else self.settings.band_map
         )

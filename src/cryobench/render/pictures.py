@@ -46,7 +46,7 @@ def previews(
     tiles = tiles or _sample(patches.tiles)
     for tile in tiles:
         pixels = Pixels(*map(_thinned, patches.read(tile)))
-        image = stretched(pixels, shown_bands(manifest.bands))
+        image = stretched(pixels, shown_bands(manifest.meanings))
         result.append(Preview(tile.name, image, pixels.labels, []))
     for name in masks_files:
         with reading_masks(store, name) as read_mask:

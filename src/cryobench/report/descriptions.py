@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from cryobench.core.bands import describe_in_words
 from cryobench.datasets.declaration import SPLITS
 from cryobench.datasets.manifest import Manifest
 from cryobench.render.tables import Shown, Table, Value, formatted
@@ -20,7 +21,7 @@ def split_table(dataset: str, manifest: Manifest) -> Table:
         rows.append([split, len(tiles), len(scenes), Shown(len(groups), named), *shares])
     ranges = (
         f"{band} {low:.5g} to {high:.5g}"
-        for band, (low, high) in zip(manifest.bands, manifest.band_ranges, strict=True)
+        for band, (low, high) in zip(manifest.band_labels, manifest.band_ranges, strict=True)
     )
     return Table(
         f"{dataset}-splits",
@@ -32,11 +33,12 @@ def split_table(dataset: str, manifest: Manifest) -> Table:
 
 
 def inputs_table(analysis: Analysis, dataset: str) -> Table:
-    rows = []
+    rows, labels = [], analysis.data[dataset].manifest.band_labels
     for name in analysis.study.encoders:
         setup = analysis.study.setups[dataset, name]
         variant = f"{setup.encoder.variant}: " if setup.encoder.variant else ""
-        seen = variant + setup.seen
+        seen = variant + describe_in_words(setup.channels, labels)
+        seen += "; first layer widened" if setup.is_widened else ""
         if setup.left_out:
             seen += f"; left out for lack of a wavelength: {', '.join(setup.left_out)}"
         licence = setup.encoder.licence if setup.encoder.weights else None

@@ -136,7 +136,7 @@ def _section(analysis: Analysis, glaciology: Glaciology, name: str) -> DatasetSe
         dataset=analysis.study.datasets[name],
         manifest=manifest,
         colours=class_colours(len(manifest.classes)),
-        picture_bands=[manifest.bands[index] for index in shown_bands(manifest.bands)],
+        picture_bands=[manifest.band_labels[index] for index in shown_bands(manifest.meanings)],
         splits=split_table(name, manifest),
         tables=[table for table in tables if table.rows],
         confusions={

@@ -3,8 +3,8 @@
 import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from rasterio.windows import Window
 
 from cryobench.core.boxes import Box
 from cryobench.core.errors import DataError
+from cryobench.geo.footprint import Footprint
 
 # PNGs have no georeferencing, and need none.
 warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
@@ -37,7 +38,8 @@ class Grid(NamedTuple):
 
 
 class Layer(ABC):
-    """Bands count from 0. `palette` has an RGBA row for each index."""
+    """Bands count from 0. `palette` has an RGBA row for each index. `file` is the raster whose
+    grid it is on, if there is one, and only a product has a `footprint`."""
 
     path: Path
     shape: tuple[int, int]
@@ -50,6 +52,8 @@ class Layer(ABC):
     offsets: Sequence[float] = ()
     alpha: int | None = None
     palette: np.ndarray | None = None
+    file: rasterio.DatasetReader = None
+    footprint: Footprint | None = None
 
     @abstractmethod
     def read(self, bands: Sequence[int], box: Box) -> tuple[np.ndarray, np.ndarray]:
@@ -178,8 +182,16 @@ def load_array(path: Path) -> np.ndarray:
         ) from error
 
 
+# A file, or for what is more than a file, a function of `open_layer`'s other arguments.
+LayerSource = Path | Callable[[int | None, Sequence[int]], AbstractContextManager[Layer]]
+
+
 @contextmanager
-def open_layer(path: Path, frame: int | None, counts: Sequence[int]) -> Iterator[Layer]:
+def open_layer(path: LayerSource, frame: int | None, counts: Sequence[int]) -> Iterator[Layer]:
+    if not isinstance(path, Path):
+        with path(frame, counts) as layer:
+            yield layer
+        return
     if path.suffix.lower() == ".npy":
         yield ArrayLayer(path, load_array(path)[... if frame is None else frame], counts)
         return

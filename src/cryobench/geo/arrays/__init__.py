@@ -1,0 +1,1 @@
+"""Labelled arrays: NetCDF, Zarr and xarray's own objects."""

@@ -1,0 +1,1 @@
+"""Satellite products as they are downloaded: Landsat, Sentinel-2 and STAC."""
