@@ -1,0 +1,264 @@
+"""Maps of products and labelled arrays, by a model that was trained on Landsat 7."""
+
+import csv
+import json
+import shutil
+from contextlib import chdir
+from datetime import date
+
+import numpy as np
+import pytest
+import rasterio
+import rioxarray
+import xarray as xr
+
+import cryobench
+from tests.fakes import arrays
+from tests.fakes.products import (
+    COMMON,
+    QA,
+    archive,
+    counts,
+    lake_scene,
+    landsat_id,
+    write_band,
+    write_item,
+    write_landsat,
+    write_safe,
+)
+from tests.support.servers import serving_ranges
+from tests.support.studies import run_cli
+
+REFLECTANCE, LAKE = lake_scene(9)
+
+
+def trained(folder, **declaration):
+    for seed in range(5):
+        reflectance, lake = lake_scene(seed)
+        name = landsat_id("LE07", row=40 + seed)
+        write_landsat(folder / "scenes", name, reflectance)
+        write_band(folder / f"masks/{name}.tif", lake)
+    labels = {"masks": folder / "masks/{stem}.tif", "classes": {"ice": 0, "lake": 1}}
+    settings = {
+        "device": "cpu",
+        "grid": {"datasets": ["own"], "encoders": ["unet"]},
+        "train": {"epochs": 40, "batch_size": 3, "lr": 0.03, "eval_interval": 20, "crop": 48},
+        "model": {"unet_width": 4},
+        "datasets": {"own": labels | declaration},
+    }
+    with chdir(folder):
+        assert cryobench.run(settings).cells[0]["miou"] > 95
+        return folder / cryobench.export(settings, "own", "model")
+
+
+@pytest.fixture(scope="module")
+def model_folder(tmp_path_factory):
+    bands = ["red", "green", "blue", "nir"]
+    return trained(tmp_path_factory.mktemp("landsat"), images="scenes/*", bands=bands)
+
+
+@pytest.fixture(scope="module")
+def raw_model(tmp_path_factory):
+    """Trained on the band files as plain rasters."""
+    by_band = {"images": "scenes/*_SR_{band}.TIF", "bands": ["B1", "B2", "B3", "B4"]}
+    return trained(tmp_path_factory.mktemp("raw"), **by_band)
+
+
+@pytest.fixture
+def loaded(model):
+    return cryobench.load_model(model)
+
+
+def edit_record(model, change):
+    record = json.loads((model / "model.json").read_text())
+    change(record)
+    (model / "model.json").write_text(json.dumps(record))
+
+
+def mapped(path):
+    with rasterio.open(path) as file:
+        return file.read(1)
+
+
+def assert_is_the_lake(classes):
+    assert np.mean(np.asarray(classes) == LAKE) > 0.99
+
+
+def areas(folder):
+    with (folder / "maps/areas.csv").open(newline="") as file:
+        return {row["scene"]: row for row in csv.DictReader(file)}
+
+
+def test_many_products_of_many_sensors_at_once(predict, tmp_path):
+    scenes, own, other = tmp_path / "scenes", landsat_id("LE07"), landsat_id("LC08")
+    for name in (own, other):
+        write_landsat(scenes, name, REFLECTANCE)
+    write_landsat(scenes, landsat_id("LC09"), REFLECTANCE, bands=["red", "blue"])
+    archive(safe := write_safe(tmp_path, REFLECTANCE), scenes / "download.zip")
+    write_item(tmp_path, "item", REFLECTANCE)
+    with serving_ranges(tmp_path) as host:
+        given = *sorted(scenes.iterdir()), f"{host}/item.json", f"{host}/absent.json"
+        outcome = predict(*given, "--areas", status=1)
+    assert "2 scenes of 6 could not be mapped" in outcome.err
+    assert "observed" not in outcome.out
+    rows = areas(tmp_path)
+    assert {name: row["date"] for name, row in rows.items()} == {
+        **dict.fromkeys((own, other), "2020-08-15"),
+        **dict.fromkeys((safe.stem, "item"), "2022-08-15"),
+    }
+    for name, row in rows.items():
+        assert_is_the_lake(mapped(tmp_path / f"maps/{name}.tif"))
+        assert ("the sensor differs" in row["warnings"]) == (name != own)
+    assert rows[own]["warnings"] == ""
+    # The same product in another packaging replaces its map.
+    predict(safe)
+
+
+def test_cloud_is_unobserved_and_the_collar_is_not_counted(predict, loaded, tmp_path):
+    qa = np.full((48, 48), QA["clear"])
+    qa[:8], qa[20], qa[30:34], qa[34] = QA["fill"], QA["fill"], QA["cloud"], QA["shadow"]
+    scene = write_landsat(tmp_path / "a", name := landsat_id("LE07"), REFLECTANCE, qa)
+    own = write_band(tmp_path / f"{name}_cloud.tif", np.uint8(np.indices((48, 48))[0] == 40))
+    for options, hidden in (
+        ((), [20, 30, 31, 32, 33, 34]),
+        (("--clouds", "shadow"), [20, 34]),
+        (("--clouds", "none"), [20]),
+        (("--cloud-mask", tmp_path / "{stem}_cloud.tif"), [20, 40]),
+    ):
+        share = 1 - len(hidden) / 40
+        assert f"; {100 * share:.1f} % observed" in predict(scene, "--areas", *options).out
+        classes = mapped(tmp_path / f"maps/{name}.tif")
+        assert np.flatnonzero((classes == 255).any(axis=1)).tolist() == [*range(8), *hidden]
+        assert float(areas(tmp_path)[name]["observed"]) == pytest.approx(share)
+    made = loaded.write_map(scene, tmp_path / "maps", clouds=["shadow"], cloud_mask=own)
+    assert (made.date, made.observed) == (date(2020, 8, 15), pytest.approx(37 / 40))
+    assert "Did you mean 'cloud'" in predict(scene, "--clouds", "clouds", status=2).err
+
+
+def test_nothing_clear_is_said_and_a_model_remembers_its_flags(predict, model, tmp_path):
+    scene = write_landsat(tmp_path / "a", name := landsat_id("LE07"), REFLECTANCE, "cloud")
+    assert "no clear pixel" in predict(scene, "--areas", "--quicklook", "--polygons").err
+    assert (areas(tmp_path)[name]["observed"], areas(tmp_path)[name]["share"]) == ("0.0", "")
+    edit_record(model, lambda record: record["origin"].update(clouds=["shadow"]))
+    predict(scene)
+    assert_is_the_lake(mapped(tmp_path / f"maps/{name}.tif"))
+
+
+def test_greenland(loaded, real_data, tmp_path):
+    made = loaded.write_map(next(real_data("products").glob("LC08*")), tmp_path)
+    assert (sum(made.pixels.values()), made.date) == (53_794, date(2015, 7, 10))
+    assert made.observed == pytest.approx(53_794 / 137_372, abs=0.003)
+
+
+def test_a_model_of_reflectance_never_gets_digital_numbers(predict, tmp_path):
+    scene = write_landsat(tmp_path / "1", landsat_id("LE07", 1), REFLECTANCE, mtl=None)
+    assert "has no MTL file" in predict(scene, status=2).err
+    scene = write_landsat(tmp_path / "2", name := landsat_id("LE07"), REFLECTANCE)
+    files = [scene / f"{name}_SR_B{n}.TIF" for n in (3, 2, 1, 4)]
+    predict(*files, "--stack", "--bands", "red,green,blue,nir")
+    assert_is_the_lake(mapped(tmp_path / f"maps/{name}.tif"))
+
+
+def test_a_model_of_digital_numbers_gets_them_or_refuses(raw_model, tmp_path):
+    model = cryobench.load_model(raw_model)
+    scene = write_landsat(tmp_path / "7", name := landsat_id("LE07"), REFLECTANCE)
+    files = [scene / f"{name}_SR_B{n}.TIF" for n in (1, 2, 3, 4)]
+    expected = model.predict(files, "B1,B2,B3,B4", probabilities=True)
+    assert_is_the_lake(expected.argmax(axis=0))
+    other = write_landsat(tmp_path / "8", landsat_id("LC08"), REFLECTANCE)
+    for product in (scene, other, write_safe(tmp_path, REFLECTANCE)):
+        np.testing.assert_allclose(model.predict(product, probabilities=True), expected, atol=0.01)
+
+    copy = shutil.copytree(raw_model, tmp_path / "model")
+    edit_record(copy, lambda record: record["origin"].update(levels=[1]))
+    assert "cannot be put in the units" in run_cli("predict", copy, other, "-o", tmp_path).err
+    # As it would be without a record of its origin.
+    edit_record(copy, lambda record: record.pop("origin"))
+    found = cryobench.load_model(copy).predict(files, "B1,B2,B3,B4", probabilities=True)
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_a_model_whose_units_are_not_known_warns(predict, model, tmp_path):
+    edit_record(model, lambda record: record.pop("origin"))
+    scene = write_landsat(tmp_path / "a", landsat_id("LE07"), REFLECTANCE)
+    assert "units are not known" in predict(scene).err
+
+
+def test_a_stack_named_after_landsat_has_its_numbers(loaded, tmp_path):
+    names = ["B1", "B2", "B3", "B4", "B5", "B7"]
+    stack = write_band(
+        tmp_path / "LE07_140041_20001030.tif", counts(REFLECTANCE * 1e4), names=names
+    )
+    expected = loaded.predict(counts(REFLECTANCE * 1e4), COMMON, probabilities=True)
+    np.testing.assert_array_equal(loaded.predict(stack, probabilities=True), expected)
+    assert loaded.write_map(stack, tmp_path / "maps").date == date(2000, 10, 30)
+
+
+def test_the_card_and_the_report_name_the_bands(model_folder, raw_model):
+    card = (model_folder / "README.md").read_text()
+    assert "sees red (SR_B3), green (SR_B2), blue (SR_B1), nir (SR_B4)," in card
+    assert "Landsat 7, Level 2, in reflectance x 10,000" in card
+    table = (raw_model.parent / "runs/report/tables/own-inputs.csv").read_text()
+    assert "blue (SR_B1), green (SR_B2), red (SR_B3), nir (SR_B4)" in table
+
+
+def test_an_areas_file_without_dates_is_extended(predict, tmp_path):
+    (tmp_path / "maps").mkdir()
+    old = "scene,class,pixels,share,area_km2,warnings\nold,lake,1,1.0,0.5,\n"
+    (tmp_path / "maps/areas.csv").write_text(old)
+    predict(write_landsat(tmp_path / "a", landsat_id("LE07"), REFLECTANCE), "--areas")
+    header, kept, *_ = (tmp_path / "maps/areas.csv").read_text().splitlines()
+    assert [header, kept] == [
+        line + more for line, more in zip(old.split(), (",date,observed", ",,"), strict=True)
+    ]
+
+
+DATA = arrays.dataset(REFLECTANCE * 1e4)
+UPSIDE_DOWN = {"y": slice(None, None, -1)}
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        DATA,
+        DATA.isel(UPSIDE_DOWN).rename(swir1="swir16"),
+        arrays.with_band_dimension(DATA).transpose("x", "band", "y") * 1,
+    ],
+)
+def test_xarray_keeps_its_coordinates(loaded, tmp_path, given):
+    found = loaded.predict(given)
+    assert (found.dims, found.rio.crs.to_epsg()) == (("y", "x"), 32645)
+    np.testing.assert_array_equal(found.y, given.y)
+    assert_is_the_lake(found.sortby("y", ascending=False))
+    chances = loaded.predict(given, probabilities=True)
+    np.testing.assert_array_equal(chances.sel({"class": "lake"}) > 0.5, found)
+
+    made = loaded.write_map(given, tmp_path, name="lake")
+    assert made.area_km2["lake"] == pytest.approx(LAKE.sum() * 900e-6, rel=0.05)
+    with rioxarray.open_rasterio(tmp_path / "lake.tif") as written:
+        np.testing.assert_array_equal(written[0].sel(x=found.x, y=found.y), found)
+
+
+def test_a_sliced_and_reordered_raster_from_rioxarray(loaded, tmp_path):
+    path = write_band(tmp_path / "a.tif", counts(REFLECTANCE * 1e4), names=COMMON)
+    with rioxarray.open_rasterio(path) as whole:
+        part = whole.isel(band=[3, 2, 1, 0], x=slice(6, None), y=slice(4, None))
+        expected = loaded.predict(whole.values[:, 4:, 6:], COMMON, probabilities=True)
+        np.testing.assert_array_equal(loaded.predict(part, probabilities=True), expected)
+        with rasterio.open(loaded.write_map(part, tmp_path / "maps").path) as file:
+            assert (file.transform.c, file.transform.f) == (5e5 + 180, 31e5 - 120)
+
+
+def test_time_steps_are_scenes(predict, loaded, tmp_path):
+    days, hidden = ["2020-07-01", "2020-08-01"], REFLECTANCE * 1e4
+    hidden[:, :12] = np.nan
+    cube = arrays.through_time([DATA, arrays.dataset(hidden)], days)
+    found = loaded.predict(cube)
+    xr.testing.assert_equal(found.time.reset_coords(drop=True), cube.time.reset_coords(drop=True))
+    assert (found == 255).sum(["x", "y"]).values.tolist() == [0, 12 * 48]
+    assert [made.observed for made in loaded.write_map(cube, tmp_path / "python")] == [1, 0.75]
+
+    predict(arrays.save(cube, tmp_path / "lake.zarr"), "--areas")
+    rows = areas(tmp_path)
+    assert {name: row["date"] for name, row in rows.items()} == {f"lake_{d}": d for d in days}
+    np.testing.assert_array_equal(mapped(tmp_path / "maps/lake_2020-08-01.tif"), found[1])
