@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import rasterio.shutil
 
 from cryobench import stages
 from cryobench.config import Settings
@@ -300,3 +301,30 @@ def test_an_unclear_array_is_refused(folder, capfd, change, message):
     with pytest.raises(CryobenchError, match=f"a.nc.*{message}"):
         stages.ingest(folder.study(**PRODUCTS))
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("place", [{}, {"crs": None, "transform": None}])
+@pytest.mark.parametrize(("driver", "ending"), [("netCDF", "nc"), ("Zarr", "zarr")])
+def test_what_gdal_wrote_is_read_as_gdal_reads_it(folder, capfd, place, driver, ending):
+    for seed, (reflectance, _) in enumerate(SCENES[:3]):
+        plain = write_band(
+            folder.root / f"images/s{seed}.tif", counts(reflectance[ORDER] * 1e4), **place
+        )
+        (folder.root / "scenes").mkdir(exist_ok=True)
+        rasterio.shutil.copy(plain, folder.root / f"scenes/s{seed}.{ending}", driver=driver)
+        label(folder, f"s{seed}", seed)
+    capfd.readouterr()
+    found, expected = folder.manifest(**PRODUCTS), folder.manifest(bands=PRODUCTS["bands"])
+    assert found.version == expected.version
+    assert found.sources[0].place == expected.sources[0].place
+    assert capfd.readouterr().err == ""
+
+
+def test_a_mask_in_netcdf_lies_as_its_image_does(folder):
+    for seed, (reflectance, lake) in enumerate(SCENES[:3]):
+        for kind, data in (
+            ("scenes", arrays.dataset(reflectance * 1e4)),
+            ("masks", arrays.dataset(lake[None], ["lake"])),
+        ):
+            arrays.save(data.drop_vars(["x", "y", "crs"]), folder.root / f"{kind}/s{seed}.nc")
+    assert_are_the_scenes(folder.pixels(**PRODUCTS, masks="masks/{stem}.nc"), ["s0", "s1", "s2"])

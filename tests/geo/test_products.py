@@ -329,3 +329,22 @@ def test_dates_in_names(name, expected):
 )
 def test_numbers_are_landsats_unless_they_cannot_be(file, bands, expected):
     assert as_landsats(landsat_of(file), bands.split()) == expected.split()
+
+
+@pytest.mark.parametrize("keeps_names", [True, False])
+def test_a_landsat_item_has_landsats_bands_and_flags(tmp_path, keeps_names):
+    write_landsat(tmp_path, name := landsat_id("LE07"), REFLECTANCE, "shadow")
+    parts = {"blue": "SR_B1", "green": "SR_B2", "red": "SR_B3", "nir08": "SR_B4"}
+    assets = {key: {"href": f"{name}_{part}.TIF"} for key, part in parts.items()}
+    for asset in assets.values():
+        asset["bands"] = [{"raster:scale": 2.75e-5, "raster:offset": -0.2}]
+    assets["qa_pixel"] = {"href": f"{name}_QA_PIXEL.TIF"}
+    for key, asset in assets.items() if not keeps_names else ():
+        asset["href"] = (tmp_path / asset["href"]).rename(tmp_path / f"{key}.tif").name
+    item = {"type": "Feature", "stac_version": "1.1.0", "id": "a", "assets": assets, "links": []}
+    item["properties"] = {"datetime": "2020-08-15T05:00:00Z", "platform": "landsat-7"}
+    (tmp_path / "a.json").write_text(json.dumps(item))
+    [product] = sources(tmp_path / "a.json")
+    values, hidden = read(product, COMMON[:4])
+    np.testing.assert_allclose(values, REFLECTANCE[:4] * 1e4, atol=0.2)
+    assert (product.sensor, hidden.all()) == ("Landsat 7", True)

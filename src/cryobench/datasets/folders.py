@@ -203,7 +203,7 @@ def _samples(
             _legend(settings), settings.layer, settings.field, settings.outside, settings.where
         ),
     )
-    layers = [first, *map(first.beside, files[1:])]
+    layers = [part.simplest for part in (first, *map(first.beside, files[1:]))]
     behind = [
         path for path in (*files_behind(image), first.cloud_mask) if path and path not in files
     ]

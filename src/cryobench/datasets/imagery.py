@@ -18,7 +18,7 @@ from cryobench.geo.products.remote import is_url, shown
 from cryobench.geo.sources import PlainFile, SceneSource, Unreadable, find_sources
 
 if TYPE_CHECKING:
-    from cryobench.geo.reading.layers import Layer
+    from cryobench.geo.reading.layers import Layer, LayerSource
 
 
 class ImageMatch(NamedTuple):
@@ -109,6 +109,14 @@ class ImageOpener:
                 mask = stack.enter_context(open_layer(self.cloud_mask, frame, [1]))
                 layer = CloudMasked(layer, mask)
             yield layer
+
+    @property
+    def simplest(self) -> "LayerSource":
+        """Just the file, if there is nothing to add to it."""
+        source = self.source
+        if isinstance(source, PlainFile) and not (self.cloud_mask or landsat_of(source.path.name)):
+            return source.path
+        return self
 
     def beside(self, path: Path) -> "ImageOpener":
         """For a further file of the same scene. Of an array with a time, the same date's step."""

@@ -137,7 +137,8 @@ def _packaged(path: Path) -> Iterator[SceneSource]:
 
 
 def _stac(address: str) -> Iterator[SceneSource]:
-    from cryobench.geo.products.stac import RASTERS, stac_product
+    from cryobench.geo.products.assets import RASTERS
+    from cryobench.geo.products.stac import stac_product
 
     if is_url(address) and urlsplit(address).path.lower().endswith((*RASTERS, *ARCHIVES, *NETCDF)):
         raise DataError(f"{shown(address)} is not a STAC item or collection. Download it first")

@@ -57,8 +57,6 @@ def differences(origin: Origin, sensor: str, level: int | None) -> Iterator[str]
 
 def _doubts(model: ModelRecord, product: Product) -> Iterator[str]:
     units = model.origin and model.origin.units
-    if units and product.units is None:
-        yield "it gives no scale, so its values are taken as they are stored. Check their units"
     if not units and product.units == "reflectance":
         least, most = (f(edge for edges in model.band_ranges for edge in edges) for f in (min, max))
         yield (

@@ -1,7 +1,6 @@
 """The scenes of a NetCDF file, a Zarr store or an xarray object: one for each time step."""
 
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -119,7 +118,7 @@ def _opened(path: Path, data: "xr.Dataset | None") -> Iterator["xr.Dataset"]:
         yield data
         return
     options: dict[str, Any] = {"engine": "zarr", "consolidated": False} if path.is_dir() else {}
-    with explained(path), warnings.catch_warnings(action="ignore"):
+    with explained(path):
         # Undecoded, so that scale and fill follow the same rules as in any other raster.
         whole = xr.open_dataset(
             path, mask_and_scale=False, decode_timedelta=False, cache=False, **options

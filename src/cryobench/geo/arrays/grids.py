@@ -22,6 +22,7 @@ BANDS = {"band", "bands", "channel", "channels", "variable", "wavelength"}
 KILOMETRES = {"km", "kilometer", "kilometers", "kilometre", "kilometres"}
 # In pixels. Coordinates in float32 are this rough.
 TOLERANCE = 0.1
+BACKWARDS = slice(None, None, -1)
 
 
 class Plane(NamedTuple):
@@ -41,7 +42,9 @@ def plane_of(data: xr.Dataset, path: Path) -> Plane:
         raise DataError(f"{path} has no variable along both {y} and {x}. Put it on a grid")
     crs, stored = _grid_mapping(data, placed, path)
     if not (x in data.coords and y in data.coords):
-        return Plane(y, x, {}, Grid(crs, stored) if stored else None)
+        # GDAL writes the bottom row first, even of a picture that has no coordinates.
+        upright = {y: BACKWARDS} if "GDAL" in data.attrs else {}
+        return Plane(y, x, upright, Grid(crs, stored) if stored else None)
     if crs is None and _in_degrees(data[x]):
         crs = CRS.from_epsg(4326)
     is_index = all(np.array_equal(data[d], np.arange(data.sizes[d])) for d in (x, y))
@@ -58,9 +61,9 @@ def plane_of(data: xr.Dataset, path: Path) -> Plane:
         return Plane(y, x, {}, None)
     upright = {}
     if width < 0:
-        upright[x], left, width = slice(None, None, -1), left + width * data.sizes[x], -width
+        upright[x], left, width = BACKWARDS, left + width * data.sizes[x], -width
     if height > 0:
-        upright[y], top, height = slice(None, None, -1), top + height * data.sizes[y], -height
+        upright[y], top, height = BACKWARDS, top + height * data.sizes[y], -height
     return Plane(y, x, upright, Grid(crs, Affine(width, 0, left, 0, height, top)))
 
 
@@ -103,6 +106,9 @@ def _grid_mapping(
         raise DataError(f"{path} has several grid mappings. Keep the variables of one")
     try:
         with rasterio.Env():
+            # GDAL's Zarr has an attribute of its own.
+            if not names and (wkt := placed[0].attrs.get("_CRS", {}).get("wkt")):
+                return CRS.from_wkt(wkt), None
             if not names:
                 return placed[0].rio.crs or data.rio.crs, None
             mapping = data[names.pop()]

@@ -62,8 +62,9 @@ class CubeLayer(Layer):
         for sheet in (self._sheets[band] for band in bands):
             with explained(self.path):
                 values = _as_stored(sheet.values.isel(window).values, sheet.values)
-            # A fill that several planes share is left to `nodata`, as in any other raster.
-            for number in _fills(sheet.values)[0 if sheet.is_alone else 1 :]:
+            # `nodata` would let a 0 pass as data unless every variable held it.
+            is_one_of_several = sheet.is_alone and self.count > 1
+            for number in _fills(sheet.values)[0 if is_one_of_several else 1 :]:
                 hidden |= equals(values, number)
             low, high = _valid_range(sheet.values)
             hidden |= (values < low) | (values > high)
@@ -154,7 +155,7 @@ def _chosen(
     own = [sheet.name or "" for sheet in sheets]
     for names, bands in product([as_landsats(sensor, own) if sensor else own, own], wanted):
         keys, spelt = {common(band): band for band in bands}, list(map(common, names))
-        if given != len(sheets) and all(spelt.count(key) == 1 for key in keys):
+        if keys and given != len(sheets) and all(spelt.count(key) == 1 for key in keys):
             # Names such as `swir16` take the wanted spelling. Numbers stay, to show whose they are.
             return [
                 sheet._replace(name=keys[key]) if key in keys and canonical(name) != key else sheet

@@ -1,45 +1,25 @@
 """A STAC item as a product: which asset is which band, and how its values are scaled."""
 
 import re
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from pathlib import Path
+from typing import Any
 
 import pystac
 
 from cryobench.core.bands import common
 from cryobench.core.errors import DataError
 from cryobench.geo.products import landsat, sentinel2
+from cryobench.geo.products.assets import AssetBand, asset_bands, fineness, quality_band
 from cryobench.geo.products.names import Landsat, as_landsats, landsat_of, product_part
-from cryobench.geo.products.product import REFLECTANCE, Asset, Product, ProductBand, QualityBand
-from cryobench.geo.products.remote import asset_at, fetch, is_url, resolved, shown
+from cryobench.geo.products.product import REFLECTANCE, Product, ProductBand
+from cryobench.geo.products.remote import fetch, is_url, resolved, shown
 
 OPTICAL = (*sentinel2.BANDS, "PAN")
-RASTERS = (".tif", ".tiff", ".jp2", ".vrt")
-PICTURES = {"thumbnail", "overview", "visual"}
 OFFSET_APPLIED = ("earthsearch:boa_offset_applied", "sentinel:boa_offset_applied")
 BASELINE = ("s2:processing_baseline", "sentinel:processing_baseline", "processing:version")
 # Noise takes dark water a little below zero. An offset that is added twice takes it to -0.1.
 LEAST_REFLECTANCE = -0.03
-
-
-class _Entry(NamedTuple):
-    """One band of an asset. `fields` are without their extensions' prefixes."""
-
-    key: str
-    asset: Asset
-    position: int
-    fields: Mapping[str, Any]
-
-    @property
-    def file_name(self) -> str:
-        return PurePosixPath(urlsplit(self.asset.shown).path).name
-
-    @property
-    def own_name(self) -> str:
-        return re.sub(r"_\d\dm$", "", str(self.fields.get("name") or self.key))
 
 
 def stac_product(address: str, document: dict[str, Any]) -> Product:
@@ -54,7 +34,7 @@ def stac_product(address: str, document: dict[str, Any]) -> Product:
 
 
 def _product(address: str, item: pystac.Item) -> Product:
-    entries = [entry for key in item.assets for entry in _entries(address, item, key)]
+    entries = [entry for key in item.assets for entry in asset_bands(address, item, key)]
     platform = str(item.properties.get("platform") or item.properties.get("constellation") or "")
     taken = item.datetime or item.common_metadata.start_datetime
     bare = Product(
@@ -66,7 +46,7 @@ def _product(address: str, item: pystac.Item) -> Product:
         date=taken.date() if taken else None,
         units=None,
         bands={},
-        quality=_quality(entries),
+        quality=quality_band(entries),
         metadata=() if is_url(address) else (Path(address),),
     )
     if product := _from_landsats_files(address, item, entries, bare):
@@ -84,46 +64,8 @@ def _landsat_platform(platform: str) -> Landsat | None:
     return landsat_of(f"L{'TTTECC'[int(found[1]) - 4]}0{found[1]}_") if found else None
 
 
-def _entries(address: str, item: pystac.Item, key: str) -> Iterator[_Entry]:
-    asset = item.assets[key]
-    is_raster = urlsplit(asset.href).path.lower().endswith(RASTERS) or re.search(
-        "tiff|jp2", asset.media_type or ""
-    )
-    roles = {*(asset.roles or ())}
-    if not is_raster or key in PICTURES or (roles & PICTURES and "data" not in roles):
-        return
-    # STAC 1.1 has one list of bands, and 1.0 has one for each extension.
-    lists = [asset.extra_fields.get(name) or [] for name in ("eo:bands", "raster:bands", "bands")]
-    for position in range(max(1, *map(len, lists))):
-        described = [asset.extra_fields, *(x[position] for x in lists if position < len(x))]
-        fields = {
-            name.rpartition(":")[2]: value
-            for part in described
-            if isinstance(part, dict)
-            for name, value in part.items()
-        }
-        yield _Entry(key, asset_at(resolved(asset.href, address)), position, fields)
-
-
-def _fineness(entry: _Entry) -> tuple[object, ...]:
-    """Sorts the best of a band's assets first: one that can be read, fine, and tiled."""
-    in_name = re.search(r"_(\d\d)m\b", f"{entry.key} {entry.file_name}")
-    metres = in_name[1] if in_name else entry.fields.get("spatial_resolution")
-    is_elsewhere = entry.asset.file is None and not is_url(entry.asset.shown)
-    return is_elsewhere, float(metres or 0), entry.file_name.endswith(".jp2")
-
-
-def _quality(entries: list[_Entry]) -> QualityBand | None:
-    for entry in sorted(entries, key=_fineness):
-        if entry.key.upper().startswith("QA_PIXEL") or "QA_PIXEL" in entry.file_name:
-            return QualityBand("QA_PIXEL", entry.asset)
-        if re.match(r"SCL(\b|_)", entry.key.upper()):
-            return QualityBand("SCL", entry.asset)
-    return None
-
-
 def _from_landsats_files(
-    address: str, item: pystac.Item, entries: list[_Entry], bare: Product
+    address: str, item: pystac.Item, entries: list[AssetBand], bare: Product
 ) -> Product | None:
     """Assets that keep the names that Landsat gave them are read as the product that they are."""
     parts = [(part, entry) for entry in entries if (part := product_part(entry.file_name))]
@@ -137,16 +79,24 @@ def _from_landsats_files(
         mtl = landsat.Mtl(shown(where), fetch(where))
     rasters = {part.part: entry.asset for part, entry in parts}
     found = landsat.landsat_product(identity, bare.address, rasters, mtl, bare.metadata)
-    return replace(found, name=bare.name, notes=found.notes if found.level == 1 else ())
+    if found.level == 1:
+        return replace(found, name=bare.name)
+    stated = {entry.asset: entry.fields for _, entry in parts if entry.fields.get("scale")}
+    bands = dict(found.bands)
+    for key, band in found.bands.items():
+        if key in OPTICAL and (fields := stated.get(band.asset)):
+            scale, offset = (REFLECTANCE * fields.get(name, 0) for name in ("scale", "offset"))
+            bands[key] = band._replace(scale=scale, offset=offset)
+    return replace(found, name=bare.name, bands=bands, notes=())
 
 
 def _calibrated(
-    bare: Product, item: pystac.Item, entries: list[_Entry], sensor: Landsat | None
+    bare: Product, item: pystac.Item, entries: list[AssetBand], sensor: Landsat | None
 ) -> Product:
     bands: dict[str, ProductBand] = {}
     has_scale, notes = [], set()
     is_sentinel2 = bare.sensor == sentinel2.SENSOR
-    for entry in sorted(entries, key=_fineness):
+    for entry in sorted(entries, key=fineness):
         key = _meaning(entry, sensor, is_sentinel2)
         if key in bands or (bare.quality and entry.asset == bare.quality.asset):
             continue
@@ -160,6 +110,12 @@ def _calibrated(
                     notes.add("the item says that its offset was applied, so it is not added again")
                 offset = _sentinel2_offset(bare, item, scale, offset)
                 scale, fills = scale or 1 / REFLECTANCE, fills + sentinel2.FILLS
+            elif sensor:
+                fills += (0,)
+                if not scale and bare.level == 2:
+                    scale, offset = landsat.SURFACE_REFLECTANCE
+            if not scale:
+                notes.add("it gives no scale, so its values are as stored. Check their units")
             has_scale.append(bool(scale))
             factor = REFLECTANCE if scale else 1
         is_doubtful = key in OPTICAL and not sensor and scale and (offset or 0) < 0
@@ -182,7 +138,7 @@ def _calibrated(
     )
 
 
-def _meaning(entry: _Entry, sensor: Landsat | None, is_sentinel2: bool) -> str:
+def _meaning(entry: AssetBand, sensor: Landsat | None, is_sentinel2: bool) -> str:
     own = as_landsats(sensor, [entry.own_name])[0] if sensor else entry.own_name
     # Sentinel-2's three red edge bands share one common name, so its numbers come first.
     if is_sentinel2 and common(own) in sentinel2.BANDS:

@@ -18,6 +18,7 @@ from rasterio.windows import Window
 
 from cryobench.core.boxes import Box
 from cryobench.core.errors import DataError
+from cryobench.geo.arrays.cubes import cubes_in, is_cube
 from cryobench.geo.footprint import Footprint
 
 # PNGs have no georeferencing, and need none.
@@ -194,6 +195,15 @@ def open_layer(path: LayerSource, frame: int | None, counts: Sequence[int]) -> I
         return
     if path.suffix.lower() == ".npy":
         yield ArrayLayer(path, load_array(path)[... if frame is None else frame], counts)
+        return
+    if is_cube(path) and path.exists():
+        from cryobench.geo.arrays.reading import open_cube
+
+        cube, *others = cubes_in(path)
+        if others:
+            raise DataError(f"{path} has {len(others) + 1} time steps. Save one in each file")
+        with open_cube(cube, (), ()) as layer:
+            yield layer
         return
     # By default GDAL makes up the missing pixels of a truncated PNG or JPEG, and listing a
     # folder at each open would make ingest quadratic.
