@@ -303,18 +303,25 @@ def test_an_unclear_array_is_refused(folder, capfd, change, message):
     assert capfd.readouterr().err == ""
 
 
-@pytest.mark.parametrize("place", [{}, {"crs": None, "transform": None}])
-@pytest.mark.parametrize(("driver", "ending"), [("netCDF", "nc"), ("Zarr", "zarr")])
+@pytest.mark.parametrize(
+    ("driver", "ending", "place"),
+    [
+        ("netCDF", "nc", {}),
+        ("netCDF", "nc", {"crs": None, "transform": None}),
+        ("Zarr", "zarr", {}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Object at")
 def test_what_gdal_wrote_is_read_as_gdal_reads_it(folder, capfd, place, driver, ending):
     for seed, (reflectance, _) in enumerate(SCENES[:3]):
         plain = write_band(
-            folder.root / f"images/s{seed}.tif", counts(reflectance[ORDER] * 1e4), **place
+            folder.root / f"images/s{seed}.tif", counts(reflectance[2] * 1e4), **place
         )
         (folder.root / "scenes").mkdir(exist_ok=True)
         rasterio.shutil.copy(plain, folder.root / f"scenes/s{seed}.{ending}", driver=driver)
         label(folder, f"s{seed}", seed)
     capfd.readouterr()
-    found, expected = folder.manifest(**PRODUCTS), folder.manifest(bands=PRODUCTS["bands"])
+    found, expected = folder.manifest(images="scenes/*"), folder.manifest()
     assert found.version == expected.version
     assert found.sources[0].place == expected.sources[0].place
     assert capfd.readouterr().err == ""

@@ -1,6 +1,7 @@
 """The scenes of a NetCDF file, a Zarr store or an xarray object: one for each time step."""
 
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,9 @@ from cryobench.geo.products.names import date_in
 
 if TYPE_CHECKING:
     import xarray as xr
+
+# GDAL and file managers leave files of their own in a store.
+warnings.filterwarnings("ignore", "Object at .* is not recognized as a component of a Zarr")
 
 NETCDF, ZARR = (".nc", ".nc4", ".netcdf", ".cdf"), ".zarr"
 ZARR_MARKS = ("zarr.json", ".zgroup")
