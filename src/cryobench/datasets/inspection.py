@@ -19,6 +19,7 @@ from cryobench.core.pixels import combine
 from cryobench.datasets.declaration import Dataset, Reader, Sample
 from cryobench.datasets.manifest import READER_VERSION, Source, Tile, pixel_hashes
 from cryobench.datasets.measures import Gatherer, Measures
+from cryobench.geo.notes import FileNote
 from cryobench.storage import Record
 
 # A file written within its file system's clock tick could change again without a new timestamp.
@@ -26,6 +27,8 @@ SETTLED_AFTER_NS = 2 * 10**9
 # GDAL reads these if they exist, so one that appears later changes what a file means.
 SIDECARS = (".aux.xml", ".msk")
 WORLD_FILES = (".wld", ".tfw", ".pgw", ".jgw", ".j2w")
+# Raise this when an inspection learns more: older ones are then made again, and no key moves.
+INSPECTION_VERSION = 1
 
 
 class Inspection(BaseModel):
@@ -34,10 +37,15 @@ class Inspection(BaseModel):
     source: Source
     tiles: list[Tile]
     measures: Measures
+    version: int = 0
+    label_notes: list[FileNote] = []
+    # The part of a label file that is this sample's alone, such as its image in a COCO file.
+    label_entry: str = ""
 
     @property
     def is_current(self) -> bool:
-        return bool(self.stamp) and self.stamp == stamp(self.files)
+        is_complete = self.version == INSPECTION_VERSION
+        return is_complete and bool(self.stamp) and self.stamp == stamp(self.files)
 
 
 class InspectionCache(Record):
@@ -90,7 +98,17 @@ class Inspector:
                 tags=dict(sample.tags),
                 front=sample.front() if sample.front else None,
             )
-        return Inspection(files=files, stamp=before, source=source, tiles=tiles, measures=measures)
+        return Inspection(
+            files=files,
+            stamp=before,
+            source=source,
+            tiles=tiles,
+            measures=measures,
+            version=INSPECTION_VERSION,
+            # Only labels that are shapes have these.
+            label_notes=list(getattr(reader, "label_notes", ())),
+            label_entry=getattr(reader, "label_entry", ""),
+        )
 
     def _as_blocks(self, sample: Sample, reader: Reader) -> tuple[list[Tile], Measures]:
         """Finer, if nodata or unlabelled ground leaves too few blocks."""

@@ -19,7 +19,7 @@ from cryobench.geo.reading.layers import Layer, open_layer
 from cryobench.geo.reading.masks import MASK_BAND_COUNTS, LabelRules, RasterMask
 from cryobench.geo.values import ValueRules
 
-VECTOR_SUFFIXES = (".gpkg", ".shp", ".geojson", ".json")
+VECTOR_SUFFIXES = (".gpkg", ".shp", ".geojson", ".json", ".zip", ".kml", ".kmz")
 
 
 class PairRules(NamedTuple):
@@ -45,10 +45,11 @@ class _UsersPair:
         self.files = [file for layer in images for file in layer.files]
         self._image = Image(images, rules.bands, rules.values)
         if isinstance(labels, Path):
-            from cryobench.geo.reading.vectors import PolygonMask
+            from cryobench.geo.labels.opening import shape_mask
 
-            polygons = PolygonMask(labels, images[0], rules.labels)
-            self._labels, label_files = polygons.read, polygons.files
+            shapes = shape_mask(labels, images[0], rules.labels)
+            self._labels, label_files = shapes.read, list(shapes.files)
+            self.label_notes, self.label_entry = shapes.notes, shapes.entry
         else:
             self._labels, label_files = (
                 RasterMask(labels, images[0], rules.labels).read,

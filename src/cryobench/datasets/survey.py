@@ -28,14 +28,18 @@ def refusal(dataset: Dataset, problems: list[str]) -> DataError:
 
 def survey(dataset: Dataset, root: Path, cache: InspectionCache) -> Manifest:
     """Raises one DataError that lists every problem. `cache` is brought up to date."""
-    from cryobench.datasets.audit import audit
+    from cryobench.datasets.audit import audit, labels
 
     listing = listed(dataset, root)
     inspections = _inspect_all(dataset, root, listing, cache)
+    if problems := labels.refusals(listing.samples, inspections):
+        raise refusal(dataset, problems)
     try:
         tiles = _split(dataset, listing, [t for i in inspections for t in i.tiles])
     except DataError as error:
-        raise refusal(dataset, [str(error)]) from error
+        # Labels that were left out may be why.
+        causes = [str(finding) for finding in labels.remarks(inspections, root)]
+        raise refusal(dataset, [str(error), *causes]) from error
 
     measured = [
         inspection.measures.ranges for inspection in inspections if inspection.measures.ranges
@@ -45,6 +49,7 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache) -> Manifest:
         for band in zip(*measured, strict=True)
     ]
     findings = [Finding(kind="files", summary=warning) for warning in listing.warnings]
+    findings += labels.remarks(inspections, root)
     reasons = [listing.not_comparable]
     if dataset.published_samples not in (None, len(listing.samples)):
         reasons.append(f"it has {len(listing.samples):,} images of {dataset.published_samples:,}")

@@ -35,6 +35,11 @@ def colour_codes(rgb: np.ndarray) -> np.ndarray:
 
 class RasterMask:
     def __init__(self, mask: Layer, image: Layer, rules: LabelRules) -> None:
+        if rules.where is not None:
+            raise DataError(
+                f"{mask.path} is a raster mask, which has no attributes for `where` to choose by. "
+                "Remove `where`, or list the values to leave out under `ignore`"
+            )
         self._layer, self._legend = on_grid_of(image, mask), rules.legend
         self._bands = mask.count - (mask.alpha is not None)
         if self._bands not in MASK_BAND_COUNTS:

@@ -1,0 +1,78 @@
+"""From what a file calls its shapes to the dataset's classes, and from shapes to pixels."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from cryobench.core.boxes import Box
+from cryobench.core.errors import DataError
+from cryobench.core.labels import IGNORED, NO_DATA, Legend
+from cryobench.geo.notes import FileNote
+from cryobench.geo.reading.masks import LabelRules
+from cryobench.geo.vectors.placing import Placed
+
+# The label of a value that names no class.
+STRAY = -1
+# What lies outside all shapes, and in holes. No class has this index.
+UNCOVERED = NO_DATA
+MOST_VALUES_SHOWN = 8
+
+
+def labels_of(values: Iterable[object], legend: Legend) -> np.ndarray:
+    """Each value's class, by the class's name in any letter case or by its value."""
+    names = {name.casefold(): index for index, name in enumerate(legend.classes)}
+
+    def label(value: object) -> int:
+        text = str(value).strip().casefold().removesuffix(".0")
+        is_code = text.removeprefix("-").isdecimal()
+        found = legend.meaning(int(text)) if is_code else names.get(text)
+        return STRAY if found is None else found
+
+    return np.array([label(value) for value in values], int)
+
+
+def refuse_strays(path: Path, what: str, strays: Iterable[object], legend: Legend) -> None:
+    if found := Counter(map(str, strays)):
+        listed = ", ".join(f"'{v}' ({n:,})" for v, n in found.most_common(MOST_VALUES_SHOWN))
+        raise DataError(
+            f"{path}: {what} that are neither a class's name nor its value: {listed}. The classes "
+            f"are {', '.join(legend.classes)}. Add them under `classes`"
+        )
+
+
+@dataclass(frozen=True)
+class ShapeMask:
+    """An image's labels from shapes: a pixel takes the class of the last one over its centre.
+
+    `has_first_class` is true if the file draws that class anywhere. `entry` names the part of a
+    file that belongs to this image alone, if there is one.
+    """
+
+    files: Sequence[Path]
+    placed: Placed
+    labels: np.ndarray
+    rules: LabelRules
+    has_first_class: bool
+    notes: Sequence[FileNote]
+    entry: str = ""
+
+    def read(self, box: Box) -> np.ndarray:
+        labels = np.full((box.height, box.width), UNCOVERED, np.uint8)
+        self.placed.burn(box, self.labels, labels)
+        if (uncovered := labels == UNCOVERED).any():
+            labels[uncovered] = self._outside()
+        return labels
+
+    def _outside(self) -> int:
+        outside, classes = self.rules.outside, list(self.rules.legend.classes)
+        if outside is not None:
+            return classes.index(outside) if outside in classes else IGNORED
+        if self.has_first_class:
+            raise DataError(
+                f"{self.files[0]} has polygons of '{classes[0]}' too, so it is not clear what lies "
+                "outside all polygons. Set `outside: ignore`, or `outside:` to a class"
+            )
+        return 0

@@ -1,0 +1,114 @@
+"""Read a vector file's features, with their attributes, through GDAL."""
+
+import re
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyogrio
+import shapely
+from pyogrio.errors import DataLayerError, DataSourceError
+from rasterio.crs import CRS
+
+from cryobench.core.errors import DataError, unknown
+from cryobench.geo.vectors.sources import VectorLayer, chosen_layers
+
+# The attribute that holds the name of a KML placemark's folder.
+FOLDER = "folder"
+KML_DISPLAY_FIELDS = ("altitudeMode", "tessellate", "extrude", "visibility", "drawOrder", "icon")
+
+# Warning filters belong to the process, not to a thread.
+_filtering = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Features:
+    """A row for each feature. `shapes` has None where there is no geometry to be read, and
+    `ids` are those that a GIS shows."""
+
+    path: Path
+    crs: CRS
+    shapes: np.ndarray
+    ids: np.ndarray
+    columns: dict[str, np.ndarray]
+    is_kml: bool
+
+    def column(self, name: str) -> np.ndarray | None:
+        """In any letter case, as in SQL."""
+        alike = (v for key, v in self.columns.items() if key.casefold() == name.casefold())
+        return self.columns[name] if name in self.columns else next(alike, None)
+
+    def values(self, field: str) -> np.ndarray:
+        """A field that the user named. A file with no features need have none."""
+        found = self.column(field)
+        if found is None and len(self.ids):
+            raise DataError(f"{self.path}: {unknown('field', field, self.columns)}")
+        return np.empty(0) if found is None else found
+
+    def named(self, rows: np.ndarray) -> list[str]:
+        """Enough to find each of these rows in a GIS."""
+        keys = [key for key in self.columns if re.search("(?i)id$|name$", key)]
+        keys = [FOLDER, "Name"] if self.is_kml else (keys or list(self.columns))[:2]
+
+        def name(row: int) -> str:
+            pairs = [(key, self.columns[key][row]) for key in keys]
+            known = ", ".join(f"{key} {value}" for key, value in pairs if value is not None)
+            return f"feature {self.ids[row]}" + (f" ({known})" if known else "")
+
+        return [name(row) for row in rows]
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Keep GDAL's and GEOS's remarks off the terminal. What matters is checked afterwards."""
+    with _filtering, warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        warnings.simplefilter("ignore", UserWarning)
+        yield
+
+
+def read_features(path: Path, layer: str | None) -> Features:
+    with quietly():
+        try:
+            layers = chosen_layers(path, layer)
+            parts = [_read_layer(path, found) for found in layers]
+        except (DataSourceError, DataLayerError, OSError) as error:
+            reason = str(error).partition("; It might help")[0]
+            raise DataError(
+                f"{path} cannot be read as polygons ({reason}). If it is cut short, replace it"
+            ) from error
+    return _without_overlays(parts) if layers[0].is_kml_folder else parts[0]
+
+
+def _read_layer(path: Path, layer: VectorLayer) -> Features:
+    meta, ids, wkb, values = pyogrio.raw.read(
+        layer.address, layer=layer.index_in_file, force_2d=True, return_fids=True
+    )
+    if not meta["crs"]:
+        raise DataError(f"{path} has no coordinate system. Add its .prj, or export it with one")
+    columns = dict(zip(meta["fields"], values, strict=True))
+    if layer.is_kml_folder:
+        columns.setdefault(FOLDER, np.full(len(ids), layer.name, object))
+    shapes = shapely.from_wkb(wkb, on_invalid="fix")
+    crs = CRS.from_user_input(meta["crs"])
+    return Features(path, crs, shapes, ids, columns, layer.is_kml_folder)
+
+
+def _without_overlays(folders: list[Features]) -> Features:
+    """The placemarks of all these folders. GDAL gives a picture's frame as a polygon too."""
+
+    def joined(key: str) -> np.ndarray:
+        dtype = next(part.columns[key].dtype for part in folders if key in part.columns)
+        blank = np.array(np.nan) if dtype.kind in "biuf" else np.array(None, dtype)
+        return np.concatenate([x.columns.get(key, blank.repeat(len(x.ids))) for x in folders])
+
+    columns = {key: joined(key) for folder in folders for key in folder.columns}
+    shapes = np.concatenate([folder.shapes for folder in folders])
+    ids = np.concatenate([folder.ids for folder in folders])
+    keep = np.array([not icon for icon in columns["icon"]], bool)
+    kept = {key: values[keep] for key, values in columns.items() if key not in KML_DISPLAY_FIELDS}
+    return Features(folders[0].path, folders[0].crs, shapes[keep], ids[keep], kept, True)

@@ -1,0 +1,157 @@
+"""Put polygons on a raster's grid, and find the pixels whose centres they cover."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+import pyproj
+import shapely
+from affine import Affine
+from rasterio.crs import CRS
+from rasterio.features import rasterize
+from rasterio.warp import transform
+
+from cryobench.core.boxes import Box
+from cryobench.geo.reading.layers import Grid
+from cryobench.geo.vectors.globe import Wrap, moved, offsets, polygons_in, unwrapped, wrap_of
+from cryobench.geo.vectors.polygons import Polygons
+
+Bounds = tuple[float, float, float, float]
+
+LONGEST_EDGE_DEGREES, LONGEST_EDGE_METRES = 0.02, 2000
+# In longest edges. The far parts of a larger polygon may have no place in the grid's projection.
+LARGEST_WHOLE = 500
+# In degrees: enough that no pixel's centre falls between two halves of a polygon.
+SEAM_OVERLAP = 1e-8
+
+
+class Placed:
+    """Shapes in a grid's coordinates, in the order in which they are drawn. `owners` has the
+    index of the polygon that each one came from."""
+
+    def __init__(self, shapes: np.ndarray, owners: np.ndarray, to_world: Affine) -> None:
+        self.shapes, self.owners, self._to_world = shapes, owners, to_world
+        self._tree = shapely.STRtree(shapes)
+
+    def burn(self, box: Box, values: np.ndarray, out: np.ndarray) -> np.ndarray:
+        """Write each polygon's value over its pixels in `box`. A later one wins an overlap."""
+        found = np.sort(self._tree.query(shapely.box(*_extent(self._to_world, box))))
+        if len(found):
+            shapes = zip(self.shapes[found], values[self.owners[found]], strict=True)
+            corner = self._to_world @ Affine.translation(box.col, box.row)
+            rasterize(shapes, out=out, transform=corner)
+        return out
+
+
+def place(polygons: Polygons, grid: Grid, shape: tuple[int, int]) -> Placed:
+    """The polygons that reach a grid of this height and width, which must have a CRS."""
+    source, target = polygons.features.crs, grid.crs
+    extent = _extent(grid.transform, Box(0, 0, *shape))
+    # Only nearby polygons are projected: far ones can turn inside out and cover the scene.
+    window = extent if source == target else _window(extent, target, source)
+    boxes = [moved(shapely.box(*window), east) for east in offsets(wrap_of(source))]
+    owners = np.unique(polygons.tree.query(boxes)[1])
+    shapes = polygons.shapes[owners]
+    if source != target and len(shapes):
+        shapes, index = _projected(shapes, source, target, window)
+        owners = owners[index]
+    if wrap := wrap_of(target):
+        shapes = np.concatenate([moved(shapes, east) for east in offsets(wrap)])
+        owners = np.tile(owners, len(offsets(wrap)))
+    order = np.argsort(owners, kind="stable")
+    return Placed(shapes[order], owners[order], grid.transform)
+
+
+def _extent(to_world: Affine, box: Box) -> Bounds:
+    cols, rows = (box.col, box.col + box.width), (box.row, box.row + box.height)
+    xs, ys = zip(*(to_world @ (col, row) for col in cols for row in rows), strict=True)
+    return min(xs), min(ys), max(xs), max(ys)
+
+
+@lru_cache(maxsize=256)
+def _transformer(source: str, target: str) -> pyproj.Transformer:
+    """Unlike GDAL's, it gives infinity for a point that has no place, and goes on."""
+    return pyproj.Transformer.from_crs(source, target, always_xy=True)
+
+
+def _longest_edge(crs: CRS) -> float:
+    return LONGEST_EDGE_DEGREES if crs.is_geographic else LONGEST_EDGE_METRES
+
+
+def _window(extent: Bounds, crs: CRS, wanted: CRS) -> Bounds:
+    """A box in the system `wanted` that holds the extent, with room to spare."""
+    left, bottom, right, top = extent
+    xs, ys = np.meshgrid(np.linspace(left, right, 17), np.linspace(bottom, top, 17))
+    xs, ys = _transformer(crs.to_wkt(), wanted.to_wkt()).transform(xs, ys)
+    known = np.isfinite(xs) & np.isfinite(ys)
+    if not known.any():
+        return math.nan, math.nan, math.nan, math.nan
+    xs, ys = xs[known], ys[known]
+    if wrap := wrap_of(wanted):
+        xs = xs - wrap.period * np.round((xs - xs[0]) / wrap.period)
+        if np.ptp(xs) > wrap.period / 3:
+            # So wide a scene may hold a pole, or go right round.
+            pole = wrap.north if ys.mean() > 0 else wrap.south
+            is_polar = wrap_of(crs) is None
+            xs, ys = np.array([-0.5, 0.5]) * wrap.period, np.append(ys, [pole] * is_polar)
+    across, up = (0.1 * np.ptp(values) + 2 * _longest_edge(wanted) for values in (xs, ys))
+    return xs.min() - across, ys.min() - up, xs.max() + across, ys.max() + up
+
+
+def _projected(
+    shapes: np.ndarray, source: CRS, target: CRS, window: Bounds
+) -> tuple[np.ndarray, np.ndarray]:
+    """The shapes in the target's system, and the index of the one that each came from."""
+    edge, wrap = _longest_edge(source), wrap_of(source)
+    joins_at_180 = source.is_geographic and _joins_at_180(source, target, window)
+    west, south, east, north = shapely.bounds(shapes).T
+    to_clip = np.maximum(east - west, north - south) > LARGEST_WHOLE * edge
+    if source.is_geographic and not joins_at_180 and wrap_of(target) is None:
+        to_clip |= (west + 180) // 360 != (east + 180) // 360
+
+    # An edge that is straight in its own system is a curve in another.
+    shapes = shapely.segmentize(shapes, edge)
+    shapes[to_clip] = [_clipped(shape, window, wrap, edge) for shape in shapes[to_clip]]
+    shapes, owners = polygons_in(shapes)
+    if joins_at_180:
+        shapes = _overlapping_at_seams(shapes)
+    shapes = shapely.transform(shapes, lambda xy: np.column_stack(transform(source, target, *xy.T)))
+    shapes, index = polygons_in(unwrapped(shapes, wrap_of(target)))
+    return shapes, owners[index]
+
+
+def _joins_at_180(source: CRS, target: CRS, window: Bounds) -> bool:
+    latitude = (window[1] + window[3]) / 2
+    project = _transformer(source.to_wkt(), target.to_wkt()).transform
+    sides = [project(side * (180 - 1e-6), latitude) for side in (-1, 1)]
+    return math.dist(*sides) < 1
+
+
+def _clipped(
+    shape: shapely.Geometry, window: Bounds, wrap: Wrap | None, edge: float
+) -> shapely.Geometry:
+    """The part in the window, in pieces that each lie east or west of Greenwich."""
+    shape, frame = shapely.make_valid(shape), shapely.box(*window)
+    if wrap is None:
+        return shapely.segmentize(shape & frame, edge)
+    frames = shapely.union_all([moved(frame, east) for east in offsets(wrap)])
+    halves = [
+        frames & shapely.box(west, wrap.south, west + wrap.period / 2, wrap.north)
+        for west in (-wrap.period / 2, 0)
+    ]
+    pieces = [moved(shape, east) & half for east in offsets(wrap) for half in halves]
+    return shapely.GeometryCollection(
+        list(shapely.segmentize(polygons_in(np.array(pieces))[0], edge))
+    )
+
+
+def _overlapping_at_seams(shapes: np.ndarray) -> np.ndarray:
+    """Polar grids often have pixel centres exactly on the meridians where polygons are split."""
+    west, _, east, _ = shapely.bounds(shapes).T
+    points, owners = shapely.get_coordinates(shapes, return_index=True)
+    for seam in (0, 180):
+        if (west % 360 == seam).any() and (east % 360 == seam).any():
+            x = points[:, 0]
+            side = (x == east[owners]).astype(int) - (x == west[owners])
+            points[:, 0] = x + SEAM_OVERLAP * side * (x % 360 == seam)
+    return shapely.set_coordinates(shapes.copy(), points)

@@ -1,0 +1,90 @@
+"""The polygons of any vector file, checked and ready to be placed on a grid."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import shapely
+
+from cryobench.core.errors import DataError
+from cryobench.geo.notes import NO_AREA, UNREADABLE, FileNote, noted
+from cryobench.geo.vectors.features import Features, read_features
+from cryobench.geo.vectors.globe import polygons_in, unwrapped, wrap_of
+from cryobench.geo.vectors.where import matching, nothing_matches
+
+
+@dataclass(frozen=True)
+class Polygons:
+    """Single polygons in the file's own system. `rows` has each one's row in `features`."""
+
+    features: Features
+    shapes: np.ndarray
+    rows: np.ndarray
+    notes: list[FileNote]
+
+    @cached_property
+    def tree(self) -> shapely.STRtree:
+        return shapely.STRtree(self.shapes)
+
+
+def load_polygons(path: Path, layer: str | None = None, where: str | None = None) -> Polygons:
+    """Read a polygon file of any format. The caller passes its `notes` on to the user.
+
+    To number the pixels of a grid by zone:
+
+        zones = load_polygons(path, where="area > 1")
+        names = zones.features.values("name")
+        placed = place(zones, grid, shape)
+        index = placed.burn(box, zones.rows, np.full((box.height, box.width), -1, np.int32))
+    """
+    features = read_features(path, layer)
+    chosen = matching(features, where)
+    if where is not None and not chosen.any():
+        raise DataError(nothing_matches(features, where))
+    return polygons_of(features, np.flatnonzero(chosen))
+
+
+def polygons_of(features: Features, rows: np.ndarray) -> Polygons:
+    """The polygons of these rows, with a note of the rows that have none."""
+    path, shapes = features.path, features.shapes[rows]
+    flat = rows[np.isin(shapely.get_dimensions(shapes), (0, 1)) & ~shapely.is_empty(shapes)]
+    # Pins and paths share a KML file with its outlines as a matter of course.
+    if len(flat) and (not features.is_kml or len(flat) == len(rows)):
+        raise DataError(
+            f"{path} holds lines or points, which cover no area, such as "
+            f"{features.named(flat[:1])[0]}. Keep only polygons, or choose them with `where`"
+        )
+    parts, owners = polygons_in(shapes)
+    sound = _sound(features, parts)
+    parts, broken, owners = parts[sound], rows[owners[~sound]], rows[owners[sound]]
+    unreadable = np.union1d(broken, np.setdiff1d(rows, np.union1d(owners, flat)))
+    notes = [
+        *noted(path, "unreadable labels", "polygon", UNREADABLE, features.named(unreadable)),
+        *noted(path, "labels left out", "placemark", NO_AREA, features.named(flat)),
+    ]
+    parts, index = polygons_in(unwrapped(parts, wrap_of(features.crs)))
+    return Polygons(features, parts, owners[index], notes)
+
+
+def _sound(features: Features, polygons: np.ndarray) -> np.ndarray:
+    """Whether each polygon lies on Earth and has an inside."""
+    with np.errstate(invalid="ignore"):
+        area = shapely.area(polygons)
+        sound = np.isfinite(area)
+    # The halves of a figure of eight cancel out.
+    sound[area == 0] = shapely.area(shapely.convex_hull(polygons[area == 0])) > 0
+    if features.crs.is_geographic and (wrap := wrap_of(features.crs)):
+        bounds = shapely.bounds(polygons)
+        if np.abs(bounds[sound]).max(initial=0) > 1.5 * wrap.period:
+            raise DataError(
+                f"{features.path} says that it is in degrees, but its coordinates are not. "
+                "Export it again with its true coordinate system"
+            )
+        beyond = sound & ((bounds[:, 1] > wrap.north) | (bounds[:, 3] < wrap.south))
+        if beyond.any() and beyond[sound].all():
+            raise DataError(
+                f"{features.path} has latitudes beyond 90 degrees. Export it with longitude first"
+            )
+        sound &= ~beyond
+    return sound
