@@ -17,6 +17,7 @@ from cryobench.core.labels import UndeclaredValuesError, class_pixels
 from cryobench.core.parallel import cores, map_on_cores
 from cryobench.core.pixels import combine
 from cryobench.datasets.declaration import Dataset, Reader, Sample
+from cryobench.datasets.edges import EdgeFit
 from cryobench.datasets.manifest import READER_VERSION, Source, Tile, pixel_hashes
 from cryobench.datasets.measures import Gatherer, Measures
 from cryobench.geo.notes import FileNote
@@ -52,6 +53,7 @@ class InspectionCache(Record):
     """Saves decoding and hashing and nothing else: deleting it changes no result."""
 
     entries: dict[str, Inspection] = Field(default_factory=dict)
+    edge_fits: dict[str, EdgeFit] = Field(default_factory=dict)
     md5_by_stamp: dict[str, str] = Field(default_factory=dict)
 
 

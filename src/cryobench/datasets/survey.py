@@ -63,7 +63,8 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache) -> Manifest:
         scenes_known=dataset.scenes_known,
         not_comparable="; ".join(filter(None, reasons)),
         unpublished_bands=listing.unpublished_bands,
-        findings=findings + audit(dataset, listing.samples, inspections, tiles, ranges),
+        findings=findings
+        + audit(dataset, listing.samples, inspections, tiles, ranges, cache.edge_fits),
     )
 
 

@@ -5,9 +5,10 @@ A finding warns and never stops a run. Every check takes time near linear in the
 
 from collections.abc import Sequence
 
-from cryobench.datasets.audit import footprints, leaks, values
+from cryobench.datasets.audit import footprints, leaks, shifts, values
 from cryobench.datasets.audit.scenes import audited
 from cryobench.datasets.declaration import Dataset, Sample
+from cryobench.datasets.edges import EdgeFit
 from cryobench.datasets.inspection import Inspection
 from cryobench.datasets.manifest import Finding, Tile
 
@@ -18,6 +19,7 @@ def audit(
     inspections: Sequence[Inspection],
     tiles: Sequence[Tile],
     ranges: Sequence[tuple[float, float]],
+    edge_fits: dict[str, EdgeFit],
 ) -> list[Finding]:
     items = audited(samples, inspections, tiles)
     return [
@@ -31,4 +33,5 @@ def audit(
         *values.lost_labels(dataset.classes, items),
         *values.band_values(dataset, ranges, items),
         *values.mixed_scales(dataset.bands, items),
+        *shifts.shifted_labels(items, edge_fits),
     ]

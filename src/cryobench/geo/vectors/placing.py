@@ -21,8 +21,8 @@ Bounds = tuple[float, float, float, float]
 LONGEST_EDGE_DEGREES, LONGEST_EDGE_METRES = 0.02, 2000
 # In longest edges. The far parts of a larger polygon may have no place in the grid's projection.
 LARGEST_WHOLE = 500
-# In degrees: enough that no pixel's centre falls between two halves of a polygon.
-SEAM_OVERLAP = 1e-8
+# In turns of the globe: enough that no pixel's centre falls between two halves of a polygon.
+SEAM_OVERLAP = 3e-11
 
 
 class Placed:
@@ -103,7 +103,7 @@ def _projected(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The shapes in the target's system, and the index of the one that each came from."""
     edge, wrap = _longest_edge(source), wrap_of(source)
-    joins_at_180 = source.is_geographic and _joins_at_180(source, target, window)
+    joins_at_180 = wrap is not None and _joins_at_180(source, target, window, wrap)
     west, south, east, north = shapely.bounds(shapes).T
     to_clip = np.maximum(east - west, north - south) > LARGEST_WHOLE * edge
     if source.is_geographic and not joins_at_180 and wrap_of(target) is None:
@@ -113,17 +113,17 @@ def _projected(
     shapes = shapely.segmentize(shapes, edge)
     shapes[to_clip] = [_clipped(shape, window, wrap, edge) for shape in shapes[to_clip]]
     shapes, owners = polygons_in(shapes)
-    if joins_at_180:
-        shapes = _overlapping_at_seams(shapes)
+    if wrap and joins_at_180:
+        shapes = _overlapping_at_seams(shapes, wrap.period)
     shapes = shapely.transform(shapes, lambda xy: np.column_stack(transform(source, target, *xy.T)))
     shapes, index = polygons_in(unwrapped(shapes, wrap_of(target)))
     return shapes, owners[index]
 
 
-def _joins_at_180(source: CRS, target: CRS, window: Bounds) -> bool:
+def _joins_at_180(source: CRS, target: CRS, window: Bounds, wrap: Wrap) -> bool:
     latitude = (window[1] + window[3]) / 2
     project = _transformer(source.to_wkt(), target.to_wkt()).transform
-    sides = [project(side * (180 - 1e-6), latitude) for side in (-1, 1)]
+    sides = [project(side * wrap.period * (0.5 - 1e-9), latitude) for side in (-1, 1)]
     return math.dist(*sides) < 1
 
 
@@ -145,13 +145,16 @@ def _clipped(
     )
 
 
-def _overlapping_at_seams(shapes: np.ndarray) -> np.ndarray:
+def _overlapping_at_seams(shapes: np.ndarray, period: float) -> np.ndarray:
     """Polar grids often have pixel centres exactly on the meridians where polygons are split."""
     west, _, east, _ = shapely.bounds(shapes).T
     points, owners = shapely.get_coordinates(shapes, return_index=True)
-    for seam in (0, 180):
-        if (west % 360 == seam).any() and (east % 360 == seam).any():
-            x = points[:, 0]
-            side = (x == east[owners]).astype(int) - (x == west[owners])
-            points[:, 0] = x + SEAM_OVERLAP * side * (x % 360 == seam)
+    for seam in (0, 0.5):
+        starts, ends = (
+            np.abs((x / period - seam + 0.5) % 1 - 0.5) < SEAM_OVERLAP / 10 for x in (west, east)
+        )
+        if starts.any() and ends.any():
+            x = points[:, 0].copy()
+            points[ends[owners] & (x == east[owners]), 0] += SEAM_OVERLAP * period
+            points[starts[owners] & (x == west[owners]), 0] -= SEAM_OVERLAP * period
     return shapely.set_coordinates(shapes.copy(), points)

@@ -56,24 +56,25 @@ def polygons_of(features: Features, rows: np.ndarray) -> Polygons:
             f"{features.named(flat[:1])[0]}. Keep only polygons, or choose them with `where`"
         )
     parts, owners = polygons_in(shapes)
-    sound = _sound(features, parts)
-    parts, broken, owners = parts[sound], rows[owners[~sound]], rows[owners[sound]]
+    sound = _on_earth(features, parts)
+    broken = rows[owners[~sound]]
+    parts, index = polygons_in(unwrapped(parts[sound], wrap_of(features.crs)))
+    owners = rows[owners[sound]][index]
+    # The halves of a figure of eight cancel out, so no area is not enough to go by.
+    has_inside = shapely.area(parts) > 0
+    has_inside[~has_inside] = shapely.area(shapely.convex_hull(parts[~has_inside])) > 0
+    parts, owners = parts[has_inside], owners[has_inside]
     unreadable = np.union1d(broken, np.setdiff1d(rows, np.union1d(owners, flat)))
     notes = [
         *noted(path, "unreadable labels", "polygon", UNREADABLE, features.named(unreadable)),
         *noted(path, "labels left out", "placemark", NO_AREA, features.named(flat)),
     ]
-    parts, index = polygons_in(unwrapped(parts, wrap_of(features.crs)))
-    return Polygons(features, parts, owners[index], notes)
+    return Polygons(features, parts, owners, notes)
 
 
-def _sound(features: Features, polygons: np.ndarray) -> np.ndarray:
-    """Whether each polygon lies on Earth and has an inside."""
+def _on_earth(features: Features, polygons: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):
-        area = shapely.area(polygons)
-        sound = np.isfinite(area)
-    # The halves of a figure of eight cancel out.
-    sound[area == 0] = shapely.area(shapely.convex_hull(polygons[area == 0])) > 0
+        sound = np.isfinite(shapely.length(polygons))
     if features.crs.is_geographic and (wrap := wrap_of(features.crs)):
         bounds = shapely.bounds(polygons)
         if np.abs(bounds[sound]).max(initial=0) > 1.5 * wrap.period:

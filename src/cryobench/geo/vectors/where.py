@@ -31,6 +31,10 @@ def matching(features: Features, where: str | None) -> np.ndarray:
     # Each driver has a dialect of its own, and a GeoPackage's takes a misspelt "field" for text.
     # A copy of the attributes in one format means the same whatever the file was.
     columns = {key: features.columns[key] for key in fields_in(where, features)}
+    for key, values in columns.items():
+        # A date that one format keeps as text is a date in another, and LIKE takes only text.
+        if values.dtype.kind == "M" and re.search(rf"(?i){re.escape(key)}\W+(not )?i?like", where):
+            columns[key] = values.astype(str).astype(object)
     if features.column("fid") is None:
         columns["fid"] = features.ids
     columns["cryobench_row"] = np.arange(len(chosen))

@@ -1,0 +1,126 @@
+"""Labels that lie beside the image's edges instead of on them."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from cryobench.core.hashing import content_key
+from cryobench.core.parallel import map_on_cores
+from cryobench.core.pixels import combine
+from cryobench.core.progress import count
+from cryobench.datasets.audit.scenes import Item
+from cryobench.datasets.edges import SMALLEST_SHIFT, EdgeFit, Peak, best_fit, edge_fit
+from cryobench.datasets.inspection import INSPECTION_VERSION
+from cryobench.datasets.manifest import Finding, Source, Tile
+from cryobench.geo.ground import affine_map, to_degrees
+
+MOST_TILES = 256
+# A fit is clear if it is this many standard deviations high, and no other comes this near it.
+LEAST_HEIGHT, MOST_RIVAL = 6, 0.7
+# Each image is another chance of a false alarm, so one alone must be clearer.
+LEAST_HEIGHT_ALONE, MOST_RIVAL_ALONE = 7, 0.55
+COMPASS = ("north", "north-east", "east", "south-east", "south", "south-west", "west", "north-west")
+ADVICE = "Check the georeferencing and dates of both, and view one over the other"
+
+
+def shifted_labels(items: Sequence[Item], cache: dict[str, EdgeFit]) -> Iterator[Finding]:
+    """`cache` is brought up to date."""
+    fits = _measured(items, cache)
+    alone = {
+        item: peak
+        for item, found in fits.items()
+        if (peak := _clear(found, LEAST_HEIGHT_ALONE, MOST_RIVAL_ALONE))
+    }
+    off = {item: peak for item, peak in alone.items() if peak.is_off}
+    shared = _clear([fit for found in fits.values() for fit in found], LEAST_HEIGHT, MOST_RIVAL)
+    if shared and shared.is_off:
+        others = [i for i, p in alone.items() if math.dist(p[:2], shared[:2]) >= SMALLEST_SHIFT]
+        if len(others) <= len(alone) / 2:
+            alike = [item for item in fits if item not in others]
+            but = f", in all but {len(others):,} of {len(fits):,} images measured" if others else ""
+            shift = _described(shared, [item.source for item in alike])
+            summary = f"the labels are shifted from the image's edges by {shift}{but}. {ADVICE}"
+            yield Finding(kind="shifted labels", summary=summary, cases=list(map(str, alike)))
+            off = {item: peak for item, peak in off.items() if item in others}
+    if off:
+        yield Finding(
+            kind="shifted labels",
+            summary=f"the labels of {count(len(off), 'image')}, of {len(fits):,} measured, are "
+            f"shifted from the image's edges. {ADVICE}",
+            cases=[f"{item} by {_described(peak, [item.source])}" for item, peak in off.items()],
+        )
+
+
+def _clear(fits: Sequence[EdgeFit], least_height: float, most_rival: float) -> Peak | None:
+    peak = best_fit(fits)
+    return peak if peak and peak.height >= least_height and peak.rival <= most_rival else None
+
+
+def _key(tile: Tile) -> str:
+    return content_key(INSPECTION_VERSION, tile.image_hash, tile.label_hash)
+
+
+def _measured(items: Sequence[Item], cache: dict[str, EdgeFit]) -> dict[Item, list[EdgeFit]]:
+    """A fixed number of tiles, chosen by their content and spread over the images."""
+    ranked = [
+        (rank, tile.image_hash, index, tile)
+        for index, item in enumerate(items)
+        for rank, tile in enumerate(
+            sorted(
+                (tile for tile in item.tiles if np.count_nonzero(tile.class_pixels) > 1),
+                key=lambda tile: tile.image_hash,
+            )
+        )
+    ]
+    chosen: dict[Item, list[Tile]] = {}
+    first = sorted(ranked, key=lambda entry: entry[:3])[:MOST_TILES]
+    # From the top down, because a PNG can be read in no other way.
+    for *_, index, tile in sorted(first, key=lambda entry: (entry[2], entry[3].box)):
+        chosen.setdefault(items[index], []).append(tile)
+
+    def measure(item: Item) -> dict[str, EdgeFit]:
+        with item.sample.open() as reader:
+            new = [tile for tile in chosen[item] if _key(tile) not in cache]
+            return {_key(tile): edge_fit(combine(reader.read(tile.box))) for tile in new}
+
+    known = {
+        _key(t): cache[_key(t)] for tiles in chosen.values() for t in tiles if _key(t) in cache
+    }
+    if waiting := [i for i, tiles in chosen.items() if any(_key(t) not in cache for t in tiles)]:
+        for found in map_on_cores(measure, waiting, "compare labels with edges"):
+            known |= found
+    cache.clear()
+    cache.update(known)
+    fits = {item: [known[_key(tile)] for tile in tiles] for item, tiles in chosen.items()}
+    return {item: found for item, found in fits.items() if any(fit.length for fit in found)}
+
+
+def _described(peak: Peak, sources: Sequence[Source]) -> str:
+    """Metres and a bearing are given only if they hold for all of these images."""
+    steps = [(peak.right, "right", "left"), (peak.down, "down", "up")]
+    way = " and ".join(f"{abs(n)} px {ahead if n > 0 else back}" for n, ahead, back in steps if n)
+    if peak.right and peak.down:
+        way = f"{math.hypot(peak.down, peak.right):.1f} px, {way}"
+    lengths, bearings = zip(*(_on_ground(peak, source) for source in sources), strict=True)
+    ground = []
+    if not np.isnan(lengths).any() and max(lengths) <= 1.1 * min(lengths):
+        ground.append(f"{float(f'{np.median(lengths):.3g}'):,g} m")
+    if len(set(bearings)) == 1 and bearings[0]:
+        ground.append(bearings[0])
+    return f"{way} ({' '.join(ground)})" if ground else way
+
+
+def _on_ground(peak: Peak, source: Source) -> tuple[float, str]:
+    """The shift's length in metres, or NaN, and its bearing from true north, if known."""
+    from pyproj import Geod
+
+    size, bearing = source.pixel_size(), ""
+    if size and source.place and (degrees := to_degrees(source.place.crs)):
+        row, col = (side / 2 for side in source.shape)
+        cols, rows = np.array([col, col + peak.right]), np.array([row, row + peak.down])
+        lon, lat = degrees.transform(*affine_map(source.place.transform, cols, rows))
+        azimuth, *_ = Geod(ellps="WGS84").inv(lon[0], lat[0], lon[1], lat[1])
+        bearing = COMPASS[round(azimuth / 45) % 8] if math.isfinite(azimuth) else ""
+    metres = math.hypot(peak.down * size.height, peak.right * size.width) if size else math.nan
+    return metres, bearing
