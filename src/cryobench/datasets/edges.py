@@ -20,8 +20,6 @@ SMOOTHING, SURROUNDINGS = 1, 6
 SHORTEST_OUTLINE = 60
 # A longer outline counts for no more, so that one tile cannot outvote the rest.
 LONGEST_OUTLINE = 2000
-# Less than this may be rounding, or the habit of a drawing tool.
-SMALLEST_SHIFT = 2
 PEAK_RADIUS = 5
 
 
@@ -44,16 +42,13 @@ class Peak(NamedTuple):
     in_place: float
     rival: float
 
-    @property
-    def is_off(self) -> bool:
-        return np.hypot(self.down, self.right) >= SMALLEST_SHIFT and self.in_place < 0.8
-
 
 def edge_fit(pixels: Pixels) -> EdgeFit:
     """Of the 512 px of a larger tile that have most outline."""
     from scipy.fft import irfft2, next_fast_len, rfft2
 
-    boxes = tiling.abutting(*pixels.labels.shape, tiling.TILE_SIDE)
+    height, width = pixels.labels.shape
+    boxes = tiling.abutting(height, width, tiling.TILE_SIDE)
     box = max(boxes, key=lambda box: _outline_length(pixels.labels[box.slices]))
     labels = pixels.labels[box.slices]
     length = _outline_length(labels)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,32 +11,50 @@ from cryobench.core.parallel import map_on_cores
 from cryobench.core.pixels import combine
 from cryobench.core.progress import count
 from cryobench.datasets.audit.scenes import Item
-from cryobench.datasets.edges import SMALLEST_SHIFT, EdgeFit, Peak, best_fit, edge_fit
+from cryobench.datasets.edges import EdgeFit, Peak, best_fit, edge_fit
 from cryobench.datasets.inspection import INSPECTION_VERSION
 from cryobench.datasets.manifest import Finding, Source, Tile
 from cryobench.geo.ground import affine_map, to_degrees
 
 MOST_TILES = 256
-# A fit is clear if it is this many standard deviations high, and no other comes this near it.
-LEAST_HEIGHT, MOST_RIVAL = 6, 0.7
-# Each image is another chance of a false alarm, so one alone must be clearer.
-LEAST_HEIGHT_ALONE, MOST_RIVAL_ALONE = 7, 0.55
+MOST_IN_PLACE = 0.8
 COMPASS = ("north", "north-east", "east", "south-east", "south", "south-west", "west", "north-west")
 ADVICE = "Check the georeferencing and dates of both, and view one over the other"
+
+
+class _Proof(NamedTuple):
+    """What it takes to believe a shift: see `Peak`. The shift is in pixels."""
+
+    least_height: float
+    most_rival: float
+    smallest_shift: float
+
+    def clear_fit(self, fits: Sequence[EdgeFit]) -> Peak | None:
+        peak = best_fit(fits)
+        is_clear = peak and peak.height >= self.least_height and peak.rival <= self.most_rival
+        return peak if is_clear else None
+
+    def is_off(self, peak: Peak) -> bool:
+        is_far = math.hypot(peak.down, peak.right) >= self.smallest_shift
+        return is_far and peak.in_place < MOST_IN_PLACE
+
+
+# A single pixel may be rounding, or the habit of a drawing tool.
+TOGETHER = _Proof(6, 0.7, 2)
+# Each image is another chance of a false alarm, so one alone must be clearer.
+ALONE = _Proof(7, 0.55, 3)
 
 
 def shifted_labels(items: Sequence[Item], cache: dict[str, EdgeFit]) -> Iterator[Finding]:
     """`cache` is brought up to date."""
     fits = _measured(items, cache)
-    alone = {
-        item: peak
-        for item, found in fits.items()
-        if (peak := _clear(found, LEAST_HEIGHT_ALONE, MOST_RIVAL_ALONE))
-    }
-    off = {item: peak for item, peak in alone.items() if peak.is_off}
-    shared = _clear([fit for found in fits.values() for fit in found], LEAST_HEIGHT, MOST_RIVAL)
-    if shared and shared.is_off:
-        others = [i for i, p in alone.items() if math.dist(p[:2], shared[:2]) >= SMALLEST_SHIFT]
+    alone = {item: peak for item, found in fits.items() if (peak := ALONE.clear_fit(found))}
+    off = {item: peak for item, peak in alone.items() if ALONE.is_off(peak)}
+    shared = TOGETHER.clear_fit([fit for found in fits.values() for fit in found])
+    if shared and TOGETHER.is_off(shared):
+        others = [
+            i for i, p in alone.items() if math.dist(p[:2], shared[:2]) >= ALONE.smallest_shift
+        ]
         if len(others) <= len(alone) / 2:
             alike = [item for item in fits if item not in others]
             but = f", in all but {len(others):,} of {len(fits):,} images measured" if others else ""
@@ -50,11 +69,6 @@ def shifted_labels(items: Sequence[Item], cache: dict[str, EdgeFit]) -> Iterator
             f"shifted from the image's edges. {ADVICE}",
             cases=[f"{item} by {_described(peak, [item.source])}" for item, peak in off.items()],
         )
-
-
-def _clear(fits: Sequence[EdgeFit], least_height: float, most_rival: float) -> Peak | None:
-    peak = best_fit(fits)
-    return peak if peak and peak.height >= least_height and peak.rival <= most_rival else None
 
 
 def _key(tile: Tile) -> str:

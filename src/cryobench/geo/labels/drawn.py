@@ -1,6 +1,7 @@
 """What LabelMe and COCO have in common: named shapes in an image's own pixels."""
 
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -24,9 +25,9 @@ MALFORMED = (ValueError, TypeError, KeyError, IndexError, OSError)
 
 def labels_by_name(path: Path, what: str, names: Sequence[object], legend: Legend) -> np.ndarray:
     labels = labels_of(names, legend)
-    for index in np.flatnonzero(labels == STRAY):
+    for index in np.flatnonzero(labels == STRAY).tolist():
         labels[index] = RESERVED.get(str(names[index]), STRAY)
-    refuse_strays(path, what, [names[index] for index in np.flatnonzero(labels == STRAY)], legend)
+    refuse_strays(path, what, compress(names, labels == STRAY), legend)
     return labels.astype(np.uint8)
 
 

@@ -48,6 +48,11 @@ def nesting_notes(polygons: Polygons, labels: np.ndarray, classes: Sequence[str]
             f"'{inside}' inside '{around}'. If they are holes or another class, set `field: {name}`"
             " and list the inner class later under `classes`. If not, choose with `where`"
         ] = inner[alike]
+    else:
+        facts[
+            "inside another and given its class, with no attribute to tell them apart. If they "
+            "are holes, cut them out in a GIS"
+        ] = inner[alike]
     hidden = (labels[inner] < labels[outer]) & (labels[outer] < len(classes))
     for low, high in sorted(set(zip(labels[inner[hidden]], labels[outer[hidden]], strict=True))):
         facts[

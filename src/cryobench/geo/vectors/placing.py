@@ -49,14 +49,18 @@ def place(polygons: Polygons, grid: Grid, shape: tuple[int, int]) -> Placed:
     extent = _extent(grid.transform, Box(0, 0, *shape))
     # Only nearby polygons are projected: far ones can turn inside out and cover the scene.
     window = extent if source == target else _window(extent, target, source)
-    boxes = [moved(shapely.box(*window), east) for east in offsets(wrap_of(source))]
+    if window is None:
+        return Placed(polygons.shapes[:0], polygons.rows[:0], grid.transform)
+    west, south, east, north = window
+    turns = np.array(offsets(wrap_of(source)))
+    boxes = shapely.box(west + turns, south, east + turns, north)
     owners = np.unique(polygons.tree.query(boxes)[1])
     shapes = polygons.shapes[owners]
     if source != target and len(shapes):
         shapes, index = _projected(shapes, source, target, window)
         owners = owners[index]
     if wrap := wrap_of(target):
-        shapes = np.concatenate([moved(shapes, east) for east in offsets(wrap)])
+        shapes = np.concatenate([moved(shapes, turn) for turn in offsets(wrap)])
         owners = np.tile(owners, len(offsets(wrap)))
     order = np.argsort(owners, kind="stable")
     return Placed(shapes[order], owners[order], grid.transform)
@@ -78,14 +82,15 @@ def _longest_edge(crs: CRS) -> float:
     return LONGEST_EDGE_DEGREES if crs.is_geographic else LONGEST_EDGE_METRES
 
 
-def _window(extent: Bounds, crs: CRS, wanted: CRS) -> Bounds:
-    """A box in the system `wanted` that holds the extent, with room to spare."""
+def _window(extent: Bounds, crs: CRS, wanted: CRS) -> Bounds | None:
+    """A box in the system `wanted` that holds the extent, with room to spare. None if the extent
+    has no place in that system."""
     left, bottom, right, top = extent
-    xs, ys = np.meshgrid(np.linspace(left, right, 17), np.linspace(bottom, top, 17))
-    xs, ys = _transformer(crs.to_wkt(), wanted.to_wkt()).transform(xs, ys)
+    across, up = np.meshgrid(np.linspace(left, right, 17), np.linspace(bottom, top, 17))
+    xs, ys = _transformer(crs.to_wkt(), wanted.to_wkt()).transform(across, up)
     known = np.isfinite(xs) & np.isfinite(ys)
     if not known.any():
-        return math.nan, math.nan, math.nan, math.nan
+        return None
     xs, ys = xs[known], ys[known]
     if wrap := wrap_of(wanted):
         xs = xs - wrap.period * np.round((xs - xs[0]) / wrap.period)
@@ -94,8 +99,8 @@ def _window(extent: Bounds, crs: CRS, wanted: CRS) -> Bounds:
             pole = wrap.north if ys.mean() > 0 else wrap.south
             is_polar = wrap_of(crs) is None
             xs, ys = np.array([-0.5, 0.5]) * wrap.period, np.append(ys, [pole] * is_polar)
-    across, up = (0.1 * np.ptp(values) + 2 * _longest_edge(wanted) for values in (xs, ys))
-    return xs.min() - across, ys.min() - up, xs.max() + across, ys.max() + up
+    wider, higher = (0.1 * np.ptp(values) + 2 * _longest_edge(wanted) for values in (xs, ys))
+    return xs.min() - wider, ys.min() - higher, xs.max() + wider, ys.max() + higher
 
 
 def _projected(
