@@ -1,5 +1,6 @@
 """From what a file calls its shapes to the dataset's classes, and from shapes to pixels."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,12 +22,16 @@ UNCOVERED = NO_DATA
 MOST_VALUES_SHOWN = 8
 
 
+def _plain(value: object) -> str:
+    return unicodedata.normalize("NFC", str(value)).strip().casefold()
+
+
 def labels_of(values: Iterable[object], legend: Legend) -> np.ndarray:
     """Each value's class, by the class's name in any letter case or by its value."""
-    names = {name.casefold(): index for index, name in enumerate(legend.classes)}
+    names = {_plain(name): index for index, name in enumerate(legend.classes)}
 
     def label(value: object) -> int:
-        text = str(value).strip().casefold().removesuffix(".0")
+        text = _plain(value).removesuffix(".0")
         is_code = text.removeprefix("-").isdecimal()
         found = legend.meaning(int(text)) if is_code else names.get(text)
         return STRAY if found is None else found

@@ -33,11 +33,11 @@ class LabelMe:
         for number, shape in enumerate(document["shapes"], 1):
             entry = shape if isinstance(shape, dict) else {}
             case = f"shape {number} ({entry.get('label')})"
-            if entry.get("shape_type") in WITHOUT_AREA:
+            if (kind := str(entry.get("shape_type") or "polygon").strip().lower()) in WITHOUT_AREA:
                 flat.append(case)
                 continue
             try:
-                shapes.append(_geometry(entry))
+                shapes.append(_geometry(kind, entry))
             except drawn.MALFORMED:
                 unreadable.append(case)
                 continue
@@ -69,9 +69,9 @@ class LabelMe:
         return noted(self._path, "nested labels", "shape", fact, [cases[i] for i in hidden])
 
 
-def _geometry(shape: dict[str, Any]) -> shapely.Geometry:
+def _geometry(kind: str, shape: dict[str, Any]) -> shapely.Geometry:
     points = drawn.points_of(shape["points"])
-    match shape.get("shape_type") or "polygon":
+    match kind:
         case "polygon" | "oriented_rectangle":
             return drawn.polygon_of(points)
         case "rectangle":
