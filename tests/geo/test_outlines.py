@@ -1,6 +1,7 @@
 """Polygon files as inventories and Google Earth give them."""
 
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -95,6 +96,12 @@ def test_a_part_that_was_cut_before_it_was_zipped(tmp_path, part):
     path.write_bytes(path.read_bytes()[:-4])
     with pytest.raises(DataError, match=rf"two\.{part} in .*z\.zip is cut short"):
         labelled(zipped(path.parent, tmp_path / "z.zip"))
+
+
+def test_gdal_prints_nothing_from_another_thread(tmp_path, capfd):
+    with ThreadPoolExecutor(1) as pool, pytest.raises(DataError, match="unknown field"):
+        pool.submit(labelled, two_kinds(tmp_path, "gpkg"), where="knd = 1").result()
+    assert capfd.readouterr() == ("", "")
 
 
 def test_the_layers_of_a_zip(tmp_path):

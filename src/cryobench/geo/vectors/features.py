@@ -1,5 +1,6 @@
 """Read a vector file's features, with their attributes, through GDAL."""
 
+import os
 import re
 import threading
 import warnings
@@ -21,6 +22,9 @@ from cryobench.geo.vectors.sources import VectorLayer, chosen_layers
 FOLDER = "folder"
 KML_DISPLAY_FIELDS = ("altitudeMode", "tessellate", "extrude", "visibility", "drawOrder", "icon")
 
+# pyogrio catches GDAL's messages only in the thread that imported it. In others GDAL prints them.
+if "CPL_LOG" not in os.environ:
+    pyogrio.set_gdal_config_options({"CPL_LOG": os.devnull})
 # Warning filters belong to the process, not to a thread.
 _filtering = threading.RLock()
 
