@@ -29,16 +29,20 @@ def refusal(dataset: Dataset, problems: list[str]) -> DataError:
 
 def survey(dataset: Dataset, root: Path, cache: InspectionCache) -> Manifest:
     """Raises one DataError that lists every problem. `cache` is brought up to date."""
-    from cryobench.datasets.audit import audit
+    from cryobench.datasets.audit import audit, labels
 
     listing = listed(dataset, root)
     inspections = _inspect_all(dataset, root, listing, cache)
+    if problems := labels.refusals(listing.samples, inspections):
+        raise refusal(dataset, problems)
     cloudy = nothing_clear(listing, [bool(i.measures.ranges) for i in inspections])
     listing.warnings += cloudy
     try:
         tiles = _split(dataset, listing, [t for i in inspections for t in i.tiles])
     except DataError as error:
-        raise refusal(dataset, [str(error), *cloudy]) from error
+        # Cloud, or labels that were left out, may be why.
+        causes = [*cloudy, *map(str, labels.remarks(inspections, root))]
+        raise refusal(dataset, [str(error), *causes]) from error
 
     measured = [
         inspection.measures.ranges for inspection in inspections if inspection.measures.ranges
@@ -48,6 +52,7 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache) -> Manifest:
         for band in zip(*measured, strict=True)
     ]
     findings = [Finding(kind="files", summary=warning) for warning in listing.warnings]
+    findings += labels.remarks(inspections, root)
     reasons = [listing.not_comparable]
     if dataset.published_samples not in (None, len(listing.samples)):
         reasons.append(f"it has {len(listing.samples):,} images of {dataset.published_samples:,}")
@@ -62,7 +67,8 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache) -> Manifest:
         not_comparable="; ".join(filter(None, reasons)),
         unpublished_bands=listing.unpublished_bands,
         origin=listing.origin,
-        findings=findings + audit(dataset, listing.samples, inspections, tiles, ranges),
+        findings=findings
+        + audit(dataset, listing.samples, inspections, tiles, ranges, cache.edge_fits),
     )
 
 
