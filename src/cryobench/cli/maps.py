@@ -1,5 +1,6 @@
 """Commands that take a model out of a study, and make maps with it."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -46,6 +47,7 @@ def predict(
         str | None, typer.Option(metavar="A,B", help="The bands' names, for files that lack them.")
     ] = None,
     stack: Annotated[bool, _flag("stack", "The files are the bands of one scene.")] = False,
+    mosaic: Annotated[bool, _flag("mosaic", "Join the scenes into one map, mosaic.tif.")] = False,
     probabilities: Annotated[
         bool, _flag("probabilities", "Also <stem>.probabilities.tif.")
     ] = False,
@@ -80,14 +82,36 @@ def predict(
     """Map each image, product or array as DIR/<stem>.tif. A bad one is reported, and the rest
     are mapped."""
     from cryobench.core.progress import count, log
+    from cryobench.mapping.finding import UnopenedScene, find_scenes
     from cryobench.mapping.loading import load_model
-    from cryobench.mapping.scenes import UnopenedScene, find_scenes
+    from cryobench.mapping.model import MOSAIC
 
+    if stack and mosaic:
+        raise SettingsError(
+            "--stack takes the files as one scene, and --mosaic as several. Give one"
+        )
     model, failed = load_model(model_dir, device, precision, trust_code=trust_code), 0
     scenes = find_scenes(images, model.record, stack)
-    targets = {(out / f"{scene.stem}.tif").resolve() for scene in scenes}
+    targets = {(out / f"{MOSAIC if mosaic else scene.stem}.tif").resolve() for scene in scenes}
     if clashes := [image for image in images if Path(image).resolve() in targets]:
         raise SettingsError(f"a map would replace the image {clashes[0]}. Name another folder")
+    write_map = partial(
+        model.write_map,
+        folder=out,
+        bands=bands,
+        probabilities=probabilities,
+        polygons=polygons,
+        areas=areas,
+        quicklook=quicklook,
+        nodata=nodata,
+        overlap=overlap,
+        pixel_size=pixel_size,
+        clouds=clouds,
+        cloud_mask=cloud_mask,
+    )
+    if mosaic:
+        print(_summary(write_map(scenes, mosaic=True)))
+        return
     # In any letter case, because some file systems tell none apart.
     taken: dict[str, UnopenedScene] = {}
     for scene in scenes:
@@ -97,18 +121,7 @@ def predict(
                 and (first := taken.setdefault(scene.stem.lower(), scene)) != scene
             ):
                 raise DataError(f"{scene} and {first} would share a map. Use two folders")
-            made = model.write_map(
-                *(scene, out, bands),
-                probabilities=probabilities,
-                polygons=polygons,
-                areas=areas,
-                quicklook=quicklook,
-                nodata=nodata,
-                overlap=overlap,
-                pixel_size=pixel_size,
-                clouds=clouds,
-                cloud_mask=cloud_mask,
-            )
+            made = write_map(scene)
         except (DataError, DivergedError) as error:
             log.error("%s", error if isinstance(error, DataError) else f"{scene}: {error}")
             failed += 1

@@ -1,7 +1,8 @@
-"""Spread decoding over the cores."""
+"""Spread decoding over the cores, and keep many files open at once."""
 
 import math
 import os
+import resource
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -16,6 +17,8 @@ R = TypeVar("R")
 # Each thread holds a decoded tile.
 MOST_THREADS = 32
 FILES_WORTH_PROCESSES = 600
+# Mapped tiles and a mosaic's scenes hold files open, and macOS allows 256 until asked for more.
+OPEN_FILES = 10_240
 
 
 def cores() -> int:
@@ -29,6 +32,13 @@ def _container_limit() -> int:
         return math.ceil(int(quota) / int(period))
     except (OSError, ValueError):
         return MOST_THREADS
+
+
+def allow_open_files() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def map_on_cores(

@@ -2,7 +2,6 @@
 
 import math
 import mmap
-import resource
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -13,6 +12,7 @@ from typing import BinaryIO
 import numpy as np
 
 from cryobench.core.errors import DataError
+from cryobench.core.parallel import allow_open_files
 from cryobench.core.pixels import Pixels, combine
 from cryobench.datasets.declaration import SPLITS, Sample, Split
 from cryobench.datasets.manifest import Manifest, Tile, pixel_hashes, tiles_key
@@ -21,8 +21,6 @@ from cryobench.storage import Record, Store
 
 # Small enough to share among cores and to redo after one edit; large enough for object storage.
 PACK_VALUES = 2**25
-# A mapped tile holds two file descriptors, and macOS allows a process 256 until it asks for more.
-OPEN_FILES = 10_240
 
 
 class PackRecord(Record):
@@ -123,18 +121,11 @@ def training_normalisation(store: Store, manifest: Manifest) -> Normalisation:
     return Moments.pooled(record.moments for record in records if record).normalisation()
 
 
-def _allow_open_files() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
 class Patches:
     """The tiles of one split. Opening a split touches no file of another."""
 
     def __init__(self, store: Store, manifest: Manifest, split: Split) -> None:
-        _allow_open_files()
+        allow_open_files()
         self.tiles = manifest.split(split)
         # Once for each file, because a bucket is asked whether its copy is current.
         self._array = cache(lambda name: _Array(store.local_path(name)))

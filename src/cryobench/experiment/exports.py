@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from cryobench.core.bands import band_labels
 from cryobench.core.errors import WeightsError
 from cryobench.datasets.declaration import FrontClasses
+from cryobench.datasets.familiar import FamiliarPixels
 from cryobench.datasets.statistics import Normalisation
 from cryobench.geo.values import Origin, ValueRules
 from cryobench.models.encoders.weights import EXPORTED_TENSORS
@@ -29,7 +30,8 @@ class ModelRecord(Record):
 
     `bands` are the dataset's, and the channels in `spec` say which of them the encoder takes.
     `band_ranges` and `pixel_metres` are the least and the most that it has seen. `package` is what
-    must be installed for its encoder, if anything. `origin` is None if it was not recorded.
+    must be installed for its encoder, if anything. `origin` and `familiar` are None if they were
+    not recorded.
     """
 
     spec: TrainingSpec
@@ -43,6 +45,7 @@ class ModelRecord(Record):
     front: FrontClasses | None
     package: str = ""
     origin: Origin | None = None
+    familiar: FamiliarPixels | None = None
     # For people: no map depends on these.
     scores: dict[str, Any]
     provenance: dict[str, Any]

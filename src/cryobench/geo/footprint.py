@@ -31,6 +31,14 @@ class Footprint:
         return rows, np.ceil(first - 1e-9).astype(int), np.floor(last + 1e-9).astype(int)
 
     @property
+    def outline(self) -> np.ndarray:
+        """Its corners as (column, row), round the edges of its pixels."""
+        rows, first, last = self.spans()
+        edges = np.column_stack([rows, rows + 1]).ravel()
+        left, right = (np.column_stack([cols.repeat(2), edges]) for cols in (first, last + 1))
+        return np.concatenate([left, right[::-1]])
+
+    @property
     def pixels(self) -> int:
         _, first, last = self.spans()
         return int(np.maximum(last + 1 - first, 0).sum())

@@ -9,6 +9,7 @@ from cryobench.core.bands import describe_in_words
 from cryobench.core.clouds import flags_in_force
 from cryobench.core.errors import SettingsError, unknown
 from cryobench.core.progress import count, log
+from cryobench.datasets.familiar import FamiliarPixels, judged_bands, sample_pixels
 from cryobench.experiment.exports import CARD, CODE, RECORD, TENSORS, ModelRecord
 from cryobench.experiment.grid import cells
 from cryobench.experiment.jobs import Job
@@ -19,6 +20,7 @@ from cryobench.experiment.study import Study
 from cryobench.models.encoders import user_code
 from cryobench.models.heads.catalogue import HEAD_KINDS
 from cryobench.render.tables import markdown
+from cryobench.storage import Store
 from cryobench.storage.folder import FolderStore
 
 
@@ -112,6 +114,7 @@ def _record(ledger: Ledger, result: Result, job: Job, sha256: str) -> ModelRecor
         front=dataset.front,
         package=job.encoder.package,
         origin=manifest.origin,
+        familiar=_familiar(ledger.store, job),
         scores=found,
         provenance={
             "dataset": cell.dataset,
@@ -139,6 +142,18 @@ def _record(ledger: Ledger, result: Result, job: Job, sha256: str) -> ModelRecor
         },
         warnings=[*result.warnings, *job.data.caveats],
     )
+
+
+def _familiar(store: Store, job: Job) -> FamiliarPixels | None:
+    manifest, channels = job.data.manifest, job.spec.model.encoder.channels
+    bands = judged_bands(manifest.bands, (c.index for c in channels if c.index is not None))
+    if (sample := sample_pixels(store, manifest, job.tiles)) is None:
+        log.warning(
+            "the training patches are gone, so this model cannot tell which pixels are unlike "
+            "them. For that, run `cryobench patch` and export again"
+        )
+        return None
+    return FamiliarPixels.of(sample, bands, job.record.normalisation.std) if bands else None
 
 
 def _card(record: ModelRecord) -> str:

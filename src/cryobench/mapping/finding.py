@@ -92,8 +92,6 @@ def scenes_of(image: Imagery, model: ModelRecord, name: str | None = None) -> li
     """The scenes of one argument in Python. `name` replaces the stem of their outputs."""
     if isinstance(image, UnopenedScene):
         return [image]
-    if name is not None and (not name or name != Path(name).name):
-        raise DataError(f"'{name}' cannot name a map. Give a name with no folder in it")
     if isinstance(image, np.ndarray):
         return [UnopenedScene(name or "the array", array=image)]
     if is_xarray(image):
@@ -103,3 +101,14 @@ def scenes_of(image: Imagery, model: ModelRecord, name: str | None = None) -> li
     if name and len(found) > 1:
         return [UnopenedScene(f"{name}_{scene.stem}", scene.parts) for scene in found]
     return [UnopenedScene(name, found[0].parts)] if name else found
+
+
+def scenes_to_join(
+    images: "Imagery | Sequence[Imagery]", model: ModelRecord
+) -> list[UnopenedScene]:
+    """The scenes of a mosaic. Here a list holds several scenes, and not the bands of one."""
+    if not isinstance(images, list | tuple):
+        return scenes_of(cast("Imagery", images), model)
+    if all(isinstance(image, str | PathLike) for image in images):
+        return find_scenes(images, model)
+    return [scene for image in images for scene in scenes_of(image, model)]

@@ -19,7 +19,7 @@ from rasterio.errors import RasterioError
 from cryobench.core.errors import StoreError
 from cryobench.mapping import geotiffs
 from cryobench.mapping.earlier import Earlier
-from cryobench.mapping.model import ScenePass
+from cryobench.mapping.scene_pass import ScenePass
 from cryobench.mapping.survey import Areas
 from cryobench.render.colours import class_colours
 from cryobench.render.tables import csv_text, inert
@@ -46,6 +46,7 @@ class Map:
     """`pixels` and `area_km2` are by class. There are no areas unless the pixel size is known.
 
     `observed` is the share of the scene's footprint that got a class, from 0 to 1.
+    `unfamiliar` is the share of that which is unlike any pixel in training, if the model can tell.
     """
 
     path: Path
@@ -54,6 +55,7 @@ class Map:
     warnings: list[str]
     date: datetime.date | None = None
     observed: float = 1.0
+    unfamiliar: float | None = None
 
 
 def write_map(mapping: ScenePass, folder: Path, wanted: Wanted) -> Map:
@@ -90,8 +92,10 @@ def write_map(mapping: ScenePass, folder: Path, wanted: Wanted) -> Map:
             mapping.warn(f"{', '.join(old)} in {folder} is left from an earlier map")
 
         tags = {"MODEL_SHA256": model.tensors_sha256, "WARNINGS": "; ".join(mapping.warnings)}
-        observed = valid / max(scene.footprint_pixels, 1)
+        observed = valid / max(scene.footprint_pixels, valid, 1)
         tags |= {"OBSERVED": f"{observed:.6f}"} | ({"DATE": str(scene.date)} if scene.date else {})
+        if mapping.unfamiliar is not None:
+            tags["UNFAMILIAR"] = f"{mapping.unfamiliar:.4f}"
         geotiffs.name_classes(draft, model.classes, colours, tags | earlier.tags(made.iterdir()))
         geotiffs.publish(draft, made / path.name, where, "mode", valid)
         geotiffs.write_legend(made / path.name, model.classes)
@@ -107,6 +111,7 @@ def write_map(mapping: ScenePass, folder: Path, wanted: Wanted) -> Map:
         mapping.warnings,
         scene.date,
         observed,
+        mapping.unfamiliar,
     )
     if notes_areas:
         _note_areas(folder, stem, result)

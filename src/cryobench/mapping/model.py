@@ -1,7 +1,7 @@
 """An exported model, ready to predict."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -9,21 +9,18 @@ import numpy as np
 
 from cryobench.core.clouds import parse_flags
 from cryobench.core.errors import DataError, SettingsError
-from cryobench.core.labels import NOT_PREDICTED
-from cryobench.core.progress import log, task
 from cryobench.experiment.exports import File, ModelRecord
 from cryobench.geo.arrays.cubes import is_xarray
-from cryobench.inference.streaming import Strip, strips
 from cryobench.inference.windows import Predictor
-from cryobench.mapping.finding import Imagery, Labelled, UnopenedScene, scenes_of
+from cryobench.mapping.finding import Imagery, Labelled, scenes_of, scenes_to_join
+from cryobench.mapping.mosaic import Mosaic, open_mosaic
+from cryobench.mapping.scene_pass import ScenePass
 from cryobench.mapping.scenes import Reading, Scene, open_scene
-from cryobench.mapping.survey import Thumbnail, doubts
 
 MOST_OVERLAP = 0.75
-NOTHING_CLEAR = (
-    "it has no clear pixel: all of it is flagged as cloud, so nothing was observed. If that is "
-    "snow or water, choose fewer flags with --clouds"
-)
+MOSAIC = "mosaic"
+
+Opener = AbstractContextManager[Scene | Mosaic]
 
 
 class Model:
@@ -77,7 +74,7 @@ class Model:
             )
         reading = reading_of(bands, nodata, clouds, cloud_mask)
         for scene in scenes:
-            with self._mapping(scene, reading, overlap, None) as mapping:
+            with self._mapping(open_scene(scene, self._record, reading), overlap, None) as mapping:
                 shape = (len(self.classes),) * probabilities + mapping.scene.shape
                 result = np.empty(shape, np.float32 if probabilities else np.uint8)
                 for strip, classes in mapping:
@@ -93,7 +90,7 @@ class Model:
 
     def write_map(
         self,
-        image: Imagery,
+        image: "Imagery | Sequence[Imagery]",
         folder: File,
         bands: Sequence[str] | None = None,
         *,
@@ -107,30 +104,41 @@ class Model:
         clouds: Sequence[str] | None = None,
         cloud_mask: File | None = None,
         name: str | None = None,
+        mosaic: bool = False,
     ) -> Any:
         """Write `<folder>/<stem>.tif` and what else is asked for, as `cryobench predict` does.
 
         `name` replaces the stem. Returns a `Map`, or a list of them if the image holds several
-        scenes, as the steps of a time dimension and the items of a collection are.
+        scenes, as the steps of a time dimension and the items of a collection are. With `mosaic`,
+        those are joined into one map, and so are the items of a list.
         """
         from cryobench.mapping.maps import Wanted, write_map
 
         wanted, made = Wanted(probabilities, polygons, areas, quicklook), []
         reading = reading_of(bands, nodata, clouds, cloud_mask)
-        for scene in scenes_of(image, self._record, name):
-            with self._mapping(scene, reading, overlap, pixel_size) as mapping:
+        if name is not None and (not name or name != Path(name).name):
+            raise DataError(f"'{name}' cannot name a map. Give a name with no folder in it")
+        record, openers = self._record, list[Opener]()
+        if mosaic:
+            openers += [open_mosaic(scenes_to_join(image, record), name or MOSAIC, record, reading)]
+        else:
+            openers += [
+                open_scene(s, record, reading)
+                for s in scenes_of(cast("Imagery", image), record, name)
+            ]
+        for opened in openers:
+            with self._mapping(opened, overlap, pixel_size) as mapping:
                 made.append(write_map(mapping, Path(folder), wanted))
         return made if len(made) > 1 else made[0]
 
     @contextmanager
     def _mapping(
-        self, listed: UnopenedScene, reading: Reading, overlap: float, pixel_size: float | None
-    ) -> Iterator["ScenePass"]:
+        self, opened: Opener, overlap: float, pixel_size: float | None
+    ) -> Iterator[ScenePass]:
         if not 0 <= overlap <= MOST_OVERLAP:
             raise SettingsError(f"--overlap is a share from 0 to {MOST_OVERLAP}, not {overlap:g}")
         if pixel_size is not None and not 0 < pixel_size < np.inf:
             raise SettingsError(f"--pixel-size is a length in metres, not {pixel_size:g}")
-        opened = open_scene(listed, self._record, reading)
         with opened as scene, self._predictor.arithmetic.in_force():
             yield ScenePass(self._record, self._predictor, scene, overlap, pixel_size)
 
@@ -151,43 +159,3 @@ def reading_of(
         raise SettingsError(f"--clouds: {error}") from error
     fills = None if nodata is None else np.ravel(nodata).tolist()
     return Reading(names if any(names) else None, fills, flags, cloud_mask)
-
-
-class ScenePass:
-    """One pass over a scene. Iterating gives each strip with its classes, and then warns."""
-
-    def __init__(
-        self,
-        model: ModelRecord,
-        predictor: Predictor,
-        scene: Scene,
-        overlap: float,
-        pixel_size: float | None,
-    ) -> None:
-        self.model, self.scene = model, scene
-        sizes = scene.georeference.sizes(*np.divide(scene.shape, 2))
-        # The side of a pixel at the centre. A given size is only for a scene that has none.
-        self.metres = pixel_size if sizes is None else float(np.sqrt(sizes[2]))
-        self.pixel_size = pixel_size if sizes is None else None
-        self.thumbnail = Thumbnail(scene.shape, len(model.bands))
-        self.warnings: list[str] = []
-        depth = max(len(model.bands), len(model.classes))
-        self._strips = strips(predictor, scene.read, scene.shape, depth, overlap)
-
-    def __iter__(self) -> Iterator[tuple[Strip, np.ndarray]]:
-        (height, width), is_blank = self.scene.shape, True
-        with task(f"map {self.scene.name}", height * width) as advance:
-            for strip in self._strips:
-                classes = strip.classes
-                self.thumbnail.add(strip.box, strip.pixels.image, classes)
-                is_blank = is_blank and bool((classes == NOT_PREDICTED).all())
-                yield strip, classes
-                advance(classes.size)
-        is_overcast = is_blank and self.scene.hides_cloud and self.scene.footprint_pixels > 0
-        found = [NOTHING_CLEAR] if is_overcast else doubts(self.model, self.thumbnail, self.metres)
-        for doubt in (*self.scene.warnings, *found):
-            self.warn(doubt)
-
-    def warn(self, warning: str) -> None:
-        self.warnings.append(warning)
-        log.warning("%s: %s", self.scene.name, warning)

@@ -40,6 +40,11 @@ class Reading(NamedTuple):
     cloud_mask: File | None = None
 
 
+def corners(shape: tuple[int, int]) -> np.ndarray:
+    height, width = shape
+    return np.array([(0, 0), (width, 0), (width, height), (0, height)])
+
+
 class Scene:
     """An open scene. Messages call it `name`, its outputs are called `stem`, and `identity` tells
     it from others of that stem. It `hides_cloud` if flags or a mask are in force."""
@@ -79,6 +84,12 @@ class Scene:
         except UntaggedFillError as error:
             raise DataError(f"{error.fact}. Tag it, or give --nodata={error.value}") from error
         return combine(Decoded(image[self._order], np.zeros(no_data.shape, np.uint8), no_data))
+
+    @property
+    def outline(self) -> np.ndarray:
+        """The corners of its footprint as (column, row), once all of it has been read."""
+        footprint = self._first.footprint
+        return footprint.outline if footprint else corners(self.shape)
 
     @property
     def footprint_pixels(self) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 from cryobench.core.boxes import Box
 from cryobench.core.labels import NO_DATA, NOT_PREDICTED
 from cryobench.core.pixels import Pixels
+from cryobench.datasets.familiar import WARN_SHARE
 from cryobench.experiment.exports import ModelRecord
 from cryobench.geo.georeference import Georeference
 
@@ -35,6 +36,11 @@ class Thumbnail:
         taken = ..., slice(-box.row % step, None, step), slice(-box.col % step, None, step)
         place = Box(-(-box.row // step), -(-box.col // step), *classes[taken].shape).slices
         self.image[:, *place], self.classes[place] = image[taken], classes[taken]
+
+    @property
+    def values(self) -> np.ndarray:
+        """Of the pixels that were mapped, as (bands, pixels)."""
+        return self.image[:, self.classes != NOT_PREDICTED].astype(np.float64)
 
     @property
     def pixels(self) -> Pixels:
@@ -68,9 +74,11 @@ class Areas:
         self.square_metres += np.bincount(values, each.ravel(), number)[:number]
 
 
-def doubts(model: ModelRecord, thumbnail: Thumbnail, metres: float | None) -> Iterator[str]:
-    """How the scene differs from what the model was trained on."""
-    values = thumbnail.image[:, thumbnail.classes != NOT_PREDICTED].astype(np.float64)
+def doubts(
+    model: ModelRecord, values: np.ndarray, metres: float | None, unfamiliar: float | None
+) -> Iterator[str]:
+    """How the scene differs from what the model was trained on. `values` are a thumbnail's, and
+    `unfamiliar` is the share of them that is like no training pixel."""
     if not values.size:
         yield "it has no data, or next to none"
         return
@@ -86,6 +94,11 @@ def doubts(model: ModelRecord, thumbnail: Thumbnail, metres: float | None) -> It
     ]
     if far:
         yield f"its values are far from those seen in training: {'; '.join(far)}. Check their units"
+    if unfamiliar and unfamiliar > WARN_SHARE:
+        yield (
+            f"{100 * unfamiliar:.0f} % of its pixels are unlike any in training, so their classes "
+            "are guesses. Look for cloud or haze, an added offset, or ground that training lacked"
+        )
     for name, band, (least, _) in zip(model.bands, values, model.band_ranges, strict=True):
         if least > 0 and (share := np.mean(band == 0)) > WARN_SHARE_OF_ZEROS:
             yield (

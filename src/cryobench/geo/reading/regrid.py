@@ -38,7 +38,7 @@ def on_grid_of(target: Layer, layer: Layer) -> Layer:
             f"{layer.path} is on another grid than {target.path}, and only one of them has a "
             "coordinate system. Give both one"
         )
-    regridded = _Regridded(layer, there, here, target.shape)
+    regridded = Regridded(layer, there, here, target.shape)
     if regridded.source_box(Box(0, 0, *target.shape)) is None:
         raise DataError(
             f"{layer.path} is georeferenced to another place than {target.path}. "
@@ -53,7 +53,9 @@ def _aligned(first: Affine, second: Affine, shape: tuple[int, int]) -> bool:
     return np.allclose(moved, corners, rtol=0, atol=GRID_TOLERANCE)
 
 
-class _Regridded(Layer):
+class Regridded(Layer):
+    """A layer on the `target` grid. What lies outside it is hidden."""
+
     def __init__(self, layer: Layer, source: Grid, target: Grid, shape: tuple[int, int]) -> None:
         vars(self).update(vars(layer))
         self._layer, self.shape, self.grid = layer, shape, target

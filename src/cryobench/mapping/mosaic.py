@@ -1,0 +1,176 @@
+"""Several scenes as one, so that windows cross their seams and ground is counted once."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import shapely
+from affine import Affine
+from pyproj import Transformer
+from rasterio.features import rasterize
+
+from cryobench.core.boxes import Box
+from cryobench.core.errors import DataError, bullets
+from cryobench.core.labels import NO_DATA
+from cryobench.core.parallel import allow_open_files
+from cryobench.core.pixels import Pixels
+from cryobench.core.progress import count
+from cryobench.experiment.exports import ModelRecord
+from cryobench.geo.georeference import Georeference
+from cryobench.geo.reading.layers import LONGEST_SIDE, MOST_PIXELS, Grid, Layer
+from cryobench.geo.reading.regrid import GRID_TOLERANCE, Regridded
+from cryobench.mapping.finding import UnopenedScene
+from cryobench.mapping.scenes import Reading, Scene, corners, open_scene
+from cryobench.mapping.survey import WARN_PIXEL_SIZE_RATIO
+
+# Beyond both of these, the scenes are not of one place.
+MOST_TIMES_LARGER, ALWAYS_ALLOWED_PIXELS = 20, 10**8
+# An edge that is straight on one grid is a curve on another.
+LONGEST_EDGE_PIXELS = 64
+PIXELS_AT_ONCE = 2**24
+
+
+class _Piece(Layer):
+    """A scene as a layer that can be put on another grid."""
+
+    grid: Grid
+
+    def __init__(self, scene: Scene, near: Georeference) -> None:
+        where = scene.georeference
+        if not (where.crs and where.transform):
+            raise DataError(
+                f"{scene.name} has no coordinate system and transform, so it has no place in a "
+                "mosaic. Georeference it, or map it on its own"
+            )
+        self.scene, self.path, self.shape = scene, Path(scene.stem), scene.shape
+        transform = where.transform
+        if where.crs.is_geographic and near.crs and near.crs.is_geographic and near.transform:
+            # A neighbour across 180 degrees is beside the first scene, not round the globe.
+            turns = round((near.transform.c - transform.c) / 360)
+            transform = Affine.translation(360 * turns, 0) @ transform
+        self.grid = Grid(where.crs, transform)
+
+    def read(self, bands: Sequence[int], box: Box) -> tuple[np.ndarray, np.ndarray]:
+        image, labels = self.scene.read(box)
+        return image, labels == NO_DATA
+
+    def placed(self, outline: np.ndarray, grid: Grid) -> shapely.Polygon:
+        """An outline in its own pixels, in those of `grid`."""
+        ring = shapely.get_coordinates(shapely.LinearRing(outline).segmentize(LONGEST_EDGE_PIXELS))
+        xs, ys = self.grid.transform @ tuple(ring.T)
+        if self.grid.crs != grid.crs:
+            xs, ys = Transformer.from_crs(self.grid.crs, grid.crs, always_xy=True).transform(xs, ys)
+            if not np.isfinite([xs, ys]).all():
+                raise DataError(f"{self.scene.name} is too far from the first scene for one map")
+            if grid.crs and grid.crs.is_geographic:
+                xs = (xs - grid.transform.c + 180) % 360 + grid.transform.c - 180
+        return shapely.Polygon(np.column_stack(~grid.transform @ (xs, ys)))
+
+    def box_on(self, grid: Grid) -> Box:
+        left, top, right, bottom = self.placed(corners(self.shape), grid).bounds
+        top, left = (math.floor(edge + GRID_TOLERANCE) for edge in (top, left))
+        bottom, right = (math.ceil(edge - GRID_TOLERANCE) for edge in (bottom, right))
+        return Box(top, left, bottom - top, right - left)
+
+
+class Mosaic:
+    """Stands in for a `Scene`. It lies on the first scene's grid, extended to hold them all.
+
+    Each pixel comes from the first scene that observed it, so later ones fill its cloud and gaps.
+    """
+
+    def __init__(self, scenes: Sequence[Scene], stem: str, bands: int) -> None:
+        first = scenes[0].georeference
+        self._pieces, self._bands = [_Piece(scene, first) for scene in scenes], bands
+        crs, transform = first_grid = self._pieces[0].grid
+        boxes = [piece.box_on(first_grid) for piece in self._pieces]
+        whole = _around(boxes)
+        self._grid = Grid(crs, transform @ Affine.translation(whole.col, whole.row))
+        self._boxes = [box.within(whole) for box in boxes]
+        self.shape, self.georeference = (whole.height, whole.width), Georeference(*self._grid)
+        self._layers = [Regridded(p, p.grid, self._grid, self.shape) for p in self._pieces]
+
+        self.name, self.stem = f"the mosaic of {count(len(scenes), 'scene')}", stem
+        self.identity = "\n".join(sorted(scene.identity for scene in scenes))
+        dates = {scene.date for scene in scenes}
+        self.date = scenes[0].date if len(dates) == 1 else None
+        self.hides_cloud = any(scene.hides_cloud for scene in scenes)
+        self.warnings = list(_remarks(scenes))
+
+    def read(self, box: Box) -> Pixels:
+        image = np.zeros((self._bands, box.height, box.width), np.float32)
+        labels = np.full((box.height, box.width), NO_DATA, np.uint8)
+        for layer, own in zip(self._layers, self._boxes, strict=True):
+            if shared := box.overlap(own):
+                values, hidden = layer.read(range(self._bands), shared)
+                place = shared.within(box).slices
+                is_new = ~hidden & (labels[place] == NO_DATA)
+                np.copyto(image[:, *place], values, where=is_new)
+                labels[place][is_new] = 0
+        return Pixels(image, labels)
+
+    @cached_property
+    def footprint_pixels(self) -> int:
+        """Once all of it has been read: the ground that lies in any scene's footprint."""
+        outlines = ((piece, piece.scene.outline) for piece in self._pieces)
+        shapes = [piece.placed(outline, self._grid) for piece, outline in outlines if len(outline)]
+        (height, width), total = self.shape, 0
+        rows = max(PIXELS_AT_ONCE // width, 1)
+        for top in range(0, height, rows) if shapes else ():
+            strip, corner = (min(rows, height - top), width), Affine.translation(0, top)
+            total += int(rasterize(shapes, strip, transform=corner, dtype="uint8").sum())
+        return total
+
+
+def _around(boxes: Sequence[Box]) -> Box:
+    """The mosaic's extent on the first scene's grid, which must be within the limits."""
+    top, left = min(box.row for box in boxes), min(box.col for box in boxes)
+    height = max(box.row + box.height for box in boxes) - top
+    width = max(box.col + box.width for box in boxes) - left
+    covered = sum(box.height * box.width for box in boxes)
+    most = min(max(MOST_TIMES_LARGER * covered, ALWAYS_ALLOWED_PIXELS), MOST_PIXELS)
+    if height * width > most or max(height, width) > LONGEST_SIDE:
+        raise DataError(
+            f"the mosaic would be {width:,} x {height:,} px, of which the scenes cover "
+            f"{covered:,}. They are too far apart or too large. Make a mosaic for each area"
+        )
+    return Box(top, left, height, width)
+
+
+def _remarks(scenes: Sequence[Scene]) -> Iterator[str]:
+    concerned: dict[str, list[str]] = {}
+    for scene in scenes:
+        for warning in scene.warnings:
+            concerned.setdefault(warning, []).append(scene.stem)
+    for warning, (first, *others) in concerned.items():
+        yield f"{first}{f' and {len(others)} more' if others else ''}: {warning}"
+    if len(dates := sorted({scene.date for scene in scenes if scene.date})) > 1:
+        yield f"it joins scenes from {dates[0]} to {dates[-1]}, so its areas are of no one date"
+    sizes = (scene.georeference.sizes(*np.divide(scene.shape, 2)) for scene in scenes)
+    sides = [math.sqrt(size[2]) for size in sizes if size is not None]
+    if sides and max(sides) > WARN_PIXEL_SIZE_RATIO * min(sides):
+        yield (
+            f"its scenes have pixels of {min(sides):.3g} to {max(sides):.3g} m, and all are put on "
+            f"the first one's {sides[0]:.3g} m by nearest neighbour"
+        )
+
+
+@contextmanager
+def open_mosaic(
+    listed: Sequence[UnopenedScene], stem: str, model: ModelRecord, reading: Reading
+) -> Iterator[Mosaic]:
+    """One scene that cannot be read refuses them all, since the areas would be too small."""
+    allow_open_files()
+    with ExitStack() as stack:
+        scenes, problems = [], []
+        for each in listed:
+            try:
+                scenes.append(stack.enter_context(open_scene(each, model, reading)))
+            except DataError as error:
+                problems.append(str(error))
+        if problems:
+            raise DataError(bullets("no mosaic was made", problems))
+        yield Mosaic(scenes, stem, len(model.bands))
