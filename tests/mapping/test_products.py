@@ -262,3 +262,10 @@ def test_time_steps_are_scenes(predict, loaded, tmp_path):
     rows = areas(tmp_path)
     assert {name: row["date"] for name, row in rows.items()} == {f"lake_{d}": d for d in days}
     np.testing.assert_array_equal(mapped(tmp_path / "maps/lake_2020-08-01.tif"), found[1])
+
+
+def test_variables_are_named_by_their_order_only_where_they_have_one(predict, tmp_path):
+    data, named = arrays.dataset(REFLECTANCE * 1e4, "dcba"), ("--bands", "blue,green,red,nir")
+    predict(arrays.save(data, tmp_path / "a.nc"), *named)
+    assert_is_the_lake(mapped(tmp_path / "maps/a.tif"))
+    assert "no order" in predict(arrays.save(data, tmp_path / "b.zarr"), *named, status=2).err

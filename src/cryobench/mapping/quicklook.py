@@ -23,7 +23,7 @@ def write_quicklook(thumbnail: Thumbnail, model: ModelRecord, title: str, path: 
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure((12, 1 + 6 * shape), layout="constrained")
-        captions = f"{title}\n{', '.join(in_words(model.meanings[band]) for band in bands)}", "map"
+        captions = f"{title} ({', '.join(in_words(model.meanings[band]) for band in bands)})", "map"
         for axes, picture, caption in zip(
             figure.subplots(1, 2), (image, tinted), captions, strict=True
         ):

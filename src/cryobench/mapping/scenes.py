@@ -148,6 +148,13 @@ class _Opening:
 
         given = self._reading.bands
         layer = enter(open_cube(part, model.bands, model.meanings, len(given or ())))
+        own = sorted(canonical(name or "") for name in layer.names)
+        is_renamed = given and sorted(map(canonical, given)) != own
+        if is_renamed and part.path.is_dir() and part.data is None and not layer.is_ordered:
+            raise DataError(
+                f"{part} has the variables {', '.join(map(str, layer.names))}, which have no order "
+                "in Zarr, so --bands cannot name them. Rename them to the model's bands"
+            )
         if layer.is_decoded and (model.values.scale or model.values.offset):
             raise DataError(
                 f"{part} has been scaled by xarray, and the model applies the dataset's own "

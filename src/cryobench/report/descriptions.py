@@ -33,10 +33,12 @@ def split_table(dataset: str, manifest: Manifest) -> Table:
 
 
 def inputs_table(analysis: Analysis, dataset: str) -> Table:
-    rows, labels = [], analysis.data[dataset].manifest.band_labels
+    rows, manifest = [], analysis.data[dataset].manifest
     for name in analysis.study.encoders:
         setup = analysis.study.setups[dataset, name]
         variant = f"{setup.encoder.variant}: " if setup.encoder.variant else ""
+        # A manifest with no origin does not know that its numbers are Landsat's.
+        labels = (not manifest.origin and setup.band_labels) or manifest.band_labels
         seen = variant + describe_in_words(setup.channels, labels)
         seen += "; first layer widened" if setup.is_widened else ""
         if setup.left_out:

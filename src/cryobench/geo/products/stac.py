@@ -11,7 +11,7 @@ from cryobench.core.bands import common
 from cryobench.core.errors import DataError
 from cryobench.geo.products import landsat, sentinel2
 from cryobench.geo.products.assets import AssetBand, asset_bands, fineness, quality_band
-from cryobench.geo.products.names import Landsat, as_landsats, landsat_of, product_part
+from cryobench.geo.products.names import Landsat, band_number, landsat_of, product_part
 from cryobench.geo.products.product import REFLECTANCE, Product, ProductBand
 from cryobench.geo.products.remote import fetch, is_url, resolved, shown
 
@@ -139,7 +139,8 @@ def _calibrated(
 
 
 def _meaning(entry: AssetBand, sensor: Landsat | None, is_sentinel2: bool) -> str:
-    own = as_landsats(sensor, [entry.own_name])[0] if sensor else entry.own_name
+    own = entry.own_name
+    own = sensor.bands.get(band_number(own) or 0, own) if sensor else own
     # Sentinel-2's three red edge bands share one common name, so its numbers come first.
     if is_sentinel2 and common(own) in sentinel2.BANDS:
         return common(own)
