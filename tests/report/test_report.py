@@ -10,6 +10,7 @@ import rasterio
 from PIL import Image
 from scipy.stats import rankdata
 
+from cryobench.config.protocols import FROZEN
 from cryobench.datasets.synthetic import write_lakes
 from cryobench.experiment.grid import Cell
 from cryobench.report.leaderboard import average_ranks, leaderboards
@@ -18,7 +19,7 @@ from tests.support.studies import BACKBONE, LAKES
 
 def result(encoder, dataset, seed, miou):
     return SimpleNamespace(
-        cell=Cell(dataset, encoder, "frozen", seed),
+        cell=Cell(dataset, encoder, FROZEN, seed),
         scores=miou and SimpleNamespace(miou=miou),
         status="done" if miou else "failed",
     )
