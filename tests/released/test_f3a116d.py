@@ -131,7 +131,7 @@ def test_every_built_in_encoder_keeps_its_keys(stored, number):
     study = Study.from_file(stored.params, inputs.KEYED[number])
     data, weights = (
         Ledger(study).data("lakes"),
-        SimpleNamespace(source_sha256="a", file="b", origin=None),
+        SimpleNamespace(source_sha256="a", file="b", ancestor=None),
     )
     found = []
     for training in trainings(study, cells(study)):

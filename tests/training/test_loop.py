@@ -20,6 +20,7 @@ from cryobench.inference.devices import choose_device
 from cryobench.models.segmenter import Segmenter
 from cryobench.training import checkpoint, loop
 from cryobench.training.records import History, Validation
+from cryobench.training.schedule import learning_rate
 from tests.support.studies import BACKBONE, COMMAND, TinyStudy
 
 
@@ -34,7 +35,7 @@ def test_the_schedule_equals_torchs(total):
     optimiser = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1e-4)
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimiser, [int(0.6 * total), int(0.9 * total)])
     for step in range(total):
-        assert loop.learning_rate(1e-4, step, total) == pytest.approx(schedule.get_last_lr()[0])
+        assert learning_rate(1e-4, step, total) == pytest.approx(schedule.get_last_lr()[0])
         optimiser.step()
         schedule.step()
 
@@ -76,9 +77,11 @@ def test_the_earliest_of_equal_scores_is_best():
 
 
 def test_the_stored_model_is_the_best_not_the_last(study, monkeypatch):
-    real = loop.learning_rate
+    real = learning_rate
     # Ruin the model in its last epoch.
-    monkeypatch.setattr(loop, "learning_rate", lambda lr, s, t: 2.0 if s >= 38 else real(lr, s, t))
+    monkeypatch.setattr(
+        loop, "learning_rate", lambda lr, s, t, *_: 2.0 if s >= 38 else real(lr, s, t)
+    )
     shutil.rmtree(study.data / "test")
     shutil.copytree(study.data / "val", study.data / "test")
     study.change(train={"epochs": 20})
@@ -157,8 +160,10 @@ def test_ctrl_c_saves_and_the_next_run_equals_an_unbroken_one(twins, monkeypatch
 
 def test_resuming_remembers_a_best_model_from_before(twins, monkeypatch):
     study, unbroken = twins
-    real = loop.learning_rate
-    monkeypatch.setattr(loop, "learning_rate", lambda lr, s, t: 3.0 if s >= 10 else real(lr, s, t))
+    real = learning_rate
+    monkeypatch.setattr(
+        loop, "learning_rate", lambda lr, s, t, *_: 3.0 if s >= 10 else real(lr, s, t)
+    )
     unbroken.run()
     with monkeypatch.context() as patched:
         interrupt_at(patched, 9, lambda: signal.raise_signal(signal.SIGINT))

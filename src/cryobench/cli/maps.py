@@ -67,7 +67,13 @@ def predict(
         str | None,
         typer.Option(metavar="FILE", help="Your own mask, 0 where clear. It may hold {stem}."),
     ] = None,
-    overlap: Annotated[float, typer.Option(help="The least overlap of windows, up to 0.75.")] = 0.0,
+    overlap: Annotated[
+        float | None,
+        typer.Option(help="Of windows, up to 0.75, if not as tested."),
+    ] = None,
+    flips: Annotated[
+        bool | None, typer.Option(help="Average over flips and turns, if not as tested.")
+    ] = None,
     pixel_size: Annotated[
         float | None, typer.Option(metavar="METRES", help="For areas without georeferencing.")
     ] = None,
@@ -90,7 +96,7 @@ def predict(
         raise SettingsError(
             "--stack takes the files as one scene, and --mosaic as several. Give one"
         )
-    model, failed = load_model(model_dir, device, precision, trust_code=trust_code), 0
+    model, failed = load_model(model_dir, device, precision, trust_code=trust_code, flips=flips), 0
     scenes = find_scenes(images, model.record, stack)
     targets = {(out / f"{MOSAIC if mosaic else scene.stem}.tif").resolve() for scene in scenes}
     if clashes := [image for image in images if Path(image).resolve() in targets]:

@@ -9,6 +9,7 @@ from cryobench.config.cluster import ClusterSettings
 from cryobench.config.datasets import FolderSettings
 from cryobench.config.protocols import PROTOCOLS
 from cryobench.config.recipes import RECIPES, Rules, RuleSettings
+from cryobench.config.training import InferenceSettings, TrainSettings
 from cryobench.config.values import (
     Address,
     Count,
@@ -25,10 +26,6 @@ from cryobench.core.errors import unknown
 
 HEAD_NAMES = ("upernet", "linear", "light", "unet")
 HeadName = Annotated[str, AfterValidator(one_of("head", HEAD_NAMES))]
-Precision = Literal["fp32", "tf32", "bf16"]
-
-# A backbone with a stride of 32 has no feature left below this.
-SMALLEST_CROP = 32
 
 
 class GridSettings(Section):
@@ -36,16 +33,6 @@ class GridSettings(Section):
     encoders: Several[Text]
     protocols: Several[Annotated[str, AfterValidator(one_of("protocol", PROTOCOLS))]] = ("frozen",)
     seeds: Several[Seed] = (234,)
-
-
-class TrainSettings(Section):
-    epochs: Count = 80
-    batch_size: Count = 8
-    lr: Rate = 1e-4
-    weight_decay: Annotated[Number, Field(ge=0)] = 0.05
-    eval_interval: Count = 5
-    crop: Annotated[Integer, Field(ge=SMALLEST_CROP)] | None = None
-    precision: Precision = "fp32"
 
 
 class SpeedSettings(Section):
@@ -147,6 +134,7 @@ class Settings(Section):
     device: Annotated[str, AfterValidator(_device)] = "auto"
     grid: GridSettings
     train: TrainSettings = Field(default_factory=TrainSettings)
+    inference: InferenceSettings = Field(default_factory=InferenceSettings)
     few_shot: FewShotSettings = Field(default_factory=FewShotSettings)
     lr_search: LrSearchSettings = Field(default_factory=LrSearchSettings)
     lora: LoraSettings = Field(default_factory=LoraSettings)

@@ -11,14 +11,13 @@ from typing import Self, TypeVar
 import numpy as np
 from pydantic import BaseModel
 
-from cryobench.core.bands import canonical
+from cryobench.core.band_kinds import band_kind
 from cryobench.datasets.manifest import Manifest, Tile
 from cryobench.datasets.patches import Patches, packs
 from cryobench.storage import Store
 
 T = TypeVar("T")
 
-TERRAIN = ("ELEVATION", "SLOPE")
 KINDS = 128
 QUANTILES = (0.01, 0.99)
 # Added either side of each range, in the band's standard deviations.
@@ -68,7 +67,7 @@ class FamiliarPixels(BaseModel, frozen=True):
 def judged_bands(names: Sequence[str], used: Iterable[int]) -> list[int]:
     """Of the bands that a model uses, all but the terrain: every new valley has its own heights,
     and no cloud or change of processing alters them."""
-    return sorted({index for index in used if canonical(names[index]) not in TERRAIN})
+    return sorted({index for index in used if band_kind(names[index]) != "terrain"})
 
 
 def sample_pixels(store: Store, manifest: Manifest, tiles: Sequence[Tile]) -> np.ndarray | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from cryobench.config.schema import SMALLEST_CROP
+from cryobench.config.training import SMALLEST_CROP
 from cryobench.core import tiling
 from cryobench.core.boxes import Box
 from cryobench.core.hashing import content_key

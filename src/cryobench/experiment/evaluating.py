@@ -13,9 +13,11 @@ from cryobench.datasets.patches import Patches
 from cryobench.experiment.evaluations import EvaluationRecord, write_predictions
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.weights import provide_weights
+from cryobench.inference.committee import together
 from cryobench.inference.devices import Arithmetic, describe_machine, explaining_memory
 from cryobench.inference.inputs import Inputs
 from cryobench.inference.profile import profile_model
+from cryobench.inference.streaming import blended_mask
 from cryobench.inference.windows import Predictor
 from cryobench.models.adapters import merge_adapters
 from cryobench.models.encoders.weights import stored_weights
@@ -49,12 +51,15 @@ def _evaluate(store: Store, job: Job, arithmetic: Arithmetic) -> EvaluationRecor
     spec, machine = job.spec, describe_machine(device)
     model, patches = trained_model(store, job).to(device), Patches(store, job.data.manifest, "test")
     inputs = Inputs(spec.model.encoder.channels, job.record.normalisation, spec.model.window)
-    predictor = Predictor(model, inputs, spec.optimisation.batch_size, arithmetic)
+    alone = Predictor(model, inputs, spec.optimisation.batch_size, arithmetic)
+    predictor, overlap = together([alone], job.inference.flips), job.inference.overlap
     if store.size(profile := job.profile_names(machine.device)[0]) is None:
         store.write(profile, profile_model(model, job.encoder, spec.model, arithmetic))
 
     def predictions() -> Iterator[tuple[Tile, np.ndarray, np.ndarray]]:
-        masks = predictor.masks(map(patches.read, patches.tiles))
+        tiles = map(patches.read, patches.tiles)
+        blended = ((pixels, blended_mask(predictor, pixels, overlap)) for pixels in tiles)
+        masks = blended if overlap else predictor.masks(tiles)
         with task(f"evaluate {job.training}", len(patches.tiles)) as advance:
             for tile, (pixels, mask) in zip(patches.tiles, masks, strict=True):
                 yield tile, pixels.labels, mask

@@ -4,6 +4,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cryobench.config.training import InferenceSettings
 from cryobench.core.bands import band_labels
 from cryobench.core.errors import WeightsError
 from cryobench.datasets.declaration import FrontClasses
@@ -31,7 +32,7 @@ class ModelRecord(Record):
     `bands` are the dataset's, and the channels in `spec` say which of them the encoder takes.
     `band_ranges` and `pixel_metres` are the least and the most that it has seen. `package` is what
     must be installed for its encoder, if anything. `origin` and `familiar` are None if they were
-    not recorded.
+    not recorded. `inference` is how it was run for its test score, and how it maps by default.
     """
 
     spec: TrainingSpec
@@ -46,6 +47,7 @@ class ModelRecord(Record):
     package: str = ""
     origin: Origin | None = None
     familiar: FamiliarPixels | None = None
+    inference: InferenceSettings = InferenceSettings()
     # For people: no map depends on these.
     scores: dict[str, Any]
     provenance: dict[str, Any]

@@ -1,12 +1,11 @@
 """Jobs: the grid's trainings, each bound to the content of its data and weights."""
 
-import math
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import cached_property
 from pathlib import PurePosixPath
 
-from cryobench.config.schema import SMALLEST_CROP
+from cryobench.config.training import SMALLEST_CROP, InferenceSettings
+from cryobench.core.band_kinds import may_flip
 from cryobench.core.bands import canonical
 from cryobench.core.hashing import content_key
 from cryobench.datasets.manifest import Tile
@@ -14,6 +13,13 @@ from cryobench.experiment.data import Data
 from cryobench.experiment.evaluations import EVALUATION_METHOD
 from cryobench.experiment.grid import Training
 from cryobench.experiment.study import Study
+from cryobench.experiment.training_specs import (
+    augment_spec,
+    class_weights,
+    optimisation_spec,
+    with_equal_pixels,
+    with_steps,
+)
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.encoders.weights import Ancestor, StoredWeights
 from cryobench.models.setup import RESOLUTION, Setup
@@ -21,7 +27,7 @@ from cryobench.models.spec import AdapterSpec, EncoderSpec, HeadSpec, ModelSpec
 from cryobench.storage import Store
 from cryobench.training.flat import first_architecture_key
 from cryobench.training.records import TrainingRecord
-from cryobench.training.spec import TRAINING_METHOD, DataSpec, OptimisationSpec, TrainingSpec
+from cryobench.training.spec import TRAINING_METHOD, DataSpec, TrainingSpec
 
 # The input size of most encoders.
 EQUAL_CROP = 224
@@ -40,6 +46,7 @@ class Job:
     tiles: list[Tile]
     weights: StoredWeights | None
     spec: TrainingSpec
+    inference: InferenceSettings
     ending: TrainingRecord | None = None
 
     @cached_property
@@ -52,7 +59,7 @@ class Job:
 
     @property
     def steps(self) -> int:
-        return self.spec.optimisation.epochs * self.spec.steps_per_epoch(len(self.tiles))
+        return self.spec.optimisation.stop_after or self.spec.scheduled_steps(len(self.tiles))
 
     @property
     def is_done(self) -> bool:
@@ -68,7 +75,9 @@ class Job:
     @property
     def evaluation_key(self) -> str:
         # The model's own hash, because a GPU may give another model for the same training.
-        return content_key(EVALUATION_METHOD, self.record.model_file, self.data.test_key)
+        parts = EVALUATION_METHOD, self.record.model_file, self.data.test_key
+        how = self.inference.model_dump(exclude_defaults=True)
+        return content_key(*parts, how) if how else content_key(*parts)
 
     @property
     def evaluation_folder(self) -> str:
@@ -84,8 +93,8 @@ class Job:
 def make_job(study: Study, training: Training, data: Data, weights: StoredWeights | None) -> Job:
     settings, setup = study.settings, study.setups[training.dataset, training.encoder]
     tiles, train_key = data.training_tiles(training.fraction, training.seed)
-    equal_pixels = settings.rules_in_force.equal_pixels
-    crop = settings.train.crop or (EQUAL_CROP if equal_pixels else None)
+    train, equal_pixels = settings.train, settings.rules_in_force.equal_pixels
+    crop = train.crop or (EQUAL_CROP if equal_pixels else None)
     model = ModelSpec(
         encoder=_encoder_spec(setup, data, weights),
         head=HeadSpec(
@@ -99,17 +108,32 @@ def make_job(study: Study, training: Training, data: Data, weights: StoredWeight
     )
     if weights and weights.ancestor:
         model = _inheriting(model, weights.ancestor, data.manifest.classes)
+    bands = data.manifest.meanings
     spec = TrainingSpec(
         method=TRAINING_METHOD,
-        data=DataSpec(train=train_key, val=data.val_key, statistics=data.statistics_key),
+        data=DataSpec(
+            train=train_key,
+            val=data.val_key,
+            statistics=data.statistics_key,
+            rare_crops=train.rare_crops,
+            augment=augment_spec(train.augment, bands),
+        ),
         model=model,
-        optimisation=OptimisationSpec(
-            seed=training.seed, lr=training.lr, **settings.train.model_dump(exclude={"lr", "crop"})
+        optimisation=optimisation_spec(
+            train,
+            training.seed,
+            training.lr,
+            class_weights(train.class_weights, data.manifest.classes, tiles),
+            has_own_rate=training.trained == "all" and weights is not None,
         ),
     )
     if equal_pixels and crop:
-        spec = _with_equal_pixels(spec, len(tiles), crop, data.tile_shape)
-    return Job(training, setup.encoder, data, tiles, weights, spec)
+        spec = with_equal_pixels(spec, len(tiles), crop, data.tile_shape)
+    if train.steps:
+        spec = with_steps(spec, len(tiles), train.steps)
+    flips = settings.inference.flips and may_flip(bands)
+    inference = settings.inference.model_copy(update={"flips": flips})
+    return Job(training, setup.encoder, data, tiles, weights, spec, inference)
 
 
 def _encoder_spec(setup: Setup, data: Data, weights: StoredWeights | None) -> EncoderSpec:
@@ -145,19 +169,6 @@ def _inheriting(model: ModelSpec, ancestor: Ancestor, classes: tuple[str, ...]) 
 
     fits = role(model) == role(ancestor.model) and classes == ancestor.classes
     return model.model_copy(update={"inherits": "encoder and head" if fits else "encoder"})
-
-
-def _with_equal_pixels(
-    spec: TrainingSpec, tiles: int, crop: int, tile: tuple[int, int]
-) -> TrainingSpec:
-    """An epoch with as many labelled pixels as crops of side `crop` would give: the fewest steps
-    that hold them, with labels on just enough of each window."""
-    usual, own = spec.steps_per_epoch(tiles), spec.model.window
-    wanted, seen = (math.prod(map(min, sides, tile)) for sides in ((crop, crop), own))
-    steps = math.ceil(Fraction(usual * wanted, seen))
-    share = usual * wanted / (steps * seen)
-    epoch = {"epoch_steps": None if steps == usual else steps, "label_share": share}
-    return spec.model_copy(update={"data": spec.data.model_copy(update=epoch)})
 
 
 def window(encoder: Encoder, crop: int | None, tile: tuple[int, int]) -> tuple[int, int]:

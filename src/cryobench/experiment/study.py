@@ -1,6 +1,6 @@
 """A study: checked settings, the folder that their paths start at, and the store."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike
 
 from cryobench.config import Settings, load_settings
 from cryobench.config.protocols import PROTOCOLS, Protocol
+from cryobench.config.training import TrainSettings
+from cryobench.core.band_kinds import FLIPS_FALSIFY, band_kind, may_flip, may_scale
 from cryobench.core.bands import WAVELENGTHS, canonical
 from cryobench.core.errors import SettingsError, bullets, unknown
 from cryobench.datasets.declaration import Dataset
@@ -102,6 +104,13 @@ class Study:
             for head in (setup.head for setup in setups.values())
             if settings.train.batch_size < head.smallest_batch
         ]
+        if isinstance(weighted := settings.train.class_weights, dict):
+            classes = {name: None for dataset in datasets.values() for name in dataset.classes}
+            problems += [
+                f"train.class_weights: {unknown('class', name, classes)}"
+                for name in weighted
+                if name not in classes
+            ]
         unadaptable = [] if problems else _unadaptable(settings, setups, problems)
         if problems:
             raise SettingsError(bullets("the settings cannot be used", problems))
@@ -144,7 +153,25 @@ class Study:
             for (dataset, encoder), setup in self.setups.items()
             if setup.left_out
         ]
-        return [*lacking, *from_scratch, *self.exclusions]
+        return [*lacking, *from_scratch, *self.exclusions, *self._idle_settings()]
+
+    def _idle_settings(self) -> Iterator[str]:
+        """What the user has set, and will have no effect."""
+        train, augment = self.settings.train, self.settings.train.augment
+        if train.steps and train.epochs != TrainSettings().epochs:
+            yield "train.steps sets the length of a training, so train.epochs is not used"
+        for name, dataset in self.datasets.items():
+            bands = dataset.meanings or dataset.bands
+            if (augment.flips or self.settings.inference.flips) and not may_flip(bands):
+                yield f"{name} is never flipped: {FLIPS_FALSIFY}"
+            if augment.scale and not may_scale(bands):
+                yield f"{name} is never scaled: that would falsify its terrain"
+            unnamed = [band for band in bands if band_kind(band) == "other"]
+            if unnamed and (augment.gain or augment.offset or augment.speckle):
+                yield (
+                    f"{name}: no gain, offset or speckle is given to {', '.join(unnamed)}, since "
+                    "the name does not say what the band measures"
+                )
 
 
 def _unadaptable(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cryobench import __version__
 from cryobench.config.cluster import NEEDS_GPU
-from cryobench.config.schema import Precision
+from cryobench.config.training import Precision
 from cryobench.core.errors import CryobenchError, SettingsError
 from cryobench.core.parallel import cores
 from cryobench.inference.records import Machine

@@ -75,6 +75,18 @@ def strips(
             )
 
 
+def blended_mask(predictor: Predictor, tile: Pixels, overlap: float) -> np.ndarray:
+    """The class indices of a whole tile, as a map with this overlap would have them."""
+
+    def read(box: Box) -> Pixels:
+        return Pixels(tile.image[:, *box.slices], tile.labels[box.slices])
+
+    mask = np.empty(tile.labels.shape, np.uint8)
+    for strip in strips(predictor, read, tile.labels.shape, len(tile.image), overlap):
+        mask[strip.box.slices] = class_indices(strip.logits)
+    return mask
+
+
 def _tent(side: int) -> Tensor:
     """A window's weights. They fall towards its edges, where it knows least of the surroundings."""
     centres = torch.arange(side) + 0.5

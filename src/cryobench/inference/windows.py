@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import islice, product
 
@@ -106,9 +107,9 @@ class Predictor:
                 maps = cache.read(number) if cache else []
                 needs_pixels = self.model.reads_image or not maps
                 crops = [(canvas.pixels, corner) for canvas, corner in batch if needs_pixels]
-                yield batch, maps, self.inputs.batch(crops).image
+                yield batch, maps, self._images(crops)
 
-        with self.model.inference():
+        with self._evaluating():
             for number, (batch, maps, images) in enumerate(prefetched(batches(), self.arithmetic)):
                 features, outputs = self._forward(maps, images, len(batch))
                 if cache and not maps:
@@ -117,6 +118,16 @@ class Predictor:
                     canvas.add(corner, logits if weights is None else logits * weights)
                     if not canvas.remaining:
                         yield canvas.pixels, canvas.logits
+
+    def _evaluating(self) -> AbstractContextManager[None]:
+        return self.model.inference()
+
+    def _images(self, crops: Sequence[tuple[Pixels, Corner]]) -> np.ndarray:
+        return self.inputs.batch(crops).image
+
+    def _run(self, maps: Sequence[Tensor], pixels: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+        maps = maps or self.model.encoder(pixels)
+        return maps, self.model.decode(maps, pixels)
 
     def _with_corners(self, pixels: Pixels) -> tuple[Pixels, Iterable[Corner]]:
         rows, cols = map(window_offsets, pixels.labels.shape, self.inputs.window)
@@ -133,9 +144,8 @@ class Predictor:
                 for start in range(0, windows, self._at_once):
                     part = slice(start, start + self._at_once)
                     with self.arithmetic.autocast():
-                        pixels = put(images[part])
-                        own = [put(m[part]) for m in maps] or self.model.encoder(pixels)
-                        outputs.append(self.model.decode(own, pixels))
+                        own, logits = self._run([put(m[part]) for m in maps], put(images[part]))
+                    outputs.append(logits)
                     features.append(own)
                 return list(map(_joined, zip(*features, strict=True))), _joined(outputs)
             except RuntimeError as error:

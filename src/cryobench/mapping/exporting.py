@@ -115,6 +115,7 @@ def _record(ledger: Ledger, result: Result, job: Job, sha256: str) -> ModelRecor
         package=job.encoder.package,
         origin=manifest.origin,
         familiar=_familiar(ledger.store, job),
+        inference=job.inference,
         scores=found,
         provenance={
             "dataset": cell.dataset,

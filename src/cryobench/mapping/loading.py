@@ -5,7 +5,8 @@ from typing import cast, get_args
 
 import torch
 
-from cryobench.config.schema import Precision
+from cryobench.config.training import Precision
+from cryobench.core.band_kinds import FLIPS_FALSIFY, may_flip
 from cryobench.core.errors import SettingsError, WeightsError, unknown
 from cryobench.core.progress import log
 from cryobench.experiment.exports import (
@@ -16,6 +17,7 @@ from cryobench.experiment.exports import (
     open_export,
     read_export_tensors,
 )
+from cryobench.inference.committee import together
 from cryobench.inference.devices import Arithmetic, choose_device
 from cryobench.inference.inputs import Inputs
 from cryobench.inference.windows import Predictor
@@ -31,17 +33,25 @@ CPU_PIXELS_AT_ONCE = 2**18
 
 
 def load_model(
-    folder: File, device: str = "auto", precision: str | None = None, *, trust_code: bool = False
+    folder: File,
+    device: str = "auto",
+    precision: str | None = None,
+    *,
+    trust_code: bool = False,
+    flips: bool | None = None,
 ) -> Model:
     """Open a folder that `export` wrote, ready to predict.
 
     `device` and `precision` are as in params.yaml, and the precision is by default that of its
     training. A model whose encoder is `python:FILE:FUNCTION` opens only with `trust_code`, since
-    building it runs the Python files in its folder.
+    building it runs the Python files in its folder. With `flips`, each window is predicted in every
+    flip and quarter turn. By default that is done if it was for the model's test score.
     """
     if precision not in (None, *get_args(Precision)):
         raise SettingsError(unknown("precision", precision, get_args(Precision)))
     files, record = open_export(folder)
+    if flips and not may_flip(record.meanings):
+        raise SettingsError(f"--flips: {FLIPS_FALSIFY}")
     spec, trained_with, chosen = record.spec.model, record.spec.optimisation, choose_device(device)
     arithmetic = Arithmetic(chosen, cast(Precision, precision or trained_with.precision))
     batch_size = trained_with.batch_size
@@ -49,7 +59,8 @@ def load_model(
         batch_size = min(batch_size, max(1, CPU_PIXELS_AT_ONCE // math.prod(spec.window)))
     inputs = Inputs(spec.encoder.channels, record.normalisation, spec.window)
     network = _network(files, record, _encoder(files, record, trust_code)).to(chosen)
-    return Model(record, Predictor(network, inputs, batch_size, arithmetic))
+    members = [Predictor(network, inputs, batch_size, arithmetic)]
+    return Model(record, together(members, record.inference.flips if flips is None else flips))
 
 
 def _encoder(files: FolderStore, record: ModelRecord, trust_code: bool) -> Encoder:

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from cryobench.config.training import MOST_OVERLAP
 from cryobench.core.clouds import parse_flags
 from cryobench.core.errors import DataError, SettingsError
 from cryobench.experiment.exports import File, ModelRecord
@@ -17,7 +18,6 @@ from cryobench.mapping.mosaic import Mosaic, open_mosaic
 from cryobench.mapping.scene_pass import ScenePass
 from cryobench.mapping.scenes import Reading, Scene, open_scene
 
-MOST_OVERLAP = 0.75
 MOSAIC = "mosaic"
 
 Opener = AbstractContextManager[Scene | Mosaic]
@@ -29,7 +29,8 @@ class Model:
     width). A bare array has no scale tags, so apply a file's to it first.
 
     `bands` names an image's bands in its order, as `--bands` does. `nodata` gives fill values
-    that are not tagged, and `overlap` is the least share of a window that blends into the next.
+    that are not tagged, and `overlap` is the least share of a window that blends into the next,
+    by default that of the model's test score.
     `clouds` are the quality flags that hide a product's pixels, with [] for none, and
     `cloud_mask` is a raster of the caller's own that is 0 where the scene is clear.
     """
@@ -57,7 +58,7 @@ class Model:
         *,
         probabilities: bool = False,
         nodata: Sequence[float] | float | None = None,
-        overlap: float = 0.0,
+        overlap: float | None = None,
         clouds: Sequence[str] | None = None,
         cloud_mask: File | None = None,
     ) -> Any:
@@ -99,7 +100,7 @@ class Model:
         areas: bool = False,
         quicklook: bool = False,
         nodata: Sequence[float] | float | None = None,
-        overlap: float = 0.0,
+        overlap: float | None = None,
         pixel_size: float | None = None,
         clouds: Sequence[str] | None = None,
         cloud_mask: File | None = None,
@@ -133,8 +134,9 @@ class Model:
 
     @contextmanager
     def _mapping(
-        self, opened: Opener, overlap: float, pixel_size: float | None
+        self, opened: Opener, overlap: float | None, pixel_size: float | None
     ) -> Iterator[ScenePass]:
+        overlap = self._record.inference.overlap if overlap is None else overlap
         if not 0 <= overlap <= MOST_OVERLAP:
             raise SettingsError(f"--overlap is a share from 0 to {MOST_OVERLAP}, not {overlap:g}")
         if pixel_size is not None and not 0 < pixel_size < np.inf:

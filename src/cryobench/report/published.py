@@ -12,7 +12,7 @@ from cryobench.report.paper import PublishedTable, published_tables
 
 def changed_settings(settings: Settings) -> dict[str, object]:
     """Where the study departs from its recipe."""
-    blocks = {"rules", "train", "few_shot", "lr_search", "lora", "model", "encoders"}
+    blocks = {"rules", "train", "inference", "few_shot", "lr_search", "lora", "model", "encoders"}
     changed = settings.model_dump(mode="json", include=blocks, exclude_defaults=True)
     return {
         f"{block}.{key}": value for block, keys in changed.items() for key, value in keys.items()

@@ -9,11 +9,12 @@ from cryobench.core.pixels import Pixels
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
 from cryobench.inference.inputs import Inputs
-from cryobench.training.spec import TrainingSpec
+from cryobench.training.crops import Cropper
+from cryobench.training.spec import AugmentSpec, TrainingSpec
 
 
 class Batches:
-    """The batches of each epoch. They depend only on the seed and the epoch's number, so a
+    """The batches of each epoch. They depend only on the seed and the step's place, so a
     training can resume at any step."""
 
     def __init__(
@@ -21,6 +22,9 @@ class Batches:
     ) -> None:
         self._patches, self._tiles, self._inputs, self._spec = patches, tiles, inputs, spec
         self.steps_per_epoch = spec.steps_per_epoch(len(tiles))
+        self.scheduled_steps = spec.scheduled_steps(len(tiles))
+        is_plain = not spec.data.rare_crops and spec.data.augment == AugmentSpec()
+        self._cropper = None if is_plain else Cropper(patches, tiles, inputs, spec.data)
 
     def epoch(self, number: int, first_step: int = 0) -> Iterator[Pixels]:
         rng = np.random.RandomState([self._spec.optimisation.seed, number])
@@ -32,7 +36,12 @@ class Batches:
         places = rng.random_sample((*order.shape, 2))
         starts = rng.random_sample(order.shape)
         for step in range(first_step, self.steps_per_epoch):
-            tiles = [self._patches.read(self._tiles[index]) for index in order[step]]
+            chosen = [self._tiles[index] for index in order[step]]
+            if self._cropper:
+                own = np.random.default_rng([self._spec.optimisation.seed, number, step])
+                tiles = [self._cropper.crop(tile, own) for tile in chosen]
+            else:
+                tiles = list(map(self._patches.read, chosen))
             shapes = [tile.labels.shape for tile in tiles]
             spare = np.maximum(np.subtract(shapes, self._inputs.window), 0)
             corners = (places[step] * (spare + 1)).astype(int).tolist()

@@ -35,6 +35,7 @@ class TrainingState:
     device: torch.device
     history: History = field(default_factory=History)
     best_weights: dict[str, Tensor] = field(default_factory=dict)
+    average: dict[str, Tensor] = field(default_factory=dict)
     epoch_loss: Tensor = field(default_factory=lambda: torch.zeros(()))
 
 
@@ -55,6 +56,7 @@ class Checkpoint:
         parts = {
             "model": state.model.learned(),
             "best": state.best_weights,
+            "average": state.average,
             "random": _random_states(state.device),
             "progress": {"epoch_loss": state.epoch_loss},
         } | {f"adam.{i}": moments for i, moments in state.optimiser.state_dict()["state"].items()}
@@ -91,6 +93,7 @@ class Checkpoint:
 
         state.history = History.model_validate(json.loads(metadata["history"]))
         state.best_weights = parts["best"]
+        state.average = {name: t.to(state.device) for name, t in parts["average"].items()}
         state.epoch_loss = parts["progress"]["epoch_loss"]
         state.model.load_learned(parts["model"])
         moments = {int(p.removeprefix("adam.")): v for p, v in parts.items() if "adam." in p}

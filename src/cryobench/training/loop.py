@@ -1,16 +1,14 @@
-"""The training loop, as the paper describes it."""
+"""The training loop. With a spec at its defaults, it is the paper's."""
 
 import math
 import time
 from collections.abc import Callable
+from itertools import islice
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from cryobench.core.errors import DivergedError
-from cryobench.core.labels import IGNORED
 from cryobench.core.pixels import Pixels
 from cryobench.core.progress import log, task
 from cryobench.datasets.patches import Patches
@@ -19,19 +17,18 @@ from cryobench.inference.features import FeatureCache
 from cryobench.inference.windows import Predictor
 from cryobench.metrics.confusion import scores
 from cryobench.models.segmenter import Segmenter
+from cryobench.training.averaging import add_to_average, wearing
 from cryobench.training.batches import Batches
 from cryobench.training.checkpoint import Checkpoint, TrainingState
+from cryobench.training.losses import Loss
 from cryobench.training.records import Validation
+from cryobench.training.schedule import learning_rate
 from cryobench.training.signals import deferred_stop
 from cryobench.training.spec import TrainingSpec
 
-DECAY_AT_TENTHS = (6, 9)
-DECAY = 0.1
 
-
-def learning_rate(initial: float, step: int, total: int) -> float:
-    """The rate of the 0-based `step`."""
-    return initial * DECAY ** sum(step >= total * tenths // 10 for tenths in DECAY_AT_TENTHS)
+class _StopRequestedError(Exception):
+    """Leaves a validation, so that the model has its own weights again before it is saved."""
 
 
 def _compiled(model: Segmenter) -> Callable[[Tensor], Tensor]:
@@ -58,13 +55,19 @@ class Trainer:
         self.predictor, self.spec, self.batches = predictor, spec, batches
         self.validation, self.features = validation, features
         self.arithmetic = predictor.arithmetic
-        self.total_steps = spec.optimisation.epochs * batches.steps_per_epoch
+        settings = spec.optimisation
+        self.total_steps = settings.stop_after or batches.scheduled_steps
         model = predictor.model.to(self.arithmetic.device)
         self._forward = _compiled(model) if compiled else model
+        self._loss = Loss(self.arithmetic, settings.dice, settings.class_weights)
+        parts: list[tuple[torch.nn.Module, float]] = [(model, 1.0)]
+        if settings.encoder_lr_factor != 1:
+            parts = [(model.encoder, settings.encoder_lr_factor), (model.head, 1.0)]
+        self._rates = [settings.lr * factor for _, factor in parts]
         optimiser = torch.optim.AdamW(
-            [parameter for parameter in model.parameters() if parameter.requires_grad],
-            lr=spec.optimisation.lr,
-            weight_decay=spec.optimisation.weight_decay,
+            [{"params": [p for p in part.parameters() if p.requires_grad]} for part, _ in parts],
+            lr=settings.lr,
+            weight_decay=settings.weight_decay,
             fused=True,
         )
         self.state = TrainingState(model, optimiser, self.arithmetic.device)
@@ -86,60 +89,87 @@ class Trainer:
                     log.info("%s: stopped at step %d", description, history.steps)
                     raise KeyboardInterrupt
 
+            def between_tiles() -> None:
+                if stop:
+                    raise _StopRequestedError
+
             while True:
+                left = self.total_steps - history.steps
                 epoch, step = divmod(history.steps, self.batches.steps_per_epoch)
-                if step == 0 and self._validation_is_due(epoch):
-                    self.validate(epoch, lambda: safe_point() if stop else None)
-                if epoch == self.spec.optimisation.epochs:
+                if not left or not step:
+                    try:
+                        self._validate_if_due(epoch + bool(step), not left, between_tiles)
+                    except _StopRequestedError:
+                        safe_point()
+                if not left or self._is_out_of_patience:
                     break
                 self.state.model.train()
-                for batch in prefetched(self.batches.epoch(epoch, step), self.arithmetic):
+                batches = islice(self.batches.epoch(epoch, step), left)
+                for batch in prefetched(batches, self.arithmetic):
                     self.step(batch)
                     advance(1)
                     safe_point()
+        if not self.spec.data.val:
+            with wearing(self.state.model, self.state.average):
+                self._keep_weights()
         history.seconds = time.monotonic() - started
 
-    def _validation_is_due(self, epoch: int) -> bool:
+    @property
+    def _is_out_of_patience(self) -> bool:
+        patience = self.spec.optimisation.patience
+        return 0 < patience <= self.state.history.validations_without_gain
+
+    def _validate_if_due(
+        self, epoch: int, is_last: bool, between_tiles: Callable[[], None]
+    ) -> None:
         # The untrained model is a candidate too.
-        scheduled = (
-            epoch % self.spec.optimisation.eval_interval == 0
-            or epoch == self.spec.optimisation.epochs
-        )
-        return scheduled and all(done.epoch != epoch for done in self.state.history.validations)
+        is_due = is_last or epoch % self.spec.optimisation.eval_interval == 0
+        is_new = all(done.epoch != epoch for done in self.state.history.validations)
+        if is_due and is_new and self.spec.data.val:
+            self.validate(epoch, between_tiles)
 
     def step(self, batch: Pixels) -> None:
         """Reads nothing back from the device, except the loss at the end of an epoch."""
-        state, history = self.state, self.state.history
-        for group in state.optimiser.param_groups:
-            group["lr"] = learning_rate(self.spec.optimisation.lr, history.steps, self.total_steps)
+        state, history, settings = self.state, self.state.history, self.spec.optimisation
+        scheduled = self.batches.scheduled_steps
+        for group, rate in zip(state.optimiser.param_groups, self._rates, strict=True):
+            group["lr"] = learning_rate(
+                rate, history.steps, scheduled, settings.warmup, settings.decay
+            )
         with self.arithmetic.autocast():
             logits = self._forward(self.arithmetic.put(batch.image))
-        labels = self.arithmetic.put(batch.labels).long()
-        # A plain mean would be NaN for a batch in which no pixel has a label.
-        labelled = max(1, int(np.count_nonzero(batch.labels != IGNORED)))
-        loss = F.cross_entropy(logits, labels, ignore_index=IGNORED, reduction="sum") / labelled
+        loss = self._loss(logits, batch.labels)
         state.optimiser.zero_grad()
         loss.backward()
         state.optimiser.step()
         state.epoch_loss = state.epoch_loss + loss.detach()
         history.steps += 1
-        if history.steps % self.batches.steps_per_epoch == 0:
+        if settings.average:
+            memory = min(history.steps, settings.average * scheduled)
+            add_to_average(state.average, state.model, memory)
+        if history.steps % self.batches.steps_per_epoch == 0 or history.steps == self.total_steps:
             self._close_epoch()
 
     def _close_epoch(self) -> None:
         history = self.state.history
-        loss = self.state.epoch_loss.item() / self.batches.steps_per_epoch
+        steps = (history.steps - 1) % self.batches.steps_per_epoch + 1
+        loss = self.state.epoch_loss.item() / steps
         if not math.isfinite(loss):
             raise DivergedError(f"the loss became {loss} in epoch {len(history.losses) + 1}")
         history.losses.append(loss)
         self.state.epoch_loss = torch.zeros(())
 
     def validate(self, epoch: int, between_tiles: Callable[[], None] = lambda: None) -> None:
+        """Of the averaged weights, if there are any."""
         state, classes = self.state, self.spec.model.head.classes
         tiles = map(self.validation.read, self.validation.tiles)
-        counts = self.predictor.counts(tiles, classes, self.features, between_tiles)
-        result = Validation(epoch=epoch, miou=scores(counts).miou, counts=counts.tolist())
-        state.history.validations.append(result)
-        if state.history.best is result:
-            weights = state.model.learned()
-            state.best_weights = {name: t.to("cpu", copy=True) for name, t in weights.items()}
+        with wearing(state.model, state.average):
+            counts = self.predictor.counts(tiles, classes, self.features, between_tiles)
+            result = Validation(epoch=epoch, miou=scores(counts).miou, counts=counts.tolist())
+            state.history.validations.append(result)
+            if state.history.best is result:
+                self._keep_weights()
+
+    def _keep_weights(self) -> None:
+        weights = self.state.model.learned()
+        self.state.best_weights = {name: t.to("cpu", copy=True) for name, t in weights.items()}

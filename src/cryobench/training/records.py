@@ -33,6 +33,10 @@ class History(BaseModel):
         """The earliest of the highest."""
         return max(self.validations, key=lambda validation: validation.miou)
 
+    @property
+    def validations_without_gain(self) -> int:
+        return sum(later.epoch > self.best.epoch for later in self.validations)
+
 
 class TrainingRecord(Record):
     """A training that has ended. Divergence is an end too: it would only diverge again."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from cryobench.config.schema import Precision
+from cryobench.config.training import Decay, Precision
 from cryobench.core.hashing import content_key
 from cryobench.models.spec import ModelSpec
 from cryobench.training import flat
@@ -13,8 +13,24 @@ from cryobench.training import flat
 TRAINING_METHOD = 1
 
 
+class AugmentSpec(BaseModel, frozen=True):
+    """How crops are varied, and on which of the dataset's bands.
+
+    The bands of each of `sensors` get one gain and one offset, and those of `radar` get speckle.
+    """
+
+    flips: bool = False
+    scale: float = 0.0
+    gain: float = 0.0
+    offset: float = 0.0
+    speckle: float = 0.0
+    sensors: tuple[tuple[int, ...], ...] = ()
+    radar: tuple[int, ...] = ()
+
+
 class DataSpec(BaseModel, frozen=True):
-    """The keys of the tiles that are trained on, validated on, and behind the band statistics."""
+    """The keys of the tiles that are trained on, validated on, and behind the band statistics,
+    and how crops are drawn from them. A refit has no `val`."""
 
     train: str
     val: str
@@ -22,10 +38,16 @@ class DataSpec(BaseModel, frozen=True):
     # Set only where equal pixels need other steps than one crop of each tile would give.
     epoch_steps: int | None = None
     label_share: float = 1.0
+    rare_crops: float = 0.0
+    augment: AugmentSpec = AugmentSpec()
 
 
 class OptimisationSpec(BaseModel, frozen=True):
-    """How the weights are started, moved and checked."""
+    """How the weights are started, moved and checked.
+
+    `steps` is set where the schedule ends within its last epoch. `stop_after` cuts a training
+    short of its schedule, as validation did for the one that it repeats.
+    """
 
     seed: int
     lr: float
@@ -34,6 +56,15 @@ class OptimisationSpec(BaseModel, frozen=True):
     batch_size: int
     eval_interval: int
     precision: Precision = "fp32"
+    steps: int | None = None
+    stop_after: int | None = None
+    dice: float = 0.0
+    class_weights: tuple[float, ...] = ()
+    warmup: float = 0.0
+    decay: Decay = "stepped"
+    encoder_lr_factor: float = 1.0
+    average: float = 0.0
+    patience: int = 0
 
 
 class TrainingSpec(BaseModel, frozen=True):
@@ -50,6 +81,9 @@ class TrainingSpec(BaseModel, frozen=True):
 
     def steps_per_epoch(self, tiles: int) -> int:
         return self.data.epoch_steps or max(1, tiles // self.optimisation.batch_size)
+
+    def scheduled_steps(self, tiles: int) -> int:
+        return self.optimisation.steps or self.optimisation.epochs * self.steps_per_epoch(tiles)
 
     @property
     def key(self) -> str:

@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from cryobench.config.training import AugmentSettings
+from cryobench.core.band_kinds import band_kind
+from cryobench.core.labels import IGNORED, NO_DATA
+from cryobench.core.pixels import Pixels
+from cryobench.datasets.statistics import Normalisation
+from cryobench.experiment.training_specs import augment_spec
+from cryobench.training import augmenting
+from cryobench.training.crops import Cropper
+from cryobench.training.spec import AugmentSpec, DataSpec
+from tests.support.toys import unchanged
+
+EVERYTHING = AugmentSettings(flips=True, scale=0.3, gain=0.2, offset=0.5, speckle=0.25)
+
+
+class Held:
+    """Both a tile and, as `Patches`, its reader."""
+
+    def __init__(self, image, labels):
+        self.pixels = Pixels(image.astype(np.float32), labels.astype(np.uint8))
+        self.class_pixels = [int((labels == index).sum()) for index in range(2)]
+
+    @staticmethod
+    def read(tile):
+        return tile.pixels
+
+
+def crops_of(tiles, window, number, **spec):
+    data = DataSpec(train="", val="", statistics="", **spec)
+    cropper = Cropper(Held, tiles, unchanged(len(tiles[0].pixels.image), window), data)
+    rng = np.random.default_rng(0)
+    return [cropper.crop(tiles[0], rng) for _ in range(number)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        ("optical", ["red", "B02", "b8a", "NIR", "swir16", "pan", "Gray"]),
+        ("thermal", ["TIR", "lwir11", "thermal"]),
+        ("radar", ["VV", "hh", "sigma0_VH", "SAR", "VV_dB"]),
+        ("terrain", ["DEM", "elevation", "Slope"]),
+        ("direction", ["aspect", "cos aspect", "hillshade", "vx", "velocity_y"]),
+        ("other", ["NDWI", "coherence", "velocity", "band_1"]),
+    ],
+)
+def test_a_bands_name_says_what_it_measures(kind, names):
+    assert {band_kind(name) for name in names} == {kind}
+
+
+def test_each_change_goes_only_to_the_bands_that_it_suits():
+    spec = augment_spec(EVERYTHING, ["red", "VV", "DEM", "nir", "ndwi"])
+    assert (spec.sensors, spec.radar, spec.flips, spec.scale) == (((0, 3), (1,)), (1,), True, 0)
+    assert augment_spec(EVERYTHING, ["aspect", "DEM"]) == AugmentSpec()
+
+
+def test_gain_and_offset_are_shared_by_a_sensors_bands_and_leave_terrain_alone():
+    spec = augment_spec(EVERYTHING, ["red", "nir", "DEM"])
+    usual = Normalisation(mean=[100, 3000, 5000], std=[10, 500, 800])
+    deviations = np.random.default_rng(0).normal(size=(1, 8, 8))
+    mean, std = (np.reshape(values, (3, 1, 1)) for values in (usual.mean, usual.std))
+    crop = Pixels((mean + std * deviations).astype(np.float32), np.zeros((8, 8), np.uint8))
+    fits = []
+    for seed in range(200):
+        image = augmenting.relit(crop, spec, usual, np.random.default_rng(seed)).image
+        red, nir, _ = (image - mean) / std
+        np.testing.assert_allclose(red, nir, atol=1e-5)
+        np.testing.assert_array_equal(image[2], crop.image[2])
+        fits.append(np.polyfit(deviations.ravel(), red.ravel(), 1))
+    np.testing.assert_allclose(np.min(fits, axis=0), [1 / 1.2, -0.5], atol=0.02)
+    np.testing.assert_allclose(np.max(fits, axis=0), [1.2, 0.5], atol=0.02)
+
+
+@pytest.mark.parametrize("value", [0.05, -13.0])
+def test_speckle_has_the_same_power_statistics_in_decibels(value):
+    crop = Pixels(np.full((1, 300, 300), value, np.float32), np.zeros((300, 300), np.uint8))
+    spec, usual = AugmentSpec(speckle=0.25, radar=(0,)), Normalisation(mean=[value], std=[1])
+    image = augmenting.relit(crop, spec, usual, np.random.default_rng(0)).image
+    ratio = image / value if value > 0 else 10 ** ((image - value) / 10)
+    assert (ratio.mean(), ratio.std()) == pytest.approx((1, 0.25), abs=0.005)
+
+
+@pytest.mark.parametrize(("window", "views"), [((6, 6), 8), ((4, 6), 4)])
+def test_flips_give_every_view_with_the_labels_in_place(window, views):
+    image = np.arange(np.prod(window)).reshape(1, *window)
+    crops = crops_of([Held(image, image[0] % 5 == 0)], window, 100, augment=AugmentSpec(flips=True))
+    turns = [np.rot90(side, k) for side in (image[0], image[0].T) for k in range(4)]
+    expected = {turn.astype(np.float32).tobytes() for turn in turns if turn.shape == window}
+    assert {crop.image.tobytes() for crop in crops} == expected
+    assert len(expected) == views
+    assert all((crop.labels == (crop.image[0] % 5 == 0)).all() for crop in crops)
+
+
+def test_scaling_blends_no_label_and_no_fill_value():
+    labels = np.zeros((96, 96), np.uint8)
+    labels[30:60], labels[:, 40:50], labels[:, 60:64] = 1, NO_DATA, IGNORED
+    image = np.where(labels == NO_DATA, -9999, 7)[None]
+    crops = crops_of([Held(image, labels)], (48, 48), 200, augment=AugmentSpec(scale=0.5))
+    for crop in crops:
+        assert set(np.unique(crop.labels)) <= {0, 1, NO_DATA, IGNORED}
+        np.testing.assert_allclose(crop.image[0, crop.labels != NO_DATA], 7, rtol=1e-5)
+    is_whole = [crop for crop in crops if NO_DATA not in crop.labels[0, [0, -1]]]
+    widths = {int((crop.labels[0] == NO_DATA).sum()) for crop in is_whole} - {0}
+    assert min(widths) in (6, 7)
+    assert max(widths) in (14, 15)
+
+
+def test_a_scaled_image_stays_under_its_labels():
+    labels = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(96, 96)), 6) > 0
+    spec = AugmentSpec(scale=0.5, flips=True)
+    for crop in crops_of([Held(labels[None], labels)], (48, 48), 30, augment=spec):
+        assert ((crop.image[0] > 0.5) == crop.labels).mean() > 0.985
+
+
+@pytest.mark.parametrize("share", [0.3, 1])
+def test_the_asked_share_of_crops_finds_a_pond_in_another_tile(share):
+    empty, pond = np.zeros((2, 100, 100))
+    pond[97:, :2] = 1
+    tiles = [Held(empty[None], empty), Held(pond[None], pond)]
+    crops = crops_of(tiles, (16, 16), 1000, rare_crops=share)
+    assert np.mean([crop.labels.any() for crop in crops]) == pytest.approx(share, abs=0.04)
+    assert {crop.labels.shape for crop in crops} == {(16, 16)}
