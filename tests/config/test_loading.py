@@ -29,6 +29,16 @@ def test_defaults_are_the_papers(load):
         "eval_interval": 5,
         "crop": None,
         "precision": "fp32",
+        "steps": None,
+        "augment": {"flips": False, "scale": 0, "gain": 0, "offset": 0, "speckle": 0},
+        "rare_crops": 0,
+        "dice": 0,
+        "class_weights": "none",
+        "warmup": 0,
+        "decay": "stepped",
+        "encoder_lr_factor": 1,
+        "average": 0,
+        "patience": 0,
     }
     assert settings.grid.seeds == (234,)
     assert settings.few_shot.fractions == (0.1,)

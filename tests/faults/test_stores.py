@@ -16,7 +16,7 @@ from tests.support.teams import table_in
 
 
 @pytest.mark.parametrize(
-    ("size", "file"), [(2_000, "ingest-"), (100_000, "patches/"), (500_000, ".safetensors")]
+    ("size", "file"), [(2_000, "ingest-"), (210_000, "patches/"), (500_000, ".safetensors")]
 )
 def test_a_full_disk(fresh, unbroken, size, file):
     run = Running("run", fresh.params, prepare=partial(limit_file_size, size))

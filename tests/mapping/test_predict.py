@@ -216,19 +216,19 @@ def test_a_scene_with_no_data_gives_an_empty_map(predict, scene, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("factor", "metres", "warning"),
+    ("factor", "metres", "warnings"),
     [
-        (1, 10, ""),
-        (1e-4, 10, "values are far"),
-        (20, 10, "values are far"),
-        (1, 30, "size is 30 m"),
+        (1, 10, []),
+        (1e-4, 10, ["values are far"]),
+        (20, 10, ["values are far", "100 % of its pixels are unlike"]),
+        (1, 30, ["size is 30 m"]),
     ],
 )
-def test_warnings(model, scene, tmp_path, factor, metres, warning):
+def test_warnings(model, scene, tmp_path, factor, metres, warnings):
     place = UTM | {"transform": from_origin(5e5, 31e5, metres, metres)}
     write_raster(tmp_path / "a.tif", scene[0] * np.float32(factor), scene[1], **place)
     found = cryobench.load_model(model).write_map(tmp_path / "a.tif", tmp_path / "maps").warnings
-    assert [warning in text for text in found] == [True] * bool(warning)
+    assert all(warning in text for warning, text in zip(warnings, found, strict=True))
 
 
 def test_bad_files_are_reported_and_the_rest_are_mapped(predict, scene, tmp_path):

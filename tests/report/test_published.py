@@ -6,6 +6,7 @@ import pytest
 
 from cryobench.datasets.builtin import BUILT_IN
 from cryobench.experiment import jobs
+from cryobench.models.spec import EncoderSpec
 from cryobench.report.paper import published_tables
 from cryobench.report.published import as_published
 from tests.fakes import publishers
@@ -26,9 +27,11 @@ def entered(tmp_path, monkeypatch):
     """The paper's settings, on a stand-in that passes for the whole of GSDD."""
     publishers.gsdd(tmp_path / "data" / "gsdd")
     monkeypatch.setitem(BUILT_IN, "gsdd", replace(BUILT_IN["gsdd"], published_samples=7))
-    for name, short in (("OptimisationSpec", {"epochs": 1}), ("EncoderSpec", {"width": 2})):
-        part = getattr(jobs, name)
-        monkeypatch.setattr(jobs, name, lambda part=part, short=short, **own: part(**own | short))
+    shorter, narrower, usual = {"epochs": 1}, {"width": 2}, jobs.optimisation_spec
+    monkeypatch.setattr(
+        jobs, "optimisation_spec", lambda *a, **k: usual(*a, **k).model_copy(update=shorter)
+    )
+    monkeypatch.setattr(jobs, "EncoderSpec", lambda **own: EncoderSpec(**own | narrower))
     study = TinyStudy(tmp_path)
     study.params.write_text(json.dumps({"grid": {"datasets": ["gsdd"], "encoders": ["unet"]}}))
     return study

@@ -54,7 +54,7 @@ def batches(number, batch_size, seed=0):
     inputs = Inputs(match_bands(None, ["x"]), Normalisation(mean=[0], std=[1]), (3, 3))
     spec = TrainingSpec.model_construct(
         data=DataSpec(train="", val="", statistics=""),
-        optimisation=OptimisationSpec.model_construct(batch_size=batch_size, seed=seed),
+        optimisation=OptimisationSpec.model_construct(batch_size=batch_size, seed=seed, epochs=1),
     )
     return Batches(patches, range(number), inputs, spec)
 
