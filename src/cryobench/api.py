@@ -53,10 +53,13 @@ def export(
     encoder: str | None = None,
     protocol: str | None = None,
     seed: int | None = None,
+    ensemble: bool = False,
+    refit: bool = False,
     overrides: Sequence[str] = (),
 ) -> Path:
     """As `cryobench export`. Returns the folder, for `load_model`."""
-    exporting.export(_study(params, overrides), dataset, Path(folder), encoder, protocol, seed)
+    study = _study(params, overrides)
+    exporting.export(study, dataset, Path(folder), encoder, protocol, seed, ensemble, refit)
     return Path(folder)
 
 

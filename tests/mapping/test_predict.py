@@ -262,3 +262,8 @@ def test_front_lines_are_drawn_for_a_model_with_a_front(predict, model, scene, t
     lines = shapely.from_wkb(read(tmp_path / "maps/a.gpkg", layer="fronts")[2])
     assert len(lines)
     assert shapely.within(lines, lakes.boundary.buffer(1.01)).all()
+
+
+def test_an_array_with_no_place_is_mapped_without_a_word_from_gdal(model, scene, capfd):
+    assert cryobench.load_model(model).predict(*scene).shape == scene[0].shape[1:]
+    assert "ERROR" not in capfd.readouterr().err

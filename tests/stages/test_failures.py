@@ -64,13 +64,15 @@ def test_a_search_with_a_crashed_rate_has_no_score_until_that_rate_has_run(study
 
 def candidate(miou, counts):
     history = History(validations=[Validation(epoch=5, miou=miou, counts=counts)])
-    return SimpleNamespace(record=SimpleNamespace(history=history))
+    return SimpleNamespace(
+        record=SimpleNamespace(history=history), training=SimpleNamespace(part=None)
+    )
 
 
 def test_a_one_class_model_is_chosen_only_when_there_is_no_other():
     constant, poor = candidate(45, [[9, 0], [1, 0]]), candidate(30, [[5, 4], [0, 1]])
-    assert choose([constant, poor]) is poor
-    assert choose([constant]) is constant
+    assert choose([constant, poor]).jobs == (poor,)
+    assert choose([constant]).jobs == (constant,)
 
 
 def test_a_one_class_model_is_flagged_but_done(study):

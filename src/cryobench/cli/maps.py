@@ -17,6 +17,10 @@ SOME_FAILED, ALL_FAILED = 1, 2
 Folder = Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="The folder to write in.")]
 
 
+def _flag(name: str, text: str) -> typer.models.OptionInfo:
+    return typer.Option(f"--{name}", help=text)
+
+
 def export(
     params: Params = DEFAULT_PARAMS,
     overrides: Overrides = None,
@@ -26,17 +30,23 @@ def export(
     encoder: Annotated[str | None, typer.Option(help="Only among this encoder's cells.")] = None,
     protocol: Annotated[str | None, typer.Option(help="Only among this protocol's.")] = None,
     seed: Annotated[int | None, typer.Option(help="Only among this seed's.")] = None,
+    ensemble: Annotated[bool, _flag("ensemble", "Average the cell's seeds and folds.")] = False,
+    refit: Annotated[bool, _flag("refit", "Train its settings again, on all labels.")] = False,
 ) -> None:
     """Write the model that is best on validation as a self-contained folder."""
     from cryobench.mapping import exporting
 
-    result = exporting.export(open_study(params, overrides), dataset, out, encoder, protocol, seed)
-    tested = f" Its test mIoU is {result.scores.miou:.2f}." if result.scores else ""
-    print(f"Exported {result.cell}: the best on validation.{tested}\nIts card: {out / 'README.md'}")
-
-
-def _flag(name: str, text: str) -> typer.models.OptionInfo:
-    return typer.Option(f"--{name}", help=text)
+    study = open_study(params, overrides)
+    record = exporting.export(study, dataset, out, encoder, protocol, seed, ensemble, refit)
+    cell = "{dataset}/{encoder} {protocol}, seed {seed}".format_map(record.provenance)
+    members = f", as an ensemble of {1 + len(record.other_members)}" * ensemble
+    print(f"Exported {cell}{members}{', refitted on all labels' * refit}: the best on validation.")
+    if "test_miou" in record.scores:
+        print(f"Its test mIoU is {record.scores['test_miou']:.2f}.")
+    if "quoted_miou" in record.scores:
+        quoted = "For comparison, {quoted_miou:.2f} is the score of {quoted_from}."
+        print(quoted.format_map(record.scores))
+    print(f"Its card: {out / 'README.md'}")
 
 
 def predict(

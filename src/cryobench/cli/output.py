@@ -44,7 +44,7 @@ def print_summary(summary: "Summary") -> None:
         print(*filter(None, [table.note, " ".join(found.get(contest.board.title, ()))]), sep="\n")
     print()
     for name, data in analysis.data.items():
-        for caveat in (*data.caveats, *analysis.interval_doubts(name)):
+        for caveat in analysis.cautions(name):
             print(f"{'‡ ' * (caveat in data.caveats)}{name}: {caveat}")
     for result in analysis.results:
         for warning in result.warnings:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from cryobench.config.values import Number, Rate, Section, Seed, Several, Text, as_list
+from cryobench.config.values import Integer, Number, Rate, Section, Seed, Several, Text, as_list
 from cryobench.core.bands import canonical
 from cryobench.core.clouds import parse_flags
 from cryobench.core.errors import unknown
@@ -14,6 +14,7 @@ from cryobench.core.labels import COLOUR, TRANSPARENT
 
 # Class indices are stored in a byte, whose two highest values mark pixels that are not scored.
 MOST_CLASSES = 254
+MOST_FOLDS = 100
 
 
 def mask_code(value: int | str) -> int:
@@ -61,17 +62,36 @@ Pattern = Annotated[Text, AfterValidator(_pattern)]
 
 
 class SplitSettings(Section):
-    """How the splits that the folders lack are cut from the training data."""
+    """How the splits that the folders lack are cut from the training data.
+
+    With `folds`, all labels are pooled and cut anew. `gap` is in pixels, for a lone scene.
+    """
 
     seed: Seed = 0
     val: Several[Text] | None = None
     test: Several[Text] | None = None
+    folds: Annotated[Integer, Field(ge=2, le=MOST_FOLDS)] | None = None
+    gap: Annotated[Integer, Field(ge=0)] | None = None
+
+    @model_validator(mode="after")
+    def _folds_alone(self) -> Self:
+        if self.folds and (self.val or self.test):
+            raise ValueError("folds test every group in turn, so remove `val` and `test`")
+        if self.gap is not None and not self.folds:
+            raise ValueError("a gap lies between folds, so set `folds` too")
+        return self
 
     @model_validator(mode="after")
     def _no_group_in_both(self) -> Self:
         if both := set(self.val or ()) & set(self.test or ()):
             raise ValueError(f"{', '.join(sorted(both))} is named for both val and test")
         return self
+
+
+class BuiltInSettings(Section):
+    """A built-in dataset, cut in another way."""
+
+    split: SplitSettings
 
 
 class FrontSettings(Section):
@@ -208,3 +228,13 @@ class FolderSettings(Section):
         if 0 in (self.scale or ()):
             raise ValueError("a scale of 0 would erase the band")
         return self
+
+
+def _own_or_built_in(block: Any) -> Any:
+    """Chosen here, so that an error is that of one kind of block and not of both."""
+    if isinstance(block, BuiltInSettings) or (isinstance(block, dict) and set(block) == {"split"}):
+        return BuiltInSettings.model_validate(block)
+    return FolderSettings.model_validate(block)
+
+
+DatasetSettings = Annotated[FolderSettings | BuiltInSettings, BeforeValidator(_own_or_built_in)]

@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, get_args
 
@@ -156,9 +156,12 @@ def _section_at(location: Sequence[int | str]) -> type[BaseModel]:
         annotation = section.model_fields[str(part)].annotation
         if getattr(annotation, "__origin__", None) in (dict, tuple):
             next(parts)
-        section = next(
-            candidate
-            for candidate in (*get_args(annotation), annotation)
-            if isinstance(candidate, type) and issubclass(candidate, BaseModel)
-        )
+        section = next(_sections_in(annotation))
     return section
+
+
+def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for inner in get_args(annotation):
+        yield from _sections_in(inner)

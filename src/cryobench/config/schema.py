@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from cryobench.config.cluster import ClusterSettings
-from cryobench.config.datasets import FolderSettings
+from cryobench.config.datasets import DatasetSettings
 from cryobench.config.protocols import PROTOCOLS
 from cryobench.config.recipes import RECIPES, Rules, RuleSettings
 from cryobench.config.training import InferenceSettings, TrainSettings
@@ -143,7 +143,7 @@ class Settings(Section):
     encoders: dict[Annotated[str, Field(pattern="^[^,]+$")], EncoderSettings] = Field(
         default_factory=dict
     )
-    datasets: dict[Annotated[str, AfterValidator(_dataset_name)], FolderSettings] = Field(
+    datasets: dict[Annotated[str, AfterValidator(_dataset_name)], DatasetSettings] = Field(
         default_factory=dict
     )
     speed: SpeedSettings = Field(default_factory=SpeedSettings)

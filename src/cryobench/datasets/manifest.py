@@ -2,16 +2,18 @@
 
 import hashlib
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Literal, Self
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from cryobench.core.bands import band_labels
 from cryobench.core.boxes import Box
 from cryobench.core.hashing import KEY_LENGTH, content_key
 from cryobench.core.labels import NO_DATA
 from cryobench.core.pixels import Pixels
+from cryobench.core.progress import count
 from cryobench.datasets.declaration import Front, Split
 from cryobench.geo.ground import PixelSize, Place, size_at
 from cryobench.geo.values import Origin
@@ -20,10 +22,18 @@ from cryobench.storage import Record
 CASES_SHOWN = 5
 # Raise this when the same files would now give other tiles.
 READER_VERSION = 2
+# With fewer scenes, which of them validate can matter more than which model is validated.
+ENOUGH_TO_CHOOSE = 5
+
+# How a training sees a manifest: as one of its folds, or with every label to train on.
+Part = int | Literal["all"]
 
 
 class Tile(BaseModel, frozen=True):
-    """`sample` and `found_in` lead back to the file. `name` is unique within a split."""
+    """`sample` and `found_in` lead back to the file. `name` is unique within a split.
+
+    With folds, `roles` has its split in each, and `split` is test: that comes to every tile once.
+    """
 
     name: str
     split: Split
@@ -36,6 +46,7 @@ class Tile(BaseModel, frozen=True):
     image_hash: str
     label_hash: str
     class_pixels: tuple[int, ...]
+    roles: tuple[Split, ...] = ()
 
 
 class Source(BaseModel, frozen=True):
@@ -72,6 +83,8 @@ class Finding(BaseModel, frozen=True):
 
 
 class Manifest(Record):
+    """With folds, a split has the tiles that any fold puts in it, until `seen_as` picks one."""
+
     bands: tuple[str, ...]
     classes: tuple[str, ...]
     tiles: list[Tile]
@@ -84,6 +97,21 @@ class Manifest(Record):
     findings: list[Finding]
     # None if it was made before origins were recorded.
     origin: Origin | None = None
+    # In pixels, around each fold's test blocks of a lone scene.
+    gap: int = 0
+    part: Part | None = Field(None, exclude=True)
+
+    @property
+    def folds(self) -> int:
+        return len(self.tiles[0].roles)
+
+    def seen_as(self, part: Part) -> Self:
+        return self.model_copy(update={"part": part})
+
+    @property
+    def views(self) -> list[Self]:
+        """Each fold, or else the one cut that there is."""
+        return [self.seen_as(fold) for fold in range(self.folds)] or [self]
 
     @property
     def meanings(self) -> tuple[str, ...]:
@@ -107,7 +135,46 @@ class Manifest(Record):
         return (100 * pixels / pixels.sum()).tolist()
 
     def split(self, name: Split) -> list[Tile]:
-        return [tile for tile in self.tiles if tile.split == name]
+        if self.part == "all":
+            return list(self.tiles) if name == "train" else []
+        if self.part is None:
+            return [tile for tile in self.tiles if name in (tile.roles or (tile.split,))]
+        return [tile for tile in self.tiles if tile.roles[self.part] == name]
+
+    def withheld(self, tile: Tile) -> list[Box]:
+        """The parts of a tile, from its corner, that are too near this fold's test to be used."""
+        if not (self.gap and isinstance(self.part, int)) or tile.roles[self.part] == "test":
+            return []
+        (top, left, height, width), found = tile.box, []
+        for row, col, rows, cols in (test.box for test in self.split("test")):
+            start = max(row - self.gap - top, 0), max(col - self.gap - left, 0)
+            end = min(row + rows + self.gap - top, height), min(col + cols + self.gap - left, width)
+            if start[0] < end[0] and start[1] < end[1]:
+                found.append(Box(*start, end[0] - start[0], end[1] - start[1]))
+        return found
+
+    def labelled_key(self, tiles: Sequence[Tile]) -> str:
+        """Of their pixels, and of the labels that a training gets of them."""
+        gaps = list(map(self.withheld, tiles))
+        return content_key(tiles_key(tiles), gaps) if any(gaps) else tiles_key(tiles)
+
+    @property
+    def validation_scenes(self) -> int:
+        """Of the fold that has the fewest."""
+        return min(len({tile.scene for tile in view.split("val")}) for view in self.views)
+
+    @property
+    def thin_validation(self) -> str:
+        """A warning, or empty. It concerns what is chosen, and takes nothing from a test score."""
+        if (scenes := self.validation_scenes) >= ENOUGH_TO_CHOOSE:
+            return ""
+        few = f"validation rests on {count(scenes, 'scene')}"
+        if self.folds:
+            return f"in a fold, {few}, so its choice of epoch or rate may be luck"
+        return (
+            f"{few}, so the choice of an epoch, a rate or a model may be luck. Label more scenes, "
+            "or set `split.folds`"
+        )
 
     def sources_of(self, split: Split) -> dict[str, Source]:
         """By sample."""
@@ -118,14 +185,18 @@ class Manifest(Record):
     def version(self) -> str:
         """Names the data that a result came from: pixels, labels, names and splits."""
         tiles = [(t.name, t.split, t.scene, t.image_hash, t.label_hash) for t in self.tiles]
-        return content_key(self.bands, self.classes, tiles)
+        key = content_key(self.bands, self.classes, tiles)
+        if self.folds or self.part is not None:
+            return content_key(key, [tile.roles for tile in self.tiles], self.gap, self.part)
+        return key
 
     @property
     def tile_shape(self) -> tuple[int, int]:
         """The size of a typical training tile."""
         if self.tile_side:
             return self.tile_side, self.tile_side
-        boxes = [tile.box for tile in self.split("train")]
+        # All folds have one window, so that their models can be averaged.
+        boxes = [tile.box for tile in self.tiles if tile.roles or tile.split == "train"]
         return (
             statistics.median_high(box.height for box in boxes),
             statistics.median_high(box.width for box in boxes),

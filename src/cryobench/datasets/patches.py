@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -12,6 +13,7 @@ from typing import BinaryIO
 import numpy as np
 
 from cryobench.core.errors import DataError
+from cryobench.core.labels import IGNORED, NO_DATA
 from cryobench.core.parallel import allow_open_files
 from cryobench.core.pixels import Pixels, combine
 from cryobench.datasets.declaration import SPLITS, Sample, Split
@@ -47,11 +49,16 @@ class Pack:
 
 
 def packs(manifest: Manifest, splits: Iterable[Split] = SPLITS) -> list[Pack]:
-    result = []
+    """A pack's tiles have the same roles, so every fold's splits are made of whole packs."""
+    alike: dict[object, dict[int, Tile]] = defaultdict(dict)
     for split in splits:
+        for tile in manifest.split(split):
+            alike[tile.split, tile.roles][id(tile)] = tile
+    result = []
+    for own in alike.values():
         tiles: list[Tile] = []
         values = 0
-        for tile in manifest.split(split):
+        for tile in own.values():
             if values >= PACK_VALUES:
                 result.append(Pack(tuple(tiles)))
                 tiles, values = [], 0
@@ -130,21 +137,24 @@ class Patches:
         # Once for each file, because a bucket is asked whether its copy is current.
         self._array = cache(lambda name: _Array(store.local_path(name)))
         self._bands = len(manifest.bands)
-        self._places: dict[str, tuple[str, int]] = {}
+        self._withheld = cache(manifest.withheld)
+        self._places: dict[tuple[Split, str], tuple[str, int]] = {}
         for pack in packs(manifest, [split]):
             start = 0
             for tile in pack.tiles:
-                self._places[tile.name] = (pack.folder, start)
+                self._places[tile.found_in, tile.name] = (pack.folder, start)
                 start += _area(tile)
 
     def read(self, tile: Tile) -> Pixels:
         """Only the pixels that are used get read."""
-        folder, start = self._places[tile.name]
+        folder, start = self._places[tile.found_in, tile.name]
         shape = tile.box.height, tile.box.width
-        return Pixels(
-            self._array(f"{folder}/images.npy").part(start * self._bands, (self._bands, *shape)),
-            self._array(f"{folder}/labels.npy").part(start, shape),
-        )
+        image = self._array(f"{folder}/images.npy").part(start * self._bands, (self._bands, *shape))
+        labels = self._array(f"{folder}/labels.npy").part(start, shape)
+        for box in self._withheld(tile):
+            near = labels[box.slices]
+            near[near != NO_DATA] = IGNORED
+        return Pixels(image, labels)
 
 
 class _Array:
@@ -162,6 +172,6 @@ class _Array:
         lead = begin % mmap.ALLOCATIONGRANULARITY
         with self._path.open("rb", buffering=0) as file:
             length = lead + size * self._dtype.itemsize
-            # Copy-on-write, because torch takes no read-only array. Nothing writes to it.
+            # Copy-on-write, for torch takes no read-only array, and a gap withholds labels.
             mapped = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=begin - lead)
         return np.frombuffer(mapped, self._dtype, size, lead).reshape(shape)

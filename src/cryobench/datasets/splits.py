@@ -1,5 +1,6 @@
 """Cut the splits that a dataset lacks from its training data, keeping each group whole."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from cryobench.config import SplitSettings
@@ -7,9 +8,22 @@ from cryobench.core.errors import DataError, unknown
 from cryobench.core.hashing import seeded_order
 from cryobench.core.progress import count
 from cryobench.datasets.declaration import Split
+from cryobench.datasets.manifest import Tile
 
 PERCENT: dict[Split, int] = {"test": 20, "val": 10}
 MOST_DRAWS = 50
+
+
+def share_of(split: Split, groups: int) -> int:
+    """How many of so many groups are cut for a split."""
+    return max(1, (groups * PERCENT[split] + 50) // 100)
+
+
+def classes_by_group(tiles: Iterable[Tile]) -> dict[str, set[int]]:
+    found = defaultdict(set)
+    for tile in tiles:
+        found[tile.group].update(index for index, pixels in enumerate(tile.class_pixels) if pixels)
+    return found
 
 
 def cut_with_every_class(
@@ -46,9 +60,9 @@ def cut_splits(
             assigned[name] = split
 
     free = [group for group in order if group not in assigned]
-    for split, percent in PERCENT.items():
+    for split in PERCENT:
         if split not in present and not named[split]:
-            size = max(1, (len(order) * percent + 50) // 100)
+            size = share_of(split, len(order))
             assigned |= dict.fromkeys(free[:size], split)
             free = free[size:]
     if not free:

@@ -1,18 +1,20 @@
 """From a dataset's files to its manifest: check everything, split, and audit."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
+from cryobench.config import SplitSettings
 from cryobench.core.errors import DataError, bullets, reason_for
 from cryobench.core.labels import UndeclaredValuesError
 from cryobench.core.parallel import cores, map_on_cores
 from cryobench.core.progress import count
 from cryobench.datasets.declaration import SPLITS, Dataset, Listing, Sample
+from cryobench.datasets.folds import cut_folds, gap_between
 from cryobench.datasets.inspection import Inspection, InspectionCache, Inspector, cache_key
 from cryobench.datasets.manifest import Finding, Manifest, Tile
 from cryobench.datasets.origins import nothing_clear
-from cryobench.datasets.splits import cut_with_every_class
+from cryobench.datasets.splits import classes_by_group, cut_with_every_class
 
 
 def listed(dataset: Dataset, root: Path) -> Listing:
@@ -39,11 +41,15 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache) -> Manifest:
     listing.warnings += cloudy
     try:
         tiles = _split(dataset, listing, [t for i in inspections for t in i.tiles])
+        has_gap = dataset.split.folds and len(listing.samples) == 1
+        gap = gap_between(tiles, dataset.split.gap) if has_gap else 0
     except DataError as error:
         # Cloud, or labels that were left out, may be why.
         causes = [*cloudy, *map(str, labels.remarks(inspections, root))]
         raise refusal(dataset, [str(error), *causes]) from error
 
+    if dataset.split.gap and not has_gap:
+        listing.warnings.append("split.gap is not used: it is for the blocks of a lone scene")
     measured = [
         inspection.measures.ranges for inspection in inspections if inspection.measures.ranges
     ]
@@ -56,6 +62,10 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache) -> Manifest:
     reasons = [listing.not_comparable]
     if dataset.published_samples not in (None, len(listing.samples)):
         reasons.append(f"it has {len(listing.samples):,} images of {dataset.published_samples:,}")
+    if dataset.card and dataset.split != SplitSettings():
+        reasons.append(
+            "it is cross-validated" if dataset.split.folds else "its splits are cut anew"
+        )
     return Manifest(
         bands=dataset.bands,
         classes=dataset.classes,
@@ -67,6 +77,7 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache) -> Manifest:
         not_comparable="; ".join(filter(None, reasons)),
         unpublished_bands=listing.unpublished_bands,
         origin=listing.origin,
+        gap=gap,
         findings=findings
         + audit(dataset, listing.samples, inspections, tiles, ranges, cache.edge_fits),
     )
@@ -142,10 +153,9 @@ def _split(dataset: Dataset, listing: Listing, all_tiles: list[Tile]) -> list[Ti
             "that `classes` has their values (a see-through background is `transparent`)"
         )
 
-    classes_of: dict[str, set[int]] = defaultdict(set)
-    for tile in tiles:
-        if tile.split == "train":
-            classes_of[tile.group].update(i for i, pixels in enumerate(tile.class_pixels) if pixels)
+    if dataset.split.folds:
+        return cut_folds(tiles, dataset.split, are_blocks=len(listing.samples) == 1)
+    classes_of = classes_by_group(tile for tile in tiles if tile.split == "train")
     split_of = cut_with_every_class(classes_of, present, dataset.split)
     tiles = [
         tile.model_copy(update={"split": split_of[tile.group]}) if tile.split == "train" else tile

@@ -10,6 +10,7 @@ from cryobench.datasets.patches import packs
 from cryobench.experiment.external import external_records
 from cryobench.experiment.grid import cells
 from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.refitting import refit_job
 from cryobench.experiment.results import standing
 from cryobench.experiment.study import Study
 from cryobench.models.encoders.weights import weights_record_name
@@ -71,7 +72,8 @@ def _used_by(study: Study, unknowns: list[str]) -> Iterable[str]:
             unknowns.append(f"{name} is not ingested")
     for result in (standing(ledger, cell) for cell in cells(study)):
         yield result.folder
-        for job in filter(None, result.candidates.values()):
+        refit = result.choice and refit_job(ledger, result.choice)
+        for job in filter(None, (*result.candidates.values(), refit)):
             yield job.folder
             if job.weights:
                 yield from (job.weights.file, weights_record_name(job.encoder))

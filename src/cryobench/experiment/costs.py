@@ -85,7 +85,7 @@ class Estimator:
         )
 
     def _validation_windows(self, job: Job) -> int:
-        key = job.training.dataset, job.spec.model.window
+        key = job.spec.data.val, job.spec.model.window
         if key not in self._windows:
             height, width = job.spec.model.window
             boxes = (tile.box for tile in job.data.manifest.split("val"))

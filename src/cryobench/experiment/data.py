@@ -6,22 +6,37 @@ from functools import cached_property
 from cryobench.core.hashing import content_key
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.few_shot import few_shot_subset
-from cryobench.datasets.manifest import Manifest, Source, Tile, tiles_key
+from cryobench.datasets.manifest import Manifest, Part, Source, Tile, tiles_key
 from cryobench.experiment.measures import measures_key
 
 
 class Data:
-    """A manifest with its keys, each worked out once for all the trainings on it."""
+    """A manifest with its keys, each worked out once for all the trainings on it.
 
-    def __init__(self, dataset: Dataset, manifest: Manifest, pin: str | None) -> None:
+    `whole` is the data that this is a part of, or else itself.
+    """
+
+    def __init__(
+        self, dataset: Dataset, manifest: Manifest, pin: str | None, whole: "Data | None" = None
+    ) -> None:
+        self.whole = whole or self
         self.dataset, self.manifest, self.pin = dataset, manifest, pin
         self.version = manifest.version
         self.tile_shape = manifest.tile_shape
-        self.val_key = tiles_key(manifest.split("val"))
+        val = manifest.split("val")
+        self.val_key = manifest.labelled_key(val) if val else ""
         self.statistics_key = content_key([tile.image_hash for tile in manifest.split("train")])
         test = manifest.split("test")
         self.test_key = content_key(tiles_key(test), [(tile.name, tile.scene) for tile in test])
         self._subsets: dict[tuple[float, int], tuple[list[Tile], str]] = {}
+        self._parts: dict[Part, Data] = {}
+
+    def seen_as(self, part: Part | None) -> "Data":
+        if part is None:
+            return self
+        if part not in self._parts:
+            self._parts[part] = Data(self.dataset, self.manifest.seen_as(part), self.pin, self)
+        return self._parts[part]
 
     @cached_property
     def measures_key(self) -> str:
@@ -34,7 +49,7 @@ class Data:
     @cached_property
     def pixel_sides(self) -> list[float | None]:
         """Of each training file, in metres."""
-        sizes = map(Source.pixel_size, self.manifest.sources_of("train").values())
+        sizes = map(Source.pixel_size, self.whole.manifest.sources_of("train").values())
         return [size.side if size else None for size in sizes]
 
     @cached_property
@@ -50,5 +65,5 @@ class Data:
         if choice not in self._subsets:
             tiles = self.manifest.split("train")
             tiles = few_shot_subset(tiles, *choice) if fraction < 1 else tiles
-            self._subsets[choice] = tiles, tiles_key(tiles)
+            self._subsets[choice] = tiles, self.manifest.labelled_key(tiles)
         return self._subsets[choice]

@@ -1,6 +1,8 @@
 """Run a chosen model over the test split, and store each scene's counts and masks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
 from cryobench.experiment.evaluations import EvaluationRecord, write_predictions
 from cryobench.experiment.jobs import Job
+from cryobench.experiment.selection import Choice
 from cryobench.experiment.weights import provide_weights
 from cryobench.inference.committee import together
 from cryobench.inference.devices import Arithmetic, describe_machine, explaining_memory
@@ -19,6 +22,7 @@ from cryobench.inference.inputs import Inputs
 from cryobench.inference.profile import profile_model
 from cryobench.inference.streaming import blended_mask
 from cryobench.inference.windows import Predictor
+from cryobench.metrics.confusion import confusion
 from cryobench.models.adapters import merge_adapters
 from cryobench.models.encoders.weights import stored_weights
 from cryobench.models.segmenter import Segmenter, build_model
@@ -40,40 +44,63 @@ def trained_model(store: Store, job: Job) -> Segmenter:
     return model
 
 
-def evaluate_model(store: Store, job: Job, device: torch.device) -> EvaluationRecord:
-    arithmetic = Arithmetic(device, job.spec.optimisation.precision)
-    with arithmetic.in_force(), explaining_memory(device, "Evaluate on another device"):
-        return _evaluate(store, job, arithmetic)
-
-
-def _evaluate(store: Store, job: Job, arithmetic: Arithmetic) -> EvaluationRecord:
-    device = arithmetic.device
-    spec, machine = job.spec, describe_machine(device)
-    model, patches = trained_model(store, job).to(device), Patches(store, job.data.manifest, "test")
-    inputs = Inputs(spec.model.encoder.channels, job.record.normalisation, spec.model.window)
-    alone = Predictor(model, inputs, spec.optimisation.batch_size, arithmetic)
-    predictor, overlap = together([alone], job.inference.flips), job.inference.overlap
-    if store.size(profile := job.profile_names(machine.device)[0]) is None:
-        store.write(profile, profile_model(model, job.encoder, spec.model, arithmetic))
-
-    def predictions() -> Iterator[tuple[Tile, np.ndarray, np.ndarray]]:
-        tiles = map(patches.read, patches.tiles)
-        blended = ((pixels, blended_mask(predictor, pixels, overlap)) for pixels in tiles)
-        masks = blended if overlap else predictor.masks(tiles)
-        with task(f"evaluate {job.training}", len(patches.tiles)) as advance:
-            for tile, (pixels, mask) in zip(patches.tiles, masks, strict=True):
-                yield tile, pixels.labels, mask
-                advance(1)
-
+def evaluate_choice(store: Store, choice: Choice, device: torch.device) -> EvaluationRecord:
+    """Each job predicts the tiles that it was kept from, and their counts are stored as one."""
+    first, machine = choice.jobs[0], describe_machine(device)
+    data = first.data.whole
     # Named by the machine, so that rival writers never pair one's masks with the other's counts.
-    masks_file = f"{job.evaluation_folder}/masks-{content_key(machine.model_dump())[:8]}.zip"
+    masks_file = f"{choice.evaluation_folder}/masks-{content_key(machine.model_dump())[:8]}.zip"
+    with _running(first, device) as arithmetic:
+        predictions = chain.from_iterable(_tested(store, [job], arithmetic) for job in choice.jobs)
+        scenes = write_predictions(store, masks_file, predictions, len(data.manifest.classes))
     record = EvaluationRecord(
-        training=job.key,
-        data_version=job.data.version,
-        data_pin=job.data.pin,
-        scenes=write_predictions(store, masks_file, predictions(), spec.model.head.classes),
+        training=" ".join(job.key for job in choice.jobs),
+        data_version=data.version,
+        data_pin=data.pin,
+        scenes=scenes,
         masks_file=masks_file,
         machine=machine,
     )
-    store.write(f"{job.evaluation_folder}/evaluation.json", record)
+    store.write(f"{choice.evaluation_folder}/evaluation.json", record)
     return record
+
+
+def ensemble_counts(store: Store, jobs: Sequence[Job], device: torch.device) -> np.ndarray:
+    """The confusion matrix of the average of models that share a test split."""
+    classes = jobs[0].spec.model.head.classes
+    with _running(jobs[0], device) as arithmetic:
+        tested = _tested(store, jobs, arithmetic)
+        return np.sum([confusion(labels, mask, classes) for _, labels, mask in tested], axis=0)
+
+
+@contextmanager
+def _running(job: Job, device: torch.device) -> Iterator[Arithmetic]:
+    arithmetic = Arithmetic(device, job.spec.optimisation.precision)
+    with arithmetic.in_force(), explaining_memory(device, "Evaluate on another device"):
+        yield arithmetic
+
+
+def _tested(
+    store: Store, jobs: Sequence[Job], arithmetic: Arithmetic
+) -> Iterator[tuple[Tile, np.ndarray, np.ndarray]]:
+    """Each test tile with its labels, and the mask that the jobs' models give together."""
+    first, patches = jobs[0], Patches(store, jobs[0].data.manifest, "test")
+    members = [_predictor(store, job, arithmetic) for job in jobs]
+    predictor, overlap = together(members, first.inference.flips), first.inference.overlap
+    tiles = map(patches.read, patches.tiles)
+    blended = ((pixels, blended_mask(predictor, pixels, overlap)) for pixels in tiles)
+    masks = blended if overlap else predictor.masks(tiles)
+    with task(f"evaluate {first.training}", len(patches.tiles)) as advance:
+        for tile, (pixels, mask) in zip(patches.tiles, masks, strict=True):
+            yield tile, pixels.labels, mask
+            advance(1)
+
+
+def _predictor(store: Store, job: Job, arithmetic: Arithmetic) -> Predictor:
+    """The model is profiled here too, once for each kind of device, while it is at hand."""
+    spec, model = job.spec, trained_model(store, job).to(arithmetic.device)
+    profile = job.profile_names(describe_machine(arithmetic.device).device)[0]
+    if store.size(profile) is None:
+        store.write(profile, profile_model(model, job.encoder, spec.model, arithmetic))
+    inputs = Inputs(spec.model.encoder.channels, job.record.normalisation, spec.model.window)
+    return Predictor(model, inputs, spec.optimisation.batch_size, arithmetic)

@@ -50,7 +50,7 @@ def _to_list(scenes: SceneCounts) -> list[dict[str, Any]]:
 class EvaluationRecord(Record):
     """One model's counts on a test split, and where its masks are.
 
-    `training` is empty for masks made by another tool.
+    `training` is its key, or those of its folds' models. It is empty for another tool's masks.
     """
 
     training: str

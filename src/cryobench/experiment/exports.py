@@ -1,5 +1,6 @@
 """The folder of an exported model: its files, and how they are read."""
 
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ File = str | PathLike[str]
 RECORD, TENSORS, CARD = "model.json", EXPORTED_TENSORS, "README.md"
 # Holds the source of an encoder that was named as python:FILE:FUNCTION.
 CODE = "code"
+MEMBERS = "members."
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,6 +35,8 @@ class ModelRecord(Record):
     `band_ranges` and `pixel_metres` are the least and the most that it has seen. `package` is what
     must be installed for its encoder, if anything. `origin` and `familiar` are None if they were
     not recorded. `inference` is how it was run for its test score, and how it maps by default.
+    In an ensemble, `spec` and `normalisation` are the first member's, and `other_members` has the
+    normalisation of each of the rest.
     """
 
     spec: TrainingSpec
@@ -48,6 +52,7 @@ class ModelRecord(Record):
     origin: Origin | None = None
     familiar: FamiliarPixels | None = None
     inference: InferenceSettings = InferenceSettings()
+    other_members: tuple[Normalisation, ...] = ()
     # For people: no map depends on these.
     scores: dict[str, Any]
     provenance: dict[str, Any]
@@ -78,3 +83,20 @@ def read_export_tensors(files: FolderStore, record: ModelRecord) -> dict[str, "T
     if (tensors := sound_tensors(files.local_path(TENSORS), record.tensors_sha256)) is None:
         raise WeightsError(f"{files.address(TENSORS)} is absent or damaged. Export the model again")
     return tensors
+
+
+def joined(members: Iterable[dict[str, "Tensor"]]) -> dict[str, "Tensor"]:
+    """The first's tensors, and those of each other that differ: a frozen encoder is kept once."""
+    members = iter(members)
+    tensors = next(members)
+    for number, own in enumerate(members, 1):
+        tensors |= {f"{MEMBERS}{number}.{k}": v for k, v in own.items() if not v.equal(tensors[k])}
+    return tensors
+
+
+def of_member(tensors: Mapping[str, "Tensor"], number: int) -> dict[str, "Tensor"]:
+    return {
+        name: tensors.get(f"{MEMBERS}{number}.{name}", tensor)
+        for name, tensor in tensors.items()
+        if not name.startswith(MEMBERS)
+    }

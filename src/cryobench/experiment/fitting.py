@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cryobench.config.schema import SpeedSettings
 from cryobench.core.errors import DivergedError, StoreError
-from cryobench.core.progress import log
+from cryobench.core.progress import count, log
 from cryobench.datasets.patches import Patches, training_normalisation
 from cryobench.experiment.jobs import Job, stored_ending
 from cryobench.experiment.weights import check_inheritance
@@ -108,7 +108,9 @@ def train_job(
     if reason:
         log.warning("%s: diverged: %s", label, reason)
     else:
-        outcome = f"val mIoU {history.best.miou:.1f} after epoch {history.best.epoch}"
+        outcome = count(history.steps, "step")
+        if history.validations:
+            outcome = f"val mIoU {history.best.miou:.1f} after epoch {history.best.epoch}"
         log.info("%s: %s (%.0f s on %s)", label, outcome, history.seconds, device.type)
 
 

@@ -6,6 +6,7 @@ from itertools import product
 
 from cryobench.config.protocols import Protocol, Trained
 from cryobench.core.errors import SettingsError, unknown
+from cryobench.datasets.manifest import Part
 from cryobench.experiment.study import Study
 
 
@@ -44,11 +45,19 @@ class Training:
     lr: float
     trained: Trained
     fraction: float
+    part: Part | None = None
 
     def __str__(self) -> str:
         how = {"head": " frozen", "adapters": " with adapters", "all": ""}[self.trained]
         few = f", {100 * self.fraction:g} % of tiles" if self.fraction < 1 else ""
-        return f"{self.dataset}/{self.encoder}{how}{few}, lr {self.lr:g}, seed {self.seed}"
+        rate = f", lr {self.lr:g}" if self.lr else ""
+        return f"{self.dataset}/{self.encoder}{how}{few}{rate}, seed {self.seed}{self._of_labels}"
+
+    @property
+    def _of_labels(self) -> str:
+        if isinstance(self.part, int):
+            return f", fold {self.part + 1}"
+        return ", on all labels" if self.part else ""
 
 
 def cells(study: Study, dataset: str | None = None, shard: str | None = None) -> list[Cell]:
@@ -81,14 +90,17 @@ def shards(among: Sequence[Cell]) -> list[str]:
 
 
 def candidates(study: Study, cell: Cell) -> list[Training]:
-    """The trainings from which validation picks the cell's model."""
+    """The trainings from which validation picks the cell's model, or that of each fold."""
     settings, protocol = study.settings, cell.protocol
     # A model with no pretrained weights has nothing worth freezing, and always trains in full.
     is_pretrained = study.setups[cell.dataset, cell.encoder].freezable
     trained = protocol.trained if is_pretrained and protocol.trained else "all"
     rates = settings.lr_search.rates if protocol.searches_rate else [settings.train.lr]
+    folds = study.datasets[cell.dataset].split.folds
     return [
-        Training(cell.dataset, cell.encoder, cell.seed, lr, trained, cell.fraction) for lr in rates
+        Training(cell.dataset, cell.encoder, cell.seed, lr, trained, cell.fraction, part)
+        for part in (range(folds) if folds else [None])
+        for lr in rates
     ]
 
 

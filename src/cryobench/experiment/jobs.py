@@ -79,10 +79,6 @@ class Job:
         how = self.inference.model_dump(exclude_defaults=True)
         return content_key(*parts, how) if how else content_key(*parts)
 
-    @property
-    def evaluation_folder(self) -> str:
-        return f"evaluations/{self.evaluation_key}"
-
     def profile_names(self, device: str) -> list[str]:
         """Where its profile is written, and then where the first release wrote it."""
         keys = self.spec.model.architecture_key, first_architecture_key(self.spec.model_dump())
@@ -92,6 +88,7 @@ class Job:
 
 def make_job(study: Study, training: Training, data: Data, weights: StoredWeights | None) -> Job:
     settings, setup = study.settings, study.setups[training.dataset, training.encoder]
+    data = data.seen_as(training.part)
     tiles, train_key = data.training_tiles(training.fraction, training.seed)
     train, equal_pixels = settings.train, settings.rules_in_force.equal_pixels
     crop = train.crop or (EQUAL_CROP if equal_pixels else None)

@@ -19,6 +19,11 @@ def plan(study: Study) -> dict[str, Any]:
     """As JSON-ready values. A cost is None until the data is ingested."""
     surveyed, notes = _current_data(study)
     ledger = Ledger(study, surveyed)
+    notes += [
+        f"{name}: {warning}"
+        for name in study.datasets
+        if (data := ledger.data(name)) and (warning := data.manifest.thin_validation)
+    ]
     grid = cells(study)
     results = [standing(ledger, cell) for cell in grid]
     estimator = Estimator(ledger, trainings(study, grid))

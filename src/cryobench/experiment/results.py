@@ -11,7 +11,7 @@ from cryobench.experiment.external import external_records
 from cryobench.experiment.grid import Cell, Training, candidates
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.ledger import Ledger
-from cryobench.experiment.selection import choose
+from cryobench.experiment.selection import Choice, choose
 from cryobench.metrics.confusion import Scores, predicts_one_class
 from cryobench.storage.failures import failure_reason
 
@@ -20,7 +20,7 @@ from cryobench.storage.failures import failure_reason
 class Result:
     """A cell, as far as it has come.
 
-    `chosen` is the one of its `candidates` that validation picked; masks made by another tool have
+    `choice` is what validation picked among its `candidates`; masks made by another tool have
     neither. `folder` is the evaluation's, and `measured` says that it holds the glaciological
     scores too.
     """
@@ -29,13 +29,18 @@ class Result:
     candidates: dict[Training, Job | None]
     status: Literal["done", "failed", "pending"]
     reason: str = ""
-    chosen: Job | None = None
+    choice: Choice | None = None
     data: Data | None = None
     folder: str = ""
     evaluation: EvaluationRecord | None = None
     scores: Scores | None = None
     measured: bool = False
     warnings: tuple[str, ...] = ()
+
+    @property
+    def chosen(self) -> Job | None:
+        """With folds, that of the first: all have the same encoder, head and window."""
+        return self.choice.jobs[0] if self.choice else None
 
     @property
     def settled(self) -> bool:
@@ -50,9 +55,9 @@ class Result:
 
 def result_of(ledger: Ledger, cell: Cell) -> Result:
     result = _trained(ledger, cell)
-    if result.chosen is None:
+    if result.choice is None:
         return result
-    doubts = training_doubts(ledger.study, cell, result.chosen, result.candidates.values())
+    doubts = training_doubts(ledger.study, cell, result.choice, result.candidates.values())
     return _evaluated(ledger, result, *doubts) or result
 
 
@@ -84,14 +89,14 @@ def _trained(ledger: Ledger, cell: Cell) -> Result:
     done = [job for job in jobs.values() if job and job.is_done]
     # A search that lacks a rate is not the search, unless that rate's answer is divergence.
     failures = [reason for status, reason in statuses if status == "failed"]
-    if failures or not done:
-        reasons = failures or [f"diverged: {reason}" for _, reason in statuses]
+    if failures or {job.training.part for job in done} != {training.part for training in jobs}:
+        reasons = failures or [f"diverged: {reason}" for _, reason in statuses if reason]
         return Result(cell, jobs, "failed", "; ".join(dict.fromkeys(reasons)))
 
-    chosen = choose(done)
-    failure = failure_reason(ledger.store, "evaluate", chosen.evaluation_key)
-    folder = chosen.evaluation_folder
-    result = Result(cell, jobs, "pending", "not evaluated yet", chosen, chosen.data, folder)
+    choice = choose(done)
+    failure = failure_reason(ledger.store, "evaluate", choice.evaluation_key)
+    data, folder = done[0].data.whole, choice.evaluation_folder
+    result = Result(cell, jobs, "pending", "not evaluated yet", choice, data, folder)
     return replace(result, status="failed", reason=failure) if failure else result
 
 

@@ -46,6 +46,11 @@ def _from_export(store: Store, encoder: Encoder, weights: Weights) -> StoredWeig
             f"{weights.path} is a model of {theirs.name}, not of {encoder.title}. To start from "
             f'it, set `base: "{theirs.name}"`{variant}'
         )
+    if record.other_members:
+        raise WeightsError(
+            f"{weights.path} is an ensemble, and a training starts from one model. Export it "
+            "without --ensemble"
+        )
     tensors = read_export_tensors(files, record)
     file, size = write_tensors(store, f"weights/{weights_key(encoder)}", tensors)
     return StoredWeights(

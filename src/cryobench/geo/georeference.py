@@ -70,7 +70,8 @@ class Georeference:
             local = f"+proj=aeqd +lon_0={middle.x} +lat_0={middle.y} +ellps=WGS84"
             plane = Transformer.from_crs(self.crs.to_wkt(), local, always_xy=True)
             points = [GroundControlPoint(p.row, p.col, *plane.transform(p.x, p.y)) for p in points]
-        with suppress(CPLE_BaseError, ValueError), GCPTransformer(points):
+        # Outside an environment, GDAL prints its complaint on the terminal.
+        with rasterio.Env(), suppress(CPLE_BaseError, ValueError), GCPTransformer(points):
             return points, plane
         return None
 

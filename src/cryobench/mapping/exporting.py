@@ -1,5 +1,6 @@
 """Write a cell's model as a folder that needs neither the store nor the network."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -7,16 +8,15 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from cryobench import __version__
 from cryobench.core.bands import describe_in_words
 from cryobench.core.clouds import flags_in_force
-from cryobench.core.errors import SettingsError, unknown
-from cryobench.core.progress import count, log
+from cryobench.core.errors import SettingsError
+from cryobench.core.progress import log
 from cryobench.datasets.familiar import FamiliarPixels, judged_bands, sample_pixels
-from cryobench.experiment.exports import CARD, CODE, RECORD, TENSORS, ModelRecord
-from cryobench.experiment.grid import cells
+from cryobench.experiment.exports import CARD, CODE, RECORD, TENSORS, ModelRecord, joined
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.ledger import Ledger
-from cryobench.experiment.results import Result, result_of
-from cryobench.experiment.selection import choose
 from cryobench.experiment.study import Study
+from cryobench.mapping.held_out import held_out_scores
+from cryobench.mapping.picking import Pick, pick
 from cryobench.models.encoders import user_code
 from cryobench.models.heads.catalogue import HEAD_KINDS
 from cryobench.render.tables import markdown
@@ -31,30 +31,31 @@ def export(
     encoder: str | None = None,
     protocol: str | None = None,
     seed: int | None = None,
-) -> Result:
-    """The best on validation among the cells that match. Returns its result."""
+    ensemble: bool = False,
+    refit: bool = False,
+) -> ModelRecord:
+    """The best on validation among the cells that match."""
     from cryobench.experiment.evaluating import trained_model
     from cryobench.storage.tensors import save_tensors, tensors_sha256
 
     files = FolderStore(folder, if_damaged="If it is not from an export, name another folder")
     replaced = _earlier_export(files)
     ledger = Ledger(study)
-    result, chosen = _best(
-        ledger, dataset, {"encoder": encoder, "protocol": protocol, "seed": seed}
-    )
-    tensors = trained_model(study.store, chosen).state_dict()
-    record = _record(ledger, result, chosen, tensors_sha256(tensors))
+    wanted: dict[str, object] = {"encoder": encoder, "protocol": protocol, "seed": seed}
+    picked = pick(ledger, dataset, wanted, ensemble, refit)
+    tensors = joined(trained_model(study.store, job).state_dict() for job in picked.jobs)
+    record = _record(ledger, picked, tensors_sha256(tensors))
     # The record first: it marks the folder as ours, and its hash refuses tensors that are not its.
     files.write_bytes(RECORD, record.model_dump_json(indent=2).encode())
     save_tensors(files, TENSORS, tensors)
-    for name, source in chosen.encoder.source_files.items():
+    for name, source in picked.jobs[0].encoder.source_files.items():
         files.write_bytes(f"{CODE}/{name}", source)
     files.write_bytes(CARD, _card(record).encode())
     if replaced and replaced.tensors_sha256 != record.tensors_sha256:
         log.warning("this replaces the model of %(encoder)s for %(dataset)s", replaced.provenance)
     for warning in record.warnings:
-        log.warning("%s: %s", result.cell, warning)
-    return result
+        log.warning("%s: %s", picked.results[0].cell.shard, warning)
+    return record
 
 
 def _earlier_export(files: FolderStore) -> ModelRecord | None:
@@ -64,42 +65,15 @@ def _earlier_export(files: FolderStore) -> ModelRecord | None:
     return record
 
 
-def _best(ledger: Ledger, dataset: str, wanted: dict[str, object]) -> tuple[Result, Job]:
-    among = cells(ledger.study, dataset)
-    for key, value in wanted.items():
-        valid = dict.fromkeys(str(getattr(cell, key)) for cell in among)
-        # An encoder with random weights is known by a longer label.
-        named = [name for name in valid if str(value) in (name, name.partition(" (random")[0])]
-        if value is not None and not named:
-            left_out = "".join(f". {exclusion}" for exclusion in ledger.study.exclusions)
-            raise SettingsError(f"--{key}: {unknown(key, value, valid)}{left_out}")
-        among = [cell for cell in among if value is None or str(getattr(cell, key)) in named]
-    results = [result_of(ledger, cell) for cell in among]
-    trained = [result.chosen for result in results if result.chosen]
-    if not trained:
-        raise SettingsError(
-            f"{results[0].cell} has no model: {results[0].reason}. Run `cryobench run` first"
-        )
-    if lacking := len(results) - len(trained):
-        log.warning("%s had no model to choose", count(lacking, "cell"))
-    chosen = choose(trained)
-    return next(result for result in results if result.chosen is chosen), chosen
-
-
-def _record(ledger: Ledger, result: Result, job: Job, sha256: str) -> ModelRecord:
-    cell, settings = result.cell, ledger.study.settings
-    dataset, manifest = job.data.dataset, job.data.manifest
+def _record(ledger: Ledger, picked: Pick, sha256: str) -> ModelRecord:
+    cell, settings, job = picked.results[0].cell, ledger.study.settings, picked.jobs[0]
+    dataset, manifest, whole = job.data.dataset, job.data.manifest, job.data.whole
     sides = list(filter(None, job.data.pixel_sides))
-    found: dict[str, object] = {
-        "val_miou": ledger.study.scores(job.record.history.best.counts).miou
-    }
-    if result.scores and result.evaluation:
-        iou = zip(manifest.classes, result.scores.iou.tolist(), result.scores.counted, strict=True)
-        found |= {
-            "test_miou": result.scores.miou,
-            "test_iou": {name: value for name, value, is_counted in iou if is_counted},
-            "test_scenes": len(result.evaluation.scenes),
-        }
+
+    def of_each(fact: Callable[[Job], object]) -> object:
+        facts = list(dict.fromkeys(map(fact, picked.jobs)))
+        return facts[0] if len(facts) == 1 else ", ".join(map(str, facts))
+
     weights = job.encoder.licence or "not known" if job.weights else "none: trained from scratch"
     card = dataset.card
     return ModelRecord(
@@ -109,6 +83,7 @@ def _record(ledger: Ledger, result: Result, job: Job, sha256: str) -> ModelRecor
         classes=manifest.classes,
         values=dataset.values,
         normalisation=job.record.normalisation,
+        other_members=tuple(other.record.normalisation for other in picked.jobs[1:]),
         band_ranges=manifest.band_ranges,
         pixel_metres=(min(sides), max(sides)) if sides else None,
         front=dataset.front,
@@ -116,23 +91,30 @@ def _record(ledger: Ledger, result: Result, job: Job, sha256: str) -> ModelRecor
         origin=manifest.origin,
         familiar=_familiar(ledger.store, job),
         inference=job.inference,
-        scores=found,
+        scores=held_out_scores(ledger, picked),
         provenance={
             "dataset": cell.dataset,
             "encoder": cell.encoder,
             "head": HEAD_KINDS[job.spec.model.head.kind].name,
             "protocol": cell.protocol.name,
-            "seed": cell.seed,
+            "share of labels": cell.fraction if cell.fraction < 1 else None,
+            "seed": of_each(lambda own: own.training.seed),
+            "fold": of_each(_fold),
+            "refit": "trained on all labels" if picked.is_refit else None,
             "started from": job.weights.source if job.weights and job.weights.ancestor else None,
             "recipe": settings.recipe,
             "precision": job.spec.optimisation.precision,
-            "rate": job.spec.optimisation.lr,
-            "epoch": job.record.history.best.epoch,
-            "training tiles": len(job.tiles),
-            "data version": job.data.version,
+            "rate": of_each(lambda own: own.training.lr),
+            "epoch": None
+            if picked.is_refit
+            else of_each(lambda own: own.record.history.best.epoch),
+            "steps": of_each(lambda own: own.steps) if picked.is_refit else None,
+            "training tiles": of_each(lambda own: len(own.tiles)),
+            # That of a fold or a refit is its own, since it has met other labels.
+            "data version": job.data.version if len(picked.jobs) == 1 else whole.version,
             "data pin": job.data.pin,
             "weights SHA-256": job.spec.model.encoder.weights_sha256,
-            "training": job.folder,
+            "training": of_each(lambda own: own.folder),
             "device": job.record.machine.device,
             **job.record.machine.versions,
         },
@@ -141,8 +123,27 @@ def _record(ledger: Ledger, result: Result, job: Job, sha256: str) -> ModelRecor
             "Encoder": job.encoder.citation or job.encoder.summary,
             "Data": f"{card.licence}. {card.credit}" if card else "as its owner says",
         },
-        warnings=[*result.warnings, *job.data.caveats],
+        warnings=_warnings(picked),
     )
+
+
+def _fold(job: Job) -> int | None:
+    return job.training.part + 1 if isinstance(job.training.part, int) else None
+
+
+def _warnings(picked: Pick) -> list[str]:
+    whole, several = picked.jobs[0].data.whole, len(picked.results) > 1
+    found = [
+        f"with seed {result.cell.seed}, {warning}" if several else warning
+        for result in picked.results
+        for warning in result.warnings
+    ]
+    if len(picked.jobs) == 1 and (fold := _fold(picked.jobs[0])):
+        found.append(
+            f"this is the model of fold {fold} alone. `export --ensemble` averages all folds, and "
+            "`export --refit` trains on all labels"
+        )
+    return list(filter(None, (*found, *whole.caveats, whole.manifest.thin_validation)))
 
 
 def _familiar(store: Store, job: Job) -> FamiliarPixels | None:

@@ -14,6 +14,7 @@ from cryobench.experiment.exports import (
     TENSORS,
     File,
     ModelRecord,
+    of_member,
     open_export,
     read_export_tensors,
 )
@@ -57,9 +58,16 @@ def load_model(
     batch_size = trained_with.batch_size
     if chosen.type == "cpu":
         batch_size = min(batch_size, max(1, CPU_PIXELS_AT_ONCE // math.prod(spec.window)))
-    inputs = Inputs(spec.encoder.channels, record.normalisation, spec.window)
-    network = _network(files, record, _encoder(files, record, trust_code)).to(chosen)
-    members = [Predictor(network, inputs, batch_size, arithmetic)]
+    encoder, tensors = _encoder(files, record, trust_code), read_export_tensors(files, record)
+    members = [
+        Predictor(
+            _network(files, record, encoder, of_member(tensors, number)).to(chosen),
+            Inputs(spec.encoder.channels, normalisation, spec.window),
+            batch_size,
+            arithmetic,
+        )
+        for number, normalisation in enumerate([record.normalisation, *record.other_members])
+    ]
     return Model(record, together(members, record.inference.flips if flips is None else flips))
 
 
@@ -84,8 +92,9 @@ def _encoder(files: FolderStore, record: ModelRecord, trust_code: bool) -> Encod
     return encoder
 
 
-def _network(files: FolderStore, record: ModelRecord, encoder: Encoder) -> Segmenter:
-    tensors = read_export_tensors(files, record)
+def _network(
+    files: FolderStore, record: ModelRecord, encoder: Encoder, tensors: dict[str, torch.Tensor]
+) -> Segmenter:
     # Building seeds torch, which is the caller's to do.
     with torch.random.fork_rng(devices=[]):
         network = build_model(encoder, record.spec.model.merged, seed=0, first_weights=None)

@@ -75,6 +75,12 @@ class Analysis:
         few, full = (statistics.fmean(b.averages[name] for name in names) for b in (board, whole))
         return 100 * few / full if full else None
 
+    def cautions(self, dataset: str) -> list[str]:
+        """All that a reader of this dataset's scores should know."""
+        data = self.data[dataset]
+        found = *self.interval_doubts(dataset), *data.caveats, data.manifest.thin_validation
+        return list(filter(None, found))
+
     def interval_doubts(self, dataset: str) -> list[str]:
         """Why this dataset's intervals are absent, or may be too narrow."""
         manifest = self.data[dataset].manifest
@@ -108,9 +114,10 @@ class Analysis:
     def _baseline(self, data: Data) -> float:
         """The mIoU of always answering with the commonest class of the training split."""
         manifest = data.manifest
-        commonest = int(np.argmax(manifest.class_shares("train")))
         counts = np.zeros((len(manifest.classes),) * 2, np.int64)
-        counts[:, commonest] = np.sum([t.class_pixels for t in manifest.split("test")], axis=0)
+        for view in manifest.views:
+            commonest = int(np.argmax(view.class_shares("train")))
+            counts[:, commonest] += np.sum([t.class_pixels for t in view.split("test")], axis=0)
         return self.study.scores(counts).miou
 
 

@@ -1,5 +1,7 @@
 """The tables that say what was run on what."""
 
+from itertools import product
+
 import numpy as np
 
 from cryobench.core.bands import describe_in_words
@@ -13,22 +15,28 @@ HASH_SHOWN = 10
 
 def split_table(dataset: str, manifest: Manifest) -> Table:
     rows: list[list[Value]] = []
-    for split in SPLITS:
-        tiles = manifest.split(split)
+    views = {f"fold {fold + 1}: ": manifest.seen_as(fold) for fold in range(manifest.folds)}
+    for (fold, view), split in product((views or {"": manifest}).items(), SPLITS):
+        tiles = view.split(split)
         scenes, groups = {t.scene for t in tiles}, sorted({t.group for t in tiles})
         named = ", ".join(groups) if len(groups) < min(len(scenes), 4) else f"{len(groups):,}"
-        shares = (formatted(share, ".1f") for share in manifest.class_shares(split))
-        rows.append([split, len(tiles), len(scenes), Shown(len(groups), named), *shares])
+        shares = (formatted(share, ".1f") for share in view.class_shares(split))
+        rows.append([fold + split, len(tiles), len(scenes), Shown(len(groups), named), *shares])
     ranges = (
         f"{band} {low:.5g} to {high:.5g}"
         for band, (low, high) in zip(manifest.band_labels, manifest.band_ranges, strict=True)
     )
+    notes = [f"Band values: {'; '.join(ranges)}."]
+    if views:
+        notes.append("Scores pool the folds' tests, so each scene counts once.")
+    if manifest.gap:
+        notes.append(f"A fold uses no label within {manifest.gap} px of its test blocks.")
     return Table(
         f"{dataset}-splits",
         f"{dataset}: splits",
         ["split", "tiles", "scenes", "groups", *(f"{name}, %" for name in manifest.classes)],
         rows,
-        f"Band values: {'; '.join(ranges)}.",
+        " ".join(notes),
     )
 
 
@@ -74,16 +82,19 @@ def provenance_table(analysis: Analysis) -> Table:
     for result in analysis.results:
         if not (result.evaluation and result.data and result.scores):
             continue
-        cell, chosen = result.cell, result.chosen
+        cell, choice = result.cell, result.choice
         trained: list[Value] = [None] * 7
-        if chosen:
+        if choice:
+            chosen, folders = choice.jobs[0], [short(job.folder) for job in choice.jobs]
             machine = chosen.record.machine
             trained = [
                 Shown(cell.seed, str(cell.seed)),
-                formatted(chosen.spec.optimisation.lr, "g"),
-                chosen.record.history.best.epoch,
+                formatted(choice.rate, "g") if choice.rate else None,
+                choice.epoch,
                 short(chosen.spec.model.encoder.weights_sha256),
-                short(chosen.folder),
+                Shown(
+                    " ".join(job.folder for job in choice.jobs), " ".join(f.text for f in folders)
+                ),
                 machine.device,
                 " ".join(machine.versions.get(name, "") for name in ("cryobench", "torch")),
             ]

@@ -81,8 +81,8 @@ def rate_curves(analysis: Analysis) -> Drawn | None:
         for training, job in (pair for r in entry.results for pair in r.candidates.items()):
             done = [job.record] if job and job.is_done else []
             found[training.lr] += [analysis.study.scores(r.history.best.counts).miou for r in done]
-        seeds = len(entry.results)
-        return {lr: statistics.fmean(v) if len(v) == seeds else None for lr, v in found.items()}
+        runs = sum(len({training.part for training in r.candidates}) for r in entry.results)
+        return {lr: statistics.fmean(v) if len(v) == runs else None for lr, v in found.items()}
 
     lines = {n: {d: curve(e) for d, e in row.entries.items()} for n, row in board.rows.items()}
     caption = (

@@ -156,7 +156,7 @@ def _cautions(analysis: Analysis) -> Iterator[str]:
             "a score by several points: add seeds before you trust a small gap."
         )
     for name, data in analysis.data.items():
-        if doubts := [*analysis.interval_doubts(name), *data.caveats]:
+        if doubts := analysis.cautions(name):
             yield f"{name}: {'; '.join(doubts)}."
         if (
             analysis.study.settings.rules_in_force.separate_scenes

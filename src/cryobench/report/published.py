@@ -37,7 +37,7 @@ def as_published(name: str, table: PublishedTable) -> Table:
 def beside_published(analysis: Analysis) -> tuple[list[Table], list[str]]:
     """The tables, and why cells are left out. Empty for a study with none of the paper's data."""
     settings, table = analysis.study.settings, published_tables()["v5_frozen"]
-    datasets = [d for d in analysis.data if d in table.datasets and d not in settings.datasets]
+    datasets = [d for d, data in analysis.data.items() if d in table.datasets and data.dataset.card]
     if not datasets:
         return [], []
     tables, board = [as_published("v5_frozen", table)], analysis.board(PROTOCOLS[table.protocol])

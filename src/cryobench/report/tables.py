@@ -91,19 +91,19 @@ def _model_columns(analysis: Analysis, result: Result) -> CsvRow:
         "normalisation": setup.normalisation,
         "arithmetic": analysis.study.settings.train.precision,
     }
-    if len(result.candidates) == 1:
+    if len({training.lr for training in result.candidates}) == 1:
         row["lr"] = next(iter(result.candidates)).lr
-    if result.chosen:
-        job, record = result.chosen, result.chosen.record
+    if choice := result.choice:
+        job = choice.jobs[0]
         row |= {
-            "lr": job.spec.optimisation.lr,
-            "val_miou": analysis.study.scores(record.history.best.counts).miou,
-            "best_epoch": record.history.best.epoch,
-            "train_tiles": len(job.tiles),
+            "lr": choice.rate,
+            "val_miou": analysis.study.scores(choice.val_counts).miou,
+            "best_epoch": choice.epoch,
+            "train_tiles": min(len(own.tiles) for own in choice.jobs),
             "window": "{}x{}".format(*job.spec.model.window),
-            "parameters": record.parameters,
+            "parameters": job.record.parameters,
             "weights_sha256": job.spec.model.encoder.weights_sha256,
-            "training": job.folder,
+            "training": " ".join(own.folder for own in choice.jobs),
         }
     return row
 

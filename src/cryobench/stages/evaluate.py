@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from cryobench.core.progress import log
 from cryobench.experiment.grid import cells, dataset_names
-from cryobench.experiment.jobs import Job
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.results import Result, external_results, result_of
+from cryobench.experiment.selection import Choice
 from cryobench.experiment.study import Study
 from cryobench.integrations.tracking.mirror import Mirror
 from cryobench.stages.guards import isolated, stop_unless, with_patches
@@ -19,12 +19,12 @@ def evaluate(
     selected = cells(study, dataset, shard)
     ledger = Ledger(study)
     results = [result_of(ledger, cell) for cell in selected]
-    left = {r.chosen.evaluation_key: r.chosen for r in results if r.chosen and not r.evaluation}
-    ready = with_patches(ledger, (c.training.dataset for c in left.values()), ["test"], keep_going)
-    for key, chosen in left.items():
-        if chosen.training.dataset in ready:
-            with isolated(study.store, "evaluate", key, chosen.training, keep_going):
-                _evaluate(study, chosen)
+    left = {r.choice.evaluation_key: r for r in results if r.choice and not r.evaluation}
+    ready = with_patches(ledger, (r.cell.dataset for r in left.values()), ["test"], keep_going)
+    for key, result in left.items():
+        if result.choice and result.cell.dataset in ready:
+            with isolated(study.store, "evaluate", key, result.choice, keep_going):
+                _evaluate(study, result.choice)
     if not left:
         log.info("evaluate: nothing to evaluate")
 
@@ -42,13 +42,13 @@ def evaluate(
     return all(result.status == "done" for result in results)
 
 
-def _evaluate(study: Study, job: Job) -> None:
-    from cryobench.experiment.evaluating import evaluate_model
+def _evaluate(study: Study, choice: Choice) -> None:
+    from cryobench.experiment.evaluating import evaluate_choice
     from cryobench.inference.devices import choose_device
 
-    record = evaluate_model(study.store, job, choose_device(study.settings.device))
+    record = evaluate_choice(study.store, choice, choose_device(study.settings.device))
     miou = study.scores(record.counts).miou
-    log.info("evaluate %s: test mIoU %.1f", job.training, miou)
+    log.info("evaluate %s: test mIoU %.1f", choice, miou)
 
 
 def measure_all(ledger: Ledger, results: Sequence[Result], keep_going: bool) -> None:

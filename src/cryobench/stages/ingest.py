@@ -2,7 +2,7 @@
 
 from cryobench.core.errors import StoreError, reason_for
 from cryobench.core.progress import count, log
-from cryobench.datasets.declaration import SPLITS, Dataset
+from cryobench.datasets.declaration import SPLITS, Dataset, Split
 from cryobench.datasets.inspection import InspectionCache, cache_name
 from cryobench.datasets.manifest import Ingested, Manifest
 from cryobench.datasets.patches import packs
@@ -49,17 +49,34 @@ def _ingest(study: Study, dataset: Dataset) -> Ingested:
 
 def _announce(name: str, manifest: Manifest) -> None:
     log.info("ingest %s:", name)
-    for split in SPLITS:
-        tiles = manifest.split(split)
-        sizes = f"{count(len(tiles), 'tile')} in {count(len({t.scene for t in tiles}), 'scene')}"
-        origin = "" if tiles[0].found_in == split else ", cut from train"
-        shares = zip(manifest.classes, manifest.class_shares(split), strict=True)
-        balance = ", ".join(f"{label} {share:.1f} %" for label, share in shares)
-        scored = sum(sum(t.class_pixels) for t in tiles) / sum(
-            t.box.height * t.box.width for t in tiles
+    if manifest.folds:
+        gap = f", with no label used within {manifest.gap} px of a test block" * bool(manifest.gap)
+        log.info(
+            "    %s, each tested once in %d folds%s",
+            _contents(manifest, "test"),
+            manifest.folds,
+            gap,
         )
-        log.info("    %-5s %s%s; %.0f %% labelled: %s", split, sizes, origin, 100 * scored, balance)
-    for finding in manifest.findings:
-        log.warning("%s: %s", name, finding)
+        for fold in range(manifest.folds):
+            view = manifest.seen_as(fold)
+            sizes = (f"{split} {len({t.scene for t in view.split(split)}):,}" for split in SPLITS)
+            log.info("    scenes of fold %d: %s", fold + 1, ", ".join(sizes))
+    else:
+        for split in SPLITS:
+            log.info("    %-5s %s", split, _contents(manifest, split))
+    for warning in filter(None, (*manifest.findings, manifest.thin_validation)):
+        log.warning("%s: %s", name, warning)
     if manifest.not_comparable:
         log.warning("%s: not directly comparable with the paper: %s", name, manifest.not_comparable)
+
+
+def _contents(manifest: Manifest, split: Split) -> str:
+    tiles = manifest.split(split)
+    sizes = f"{count(len(tiles), 'tile')} in {count(len({t.scene for t in tiles}), 'scene')}"
+    origin = "" if manifest.folds or tiles[0].found_in == split else ", cut from train"
+    shares = zip(manifest.classes, manifest.class_shares(split), strict=True)
+    balance = ", ".join(f"{label} {share:.1f} %" for label, share in shares)
+    scored = sum(sum(t.class_pixels) for t in tiles) / sum(
+        t.box.height * t.box.width for t in tiles
+    )
+    return f"{sizes}{origin}; {100 * scored:.0f} % labelled: {balance}"

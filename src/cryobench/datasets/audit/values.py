@@ -8,7 +8,7 @@ import numpy as np
 from cryobench.core.bands import canonical
 from cryobench.core.progress import count
 from cryobench.datasets.audit.scenes import Item
-from cryobench.datasets.declaration import SPLITS, Dataset
+from cryobench.datasets.declaration import Dataset, Split
 from cryobench.datasets.manifest import Finding, Tile
 
 RARE_SHARE = 0.001
@@ -30,8 +30,10 @@ def unlabelled(items: Sequence[Item]) -> Iterator[Finding]:
         yield Finding(kind="files", summary=summary, cases=empty)
 
 
-def class_balance(classes: Sequence[str], tiles: Sequence[Tile]) -> Iterator[Finding]:
-    for split in SPLITS:
+def class_balance(
+    classes: Sequence[str], tiles: Sequence[Tile], splits: Sequence[Split]
+) -> Iterator[Finding]:
+    for split in splits:
         pixels = np.sum([tile.class_pixels for tile in tiles if tile.split == split], axis=0)
         for name, number in zip(classes, pixels, strict=True):
             if number == 0:

@@ -14,6 +14,7 @@ from cryobench.experiment.evaluations import EvaluationRecord
 from cryobench.experiment.grid import Cell
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.results import Result
+from cryobench.experiment.selection import Choice
 from cryobench.experiment.study import Study
 from cryobench.models.heads.catalogue import HEAD_KINDS
 from cryobench.render.pictures import previews
@@ -77,16 +78,14 @@ def table_key(name: str, recipe: str) -> str:
 def finished_runs(study: Study, results: Sequence[Result]) -> Iterator[Pending]:
     """One for each training and evaluation, however many cells share it."""
     trainings: dict[str, tuple[Job, list[Cell]]] = {}
-    evaluations: dict[str, tuple[Job, EvaluationRecord, list[Cell]]] = {}
+    evaluations: dict[str, tuple[Choice, EvaluationRecord, list[Cell]]] = {}
     for result in results:
         for job in result.candidates.values():
             if job and job.ending:
                 trainings.setdefault(job.key, (job, []))[1].append(result.cell)
-        if result.chosen and result.evaluation:
-            key = result.chosen.evaluation_key
-            evaluations.setdefault(key, (result.chosen, result.evaluation, []))[2].append(
-                result.cell
-            )
+        if (choice := result.choice) and result.evaluation:
+            found = choice, result.evaluation, list[Cell]()
+            evaluations.setdefault(choice.evaluation_key, found)[2].append(result.cell)
     for key, training in trainings.items():
         yield f"train-{key}", partial(_training, *training)
     for key, evaluation in evaluations.items():
@@ -106,12 +105,14 @@ def _common(job: Job, cells: list[Cell]) -> dict[str, Any]:
         "protocol": "+".join(protocols),
         "fraction": training.fraction,
         "bands": describe(job.spec.model.encoder.channels),
-        "data_version": job.data.version,
+        "data_version": job.data.whole.version,
         "data_pin": job.data.pin,
         "store_folder": job.folder,
         "device": job.record.machine.device,
     }
     del config["channels"]
+    if isinstance(training.part, int):
+        config["fold"] = training.part + 1
     return {
         "name": str(training)[:LONGEST_NAME],
         "group": cells[0].shard[:LONGEST_NAME],
@@ -138,9 +139,13 @@ def _training(job: Job, cells: list[Cell]) -> TrackedRun:
 
 
 def _evaluation(
-    study: Study, chosen: Job, record: EvaluationRecord, cells: list[Cell]
+    study: Study, choice: Choice, record: EvaluationRecord, cells: list[Cell]
 ) -> TrackedRun:
-    settings, manifest = study.settings, chosen.data.manifest
+    settings, manifest = study.settings, choice.jobs[0].data.whole.manifest
+    common = _common(choice.jobs[0], cells) | {"name": str(choice)[:LONGEST_NAME]}
+    if manifest.folds:
+        folders = " ".join(job.folder for job in choice.jobs)
+        common["config"] |= {"fold": "all", "lr": choice.rate, "store_folder": folders}
     found = study.scores(record.counts)
     columns = (values.tolist() for values in found.by_class.values())
     by_class = list(zip(manifest.classes, *columns, strict=True))
@@ -151,7 +156,7 @@ def _evaluation(
 
     return TrackedRun(
         job_type="evaluate",
-        **_common(chosen, cells),
+        **common,
         summary=summary
         | {score_key(c.dataset, c.board, settings.recipe): found.miou for c in cells},
         tables={

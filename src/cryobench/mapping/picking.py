@@ -1,0 +1,106 @@
+"""Which of a study's models an export holds. Only validation has a say."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cryobench.core.errors import DataError, SettingsError, unknown
+from cryobench.core.progress import count, log
+from cryobench.datasets.patches import packs
+from cryobench.experiment.grid import Cell, cells
+from cryobench.experiment.jobs import Job, stored_ending
+from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.refitting import refit_job
+from cryobench.experiment.results import Result, result_of
+from cryobench.experiment.selection import Choice, merit
+from cryobench.experiment.weights import provide_weights
+
+
+@dataclass(frozen=True)
+class Pick:
+    """`jobs` are the models that are exported. `results` are those of the cell that they are
+    from, one for each seed that is used."""
+
+    results: list[Result]
+    jobs: list[Job]
+
+    @property
+    def is_refit(self) -> bool:
+        return self.jobs[0].training.part == "all"
+
+    @property
+    def choices(self) -> list[Choice]:
+        return [result.choice for result in self.results if result.choice]
+
+
+def pick(
+    ledger: Ledger, dataset: str, wanted: dict[str, object], ensemble: bool, refit: bool
+) -> Pick:
+    """`wanted` has the values that a cell's fields must have, or None. A refit is trained here."""
+    among = _matching(ledger, dataset, wanted)
+    if refit and not (among := [cell for cell in among if cell.fraction == 1]):
+        raise SettingsError("--refit trains on all labels, and these cells use only a share")
+    results = [result_of(ledger, cell) for cell in among]
+    rivals = defaultdict(list)
+    for result in results:
+        if result.choice:
+            rivals[replace(result.cell, seed=0) if ensemble else result.cell].append(result)
+    if not rivals:
+        raise SettingsError(
+            f"{results[0].cell} has no model: {results[0].reason}. Run `cryobench run` first"
+        )
+    if lacking := sum(not result.choice for result in results):
+        log.warning("%s had no model to choose", count(lacking, "cell"))
+    best = max((Pick(own, []) for own in rivals.values()), key=lambda p: _merit(p.choices))
+    jobs = [job for choice in best.choices for job in choice.jobs]
+    if ensemble and len(best.choices if refit else jobs) == 1:
+        folds = "" if refit else ", or set `split.folds`"
+        raise SettingsError(
+            f"--ensemble: {best.results[0].cell} has one model, and so nothing to average. Add "
+            f"seeds to grid.seeds{folds}, and run again"
+        )
+    if refit:
+        jobs = [_refitted(ledger, choice) for choice in best.choices]
+    elif not ensemble:
+        jobs = [max(jobs, key=lambda job: _merit([Choice((job,))]))]
+    return replace(best, jobs=jobs)
+
+
+def _merit(choices: Sequence[Choice]) -> tuple[bool, float]:
+    return merit(np.sum([choice.val_counts for choice in choices], axis=0))
+
+
+def _matching(ledger: Ledger, dataset: str, wanted: dict[str, object]) -> list[Cell]:
+    among = cells(ledger.study, dataset)
+    for key, value in wanted.items():
+        valid = dict.fromkeys(str(getattr(cell, key)) for cell in among)
+        # An encoder with random weights is known by a longer label.
+        named = [name for name in valid if str(value) in (name, name.partition(" (random")[0])]
+        if value is not None and not named:
+            left_out = "".join(f". {exclusion}" for exclusion in ledger.study.exclusions)
+            raise SettingsError(f"--{key}: {unknown(key, value, valid)}{left_out}")
+        among = [cell for cell in among if value is None or str(getattr(cell, key)) in named]
+    return among
+
+
+def _refitted(ledger: Ledger, choice: Choice) -> Job:
+    from cryobench.experiment.fitting import train_job
+    from cryobench.inference.devices import choose_device
+
+    store, settings = ledger.study.store, ledger.study.settings
+    if (job := refit_job(ledger, choice)) is None:
+        raise SettingsError(
+            f"--refit: {choice} never improved on validation, so there is no training to repeat"
+        )
+    if not job.ending:
+        if not all(pack.record(store) for pack in packs(job.data.manifest)):
+            raise DataError("--refit needs the patches. Run `cryobench patch`")
+        if job.weights:
+            provide_weights(store, job.encoder)
+        train_job(store, job, choose_device(settings.device), settings.speed, str(job.training))
+        job = replace(job, ending=stored_ending(store, job))
+    if not job.is_done:
+        raise DataError(f"--refit: {job.training} diverged: {job.record.reason}. Lower train.lr")
+    return job
