@@ -12,7 +12,7 @@ grid:
   protocols: [frozen]
   seeds: [0, 1, 2]
 # Each set has about ten training tiles, so an epoch is two steps. 96 px is Galileo's own size.
-train: {epochs: 200, batch_size: 4, lr: 1e-3, eval_interval: 25, crop: 96}
+train: {epochs: 100, batch_size: 4, lr: 1e-3, eval_interval: 20, crop: 96}
 model: {decoder_channels: 64, unet_width: 8}
 encoders:
   galileo_control: {base: galileo_nano, weights: random}

@@ -99,7 +99,7 @@ class Manifest(Record):
     origin: Origin | None = None
     # In pixels, around each fold's test blocks of a lone scene.
     gap: int = 0
-    part: Part | None = Field(None, exclude=True)
+    part: Part | None = Field(default=None, exclude=True)
 
     @property
     def folds(self) -> int:

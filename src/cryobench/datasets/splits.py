@@ -20,7 +20,7 @@ def share_of(split: Split, groups: int) -> int:
 
 
 def classes_by_group(tiles: Iterable[Tile]) -> dict[str, set[int]]:
-    found = defaultdict(set)
+    found: dict[str, set[int]] = defaultdict(set)
     for tile in tiles:
         found[tile.group].update(index for index, pixels in enumerate(tile.class_pixels) if pixels)
     return found

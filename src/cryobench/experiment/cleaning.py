@@ -72,7 +72,7 @@ def _used_by(study: Study, unknowns: list[str]) -> Iterable[str]:
             unknowns.append(f"{name} is not ingested")
     for result in (standing(ledger, cell) for cell in cells(study)):
         yield result.folder
-        refit = result.choice and refit_job(ledger, result.choice)
+        refit = refit_job(ledger, result.choice) if result.choice else None
         for job in filter(None, (*result.candidates.values(), refit)):
             yield job.folder
             if job.weights:

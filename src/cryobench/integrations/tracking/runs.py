@@ -142,7 +142,8 @@ def _evaluation(
     study: Study, choice: Choice, record: EvaluationRecord, cells: list[Cell]
 ) -> TrackedRun:
     settings, manifest = study.settings, choice.jobs[0].data.whole.manifest
-    common = _common(choice.jobs[0], cells) | {"name": str(choice)[:LONGEST_NAME]}
+    common = _common(choice.jobs[0], cells)
+    common["name"] = str(choice)[:LONGEST_NAME]
     if manifest.folds:
         folders = " ".join(job.folder for job in choice.jobs)
         common["config"] |= {"fold": "all", "lr": choice.rate, "store_folder": folders}
