@@ -15,9 +15,9 @@ from cryobench.experiment.study import Study
 from cryobench.models.adapters import (
     adapter_parameters,
     add_adapters,
-    has_attention,
     merge_adapters,
 )
+from cryobench.models.anatomy import anatomy
 from cryobench.models.encoders.catalogue import BUILT_IN
 from cryobench.models.encoders.registry import find_encoder
 from cryobench.models.spec import AdapterSpec
@@ -32,7 +32,7 @@ QUICK = {"galileo_nano", "s12_data2vec", "satlasnet"}
 
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form.title)
 def test_every_built_in_encoder_but_the_unet_takes_adapters(form):
-    assert has_attention(form) == (form.name != "unet")
+    assert anatomy(form).has_attention == (form.name != "unet")
 
 
 @pytest.mark.parametrize(

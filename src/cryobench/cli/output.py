@@ -1,7 +1,10 @@
 """What the commands print on standard output."""
 
+import json
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -20,12 +23,15 @@ LOG_WIDTH = 400
 MOST_CELLS_NAMED = 4
 
 
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(
+    title: str, header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1
+) -> None:
+    """The first `labels` columns are text, and the rest are aligned as numbers."""
     width = None if sys.stdout.isatty() else LOG_WIDTH
     console = Console(markup=False, highlight=False, emoji=False, width=width)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for position, name in enumerate(header):
-        table.add_column(name, justify="right" if position else "left", overflow="fold")
+        table.add_column(name, justify="left" if position < labels else "right", overflow="fold")
     for row in rows:
         table.add_row(*row)
     console.print(f"\n{title}", style="bold")
@@ -64,6 +70,16 @@ def _amount(value: float | None, unit: float, form: str) -> str:
     return "?" if value is None else format(value / unit, form)
 
 
+def _print_choices(choices: Sequence[dict[str, Any]]) -> None:
+    def row(choice: dict[str, Any]) -> list[str]:
+        only = f"for {choice['only_for']}: " if choice["only_for"] else ""
+        return [choice["setting"], json.dumps(choice["value"]).strip('"'), only + choice["reason"]]
+
+    for dataset, own in groupby(choices, itemgetter("dataset")):
+        title = f"The recipe's choices for {dataset or 'the whole study'}"
+        print_table(title, ["setting", "value", "why"], map(row, own), labels=3)
+
+
 def print_plan(plan: dict[str, Any]) -> None:
     def row(name: str, part: dict[str, Any]) -> list[str]:
         costs = [
@@ -74,6 +90,7 @@ def print_plan(plan: dict[str, Any]) -> None:
         ]
         return [name, str(part["cells"]["total"]), *map(str, part["trainings"].values()), *costs]
 
+    _print_choices(plan["choices"])
     cells = plan["cells"]
     print_table(
         f"{count(cells['total'], 'cell')} ({cells['done']} done, {cells['failed']} failed, "

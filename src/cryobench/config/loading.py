@@ -42,8 +42,9 @@ def _plain(value: Any) -> Any:
 
 
 def settings_to_json(settings: Settings) -> str:
-    """The settings as one container argument."""
-    text = settings.model_dump_json(exclude={"cluster"})
+    """The settings as one container argument. What a recipe is still to decide is left out."""
+    adapts = settings.recipe_in_force.adapts
+    text = settings.model_dump_json(exclude={"cluster"}, exclude_unset=adapts)
     # Argo expands {{...}} and Kubernetes expands $(...) in arguments. In JSON both can only
     # occur inside strings, where an escape hides them.
     return text.replace("$", "\\u0024").replace("{{", "\\u007b\\u007b")

@@ -1,5 +1,11 @@
-"""A recipe is a named set of rules. It also picks the bands and taps that datasets and encoders
-declare under its name."""
+"""A recipe is a named set of rules and settings. It also picks the bands and taps that datasets
+and encoders declare under its name."""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
 
 from cryobench.config.values import Section
 
@@ -28,4 +34,58 @@ class RuleSettings(Section):
     skip_absent_classes: bool | None = None
 
 
-RECIPES = {"paper": Rules(), "fair": Rules(**dict.fromkeys(Rules.model_fields, True))}
+class Decision(NamedTuple):
+    """A value that a recipe gives to a setting, which is a dotted key such as `train.crop`."""
+
+    setting: str
+    value: Any
+    reason: str
+
+    def unless_given(self, settings: BaseModel) -> "Decision":
+        """The user's own value, if she has set another."""
+        *blocks, key = self.setting.split(".")
+        block = reduce(getattr, blocks, settings)
+        if key in block.model_fields_set and getattr(block, key) != self.value:
+            return Decision(self.setting, getattr(block, key), SET_BY_USER)
+        return self
+
+    def filled_into(self, typed: Any) -> Any:
+        """A copy of what a user typed, with this value wherever she left the setting out."""
+        key, _, rest = self.setting.partition(".")
+        typed = {} if typed is None else typed
+        if not isinstance(typed, dict):
+            return typed
+        if not rest:
+            return {key: self.value} | typed
+        return typed | {key: self._replace(setting=rest).filled_into(typed.get(key))}
+
+
+SET_BY_USER = "you set it"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`presets` replace the paper's defaults. One that `adapts` decides more from the data."""
+
+    rules: Rules
+    presets: tuple[Decision, ...] = ()
+    adapts: bool = False
+
+
+_FAIR = Rules(**dict.fromkeys(Rules.model_fields, True))
+_STRONG = (
+    Decision("model.head", "unet", "skip connections keep thin objects and sharp edges"),
+    Decision("train.lr", 6e-3, "a short training needs a high rate"),
+    Decision("train.warmup", 0.1, "a new head would otherwise upset the pretrained weights"),
+    Decision("train.decay", "cosine", "it ends near zero, so the last weights are settled"),
+    Decision("train.dice", 1.0, "each class counts alike, as it does in mIoU"),
+    Decision("train.average", 0.1, "a mean of the late weights is steadier than the last ones"),
+    Decision("inference.overlap", 0.25, "a window knows least at its edges"),
+)
+
+RECIPES = {
+    "paper": Recipe(Rules()),
+    "fair": Recipe(_FAIR),
+    # Equal pixels would withhold labels from the models with a large window.
+    "best": Recipe(_FAIR.model_copy(update={"equal_pixels": False}), _STRONG, adapts=True),
+}

@@ -1,14 +1,14 @@
 """Every key of params.yaml. The defaults are the `paper` recipe's."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from cryobench.config.cluster import ClusterSettings
 from cryobench.config.datasets import DatasetSettings
 from cryobench.config.protocols import PROTOCOLS
-from cryobench.config.recipes import RECIPES, Rules, RuleSettings
+from cryobench.config.recipes import RECIPES, Recipe, Rules, RuleSettings
 from cryobench.config.training import InferenceSettings, TrainSettings
 from cryobench.config.values import (
     Address,
@@ -26,6 +26,7 @@ from cryobench.core.errors import unknown
 
 HEAD_NAMES = ("upernet", "linear", "light", "unet")
 HeadName = Annotated[str, AfterValidator(one_of("head", HEAD_NAMES))]
+HardwareName = Literal["cpu", "small_gpu", "gpu"]
 
 
 class GridSettings(Section):
@@ -132,6 +133,7 @@ class Settings(Section):
     recipe: Annotated[str, AfterValidator(one_of("recipe", RECIPES))] = "paper"
     rules: RuleSettings = Field(default_factory=RuleSettings)
     device: Annotated[str, AfterValidator(_device)] = "auto"
+    hardware: Literal["auto", HardwareName] = "auto"
     grid: GridSettings
     train: TrainSettings = Field(default_factory=TrainSettings)
     inference: InferenceSettings = Field(default_factory=InferenceSettings)
@@ -151,6 +153,19 @@ class Settings(Section):
     wandb: WandbSettings = Field(default_factory=WandbSettings)
     cluster: ClusterSettings = Field(default_factory=ClusterSettings)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_presets(cls, typed: Any) -> Any:
+        recipe = isinstance(typed, dict) and RECIPES.get(str(typed.get("recipe")).strip())
+        for preset in recipe.presets if recipe else ():
+            typed = preset.filled_into(typed)
+        return typed
+
+    @property
+    def recipe_in_force(self) -> Recipe:
+        return RECIPES[self.recipe]
+
     @property
     def rules_in_force(self) -> Rules:
-        return RECIPES[self.recipe].model_copy(update=self.rules.model_dump(exclude_none=True))
+        given = self.rules.model_dump(exclude_none=True)
+        return self.recipe_in_force.rules.model_copy(update=given)

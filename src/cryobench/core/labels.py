@@ -85,5 +85,15 @@ class Legend:
         return labels
 
 
+def class_edges(labels: np.ndarray, classes: int) -> tuple[int, ...]:
+    """The length of each class's border with the others, in sides of a pixel."""
+    found = np.zeros(classes, np.int64)
+    for one, other in (labels[1:], labels[:-1]), (labels[:, 1:], labels[:, :-1]):
+        differ = one != other
+        pairs = np.stack([one[differ], other[differ]])
+        found += np.bincount(pairs[:, (pairs < classes).all(axis=0)].ravel(), minlength=classes)
+    return tuple(found.tolist())
+
+
 def class_pixels(labels: np.ndarray, classes: int) -> tuple[int, ...]:
     return tuple(int(np.count_nonzero(labels == index)) for index in range(classes))

@@ -13,7 +13,7 @@ from cryobench.config.training import SMALLEST_CROP
 from cryobench.core import tiling
 from cryobench.core.boxes import Box
 from cryobench.core.hashing import content_key
-from cryobench.core.labels import UndeclaredValuesError, class_pixels
+from cryobench.core.labels import UndeclaredValuesError, class_edges, class_pixels
 from cryobench.core.parallel import cores, map_on_cores
 from cryobench.core.pixels import combine
 from cryobench.datasets.declaration import Dataset, Reader, Sample
@@ -29,7 +29,7 @@ SETTLED_AFTER_NS = 2 * 10**9
 SIDECARS = (".aux.xml", ".msk")
 WORLD_FILES = (".wld", ".tfw", ".pgw", ".jgw", ".j2w")
 # Raise this when an inspection learns more: older ones are then made again, and no key moves.
-INSPECTION_VERSION = 1
+INSPECTION_VERSION = 2
 
 
 class Inspection(BaseModel):
@@ -158,6 +158,7 @@ class Inspector:
                         image_hash=image_hash,
                         label_hash=label_hash,
                         class_pixels=class_pixels(pixels.labels, len(self._dataset.classes)),
+                        class_edges=class_edges(pixels.labels, len(self._dataset.classes)),
                     )
                 )
             return tiles, gatherer

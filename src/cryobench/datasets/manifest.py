@@ -46,6 +46,8 @@ class Tile(BaseModel, frozen=True):
     image_hash: str
     label_hash: str
     class_pixels: tuple[int, ...]
+    # Empty if it was ingested before outlines were measured.
+    class_edges: tuple[int, ...] = ()
     roles: tuple[Split, ...] = ()
 
 

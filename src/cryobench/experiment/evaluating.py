@@ -10,6 +10,7 @@ import torch
 from cryobench.core.errors import WeightsError
 from cryobench.core.hashing import content_key
 from cryobench.core.progress import task
+from cryobench.datasets.declaration import Split
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
 from cryobench.experiment.evaluations import EvaluationRecord, write_predictions
@@ -65,11 +66,13 @@ def evaluate_choice(store: Store, choice: Choice, device: torch.device) -> Evalu
     return record
 
 
-def ensemble_counts(store: Store, jobs: Sequence[Job], device: torch.device) -> np.ndarray:
-    """The confusion matrix of the average of models that share a test split."""
+def ensemble_counts(
+    store: Store, jobs: Sequence[Job], device: torch.device, split: Split = "test"
+) -> np.ndarray:
+    """The confusion matrix of the average of models that share a split."""
     classes = jobs[0].spec.model.head.classes
     with _running(jobs[0], device) as arithmetic:
-        tested = _tested(store, jobs, arithmetic)
+        tested = _tested(store, jobs, arithmetic, split)
         return np.sum([confusion(labels, mask, classes) for _, labels, mask in tested], axis=0)
 
 
@@ -81,10 +84,10 @@ def _running(job: Job, device: torch.device) -> Iterator[Arithmetic]:
 
 
 def _tested(
-    store: Store, jobs: Sequence[Job], arithmetic: Arithmetic
+    store: Store, jobs: Sequence[Job], arithmetic: Arithmetic, split: Split = "test"
 ) -> Iterator[tuple[Tile, np.ndarray, np.ndarray]]:
-    """Each test tile with its labels, and the mask that the jobs' models give together."""
-    first, patches = jobs[0], Patches(store, jobs[0].data.manifest, "test")
+    """Each tile with its labels, and the mask that the jobs' models give together."""
+    first, patches = jobs[0], Patches(store, jobs[0].data.manifest, split)
     members = [_predictor(store, job, arithmetic) for job in jobs]
     predictor, overlap = together(members, first.inference.flips), first.inference.overlap
     tiles = map(patches.read, patches.tiles)

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePosixPath
 
+from cryobench.config.recipes import Decision
+from cryobench.config.schema import ModelSettings
 from cryobench.config.training import SMALLEST_CROP, InferenceSettings
 from cryobench.core.band_kinds import may_flip
 from cryobench.core.bands import canonical
 from cryobench.core.hashing import content_key
 from cryobench.datasets.manifest import Tile
+from cryobench.experiment import best
 from cryobench.experiment.data import Data
 from cryobench.experiment.evaluations import EVALUATION_METHOD
 from cryobench.experiment.grid import Training
@@ -22,7 +25,7 @@ from cryobench.experiment.training_specs import (
 )
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.encoders.weights import Ancestor, StoredWeights
-from cryobench.models.setup import RESOLUTION, Setup
+from cryobench.models.setup import RESOLUTION, Setup, encoder_width
 from cryobench.models.spec import AdapterSpec, EncoderSpec, HeadSpec, ModelSpec
 from cryobench.storage import Store
 from cryobench.training.flat import first_architecture_key
@@ -38,6 +41,7 @@ class Job:
     """A training bound to the content of its data and weights, which gives it a key.
 
     `ending` is what the store has under that key: None until it is done or has diverged.
+    `decisions` are those of a recipe that adapts to the data.
     """
 
     training: Training
@@ -48,6 +52,7 @@ class Job:
     spec: TrainingSpec
     inference: InferenceSettings
     ending: TrainingRecord | None = None
+    decisions: tuple[Decision, ...] = ()
 
     @cached_property
     def key(self) -> str:
@@ -86,14 +91,23 @@ class Job:
         return [f"profiles/{content_key(key, precision, device)}.json" for key in keys]
 
 
-def make_job(study: Study, training: Training, data: Data, weights: StoredWeights | None) -> Job:
-    settings, setup = study.settings, study.setups[training.dataset, training.encoder]
+def make_job(
+    study: Study,
+    training: Training,
+    data: Data,
+    weights: StoredWeights | None,
+    decisions: tuple[Decision, ...] = (),
+) -> Job:
+    """`decisions` are another job's, to be taken over."""
+    setup = study.setups[training.dataset, training.encoder]
     data = data.seen_as(training.part)
     tiles, train_key = data.training_tiles(training.fraction, training.seed)
+    decisions = decisions or _decisions(study, training, data, tiles)
+    settings = best.applied(study.settings, decisions)
     train, equal_pixels = settings.train, settings.rules_in_force.equal_pixels
     crop = train.crop or (EQUAL_CROP if equal_pixels else None)
     model = ModelSpec(
-        encoder=_encoder_spec(setup, data, weights),
+        encoder=_encoder_spec(setup, settings.model, data, weights),
         head=HeadSpec(
             kind=setup.head.kind,
             width=setup.head.width(settings.model),
@@ -121,7 +135,7 @@ def make_job(study: Study, training: Training, data: Data, weights: StoredWeight
             training.seed,
             training.lr,
             class_weights(train.class_weights, data.manifest.classes, tiles),
-            has_own_rate=training.trained == "all" and weights is not None,
+            has_own_rate=training.trained != "head" and weights is not None,
         ),
     )
     if equal_pixels and crop:
@@ -130,10 +144,24 @@ def make_job(study: Study, training: Training, data: Data, weights: StoredWeight
         spec = with_steps(spec, len(tiles), train.steps)
     flips = settings.inference.flips and may_flip(bands)
     inference = settings.inference.model_copy(update={"flips": flips})
-    return Job(training, setup.encoder, data, tiles, weights, spec, inference)
+    return Job(training, setup.encoder, data, tiles, weights, spec, inference, decisions=decisions)
 
 
-def _encoder_spec(setup: Setup, data: Data, weights: StoredWeights | None) -> EncoderSpec:
+def _decisions(
+    study: Study, training: Training, data: Data, tiles: list[Tile]
+) -> tuple[Decision, ...]:
+    settings, setup = study.settings, study.setups[training.dataset, training.encoder]
+    if not settings.recipe_in_force.adapts:
+        return ()
+    found = best.from_data(settings, study.hardware.budget, data.manifest, tiles)
+    if training.trained != "head" and setup.encoder.weights:
+        found.append(best.for_encoder(settings, setup, training.trained))
+    return tuple(found)
+
+
+def _encoder_spec(
+    setup: Setup, model: ModelSettings, data: Data, weights: StoredWeights | None
+) -> EncoderSpec:
     encoder = setup.encoder
     own = data.manifest.unpublished_bands if setup.normalisation == "published" else ()
     options = dict(encoder.options)
@@ -151,7 +179,7 @@ def _encoder_spec(setup: Setup, data: Data, weights: StoredWeights | None) -> En
             for c in setup.channels
         ),
         taps=encoder.taps,
-        width=setup.width,
+        width=encoder_width(encoder, model),
         architecture=encoder.architecture,
         is_widened=setup.is_widened,
     )

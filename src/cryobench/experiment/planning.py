@@ -5,14 +5,18 @@ from collections.abc import Iterable
 from typing import Any
 
 from cryobench.core.errors import DataError
+from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.inspection import InspectionCache, cache_name
 from cryobench.datasets.manifest import Ingested
 from cryobench.datasets.survey import listed, refusal, survey
 from cryobench.experiment.costs import Estimator
+from cryobench.experiment.explaining import explained
 from cryobench.experiment.grid import cells, shards, trainings
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.results import Result, standing
 from cryobench.experiment.study import Study
+
+QUICKLY_READ_BYTES = 500e6
 
 
 def plan(study: Study) -> dict[str, Any]:
@@ -50,6 +54,7 @@ def plan(study: Study) -> dict[str, Any]:
         "failures": [
             {"cell": str(r.cell), "reason": r.reason} for r in results if r.status == "failed"
         ],
+        "choices": explained(ledger, trainings(study, grid)),
         "notes": study.notes + notes,
     }
 
@@ -58,22 +63,31 @@ def _current_data(study: Study) -> tuple[dict[str, Ingested], list[str]]:
     """Look again at datasets that were ingested here before, so that edits show in the plan.
     That decodes only the files that have changed."""
     surveyed, notes, stored = {}, [], Ledger(study)
+    undecided = ", nor the recipe's choices for it" * study.settings.recipe_in_force.adapts
     for name, dataset in study.datasets.items():
         cache = study.store.read(cache_name(dataset), InspectionCache)
         known = stored.ingested(name).manifest is not None
         try:
-            if cache or known:
+            if cache or known or _is_worth_a_look(study, dataset):
                 manifest = survey(dataset, study.root, cache or InspectionCache())
                 surveyed[name] = Ingested(manifest=manifest)
-            elif problems := listed(dataset, study.root).problems:
-                raise refusal(dataset, problems)
             else:
-                notes.append(f"{name} is not ingested yet, so its cost is not known")
+                notes.append(f"{name} is not ingested yet, so its cost is not known{undecided}")
         except DataError as error:
             notes.append(
                 f"{name} is planned from its last ingest. Here, {error}" if known else str(error)
             )
     return surveyed, notes
+
+
+def _is_worth_a_look(study: Study, dataset: Dataset) -> bool:
+    """Before any ingest: if the recipe decides by the data, and reading it is quick."""
+    listing = listed(dataset, study.root)
+    if listing.problems:
+        raise refusal(dataset, listing.problems)
+    files = {path for sample in listing.samples for path in sample.files if path.exists()}
+    adapts = study.settings.recipe_in_force.adapts
+    return adapts and sum(path.stat().st_size for path in files) <= QUICKLY_READ_BYTES
 
 
 def _tally(statuses: Iterable[str]) -> dict[str, int]:

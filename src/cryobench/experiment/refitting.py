@@ -20,7 +20,7 @@ def refit_job(ledger: Ledger, choice: Choice) -> Job | None:
         return None
     like = alike[0]
     training = replace(like.training, part="all")
-    job = make_job(ledger.study, training, like.data.whole, like.weights)
+    job = make_job(ledger.study, training, like.data.whole, like.weights, like.decisions)
     if (steps := max(1, round(share * job.steps))) < job.steps:
         shorter = job.spec.optimisation.model_copy(update={"stop_after": steps})
         job = replace(job, spec=job.spec.model_copy(update={"optimisation": shorter}))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -17,6 +18,7 @@ from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.numbering import with_meanings
 from cryobench.datasets.registry import available_datasets
 from cryobench.datasets.rules import under_rules
+from cryobench.experiment.hardware import Hardware, hardware_of
 from cryobench.metrics.confusion import Scores, scores
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.setup import GridEncoder, Setup
@@ -117,6 +119,11 @@ class Study:
         store = open_store(settings.store, root, settings.s3)
         return cls(settings, root, store, datasets, labels, setups, unadaptable)
 
+    @cached_property
+    def hardware(self) -> Hardware:
+        """Only a recipe that adapts asks for it."""
+        return hardware_of(self.settings, self.store)
+
     def encoder_of(self, dataset: str, label: str) -> Encoder:
         return self.setups[dataset, label].encoder
 
@@ -182,7 +189,7 @@ def _unadaptable(
     if not adapting:
         return []
     pretrained = {encoder: setup for (_, encoder), setup in setups.items() if setup.freezable}
-    found = [encoder for encoder, setup in pretrained.items() if not setup.has_attention()]
+    found = [encoder for encoder, setup in pretrained.items() if not setup.anatomy.has_attention]
     if len(found) == len(pretrained):
         why = f" ({', '.join(found)}: {NO_ATTENTION})" if found else ""
         problems.append(

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from cryobench.core.errors import CryobenchError
-from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.spec import AdapterSpec
 
 
@@ -71,16 +70,3 @@ def merge_adapters(encoder: nn.Module) -> None:
     for layer, name in list(attention_weights(encoder)):
         if parametrize.is_parametrized(layer, name):
             parametrize.remove_parametrizations(layer, name)
-
-
-def has_attention(encoder: Encoder) -> bool:
-    """Whether it takes adapters. It is built to find out, if possible without any values."""
-    config = encoder.trial_config()
-    try:
-        with torch.device("meta"):
-            network = encoder.build(config)
-    # Some models need real values even to be built.
-    except Exception:
-        with torch.random.fork_rng(devices=[]):
-            network = encoder.build(config)
-    return any(attention_weights(network))

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from cryobench.config import EncoderSettings, Settings
+from cryobench.config.recipes import RECIPES
+from cryobench.config.schema import ModelSettings
 from cryobench.core.bands import (
     RGB,
     Channel,
@@ -24,11 +27,14 @@ from cryobench.models.encoders.registry import encoder_names, find_encoder, sele
 from cryobench.models.encoders.weights import given_sha256
 from cryobench.models.heads.catalogue import HEADS, MIRROR, Head
 
+if TYPE_CHECKING:
+    from cryobench.models.anatomy import Anatomy
+
 MOST_TAPS = 4
 # An option of this name is the size of a pixel on the ground, in metres.
 RESOLUTION = "resolution"
-
-
+# The settings by which a user decides what an encoder is fed.
+TOLD = {"bands", "band_map", "normalisation"}
 # `weights` is one of these, or else a path.
 WEIGHT_WORDS = ("pretrained", "random")
 
@@ -39,12 +45,10 @@ class Setup:
 
     `encoder` is one variant, with the taps, options and statistics in force. It has no weights if
     they are to be random; `freezable` says that it is a pretrained model all the same.
-    `width` is what its builder is given. `awaits_resolution` says that the data's pixel size is
-    to fill its option of that name.
+    `awaits_resolution` says that the data's pixel size is to fill its option of that name.
     """
 
     encoder: Encoder
-    width: int
     head: Head
     channels: tuple[Channel, ...]
     freezable: bool
@@ -72,11 +76,12 @@ class Setup:
         seen = describe_in_words(self.channels, labels) if labels else describe(self.channels)
         return seen + ("; first layer widened" if self.is_widened else "")
 
-    def has_attention(self) -> bool:
-        """Whether it can take adapters. Finding that out loads torch."""
-        from cryobench.models.adapters import has_attention
+    @cached_property
+    def anatomy(self) -> "Anatomy":
+        """Finding it out loads torch."""
+        from cryobench.models.anatomy import anatomy
 
-        return has_attention(self.encoder)
+        return anatomy(self.encoder)
 
 
 @dataclass(frozen=True)
@@ -118,7 +123,7 @@ class GridEncoder:
         departure = encoder.recipes.get(study.recipe, Departure())
         true_resolution = study.rules_in_force.true_resolution
         head = _head(encoder, settings.head, study.model.head)
-        width = study.model.unet_width if encoder.is_half_a_unet else study.model.decoder_channels
+        width = encoder_width(encoder, study.model)
         return cls(label, forms, width, head, settings, departure, study.recipe, true_resolution)
 
     def set_up(self, dataset: Dataset) -> Setup:
@@ -128,6 +133,9 @@ class GridEncoder:
             ((form, self._channels(form, dataset, view)) for form in preferred or self.forms),
             key=lambda choice: _coverage(choice[1]),
         )
+        if self._would_widen(dataset, view, channels):
+            widened = self.settings.model_copy(update={"bands": "all"})
+            return replace(self, settings=widened).set_up(dataset)
         if not _coverage(channels)[0]:
             raise SettingsError(
                 f"{self.label} would see only zeros on {dataset.name}: {_remedy(form, dataset)}"
@@ -160,7 +168,6 @@ class GridEncoder:
         is_open = RESOLUTION in form.options.keys() - self.settings.options
         return Setup(
             encoder,
-            self.width,
             self.head,
             channels,
             freezable=bool(
@@ -172,6 +179,13 @@ class GridEncoder:
             is_widened=self.settings.bands == "all",
             band_labels=tuple(band_labels(dataset.bands, dataset.meanings) if misleads else ()),
         )
+
+    def _would_widen(self, dataset: Dataset, view: View, channels: tuple[Channel, ...]) -> bool:
+        """A recipe that adapts shows an RGB encoder every band, unless it is told which to show."""
+        is_told = view.band_map or self.departure.band_map or self.settings.model_fields_set & TOLD
+        is_rgb = all(form.bands == RGB for form in self.forms)
+        unseen = set(dataset.bands) - {channel.source for channel in channels}
+        return bool(RECIPES[self.recipe].adapts and is_rgb and unseen and not is_told)
 
     def _channels(self, form: Encoder, dataset: Dataset, view: View) -> tuple[Channel, ...]:
         if self.settings.bands == "all":
@@ -208,6 +222,11 @@ class GridEncoder:
         pairs = zip(form.statistics.mean, form.statistics.std, strict=True)
         moments = dict(zip(form.bands, pairs, strict=True))
         return tuple(_standardised(channel, *moments[channel.name]) for channel in channels)
+
+
+def encoder_width(encoder: Encoder, model: ModelSettings) -> int:
+    """What its builder is given."""
+    return model.unet_width if encoder.is_half_a_unet else model.decoder_channels
 
 
 def _head(encoder: Encoder, its_own: str | None, the_studys: str) -> Head:

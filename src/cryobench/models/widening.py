@@ -21,7 +21,7 @@ def widen(encoder: nn.Module, bands: Sequence[str]) -> None:
     if len(found) != 1 or found[0].groups != 1:
         raise CryobenchError(
             f"`bands: all` widens the one convolution that takes 3 channels, and this encoder has "
-            f"{len(found)}. Remove that setting"
+            f"{len(found)}. Set `bands: own` in its block under `encoders`"
         )
     [layer] = found
     colours = dict(zip(RGB, layer.weight.unbind(1), strict=True))

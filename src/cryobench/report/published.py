@@ -14,9 +14,12 @@ def changed_settings(settings: Settings) -> dict[str, object]:
     """Where the study departs from its recipe."""
     blocks = {"rules", "train", "inference", "few_shot", "lr_search", "lora", "model", "encoders"}
     changed = settings.model_dump(mode="json", include=blocks, exclude_defaults=True)
-    return {
-        f"{block}.{key}": value for block, keys in changed.items() for key, value in keys.items()
-    }
+    if (recipe := settings.recipe_in_force).adapts:
+        # The paper's default is a change too, where the recipe would have chosen.
+        changed = settings.model_dump(mode="json", include=blocks, exclude_unset=True)
+    preset = {decision.setting: decision.value for decision in recipe.presets}
+    flat = {f"{block}.{k}": value for block, keys in changed.items() for k, value in keys.items()}
+    return {key: value for key, value in flat.items() if key not in preset or preset[key] != value}
 
 
 def as_published(name: str, table: PublishedTable) -> Table:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from cryobench.core.progress import count, log, task
 from cryobench.experiment.grid import Training, cells, trainings
+from cryobench.experiment.hardware import remember_hardware
 from cryobench.experiment.jobs import Job, stored_ending
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.results import standing
@@ -67,6 +68,8 @@ def _run_jobs(study: Study, jobs: Sequence[Job], keep_going: bool) -> Iterator[J
                 # A rival run may have finished it in the meantime.
                 if not stored_ending(study.store, job):
                     device = choose_device(study.settings.device)
+                    if job.decisions:
+                        remember_hardware(study.settings, study.store, study.hardware)
                     train_job(study.store, job, device, study.settings.speed, label)
             advance(job.steps)
             yield job

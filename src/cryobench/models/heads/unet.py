@@ -17,7 +17,11 @@ MOST_DOUBLINGS = 4
 
 class UNetHead(nn.Module):
     """An encoder's finest map is 4 to 32 times coarser than the image. So a small stem of the
-    head's own reads the image, and gives the skip connections for the finer levels."""
+    head's own reads the image, and gives the skip connections for the finer levels.
+
+    Each level corrects the logits of the one below. Through the finest level alone, a short
+    training learns far too slowly what only the coarse ones can see.
+    """
 
     reads_image = True
 
@@ -42,9 +46,11 @@ class UNetHead(nn.Module):
         self.blocks = nn.ModuleList(
             double_conv(own + below, own) for own, below in pairwise(widths)
         )
-        self.classifier = nn.Conv2d(widths[0], classes, 1)
+        self.classifiers = nn.ModuleList(nn.Conv2d(own, classes, 1) for own in widths)
 
     def forward(self, maps: Sequence[Tensor], images: Tensor) -> Tensor:
+        # Convolutions of few channels on large maps are much faster in this order.
+        images, *maps = (x.to(memory_format=torch.channels_last) for x in (images, *maps))
         skips: list[Tensor] = []
         for level in self.stem:
             skips.append(level(F.max_pool2d(skips[-1], 2) if skips else images))
@@ -58,7 +64,9 @@ class UNetHead(nn.Module):
             narrow(torch.cat(run, 1)) for narrow, run in zip(self.laterals, runs, strict=True)
         ]
         features = skips.pop()
-        for block in reversed(self.blocks):
-            skip = skips.pop()
-            features = block(torch.cat([skip, resize(features, skip.shape[-2:])], dim=1))
-        return self.classifier(features)
+        logits = self.classifiers[-1](features)
+        for level, skip in reversed(list(enumerate(skips))):
+            size = skip.shape[-2:]
+            features = self.blocks[level](torch.cat([skip, resize(features, size)], dim=1))
+            logits = resize(logits, size) + self.classifiers[level](features)
+        return logits
