@@ -85,7 +85,7 @@ def test_set_changes_only_one_of_two_blocks_that_share_an_anchor(load):
         ("stor: x", "top level: unknown key 'stor'. Did you mean 'store'?"),
         ("cluster: {volume: {claim: a, path: b}}", "Valid keys: claim, mount_path"),
         (OWN % f"{TWO_CLASSES}, band: [a]", "datasets.own: unknown key 'band'"),
-        ("recipe: best", "Valid recipes: paper"),
+        ("recipe: fastest", "Valid recipes: paper"),
         ("device: gpu", "Valid devices: auto, cpu, cuda"),
         ("train: {epochs: true}", "train.epochs: expected a number, found true"),
         ("train: {epochs: 0}", "train.epochs: should be greater than or equal to 1, found 0"),

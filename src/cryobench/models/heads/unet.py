@@ -52,8 +52,8 @@ class UNetHead(nn.Module):
         # Convolutions of few channels on large maps are much faster in this order.
         images, *maps = (x.to(memory_format=torch.channels_last) for x in (images, *maps))
         skips: list[Tensor] = []
-        for level in self.stem:
-            skips.append(level(F.max_pool2d(skips[-1], 2) if skips else images))
+        for block in self.stem:
+            skips.append(block(F.max_pool2d(skips[-1], 2) if skips else images))
         # Not groupby, which torch.compile cannot trace over sizes.
         runs: list[list[Tensor]] = []
         for features in maps:
