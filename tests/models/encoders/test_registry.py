@@ -18,6 +18,7 @@ from tests.support.studies import LAKES, REPOSITORY
 
 FORMS = [form for encoder in BUILT_IN.values() for form in encoder.forms()]
 LARGE = {"croma (optical)", "croma (joint)", "scale_mae", "prithvi_v2", "terramind"}
+LARGE |= {"spectralgpt", "galileo_base"}
 
 
 def marked(form):
