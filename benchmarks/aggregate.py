@@ -14,7 +14,6 @@ from measuring import measure
 from scipy.ndimage import gaussian_filter
 
 from cryobench import stages
-from cryobench.config.protocols import PROTOCOLS
 from cryobench.core.hashing import content_key
 from cryobench.datasets.patches import Patches, training_normalisation
 from cryobench.experiment.data import Data
@@ -41,6 +40,7 @@ CLASSES = {
     "fronts": ["ocean", "glacier", "rock", "none"],
     "shelves": ["sea", "ice"],
 }
+PROTOCOLS = ["frozen", "few_shot", "finetune", "lr_search"]
 MACHINE = records.Machine(device="synthetic", threads=0, versions={})
 
 
@@ -64,7 +64,7 @@ def write_study(folder: Path) -> Study:
             "tags": {"region": r"(\d)$"},
             "pixel_size": 100,
         }
-    encoders = [name for name in BUILT_IN if name != "prithvi_v2"]
+    encoders = [name for name in BUILT_IN if not name.startswith(("prithvi_v2", "galileo"))]
     grid = {"datasets": list(CLASSES), "encoders": encoders, "protocols": PROTOCOLS}
     settings = {"grid": grid | {"seeds": [0, 1, 2]}, "datasets": datasets}
     (folder / "params.yaml").write_text(json.dumps(settings))

@@ -62,7 +62,9 @@ def test_an_ensemble_is_the_mean_of_its_members_and_is_tested_as_it_maps(origina
     assert scores["test_miou"] == pytest.approx(100 * np.mean(ious))
     singles = [float(row["miou"]) for row in original.table() if row["encoder"] == "unet"]
     assert scores["quoted_miou"] == pytest.approx(np.mean(singles), abs=1e-3)
-    assert "averages the probabilities of 2 models" in (folder / "README.md").read_text()
+    card = (folder / "README.md").read_text()
+    assert "averages the probabilities of 2 models" in card
+    assert "Validation mIoU of its members, by which" in card
 
 
 def test_the_cell_is_chosen_by_the_validation_of_all_its_seeds(seeded, tmp_path):

@@ -55,7 +55,7 @@ def hardware_of(settings: Settings, store: Store) -> Hardware:
         return Hardware(settings.hardware, SET_BY_USER)
     if record := store.read(RECORD, HardwareRecord):
         return Hardware(record.hardware, "this store's first training ran on that")
-    return Hardware(_detected(settings.device), "this machine has that")
+    return Hardware(_detected(settings.device), "found on this machine")
 
 
 def remember_hardware(settings: Settings, store: Store, found: Hardware) -> None:
