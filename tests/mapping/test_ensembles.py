@@ -1,7 +1,6 @@
 """`export --ensemble` and `--refit` on one split. tests/stages has them with folds."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -23,9 +22,7 @@ def original(tmp_path_factory):
 
 @pytest.fixture
 def seeded(original, tmp_path):
-    study = TinyStudy(shutil.copytree(original.folder, tmp_path / "study"))
-    study.command("ingest")
-    return study
+    return original.copied_to(tmp_path / "study")
 
 
 def read(path):

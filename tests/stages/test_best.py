@@ -1,7 +1,6 @@
 """`recipe: best`: its rules against hand calculations, and a study that uses it."""
 
 import json
-import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -235,9 +234,7 @@ def original(tmp_path_factory):
 
 @pytest.fixture
 def finished(original, tmp_path):
-    study = TinyStudy(shutil.copytree(original.folder, tmp_path / "study"))
-    study.command("ingest")
-    return study
+    return original.copied_to(tmp_path / "study")
 
 
 def test_a_study_learns_and_its_export_maps_as_it_was_tested(finished, tmp_path):

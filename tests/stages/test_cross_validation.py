@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -27,9 +26,7 @@ def original(tmp_path_factory):
 
 @pytest.fixture
 def folded(original, tmp_path):
-    study = TinyStudy(shutil.copytree(original.folder, tmp_path / "study"))
-    study.command("ingest")
-    return study
+    return original.copied_to(tmp_path / "study")
 
 
 def files_of(study, job, split):

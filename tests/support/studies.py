@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import shutil
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -91,6 +92,12 @@ class TinyStudy:
             "datasets": {"lakes": LAKES},
         }
         study.params.write_text(json.dumps(settings))
+        return study
+
+    def copied_to(self, folder):
+        """With its store, and ingested again from the copies of its files."""
+        study = TinyStudy(shutil.copytree(self.folder, folder))
+        study.command("ingest")
         return study
 
     def change(self, **blocks):

@@ -85,9 +85,10 @@ def _is_worth_a_look(study: Study, dataset: Dataset) -> bool:
     listing = listed(dataset, study.root)
     if listing.problems:
         raise refusal(dataset, listing.problems)
+    if not study.settings.recipe_in_force.adapts:
+        return False
     files = {path for sample in listing.samples for path in sample.files if path.exists()}
-    adapts = study.settings.recipe_in_force.adapts
-    return adapts and sum(path.stat().st_size for path in files) <= QUICKLY_READ_BYTES
+    return sum(path.stat().st_size for path in files) <= QUICKLY_READ_BYTES
 
 
 def _tally(statuses: Iterable[str]) -> dict[str, int]:

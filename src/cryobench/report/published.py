@@ -13,10 +13,11 @@ from cryobench.report.paper import PublishedTable, published_tables
 def changed_settings(settings: Settings) -> dict[str, object]:
     """Where the study departs from its recipe."""
     blocks = {"rules", "train", "inference", "few_shot", "lr_search", "lora", "model", "encoders"}
-    changed = settings.model_dump(mode="json", include=blocks, exclude_defaults=True)
-    if (recipe := settings.recipe_in_force).adapts:
-        # The paper's default is a change too, where the recipe would have chosen.
-        changed = settings.model_dump(mode="json", include=blocks, exclude_unset=True)
+    recipe = settings.recipe_in_force
+    # The paper's default is a change too, where the recipe would have chosen.
+    changed = settings.model_dump(
+        mode="json", include=blocks, exclude_unset=recipe.adapts, exclude_defaults=not recipe.adapts
+    )
     preset = {decision.setting: decision.value for decision in recipe.presets}
     flat = {f"{block}.{k}": value for block, keys in changed.items() for k, value in keys.items()}
     return {key: value for key, value in flat.items() if key not in preset or preset[key] != value}
