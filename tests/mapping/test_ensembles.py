@@ -41,7 +41,8 @@ def test_an_ensemble_is_the_mean_of_its_members_and_is_tested_as_it_maps(origina
         )
 
     folder, images = exported("both", ensemble=True), sorted(original.data.glob("test/images/*"))
-    models = map(cryobench.load_model, (folder, exported("0", seed=0), exported("1", seed=1)))
+    folders = folder, exported("0", seed=0), exported("1", seed=1)
+    models = (cryobench.load_model(own, calibrated=False) for own in folders)
     window = read(images[0])[:, :32, :32]
     both, first, second = (
         model.predict(window, LAKES["bands"], probabilities=True) for model in models

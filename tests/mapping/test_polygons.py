@@ -8,6 +8,8 @@ from rasterio.transform import from_origin
 from cryobench.datasets.declaration import FrontClasses
 from cryobench.datasets.synthetic.drawing import write_raster
 from cryobench.geo.georeference import Georeference
+from cryobench.geo.vectors import tracing
+from cryobench.mapping import fronts
 from cryobench.mapping import polygons as vectors
 
 
@@ -21,8 +23,8 @@ def write(tmp_path, values, where, metres=None):
 
 
 def test_a_slanting_front_by_hand(tmp_path, monkeypatch):
-    monkeypatch.setattr(vectors, "ROWS_AT_ONCE", 7)
-    monkeypatch.setattr(vectors, "POLYGONS_AT_ONCE", 2)
+    monkeypatch.setattr(fronts, "ROWS_AT_ONCE", 7)
+    monkeypatch.setattr(tracing, "PIXELS_AT_ONCE", 200)
     rows, cols = np.mgrid[:40, :60]
     values = (cols > rows + 10).astype(int)
     values[30:] = 2

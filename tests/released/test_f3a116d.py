@@ -45,9 +45,9 @@ def assert_has_rows(rows, name):
         assert recorded == {column: found[column] for column in recorded}
 
 
-def assert_gives_chances(model, study, encoder):
+def assert_gives_chances(model, study, encoder, **options):
     scene = min(study.folder.glob("data/test/images/*"))
-    found = cryobench.load_model(model, device="cpu").predict(scene, probabilities=True)
+    found = cryobench.load_model(model, device="cpu", **options).predict(scene, probabilities=True)
     recorded = np.array(RECORDED[f"{encoder} chances"])
     assert np.ptp(recorded) > 0.05
     np.testing.assert_allclose(found[1, ::4, ::4], recorded, atol=1e-3)
@@ -87,12 +87,12 @@ def test_the_example_plug_in_keeps_its_results_and_its_map(with_data):
     assert with_data.work_done_by(*as_flags(inputs.EXAMPLE)) == (0, 0)
     model = with_data.folder / "again"
     cryobench.export(with_data.params, "lakes", model, overrides=inputs.EXAMPLE)
-    assert_gives_chances(model, with_data, "false_colour")
+    assert_gives_chances(model, with_data, "false_colour", calibrated=False)
 
 
 def test_a_plug_in_that_declares_the_unet_decoder_keeps_it(with_data):
     model = cryobench.export(with_data.params, "lakes", with_data.folder / "new", encoder="halves")
-    assert_gives_chances(model, with_data, "halves")
+    assert_gives_chances(model, with_data, "halves", calibrated=False)
 
 
 def test_the_exported_model_gives_the_same_maps_and_areas(with_data):

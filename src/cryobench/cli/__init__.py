@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cryobench import __version__
-from cryobench.cli import cluster, datasets, encoders, maps, stages, study, tracking
+from cryobench.cli import areas, cluster, datasets, encoders, maps, stages, study, tracking
 from cryobench.core.errors import CryobenchError
 
 BAD_INPUT = 2
@@ -23,7 +23,8 @@ app = typer.Typer(
 for command in (
     *(study.demo, study.init, study.plan, stages.run),
     *(stages.ingest, stages.patch, stages.train, stages.evaluate, stages.aggregate),
-    *(stages.score, maps.export, maps.predict, study.clean),
+    *(stages.score, maps.export, maps.predict),
+    *(areas.sample, areas.assess, areas.series, study.clean),
     *(cluster.compile_command, cluster.submit, encoders.check_encoder),
 ):
     verb = command.__name__.removesuffix("_command").replace("_", "-")

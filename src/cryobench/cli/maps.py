@@ -6,6 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from cryobench.cli.map_options import (
+    Buffer,
+    Folder,
+    PixelSize,
+    ZoneField,
+    ZoneLayer,
+    ZonesFile,
+    ZoneWhere,
+    open_zones,
+)
 from cryobench.cli.options import DEFAULT_PARAMS, Overrides, Params, open_study
 from cryobench.core.errors import DataError, DivergedError, SettingsError
 
@@ -13,8 +23,6 @@ if TYPE_CHECKING:
     from cryobench.mapping.maps import Map
 
 SOME_FAILED, ALL_FAILED = 1, 2
-
-Folder = Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="The folder to write in.")]
 
 
 def _flag(name: str, text: str) -> typer.models.OptionInfo:
@@ -35,6 +43,7 @@ def export(
 ) -> None:
     """Write the model that is best on validation as a self-contained folder."""
     from cryobench.mapping import exporting
+    from cryobench.mapping.caveats import bias_in_words
 
     study = open_study(params, overrides)
     record = exporting.export(study, dataset, out, encoder, protocol, seed, ensemble, refit)
@@ -46,6 +55,12 @@ def export(
     if "quoted_miou" in record.scores:
         quoted = "For comparison, {quoted_miou:.2f} is the score of {quoted_from}."
         print(quoted.format_map(record.scores))
+    print(bias_in_words(record.area_bias, record.classes))
+    if (fit := record.calibration) and fit.error_before is not None:
+        print(
+            f"Calibration error on test: {fit.error_before:.1f} points before, and "
+            f"{fit.error_after:.1f} after a temperature of {fit.temperature:g}."
+        )
     print(f"Its card: {out / 'README.md'}")
 
 
@@ -64,6 +79,17 @@ def predict(
     polygons: Annotated[bool, _flag("polygons", "Also <stem>.gpkg, with any fronts.")] = False,
     areas: Annotated[bool, _flag("areas", "Also areas.csv, by scene and class.")] = False,
     quicklook: Annotated[bool, _flag("quicklook", "Also <stem>.quicklook.png.")] = False,
+    doubt: Annotated[bool, _flag("doubt", "Also <stem>.doubt.tif: the chance of error.")] = False,
+    zones: ZonesFile = None,
+    zone_field: ZoneField = None,
+    zone_layer: ZoneLayer = None,
+    zone_where: ZoneWhere = None,
+    buffer: Buffer = 0,
+    min_area: Annotated[
+        str | None,
+        typer.Option(metavar="KM2", help="Remove smaller patches. Or with a unit: 900m2, 20px."),
+    ] = None,
+    calibrated: Annotated[bool, typer.Option(help="Calibrate the probabilities.")] = True,
     nodata: Annotated[list[float] | None, typer.Option(help="A fill value with no tag.")] = None,
     clouds: Annotated[
         str | None,
@@ -84,9 +110,7 @@ def predict(
     flips: Annotated[
         bool | None, typer.Option(help="Average over flips and turns, if not as tested.")
     ] = None,
-    pixel_size: Annotated[
-        float | None, typer.Option(metavar="METRES", help="For areas without georeferencing.")
-    ] = None,
+    pixel_size: PixelSize = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:<number> or mps.")] = "auto",
     precision: Annotated[
         str | None, typer.Option(help="fp32, tf32 or bf16, if not as in training.")
@@ -98,6 +122,7 @@ def predict(
     """Map each image, product or array as DIR/<stem>.tif. A bad one is reported, and the rest
     are mapped."""
     from cryobench.core.progress import count, log
+    from cryobench.mapping.caveats import bias_in_words
     from cryobench.mapping.finding import UnopenedScene, find_scenes
     from cryobench.mapping.loading import load_model
     from cryobench.mapping.model import MOSAIC
@@ -106,8 +131,11 @@ def predict(
         raise SettingsError(
             "--stack takes the files as one scene, and --mosaic as several. Give one"
         )
-    model, failed = load_model(model_dir, device, precision, trust_code=trust_code, flips=flips), 0
-    scenes = find_scenes(images, model.record, stack)
+    outlines = open_zones(zones, zone_field, zone_layer, zone_where, buffer)
+    model = load_model(
+        model_dir, device, precision, trust_code=trust_code, flips=flips, calibrated=calibrated
+    )
+    scenes, failed = find_scenes(images, model.record, stack), 0
     targets = {(out / f"{MOSAIC if mosaic else scene.stem}.tif").resolve() for scene in scenes}
     if clashes := [image for image in images if Path(image).resolve() in targets]:
         raise SettingsError(f"a map would replace the image {clashes[0]}. Name another folder")
@@ -124,9 +152,13 @@ def predict(
         pixel_size=pixel_size,
         clouds=clouds,
         cloud_mask=cloud_mask,
+        doubt=doubt,
+        zones=outlines,
+        min_area=min_area,
     )
+    bias = bias_in_words(model.record.area_bias, model.classes)
     if mosaic:
-        print(_summary(write_map(scenes, mosaic=True)))
+        print(_summary(write_map(scenes, mosaic=True)), bias, sep="\n")
         return
     # In any letter case, because some file systems tell none apart.
     taken: dict[str, UnopenedScene] = {}
@@ -143,16 +175,24 @@ def predict(
             failed += 1
             continue
         print(_summary(made))
+    if failed < len(scenes):
+        print(bias)
     if failed:
         log.error("%s of %d could not be mapped", count(failed, "scene"), len(scenes))
         raise typer.Exit(ALL_FAILED if failed == len(scenes) else SOME_FAILED)
 
 
 def _summary(made: "Map") -> str:
-    amounts = {name: f"{pixels:,} px" for name, pixels in made.pixels.items()}
-    amounts |= {
-        name: f"{km2:,.{1 if km2 >= 10 else 3}f} km2" for name, km2 in (made.area_km2 or {}).items()
-    }
-    # Never rounded up to 100 %.
-    observed = f"; {min(100 * made.observed, 99.9):.1f} % observed" if made.observed < 1 else ""
-    return f"{made.path}: {', '.join(f'{n} {amount}' for n, amount in amounts.items())}{observed}"
+    from cryobench.core.progress import count
+    from cryobench.mapping.caveats import amount, percent
+
+    km2 = made.area_km2 or {}
+    amounts = ", ".join(f"{name} {amount(km2.get(name), n)}" for name, n in made.pixels.items())
+    summary = f"{made.path}: {amounts}; {percent(made.observed)} observed"
+    if not (shares := [zone.observed for zone in made.zones.values()]):
+        return summary
+    whole, unseen = shares.count(1), shares.count(0)
+    return (
+        f"{summary}\n  {count(len(shares), 'zone')} in zones.csv: {whole:,} wholly observed, "
+        f"{len(shares) - whole - unseen:,} in part, {unseen:,} not at all"
+    )

@@ -22,6 +22,10 @@ class Box(NamedTuple):
         width = min(self.col + self.width, other.col + other.width) - left
         return Box(top, left, height, width) if height > 0 and width > 0 else None
 
+    def widened(self, margin: int) -> "Box":
+        sides = self.height + 2 * margin, self.width + 2 * margin
+        return Box(self.row - margin, self.col - margin, *sides)
+
     def within(self, other: "Box") -> "Box":
         """The same pixels, counted from the other's corner."""
         return self._replace(row=self.row - other.row, col=self.col - other.col)

@@ -13,7 +13,7 @@ from cryobench.core.progress import task
 from cryobench.datasets.declaration import Split
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
-from cryobench.experiment.evaluations import EvaluationRecord, write_predictions
+from cryobench.experiment.evaluations import EvaluationRecord, SceneCounts, write_predictions
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.selection import Choice
 from cryobench.experiment.weights import provide_weights
@@ -21,14 +21,15 @@ from cryobench.inference.committee import together
 from cryobench.inference.devices import Arithmetic, describe_machine, explaining_memory
 from cryobench.inference.inputs import Inputs
 from cryobench.inference.profile import profile_model
-from cryobench.inference.streaming import blended_mask
+from cryobench.inference.streaming import blended_mask, strips_of_tile
 from cryobench.inference.windows import Predictor
-from cryobench.metrics.confusion import confusion
 from cryobench.models.adapters import merge_adapters
 from cryobench.models.encoders.weights import stored_weights
 from cryobench.models.segmenter import Segmenter, build_model
 from cryobench.storage import Store
 from cryobench.storage.tensors import read_tensors
+
+MOST_PIXELS_RUN, MOST_PIXELS_KEPT, FEWEST_TILES_RUN = 2**22, 2**18, 16
 
 
 def trained_model(store: Store, job: Job) -> Segmenter:
@@ -66,14 +67,46 @@ def evaluate_choice(store: Store, choice: Choice, device: torch.device) -> Evalu
     return record
 
 
+def ensemble_scenes(
+    store: Store, jobs: Sequence[Job], device: torch.device, split: Split = "test"
+) -> SceneCounts:
+    """Each scene's confusion matrix, for the average of models that share a split."""
+    with _running(jobs[0], device) as arithmetic:
+        tested = _tested(store, jobs, arithmetic, split)
+        return SceneCounts.of(tested, jobs[0].spec.model.head.classes)
+
+
 def ensemble_counts(
     store: Store, jobs: Sequence[Job], device: torch.device, split: Split = "test"
 ) -> np.ndarray:
-    """The confusion matrix of the average of models that share a split."""
-    classes = jobs[0].spec.model.head.classes
-    with _running(jobs[0], device) as arithmetic:
-        tested = _tested(store, jobs, arithmetic, split)
-        return np.sum([confusion(labels, mask, classes) for _, labels, mask in tested], axis=0)
+    return ensemble_scenes(store, jobs, device, split).counts.sum(axis=0)
+
+
+def sampled_logits(
+    store: Store, jobs: Sequence[Job], device: torch.device, split: Split, share: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The logits of some labelled pixels as a map would have them, and their labels. Of a large
+    split, only some tiles are run. `share` is how much of a whole sample this is."""
+    first, rng = jobs[0], np.random.default_rng(0)
+    patches, classes = Patches(store, first.data.manifest, split), first.spec.model.head.classes
+    tiles = [patches.tiles[index] for index in rng.permutation(len(patches.tiles))]
+    run = np.cumsum([tile.box.height * tile.box.width for tile in tiles])
+    tiles = tiles[: max(int(np.searchsorted(run, share * MOST_PIXELS_RUN)), FEWEST_TILES_RUN)]
+    chance = share * MOST_PIXELS_KEPT / max(sum(sum(tile.class_pixels) for tile in tiles), 1)
+    logits, labels = [], []
+    with (
+        _running(first, device) as arithmetic,
+        task(f"calibrate on {split}", len(tiles)) as advance,
+    ):
+        predictor = _committee(store, jobs, arithmetic)
+        for tile in tiles:
+            for strip in strips_of_tile(predictor, patches.read(tile), first.inference.overlap):
+                truth = strip.pixels.labels
+                kept = (truth < classes) & (rng.random(truth.shape) < chance)
+                logits.append(strip.logits.cpu().numpy()[:, kept].T)
+                labels.append(truth[kept])
+            advance(1)
+    return np.concatenate(logits, dtype=np.float64), np.concatenate(labels)
 
 
 @contextmanager
@@ -88,8 +121,7 @@ def _tested(
 ) -> Iterator[tuple[Tile, np.ndarray, np.ndarray]]:
     """Each tile with its labels, and the mask that the jobs' models give together."""
     first, patches = jobs[0], Patches(store, jobs[0].data.manifest, split)
-    members = [_predictor(store, job, arithmetic) for job in jobs]
-    predictor, overlap = together(members, first.inference.flips), first.inference.overlap
+    predictor, overlap = _committee(store, jobs, arithmetic), first.inference.overlap
     tiles = map(patches.read, patches.tiles)
     blended = ((pixels, blended_mask(predictor, pixels, overlap)) for pixels in tiles)
     masks = blended if overlap else predictor.masks(tiles)
@@ -97,6 +129,10 @@ def _tested(
         for tile, (pixels, mask) in zip(patches.tiles, masks, strict=True):
             yield tile, pixels.labels, mask
             advance(1)
+
+
+def _committee(store: Store, jobs: Sequence[Job], arithmetic: Arithmetic) -> Predictor:
+    return together([_predictor(store, job, arithmetic) for job in jobs], jobs[0].inference.flips)
 
 
 def _predictor(store: Store, job: Job, arithmetic: Arithmetic) -> Predictor:

@@ -2,10 +2,10 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import PlainSerializer, PlainValidator
@@ -20,6 +20,9 @@ from cryobench.storage.masks import writing_masks
 # Raise by hand when a change to the code alters what an evaluation gives.
 EVALUATION_METHOD = 1
 
+# A tile with its labels and its mask.
+Prediction = tuple[Tile, np.ndarray, np.ndarray]
+
 
 @dataclass(frozen=True)
 class SceneCounts:
@@ -33,6 +36,13 @@ class SceneCounts:
 
     def __len__(self) -> int:
         return len(self.names)
+
+    @classmethod
+    def of(cls, predictions: Iterable[Prediction], classes: int) -> Self:
+        counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((classes, classes), np.int64))
+        for tile, labels, mask in predictions:
+            counts[tile.scene] += confusion(labels, mask, classes)
+        return cls(tuple(counts), np.stack(list(counts.values())))
 
 
 def _from_list(scenes: Any) -> SceneCounts:
@@ -66,15 +76,12 @@ class EvaluationRecord(Record):
 
 
 def write_predictions(
-    store: Store,
-    name: str,
-    predictions: Iterable[tuple[Tile, np.ndarray, np.ndarray]],
-    classes: int,
+    store: Store, name: str, predictions: Iterable[Prediction], classes: int
 ) -> SceneCounts:
-    """`predictions` are tiles with their labels and their masks."""
-    counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((classes, classes), np.int64))
-    with writing_masks(store, name) as add_mask:
+    def written() -> Iterator[Prediction]:
         for tile, labels, mask in predictions:
-            counts[tile.scene] += confusion(labels, mask, classes)
             add_mask(tile.name, mask, labels)
-    return SceneCounts(tuple(counts), np.stack(list(counts.values())))
+            yield tile, labels, mask
+
+    with writing_masks(store, name) as add_mask:
+        return SceneCounts.of(written(), classes)

@@ -5,6 +5,8 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import BaseModel, Field
+
 from cryobench.config.training import InferenceSettings
 from cryobench.core.bands import band_labels
 from cryobench.core.errors import WeightsError
@@ -28,13 +30,35 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+class AreaBias(BaseModel, frozen=True):
+    """By how much a model's areas exceeded the labelled ones, on labels that it never met.
+
+    `classes` has per cent of the labelled area, and the ends of its 95 % interval. Those are None
+    with too few scenes, and a class that no held-out scene has is left out.
+    """
+
+    classes: dict[str, tuple[float, float | None, float | None]]
+    measured_on: str
+
+
+class Calibration(BaseModel, frozen=True):
+    """`temperature` divides the logits, which changes no class. The errors are on test, in
+    percentage points. One that `is_borrowed` is that of the models which this one stands for."""
+
+    temperature: float = Field(gt=0)
+    error_before: float | None
+    error_after: float | None
+    is_borrowed: bool
+
+
 class ModelRecord(Record):
     """All that an exported model needs beside its tensors.
 
     `bands` are the dataset's, and the channels in `spec` say which of them the encoder takes.
     `band_ranges` and `pixel_metres` are the least and the most that it has seen. `package` is what
-    must be installed for its encoder, if anything. `origin` and `familiar` are None if they were
-    not recorded. `inference` is how it was run for its test score, and how it maps by default.
+    must be installed for its encoder, if anything. `origin`, `familiar`, `calibration` and
+    `area_bias` are None if they were not recorded. `inference` is how it was run for its test
+    score, and how it maps by default.
     In an ensemble, `spec` and `normalisation` are the first member's, and `other_members` has the
     normalisation of each of the rest.
     """
@@ -53,8 +77,10 @@ class ModelRecord(Record):
     familiar: FamiliarPixels | None = None
     inference: InferenceSettings = InferenceSettings()
     other_members: tuple[Normalisation, ...] = ()
+    calibration: Calibration | None = None
     # For people: no map depends on these.
     scores: dict[str, Any]
+    area_bias: AreaBias | None = None
     provenance: dict[str, Any]
     licence: dict[str, str]
     warnings: list[str]

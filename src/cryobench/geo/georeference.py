@@ -92,6 +92,26 @@ class Georeference:
             xs = (np.asarray(xs) - self.gcps[0].x + 180) % 360 + self.gcps[0].x - 180
         return np.reshape(xs, rows.shape), np.reshape(ys, rows.shape)
 
+    def to_pixels(self, xs: np.ndarray, ys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Columns and rows: the inverse of `to_map`."""
+        if self.transform:
+            return affine_map((~self.transform)[:6], xs, ys)
+        points, plane = self._flat_points or ([], None)
+        if not (xs.size and (points or self.rpcs)):
+            return xs, -ys
+        heights = np.full(xs.size, 0 if points else self.rpcs.height_off)
+
+        def fitted(xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
+            flat = plane.transform(xs, ys) if plane else (xs, ys)
+            with GCPTransformer(points) if points else RPCTransformer(self.rpcs) as transformer:
+                return np.array(transformer.rowcol(*flat, heights, op=float))[::-1]
+
+        # GDAL fits each way on its own, and the two fits can differ by many pixels.
+        cols, rows = wanted = fitted(xs, ys)
+        for _ in range(2):
+            cols, rows = np.add((cols, rows), wanted) - fitted(*self.to_map(cols, rows))
+        return cols, rows
+
     def sizes(self, rows: ArrayLike, cols: ArrayLike) -> np.ndarray | None:
         crs = self.map_crs
         return ground_sizes(crs, self.to_map, rows, cols) if crs else None

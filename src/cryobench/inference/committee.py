@@ -21,7 +21,7 @@ class Committee(Predictor):
     def __init__(self, members: Sequence[Predictor], flips: bool) -> None:
         first = members[0]
         super().__init__(first.model, first.inputs, first.batch_size, first.arithmetic)
-        self.members = members
+        self.members, self.flips = members, flips
         height, width = first.inputs.window
         axes: list[list[int]] = [[], [-1], [-2], [-2, -1]] if flips else [[]]
         self._views = list(product(axes, [False, True] if flips and height == width else [False]))

@@ -33,9 +33,8 @@ class Strip(NamedTuple):
     def classes(self) -> np.ndarray:
         return np.where(self.pixels.labels == NO_DATA, NOT_PREDICTED, class_indices(self.logits))
 
-    @property
-    def probabilities(self) -> np.ndarray:
-        found = self.logits.softmax(dim=0).cpu().numpy()
+    def probabilities(self, temperature: float) -> np.ndarray:
+        found = (self.logits / temperature).softmax(dim=0).cpu().numpy()
         return np.where(self.pixels.labels == NO_DATA, np.float32(np.nan), found)
 
 
@@ -75,14 +74,18 @@ def strips(
             )
 
 
-def blended_mask(predictor: Predictor, tile: Pixels, overlap: float) -> np.ndarray:
-    """The class indices of a whole tile, as a map with this overlap would have them."""
+def strips_of_tile(predictor: Predictor, tile: Pixels, overlap: float) -> Iterator[Strip]:
 
     def read(box: Box) -> Pixels:
         return Pixels(tile.image[:, *box.slices], tile.labels[box.slices])
 
+    return strips(predictor, read, tile.labels.shape, len(tile.image), overlap)
+
+
+def blended_mask(predictor: Predictor, tile: Pixels, overlap: float) -> np.ndarray:
+    """The class indices of a whole tile, as a map with this overlap would have them."""
     mask = np.empty(tile.labels.shape, np.uint8)
-    for strip in strips(predictor, read, tile.labels.shape, len(tile.image), overlap):
+    for strip in strips_of_tile(predictor, tile, overlap):
         mask[strip.box.slices] = class_indices(strip.logits)
     return mask
 

@@ -60,7 +60,7 @@ class Predictor:
     arithmetic: Arithmetic
 
     def __post_init__(self) -> None:
-        self._at_once = self.batch_size
+        self._at_once, self.flips = self.batch_size, False
 
     def masks(self, tiles: Iterable[Pixels]) -> Iterator[tuple[Pixels, np.ndarray]]:
         """Each tile with its predicted class indices, in order."""

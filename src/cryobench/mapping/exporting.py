@@ -15,7 +15,9 @@ from cryobench.experiment.exports import CARD, CODE, RECORD, TENSORS, ModelRecor
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
-from cryobench.mapping.held_out import held_out_scores
+from cryobench.mapping.calibrating import calibrate
+from cryobench.mapping.caveats import bias_of_class
+from cryobench.mapping.held_out import HeldOut
 from cryobench.mapping.picking import Pick, pick
 from cryobench.models.encoders import user_code
 from cryobench.models.heads.catalogue import HEAD_KINDS
@@ -75,7 +77,7 @@ def _record(ledger: Ledger, picked: Pick, sha256: str) -> ModelRecord:
         return facts[0] if len(facts) == 1 else ", ".join(map(str, facts))
 
     weights = job.encoder.licence or "not known" if job.weights else "none: trained from scratch"
-    card = dataset.card
+    card, held_out = dataset.card, HeldOut(ledger.study, picked)
     return ModelRecord(
         spec=job.spec,
         tensors_sha256=sha256,
@@ -91,7 +93,9 @@ def _record(ledger: Ledger, picked: Pick, sha256: str) -> ModelRecord:
         origin=manifest.origin,
         familiar=_familiar(ledger.store, job),
         inference=job.inference,
-        scores=held_out_scores(ledger, picked),
+        calibration=calibrate(ledger.study, picked),
+        scores=held_out.scores,
+        area_bias=held_out.area_bias,
         provenance={
             "dataset": cell.dataset,
             "encoder": cell.encoder,
@@ -168,6 +172,7 @@ def _card(record: ModelRecord) -> str:
     )
     return environment.get_template("model_card.md").render(
         model=record,
+        biases=[bias_of_class(record.area_bias, name) for name in record.classes],
         seen=describe_in_words(record.spec.model.encoder.channels, record.band_labels),
         flags=flags_in_force(record.origin.clouds if record.origin else None, has_own_mask=False),
         has_code=record.spec.model.encoder.name.startswith(user_code.PREFIX),

@@ -35,6 +35,12 @@ def drafting(
         yield lambda box, values: file.write(values, window=Window.from_slices(*box.slices))
 
 
+@contextmanager
+def reading_draft(path: Path) -> Iterator[Callable[[Box], np.ndarray]]:
+    with rasterio.open(path) as file:
+        yield lambda box: file.read(1, window=Window.from_slices(*box.slices))
+
+
 def publish(
     draft: Path, target: Path, georeference: Georeference, overviews: str, valid_pixels: int
 ) -> None:

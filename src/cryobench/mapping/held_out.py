@@ -1,64 +1,109 @@
 """The scores that an exported model may claim: its own only on labels that it never met."""
 
 import statistics
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from cryobench.core.progress import count, log
+from cryobench.datasets.manifest import Manifest
 from cryobench.datasets.patches import packs
-from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.evaluations import SceneCounts
+from cryobench.experiment.exports import AreaBias
+from cryobench.experiment.study import Study
 from cryobench.mapping.picking import Pick
+from cryobench.metrics.area_bias import area_bias
 
 
-def held_out_scores(ledger: Ledger, pick: Pick) -> dict[str, Any]:
-    """Keys that start with `test_` are its own. `quoted_miou` is that of other models, and
-    `quoted_from` says which."""
-    study, manifest = ledger.study, pick.jobs[0].data.manifest
-    validated = [job for choice in pick.choices for job in choice.jobs]
-    counts = [job.record.history.best.counts for job in (validated if pick.is_refit else pick.jobs)]
-    found: dict[str, Any] = {"val_miou": study.scores(np.sum(counts, axis=0)).miou}
-    mious = [result.scores.miou for result in pick.results if result.scores]
-    if len(mious) < len(pick.results):
+class HeldOut:
+    """What is known of a pick's models from labels that they were kept from."""
+
+    def __init__(self, study: Study, pick: Pick) -> None:
+        self._study, self._pick, self._whole = study, pick, pick.jobs[0].data.whole.manifest
+        self._own = _own_test(study, pick) if pick.is_tested else None
+
+    @property
+    def scores(self) -> dict[str, Any]:
+        """Keys that start with `test_` are its own. `quoted_miou` is that of other models, and
+        `quoted_from` says which."""
+        study, pick, manifest = self._study, self._pick, self._whole
+        counts = [job.record.history.best.counts for job in pick.validated]
+        found: dict[str, Any] = {"val_miou": study.scores(np.sum(counts, axis=0)).miou}
+        if self._own is not None:
+            own = study.scores(self._own.counts.sum(axis=0))
+            iou = zip(manifest.classes, own.iou.tolist(), own.counted, strict=True)
+            found |= {
+                "test_miou": own.miou,
+                "test_iou": {name: value for name, value, is_counted in iou if is_counted},
+                "test_scenes": len(self._own),
+                "tested_on": _in_words(manifest, len(self._own)),
+            }
+        if pick.is_tested and (manifest.folds or pick.is_refit or len(pick.jobs) > 1):
+            mious = [result.scores.miou for result in pick.results if result.scores]
+            found |= {"quoted_miou": statistics.fmean(mious), "quoted_from": self._whose()}
         return found
-    if (tested := _own_test(ledger, pick)) is not None:
-        own = study.scores(tested)
-        iou = zip(manifest.classes, own.iou.tolist(), own.counted, strict=True)
-        found |= {
-            "test_miou": own.miou,
-            "test_iou": {name: value for name, value, is_counted in iou if is_counted},
-            "test_scenes": len({tile.scene for tile in manifest.split("test")}),
-        }
-    if manifest.folds or pick.is_refit or len(pick.jobs) > 1:
-        found |= {"quoted_miou": statistics.fmean(mious), "quoted_from": _whose(pick)}
-    return found
+
+    @property
+    def area_bias(self) -> AreaBias | None:
+        """Its own if it has a test. Otherwise that of the models that it stands for."""
+        if not self._pick.is_tested:
+            return None
+        others = [result.evaluation.scenes for result in self._pick.results if result.evaluation]
+        tests = [self._own] if self._own is not None else others
+        sizes = _pixel_areas(self._whole, tests[0].names)
+        counts = np.mean([test.counts for test in tests], axis=0) * sizes[:, None, None]
+        found = map(area_bias, counts.sum(axis=2).T, counts.sum(axis=1).T)
+        by_class = zip(self._whole.classes, found, strict=True)
+        whose = "the folds' models" if self._whole.folds else "the model before its refit"
+        whose = whose if self._whole.folds or self._pick.is_refit else "its members"
+        scenes = _in_words(self._whole, len(sizes))
+        return AreaBias(
+            classes={name: bias[:3] for name, bias in by_class if bias},
+            measured_on=scenes if self._own is not None else f"{scenes}, with {whose}",
+        )
+
+    def _whose(self) -> str:
+        manifest, results = self._whole, self._pick.results
+        scenes = _in_words(manifest, len({tile.scene for tile in manifest.split("test")}))
+        seeds = ", ".join(str(result.cell.seed) for result in results)
+        of_seeds = f"the mean of seeds {seeds}" if len(results) > 1 else f"seed {seeds}"
+        if manifest.folds:
+            return (
+                f"the models of the {manifest.folds} folds ({of_seeds}), each tested alone on "
+                f"labels that it never met, over all {scenes}"
+            )
+        return (
+            f"the single model ({of_seeds}) that learnt from the training split, tested on {scenes}"
+        )
 
 
-def _own_test(ledger: Ledger, pick: Pick) -> np.ndarray | None:
-    from cryobench.experiment.evaluating import ensemble_counts
+def _own_test(study: Study, pick: Pick) -> SceneCounts | None:
+    from cryobench.experiment.evaluating import ensemble_scenes
     from cryobench.inference.devices import choose_device
 
     manifest, evaluation = pick.jobs[0].data.manifest, pick.results[0].evaluation
     if pick.is_refit or not evaluation or len({job.training.part for job in pick.jobs}) > 1:
         return None
     if len(pick.jobs) == 1:
-        own = {tile.scene for tile in manifest.split("test")}
-        return evaluation.scenes.counts[[name in own for name in evaluation.scenes.names]].sum(0)
-    store = ledger.study.store
-    if not all(pack.record(store) for pack in packs(manifest, ["test"])):
+        scenes, own = evaluation.scenes, {tile.scene for tile in manifest.split("test")}
+        names = tuple(name for name in scenes.names if name in own)
+        return SceneCounts(names, scenes.counts[[name in own for name in scenes.names]])
+    if not all(pack.record(study.store) for pack in packs(manifest, ["test"])):
         log.warning("to test the ensemble, run `cryobench patch` and export again")
         return None
-    return ensemble_counts(store, pick.jobs, choose_device(ledger.study.settings.device))
+    return ensemble_scenes(study.store, pick.jobs, choose_device(study.settings.device))
 
 
-def _whose(pick: Pick) -> str:
-    manifest = pick.jobs[0].data.whole.manifest
-    scenes = count(len({tile.scene for tile in manifest.split("test")}), "scene")
-    seeds = ", ".join(str(result.cell.seed) for result in pick.results)
-    of_seeds = f"the mean of seeds {seeds}" if len(pick.results) > 1 else f"seed {seeds}"
-    if manifest.folds:
-        return (
-            f"the models of the {manifest.folds} folds ({of_seeds}), each tested alone on scenes "
-            f"that it never met, over all {scenes}"
-        )
-    return f"the single model ({of_seeds}) that learnt from the training split, tested on {scenes}"
+def _in_words(manifest: Manifest, scenes: int) -> str:
+    if len(manifest.sources) == 1:
+        return f"{count(scenes, 'block')} of one scene"
+    return count(scenes, "scene" if manifest.scenes_known else "tile")
+
+
+def _pixel_areas(manifest: Manifest, scenes: Sequence[str]) -> np.ndarray:
+    """Of each test scene. Pixels count alike unless all have a size."""
+    sources = manifest.sources_of("test")
+    tiles = {tile.scene: tile for tile in manifest.split("test")}
+    sizes = [sources[tiles[name].sample].pixel_size() for name in scenes]
+    return np.array([size.area for size in sizes if size] if all(sizes) else [1.0] * len(sizes))

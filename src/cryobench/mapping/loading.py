@@ -40,13 +40,15 @@ def load_model(
     *,
     trust_code: bool = False,
     flips: bool | None = None,
+    calibrated: bool = True,
 ) -> Model:
     """Open a folder that `export` wrote, ready to predict.
 
     `device` and `precision` are as in params.yaml, and the precision is by default that of its
     training. A model whose encoder is `python:FILE:FUNCTION` opens only with `trust_code`, since
     building it runs the Python files in its folder. With `flips`, each window is predicted in every
-    flip and quarter turn. By default that is done if it was for the model's test score.
+    flip and quarter turn. By default that is done if it was for the model's test score. Its
+    probabilities are `calibrated` if its export was, and otherwise the network's own.
     """
     if precision not in (None, *get_args(Precision)):
         raise SettingsError(unknown("precision", precision, get_args(Precision)))
@@ -68,7 +70,9 @@ def load_model(
         )
         for number, normalisation in enumerate([record.normalisation, *record.other_members])
     ]
-    return Model(record, together(members, record.inference.flips if flips is None else flips))
+    predictor = together(members, record.inference.flips if flips is None else flips)
+    calibration = record.calibration if calibrated else None
+    return Model(record, predictor, calibration.temperature if calibration else 1.0)
 
 
 def _encoder(files: FolderStore, record: ModelRecord, trust_code: bool) -> Encoder:

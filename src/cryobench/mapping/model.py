@@ -17,6 +17,8 @@ from cryobench.mapping.finding import Imagery, Labelled, scenes_of, scenes_to_jo
 from cryobench.mapping.mosaic import Mosaic, open_mosaic
 from cryobench.mapping.scene_pass import ScenePass
 from cryobench.mapping.scenes import Reading, Scene, open_scene
+from cryobench.mapping.specks import LeastArea, least_area
+from cryobench.mapping.zones import Zones, as_zones
 
 MOSAIC = "mosaic"
 
@@ -35,8 +37,8 @@ class Model:
     `cloud_mask` is a raster of the caller's own that is 0 where the scene is clear.
     """
 
-    def __init__(self, record: ModelRecord, predictor: Predictor) -> None:
-        self._record, self._predictor = record, predictor
+    def __init__(self, record: ModelRecord, predictor: Predictor, temperature: float = 1) -> None:
+        self._record, self._predictor, self._temperature = record, predictor, temperature
 
     @property
     def bands(self) -> tuple[str, ...]:
@@ -79,7 +81,7 @@ class Model:
                 shape = (len(self.classes),) * probabilities + mapping.scene.shape
                 result = np.empty(shape, np.float32 if probabilities else np.uint8)
                 for strip, classes in mapping:
-                    found = strip.probabilities if probabilities else classes
+                    found = strip.probabilities(self._temperature) if probabilities else classes
                     result[..., *strip.box.slices] = found
             results.append(result)
         if not is_xarray(image):
@@ -106,17 +108,26 @@ class Model:
         cloud_mask: File | None = None,
         name: str | None = None,
         mosaic: bool = False,
+        doubt: bool = False,
+        zones: "Zones | File | None" = None,
+        zone_field: str | None = None,
+        min_area: float | str | None = None,
     ) -> Any:
         """Write `<folder>/<stem>.tif` and what else is asked for, as `cryobench predict` does.
 
         `name` replaces the stem. Returns a `Map`, or a list of them if the image holds several
         scenes, as the steps of a time dimension and the items of a collection are. With `mosaic`,
         those are joined into one map, and so are the items of a list.
+
+        `zones` is a file of polygons whose names are in `zone_field`, or what `read_zones` gives.
+        `min_area` is the smallest patch to keep, in km2 or as "5000m2" or "20px".
         """
         from cryobench.mapping.maps import Wanted, write_map
 
-        wanted, made = Wanted(probabilities, polygons, areas, quicklook), []
-        reading = reading_of(bands, nodata, clouds, cloud_mask)
+        reading, made = reading_of(bands, nodata, clouds, cloud_mask), []
+        zones, least = as_zones(zones, zone_field), least_area(min_area)
+        settings = _recorded(self._record, reading, zones, least)
+        wanted = Wanted(probabilities, polygons, areas, quicklook, doubt, zones, least, settings)
         if name is not None and (not name or name != Path(name).name):
             raise DataError(f"'{name}' cannot name a map. Give a name with no folder in it")
         record, openers = self._record, list[Opener]()
@@ -142,7 +153,25 @@ class Model:
         if pixel_size is not None and not 0 < pixel_size < np.inf:
             raise SettingsError(f"--pixel-size is a length in metres, not {pixel_size:g}")
         with opened as scene, self._predictor.arithmetic.in_force():
-            yield ScenePass(self._record, self._predictor, scene, overlap, pixel_size)
+            yield ScenePass(
+                self._record, self._predictor, scene, overlap, pixel_size, self._temperature
+            )
+
+
+def _recorded(
+    record: ModelRecord, reading: Reading, zones: Zones | None, least: LeastArea | None
+) -> dict[str, Any]:
+    """Files go by name alone, because maps are shared."""
+    settings = {
+        "bands": reading.bands,
+        "nodata": reading.nodata and [str(value) for value in reading.nodata],
+        "clouds": list(reading.flags(record)),
+        "cloud_mask": reading.cloud_mask and Path(reading.cloud_mask).name,
+        "min_area": least and str(least),
+        "zones": zones and zones.path.name,
+        "buffer": (zones and zones.buffer) or None,
+    }
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def reading_of(

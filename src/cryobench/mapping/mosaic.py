@@ -7,9 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import shapely
 from affine import Affine
-from pyproj import Transformer
 from rasterio.features import rasterize
 
 from cryobench.core.boxes import Box
@@ -20,16 +18,13 @@ from cryobench.core.pixels import Pixels
 from cryobench.core.progress import count
 from cryobench.experiment.exports import ModelRecord
 from cryobench.geo.georeference import Georeference
-from cryobench.geo.reading.layers import LONGEST_SIDE, MOST_PIXELS, Grid, Layer
-from cryobench.geo.reading.regrid import GRID_TOLERANCE, Regridded
+from cryobench.geo.reading.extents import around, box_on, near_grid, outline_on
+from cryobench.geo.reading.layers import Grid, Layer
+from cryobench.geo.reading.regrid import Regridded
 from cryobench.mapping.finding import UnopenedScene
-from cryobench.mapping.scenes import Reading, Scene, corners, open_scene
+from cryobench.mapping.scenes import Reading, Scene, open_scene
 from cryobench.mapping.survey import WARN_PIXEL_SIZE_RATIO
 
-# Beyond both of these, the scenes are not of one place.
-MOST_TIMES_LARGER, ALWAYS_ALLOWED_PIXELS = 20, 10**8
-# An edge that is straight on one grid is a curve on another.
-LONGEST_EDGE_PIXELS = 64
 PIXELS_AT_ONCE = 2**24
 
 
@@ -46,34 +41,13 @@ class _Piece(Layer):
                 "mosaic. Georeference it, or map it on its own"
             )
         self.scene, self.path, self.shape = scene, Path(scene.stem), scene.shape
-        transform = where.transform
-        if where.crs.is_geographic and near.crs and near.crs.is_geographic and near.transform:
-            # A neighbour across 180 degrees is beside the first scene, not round the globe.
-            turns = round((near.transform.c - transform.c) / 360)
-            transform = Affine.translation(360 * turns, 0) @ transform
-        self.grid = Grid(where.crs, transform)
+        self.grid = Grid(where.crs, where.transform)
+        if near.transform:
+            self.grid = near_grid(self.grid, Grid(near.crs, near.transform))
 
     def read(self, bands: Sequence[int], box: Box) -> tuple[np.ndarray, np.ndarray]:
         image, labels = self.scene.read(box)
         return image, labels == NO_DATA
-
-    def placed(self, outline: np.ndarray, grid: Grid) -> shapely.Polygon:
-        """An outline in its own pixels, in those of `grid`."""
-        ring = shapely.get_coordinates(shapely.LinearRing(outline).segmentize(LONGEST_EDGE_PIXELS))
-        xs, ys = self.grid.transform @ tuple(ring.T)
-        if self.grid.crs != grid.crs:
-            xs, ys = Transformer.from_crs(self.grid.crs, grid.crs, always_xy=True).transform(xs, ys)
-            if not np.isfinite([xs, ys]).all():
-                raise DataError(f"{self.scene.name} is too far from the first scene for one map")
-            if grid.crs and grid.crs.is_geographic:
-                xs = (xs - grid.transform.c + 180) % 360 + grid.transform.c - 180
-        return shapely.Polygon(np.column_stack(~grid.transform @ (xs, ys)))
-
-    def box_on(self, grid: Grid) -> Box:
-        left, top, right, bottom = self.placed(corners(self.shape), grid).bounds
-        top, left = (math.floor(edge + GRID_TOLERANCE) for edge in (top, left))
-        bottom, right = (math.ceil(edge - GRID_TOLERANCE) for edge in (bottom, right))
-        return Box(top, left, bottom - top, right - left)
 
 
 class Mosaic:
@@ -86,8 +60,8 @@ class Mosaic:
         first = scenes[0].georeference
         self._pieces, self._bands = [_Piece(scene, first) for scene in scenes], bands
         crs, transform = first_grid = self._pieces[0].grid
-        boxes = [piece.box_on(first_grid) for piece in self._pieces]
-        whole = _around(boxes)
+        boxes = [box_on(p.grid, p.shape, first_grid, p.scene.name) for p in self._pieces]
+        whole = around(boxes, "mosaic")
         self._grid = Grid(crs, transform @ Affine.translation(whole.col, whole.row))
         self._boxes = [box.within(whole) for box in boxes]
         self.shape, self.georeference = (whole.height, whole.width), Georeference(*self._grid)
@@ -116,28 +90,15 @@ class Mosaic:
     def footprint_pixels(self) -> int:
         """Once all of it has been read: the ground that lies in any scene's footprint."""
         outlines = ((piece, piece.scene.outline) for piece in self._pieces)
-        shapes = [piece.placed(outline, self._grid) for piece, outline in outlines if len(outline)]
+        shapes = [
+            outline_on(own, p.grid, self._grid, p.scene.name) for p, own in outlines if len(own)
+        ]
         (height, width), total = self.shape, 0
         rows = max(PIXELS_AT_ONCE // width, 1)
         for top in range(0, height, rows) if shapes else ():
             strip, corner = (min(rows, height - top), width), Affine.translation(0, top)
             total += int(rasterize(shapes, strip, transform=corner, dtype="uint8").sum())
         return total
-
-
-def _around(boxes: Sequence[Box]) -> Box:
-    """The mosaic's extent on the first scene's grid, which must be within the limits."""
-    top, left = min(box.row for box in boxes), min(box.col for box in boxes)
-    height = max(box.row + box.height for box in boxes) - top
-    width = max(box.col + box.width for box in boxes) - left
-    covered = sum(box.height * box.width for box in boxes)
-    most = min(max(MOST_TIMES_LARGER * covered, ALWAYS_ALLOWED_PIXELS), MOST_PIXELS)
-    if height * width > most or max(height, width) > LONGEST_SIDE:
-        raise DataError(
-            f"the mosaic would be {width:,} x {height:,} px, of which the scenes cover "
-            f"{covered:,}. They are too far apart or too large. Make a mosaic for each area"
-        )
-    return Box(top, left, height, width)
 
 
 def _remarks(scenes: Sequence[Scene]) -> Iterator[str]:

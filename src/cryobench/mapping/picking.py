@@ -31,6 +31,17 @@ class Pick:
         return self.jobs[0].training.part == "all"
 
     @property
+    def is_tested(self) -> bool:
+        return all(result.scores for result in self.results)
+
+    @property
+    def validated(self) -> list[Job]:
+        """Its own models, or for a refit those that chose its settings."""
+        return (
+            [job for choice in self.choices for job in choice.jobs] if self.is_refit else self.jobs
+        )
+
+    @property
     def choices(self) -> list[Choice]:
         return [result.choice for result in self.results if result.choice]
 

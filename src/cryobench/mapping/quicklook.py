@@ -1,36 +1,89 @@
-"""A small picture of a scene beside its map."""
+"""A picture of a scene beside its map, fit for a slide."""
 
+import textwrap
 import warnings
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import matplotlib
 import numpy as np
+import shapely
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from cryobench.core.bands import in_words
-from cryobench.experiment.exports import ModelRecord
-from cryobench.mapping.survey import Thumbnail
-from cryobench.render.colours import NOT_SCORED, class_colours, palette
+from cryobench.core.labels import NOT_PREDICTED
+from cryobench.geo.surface import Surface
+from cryobench.mapping.caveats import amount, bias_in_words, percent
+from cryobench.mapping.scene_pass import ScenePass
+from cryobench.mapping.zoning import Zoning
+from cryobench.render import map_marks
+from cryobench.render.colours import class_colours, palette
 from cryobench.render.pictures import shown_bands, stretched
 
+if TYPE_CHECKING:
+    from cryobench.mapping.maps import Map
 
-def write_quicklook(thumbnail: Thumbnail, model: ModelRecord, title: str, path: Path) -> None:
-    bands, classes = shown_bands(model.meanings), len(model.classes)
+WIDTH, DPI = 13.33, 144
+OUTLINE = "#e6007e"
+MOST_CLASSES_LISTED, MOST_ZONES_NAMED = 20, 12
+
+
+def write_quicklook(
+    mapping: ScenePass, made: "Map", surface: Surface, zoning: Zoning | None, path: Path
+) -> None:
+    model, thumbnail, (height, width) = mapping.model, mapping.thumbnail, surface.shape
+    bands = shown_bands(model.meanings)
     image = stretched(thumbnail.pixels, bands)
-    tinted = 0.65 * palette(classes)[thumbnail.classes] + 0.35 * image.mean(axis=2, keepdims=True)
-    shape = np.clip(image.shape[0] / image.shape[1], 0.25, 1.5)
-    with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
+    colours = palette(len(model.classes))[thumbnail.classes]
+    tinted = 0.65 * colours + 0.35 * image.mean(axis=2, keepdims=True)
+    captions = ", ".join(in_words(model.meanings[band]) for band in bands), "map"
+    tall, wide, _ = surface.central_size
+    shape = np.clip(height * tall / (width * wide), 0.25, 1)
+    rows, cols = np.multiply(thumbnail.classes.shape, thumbnail.step)
+
+    style = {"text.parse_math": False, "font.size": 12}
+    with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure((12, 1 + 6 * shape), layout="constrained")
-        captions = f"{title} ({', '.join(in_words(model.meanings[band]) for band in bands)})", "map"
-        for axes, picture, caption in zip(
-            figure.subplots(1, 2), (image, tinted), captions, strict=True
-        ):
-            axes.imshow(picture.astype(np.uint8))
-            axes.set_title(caption)
-            axes.set_axis_off()
-        keys = [Patch(color=colour) for colour in (*class_colours(classes), NOT_SCORED)]
-        names = [*model.classes, "not observed"]
-        figure.legend(keys, names, loc="outside lower center", ncols=6, frameon=False)
-        figure.savefig(path, dpi=130)
+        figure = Figure((WIDTH, 2.3 + 5.9 * shape), layout="constrained")
+        grid = figure.add_gridspec(2, 2, height_ratios=(1, 0.01))
+        for place, picture, caption in zip((0, 1), (image, tinted), captions, strict=True):
+            axes = figure.add_subplot(grid[0, place], title=caption)
+            picture = map_marks.hatched(picture, thumbnail.classes == NOT_PREDICTED)
+            axes.imshow(picture, extent=(0, cols, rows, 0), aspect=tall / wide)
+            map_marks.draw_coordinates(axes, surface)
+            map_marks.draw_scale(axes, surface)
+            if zoning:
+                outlines = shapely.simplify(zoning.outlines, thumbnail.step / 2)
+                map_marks.draw_outlines(
+                    axes, outlines, OUTLINE, 1.1 if len(outlines) < 200 else 0.3
+                )
+                for name, (x, y) in zoning.label_points(MOST_ZONES_NAMED).items():
+                    axes.text(
+                        x, y, name, size=9, ha="center", path_effects=map_marks.HALO, clip_on=True
+                    )
+            axes.set(xlim=(0, width), ylim=(height, 0))
+            axes.tick_params(labelsize=10)
+        below = figure.add_subplot(grid[1, :])
+        below.set_axis_off()
+        keys = _keys(made, bool(zoning))
+        below.legend(list(keys.values()), list(keys), loc="upper center", ncols=4, frameon=False)
+        date = f", {made.date}" if made.date and str(made.date) not in made.path.stem else ""
+        figure.suptitle(f"{made.path.stem}{date}", size=15)
+        listed = model.classes[:MOST_CLASSES_LISTED]
+        caveat = f"{percent(made.observed)} observed. {bias_in_words(made.bias, listed)}"
+        figure.supxlabel(textwrap.fill(caveat, 165), size=10)
+        figure.savefig(path, dpi=DPI)
+
+
+def _keys(made: "Map", has_zones: bool) -> dict[str, Artist]:
+    colours = dict(zip(made.pixels, class_colours(len(made.pixels)), strict=True))
+    largest = sorted(made.pixels, key=made.pixels.__getitem__, reverse=True)[:MOST_CLASSES_LISTED]
+    keys: dict[str, Artist] = {}
+    for name in filter(largest.__contains__, made.pixels):
+        area = amount((made.area_km2 or {}).get(name), made.pixels[name]).replace("km2", "km²")
+        keys[f"{name}, {area}"] = Patch(color=colours[name])
+    keys["not observed"] = Patch(facecolor="#ebebeb", edgecolor="#787878", hatch="////")
+    return keys | ({"zones": Line2D([], [], color=OUTLINE)} if has_zones else {})

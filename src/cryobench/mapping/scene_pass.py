@@ -1,6 +1,7 @@
 """Run a model over one scene or mosaic, and note what the user should know of the result."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -32,8 +33,9 @@ class ScenePass:
         scene: Scene | Mosaic,
         overlap: float,
         pixel_size: float | None,
+        temperature: float,
     ) -> None:
-        self.model, self.scene = model, scene
+        self.model, self.scene, self.temperature = model, scene, temperature
         sizes = scene.georeference.sizes(*np.divide(scene.shape, 2))
         # The side of a pixel at the centre. A given size is only for a scene that has none.
         self.metres = pixel_size if sizes is None else float(np.sqrt(sizes[2]))
@@ -41,6 +43,13 @@ class ScenePass:
         self.thumbnail = Thumbnail(scene.shape, len(model.bands))
         self.warnings: list[str] = []
         self.unfamiliar: float | None = None
+        self.settings: dict[str, Any] = {
+            "model": model.tensors_sha256[:12],
+            "overlap": overlap,
+            "flips": predictor.flips,
+            "precision": predictor.arithmetic.precision,
+            "temperature": temperature,
+        } | ({"pixel_size": self.pixel_size} if self.pixel_size else {})
         depth = max(len(model.bands), len(model.classes))
         self._strips = strips(predictor, scene.read, scene.shape, depth, overlap)
 

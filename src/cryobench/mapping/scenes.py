@@ -18,6 +18,7 @@ from cryobench.geo.georeference import Georeference
 from cryobench.geo.products.names import landsat_of
 from cryobench.geo.products.product import Product
 from cryobench.geo.products.reading import open_product
+from cryobench.geo.reading.extents import corners
 from cryobench.geo.reading.images import Image, UntaggedFillError
 from cryobench.geo.reading.layers import ArrayLayer, Layer, open_layer
 from cryobench.geo.reading.overlays import CloudMasked
@@ -39,10 +40,12 @@ class Reading(NamedTuple):
     clouds: Sequence[str] | None = None
     cloud_mask: File | None = None
 
-
-def corners(shape: tuple[int, int]) -> np.ndarray:
-    height, width = shape
-    return np.array([(0, 0), (width, 0), (width, height), (0, height)])
+    def flags(self, model: ModelRecord) -> Sequence[str]:
+        """The quality flags that hide a product's pixels."""
+        chosen = self.clouds
+        if chosen is None and not self.cloud_mask and model.origin:
+            chosen = model.origin.clouds
+        return flags_in_force(chosen, bool(self.cloud_mask))
 
 
 class Scene:
@@ -110,11 +113,7 @@ class _Opening:
         self, listed: UnopenedScene, model: ModelRecord, reading: Reading, stack: ExitStack
     ) -> None:
         self._listed, self._model, self._reading, self._stack = listed, model, reading, stack
-        self._origin = origin = model.origin or Origin()
-        chosen = reading.clouds
-        if chosen is None and not reading.cloud_mask:
-            chosen = origin.clouds
-        self._flags = flags_in_force(chosen, bool(reading.cloud_mask))
+        self._origin, self._flags = model.origin or Origin(), reading.flags(model)
         self._products = [part for part in listed.parts if isinstance(part, Product)]
         self._warnings: list[str] = []
 

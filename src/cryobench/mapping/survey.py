@@ -1,4 +1,4 @@
-"""What is noted of a scene while it is mapped: a small copy, and each class's area."""
+"""What is noted of a scene while it is mapped: a small copy, and how it differs from training."""
 
 import math
 from collections.abc import Iterator
@@ -10,11 +10,8 @@ from cryobench.core.labels import NO_DATA, NOT_PREDICTED
 from cryobench.core.pixels import Pixels
 from cryobench.datasets.familiar import WARN_SHARE
 from cryobench.experiment.exports import ModelRecord
-from cryobench.geo.georeference import Georeference
 
 LONGEST_SIDE = 1000
-# Pixels this close together are of one size, to a few parts in 10,000.
-AREA_BLOCK = 32
 WARN_DEVIATIONS_OFF = 3
 WARN_TIMES_WIDER = 5
 WARN_TIMES_SMALLER = 10
@@ -25,17 +22,23 @@ WARN_SHARE_OF_ZEROS = 0.02
 class Thumbnail:
     """Every nth pixel."""
 
-    def __init__(self, shape: tuple[int, int], bands: int) -> None:
-        self._step = math.ceil(max(shape) / LONGEST_SIDE)
-        small = tuple(math.ceil(length / self._step) for length in shape)
+    def __init__(self, shape: tuple[int, int], bands: int, side: int = LONGEST_SIDE) -> None:
+        self.step = math.ceil(max(shape) / side)
+        small = tuple(math.ceil(length / self.step) for length in shape)
         self.image = np.zeros((bands, *small), np.float32)
         self.classes = np.full(small, NOT_PREDICTED, np.uint8)
 
     def add(self, box: Box, image: np.ndarray, classes: np.ndarray) -> None:
-        step = self._step
-        taken = ..., slice(-box.row % step, None, step), slice(-box.col % step, None, step)
-        place = Box(-(-box.row // step), -(-box.col // step), *classes[taken].shape).slices
-        self.image[:, *place], self.classes[place] = image[taken], classes[taken]
+        self._put(self.image, box, image)
+        self.add_classes(box, classes)
+
+    def add_classes(self, box: Box, classes: np.ndarray) -> None:
+        self._put(self.classes, box, classes)
+
+    def _put(self, small: np.ndarray, box: Box, values: np.ndarray) -> None:
+        step = self.step
+        taken = values[..., -box.row % step :: step, -box.col % step :: step]
+        small[..., *Box(-(-box.row // step), -(-box.col // step), *taken.shape[-2:]).slices] = taken
 
     @property
     def values(self) -> np.ndarray:
@@ -45,33 +48,6 @@ class Thumbnail:
     @property
     def pixels(self) -> Pixels:
         return Pixels(self.image, np.where(self.classes == NOT_PREDICTED, NO_DATA, 0))
-
-
-class Areas:
-    """Of each class. `square_metres` is None unless the scene has a size on the ground."""
-
-    def __init__(self, georeference: Georeference, classes: int, metres: float | None) -> None:
-        self._georeference, self._metres = georeference, metres
-        self.pixels = np.zeros(classes, np.int64)
-        self.square_metres: np.ndarray | None = np.zeros(classes)
-
-    def add(self, box: Box, classes: np.ndarray) -> None:
-        number, values = len(self.pixels), classes.ravel()
-        self.pixels += np.bincount(values, minlength=number)[:number]
-        if self._metres:
-            self.square_metres = self.pixels * self._metres**2
-            return
-        rows, cols = (
-            span.start + (edges[:-1] + edges[1:]) / 2
-            for span in box.slices
-            for edges in [np.r_[0 : span.stop - span.start : AREA_BLOCK, span.stop - span.start]]
-        )
-        sizes = self._georeference.sizes(rows[:, None], cols)
-        if sizes is None or self.square_metres is None:
-            self.square_metres = None
-            return
-        each = sizes[2].repeat(AREA_BLOCK, 0).repeat(AREA_BLOCK, 1)[: box.height, : box.width]
-        self.square_metres += np.bincount(values, each.ravel(), number)[:number]
 
 
 def doubts(

@@ -2,52 +2,22 @@
 
 import io
 import math
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 from scipy.optimize import isotonic_regression
 
 from cryobench.metrics.intervals import Interval
 from cryobench.render.colours import COLOURS
+from cryobench.render.figures import BLUE, GREY, svg_figure
 
 WIDTH = 9.6
-BLUE, GREY = "#0072b2", "#7b8794"
 # Yellow is left for last, because a yellow line is hard to see on white.
 LINES = (COLOURS[1], COLOURS[0], COLOURS[2], *COLOURS[4:], "#000000", COLOURS[3])
 MARKERS = "os^Dv<PX"
-STYLE = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "cryobench",
-    "font.family": "sans-serif",
-    "font.sans-serif": ["DejaVu Sans", "Verdana"],
-    "font.size": 8.5,
-    "axes.titlesize": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": GREY,
-    "axes.unicode_minus": False,
-    # A $ in a name is a $.
-    "text.parse_math": False,
-}
-
-
-@contextmanager
-def _figure(width: float, height: float, svg: io.StringIO) -> Iterator[Figure]:
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
-        # The reader's own fonts draw the text.
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure((width, height), layout="constrained")
-        yield figure
-        figure.savefig(
-            svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Type", "Format"))
-        )
 
 
 def heat_map(scores: Mapping[str, Sequence[float | None]], columns: Sequence[str]) -> str:
@@ -56,7 +26,7 @@ def heat_map(scores: Mapping[str, Sequence[float | None]], columns: Sequence[str
     behind = values.max(axis=0) - values
     worst = max(float(behind.max()), 1.0)
     svg = io.StringIO()
-    with _figure(min(WIDTH, 3.4 + 1.25 * len(columns)), 0.9 + 0.26 * len(scores), svg) as figure:
+    with svg_figure(min(WIDTH, 3.4 + 1.25 * len(columns)), 0.9 + 0.26 * len(scores), svg) as figure:
         axes = figure.subplots()
         mesh = axes.pcolormesh(behind, cmap="Blues_r", vmin=0, vmax=worst, edgecolor="white")
         for (row, col), value in np.ndenumerate(values.filled(np.nan)):
@@ -78,7 +48,7 @@ def forest(
 ) -> str:
     """A marker is filled where the flag is true."""
     svg = io.StringIO()
-    with _figure(min(WIDTH, 2.5 + 2.3 * len(panels)), 1.1 + 0.24 * len(names), svg) as figure:
+    with svg_figure(min(WIDTH, 2.5 + 2.3 * len(panels)), 1.1 + 0.24 * len(names), svg) as figure:
         row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
         for axes, (title, found) in zip(row, panels.items(), strict=True):
             axes.axvline(0, color=GREY, linewidth=0.8)
@@ -101,7 +71,7 @@ def forest(
 def scatter(points: Mapping[str, tuple[float, float]], x_label: str, y_label: str) -> str:
     """On a logarithmic x axis, with the names in a column at the right so that none overlap."""
     svg = io.StringIO()
-    with _figure(7.5, max(2.8, 1 + 0.2 * len(points)), svg) as figure:
+    with svg_figure(7.5, max(2.8, 1 + 0.2 * len(points)), svg) as figure:
         axes = figure.subplots()
         ranked = sorted(points, key=lambda name: points[name][1])
         for place, name in zip(_spread([points[name][1] for name in ranked]), ranked, strict=True):
@@ -141,7 +111,7 @@ def curves(
     looks = dict(zip(names, zip(cycle(LINES), cycle(MARKERS)), strict=False))
     across = min(len(panels), 5 if len(panels) > 8 else 4)
     down, svg = math.ceil(len(panels) / across), io.StringIO()
-    with _figure(min(WIDTH, 2 + 3 * across), 0.9 + 1.9 * down, svg) as figure:
+    with svg_figure(min(WIDTH, 2 + 3 * across), 0.9 + 1.9 * down, svg) as figure:
         handles = {}
         for number, (title, lines) in enumerate(panels.items(), 1):
             first = figure.axes[0] if one_scale and figure.axes else None

@@ -1,6 +1,5 @@
 """index.html, one file that opens offline, with its tables and figures as files too."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from cryobench import __version__
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.manifest import Manifest
 from cryobench.render.colours import NOT_SCORED, class_colours
+from cryobench.render.figures import inline_svg
 from cryobench.render.pictures import shown_bands
 from cryobench.render.tables import Table, shown
 from cryobench.report import figures, rankings
@@ -107,13 +107,7 @@ def _environment() -> Environment:
 
 
 def _inline(figure: Drawn) -> Markup:
-    """Without the XML header, and with ids that no other figure on the page has."""
-    svg = figure.svg[figure.svg.index("<svg") :]
-
-    def renamed(tag: re.Match[str]) -> str:
-        return re.sub(r'( id="|href="#|url\(#)', rf"\g<1>{figure.name}-", tag[0])
-
-    return Markup(re.sub("<[^>]+>", renamed, svg))
+    return inline_svg(figure.svg, figure.name)
 
 
 def _section(analysis: Analysis, glaciology: Glaciology, name: str) -> DatasetSection:

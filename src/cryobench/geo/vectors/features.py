@@ -66,6 +66,14 @@ class Features:
         return [name(row) for row in rows]
 
 
+def as_text(value: object) -> str:
+    """An attribute as it was typed. A column of whole numbers is read as floats if it has a gap."""
+    if value is None or value != value:
+        return ""
+    is_whole = isinstance(value, float) and value.is_integer()
+    return f"{value:.0f}" if is_whole else str(value).strip()
+
+
 @contextmanager
 def quietly() -> Iterator[None]:
     """Keep GDAL's and GEOS's remarks off the terminal. What matters is checked afterwards."""
@@ -75,7 +83,7 @@ def quietly() -> Iterator[None]:
         yield
 
 
-def read_features(path: Path, layer: str | None) -> Features:
+def read_features(path: Path, layer: str | None, needs_crs: bool = True) -> Features:
     with quietly():
         try:
             layers = chosen_layers(path, layer)
@@ -85,6 +93,8 @@ def read_features(path: Path, layer: str | None) -> Features:
             raise DataError(
                 f"{path} cannot be read as polygons ({reason}). If it is cut short, replace it"
             ) from error
+    if needs_crs and not parts[0].crs:
+        raise DataError(f"{path} has no coordinate system. Add its .prj, or export it with one")
     return _without_overlays(parts) if layers[0].is_kml_folder else parts[0]
 
 
@@ -92,13 +102,11 @@ def _read_layer(path: Path, layer: VectorLayer) -> Features:
     meta, ids, wkb, values = pyogrio.raw.read(
         layer.address, layer=layer.index_in_file, force_2d=True, return_fids=True
     )
-    if not meta["crs"]:
-        raise DataError(f"{path} has no coordinate system. Add its .prj, or export it with one")
     columns = dict(zip(meta["fields"], values, strict=True))
     if layer.is_kml_folder:
         columns.setdefault(FOLDER, np.full(len(ids), layer.name, object))
     shapes = shapely.from_wkb(wkb, on_invalid="fix")
-    crs = CRS.from_user_input(meta["crs"])
+    crs = CRS.from_user_input(meta["crs"]) if meta["crs"] else CRS()
     return Features(path, crs, shapes, ids, columns, layer.is_kml_folder)
 
 

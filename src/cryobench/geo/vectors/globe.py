@@ -28,7 +28,7 @@ class Wrap(NamedTuple):
 
 def wrap_of(crs: CRS) -> Wrap | None:
     """None for a system such as UTM or polar stereographic, in which x does not repeat."""
-    return _wrap_of(crs.to_wkt())
+    return _wrap_of(crs.to_wkt()) if crs else None
 
 
 @lru_cache(maxsize=256)

@@ -78,7 +78,7 @@ def _transformer(source: str, target: str) -> pyproj.Transformer:
     return pyproj.Transformer.from_crs(source, target, always_xy=True)
 
 
-def _longest_edge(crs: CRS) -> float:
+def longest_edge(crs: CRS) -> float:
     return LONGEST_EDGE_DEGREES if crs.is_geographic else LONGEST_EDGE_METRES
 
 
@@ -99,7 +99,7 @@ def _window(extent: Bounds, crs: CRS, wanted: CRS) -> Bounds | None:
             pole = wrap.north if ys.mean() > 0 else wrap.south
             is_polar = wrap_of(crs) is None
             xs, ys = np.array([-0.5, 0.5]) * wrap.period, np.append(ys, [pole] * is_polar)
-    wider, higher = (0.1 * np.ptp(values) + 2 * _longest_edge(wanted) for values in (xs, ys))
+    wider, higher = (0.1 * np.ptp(values) + 2 * longest_edge(wanted) for values in (xs, ys))
     return xs.min() - wider, ys.min() - higher, xs.max() + wider, ys.max() + higher
 
 
@@ -107,7 +107,7 @@ def _projected(
     shapes: np.ndarray, source: CRS, target: CRS, window: Bounds
 ) -> tuple[np.ndarray, np.ndarray]:
     """The shapes in the target's system, and the index of the one that each came from."""
-    edge, wrap = _longest_edge(source), wrap_of(source)
+    edge, wrap = longest_edge(source), wrap_of(source)
     joins_at_180 = wrap is not None and _joins_at_180(source, target, window, wrap)
     west, south, east, north = shapely.bounds(shapes).T
     to_clip = np.maximum(east - west, north - south) > LARGEST_WHOLE * edge

@@ -29,15 +29,7 @@ class Polygons:
 
 
 def load_polygons(path: Path, layer: str | None = None, where: str | None = None) -> Polygons:
-    """Read a polygon file of any format. The caller passes its `notes` on to the user.
-
-    To number the pixels of a grid by zone:
-
-        zones = load_polygons(path, where="area > 1")
-        names = zones.features.values("name")
-        placed = place(zones, grid, shape)
-        index = placed.burn(box, zones.rows, np.full((box.height, box.width), -1, np.int32))
-    """
+    """Read a polygon file of any format. The caller passes its `notes` on to the user."""
     features = read_features(path, layer)
     chosen = matching(features, where)
     if where is not None and not chosen.any():

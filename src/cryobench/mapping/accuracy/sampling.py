@@ -1,0 +1,80 @@
+"""Draw random points in each class of a map, for labelling by eye."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from cryobench.core.boxes import Box
+from cryobench.core.errors import SettingsError
+from cryobench.core.progress import count, log
+from cryobench.experiment.exports import File
+from cryobench.mapping.accuracy.points import write_points
+from cryobench.mapping.accuracy.strata import read_strata
+from cryobench.mapping.map_files import MapFile, open_map
+from cryobench.metrics.stratified import ENOUGH_POINTS, FEWEST_POINTS, allocate
+
+MOST_POINTS = 100_000
+
+
+def sample(
+    map_file: File, points: int, out: File, *, seed: int = 0, classes: Sequence[str] = ()
+) -> Path:
+    """Write stratified random points as a GeoPackage, as `cryobench sample` does, and return it.
+
+    Their `reference` field is empty, and nothing in the file tells their mapped class. `classes`
+    names the values of a map that has lost its tags.
+
+        cryobench.sample("maps/scene.tif", 300, "points.gpkg")
+    """
+    out = Path(out)
+    if not 0 < points <= MOST_POINTS or seed < 0:
+        raise SettingsError(f"-n is from 1 to {MOST_POINTS:,} points, and --seed is from 0 up")
+    if out.suffix.lower() != ".gpkg":
+        raise SettingsError(f"{out} will be a GeoPackage. Give it a name that ends in .gpkg")
+    if out.exists():
+        raise SettingsError(f"{out} exists, and may hold labels. Name another file, or delete it")
+    with open_map(Path(map_file), classes) as file:
+        rows, cols, key = draw(file, points, np.random.default_rng(seed))
+        write_points(out, file, rows, cols, key)
+    return out
+
+
+def draw(
+    file: MapFile, points: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, str]:
+    """Rows and columns in random order, and the map's key.
+
+    Each pixel draws a lot, which is smaller for a larger pixel, and each class keeps its lowest.
+    So all ground is equally likely within a class, also where pixels differ in size.
+    """
+    lots = [np.zeros(0)] * len(file.classes)
+    places = [np.zeros((0, 2), int)] * len(file.classes)
+
+    def draw_lots(box: Box, classes: np.ndarray) -> None:
+        drawn = rng.standard_exponential(classes.shape) / file.surface.pixel_areas(box)
+        highest = np.full(256, -np.inf)
+        highest[: len(lots)] = [own.max() if len(own) == points else np.inf for own in lots]
+        rows, cols = np.nonzero(drawn < highest[classes])
+        for index in np.unique(found := classes[rows, cols]):
+            own = rows[found == index], cols[found == index]
+            joined = np.concatenate([lots[index], drawn[own]])
+            lowest = np.argpartition(joined, min(points, len(joined)) - 1)[:points]
+            new = np.column_stack(own) + box[:2]
+            lots[index], places[index] = joined[lowest], np.vstack([places[index], new])[lowest]
+
+    strata = read_strata(file, each_tile=draw_lots)
+    present = np.count_nonzero(strata.pixels)
+    if points < FEWEST_POINTS * present:
+        raise SettingsError(
+            f"-n {points} is too few: each of the map's {present} classes needs {FEWEST_POINTS} "
+            f"points, and should have {ENOUGH_POINTS}"
+        )
+    if points < ENOUGH_POINTS * present:
+        log.warning("with under %d points for each class, intervals are wide", ENOUGH_POINTS)
+    if points > strata.pixels.sum():
+        log.warning("the map has only %s, and each is a point", count(strata.pixels.sum(), "pixel"))
+    given = allocate(points, strata.sizes, strata.pixels)
+    chosen = [own[np.argsort(lot)[:n]] for own, lot, n in zip(places, lots, given, strict=True)]
+    rows, cols = rng.permutation(np.vstack(chosen)).T
+    return rows, cols, strata.key

@@ -1,0 +1,52 @@
+"""What goes with every area, in words and as columns: the share observed, and the model's bias."""
+
+import math
+from collections.abc import Sequence
+
+from cryobench.experiment.exports import AreaBias
+from cryobench.metrics.intervals import FEWEST_SCENES
+
+BIAS_COLUMNS = ("bias_percent", "bias_low_percent", "bias_high_percent", "bias_measured_on")
+NOT_MEASURED = "not measured: export the model again once it is tested, or use `cryobench assess`"
+
+
+def bias_columns(bias: AreaBias | None, name: str) -> dict[str, object]:
+    if bias is None or name not in bias.classes:
+        return {"bias_measured_on": "not measured"}
+    numbers = (None if value is None else round(value, 1) for value in bias.classes[name])
+    return dict(zip(BIAS_COLUMNS, (*numbers, bias.measured_on), strict=True))
+
+
+def bias_of_class(bias: AreaBias | None, name: str) -> str:
+    """Such as "+4.1 % (-2.0 to +10.5)"."""
+    if bias is None or name not in bias.classes:
+        return "not measured"
+    value, low, high = bias.classes[name]
+    return f"{value:+.1f} %" + ("" if low is None else f" ({low:+.1f} to {high:+.1f})")
+
+
+def bias_in_words(bias: AreaBias | None, classes: Sequence[str]) -> str:
+    if bias is None:
+        return f"The model's area bias was {NOT_MEASURED}."
+    each = ", ".join(f"{name} {bias_of_class(bias, name)}" for name in classes)
+    has_intervals = any(low is not None for _, low, _ in bias.classes.values())
+    brackets = "Brackets are 95 % intervals"
+    none = f"An interval needs at least {FEWEST_SCENES} with the class"
+    note = brackets if has_intervals else none
+    return f"Held-out area bias, on {bias.measured_on}: {each}. {note}."
+
+
+def percent(share: float) -> str:
+    """Never rounded up to 100 %."""
+    return "100 %" if share >= 1 else f"{min(100 * share, 99.9):.1f} %"
+
+
+def amount(km2: float | None, pixels: float) -> str:
+    if km2 is None:
+        return f"{pixels:,.0f} px"
+    return f"{km2:,.{1 if abs(km2) >= 10 else 3}f} km2"
+
+
+def significant_places(value: float) -> int:
+    """The decimal places that show three figures."""
+    return min(max(2 - math.floor(math.log10(value)), 0), 6) if value > 1e-9 else 0

@@ -1,0 +1,52 @@
+"""The lines along which a map's ice meets its water."""
+
+from collections.abc import Callable
+
+import numpy as np
+import shapely
+from scipy.sparse import coo_array, csgraph
+
+from cryobench.core.boxes import Box
+from cryobench.geo.surface import Surface
+from cryobench.metrics.fronts import SHORTEST_FRONT_METRES
+
+ROWS_AT_ONCE = 512
+# Lines this close are one front, broken by a stray pixel or a stripe with no data.
+WIDEST_GAP_PIXELS = 4
+# With no pixel size. It is 750 m at 30 m.
+SHORTEST_FRONT_PIXELS = 25
+
+
+def front_lines(
+    read: Callable[[Box], np.ndarray], surface: Surface, ice: int, water: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The long ones in columns and rows, and their lengths in km, which may be NaN."""
+    lines = _shared_edges(read, surface.shape, ice, water)
+    if not len(lines):
+        return lines, np.zeros(0)
+    lengths = surface.lengths(lines)
+    near = shapely.STRtree(lines).query(lines, "dwithin", WIDEST_GAP_PIXELS)
+    _, fronts = csgraph.connected_components(coo_array((np.ones(near.shape[1]), tuple(near))))
+    shortest = SHORTEST_FRONT_METRES if surface.has_size else SHORTEST_FRONT_PIXELS
+    kept = np.bincount(fronts, lengths)[fronts] > shortest
+    return lines[kept], lengths[kept] / (1e3 if surface.has_size else np.nan)
+
+
+def _shared_edges(
+    read: Callable[[Box], np.ndarray], shape: tuple[int, int], ice: int, water: int
+) -> np.ndarray:
+    """Lines with ice on one side and water on the other. A closed one is an iceberg or a pond."""
+    (height, width), edges = shape, []
+    for top in range(0, height, ROWS_AT_ONCE):
+        values = read(Box(top, 0, min(ROWS_AT_ONCE + 1, height - top), width))
+        side = (values == ice).astype(np.int8) - (values == water)
+        beside, below = side[:ROWS_AT_ONCE, :-1] * side[:ROWS_AT_ONCE, 1:], side[:-1] * side[1:]
+        for product, start in ((beside, (1, 0)), (below, (0, 1))):
+            corners = np.argwhere(product < 0)[:, ::-1] + (0, top)
+            edges.append(np.stack([corners + start, corners + 1], axis=1))
+    merged = shapely.line_merge(
+        shapely.multilinestrings(shapely.linestrings(np.concatenate(edges)))
+    )
+    lines = shapely.get_parts(merged)
+    # The steps of the pixels would make a slanting front up to 41 % too long.
+    return shapely.simplify(lines[~shapely.is_closed(lines)], 1.0)

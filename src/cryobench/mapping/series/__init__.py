@@ -1,0 +1,1 @@
+"""From a folder of dated maps to areas and fronts through time."""

@@ -1,0 +1,274 @@
+"""Make a series from a folder of maps, and write its files."""
+
+import csv
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+import shapely
+
+from cryobench.core.errors import DataError, SettingsError, unknown
+from cryobench.core.hashing import file_sha256
+from cryobench.core.progress import log
+from cryobench.experiment.exports import AreaBias, File
+from cryobench.geo.products.names import date_in
+from cryobench.geo.vectors.writing import writing_geopackage
+from cryobench.mapping.caveats import percent
+from cryobench.mapping.fronts import front_lines
+from cryobench.mapping.map_files import OBSERVED
+from cryobench.mapping.series import tables
+from cryobench.mapping.series.areas import AreasThroughTime, AreaTally
+from cryobench.mapping.series.change import Change, write_change
+from cryobench.mapping.series.page import THUMBNAIL_SIDE, WHOLE, Shown, page
+from cryobench.mapping.series.stack import Stack
+from cryobench.mapping.series.tables import Row
+from cryobench.mapping.series.termini import Terminus, read_gauges, terminus
+from cryobench.mapping.staging import staging
+from cryobench.mapping.survey import Thumbnail
+from cryobench.mapping.zones import Zones, as_zones, kept_zones
+from cryobench.mapping.zoning import Zoning
+from cryobench.render.tables import inert
+
+LEAST_OBSERVED, MOST_UNFAMILIAR = 0.8, 0.03
+# The sum of the areas that are held for each zone, date and class.
+MOST_ROWS = 20_000_000
+PAGE, FRONT_TABLE, FRONT_LINES = "series.html", "series.fronts.csv", "series.fronts.gpkg"
+LINES_HASH = f".{FRONT_LINES}.sha256"
+
+
+@dataclass(frozen=True)
+class Series:
+    """`trends` and `fronts` are the rows of series.trends.csv and series.fronts.csv, and `areas`
+    those of series.csv, with None for what is not known. `unused` has the reason for each date
+    that the whole area leaves out."""
+
+    page: Path
+    of_class: str
+    trends: list[Row]
+    fronts: list[Row]
+    change: Change | None
+    unused: dict[date, str]
+    bias: AreaBias | None
+    warnings: list[str]
+    _stack: Stack
+    _zones: dict[str, AreasThroughTime]
+
+    @cached_property
+    def areas(self) -> list[Row]:
+        return list(tables.area_rows(self._stack, self._zones))
+
+
+def series(
+    folder: File,
+    *,
+    zones: "Zones | File | None" = None,
+    zone_field: str | None = None,
+    of_class: str | None = None,
+    centre_line: File | None = None,
+    box: File | None = None,
+    front: Sequence[str] | None = None,
+    change: Sequence[date | str] | None = None,
+    skip: Sequence[date | str] = (),
+    min_observed: float = LEAST_OBSERVED,
+    max_unfamiliar: float = MOST_UNFAMILIAR,
+    pixel_size: float | None = None,
+) -> Series:
+    """Follow the dated maps in `folder` through time, and write there what `cryobench series` does.
+
+    `zones` are by default those that the maps were made with. `of_class` is the one that the page
+    and the map of change show. `front` names the ice and the water, if the maps do not. `change`
+    is two dates, by default the first and the last that are used.
+
+        found = cryobench.series("maps", centre_line="flowline.gpkg")
+        print(found.trends[-1]["rate"], found.page)
+    """
+    folder = Path(folder)
+    if not (0 <= min_observed <= 1 and 0 <= max_unfamiliar <= 1):
+        raise SettingsError("--min-observed and --max-unfamiliar are shares, from 0 to 1")
+    with ExitStack() as resources:
+        stack = Stack(folder, resources, pixel_size)
+        sides = _front(stack, front, is_needed=bool(centre_line or box))
+        name = of_class or stack.classes[sides[0] if sides else -1]
+        if name not in stack.classes:
+            raise SettingsError(f"--class: {unknown('name', name, stack.classes)}")
+        gauges = [
+            gauge
+            for path, are_boxes in ((centre_line, False), (box, True))
+            for gauge in (read_gauges(Path(path), stack.surface, are_boxes) if path else ())
+        ]
+        if change and len({_index(stack, day, "--change") for day in change}) != 2:
+            raise SettingsError("--change takes two different dates")
+        set_aside = _set_aside(stack, skip, max_unfamiliar)
+        zones = as_zones(zones, zone_field) or kept_zones(folder)
+        zoning = Zoning(zones, stack.surface) if zones else None
+        _keep_edits(folder)
+
+        scratch, made = resources.enter_context(staging(folder))
+        areas, thumbnails = _areas(stack, zoning, set_aside, min_observed)
+        termini = [terminus(stack, g, sides, set_aside, min_observed) for g in gauges if sides]
+        used = np.flatnonzero(areas[WHOLE].used).tolist()
+        pair = sorted(_index(stack, day, "--change") for day in change) if change else used
+        changed, picture = None, None
+        if len(pair) > 1:
+            changed, picture = write_change(stack, (pair[0], pair[-1]), name, folder, scratch, made)
+        found = Series(
+            folder / PAGE,
+            name,
+            list(tables.trend_rows(stack, areas, termini)),
+            list(tables.front_rows(stack, termini)),
+            changed,
+            {day: why for day, why in zip(stack.dates, areas[WHOLE].reasons, strict=True) if why},
+            stack.first.bias,
+            stack.warnings,
+            stack,
+            areas,
+        )
+        _write_csv(made / "series.csv", tables.AREA_COLUMNS, tables.area_rows(stack, areas))
+        _write_csv(made / "series.trends.csv", tables.TREND_COLUMNS, found.trends)
+        if termini:
+            _write_csv(made / FRONT_TABLE, tables.FRONT_COLUMNS, found.fronts)
+        lines = _write_lines(stack, sides, termini, set_aside, made) if sides else []
+        if not termini and (folder / FRONT_TABLE).exists():
+            stack.warnings.append(f"{FRONT_TABLE} is left from an earlier series")
+        shown = Shown(
+            stack, name, areas, termini, lines, found.trends, thumbnails, changed, picture
+        )
+        (made / PAGE).write_bytes(page(shown, folder.resolve().name, min_observed).encode())
+    for warning in found.warnings:
+        log.warning("%s", warning)
+    return found
+
+
+def _areas(
+    stack: Stack, zoning: Zoning | None, set_aside: Sequence[str], least: float
+) -> tuple[dict[str, AreasThroughTime], list[np.ndarray]]:
+    names = zoning.zones.names if zoning else []
+    if (rows := len(names) * len(stack.dates) * len(stack.classes)) > MOST_ROWS:
+        raise DataError(
+            f"the series would have {rows:,} rows, and the limit is {MOST_ROWS:,}. Choose fewer "
+            "zones, with --zones and --zone-where"
+        )
+    tally = AreaTally(stack, zoning, set_aside)
+    thumbnails = [Thumbnail(stack.surface.shape, 0, THUMBNAIL_SIDE) for _ in stack.dates]
+    for box, by_date in tally.add_all():
+        for thumbnail, classes in zip(thumbnails, by_date, strict=True):
+            thumbnail.add_classes(box, classes)
+    areas = {WHOLE: tally.of_zone(-1, least)}
+    for number, name in enumerate(names):
+        areas[f"{name} (zone)" if name == WHOLE else name] = tally.of_zone(number, least)
+    if (share := tally.compared / (tally.ever_seen or 1)) < 0.999:
+        stack.warnings.append(
+            f"the maps cover different ground. The whole area is the {percent(share)} of it that "
+            "lies within the maps of most dates"
+        )
+    tagged = [float(own[0].tags.get(OBSERVED, 1)) for own in stack.files]
+    if (areas[WHOLE].observed > np.add(tagged, 0.02)).any():
+        stack.warnings.append(
+            "`observed` is a share of the ground that is compared, which leaves out what no date "
+            "saw. So it is higher than in areas.csv"
+        )
+    if areas[WHOLE].used.sum() < 2:
+        stack.warnings.append(
+            "the whole area has no trend, since under two dates saw enough of it. Follow smaller "
+            "--zones, or lower --min-observed"
+        )
+    months = {
+        day.month for day, is_used in zip(stack.dates, areas[WHOLE].used, strict=True) if is_used
+    }
+    if months and min(max((month - start) % 12 for month in months) for start in months) > 3:
+        stack.warnings.append(
+            "the dates are of different seasons, and a trend does not tell a season from lasting "
+            "change. For that, keep to one part of the year"
+        )
+    return areas, [thumbnail.classes for thumbnail in thumbnails]
+
+
+def _front(stack: Stack, given: Sequence[str] | None, is_needed: bool) -> tuple[int, int] | None:
+    """The indices of the ice and the water."""
+    tagged = next((file.front for own in stack.files for file in own if file.front), None)
+    names = list(given or (tagged[:2] if tagged else ()))
+    if not (names or is_needed):
+        return None
+    if len(names) != 2 or len(set(names) & set(stack.classes)) != 2:
+        raise SettingsError(
+            "a front lies between two classes, ice and then water. Name them as in --front "
+            f"ice,water, from: {', '.join(stack.classes)}"
+        )
+    return stack.classes.index(names[0]), stack.classes.index(names[1])
+
+
+def _index(stack: Stack, day: date | str, flag: str) -> int:
+    if (wanted := date_in(str(day))) is None:
+        raise SettingsError(f"{flag}: '{day}' is not a date such as {stack.dates[0]}")
+    if wanted not in stack.dates:
+        nearest = min(stack.dates, key=lambda other: abs(other - wanted))
+        raise SettingsError(f"{flag}: no map is of {wanted}. The nearest is of {nearest}")
+    return stack.dates.index(wanted)
+
+
+def _set_aside(stack: Stack, skip: Sequence[date | str], most: float) -> list[str]:
+    """Cloud that no mask hid has a class like any ground, and shows only as unfamiliar pixels."""
+    shares = [stack.unfamiliar(index) for index in range(len(stack.dates))]
+    usual = np.quantile(shares, 0.5, method="lower")
+    reasons = [
+        f"{percent(share)} unlike any pixel in training" if share > usual + most else ""
+        for share in shares
+    ]
+    for day in [skip] if isinstance(skip, str | date) else skip:
+        reasons[_index(stack, day, "--skip")] = "skipped as asked"
+    if all(reasons):
+        raise SettingsError("--skip leaves no date to use")
+    return reasons
+
+
+def _write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
+    def spelt(value: object) -> object:
+        return str(value).lower() if isinstance(value, bool) else inert(value)
+
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(columns)
+        writer.writerows([spelt(row.get(column)) for column in columns] for row in rows)
+
+
+def _keep_edits(folder: Path) -> None:
+    if not (path := folder / FRONT_LINES).exists():
+        return
+    with suppress(FileNotFoundError):
+        if (folder / LINES_HASH).read_text() == file_sha256(path):
+            return
+    raise DataError(f"{path} was edited, or was not made by `series`. Move it away")
+
+
+def _write_lines(
+    stack: Stack,
+    sides: tuple[int, int],
+    termini: Sequence[Terminus],
+    set_aside: Sequence[str],
+    made: Path,
+) -> list[np.ndarray]:
+    """Returns each date's fronts, in columns and rows."""
+    surface, dates, found = stack.surface, np.array(stack.dates, "datetime64[D]"), []
+    with writing_geopackage(made / FRONT_LINES, surface.where.map_crs) as package:
+        lengths = []
+        for index, reason in enumerate(set_aside):
+            lines, km = front_lines(partial(stack.read, index), surface, *sides)
+            found.append(lines[: 0 if reason else None])
+            lengths.append(km[: len(found[-1])])
+        fields = {"date": dates.repeat(list(map(len, found))), "length_km": np.concatenate(lengths)}
+        package.add("fronts", "LineString", surface.on_map(np.concatenate(found)), fields)
+        for own in termini:
+            used = np.isfinite(own.positions)
+            fields = {
+                "date": dates[used],
+                "front": np.full(used.sum(), own.gauge.name, object),
+                f"position_{tables.length_unit(stack)}": own.positions[used],
+            }
+            points = surface.on_map(shapely.points(own.points[used]))
+            package.add("positions", "Point", points, fields)
+    (made / LINES_HASH).write_text(file_sha256(made / FRONT_LINES))
+    return found

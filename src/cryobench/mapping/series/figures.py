@@ -1,0 +1,120 @@
+"""The figures of a series' page."""
+
+import base64
+import io
+from collections.abc import Sequence
+from datetime import date
+
+import numpy as np
+import PIL.Image
+import shapely
+from matplotlib import colormaps
+from matplotlib import dates as date_axis
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.cm import ScalarMappable
+from matplotlib.collections import LineCollection
+from matplotlib.colors import Normalize, to_rgb
+
+from cryobench.core.labels import NOT_PREDICTED
+from cryobench.geo.surface import Surface
+from cryobench.metrics.trends import trend
+from cryobench.render import map_marks
+from cryobench.render.figures import BLUE, GREY, svg_figure
+
+# So that a flat series does not look like a steep one.
+LEAST_SPAN = 0.02
+
+
+def through_time(
+    dates: Sequence[date], values: np.ndarray, used: np.ndarray, label: str, is_small: bool = False
+) -> str:
+    """A date that is not used is a cross on the axis: its value would look like change."""
+    svg, times = io.StringIO(), date_axis.date2num(dates)
+    with svg_figure(*((3.6, 2.0) if is_small else (7.5, 3.0)), svg) as figure:
+        axes = figure.subplots()
+        axes.plot(times[used], values[used], "o", color=BLUE, ms=3 if used.sum() > 40 else 5)
+        if found := trend(times[used], values[used]):
+            ends = times[used][[0, -1]]
+            axes.plot(ends, found.at(ends), color="#1b2530", lw=1.2)
+            if (low := found.rate.low) is not None and (high := found.rate.high) is not None:
+                span = np.array([ends[0], found.middle, ends[1]])
+                limits = (found._replace(rate=found.rate._replace(value=r)) for r in (low, high))
+                axes.fill_between(
+                    span, *(line.at(span) for line in limits), color=BLUE, alpha=0.12, lw=0
+                )
+        foot = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+        axes.plot(times[~used], np.full((~used).sum(), 0.03), "x", color=GREY, ms=5, **foot)
+        if used.any():
+            low, high = values[used].min(), values[used].max()
+            room = max(0.25 * (high - low), LEAST_SPAN * abs(high)) or 1
+            axes.set_ylim(low - room, high + room)
+        else:
+            axes.set_yticks([])
+        margin = 0.03 * np.ptp(times)
+        axes.set(xlim=(times[0] - margin, times[-1] + margin), ylabel=label)
+        _date_ticks(axes.xaxis, 5 if is_small else 9)
+        axes.yaxis.get_major_formatter().set_useOffset(False)  # type: ignore[attr-defined]
+    return svg.getvalue()
+
+
+def _date_ticks(axis: Axis, most: int) -> None:
+    locator = date_axis.AutoDateLocator(minticks=2, maxticks=most)
+    axis.set_major_locator(locator)
+    axis.set_major_formatter(date_axis.ConciseDateFormatter(locator))
+
+
+def coloured(classes: np.ndarray, colours: Sequence[str]) -> np.ndarray:
+    table = np.zeros((256, 3))
+    table[: len(colours)] = [to_rgb(colour) for colour in colours]
+    return map_marks.hatched(255 * table[classes], classes == NOT_PREDICTED)
+
+
+def thumbnail(picture: np.ndarray) -> str:
+    """As an address that needs no network."""
+    PIL.Image.fromarray(picture).quantize(256).save(png := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+
+
+def change_map(picture: np.ndarray, surface: Surface) -> str:
+    with svg_figure(6.5, _height(surface), svg := io.StringIO()) as figure:
+        _draw_map(figure.subplots(), picture, surface)
+    return svg.getvalue()
+
+
+def front_map(
+    picture: np.ndarray,
+    surface: Surface,
+    dates: Sequence[date],
+    lines: Sequence[np.ndarray],
+    gauges: Sequence[shapely.Geometry],
+) -> str:
+    """Each date's fronts over one date's map, which is pale."""
+    times, (height, width) = date_axis.date2num(dates), surface.shape
+    scale = ScalarMappable(Normalize(times[0], times[-1]), colormaps["plasma"])
+    with svg_figure(7.2, _height(surface), svg := io.StringIO()) as figure:
+        axes = figure.subplots()
+        _draw_map(axes, (0.3 * picture + 0.7 * 255).astype(np.uint8), surface)
+        simple = shapely.simplify(np.concatenate(lines), max(height, width) / 700)
+        colours = scale.to_rgba(times.repeat(list(map(len, lines))))
+        paths = list(map(shapely.get_coordinates, simple))
+        axes.add_collection(LineCollection(paths, colors=colours, linewidths=0.9), autolim=False)
+        for gauge in gauges:
+            axes.plot(*shapely.get_coordinates(gauge).T, "--", color="black", lw=1.2)
+        axes.set(xlim=(0, width), ylim=(height, 0))
+        _date_ticks(figure.colorbar(scale, ax=axes, shrink=0.7).ax.yaxis, 7)
+    return svg.getvalue()
+
+
+def _height(surface: Surface) -> float:
+    (height, width), (tall, wide, _) = surface.shape, surface.central_size
+    return 0.6 + 5.5 * float(np.clip(height * tall / (width * wide), 0.25, 1))
+
+
+def _draw_map(axes: Axes, picture: np.ndarray, surface: Surface) -> None:
+    (height, width), (tall, wide, _) = surface.shape, surface.central_size
+    axes.imshow(picture, extent=(0, width, height, 0), aspect=tall / wide, interpolation="none")
+    map_marks.draw_coordinates(axes, surface)
+    map_marks.draw_scale(axes, surface)
+    axes.spines[:].set_visible(True)
+    axes.set(xlim=(0, width), ylim=(height, 0))

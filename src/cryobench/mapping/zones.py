@@ -1,0 +1,118 @@
+"""The named polygons by which areas are split: glaciers, basins, or one box."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from cryobench.core.errors import DataError, SettingsError
+from cryobench.core.progress import count, few, log
+from cryobench.experiment.exports import File
+from cryobench.geo.labels import glims
+from cryobench.geo.labels.classes import STRAY
+from cryobench.geo.vectors.features import Features, as_text
+from cryobench.geo.vectors.overlay import read_overlay
+from cryobench.geo.vectors.polygons import Polygons, polygons_of
+from cryobench.geo.vectors.where import matching, nothing_matches
+from cryobench.geo.vectors.writing import writing_geopackage
+
+# The zones of a folder's latest maps, which `series` takes by default.
+KEPT = "zones.used.gpkg"
+
+
+@dataclass(frozen=True)
+class Zones:
+    """Made by `read_zones`. `numbers` has each polygon's index in `names`."""
+
+    names: list[str]
+    polygons: Polygons
+    numbers: np.ndarray
+    buffer: float
+
+    @property
+    def path(self) -> Path:
+        return self.polygons.features.path
+
+    def keep(self, target: Path) -> None:
+        crs, names = self.polygons.features.crs, np.array(self.names, object)[self.numbers]
+        fields = {"zone": names, "buffer_m": np.full(len(names), float(self.buffer))}
+        with writing_geopackage(target, crs.to_wkt() if crs else None) as package:
+            package.add("zones", "Polygon", self.polygons.shapes, fields)
+
+
+def read_zones(
+    file: File,
+    field: str | None = None,
+    *,
+    layer: str | None = None,
+    where: str | None = None,
+    buffer: float = 0,
+) -> Zones:
+    """Read polygons from any vector file, for the `zones` of `write_map`, `series` and `assess`.
+
+    `field` holds their names, and features of one name are one zone. `where` chooses features in
+    OGR SQL. `buffer` widens each zone by that many metres, onto ground that is in no other.
+
+        glaciers = read_zones("rgi.gpkg", "RGIId", where="Area > 1", buffer=100)
+    """
+    if not 0 <= buffer < math.inf:
+        raise SettingsError(f"--buffer is a distance in metres, from 0 up, and not {buffer:g}")
+    features = read_overlay(Path(file), layer)
+    chosen = matching(features, where)
+    if where is not None and not chosen.any():
+        raise DataError(nothing_matches(features, where))
+    if (types := glims.line_types(features)) is not None:
+        labels = np.where(types == glims.GLACIER, 0, STRAY)
+        polygons, *_ = glims.glims_polygons(features, types, chosen, labels, where)
+    else:
+        polygons = polygons_of(features, np.flatnonzero(chosen))
+    for note in polygons.notes:
+        log.warning(
+            "%s: %s %s: %s", file, count(note.number, note.noun), note.fact, few(note.cases)
+        )
+    if not len(polygons.shapes):
+        raise DataError(f"{file} holds no polygon, so there are no zones")
+    rows, index = np.unique(polygons.rows, return_inverse=True)
+    by_row = feature_names(features, rows, field)
+    if shared := [name for name, n in Counter(by_row).items() if n > 1 and types is None]:
+        log.warning("%s: features of one name are one zone: %s", file, few(shared))
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(by_row))}
+    return Zones(list(numbers), polygons, np.array([numbers[n] for n in by_row])[index], buffer)
+
+
+def as_zones(zones: "Zones | File | None", field: str | None) -> Zones | None:
+    """From the arguments of a public function."""
+    if field is not None and (zones is None or isinstance(zones, Zones)):
+        raise SettingsError("--zone-field names a field of the file in --zones. Give that too")
+    return zones if zones is None or isinstance(zones, Zones) else read_zones(zones, field)
+
+
+def kept_zones(folder: Path) -> Zones | None:
+    if not (folder / KEPT).exists():
+        return None
+    features = read_overlay(folder / KEPT, None)
+    polygons = polygons_of(features, np.arange(len(features.ids)))
+    names = feature_names(features, polygons.rows, "zone")
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+    zones = Zones(list(numbers), polygons, np.array([numbers[name] for name in names]), 0)
+    return replace(zones, buffer=float(features.values("buffer_m").max(initial=0)))
+
+
+def feature_names(features: Features, rows: np.ndarray, field: str | None) -> list[str]:
+    """With no `field`, the first id or name that tells them all apart, and else their numbers."""
+    if field is None:
+        keys = (key for key in features.columns if re.search("(?i)(id|name|zone)$", key))
+        spelt = ([as_text(value) for value in features.columns[key][rows]] for key in keys)
+        names = next((own for own in spelt if len({*own} - {""}) == len(rows)), [""] * len(rows))
+        if len(rows) == 1:
+            return [names[0] or features.path.stem]
+    else:
+        names = [as_text(value) for value in features.values(field)[rows]]
+    numbered = [f"feature {number}" for number in features.ids[rows]]
+    if blank := [number for number, name in zip(numbered, names, strict=True) if not name]:
+        has = f"no {field}" if field else "no field that names each"
+        log.warning("%s has %s, so some go by number: %s", features.path, has, few(blank))
+    return [name or number for number, name in zip(numbered, names, strict=True)]

@@ -1,0 +1,28 @@
+"""By how much a model's area of a class exceeds the labelled one."""
+
+import numpy as np
+from scipy import special
+
+from cryobench.metrics.intervals import ALPHA, FEWEST_SCENES, Interval
+
+
+def area_bias(labelled: np.ndarray, mapped: np.ndarray) -> Interval | None:
+    """In per cent of the labelled area, from each scene's two areas. None if none is labelled.
+
+    The interval is a jackknife over scenes of the ratio's logarithm, so it stays above -100 %.
+    """
+    if not labelled.any():
+        return None
+    ratio = float(mapped.sum() / labelled.sum())
+    if np.count_nonzero(labelled) < FEWEST_SCENES or np.count_nonzero(mapped) < 2:
+        return Interval(100 * (ratio - 1))
+    involved = (labelled > 0) | (mapped > 0)
+    labelled, mapped = labelled[involved], mapped[involved]
+    without_each = np.log((mapped.sum() - mapped) / (labelled.sum() - labelled))
+    error = np.sqrt((len(labelled) - 1) * without_each.var())
+    # A few large scenes among many small ones count as few.
+    sizes = labelled + mapped
+    freedom = max(sizes.sum() ** 2 / np.square(sizes).sum(), FEWEST_SCENES) - 1
+    factor = float(np.exp(special.stdtrit(freedom, 1 - ALPHA / 2) * error))
+    low, high = 100 * (ratio / factor - 1), 100 * (ratio * factor - 1)
+    return Interval(100 * (ratio - 1), low, high)

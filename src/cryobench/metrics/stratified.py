@@ -1,0 +1,112 @@
+"""True areas and a map's accuracy, from random points in each of its classes.
+
+The estimates and standard errors are those of Olofsson et al. (2014). Their interval, 1.96 standard
+errors, takes a class whose points show no error to have none, so it is too narrow for a rare class.
+Here each mapped class gets an exact binomial interval, and those are combined as by Zou and Donner.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from cryobench.metrics.intervals import ALPHA
+
+FEWEST_POINTS, ENOUGH_POINTS = 2, 30
+
+
+class Estimates(NamedTuple):
+    """For each class, with its 95 % interval. NaN where the points cannot tell."""
+
+    value: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+class Stratified:
+    """`counts` are points by mapped class (rows) and true class (columns), and `mapped` is each
+    class's area on the map. In a class that `is_census`, every pixel was counted."""
+
+    def __init__(
+        self, counts: np.ndarray, mapped: np.ndarray, is_census: np.ndarray | bool = False
+    ) -> None:
+        self.mapped = mapped
+        self._weights, self._points = mapped[:, None].astype(float), counts.sum(1, keepdims=True)
+        self._is_exact = np.broadcast_to(is_census, mapped.shape)[:, None]
+        self._is_unseen = (self._points == 0) & (self._weights > 0)
+        self._shares = counts / np.where(self._points > 0, self._points, 1)
+        low, high = _binomial_interval(counts, self._points)
+        self._below = np.where(self._is_exact, 0, self._shares - low)
+        self._above = np.where(self._is_exact, 0, high - self._shares)
+
+    @property
+    def areas(self) -> Estimates:
+        """A mapped class with no point may be all of any class, or none of it."""
+        value, below, above = self._total(~self._is_unseen)
+        unseen = self._weights[self._is_unseen].sum()
+        high = np.minimum(value + above + unseen, self._weights.sum())
+        return Estimates(self._if_all_seen(value), np.maximum(value - below, 0), high)
+
+    @property
+    def standard_errors(self) -> np.ndarray:
+        """Of the areas."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            variances = self._shares * (1 - self._shares) / (self._points - 1)
+        variances = np.where(self._is_exact | (self._weights == 0), 0, variances)
+        return self._if_all_seen(np.sqrt((self._weights**2 * variances).sum(axis=0)))
+
+    @property
+    def users(self) -> Estimates:
+        """The share of what is mapped as a class that truly is it."""
+        value = np.where(self._points[:, 0] > 0, self._shares.diagonal(), np.nan)
+        return Estimates(value, value - self._below.diagonal(), value + self._above.diagonal())
+
+    @property
+    def producers(self) -> Estimates:
+        """The share of what truly is a class that is mapped as it."""
+        own = np.eye(len(self._shares), dtype=bool)
+        (found, less, more), (missed, fewer, further) = self._total(own), self._total(~own)
+        # The odds are a ratio of two independent areas, whose limits combine on a log scale.
+        with np.errstate(divide="ignore", invalid="ignore"):
+            odds = np.log(found / missed)
+            low = odds - np.hypot(np.log1p(-less / found), np.log1p(further / missed))
+            high = odds + np.hypot(np.log1p(more / found), np.log1p(-fewer / missed))
+            low = np.where(found * missed > 0, low, np.log((found - less) / (missed + further)))
+            high = np.where(found * missed > 0, high, np.log((found + more) / (missed - fewer)))
+        value = self._if_all_seen(special.expit(odds))
+        limits = (np.where(np.isnan(value), np.nan, special.expit(end)) for end in (low, high))
+        return Estimates(value, *limits)
+
+    @property
+    def overall(self) -> Estimates:
+        """The share of the map that is right."""
+        right, below, above = self._total(np.eye(len(self._shares), dtype=bool))
+        value = self._if_all_seen(right.sum(keepdims=True))
+        ends = value, value - np.linalg.norm(below), value + np.linalg.norm(above)
+        return Estimates(*(end / self._weights.sum() for end in ends))
+
+    def _total(self, among: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each true class's area in some cells, and how far its interval reaches each way."""
+        weights = self._weights * among
+        below, above = (np.linalg.norm(weights * d, axis=0) for d in (self._below, self._above))
+        return (weights * self._shares).sum(axis=0), below, above
+
+    def _if_all_seen(self, values: np.ndarray) -> np.ndarray:
+        return np.full_like(values, np.nan) if self._is_unseen.any() else values
+
+
+def _binomial_interval(hits: np.ndarray, tries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Clopper and Pearson's."""
+    low = special.betaincinv(hits, tries - hits + 1, ALPHA / 2)
+    high = special.betaincinv(hits + 1, tries - hits, 1 - ALPHA / 2)
+    return np.where(hits > 0, low, 0), np.where(hits < tries, high, 1)
+
+
+def allocate(points: int, areas: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    """How many points each class gets: by the root of its area, since what a rare class misses
+    hides in the large ones. None gets more than its pixels, or under 30 if there are enough."""
+    floor = min(ENOUGH_POINTS, points // np.count_nonzero(pixels))
+    given = np.minimum(floor, pixels)
+    for _ in range(min(points, pixels.sum()) - given.sum()):
+        given[np.argmax(np.where(given < pixels, np.sqrt(areas) / (given + 0.5), -1))] += 1
+    return given

@@ -1,0 +1,225 @@
+import sqlite3
+from contextlib import closing
+
+import numpy as np
+import pytest
+import rasterio
+import shapely
+from pyogrio.raw import read
+from pyproj import Transformer
+from rasterio.features import rasterize
+from rasterio.transform import from_origin
+
+import cryobench
+from cryobench.datasets.synthetic.drawing import write_raster
+from tests.mapping.test_predict import PLACES
+from tests.support.maps import CRS, GRID, PLACE, block, rows_of, write_classes
+from tests.support.outlines import write_polygons
+
+TRUTH, MAPPED = np.zeros((2, 60, 100), np.uint8)
+TRUTH[10:30, 10:50] = MAPPED[10:30, 20:70] = 1
+MAPPED[50:] = 255
+
+
+@pytest.fixture
+def lakes(tmp_path):
+    return write_classes(tmp_path / "lakes.tif", MAPPED)
+
+
+@pytest.fixture
+def points(lakes, tmp_path):
+    return cryobench.sample(lakes, 200, tmp_path / "points.gpkg")
+
+
+def pixels_of(points, grid=GRID):
+    cols, rows = ~grid @ shapely.get_coordinates(shapely.from_wkb(read(points)[2])).T
+    return rows.astype(int), cols.astype(int)
+
+
+def label(points, names=("land", "lake"), change=lambda shapes, fields: shapes, to=None):
+    facts, _, shapes, values = read(points)
+    fields = dict(zip(facts["fields"], values, strict=True))
+    fields["reference"] = np.array(names, object)[TRUTH[pixels_of(points)]]
+    shapes = change(shapely.from_wkb(shapes), fields)
+    return write_polygons(to or points.with_name("labelled.gpkg"), shapes, facts["crs"], **fields)
+
+
+def test_points_tell_the_labeller_nothing(lakes, points, cli):
+    facts, _, _, (numbers, labels, origins) = read(points)
+    assert list(facts["fields"]) == ["point", "reference", "map"]
+    assert (numbers.tolist(), {*labels}, len({*origins})) == (list(range(1, 201)), {None}, 1)
+    mapped = MAPPED[pixels_of(points)]
+    assert np.bincount(mapped).tolist() == [133, 67]
+    assert len({*zip(*pixels_of(points), strict=True)}) == 200
+    assert np.count_nonzero(np.diff(mapped)) > 60
+    with closing(sqlite3.connect(points)) as database:
+        listed = database.execute("SELECT value FROM gpkg_data_column_constraints").fetchall()
+    assert listed == [("land",), ("lake",)]
+    assert "may hold labels" in cli("sample", lakes, "-n", 50, "-o", points).err
+    assert "too few" in cli("sample", lakes, "-n", 3, "-o", points.with_name("b.gpkg")).err
+
+
+def test_all_ground_is_equally_likely_where_pixels_differ_in_size(tmp_path):
+    place = {"crs": "EPSG:4326", "transform": from_origin(0, 90, 0.1, 0.05)}
+    path = write_classes(tmp_path / "cap.tif", np.zeros((1200, 100)), place=place)
+    rows, _ = pixels_of(cryobench.sample(path, 2000, tmp_path / "p.gpkg"), place["transform"])
+    assert (rows < 600).mean() == pytest.approx((1 - np.sin(np.pi / 3)) / 0.5, abs=0.03)
+
+
+@pytest.mark.parametrize("saved_as", ["labelled.gpkg", "labelled.shp", "labelled.geojson"])
+def test_an_assessment_by_hand(lakes, points, tmp_path, cli, saved_as):
+    labelled = label(points, ("Land ", "LAKE"), to=tmp_path / saved_as)
+    outcome = cli("assess", lakes, labelled, "-o", tmp_path / "out")
+    assert outcome.status == 0, outcome.err
+    assert "83.3 % of the scene" in outcome.out
+    mapped, true = MAPPED[pixels_of(points)], TRUTH[pixels_of(points)]
+    missed, right = true[mapped == 0].mean(), true[mapped == 1].mean()
+    land, lake = rows_of(tmp_path / "out/assessment.csv")
+    assert list(lake)[:5] == ["class", "mapped_km2", "area_km2", "low_km2", "high_km2"]
+    area = 40 * missed + 10 * right
+    error = np.sqrt(40**2 * missed * (1 - missed) / 132 + 10**2 * right * (1 - right) / 66)
+    keys = "mapped_km2", "area_km2", "standard_error_km2", "users_accuracy", "producers_accuracy"
+    expected = 10, area, error, right, 10 * right / area
+    assert [float(lake[key]) for key in keys] == pytest.approx(expected)
+    assert float(lake["low_km2"]) < 8 < float(lake["high_km2"]) < area + 3 * error
+    assert float(land["area_km2"]) == pytest.approx(50 - area)
+
+
+def test_what_is_wrong_with_the_points_is_named(lakes, points, tmp_path, cli):
+    def refusal(change, path=lakes):
+        outcome = cli("assess", path, label(points, change=change), "-o", tmp_path / "out")
+        assert (outcome.status, (tmp_path / "out").exists()) == (2, False)
+        (tmp_path / "labelled.gpkg").unlink()
+        return outcome.err
+
+    def setting(field, value):
+        def change(shapes, fields):
+            fields[field][[4, 8]] = value
+            return shapes
+
+        return change
+
+    def moved(shapes, _):
+        shapes[2] = shapely.transform(shapes[2], lambda xy: xy + np.array([40, 0]))
+        return shapes
+
+    def deleted(shapes, fields):
+        fields |= {key: values[1:] for key, values in fields.items()}
+        return shapes[1:]
+
+    assert "2 points (5, 9): unknown label 'laek'. Did you mean 'lake'?" in refusal(
+        setting("reference", "laek")
+    )
+    assert "2 points (5, 9) with no label" in refusal(setting("reference", None))
+    assert "2 points (5, 9): added by hand" in refusal(setting("map", None))
+    assert "1 point (3): moved" in refusal(moved)
+    assert "1 deleted point (1)" in refusal(deleted)
+    other = write_classes(tmp_path / "other.tif", TRUTH)
+    assert "drawn from another map, lakes." in refusal(setting("reference", "lake"), other)
+
+    blank = label(points, change=setting("reference", " "))
+    found = cryobench.assess(lakes, blank, skip_unlabelled=True)
+    assert sum(row["points"] for row in found.classes) == 198
+    assert found.warnings[0].startswith("left out: 2 points (5, 9)")
+
+
+def test_a_reference_labels_the_points_as_the_eye_would(lakes, points, tmp_path, cli):
+    by_eye = cryobench.assess(lakes, label(points)).classes
+    outlines = write_polygons(tmp_path / "o.shp", [block(10, 10, 30, 50)], CRS)
+    around = write_polygons(
+        tmp_path / "a.gpkg", [block(0, 0, 60, 100) - block(10, 10, 30, 50)], CRS
+    )
+    finer = {"crs": CRS, "transform": GRID @ rasterio.Affine.scale(0.5)}
+    write_raster(raster := tmp_path / "r.tif", 255 * TRUTH.repeat(2, 0).repeat(2, 1)[None], **finer)
+    for reference in (
+        outlines,
+        cryobench.Reference(around, inside="land"),
+        cryobench.Reference(raster, values={"land": 0, "lake": 255}),
+        write_classes(tmp_path / "swapped.tif", 1 - TRUTH, ("lake", "land")),
+    ):
+        assert cryobench.assess(lakes, points, reference=reference).classes == by_eye
+    outcome = cli("assess", lakes, points, "--reference", raster, "-o", tmp_path)
+    assert "--values land=0,lake=1" in outcome.err
+    far = write_polygons(tmp_path / "far.gpkg", [block(500, 0, 510, 10)], CRS)
+    assert "no polygon" in cli("assess", lakes, far, "-o", tmp_path).err
+
+
+def test_a_reference_alone_is_compared_with_every_pixel(lakes, tmp_path, cli):
+    outlines = write_polygons(tmp_path / "o.gpkg", [block(10, 10, 30, 50)], CRS)
+    zones = write_polygons(tmp_path / "z.gpkg", [block(0, 0, 60, 30)], CRS, name=["west"])
+    outcome = cli("assess", lakes, outlines, "--zones", zones, "-o", tmp_path)
+    assert "no sampling error" in outcome.out
+    keys = "mapped_km2", "area_km2", "low_km2", "high_km2", "observed"
+    lake, west = (rows_of(tmp_path / f"assessment{end}.csv")[1] for end in ("", ".zones"))
+    assert [float(lake[key]) for key in keys] == pytest.approx([10, 8, 8, 8, 5 / 6])
+    assert (float(lake["users_accuracy"]), float(lake["producers_accuracy"])) == pytest.approx(
+        (0.6, 0.75)
+    )
+    assert [float(west[key]) for key in keys] == pytest.approx([2, 4, 4, 4, 5 / 6])
+
+
+def test_each_zone_is_estimated_from_its_own_points(lakes, points, tmp_path):
+    shapes = [block(0, 0, 60, 40), block(0, 0, 1, 1), block(90, 0, 99, 9)]
+    zones = write_polygons(tmp_path / "z.gpkg", shapes, CRS, name=["west", "speck", "far"])
+    found = cryobench.assess(lakes, label(points), zones=zones, zone_field="name")
+    west, speck, far = found.zones[1::2]
+    rows, cols = pixels_of(points)
+    mapped, true = (values[rows, cols][cols < 40] for values in (MAPPED, TRUTH))
+    assert west["area_km2"] == pytest.approx(16 * true[mapped == 0].mean() + 4)
+    assert west["low_km2"] < 6 < west["high_km2"]
+    assert (speck["area_km2"], speck["low_km2"], speck["high_km2"]) == (
+        None,
+        0,
+        pytest.approx(0.01),
+    )
+    assert (far["observed"], far["area_km2"]) == (0, None)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_points_come_back_to_their_pixels_however_the_map_is_placed(tmp_path, place):
+    values = np.random.default_rng(0).integers(2, size=(48, 48))
+    path = write_classes(tmp_path / "a.tif", values, place=PLACES[place])
+    points = cryobench.sample(path, 80, tmp_path / "p.gpkg")
+    found = cryobench.assess(path, points, reference=path)
+    assert found.overall[0] == pytest.approx(1)
+    assert found.classes[1]["share"] == pytest.approx(values.mean(), rel=1e-3)
+
+
+def test_a_map_that_was_edited_in_a_gis(tmp_path, cli):
+    values = np.where(MAPPED == 255, -9999, MAPPED.astype(np.float32))
+    write_raster(path := tmp_path / "edited.tif", values[None], nodata=-9999, **PLACE)
+    sample = "sample", path, "-n", 60, "-o", tmp_path / "p.gpkg"
+    assert "--classes land,lake" in cli(*sample).err
+    assert "holds the value 1" in cli(*sample, "--classes", "land").err
+    assert cli(*sample, "--classes", "land, lake").status == 0
+    assert set(MAPPED[pixels_of(tmp_path / "p.gpkg")]) == {0, 1}
+
+
+def test_intervals_cover_the_glaciers_of_everest(real_data, tmp_path):
+    """The map is a threshold of brightness, which takes snow for ice and misses debris."""
+    from cryobench.mapping.accuracy.sampling import draw
+    from cryobench.mapping.map_files import open_map
+    from cryobench.metrics.stratified import Stratified
+
+    folder = real_data("everest_landsat_rgi")
+    outlines = next(folder.glob("*.gpkg"))
+    with rasterio.open(next(folder.glob("*_RGB.tif"))) as file:
+        mapped, place = (
+            (file.read(3) > 200).astype(int),
+            {"crs": file.crs, "transform": file.transform},
+        )
+    project = Transformer.from_crs(4326, place["crs"], always_xy=True).transform
+    shapes = shapely.transform(shapely.from_wkb(read(outlines)[2]), project, interleaved=False)
+    truth = rasterize(shapes, mapped.shape, transform=place["transform"])
+    path = write_classes(tmp_path / "everest.tif", mapped, ("other", "glacier"), place)
+    assert cryobench.assess(path, outlines).classes[1]["share"] == pytest.approx(
+        truth.mean(), abs=1e-4
+    )
+    with open_map(path) as file:
+        rows, cols, _ = draw(file, 40_000, np.random.default_rng(0))
+    covered = []
+    for own in np.split(np.arange(len(rows)), 200):
+        counts = np.bincount((2 * mapped + truth)[rows[own], cols[own]], minlength=4).reshape(2, 2)
+        _, low, high = Stratified(counts, np.bincount(mapped.ravel())).areas
+        covered.append(low[1] < truth.sum() < high[1])
+    assert np.mean(covered) >= 0.93

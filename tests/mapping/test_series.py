@@ -1,0 +1,214 @@
+import json
+import re
+from datetime import date, timedelta
+
+import numpy as np
+import pytest
+import rasterio
+import shapely
+from pyogrio.raw import read
+from rasterio import Affine
+from rasterio.warp import calculate_default_transform, reproject
+
+import cryobench
+from cryobench.datasets.synthetic.drawing import write_raster
+from cryobench.mapping.series import areas as series_areas
+from tests.support.maps import CRS, GRID, PLACE, block, on_grid, rows_of, write_classes
+from tests.support.outlines import write_polygons
+
+FJORD = ("rock", "ice", "sea")
+LAKE = np.zeros((60, 100), np.uint8)
+LAKE[10:40, 30:70] = 1
+
+
+def lake_areas(found, zone="all"):
+    own = [row for row in found.areas if (row["zone"], row["class"]) == (zone, "lake")]
+    return [round(row["area_km2"], 2) if row["used"] else None for row in own]
+
+
+def hidden(values, *where):
+    values = values.copy()
+    values[where] = 255
+    return values
+
+
+def fjord(front):
+    """40 px wide. The ice reaches `front` px at its sides, and 6 px less in the middle."""
+    rows, cols = np.mgrid[:60, :120] + 0.5
+    values = np.where(cols < front - 6 * (1 - ((rows - 30) / 20) ** 2), 1, 2)
+    values[:10] = values[50:] = 0
+    values[28:33, 110:113] = 1
+    return values.astype(np.uint8)
+
+
+def test_gaps_never_pass_for_change(tmp_path, cli):
+    clouded = LAKE.copy()
+    clouded[45:, :40] = 1
+    maps = LAKE, hidden(LAKE, np.s_[5::9]), hidden(LAKE, np.s_[:35]), LAKE, hidden(LAKE, ...)
+    for year, values in enumerate(maps, 2001):
+        write_classes(tmp_path / f"a_{year}-08-01.tif", values)
+    write_classes(tmp_path / "a_2006-08-01.tif", clouded, UNFAMILIAR="0.1")
+    write_raster(tmp_path / "imagery_2007-08-01.tif", np.zeros((3, 9, 9), np.uint8), **PLACE)
+    outcome = cli("series", tmp_path)
+    assert outcome.status == 0, outcome.err
+    assert "Area of lake: +0 km2 a year" in outcome.out
+    rows = [row for row in rows_of(tmp_path / "series.csv") if row["class"] == "lake"]
+    assert list(rows[0])[:6] == ["date", "zone", "class", "area_km2", "observed", "used"]
+    assert [row["used"] for row in rows] == ["true", "true", "false", "true", "false", "false"]
+    assert [float(row["area_km2"]) for row in rows] == pytest.approx([12, 12, 2, 12, 0, 18])
+    assert [float(row["observed"]) for row in rows] == pytest.approx([1, 53 / 60, 25 / 60, 1, 0, 1])
+    assert float(rows[1]["filled_km2"]) == pytest.approx(3 * 0.4)
+    page = (tmp_path / "series.html").read_text()
+    assert page.count("<img") == 6
+    assert "Not used: 41.7 % observed" in page
+    assert "Not used: 10.0 % unlike any pixel in training" in page
+    assert not re.search(r'(src|href)="(?!data:|#)', page)
+    assert lake_areas(cryobench.series(tmp_path, skip=["20010801"]))[:2] == [None, 12]
+
+
+def test_like_ground_is_compared_with_like(tmp_path, monkeypatch):
+    monkeypatch.setattr(series_areas, "VALUES_AT_ONCE", 1)
+    east = {"crs": CRS, "transform": GRID @ Affine.translation(50, 0)}
+    write_classes(tmp_path / "a_2001.tif", LAKE[:, :80])
+    write_classes(tmp_path / "a_2002.tif", LAKE[:, 50:], place=east)
+    found = cryobench.series(tmp_path)
+    assert lake_areas(found) == [6, 6]
+    assert (found.change.pixels["loss"], found.change.observed) == (0, pytest.approx(0.3))
+    assert "the 30.0 % of it" in "".join(found.warnings)
+
+    # Two tiles of one day, and a scene in another projection.
+    write_classes(tmp_path / "b_2002.tif", LAKE[:, :60])
+    bounds = rasterio.transform.array_bounds(60, 100, GRID)
+    grid, width, height = calculate_default_transform(
+        CRS, "EPSG:3976", 100, 60, *bounds, resolution=97
+    )
+    warped = np.full((height, width), 255, np.uint8)
+    reproject(
+        LAKE, warped, GRID, src_crs=CRS, dst_transform=grid, dst_crs="EPSG:3976", dst_nodata=255
+    )
+    write_classes(tmp_path / "a_2003.tif", warped, place={"crs": "EPSG:3976", "transform": grid})
+    assert lake_areas(cryobench.series(tmp_path)) == pytest.approx([12, 12, 12], rel=0.03)
+
+
+@pytest.fixture(scope="module")
+def retreat(tmp_path_factory):
+    """400 m a year for 12 years. Most dates have a cloud, and the last one's lies on the front."""
+    folder, rng = tmp_path_factory.mktemp("retreat"), np.random.default_rng(1)
+    rows, cols = np.mgrid[:60, :120]
+    for step in range(24):
+        days = 183 * step + int(rng.integers(60))
+        values = fjord(front := 100 - 4 * days / 365.25 + rng.normal(0, 0.4))
+        row, col, radius = rng.uniform((0, 0, 0), (60, 120, 28)) if step < 23 else (30, front, 15)
+        values[np.hypot(rows - row, cols - col) < radius] = 255
+        name = f"fjord_{date(2000, 1, 1) + timedelta(days)}.tif"
+        write_classes(folder / name, values, FJORD, FRONT=json.dumps(FJORD[1:]))
+    # Drawn from the sea, and slanting, so that it is longer than the retreat by a known factor.
+    line = on_grid(shapely.LineString([(118, 32), (18, 28)]))
+    write_polygons(folder / "line.gpkg", [line], CRS, name=["<flow>"])
+    write_polygons(folder / "box.gpkg", [block(5, 20, 55, 119)], CRS)
+    return folder, cryobench.series(
+        folder, centre_line=folder / "line.gpkg", box=folder / "box.gpkg"
+    )
+
+
+def test_a_known_retreat_under_cloud(retreat):
+    _, found = retreat
+    trends = {(row["zone"], row["class"]): row for row in found.trends}
+    for key, rate in {
+        ("all", "ice"): -0.4 * 4,
+        ("<flow>", "front position"): -400,
+        ("box", "front position"): -400,
+    }.items():
+        assert trends[key]["low"] < rate < trends[key]["high"]
+        assert trends[key]["rate"] == pytest.approx(rate, rel=0.02)
+        assert 10 < trends[key]["dates"] < 24
+    assert list(found.unused.values())[-1].endswith("of the outlines observed")
+    for row in found.fronts:
+        front = 10_000 - 400 * (row["date"] - date(2000, 1, 1)).days / 365.25
+        start = {"<flow>": 1800 + 600, "box": 2000 + 400}[row["front"]]
+        assert row["position_m"] == (pytest.approx(front - start, abs=170) if row["used"] else None)
+
+
+def test_the_fronts_are_in_a_geopackage(retreat, cli):
+    folder, found = retreat
+    path = folder / "series.fronts.gpkg"
+    *_, lines, (days, _) = read(path, layer="fronts")
+    *_, points, (dates, names, metres) = read(path, layer="positions")
+    assert metres.tolist() == pytest.approx(
+        [r["position_m"] for r in found.fronts if r["used"]], abs=0.01
+    )
+    lines, points = shapely.from_wkb(lines), shapely.from_wkb(points)
+    for day, point in zip(dates[names == "<flow>"], points[names == "<flow>"], strict=True):
+        assert shapely.distance(lines[days == day], point).min() < 210
+    page = found.page.read_text()
+    assert "&lt;flow&gt;" in page
+    assert "<flow>" not in page
+    with path.open("ab") as file:
+        file.write(b"edited")
+    assert "was edited" in cli("series", folder).err
+
+
+def test_gain_loss_and_unobserved(tmp_path, cli):
+    later = hidden(np.roll(LAKE, 10, axis=1), np.s_[:15])
+    for name, values in {"a_2001-08-01": LAKE, "a_2002-08-01": later, "a_2003-08-01": LAKE}.items():
+        write_classes(tmp_path / f"{name}.tif", values)
+    for _ in range(2):
+        outcome = cli("series", tmp_path, "--change", "2002-08-01", "2001-08-01")
+        assert "gain 2.500 km2, loss 2.500 km2; 75.0 % observed" in outcome.out
+    with rasterio.open(tmp_path / "change_2001-08-01_2002-08-01.tif") as file:
+        names = [file.tags().get(f"CLASS_{value}") for value in file.read(1)[20, [0, 35, 50, 75]]]
+        assert (names, file.read(1)[12, 50]) == (["neither", "loss", "both", "gain"], 255)
+    assert "nearest is of 2003-08-01" in cli("series", tmp_path, "--skip", "2003-08-02").err
+
+
+def test_a_series_takes_the_zones_of_its_maps(predict, scene, tmp_path):
+    values = scene[0].astype(np.float32)
+    clouded = np.where(np.arange(48) >= 30, np.nan, values)
+    for year, own in enumerate([values, clouded, values], 2001):
+        write_raster(tmp_path / f"a_{year}0801.tif", own, scene[1], **PLACE)
+    shapes = [block(2, 2, 46, 10), block(2, 32, 46, 46)]
+    zones = write_polygons(tmp_path / "z.gpkg", shapes, CRS, name=["west", "all"])
+    predict(*tmp_path.glob("a_*"), "--zones", zones, "--buffer", 200, "--doubt")
+    zones.unlink()
+    found = cryobench.series(tmp_path / "maps")
+    rows = [row for row in rows_of(tmp_path / "maps/zones.csv") if row["class"] == "lake"]
+    rows.sort(key=lambda row: row["date"])
+    west, east = ([round(float(row["area_km2"]), 2) for row in rows[n::2]] for n in (0, 1))
+    assert lake_areas(found, "west") == west
+    assert lake_areas(found, "all (zone)") == [east[0], None, east[0]]
+    assert found.areas[1]["bias_percent"] == float(rows[0]["bias_percent"])
+
+
+def test_maps_with_no_place_are_followed_in_pixels(tmp_path):
+    for year, front in (2001, 90), (2002, 80):
+        write_classes(tmp_path / f"a_{year}-01-01.tif", fjord(front), FJORD, place={})
+    for sign in (1, -1):
+        line = shapely.LineString([(10, 30 * sign), (105, 30 * sign)])
+        path = write_polygons(tmp_path / f"{sign}.geojson", [line])
+        found = cryobench.series(tmp_path, centre_line=path, front=["ice", "sea"])
+        assert [(r["position_m"], r["position_px"]) for r in found.fronts] == [
+            (None, 74),
+            (None, 64),
+        ]
+    assert [(r["area_km2"], r["pixels"]) for r in found.areas[::3]] == [(None, 2400)] * 2
+    write_classes(tmp_path / "a_2003-01-01.tif", fjord(70)[1:], FJORD, place={})
+    with pytest.raises(cryobench.CryobenchError, match="ground cannot be matched"):
+        cryobench.series(tmp_path)
+
+
+def test_what_could_pass_for_change_is_named(tmp_path, cli):
+    write_classes(tmp_path / "a_2001-08-01.tif", LAKE, MODEL_SHA256="a")
+    write_classes(tmp_path / "undated.tif", LAKE)
+    assert "undated.tif: no date" in cli("series", tmp_path).err
+    write_classes(tmp_path / "a_2002-08-01.tif", LAKE, MODEL_SHA256="a")
+    write_classes(tmp_path / "a_2003-02-01.tif", LAKE, MODEL_SHA256="b")
+    told = cli("series", tmp_path).err
+    for words in (
+        "lack of a date: undated.tif",
+        "the model of a_2003-02-01.tif",
+        "different seasons",
+    ):
+        assert words in told
+    assert "--front ice,water" in cli("series", tmp_path, "--box", "box.gpkg").err
+    write_classes(tmp_path / "a_2004-08-01.tif", LAKE, ("lake", "land"))
+    assert "a_2004-08-01.tif" in cli("series", tmp_path).err
