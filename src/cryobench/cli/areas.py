@@ -139,7 +139,7 @@ def _print_assessment(found: "Assessment") -> None:
         "user's, %",
         "producer's, %",
     ]
-    title = f"Areas of the {percent(found.observed)} of the scene that was observed"
+    title = f"Areas on the observed ground, which is {percent(found.observed)} of the scene"
     print_table(title, header, map(line, found.classes))
     print(
         f"\nOverall accuracy: {ranged(found.overall, 100, 1)} %. User's accuracy is the share of a "

@@ -170,13 +170,19 @@ class Manifest(Record):
         """A warning, or empty. It concerns what is chosen, and takes nothing from a test score."""
         if (scenes := self.validation_scenes) >= ENOUGH_TO_CHOOSE:
             return ""
-        few = f"validation rests on {count(scenes, 'scene')}"
+        few = f"validation rests on {self.in_words(scenes)}"
         if self.folds:
             return f"in a fold, {few}, so its choice of epoch or rate may be luck"
         return (
             f"{few}, so the choice of an epoch, a rate or a model may be luck. Label more scenes, "
             "or set `split.folds`"
         )
+
+    def in_words(self, scenes: int) -> str:
+        """A number of the units that are held out, under the name of what they really are."""
+        if len(self.sources) == 1:
+            return f"{count(scenes, 'block')} of one scene"
+        return count(scenes, "scene" if self.scenes_known else "tile")
 
     def sources_of(self, split: Split) -> dict[str, Source]:
         """By sample."""

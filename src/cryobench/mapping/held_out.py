@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cryobench.core.progress import count, log
+from cryobench.core.progress import log
 from cryobench.datasets.manifest import Manifest
 from cryobench.datasets.patches import packs
 from cryobench.experiment.evaluations import SceneCounts
@@ -37,7 +37,7 @@ class HeldOut:
                 "test_miou": own.miou,
                 "test_iou": {name: value for name, value, is_counted in iou if is_counted},
                 "test_scenes": len(self._own),
-                "tested_on": _in_words(manifest, len(self._own)),
+                "tested_on": manifest.in_words(len(self._own)),
             }
         if pick.is_tested and (manifest.folds or pick.is_refit or len(pick.jobs) > 1):
             mious = [result.scores.miou for result in pick.results if result.scores]
@@ -57,7 +57,7 @@ class HeldOut:
         by_class = zip(self._whole.classes, found, strict=True)
         whose = "the folds' models" if self._whole.folds else "the model before its refit"
         whose = whose if self._whole.folds or self._pick.is_refit else "its members"
-        scenes = _in_words(self._whole, len(sizes))
+        scenes = self._whole.in_words(len(sizes))
         return AreaBias(
             classes={name: bias[:3] for name, bias in by_class if bias},
             measured_on=scenes if self._own is not None else f"{scenes}, with {whose}",
@@ -65,7 +65,7 @@ class HeldOut:
 
     def _whose(self) -> str:
         manifest, results = self._whole, self._pick.results
-        scenes = _in_words(manifest, len({tile.scene for tile in manifest.split("test")}))
+        scenes = manifest.in_words(len({tile.scene for tile in manifest.split("test")}))
         seeds = ", ".join(str(result.cell.seed) for result in results)
         of_seeds = f"the mean of seeds {seeds}" if len(results) > 1 else f"seed {seeds}"
         if manifest.folds:
@@ -93,12 +93,6 @@ def _own_test(study: Study, pick: Pick) -> SceneCounts | None:
         log.warning("to test the ensemble, run `cryobench patch` and export again")
         return None
     return ensemble_scenes(study.store, pick.jobs, choose_device(study.settings.device))
-
-
-def _in_words(manifest: Manifest, scenes: int) -> str:
-    if len(manifest.sources) == 1:
-        return f"{count(scenes, 'block')} of one scene"
-    return count(scenes, "scene" if manifest.scenes_known else "tile")
 
 
 def _pixel_areas(manifest: Manifest, scenes: Sequence[str]) -> np.ndarray:
