@@ -1,17 +1,20 @@
 """Time and peak memory of predict as the scene grows. The scenes are synthetic, and the model is a
 narrow U-Net, so that the run takes minutes on a CPU.
 
-python benchmarks/predict.py [sentinel-2]
+python benchmarks/predict.py [scenes | sentinel-2 | zones | polygons]...
 """
 
 import json
 import shutil
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pyogrio.raw
 import rasterio
+import shapely
 from ingest import BANDS, tiles, write_pair
 from measuring import measure
 
@@ -71,16 +74,49 @@ def trained_model(folder: Path, declaration: dict[str, object]) -> Path:
     return cryobench.export(params, "synthetic", folder / "model")
 
 
-def plain_scenes(folder: Path) -> dict[str, dict[str, float]]:
+@cache
+def plain_model(folder: Path) -> Path:
     for part in ("images", "masks"):
         (folder / part).mkdir()
     tiles(10)(folder)
-    model, found = trained_model(folder, {"images": "images/*.tif", "bands": BANDS}), {}
-    options = "-o", str(folder / "maps"), "--bands", ",".join(BANDS), "--areas", "--quicklook"
-    for side in SIDES:
-        write_pair(folder, "scene", side, 0, 0)
-        found[f"{side:,} px"] = measure("predict", model, folder / "images/scene.tif", *options)
-    return found
+    return trained_model(folder, {"images": "images/*.tif", "bands": BANDS})
+
+
+def predicted(folder: Path, *options: str) -> dict[str, float]:
+    common = "-o", str(folder / "maps"), "--bands", ",".join(BANDS), "--areas", "--quicklook"
+    return measure("predict", folder / "model", folder / "images/scene.tif", *common, *options)
+
+
+def plain_scene(folder: Path, side: int) -> dict[str, float]:
+    plain_model(folder)
+    write_pair(folder, "scene", side, 0, 0)
+    return predicted(folder)
+
+
+def many_zones(folder: Path) -> dict[str, float]:
+    """10,000 zones of 256 corners each, with a buffer and a least area."""
+    plain_model(folder)
+    write_pair(folder, "scene", SIDES[-1], 0, 0)
+    with rasterio.open(folder / "images/scene.tif") as file:
+        (west, south, east, north), crs = file.bounds, file.crs.to_wkt()
+        buffer = 3 * file.res[0]
+    centres = shapely.points(*np.meshgrid(*np.linspace((west, south), (east, north), 100).T))
+    zones = shapely.to_wkb(shapely.buffer(centres.ravel(), (east - west) / 220, 64))
+    names, path = [np.arange(len(zones))], str(folder / "zones.gpkg")
+    pyogrio.raw.write(path, zones, names, ["id"], geometry_type="Polygon", crs=crs)
+    return predicted(folder, "--zones", path, "--buffer", str(buffer), "--min-area", "9px")
+
+
+def noisy_polygons(folder: Path) -> dict[str, float]:
+    """A scene of 4,000 px, shuffled in blocks of 2 x 2 px."""
+    plain_model(folder)
+    write_pair(folder, "scene", 4000, 0, 0)
+    with rasterio.open(folder / "images/scene.tif", "r+") as file:
+        coarse = file.read()[:, ::2, ::2]
+        mixed = np.random.default_rng(0).permutation(coarse.reshape(len(coarse), -1), axis=1)
+        file.write(mixed.reshape(coarse.shape).repeat(2, 1).repeat(2, 2))
+    found = predicted(folder, "--polygons")
+    return found | {"polygons": pyogrio.read_info(folder / "maps/scene.gpkg")["features"]}
 
 
 def sentinel2_tile(folder: Path) -> dict[str, float]:
@@ -94,12 +130,18 @@ def sentinel2_tile(folder: Path) -> dict[str, float]:
 
 
 def main() -> None:
+    wanted, found = sys.argv[1:] or ["scenes", "sentinel-2", "zones", "polygons"], {}
     with tempfile.TemporaryDirectory() as plain, tempfile.TemporaryDirectory() as products:
-        found = {} if "sentinel-2" in sys.argv else plain_scenes(Path(plain))
-        found["Sentinel-2"] = sentinel2_tile(Path(products))
+        for side in SIDES if "scenes" in wanted else ():
+            found[f"{side:,} px"] = plain_scene(Path(plain), side)
+        for name, run in ("zones", many_zones), ("polygons", noisy_polygons):
+            if name in wanted:
+                found[name] = run(Path(plain))
+        if "sentinel-2" in wanted:
+            found["Sentinel-2"] = sentinel2_tile(Path(products))
     print(json.dumps(found, indent=2))
-    if found["Sentinel-2"]["peak_mb"] >= MOST_MB:
-        sys.exit(f"a Sentinel-2 tile must map in under {MOST_MB:,} MB")
+    if over := [name for name, figures in found.items() if figures["peak_mb"] >= MOST_MB]:
+        sys.exit(f"{', '.join(over)} must map in under {MOST_MB:,} MB")
 
 
 if __name__ == "__main__":

@@ -18,9 +18,12 @@ from ruamel.yaml import YAML
 from cryobench.cli import app
 from cryobench.config import Settings
 from cryobench.datasets.builtin import BUILT_IN
+from cryobench.datasets.synthetic.drawing import write_raster
 from tests.fakes import publishers
 from tests.support.kfp_server import kfp_backend
 from tests.support.manual import blocks, commands, follow
+from tests.support.maps import CRS, PLACE, block, rows_of
+from tests.support.outlines import write_polygons
 from tests.support.studies import REPOSITORY, TinyStudy
 from tests.support.teams import PINNED_IMAGE, use_remote
 
@@ -48,8 +51,8 @@ def test_everest_goes_from_its_files_to_a_map(real_data, tmp_path, monkeypatch, 
     other, glacier = np.sum([tile.class_pixels for tile in tiles], axis=0)
     assert (other + glacier, round(glacier / (655 * 800), 3)) == (655 * 800, 0.540)
     assert "Findings" in Path("runs/report/index.html").read_text()
-    [made] = Path("maps").glob("*.gpkg")
-    facts, _, shapes, (names, _, areas) = read(made)
+    [made] = Path("maps").glob("LE7*.gpkg")
+    facts, _, shapes, (names, _, areas, zones) = read(made)
     glaciers = shapely.union_all(shapely.from_wkb(shapes[names == "glacier"]))
     outlines = shapely.make_valid(shapely.from_wkb(read(next(source.glob("*.gpkg")))[2]))
     projected = Transformer.from_crs(4326, facts["crs"], always_xy=True).transform
@@ -58,6 +61,38 @@ def test_everest_goes_from_its_files_to_a_map(real_data, tmp_path, monkeypatch, 
     inventory = shapely.union_all(shapely.transform(outlines, projected, interleaved=False)) & scene
     assert (glaciers & inventory).area / (glaciers | inventory).area > least_iou
     assert np.sum(areas) == pytest.approx(655 * 800 * 30**2 / 0.9996**2 / 1e6, rel=1e-4)
+    assert len({*zones} - {None}) == 86
+    _, whole = rows_of(Path("assessment/assessment.csv"))
+    assert float(whole["area_km2"]) == pytest.approx(inventory.area / 0.9996**2 / 1e6, rel=0.04)
+    by_glacier = rows_of(Path("assessment/assessment.zones.csv"))[1::2]
+    true = shapely.area(shapely.transform(outlines, projected, interleaved=False) & scene) / 1e6
+    ends = np.array([[float(row[end]) for row in by_glacier] for end in ("low_km2", "high_km2")])
+    assert np.mean((ends[0] - 0.01 < true) & (true < ends[1] + 0.01)) > 0.93
+    assert "blocks of one scene" in Path("model/README.md").read_text()
+
+
+def test_areas_and_series_from_the_command_line_and_from_python(study, monkeypatch):
+    monkeypatch.chdir(study.folder)
+    study.run()
+    study.command("export", "--dataset", "lakes", "-o", "model")
+    with rasterio.open(next(study.data.glob("test/images/*"))) as file:
+        values, bands = file.read(), file.descriptions
+    for name in ("scene", "scenes/a_2001-08-01", "scenes/a_2002-08-01"):
+        write_raster(Path(f"{name}.tif"), values, bands, **PLACE)
+    write_polygons(Path("glaciers.gpkg"), [block(0, 0, 12, 48)], CRS, name=["north"])
+    names = {}
+    for words in commands("docs/areas.md"):
+        follow(words, *["--reference", "glaciers.gpkg"] * (words[1] == "assess"))
+    exec(blocks("docs/areas.md", "python")[0], names)
+    lake = names["found"].classes[1]
+    assert lake["low_km2"] < 12 * 48 / 100 < lake["high_km2"]
+    for words in commands("docs/series.md")[:2]:
+        follow(words)
+    exec(blocks("docs/series.md", "python")[0], names)
+    assert [(row["zone"], row["rate"]) for row in names["found"].trends[1::2]] == [
+        ("all", 0),
+        ("north", 0),
+    ]
 
 
 def test_maps_from_the_command_line_and_from_python(study, monkeypatch):
