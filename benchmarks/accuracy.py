@@ -52,10 +52,11 @@ def timed(train: Callable[[Study, int], Counter], study: Study, seed: int) -> di
     """From tiles on disk to the test's counts."""
     stages.ingest(study)
     stages.patch(study)
-    started = time.perf_counter()
+    # Processor time, on which other work on the machine has less effect.
+    started = time.process_time()
     counts = train(study, seed)
     miou = study.scores(counts("test")).miou
-    seconds = time.perf_counter() - started
+    seconds = time.process_time() - started
     return {"miou": miou, "seconds": seconds, "val_miou": study.scores(counts("val")).miou}
 
 

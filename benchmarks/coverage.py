@@ -16,7 +16,7 @@ from cryobench.metrics.stratified import Stratified, allocate
 from cryobench.metrics.trends import trend
 
 TRIALS = 2000
-# Shares of the scene, by mapped class and then true class. The last class is the one that is judged.
+# Shares of the scene, by mapped class and then true class. The last class is judged.
 MAPS = {
     "half the scene": [[0.45, 0.05], [0.1, 0.4]],
     "1 %, a tenth of it missed": [[0.988, 0.001], [0.002, 0.009]],

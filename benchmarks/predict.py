@@ -101,7 +101,7 @@ def many_zones(folder: Path) -> dict[str, float]:
         (west, south, east, north), crs = file.bounds, file.crs.to_wkt()
         buffer = 3 * file.res[0]
     centres = shapely.points(*np.meshgrid(*np.linspace((west, south), (east, north), 100).T))
-    zones = shapely.to_wkb(shapely.buffer(centres.ravel(), (east - west) / 220, 64))
+    zones = shapely.to_wkb(shapely.buffer(centres.ravel(), (east - west) / 220, quad_segs=64))
     names, path = [np.arange(len(zones))], str(folder / "zones.gpkg")
     pyogrio.raw.write(path, zones, names, ["id"], geometry_type="Polygon", crs=crs)
     return predicted(folder, "--zones", path, "--buffer", str(buffer), "--min-area", "9px")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import rasterio
 import shapely
-from pyogrio.raw import read
+from pyogrio.raw import read, write
 from pyproj import Transformer
 from rasterio.features import rasterize
 from rasterio.transform import from_origin
@@ -83,6 +83,14 @@ def test_an_assessment_by_hand(lakes, points, tmp_path, cli, saved_as):
     assert [float(lake[key]) for key in keys] == pytest.approx(expected)
     assert float(lake["low_km2"]) < 8 < float(lake["high_km2"]) < area + 3 * error
     assert float(land["area_km2"]) == pytest.approx(50 - area)
+
+
+def test_points_are_found_among_other_layers(lakes, points):
+    alone = cryobench.assess(lakes, labelled := label(points)).classes
+    outline = shapely.to_wkb([block(0, 0, 50, 50)])
+    write(labelled, outline, [], [], layer="aoi", geometry_type="Polygon", crs=CRS)
+    assert cryobench.assess(lakes, labelled).classes == alone
+    assert cryobench.assess(lakes, cryobench.Reference(labelled, layer="aoi")).is_census
 
 
 def test_what_is_wrong_with_the_points_is_named(lakes, points, tmp_path, cli):
@@ -168,7 +176,7 @@ def test_each_zone_is_estimated_from_its_own_points(lakes, points, tmp_path):
     assert west["area_km2"] == pytest.approx(16 * true[mapped == 0].mean() + 4)
     assert west["low_km2"] < 6 < west["high_km2"]
     assert (speck["area_km2"], speck["low_km2"], speck["high_km2"]) == (
-        None,
+        pytest.approx(0.01 * TRUTH[rows, cols][MAPPED[rows, cols] == 0].mean()),
         0,
         pytest.approx(0.01),
     )

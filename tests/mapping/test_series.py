@@ -63,7 +63,40 @@ def test_gaps_never_pass_for_change(tmp_path, cli):
     assert "Not used: 41.7 % observed" in page
     assert "Not used: 10.0 % unlike any pixel in training" in page
     assert not re.search(r'(src|href)="(?!data:|#)', page)
-    assert lake_areas(cryobench.series(tmp_path, skip=["20010801"]))[:2] == [None, 12]
+    assert lake_areas(cryobench.series(tmp_path, skip=["20010801"]))[:4] == [None, None, None, 12]
+
+
+def test_a_snout_that_is_never_seen_again_does_not_stand_still(tmp_path):
+    for year, end in (2001, 95), (2002, 90), (2003, 85):
+        values = np.zeros((60, 100), np.uint8)
+        values[25:35, :end] = 1
+        values[20:40, 82:] = values[20:40, 82:] if year == 2001 else 255
+        write_classes(tmp_path / f"a_{year}-08-01.tif", values)
+    found = cryobench.series(tmp_path)
+    assert lake_areas(found) == [9.5, None, None]
+    assert found.trends[1]["rate"] is None
+
+
+def test_three_footprints_narrow_the_ground_and_one_odd_of_many_does_not(tmp_path):
+    for year, left in (2001, 0), (2002, 10), (2003, 20):
+        place = {"crs": CRS, "transform": GRID @ Affine.translation(left, 0)}
+        write_classes(tmp_path / f"a_{year}.tif", LAKE[:, left : left + 60], place=place)
+    assert lake_areas(cryobench.series(tmp_path)) == [9, 9, 9]
+    for year in range(2002, 2008):
+        write_classes(tmp_path / f"a_{year}.tif", LAKE)
+    assert lake_areas(cryobench.series(tmp_path)) == [None] + [12] * 6
+
+
+def test_a_front_that_leaves_a_part_of_its_box_is_not_filled_in(tmp_path):
+    values = np.tile(np.where(np.arange(100) < 60, 1, 2), (60, 1))
+    write_classes(tmp_path / "a_2001-08-01.tif", values, FJORD)
+    values[20:25, 10:] = 2
+    write_classes(tmp_path / "a_2002-08-01.tif", values, FJORD)
+    box = write_polygons(tmp_path / "box.gpkg", [block(10, 20, 40, 90)], CRS)
+    found = cryobench.series(tmp_path, box=box, front=["ice", "sea"])
+    assert [row["position_m"] for row in found.fronts] == pytest.approx(
+        [4000, 4000 * 25 / 30], abs=9
+    )
 
 
 def test_like_ground_is_compared_with_like(tmp_path, monkeypatch):
@@ -122,7 +155,7 @@ def test_a_known_retreat_under_cloud(retreat):
         assert trends[key]["low"] < rate < trends[key]["high"]
         assert trends[key]["rate"] == pytest.approx(rate, rel=0.02)
         assert 10 < trends[key]["dates"] < 24
-    assert list(found.unused.values())[-1].endswith("of the outlines observed")
+    assert "of the outlines hidden" in list(found.unused.values())[-1]
     for row in found.fronts:
         front = 10_000 - 400 * (row["date"] - date(2000, 1, 1)).days / 365.25
         start = {"<flow>": 1800 + 600, "box": 2000 + 400}[row["front"]]
@@ -208,6 +241,11 @@ def test_what_could_pass_for_change_is_named(tmp_path, cli):
         "the model of a_2003-02-01.tif",
         "different seasons",
     ):
+        assert words in told
+    write_classes(tmp_path / "a_2002-08-01_corrected.tif", LAKE, UNFAMILIAR="0.025")
+    write_raster(tmp_path / "a_2005-08-01.tif", LAKE[None], **PLACE)
+    told = cli("series", tmp_path).err
+    for words in ("corrected.tif show the same ground", "does: a_2005", "2002-08-01 (2.5 %)"):
         assert words in told
     assert "--front ice,water" in cli("series", tmp_path, "--box", "box.gpkg").err
     write_classes(tmp_path / "a_2004-08-01.tif", LAKE, ("lake", "land"))

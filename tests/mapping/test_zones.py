@@ -68,6 +68,7 @@ def test_a_buffer_goes_to_the_nearest_zone_and_never_into_another(tmp_path):
     found = by_zone(path, buffer=300)
     assert [zone.pixels["lake"] / 40 for zone in found.values()] == [3 + 10, 5 + 2, 2 + 6 + 3]
     assert found["a"].observed == pytest.approx(40 / 146, abs=0.003)
+    assert by_zone(path, buffer=300, where="name = 'b'") == {"b": found["b"]}
 
 
 def test_a_buffer_is_in_metres_where_pixels_are_not_square(tmp_path):
@@ -138,6 +139,14 @@ def test_specks_go_and_gaps_stay(tmp_path, monkeypatch, tile):
     assert specks.remove_specks(tmp_path / "a.tif", 12) == 11
     with rasterio.open(tmp_path / "a.tif") as file:
         np.testing.assert_array_equal(file.read(1), kept)
+
+
+def test_a_scan_gap_does_not_turn_a_lake_into_specks(tmp_path):
+    values = np.zeros((40, 50), np.uint8)
+    values[10:22, 10:22] = values[14, 40] = 1
+    values[15:17] = 255
+    write_raster(tmp_path / "a.tif", values[None])
+    assert specks.remove_specks(tmp_path / "a.tif", 100) == 1
 
 
 @pytest.mark.parametrize("given", [0.05, "0.05", " 0.05 km²", "5ha", "50000 m2", "5e4m^2", "5PX"])

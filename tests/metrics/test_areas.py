@@ -119,8 +119,13 @@ def test_gaps_are_bridged_by_time():
         ("iiiiii....", None),
         ("....wwwwww", None),
         ("iiiiiiiiii", None),
+        ("iii??wwwww", 4),
+        ("ii????iwww", None),
+        ("iiw?????ww", None),
+        ("iiwwwwww????", 2),
     ],
 )
 def test_where_the_ice_ends(line, end):
-    [found] = ice_ends(np.array([["w.i".index(letter) - 1 for letter in line]]), widest_doubt=2)
+    letters = np.array([list(line)])
+    [found] = ice_ends((letters == "i").astype(int) - (letters == "w"), letters == "?", 2)
     assert np.isnan(found) if end is None else found == end

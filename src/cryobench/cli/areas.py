@@ -18,7 +18,7 @@ from cryobench.cli.map_options import (
 from cryobench.core.errors import SettingsError
 
 if TYPE_CHECKING:
-    from cryobench.mapping.accuracy.assessing import Assessment
+    from cryobench.mapping.accuracy.estimating import Assessment
 
 MOST_FRONTS_PRINTED = 10
 
@@ -62,10 +62,10 @@ def assess(
     reference: Annotated[
         Path | None, _text("FILE", "Polygons or a raster that label the points.")
     ] = None,
-    field: Annotated[str | None, _text("F", "The field with each polygon's class.")] = None,
+    field: Annotated[str | None, _text("F", "The field that holds the true class.")] = None,
     inside: Annotated[str | None, _text("CLASS", "That of all polygons, if not the last.")] = None,
     outside: Annotated[str | None, _text("CLASS", "The class around them, or ignore.")] = None,
-    layer: Annotated[str | None, _text("L", "The polygons' layer.")] = None,
+    layer: Annotated[str | None, _text("L", "The layer that holds it.")] = None,
     where: Annotated[str | None, _text("SQL", "Only some of the polygons.")] = None,
     values: Annotated[str | None, _text("A=0,B=255", "Each class's value in the raster.")] = None,
     skip_unlabelled: Annotated[
@@ -87,7 +87,7 @@ def assess(
     described = Reference(reference or points, field, inside, outside, layer, where, _codes(values))
     found = assessing.assess(
         map_file,
-        points if reference or described == Reference(points) else described,
+        points if reference else described,
         out,
         reference=described if reference else None,
         zones=open_zones(zones, zone_field, zone_layer, zone_where, buffer),

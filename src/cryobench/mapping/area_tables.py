@@ -3,7 +3,7 @@
 import csv
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from filelock import FileLock
@@ -31,6 +31,12 @@ class SceneTable:
         if is_wanted and not is_ours:
             raise StoreError(f"{path} has other columns than cryobench's. Move it away")
         return is_ours
+
+    def has_others(self, folder: Path, scene: str) -> bool:
+        lines = (
+            islice(self._lines(folder / self.name), 1, None) if self.is_in(folder, False) else ()
+        )
+        return any(line and line[0] != inert(scene) for line in lines)
 
     def replace_rows(self, folder: Path, scene: str, rows: Iterable[Mapping[str, object]]) -> None:
         """Those of other scenes are kept."""

@@ -19,12 +19,14 @@ from cryobench.datasets.declaration import FrontClasses
 from cryobench.experiment.exports import AreaBias
 from cryobench.geo.georeference import Georeference
 from cryobench.geo.products.names import date_in
+from cryobench.geo.reading.extents import corners
 from cryobench.geo.reading.layers import Layer, open_layer
 from cryobench.geo.reading.masks import CLASS_TAG
 from cryobench.geo.surface import Surface
 
 MODEL, SETTINGS, BIAS, FRONT = "MODEL_SHA256", "SETTINGS", "AREA_BIAS", "FRONT"
 DATE, OBSERVED, UNFAMILIAR, WARNINGS = "DATE", "OBSERVED", "UNFAMILIAR", "WARNINGS"
+FOOTPRINT = "FOOTPRINT_PIXELS"
 # Marks a map of gain and loss, which is of no one date.
 CHANGE = "CHANGE"
 TILE = 1024
@@ -73,6 +75,15 @@ class MapFile:
     @property
     def front(self) -> FrontClasses | None:
         return FrontClasses(*json.loads(self.tags[FRONT])) if FRONT in self.tags else None
+
+    @property
+    def footprint(self) -> np.ndarray:
+        """Its corners as (column, row). A product's leaves out its collar."""
+        return (
+            np.array(json.loads(self.tags[FOOTPRINT]))
+            if FOOTPRINT in self.tags
+            else corners(self.shape)
+        )
 
     def observed(self, pixels: int) -> float:
         """The share of its footprint, given how many pixels have a class."""

@@ -2,12 +2,15 @@
 
 import datetime
 import json
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import shapely
 
 from cryobench.core.progress import count, few
 from cryobench.core.tiling import abutting
@@ -20,9 +23,10 @@ from cryobench.mapping.caveats import bias_columns, bias_in_words, percent
 from cryobench.mapping.earlier import Earlier
 from cryobench.mapping.polygons import write_vectors
 from cryobench.mapping.scene_pass import ScenePass
+from cryobench.mapping.scenes import Scene
 from cryobench.mapping.specks import LeastArea, remove_specks
 from cryobench.mapping.staging import staging
-from cryobench.mapping.zones import KEPT, Zones
+from cryobench.mapping.zones import KEPT, Zones, kept_zones
 from cryobench.mapping.zoning import Zoning
 from cryobench.render.colours import class_colours
 
@@ -91,6 +95,15 @@ def write_map(mapping: ScenePass, folder: Path, wanted: Wanted) -> Map:
             mapping.warn(f"--min-area {wanted.min_area} changed {percent(removed / valid)} of it")
         if old := [name for name, flag in extras.items() if not flag and (folder / name).exists()]:
             mapping.warn(f"{', '.join(old)} in {folder} is left from an earlier map")
+
+        kept = kept_zones(folder) if wanted.zones else None
+        if (
+            wanted.zones
+            and kept
+            and kept.key != wanted.zones.key
+            and ZONES.has_others(folder, scene.stem)
+        ):
+            mapping.warn(f"its zones or buffer are not those of the other scenes in {ZONES.name}")
 
         vectors, picture, *rasters = (made / name for name in extras)
         if wanted.polygons:
@@ -194,6 +207,11 @@ def _tags(mapping: ScenePass, made: Map) -> dict[str, str]:
         map_files.DATE: made.date,
         map_files.UNFAMILIAR: None if made.unfamiliar is None else f"{made.unfamiliar:.4f}",
     }
+    if isinstance(scene := mapping.scene, Scene) and 0 < scene.footprint_pixels < math.prod(
+        scene.shape
+    ):
+        hull = shapely.MultiPoint(scene.outline).convex_hull.simplify(1)
+        tags[map_files.FOOTPRINT] = json.dumps(shapely.get_coordinates(hull).tolist())
     return {key: str(value) for key, value in tags.items() if value is not None}
 
 

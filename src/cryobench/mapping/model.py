@@ -164,7 +164,7 @@ def _recorded(
     """Files go by name alone, because maps are shared."""
     settings = {
         "bands": reading.bands,
-        "nodata": reading.nodata and [str(value) for value in reading.nodata],
+        "nodata": list(map(str, reading.nodata or ())) or None,
         "clouds": list(reading.flags(record)),
         "cloud_mask": reading.cloud_mask and Path(reading.cloud_mask).name,
         "min_area": least and str(least),

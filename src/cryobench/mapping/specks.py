@@ -21,6 +21,8 @@ SQUARE_METRES = {"km2": 1e6, "ha": 1e4, "m2": 1.0}
 # A speck whose neighbours are all specks goes only once they have.
 PASSES = 2
 TILE, WIDEST_MARGIN = 3072, 1024
+# Landsat 7's scan gaps are up to 14 px wide.
+WIDEST_GAP = 16
 
 
 class LeastArea(NamedTuple):
@@ -65,7 +67,7 @@ def remove_specks(draft: Path, pixels: int) -> int:
     with rasterio.open(draft, "r+") as file:
         whole = Box(0, 0, *file.shape)
         for _ in range(PASSES if pixels > 1 else 0):
-            for box in abutting(*file.shape, TILE):
+            for box in abutting(whole.height, whole.width, TILE):
                 wide = box.widened(margin).overlap(whole) or box
                 before = file.read(1, window=Window.from_slices(*wide.slices))
                 after = _sieved(before, pixels)
@@ -79,10 +81,17 @@ def remove_specks(draft: Path, pixels: int) -> int:
 
 
 def _sieved(classes: np.ndarray, pixels: int) -> np.ndarray:
-    seen = classes != NOT_PREDICTED
     if pixels >= classes.size:
         return classes.copy()
-    return np.where(seen, rasterio.features.sieve(classes, pixels, mask=seen), classes)
+    is_hidden, joined = classes == NOT_PREDICTED, classes.copy()
+    # A lake that a narrow gap cuts in two is not two specks. The rarest class is joined last.
+    counts = np.bincount(classes[~is_hidden]) if is_hidden.any() else np.zeros(0)
+    for value in np.argsort(-counts)[: np.count_nonzero(counts)]:
+        for size in (WIDEST_GAP + 1, 1), (1, WIDEST_GAP + 1):
+            closed = ndimage.grey_closing((classes == value).view(np.uint8), size, mode="constant")
+            joined[is_hidden & (closed > 0)] = value
+    sieved = rasterio.features.sieve(joined, pixels, mask=joined != NOT_PREDICTED)
+    return np.where(is_hidden, classes, sieved)
 
 
 def _running_on(classes: np.ndarray, box: Box, whole: Box) -> np.ndarray:

@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import shapely
 
 from cryobench.core.errors import DataError, SettingsError
+from cryobench.core.hashing import content_key
 from cryobench.core.progress import count, few, log
 from cryobench.experiment.exports import File
 from cryobench.geo.labels import glims
@@ -25,7 +27,8 @@ KEPT = "zones.used.gpkg"
 
 @dataclass(frozen=True)
 class Zones:
-    """Made by `read_zones`. `numbers` has each polygon's index in `names`."""
+    """Made by `read_zones`. `numbers` has each polygon's index in `names`. It is negative for
+    a neighbour, which was not chosen but keeps a buffer off its ground."""
 
     names: list[str]
     polygons: Polygons
@@ -36,8 +39,15 @@ class Zones:
     def path(self) -> Path:
         return self.polygons.features.path
 
+    @property
+    def key(self) -> str:
+        """Tells these zones from others."""
+        sizes = np.bincount(self.numbers.clip(-1) + 1, shapely.area(self.polygons.shapes))
+        return content_key(self.names, [f"{size:.6g}" for size in sizes], float(self.buffer))
+
     def keep(self, target: Path) -> None:
-        crs, names = self.polygons.features.crs, np.array(self.names, object)[self.numbers]
+        crs = self.polygons.features.crs
+        names = np.where(self.numbers < 0, None, np.array(self.names, object)[self.numbers.clip(0)])
         fields = {"zone": names, "buffer_m": np.full(len(names), float(self.buffer))}
         with writing_geopackage(target, crs.to_wkt() if crs else None) as package:
             package.add("zones", "Polygon", self.polygons.shapes, fields)
@@ -79,8 +89,30 @@ def read_zones(
     by_row = feature_names(features, rows, field)
     if shared := [name for name, n in Counter(by_row).items() if n > 1 and types is None]:
         log.warning("%s: features of one name are one zone: %s", file, few(shared))
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(by_row))}
-    return Zones(list(numbers), polygons, np.array([numbers[n] for n in by_row])[index], buffer)
+    names = [by_row[row] for row in index]
+    if buffer and not chosen.all():
+        is_ground = shapely.get_dimensions(features.shapes) == 2
+        is_ground &= True if types is None else types == glims.GLACIER
+        polygons = _with_neighbours(
+            polygons, polygons_of(features, np.flatnonzero(is_ground & ~chosen))
+        )
+    return _numbered(polygons, names + [""] * (len(polygons.shapes) - len(names)), buffer)
+
+
+def _with_neighbours(chosen: Polygons, others: Polygons) -> Polygons:
+    """One that lies over a chosen polygon is its outline of another date, and no neighbour."""
+    is_apart = np.ones(len(others.shapes), bool)
+    is_apart[chosen.tree.query(shapely.point_on_surface(others.shapes), "within")[0]] = False
+    is_apart[others.tree.query(shapely.point_on_surface(chosen.shapes), "within")[1]] = False
+    shapes = np.concatenate([chosen.shapes, others.shapes[is_apart]])
+    return replace(chosen, shapes=shapes, rows=np.concatenate([chosen.rows, others.rows[is_apart]]))
+
+
+def _numbered(polygons: Polygons, names: list[str], buffer: float) -> Zones:
+    """`names` has that of each polygon, and is empty for a neighbour."""
+    numbers = {name: number for number, name in enumerate(filter(None, dict.fromkeys(names)))}
+    each = [numbers.get(name, -1 - index) for index, name in enumerate(names)]
+    return Zones(list(numbers), polygons, np.array(each), buffer)
 
 
 def as_zones(zones: "Zones | File | None", field: str | None) -> Zones | None:
@@ -95,10 +127,8 @@ def kept_zones(folder: Path) -> Zones | None:
         return None
     features = read_overlay(folder / KEPT, None)
     polygons = polygons_of(features, np.arange(len(features.ids)))
-    names = feature_names(features, polygons.rows, "zone")
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
-    zones = Zones(list(numbers), polygons, np.array([numbers[name] for name in names]), 0)
-    return replace(zones, buffer=float(features.values("buffer_m").max(initial=0)))
+    names = list(map(as_text, features.values("zone")[polygons.rows]))
+    return _numbered(polygons, names, float(features.values("buffer_m").max(initial=0)))
 
 
 def feature_names(features: Features, rows: np.ndarray, field: str | None) -> list[str]:

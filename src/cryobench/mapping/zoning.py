@@ -51,18 +51,21 @@ class Zoning:
         whole = [own[0] if len(own) == 1 else shapely.union_all(own) for own in by_zone.values()]
         order = np.argsort(-shapely.area(whole), kind="stable")
         self._numbers = np.array(list(by_zone), int)[order]
-        self.outlines = np.array(whole, object)[order]
-        self._reaches = _buffered(self.outlines, zones.buffer, surface)
+        self._shapes = np.array(whole, object)[order]
+        self._is_zone = self._numbers >= 0
+        self.outlines, self._reaches = self._shapes[self._is_zone], self._shapes.copy()
+        self._reaches[self._is_zone] = _buffered(self.outlines, zones.buffer, surface)
         self._tree = shapely.STRtree(self._reaches)
 
     def members(self, box: Box) -> Iterator[Member]:
         """With the largest zones first."""
         near = np.sort(self._tree.query(_frame(box)))
+        near = near[self._is_zone[near]]
         nearest = self._nearest(box) if self._halo and len(near) else None
         for index in near.tolist():
             if not (own := box.overlap(_box_of(self._reaches[index]))):
                 continue
-            slices, mask = own.within(box).slices, covered(self.outlines[index], own)
+            slices, mask = own.within(box).slices, covered(self._shapes[index], own)
             if nearest is not None:
                 mask |= covered(self._reaches[index], own) & (nearest[slices] == index)
             yield Member(int(self._numbers[index]), slices, mask)
@@ -77,7 +80,7 @@ class Zoning:
     def label_points(self, most: int) -> dict[str, np.ndarray]:
         """Where to write each zone's name. None is named if the map has more than `most`."""
         shown = shapely.clip_by_rect(self.outlines, *_frame(Box(0, 0, *self._surface.shape)).bounds)
-        numbers = self._numbers[~shapely.is_empty(shown)]
+        numbers = self._numbers[self._is_zone][~shapely.is_empty(shown)]
         if len(numbers) > most:
             return {}
         points = shapely.get_coordinates(shapely.point_on_surface(shown))
@@ -89,10 +92,11 @@ class Zoning:
         nowhere near."""
         zones, surface = self.zones, self._surface
         frame, found = _frame(Box(0, 0, *surface.shape)), np.full(len(zones.names), np.inf)
-        found[self._numbers] = 0
+        found[self._numbers[self._is_zone]] = 0
         has_far_parts = np.isin(self._numbers, zones.numbers[~self._kept])
-        for index in np.flatnonzero(has_far_parts | ~shapely.covers(frame, self._reaches)):
-            zone, outline, reach = self._numbers[index], self.outlines[index], self._reaches[index]
+        strays = has_far_parts | ~shapely.covers(frame, self._reaches)
+        for index in np.flatnonzero(strays & self._is_zone):
+            zone, outline, reach = self._numbers[index], self._shapes[index], self._reaches[index]
             source = zones.polygons.shapes[zones.numbers == zone]
             if surface.is_on_earth:
                 inside = surface.areas(polygons_in(np.array([outline & frame]))[0]).sum()
@@ -102,7 +106,7 @@ class Zoning:
                 whole = shapely.union_all(shapely.make_valid(source)).area / scale
                 found[zone] = max(whole - (outline & frame).area, 0) * surface.central_size[2]
             if self._halo:
-                fringe = reach - shapely.union_all([frame, *self.outlines[self._tree.query(reach)]])
+                fringe = reach - shapely.union_all([frame, *self._shapes[self._tree.query(reach)]])
                 found[zone] += fringe.area * surface.central_size[2]
         # An edge that runs along the map's own may stray over it by rounding.
         found[found < surface.central_size[2] / 2] = 0
@@ -113,7 +117,7 @@ class Zoning:
         wide = box.widened(self._halo)
         inside, seeds = (np.full((wide.height, wide.width), NO_ZONE, np.int32) for _ in range(2))
         for index in np.sort(self._tree.query(_frame(wide))).tolist():
-            if own := wide.overlap(_box_of(outline := self.outlines[index])):
+            if own := wide.overlap(_box_of(outline := self._shapes[index])):
                 slices, mask = own.within(wide).slices, covered(outline, own)
                 inside[slices][mask] = index
                 # A zone may be too small to cover the centre of any pixel.

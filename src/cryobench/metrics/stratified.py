@@ -25,16 +25,23 @@ class Estimates(NamedTuple):
 
 class Stratified:
     """`counts` are points by mapped class (rows) and true class (columns), and `mapped` is each
-    class's area on the map. In a class that `is_census`, every pixel was counted."""
+    class's area on the map. In a class that `is_census`, every pixel was counted. A mapped class
+    with no point is taken to err as it does in the counts `elsewhere`, but not for its limits."""
 
     def __init__(
-        self, counts: np.ndarray, mapped: np.ndarray, is_census: np.ndarray | bool = False
+        self,
+        counts: np.ndarray,
+        mapped: np.ndarray,
+        is_census: np.ndarray | bool = False,
+        elsewhere: np.ndarray | None = None,
     ) -> None:
         self.mapped = mapped
         self._weights, self._points = mapped[:, None].astype(float), counts.sum(1, keepdims=True)
         self._is_exact = np.broadcast_to(is_census, mapped.shape)[:, None]
         self._is_unseen = (self._points == 0) & (self._weights > 0)
         self._shares = counts / np.where(self._points > 0, self._points, 1)
+        known = np.full(counts.shape, np.nan) if elsewhere is None else elsewhere
+        self._guesses = known / np.maximum(known.sum(axis=1, keepdims=True), 1)
         low, high = _binomial_interval(counts, self._points)
         self._below = np.where(self._is_exact, 0, self._shares - low)
         self._above = np.where(self._is_exact, 0, high - self._shares)
@@ -45,7 +52,8 @@ class Stratified:
         value, below, above = self._total(~self._is_unseen)
         unseen = self._weights[self._is_unseen].sum()
         high = np.minimum(value + above + unseen, self._weights.sum())
-        return Estimates(self._if_all_seen(value), np.maximum(value - below, 0), high)
+        guessed = (self._weights * self._guesses)[self._is_unseen[:, 0]].sum(axis=0)
+        return Estimates(value + guessed, np.maximum(value - below, 0), high)
 
     @property
     def standard_errors(self) -> np.ndarray:
@@ -105,7 +113,7 @@ def _binomial_interval(hits: np.ndarray, tries: np.ndarray) -> tuple[np.ndarray,
 def allocate(points: int, areas: np.ndarray, pixels: np.ndarray) -> np.ndarray:
     """How many points each class gets: by the root of its area, since what a rare class misses
     hides in the large ones. None gets more than its pixels, or under 30 if there are enough."""
-    floor = min(ENOUGH_POINTS, points // np.count_nonzero(pixels))
+    floor = min(ENOUGH_POINTS, points // int(np.count_nonzero(pixels)))
     given = np.minimum(floor, pixels)
     for _ in range(min(points, pixels.sum()) - given.sum()):
         given[np.argmax(np.where(given < pixels, np.sqrt(areas) / (given + 0.5), -1))] += 1

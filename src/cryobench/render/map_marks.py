@@ -4,6 +4,8 @@ The axes are in a raster's columns and rows.
 """
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import shapely
@@ -24,7 +26,7 @@ def hatched(picture: np.ndarray, gaps: np.ndarray) -> np.ndarray:
     """Stripes, because plain grey could be rock or cloud."""
     rows, cols = np.indices(gaps.shape)
     period = max(max(gaps.shape) // STRIPES_ACROSS, 4)
-    stripes = np.where(((rows + cols) % period < period / 3)[..., None], HATCH, HATCH_GROUND)
+    stripes = np.where(np.expand_dims((rows + cols) % period < period / 3, -1), HATCH, HATCH_GROUND)
     return np.where(gaps[..., None], stripes, picture).astype(np.uint8)
 
 
@@ -43,11 +45,19 @@ def draw_scale(axes: Axes, surface: Surface) -> None:
     metres = f"{length / 1000:g} km" if length >= 1000 else f"{length:g} m"
     start, end = 0.04, 0.04 + length / side / width
     for colour, thickness in ("white", 7), ("black", 3.5):
-        style = {"lw": thickness, "solid_capstyle": "butt", "transform": axes.transAxes}
-        axes.plot([start, end], [0.05, 0.05], color=colour, **style)
-    label = metres if surface.has_size else f"{length:g} px"
-    place, style = ((start + end) / 2, 0.05), {"ha": "center", "path_effects": HALO}
-    axes.annotate(label, place, (0, 7), "axes fraction", "offset points", **style)
+        [bar] = axes.plot([start, end], [0.05, 0.05], color=colour, transform=axes.transAxes)
+        bar.set(linewidth=thickness, solid_capstyle="butt")
+    label, place = metres if surface.has_size else f"{length:g} px", ((start + end) / 2, 0.05)
+    _write(axes, label, place, (0, 12), path_effects=HALO)
+
+
+def _write(
+    axes: Axes, text: str, place: tuple[float, float], points: tuple[int, int], **style: Any
+) -> None:
+    """Centred some points away from a place, which is in shares of the axes."""
+    axes.annotate(
+        text, place, points, "axes fraction", "offset points", ha="center", va="center", **style
+    )
 
 
 def draw_coordinates(axes: Axes, surface: Surface) -> None:
@@ -84,7 +94,9 @@ def draw_coordinates(axes: Axes, surface: Surface) -> None:
         _draw_north(axes, way / np.linalg.norm(way))
 
 
-def _crossings(values: np.ndarray, places: np.ndarray, levels: np.ndarray) -> dict[float, float]:
+def _crossings(
+    values: np.ndarray, places: np.ndarray, levels: Sequence[float]
+) -> dict[float, float]:
     found = {}
     for level in levels:
         for i in np.flatnonzero(np.diff(values >= level)):
@@ -101,7 +113,5 @@ def _in_degrees(value: float, letters: str) -> str:
 def _draw_north(axes: Axes, way: np.ndarray) -> None:
     angle = math.degrees(math.atan2(way[1], way[0]))
     arrow = {"boxstyle": "rarrow,pad=0.25", "fc": "white", "ec": "black", "lw": 0.8}
-    style = {"ha": "center", "va": "center", "xycoords": "axes fraction"}
-    corner = {"xy": (1, 1), "xytext": (-24, -26), "textcoords": "offset points"}
-    axes.annotate("     ", rotation=angle, bbox=arrow, **corner, **style)
-    axes.annotate("N", fontsize=9, **corner, **style)
+    _write(axes, "     ", (1, 1), (-24, -26), rotation=angle, bbox=arrow)
+    _write(axes, "N", (1, 1), (-24, -26), fontsize=9)

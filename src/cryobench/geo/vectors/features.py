@@ -83,10 +83,12 @@ def quietly() -> Iterator[None]:
         yield
 
 
-def read_features(path: Path, layer: str | None, needs_crs: bool = True) -> Features:
+def read_features(
+    path: Path, layer: str | None, needs_crs: bool = True, kind: str = ""
+) -> Features:
     with quietly():
         try:
-            layers = chosen_layers(path, layer)
+            layers = chosen_layers(path, layer, kind)
             parts = [_read_layer(path, found) for found in layers]
         except (DataSourceError, DataLayerError, OSError) as error:
             reason = str(error).partition("; It might help")[0]

@@ -22,9 +22,9 @@ from cryobench.geo.vectors.sources import JSON_SUFFIXES
 LONGEST_EDGE_PIXELS = 64
 
 
-def read_overlay(path: Path, layer: str | None) -> Features:
+def read_overlay(path: Path, layer: str | None, kind: str = "") -> Features:
     """Its `crs` is empty if it has none, as when it was drawn over a plain picture."""
-    features = read_features(path, layer, needs_crs=False)
+    features = read_features(path, layer, needs_crs=False, kind=kind)
     crs, points = features.crs, np.abs(shapely.get_coordinates(features.shapes))
     # GeoJSON cannot say that it has no coordinate system.
     is_json = path.suffix.lower() in JSON_SUFFIXES

@@ -38,8 +38,9 @@ def files_of(path: Path) -> list[Path]:
     return [path, *companions, path.with_name(f"{path.name}-wal")]
 
 
-def chosen_layers(path: Path, wanted: str | None) -> list[VectorLayer]:
-    """One layer, or the folders of one KML file."""
+def chosen_layers(path: Path, wanted: str | None, kind: str = "") -> list[VectorLayer]:
+    """One layer, or the folders of one KML file. Polygons are preferred, after any of `kind`,
+    which is Point or Line."""
     layers = [
         # GDAL numbers the KML folders that share a name.
         VectorLayer(address, member, index, re.sub(r" \(#\d+\)$", "", name), geometry)
@@ -56,6 +57,7 @@ def chosen_layers(path: Path, wanted: str | None) -> list[VectorLayer]:
             raise DataError(f"{path}: {unknown('layer', wanted, dict.fromkeys(names))}")
         return named
     areas = [x for x in layers if not re.search("Point|Line", x.geometry)] or layers
+    areas = [x for x in layers if kind and kind in x.geometry] or areas
     if len(areas) > 1 and not (areas[0].is_kml_folder and len({x.address for x in areas}) == 1):
         raise DataError(f"{path} has the layers {', '.join(names)}. Name one with `layer`")
     return areas

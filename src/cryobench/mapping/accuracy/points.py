@@ -66,8 +66,8 @@ def write_points(path: Path, file: MapFile, rows: np.ndarray, cols: np.ndarray, 
 class Points:
     """A sample on its map. `mapped` is the map's class at each of its `rows` and `cols`."""
 
-    def __init__(self, features: Features, file: MapFile, key: str) -> None:
-        self._features, self._file = features, file
+    def __init__(self, features: Features, file: MapFile, key: str, field: str) -> None:
+        self._features, self._file, self.field = features, file, field
         numbers = features.column(NUMBER)
         self._numbers = np.array(list(map(as_text, features.ids if numbers is None else numbers)))
         is_ours = self._check_origin(key)
@@ -79,8 +79,8 @@ class Points:
         places = np.full((len(shapes), 2), np.nan)
         placed = shapes_in_pixels(features, shapes[is_point], file.surface)
         places[is_point] = shapely.get_coordinates(placed)
-        is_inside = ((places >= 0) & (places < file.shape[::-1])).all(axis=1)
-        self.cols, self.rows = np.where(is_inside[:, None], places, 0).astype(int).T
+        is_inside = np.all((places >= 0) & (places < file.shape[::-1]), axis=1)
+        self.cols, self.rows = np.where(is_inside, places.T, 0).astype(int)
         self.mapped = values_at(file.read, self.rows, self.cols)
 
         is_placed = is_inside & (self.mapped != NOT_PREDICTED)
@@ -113,12 +113,12 @@ class Points:
 
     @property
     def has_labels(self) -> bool:
-        column = self._features.column(REFERENCE)
+        column = self._features.column(self.field)
         return column is not None and any(map(as_text, column))
 
     def labels(self, classes: Sequence[str]) -> np.ndarray:
         """By a class's name in any letter case, or its value. IGNORED where there is none."""
-        texts = np.array(list(map(as_text, self._features.values(REFERENCE))))
+        texts = np.array(list(map(as_text, self._features.values(self.field))))
         labels = labels_of(texts, Legend({name: [n] for n, name in enumerate(classes)}))
         labels[texts == ""] = IGNORED
         misspelt = dict.fromkeys(texts[labels == STRAY].tolist())
@@ -135,7 +135,7 @@ class Points:
                 path,
             )
             return False
-        others = defaultdict(lambda: np.zeros(len(origins), bool))
+        others = defaultdict[str, np.ndarray](lambda: np.zeros(len(origins), bool))
         for index, origin in enumerate(map(as_text, origins)):
             stem, _, own = origin.rpartition(" ")
             if own != key:

@@ -6,6 +6,7 @@ A gap is filled from the dates before and after it, so that it shows no change o
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import shapely
@@ -14,6 +15,7 @@ from cryobench.core.boxes import Box
 from cryobench.core.labels import NOT_PREDICTED
 from cryobench.core.progress import task
 from cryobench.core.tiling import abutting
+from cryobench.geo.vectors.globe import polygons_in
 from cryobench.mapping.caveats import percent
 from cryobench.mapping.series.stack import Stack
 from cryobench.mapping.zoning import Zoning, covered
@@ -22,6 +24,8 @@ from cryobench.metrics.trends import bridge
 VALUES_AT_ONCE = 2**23
 # With fewer pixels of outline, the share that was seen says nothing.
 SHORTEST_OUTLINE = 10
+# Of the share that may be hidden. Before a pixel's first sight or after its last, no change shows.
+OPEN_ENDED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -49,9 +53,11 @@ class AreaTally:
         self._trusted = np.array([not reason for reason in set_aside])
         shape = len(zoning.zones.names) + 1 if zoning else 1, len(stack.dates)
         self._seen, self._filled = np.zeros((2, *shape, len(stack.classes)))
-        self._outline, self._outline_seen, self._hidden = np.zeros((3, *shape))
-        self._extents = [stack.outline(index) for index in np.flatnonzero(self._trusted)]
-        shapely.prepare(self._extents)
+        self._hidden = np.zeros(shape)
+        # In pixels: all of the outlines, those seen, and those hidden with no sight on one side.
+        self._outlines = np.zeros((3, *shape))
+        trusted = np.flatnonzero(self._trusted).tolist()
+        self._ground = _common_ground(list(map(stack.footprint, trusted)))
         self.ever_seen = self.compared = 0.0
 
     def add_all(self) -> Iterator[tuple[Box, np.ndarray]]:
@@ -75,11 +81,14 @@ class AreaTally:
         observed = total / np.where(total > 0, total + self._hidden[zone] + beyond, 1)
 
         def reason(index: int) -> str:
-            outline, visible = self._outline[zone, index], self._outline_seen[zone, index]
+            outline, visible, open_ended = self._outlines[:, zone, index]
             if not observed[index] or observed[index] < least_observed:
                 return f"{percent(observed[index])} observed"
             if outline >= SHORTEST_OUTLINE and visible < least_observed * outline:
                 return f"{percent(visible / outline)} of the outlines observed"
+            if open_ended > max(OPEN_ENDED_SHARE * (1 - least_observed) * outline, 1):
+                share = percent(open_ended / outline)
+                return f"{share} of the outlines hidden, with no clear date on one side"
             return ""
 
         reasons = [own or reason(index) for index, own in enumerate(self._set_aside)]
@@ -91,10 +100,12 @@ class AreaTally:
         is_known = is_seen[self._trusted].any(axis=0)
         before, after, weight = self._bridged(wide, is_seen, is_known)
         likelier = np.where(weight > 0.5, after, before)
-        is_edge, is_edge_seen = _outlines(likelier, is_seen, is_known)
+        sights = is_seen & self._trusted[:, None, None]
+        is_flanked = np.logical_or.accumulate(sights) & np.logical_or.accumulate(sights[::-1])[::-1]
+        edges = _outlines(likelier, is_known, is_seen, is_flanked)
         wide, before, after, weight = (a[:, :-1, :-1] for a in (wide, before, after, weight))
         is_known, sizes = is_known[:-1, :-1], self._stack.surface.pixel_areas(box)
-        shared = is_known & self._shared(box)
+        shared = is_known & covered(self._ground, box)
         self.ever_seen += sizes[is_known].sum()
         self.compared += sizes[shared].sum()
 
@@ -110,8 +121,7 @@ class AreaTally:
             )
             self._filled[zone] += self._by_class(dates, earlier, own[pixels] * (1 - share))
             self._filled[zone] += self._by_class(dates, later, own[pixels] * share)
-            self._outline[zone] += (is_edge[:, *slices] & mask).sum(axis=(1, 2))
-            self._outline_seen[zone] += (is_edge_seen[:, *slices] & mask).sum(axis=(1, 2))
+            self._outlines[:, zone] += np.count_nonzero(edges[..., *slices] & mask, axis=(2, 3))
 
     def _bridged(
         self, values: np.ndarray, is_seen: np.ndarray, is_known: np.ndarray
@@ -125,14 +135,6 @@ class AreaTally:
         weight[:, has_gap] = found.weight
         return before, after, weight
 
-    def _shared(self, box: Box) -> np.ndarray:
-        """The ground that lies within the maps of more than half of the dates."""
-        frame = shapely.box(box.col, box.row, box.col + box.width, box.row + box.height)
-        dates = np.zeros((box.height, box.width), np.int16)
-        for extent in self._extents:
-            dates += True if extent.covers(frame) else covered(extent, box)
-        return 2 * dates > len(self._extents)
-
     def _by_class(self, dates: np.ndarray, values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         number, classes = self._seen.shape[1:]
         keys = dates * (classes + 1) + np.minimum(values, classes)
@@ -142,14 +144,30 @@ class AreaTally:
         ]
 
 
+def _common_ground(footprints: Sequence[shapely.Geometry]) -> shapely.Geometry:
+    """What the footprints of most dates share. An odd one narrows it only if the date that is
+    gained is worth more than the ground that is lost."""
+    typical = shapely.box(*np.median(shapely.bounds(footprints), axis=0))
+    ordered = sorted(footprints, key=lambda own: -(own & typical).area)
+    shared = list(enumerate(accumulate(ordered, shapely.intersection), 1))
+    _, ground = max(shared[len(shared) // 2 :], key=lambda pair: pair[0] * pair[1].area)
+    return (
+        shapely.multipolygons(polygons_in(np.array([ground]))[0])
+        if ground.area
+        else shapely.Polygon()
+    )
+
+
 def _outlines(
-    classes: np.ndarray, is_seen: np.ndarray, is_known: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The pixels with another class below or to the right, and those where that was seen."""
+    classes: np.ndarray, is_known: np.ndarray, is_seen: np.ndarray, is_flanked: np.ndarray
+) -> np.ndarray:
+    """The pixels with another class below or to the right, those of them where that was seen, and
+    those where it was not seen both on or before and on or after that date."""
     here = np.s_[..., :-1, :-1]
-    is_edge, is_edge_seen = np.zeros((2, *classes[here].shape), bool)
+    edges = np.zeros((3, *classes[here].shape), bool)
     for there in np.s_[..., 1:, :-1], np.s_[..., :-1, 1:]:
         differs = (classes[here] != classes[there]) & is_known[here] & is_known[there]
-        is_edge |= differs
-        is_edge_seen |= differs & is_seen[here] & is_seen[there]
-    return is_edge, is_edge_seen
+        edges[0] |= differs
+        edges[1] |= differs & is_seen[here] & is_seen[there]
+        edges[2] |= differs & ~(is_flanked[here] & is_flanked[there])
+    return edges

@@ -1,43 +1,38 @@
 """Make a series from a folder of maps, and write its files."""
 
-import csv
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import date
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import shapely
 
 from cryobench.core.errors import DataError, SettingsError, unknown
-from cryobench.core.hashing import file_sha256
-from cryobench.core.progress import log
+from cryobench.core.progress import few, log
+from cryobench.datasets.familiar import WARN_SHARE
 from cryobench.experiment.exports import AreaBias, File
 from cryobench.geo.products.names import date_in
-from cryobench.geo.vectors.writing import writing_geopackage
 from cryobench.mapping.caveats import percent
-from cryobench.mapping.fronts import front_lines
 from cryobench.mapping.map_files import OBSERVED
 from cryobench.mapping.series import tables
 from cryobench.mapping.series.areas import AreasThroughTime, AreaTally
 from cryobench.mapping.series.change import Change, write_change
+from cryobench.mapping.series.lines import keep_edits, write_lines
 from cryobench.mapping.series.page import THUMBNAIL_SIDE, WHOLE, Shown, page
 from cryobench.mapping.series.stack import Stack
 from cryobench.mapping.series.tables import Row
-from cryobench.mapping.series.termini import Terminus, read_gauges, terminus
+from cryobench.mapping.series.termini import read_gauges, terminus
 from cryobench.mapping.staging import staging
 from cryobench.mapping.survey import Thumbnail
 from cryobench.mapping.zones import Zones, as_zones, kept_zones
 from cryobench.mapping.zoning import Zoning
-from cryobench.render.tables import inert
 
 LEAST_OBSERVED, MOST_UNFAMILIAR = 0.8, 0.03
 # The sum of the areas that are held for each zone, date and class.
 MOST_ROWS = 20_000_000
-PAGE, FRONT_TABLE, FRONT_LINES = "series.html", "series.fronts.csv", "series.fronts.gpkg"
-LINES_HASH = f".{FRONT_LINES}.sha256"
+PAGE, FRONT_TABLE = "series.html", "series.fronts.csv"
 
 
 @dataclass(frozen=True)
@@ -105,13 +100,12 @@ def series(
         set_aside = _set_aside(stack, skip, max_unfamiliar)
         zones = as_zones(zones, zone_field) or kept_zones(folder)
         zoning = Zoning(zones, stack.surface) if zones else None
-        _keep_edits(folder)
+        keep_edits(folder)
 
         scratch, made = resources.enter_context(staging(folder))
         areas, thumbnails = _areas(stack, zoning, set_aside, min_observed)
         termini = [terminus(stack, g, sides, set_aside, min_observed) for g in gauges if sides]
-        used = np.flatnonzero(areas[WHOLE].used).tolist()
-        pair = sorted(_index(stack, day, "--change") for day in change) if change else used
+        pair = _change_dates(stack, change, areas[WHOLE], set_aside, min_observed)
         changed, picture = None, None
         if len(pair) > 1:
             changed, picture = write_change(stack, (pair[0], pair[-1]), name, folder, scratch, made)
@@ -127,11 +121,11 @@ def series(
             stack,
             areas,
         )
-        _write_csv(made / "series.csv", tables.AREA_COLUMNS, tables.area_rows(stack, areas))
-        _write_csv(made / "series.trends.csv", tables.TREND_COLUMNS, found.trends)
+        tables.write_csv(made / "series.csv", tables.AREA_COLUMNS, tables.area_rows(stack, areas))
+        tables.write_csv(made / "series.trends.csv", tables.TREND_COLUMNS, found.trends)
         if termini:
-            _write_csv(made / FRONT_TABLE, tables.FRONT_COLUMNS, found.fronts)
-        lines = _write_lines(stack, sides, termini, set_aside, made) if sides else []
+            tables.write_csv(made / FRONT_TABLE, tables.FRONT_COLUMNS, found.fronts)
+        lines = write_lines(stack, sides, termini, set_aside, made) if sides else []
         if not termini and (folder / FRONT_TABLE).exists():
             stack.warnings.append(f"{FRONT_TABLE} is left from an earlier series")
         shown = Shown(
@@ -163,7 +157,7 @@ def _areas(
     if (share := tally.compared / (tally.ever_seen or 1)) < 0.999:
         stack.warnings.append(
             f"the maps cover different ground. The whole area is the {percent(share)} of it that "
-            "lies within the maps of most dates"
+            "the maps of most dates share"
         )
     tagged = [float(own[0].tags.get(OBSERVED, 1)) for own in stack.files]
     if (areas[WHOLE].observed > np.add(tagged, 0.02)).any():
@@ -185,6 +179,25 @@ def _areas(
             "change. For that, keep to one part of the year"
         )
     return areas, [thumbnail.classes for thumbnail in thumbnails]
+
+
+def _change_dates(
+    stack: Stack,
+    wanted: Sequence[date | str] | None,
+    whole: AreasThroughTime,
+    set_aside: Sequence[str],
+    least: float,
+) -> list[int]:
+    """The first and the last count. A map of change fills no gap, so it can take more dates."""
+    if not wanted:
+        is_clear = (whole.observed >= least) & [not reason for reason in set_aside]
+        return np.flatnonzero(whole.used if whole.used.sum() > 1 else is_clear).tolist()
+    pair = sorted(_index(stack, day, "--change") for day in wanted)
+    for index in filter(set_aside.__getitem__, pair):
+        stack.warnings.append(
+            f"the map of change rests on {stack.dates[index]}: {set_aside[index]}"
+        )
+    return pair
 
 
 def _front(stack: Stack, given: Sequence[str] | None, is_needed: bool) -> tuple[int, int] | None:
@@ -213,62 +226,20 @@ def _index(stack: Stack, day: date | str, flag: str) -> int:
 def _set_aside(stack: Stack, skip: Sequence[date | str], most: float) -> list[str]:
     """Cloud that no mask hid has a class like any ground, and shows only as unfamiliar pixels."""
     shares = [stack.unfamiliar(index) for index in range(len(stack.dates))]
-    usual = np.quantile(shares, 0.5, method="lower")
+    usual = np.quantile(shares, 0.25, method="lower")
     reasons = [
         f"{percent(share)} unlike any pixel in training" if share > usual + most else ""
         for share in shares
     ]
     for day in [skip] if isinstance(skip, str | date) else skip:
         reasons[_index(stack, day, "--skip")] = "skipped as asked"
+    dated = zip(stack.dates, shares, reasons, strict=True)
+    if odd := [
+        f"{day} ({percent(share)})" for day, share, why in dated if share > WARN_SHARE and not why
+    ]:
+        stack.warnings.append(
+            f"these dates count, though some of their pixels are unlike training's: {few(odd)}"
+        )
     if all(reasons):
         raise SettingsError("--skip leaves no date to use")
     return reasons
-
-
-def _write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
-    def spelt(value: object) -> object:
-        return str(value).lower() if isinstance(value, bool) else inert(value)
-
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(columns)
-        writer.writerows([spelt(row.get(column)) for column in columns] for row in rows)
-
-
-def _keep_edits(folder: Path) -> None:
-    if not (path := folder / FRONT_LINES).exists():
-        return
-    with suppress(FileNotFoundError):
-        if (folder / LINES_HASH).read_text() == file_sha256(path):
-            return
-    raise DataError(f"{path} was edited, or was not made by `series`. Move it away")
-
-
-def _write_lines(
-    stack: Stack,
-    sides: tuple[int, int],
-    termini: Sequence[Terminus],
-    set_aside: Sequence[str],
-    made: Path,
-) -> list[np.ndarray]:
-    """Returns each date's fronts, in columns and rows."""
-    surface, dates, found = stack.surface, np.array(stack.dates, "datetime64[D]"), []
-    with writing_geopackage(made / FRONT_LINES, surface.where.map_crs) as package:
-        lengths = []
-        for index, reason in enumerate(set_aside):
-            lines, km = front_lines(partial(stack.read, index), surface, *sides)
-            found.append(lines[: 0 if reason else None])
-            lengths.append(km[: len(found[-1])])
-        fields = {"date": dates.repeat(list(map(len, found))), "length_km": np.concatenate(lengths)}
-        package.add("fronts", "LineString", surface.on_map(np.concatenate(found)), fields)
-        for own in termini:
-            used = np.isfinite(own.positions)
-            fields = {
-                "date": dates[used],
-                "front": np.full(used.sum(), own.gauge.name, object),
-                f"position_{tables.length_unit(stack)}": own.positions[used],
-            }
-            points = surface.on_map(shapely.points(own.points[used]))
-            package.add("positions", "Point", points, fields)
-    (made / LINES_HASH).write_text(file_sha256(made / FRONT_LINES))
-    return found

@@ -18,6 +18,7 @@ from matplotlib.colors import Normalize, to_rgb
 
 from cryobench.core.labels import NOT_PREDICTED
 from cryobench.geo.surface import Surface
+from cryobench.metrics.intervals import Interval
 from cryobench.metrics.trends import trend
 from cryobench.render import map_marks
 from cryobench.render.figures import BLUE, GREY, svg_figure
@@ -39,12 +40,10 @@ def through_time(
             axes.plot(ends, found.at(ends), color="#1b2530", lw=1.2)
             if (low := found.rate.low) is not None and (high := found.rate.high) is not None:
                 span = np.array([ends[0], found.middle, ends[1]])
-                limits = (found._replace(rate=found.rate._replace(value=r)) for r in (low, high))
-                axes.fill_between(
-                    span, *(line.at(span) for line in limits), color=BLUE, alpha=0.12, lw=0
-                )
-        foot = {"transform": axes.get_xaxis_transform(), "clip_on": False}
-        axes.plot(times[~used], np.full((~used).sum(), 0.03), "x", color=GREY, ms=5, **foot)
+                lower, upper = (found._replace(rate=Interval(r)).at(span) for r in (low, high))
+                axes.fill_between(span, lower, upper, color=BLUE, alpha=0.12, lw=0)
+        foot, heights = axes.get_xaxis_transform(), np.full((~used).sum(), 0.03)
+        axes.plot(times[~used], heights, "x", color=GREY, ms=5, transform=foot)
         if used.any():
             low, high = values[used].min(), values[used].max()
             room = max(0.25 * (high - low), LEAST_SPAN * abs(high)) or 1

@@ -26,9 +26,12 @@ from cryobench.mapping import map_files
 from cryobench.mapping.map_files import MapFile, class_values, tagged_classes
 
 MOST_MAPS = 3000
+# Of a map, with others of its date. Neighbouring tiles share less.
+MOST_OVERLAP = 0.6
+DATE_ADVICE = "Put the date in a file's name, as in lake_2021-08-30.tif"
 _YEAR = re.compile(r"(?<![A-Za-z0-9])(19[5-9]\d|20\d\d)(?:[-_](0[1-9]|1[0-2]))?(?![A-Za-z0-9])")
 # These do not change the class of a pixel.
-IDLE_SETTINGS = ("zones", "buffer", "temperature", "bands", "nodata", "cloud_mask")
+IDLE_SETTINGS = ("zones", "buffer", "temperature")
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Stack:
 
     def __init__(self, folder: Path, stack: ExitStack, pixel_size: float | None) -> None:
         self.warnings: list[str] = []
-        by_date = self._dated(_open_maps(folder, stack, pixel_size), folder)
+        by_date = self._dated(_open_maps(folder, stack, pixel_size, self.warnings), folder)
         self.dates = sorted(by_date)
         self.days = np.array([day.toordinal() for day in self.dates], float)
         self.files = [by_date[day] for day in self.dates]
@@ -59,6 +62,7 @@ class Stack:
             )
         self.surface, placed = _on_one_grid(files, pixel_size)
         self._placed = [[placed[file] for file in own] for own in self.files]
+        self._mind_overlaps()
         self._mind_differences(files)
 
     def read(self, index: int, box: Box) -> np.ndarray:
@@ -71,8 +75,8 @@ class Stack:
                 np.copyto(own, values, where=own == NOT_PREDICTED)
         return found
 
-    def outline(self, index: int) -> shapely.Geometry:
-        """The extent of one date's maps, in columns and rows."""
+    def footprint(self, index: int) -> shapely.Geometry:
+        """Of one date's maps, in columns and rows."""
         return shapely.union_all([placed.outline for placed in self._placed[index]])
 
     def unfamiliar(self, index: int) -> float:
@@ -89,22 +93,42 @@ class Stack:
                 rough.append(file.path.name)
             else:
                 undated.append(file.path.name)
-        advice = "Put the date in a file's name, as in lake_2021-08-30.tif"
         if len(by_date) < 2:
-            lacking = f" {few(undated)}: no date. {advice}" if undated else ""
+            lacking = f" {few(undated)}: no date. {DATE_ADVICE}" if undated else ""
             has = f"{count(len(files), 'map')} of {count(len(by_date), 'date')}"
             raise DataError(f"{folder} has {has} by `predict`, and a series needs two.{lacking}")
         if undated:
-            self.warnings.append(f"left out, for lack of a date: {few(undated)}. {advice}")
+            self.warnings.append(f"left out, for lack of a date: {few(undated)}. {DATE_ADVICE}")
         if rough:
             self.warnings.append(f"dated to the middle of their year or month: {few(rough)}")
         return by_date
+
+    def _mind_overlaps(self) -> None:
+        for day, (first, *others) in zip(self.dates, self._placed, strict=True):
+            covering, names = first.outline, [first.file.path.name]
+            for later in others:
+                name = later.file.path.name
+                if (later.outline & covering).area > MOST_OVERLAP * later.outline.area:
+                    both = f"{few(names)} and {name} show the same ground"
+                    if not (first.file.date and later.file.date):
+                        raise DataError(
+                            f"{both}, and their names give one year or month. {DATE_ADVICE}"
+                        )
+                    self.warnings.append(
+                        f"{both} on {day}, so the last only fills gaps. If it should replace the "
+                        "others, move those away"
+                    )
+                covering, names = covering | later.outline, [*names, name]
 
     def _mind_differences(self, files: Sequence[MapFile]) -> None:
         def making(file: MapFile) -> dict[str, object]:
             side = f"{np.sqrt(file.surface.central_size[2]):.2g}"
             model = file.tags.get(map_files.MODEL, "")[:12]
-            return file.settings | {"model": model, "pixel size": side}
+            return file.settings | {
+                "model": model,
+                "pixel size": side,
+                "cloud_mask": "cloud_mask" in file.settings,
+            }
 
         makings = list(map(making, files))
         for key in dict.fromkeys(key for own in makings for key in own if key not in IDLE_SETTINGS):
@@ -120,7 +144,9 @@ class Stack:
             self.warnings.append("the maps are not georeferenced, and are taken to show one place")
 
 
-def _open_maps(folder: Path, stack: ExitStack, pixel_size: float | None) -> list[MapFile]:
+def _open_maps(
+    folder: Path, stack: ExitStack, pixel_size: float | None, warnings: list[str]
+) -> list[MapFile]:
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder. Name the one that `predict` wrote its maps in")
     paths = [
@@ -131,7 +157,11 @@ def _open_maps(folder: Path, stack: ExitStack, pixel_size: float | None) -> list
     if len(paths) > MOST_MAPS:
         raise DataError(f"{folder} has {len(paths):,} rasters, and the limit is {MOST_MAPS:,}")
     allow_open_files()
-    layers = (stack.enter_context(open_layer(path, None, [1])) for path in paths)
+    layers = [stack.enter_context(open_layer(path, None, [1])) for path in paths]
+    if plain := [own.path.name for own in layers if own.count == 1 and not tagged_classes(own)]:
+        warnings.append(
+            f"left out, since they do not name their classes as a map does: {few(plain)}"
+        )
     return [
         MapFile(layer, metres=pixel_size)
         for layer in layers
@@ -155,8 +185,10 @@ def _on_one_grid(
                 "share one grid, so their ground cannot be matched. Warp the scenes to a map "
                 "projection, or give them one size"
             )
-        box, outline = Box(0, 0, *first.shape), shapely.Polygon(corners(first.shape))
-        return first.surface, {file: _Placed(file, file.layer, box, outline) for file in files}
+        box = Box(0, 0, *first.shape)
+        return first.surface, {
+            file: _Placed(file, file.layer, box, shapely.Polygon(file.footprint)) for file in files
+        }
 
     grids = {file: file.layer.grid for file in files if file.layer.grid}
     kinds = {file: (g.crs, g.transform.a, g.transform.e) for file, g in grids.items()}
@@ -170,7 +202,7 @@ def _on_one_grid(
     def placed(file: MapFile) -> _Placed:
         own, box, layer = grids[file], boxes[file].within(whole), file.layer
         there = Grid(common.crs, common.transform @ Affine.translation(box.col, box.row))
-        outline = outline_on(corners(file.shape), own, common, file.path.name)
+        outline = outline_on(file.footprint, own, common, file.path.name)
         moved = [~there.transform @ own.transform @ tuple(xy) for xy in corners(file.shape)]
         if (
             own.crs != there.crs

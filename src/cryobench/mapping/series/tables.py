@@ -1,6 +1,9 @@
 """The rows of a series' CSV files."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import csv
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import compress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,7 @@ from cryobench.mapping.series.areas import AreasThroughTime
 from cryobench.mapping.series.stack import Stack
 from cryobench.mapping.series.termini import Terminus
 from cryobench.metrics.trends import trend
+from cryobench.render.tables import inert
 
 Row = dict[str, Any]
 
@@ -64,9 +68,10 @@ def trend_rows(
 ) -> Iterator[Row]:
     def row(zone: str, name: str, unit: str, values: np.ndarray, used: np.ndarray) -> Row:
         found = trend(stack.days[used], values[used])
-        dates = [stack.dates[index] for index in np.flatnonzero(used)] or [None]
+        dates = list(compress(stack.dates, used))
+        ends = min(dates, default=None), max(dates, default=None)
         rate = found.rate[:3] if found else (None,) * 3
-        facts = zone, name, f"{unit} a year", *rate, int(used.sum()), dates[0], dates[-1]
+        facts = zone, name, f"{unit} a year", *rate, len(dates), *ends
         return dict(zip(TREND_COLUMNS, facts, strict=True))
 
     (area, scale), length = area_unit(stack), length_unit(stack)
@@ -96,3 +101,13 @@ def rate_in_words(row: Row) -> str:
         return f"{rate}, from two dates, which give no interval"
     ends = f"{row['low']:+z,.{digits}f} to {row['high']:+z,.{digits}f}"
     return f"{rate} (95 % interval {ends}), from {row['dates']} dates"
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
+    def spelt(value: object) -> object:
+        return str(value).lower() if isinstance(value, bool) else inert(value)
+
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(columns)
+        writer.writerows([spelt(row.get(column)) for column in columns] for row in rows)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import shapely
@@ -19,7 +20,7 @@ from cryobench.mapping.fronts import WIDEST_GAP_PIXELS
 from cryobench.mapping.map_files import values_at
 from cryobench.mapping.series.stack import Stack
 from cryobench.mapping.zones import feature_names
-from cryobench.metrics.transects import ICE, WATER, ice_ends
+from cryobench.metrics.transects import ICE, WATER, ice_ends, overrun_ends
 from cryobench.metrics.trends import bridge
 
 SAMPLES_A_PIXEL = 4
@@ -51,7 +52,7 @@ class Terminus:
 
 
 def read_gauges(path: Path, surface: Surface, are_boxes: bool) -> list[Gauge]:
-    features = read_overlay(path, None)
+    features = read_overlay(path, None, "" if are_boxes else "Line")
     rows = np.flatnonzero(shapely.get_dimensions(features.shapes) == 1 + are_boxes)
     if not 0 < len(rows) <= MOST_GAUGES:
         kind = "polygons" if are_boxes else "lines"
@@ -60,7 +61,9 @@ def read_gauges(path: Path, surface: Surface, are_boxes: bool) -> list[Gauge]:
             "--centre-line, or as many boxes with --box"
         )
     names = feature_names(features, rows, None)
-    return [_gauge(features, row, name, surface) for row, name in zip(rows, names, strict=True)]
+    return [
+        _gauge(features, row, name, surface) for row, name in zip(rows.tolist(), names, strict=True)
+    ]
 
 
 def _gauge(features: Features, row: int, name: str, surface: Surface) -> Gauge:
@@ -83,7 +86,7 @@ def _gauge(features: Features, row: int, name: str, surface: Surface) -> Gauge:
     flat, step = shapely.transform(shape, lambda xy: xy * sides), sides.min() / SAMPLES_A_PIXEL
     if is_line:
         along = _centres(flat.length / step)
-        points = shapely.get_coordinates(shapely.line_interpolate_point(flat, along, True))
+        points = shapely.get_coordinates(shapely.line_interpolate_point(flat, along, normalized=True))
         ways = [(points[None] / sides, float(surface.lengths(np.array([shape]))[0]) / len(along))]
     else:
         rectangle = flat.minimum_rotated_rectangle
@@ -111,16 +114,15 @@ def terminus(
     width. A transect that is hidden on one date is filled from the dates around it."""
     trusted = np.array([not reason for reason in set_aside])
     ways = (way for points, step in gauge.ways for way in _both_ways(stack, points, step, front))
-    _, ends, is_hidden, points, step = max(ways, key=lambda way: way[0][trusted].sum())
-    ends[~trusted] = np.nan
+    way = max(ways, key=lambda way: way.leaning[trusted].sum())
+    is_found = np.isfinite(way.ends) & trusted[:, None]
     # A transect along a rock wall shows a front only now and then.
-    found, clear = (
-        np.isfinite(ends).sum(axis=0),
-        (~is_hidden | np.isfinite(ends))[trusted].sum(axis=0),
-    )
-    usual = (found > 0) & ((2 * found >= clear) | (len(found) == 1))
-    ends, is_hidden = ends[:, usual], is_hidden[:, usual]
-    observed = np.isfinite(ends).sum(axis=1) / max(usual.sum(), 1)
+    found = is_found.sum(axis=0)
+    is_blank = ~is_found & ~way.is_hidden & np.isnan(way.overruns)
+    usual = (found > 0) & ((found >= is_blank[trusted].sum(axis=0)) | (len(found) == 1))
+    observed = is_found[:, usual].sum(axis=1) / max(usual.sum(), 1)
+    ends = np.where(trusted[:, None], np.where(is_found, way.ends, way.overruns), np.nan)[:, usual]
+    is_hidden, points, step = way.is_hidden[:, usual], way.points, way.step
     before, after, weight = bridge(stack.days, np.isfinite(ends))
     earlier, later = (np.take_along_axis(ends, dates, axis=0) for dates in (before, after))
     means = (earlier + weight * (later - earlier)).sum(axis=1) / max(usual.sum(), 1)
@@ -139,20 +141,32 @@ def terminus(
     return Terminus(gauge, means * step, np.column_stack(places), observed, reasons)
 
 
+class _Way(NamedTuple):
+    """Transects that run one way. `leaning` is how well each date has ice first and water last.
+    The next three are by date and transect."""
+
+    leaning: np.ndarray
+    ends: np.ndarray
+    overruns: np.ndarray
+    is_hidden: np.ndarray
+    points: np.ndarray
+    step: float
+
+
 def _both_ways(
     stack: Stack, points: np.ndarray, step: float, front: tuple[int, int]
-) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, float]]:
-    """For each way along the transects: how well each date has ice first and water last, the ends
-    of the ice and whether anything was hidden, by date and transect."""
+) -> Iterator[_Way]:
     cols, rows = np.floor(points.reshape(-1, 2)).astype(int).T
     doubt, samples = WIDEST_GAP_PIXELS * SAMPLES_A_PIXEL, points.shape[1]
-    falling, leaning, ends, hidden = np.linspace(1, -1, samples), [], [], []
+    falling, found = np.linspace(1, -1, samples) / samples, {1: list[tuple](), -1: list[tuple]()}
     for index in range(len(stack.dates)):
         values = values_at(partial(stack.read, index), rows, cols).reshape(points.shape[:2])
-        sides = np.select([values == front[0], values == front[1]], [ICE, WATER]).astype(np.int8)
-        leaning.append((sides @ falling).mean() / samples)
-        ends.append([ice_ends(sides, doubt), ice_ends(sides[:, ::-1], doubt)])
-        hidden.append((values == NOT_PREDICTED).any(axis=1))
-    forward, backward = np.moveaxis(np.array(ends), 1, 0)
-    yield np.array(leaning), forward, np.array(hidden), points, step
-    yield -np.array(leaning), backward, np.array(hidden), points[:, ::-1], step
+        for way, by_date in found.items():
+            own = values[:, ::way]
+            sides = np.select([own == front[0], own == front[1]], [ICE, WATER]).astype(np.int8)
+            hidden = own == NOT_PREDICTED
+            ends = ice_ends(sides, hidden, doubt), overrun_ends(sides, hidden)
+            by_date.append(((sides @ falling).mean(), *ends, hidden.any(axis=1)))
+    for way, by_date in found.items():
+        leaning, found_ends, overruns, is_hidden = map(np.array, zip(*by_date, strict=True))
+        yield _Way(leaning, found_ends, overruns, is_hidden, points[:, ::way], step)
