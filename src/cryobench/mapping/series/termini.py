@@ -86,7 +86,9 @@ def _gauge(features: Features, row: int, name: str, surface: Surface) -> Gauge:
     flat, step = shapely.transform(shape, lambda xy: xy * sides), sides.min() / SAMPLES_A_PIXEL
     if is_line:
         along = _centres(flat.length / step)
-        points = shapely.get_coordinates(shapely.line_interpolate_point(flat, along, normalized=True))
+        points = shapely.get_coordinates(
+            shapely.line_interpolate_point(flat, along, normalized=True)
+        )
         ways = [(points[None] / sides, float(surface.lengths(np.array([shape]))[0]) / len(along))]
     else:
         rectangle = flat.minimum_rotated_rectangle
