@@ -66,6 +66,15 @@ def test_gaps_never_pass_for_change(tmp_path, cli):
     assert lake_areas(cryobench.series(tmp_path, skip=["20010801"]))[:4] == [None, None, None, 12]
 
 
+def test_a_date_that_stands_out_is_named(tmp_path):
+    clouded = LAKE.copy()
+    clouded[45:, :40] = 1
+    for year, values in enumerate([LAKE, clouded, LAKE, LAKE], 2001):
+        write_classes(tmp_path / f"a_{year}-08-01.tif", values)
+    [warning] = cryobench.series(tmp_path).warnings
+    assert "before and after on 2002-08-01 (10.0 %)" in warning
+
+
 def test_a_snout_that_is_never_seen_again_does_not_stand_still(tmp_path):
     for year, end in (2001, 95), (2002, 90), (2003, 85):
         values = np.zeros((60, 100), np.uint8)

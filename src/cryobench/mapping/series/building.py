@@ -15,10 +15,10 @@ from cryobench.datasets.familiar import WARN_SHARE
 from cryobench.experiment.exports import AreaBias, File
 from cryobench.geo.products.names import date_in
 from cryobench.mapping.caveats import percent
-from cryobench.mapping.map_files import OBSERVED
 from cryobench.mapping.series import tables
 from cryobench.mapping.series.areas import AreasThroughTime, AreaTally
 from cryobench.mapping.series.change import Change, write_change
+from cryobench.mapping.series.doubts import doubts
 from cryobench.mapping.series.lines import keep_edits, write_lines
 from cryobench.mapping.series.page import THUMBNAIL_SIDE, WHOLE, Shown, page
 from cryobench.mapping.series.stack import Stack
@@ -154,30 +154,7 @@ def _areas(
     areas = {WHOLE: tally.of_zone(-1, least)}
     for number, name in enumerate(names):
         areas[f"{name} (zone)" if name == WHOLE else name] = tally.of_zone(number, least)
-    if (share := tally.compared / (tally.ever_seen or 1)) < 0.999:
-        stack.warnings.append(
-            f"the maps cover different ground. The whole area is the {percent(share)} of it that "
-            "the maps of most dates share"
-        )
-    tagged = [float(own[0].tags.get(OBSERVED, 1)) for own in stack.files]
-    if (areas[WHOLE].observed > np.add(tagged, 0.02)).any():
-        stack.warnings.append(
-            "`observed` is a share of the ground that is compared, which leaves out what no date "
-            "saw. So it is higher than in areas.csv"
-        )
-    if areas[WHOLE].used.sum() < 2:
-        stack.warnings.append(
-            "the whole area has no trend, since under two dates saw enough of it. Follow smaller "
-            "--zones, or lower --min-observed"
-        )
-    months = {
-        day.month for day, is_used in zip(stack.dates, areas[WHOLE].used, strict=True) if is_used
-    }
-    if months and min(max((month - start) % 12 for month in months) for start in months) > 3:
-        stack.warnings.append(
-            "the dates are of different seasons, and a trend does not tell a season from lasting "
-            "change. For that, keep to one part of the year"
-        )
+    stack.warnings += doubts(stack, tally, areas[WHOLE], [own.classes for own in thumbnails])
     return areas, [thumbnail.classes for thumbnail in thumbnails]
 
 
