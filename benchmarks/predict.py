@@ -108,20 +108,15 @@ def many_zones(folder: Path) -> dict[str, float]:
 
 
 def noisy_polygons(folder: Path) -> dict[str, float]:
-    """A scene of 4,000 px in blocks of 2 x 2 px, of which a random fifth are lakes."""
-    rng = np.random.default_rng(0)
-    for name, side in {**{f"s{n}": 64 for n in range(12)}, "scene": 4000}.items():
-        lakes = (
-            (rng.random((side // 2, side // 2)) < 0.2).astype(np.uint8).repeat(2, 0).repeat(2, 1)
-        )
-        for part in ("images", "masks"):
-            write_raster(folder / f"noisy/{part}/{name}.tif", lakes, 10)
-    scene = shutil.move(folder / "noisy/images/scene.tif", folder / "noisy.tif")
-    model = trained_model(folder / "noisy", {"images": "images/*.tif", "bands": ["pan"]})
-    plain = measure("predict", model, scene, "-o", folder / "noisy/maps")
-    found = measure("predict", model, scene, "-o", folder / "noisy/maps", "--polygons")
-    polygons = pyogrio.read_info(folder / "noisy/maps/noisy.gpkg")["features"]
-    return found | {"polygons": polygons, "seconds_without": plain["seconds"]}
+    """A scene of 4,000 px, shuffled in blocks of 2 x 2 px."""
+    plain_model(folder)
+    write_pair(folder, "scene", 4000, 0, 0)
+    with rasterio.open(folder / "images/scene.tif", "r+") as file:
+        coarse = file.read()[:, ::2, ::2]
+        mixed = np.random.default_rng(0).permutation(coarse.reshape(len(coarse), -1), axis=1)
+        file.write(mixed.reshape(coarse.shape).repeat(2, 1).repeat(2, 2))
+    found = predicted(folder, "--polygons")
+    return found | {"polygons": pyogrio.read_info(folder / "maps/scene.gpkg")["features"]}
 
 
 def sentinel2_tile(folder: Path) -> dict[str, float]:
