@@ -1,7 +1,7 @@
 """The baseline: the protocol done the way the paper describes its code, written here from that
 description.
 
-UPerNet runs layer by layer in fp32, with torch's stock AdamW. Each sample is decoded from its
+The model runs layer by layer in fp32, with torch's stock AdamW. Each sample is decoded from its
 GeoTIFF. Evaluation takes one tile at a time with all its windows in one batch, and runs the encoder
 on every pass. Each new best model is saved whole. Nothing is slowed on purpose: the files are not
 compressed, a crop is cut before it is standardised, and the frozen encoder records no gradients.
@@ -9,6 +9,7 @@ On a GPU it is true fp32, with no TF32, and it loads in the main process.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
 
@@ -20,7 +21,8 @@ from torch.nn import functional as F
 
 from cryobench.inference.windows import window_offsets
 from cryobench.models.encoders.declaration import Encoder
-from cryobench.models.heads.upernet import UPerNet
+from cryobench.models.layers import resize
+from cryobench.models.segmenter import build_head
 from cryobench.training.spec import TrainingSpec
 
 
@@ -47,28 +49,31 @@ class Files:
 
 
 class Baseline(nn.Module):
-    def __init__(self, encoder: Encoder, spec: TrainingSpec, weights: Path, device: str) -> None:
+    def __init__(
+        self, encoder: Encoder, spec: TrainingSpec, weights: Path | None, device: torch.device
+    ) -> None:
         super().__init__()
-        self.spec, self.device = spec, device
+        self.spec, self.device, self.is_frozen = spec, device, spec.model.trained == "head"
         self.encoder = encoder.build(spec.model.encoder.config).eval()
-        self.encoder.load_state_dict(torch.load(weights, weights_only=True))
-        self.decoder = UPerNet(
-            [768] * 4, spec.model.head.classes, spec.model.head.width, plain=True
-        )
+        if weights:
+            self.encoder.load_state_dict(torch.load(weights, weights_only=True))
+        with torch.no_grad():
+            blank = torch.zeros(1, len(spec.model.encoder.channels), *spec.model.window)
+            self.decoder = build_head(blank, self.encoder(blank), spec.model, plainly=True)
         self.to(device)
         self.optimiser = torch.optim.AdamW(
-            self.decoder.parameters(),
+            (self.decoder if self.is_frozen else self).parameters(),
             spec.optimisation.lr,
             weight_decay=spec.optimisation.weight_decay,
         )
 
     def forward(self, images: Tensor) -> Tensor:
-        with torch.no_grad():
+        with torch.no_grad() if self.is_frozen else nullcontext():
             maps = self.encoder(images)
-        return F.interpolate(self.decoder(maps), images.shape[-2:], mode="bilinear")
+        return resize(self.decoder(maps), images.shape[-2:])
 
     def step(self, images: Tensor, labels: Tensor) -> float:
-        self.decoder.train()
+        (self.decoder if self.is_frozen else self).train()
         loss = F.cross_entropy(self(images.to(self.device)), labels.to(self.device))
         self.optimiser.zero_grad()
         loss.backward()
@@ -77,7 +82,7 @@ class Baseline(nn.Module):
 
     @torch.no_grad()
     def counts(self, files: Files) -> Tensor:
-        self.decoder.eval()
+        self.eval()
         classes, side = self.spec.model.head.classes, self.spec.model.window[0]
         counts = torch.zeros(classes**2, dtype=torch.int64, device=self.device)
         for path in files.paths:
@@ -92,7 +97,8 @@ class Baseline(nn.Module):
             counts += torch.bincount(pairs.flatten(), minlength=classes**2)
         return counts.view(classes, classes).cpu()
 
-    def cell(self, train: Files, val: Files, test: Files, checkpoint: Path) -> Tensor:
+    def fit(self, train: Files, val: Files, checkpoint: Path) -> float:
+        """Returns the best validation score, whose model is in `checkpoint`."""
         best = -1.0
         for epoch in range(self.spec.optimisation.epochs + 1):
             counts = self.counts(val)
@@ -105,5 +111,4 @@ class Baseline(nn.Module):
                     self.spec.optimisation.batch_size, self.spec.model.window[0]
                 ):
                     self.step(*batch)
-        self.load_state_dict(torch.load(checkpoint, weights_only=True))
-        return self.counts(test)
+        return best

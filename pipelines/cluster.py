@@ -83,7 +83,8 @@ def cluster_warnings(settings: Settings) -> list[str]:
         "run `cryobench data add`": shares_nothing
         and in_bucket(settings.store)
         and not settings.pin,
-        "a training uses one GPU, so the others that gpu_count asks for stay idle": most_gpus > 1,
+        "a training uses one GPU, so with so few workers some that gpu_count asks for stay "
+        "idle": isinstance(settings.workers, int) and settings.workers < most_gpus,
         "device is cpu, so the GPUs stay idle. Set gpu_count: 0": most_gpus
         and settings.device == "cpu",
     }

@@ -95,7 +95,16 @@ def print_plan(plan: dict[str, Any]) -> None:
     print_table(
         f"{count(cells['total'], 'cell')} ({cells['done']} done, {cells['failed']} failed, "
         f"{cells['left']} left) from {count(plan['trainings']['total'], 'distinct training')}",
-        ["shard", "cells", "trainings", "done", "failed", "left", "steps", "TFLOP", "GB", "hours"],
+        [
+            "shard",
+            "cells",
+            "trainings",
+            *list(plan["trainings"])[1:],
+            "steps",
+            "TFLOP",
+            "GB",
+            "hours",
+        ],
         [*(row(shard["shard"], shard) for shard in plan["shards"]), row("all", plan)],
     )
     timing = (

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from cryobench.config.cluster import ClusterSettings
 from cryobench.config.datasets import DatasetSettings
@@ -24,8 +24,10 @@ from cryobench.config.values import (
 )
 from cryobench.core.errors import unknown
 
+MOST_WORKERS = 256
 HEAD_NAMES = ("upernet", "linear", "light", "unet")
 HeadName = Annotated[str, AfterValidator(one_of("head", HEAD_NAMES))]
+Fraction = Annotated[Number, Field(gt=0, le=1)]
 HardwareName = Literal["cpu", "small_gpu", "gpu"]
 
 
@@ -40,16 +42,24 @@ class SpeedSettings(Section):
     """These change neither the model nor the protocol, and are in no key."""
 
     compile: bool = False
+    winograd: bool = False
     feature_cache_gb: Annotated[Number, Field(ge=0)] = 20
 
 
 class FewShotSettings(Section):
-    fractions: Several[Annotated[Number, Field(gt=0, le=1)]] = (0.1,)
+    fractions: Several[Fraction] = (0.1,)
 
 
 class LrSearchSettings(Section):
     # Our choice: the paper does not give its grid of rates.
     rates: Several[Rate] = (1e-2, 1e-3, 1e-4, 1e-5)
+    halving: bool = False
+
+
+class ProbeSettings(Section):
+    rates: Several[Rate] = (1e-1, 1e-2, 1e-3)
+    steps: Count = 300
+    fractions: Several[Fraction] = (1.0,)
 
 
 class LoraSettings(Section):
@@ -124,6 +134,13 @@ def _device(name: str) -> str:
     return name
 
 
+def _workers(value: Any) -> int | str:
+    typed = str(value).strip().lower()
+    if typed != "auto" and not (typed.isdecimal() and 1 <= int(typed) <= MOST_WORKERS):
+        raise ValueError(f"expected auto, or a whole number from 1 to {MOST_WORKERS}")
+    return typed if typed == "auto" else int(typed)
+
+
 class Settings(Section):
     store: Address = "runs"
     s3: S3Settings = Field(default_factory=S3Settings)
@@ -134,11 +151,13 @@ class Settings(Section):
     rules: RuleSettings = Field(default_factory=RuleSettings)
     device: Annotated[str, AfterValidator(_device)] = "auto"
     hardware: Literal["auto", HardwareName] = "auto"
+    workers: Annotated[int | str, BeforeValidator(_workers)] | None = None
     grid: GridSettings
     train: TrainSettings = Field(default_factory=TrainSettings)
     inference: InferenceSettings = Field(default_factory=InferenceSettings)
     few_shot: FewShotSettings = Field(default_factory=FewShotSettings)
     lr_search: LrSearchSettings = Field(default_factory=LrSearchSettings)
+    probe: ProbeSettings = Field(default_factory=ProbeSettings)
     lora: LoraSettings = Field(default_factory=LoraSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
     # A shard is DATASET/ENCODER, and a pod may get several with commas between them.

@@ -21,6 +21,7 @@ log = logging.getLogger("cryobench")
 SECONDS_BETWEEN_LINES = 30.0
 
 _bars: Progress | None = None
+_relay: Callable[[int, int], None] | None = None
 
 
 class _Handler(logging.Handler):
@@ -68,11 +69,26 @@ def display() -> Iterator[None]:
 
 
 @contextmanager
+def relayed(report: Callable[[int, int], None]) -> Iterator[None]:
+    """In a worker: within the block, tasks give `report` their units done and their total."""
+    global _relay
+    _relay = report
+    try:
+        yield
+    finally:
+        _relay = None
+
+
+@contextmanager
 def task(description: str, total: int, completed: int = 0) -> Iterator[Callable[[int], None]]:
     """Follow `total` units of work. Call the yielded function with the units just done."""
     bars = _bars
     if bars is None:
-        yield _line_writer(description, total, completed)
+        yield (
+            _reporter(_relay, total, completed)
+            if _relay
+            else _line_writer(description, total, completed)
+        )
         return
     bars.start()
     identity = bars.add_task(description, total=total, completed=completed)
@@ -82,6 +98,15 @@ def task(description: str, total: int, completed: int = 0) -> Iterator[Callable[
         bars.remove_task(identity)
         if not bars.tasks:
             bars.stop()
+
+
+def _reporter(report: Callable[[int, int], None], total: int, done: int) -> Callable[[int], None]:
+    def advance(units: int) -> None:
+        nonlocal done
+        done += units
+        report(done, total)
+
+    return advance
 
 
 def _line_writer(description: str, total: int, completed: int) -> Callable[[int], None]:

@@ -2,14 +2,17 @@
 
 import json
 import math
-from collections import defaultdict
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from cryobench import __version__
 from cryobench.core.errors import StoreError
 from cryobench.core.hashing import content_key
+from cryobench.core.parallel import cores
 from cryobench.experiment.grid import Training
 from cryobench.experiment.jobs import Job, make_job
 from cryobench.experiment.ledger import Ledger
@@ -21,6 +24,8 @@ TRAINING_PASSES = 3
 # With adapters, only the attention, a third of a transformer, needs its weights' gradients.
 ENCODER_PASSES = {"head": 1, "adapters": 7 / 3, "all": TRAINING_PASSES}
 BYTES_A_PARAMETER = 4
+# A pruned training keeps its weights, its best weights and Adam's two moments.
+CHECKPOINT_MODELS = 4
 
 
 class Estimate(NamedTuple):
@@ -32,33 +37,62 @@ class Estimate(NamedTuple):
     hours: float | None
 
 
-class Estimator:
-    """Foretells what a grid's trainings cost.
+class Timed(NamedTuple):
+    """A finished training, by which others are foretold."""
 
-    Hours come from the speed of finished trainings on `device`, the fastest kind so far: the same
-    encoder's if it has any, and otherwise all of them.
+    training: Training
+    flop: float
+    seconds: float
+    threads: int
+
+
+class Estimator:
+    """Foretells what a grid's trainings cost, with the work that halving and kept features save.
+
+    Hours come from the speed of finished trainings on `device`, the fastest kind so far. Those
+    most like the one to be foretold count, since each way of training has speed-ups of its own.
     """
 
     def __init__(self, ledger: Ledger, among: Sequence[Training]) -> None:
-        self._ledger = ledger
+        self._ledger, self._settings = ledger, ledger.study.settings
         self._windows: dict[tuple[str, tuple[int, int]], int] = {}
-        self._timed: dict[str, list[tuple[str, float, float]]] = defaultdict(list)
-        for job in () if all(map(ledger.has_ended, among)) else map(ledger.job, among):
+        self._timed: dict[str, list[Timed]] = defaultdict(list)
+        self._sharers = Counter(map(_features_of, among))
+        for job in map(ledger.job, among) if any(map(ledger.is_left, among)) else ():
             if job and job.is_done and (work := self._work(job)):
-                self._timed[job.record.machine.device].append(
-                    (job.training.encoder, work[0], job.record.history.seconds)
-                )
+                machine, seconds = job.record.machine, job.record.history.seconds
+                timed = Timed(job.training, work[0], seconds, machine.threads)
+                self._timed[machine.device].append(timed)
         self.device = max(self._timed, key=lambda d: _speed(self._timed[d]), default=None)
 
     def cost(self, training: Training) -> Estimate | None:
         """None if the data is not ingested yet, or the model cannot be counted."""
         data = self._ledger.data(training.dataset)
-        job = data and make_job(self._ledger.study, training, data, None)
+        job = self._ledger.job(training)
+        job = job or (data and make_job(self._ledger.study, training, data, None))
         if not job or not (work := self._work(job)):
             return None
-        timed = self._timed[self.device] if self.device else []
-        alike = [entry for entry in timed if entry[0] == training.encoder] or timed
-        return Estimate(job.steps, *work, work[0] / _speed(alike) / 3600 if alike else None)
+        share, finishes = self._ledger.races.expected(job, self._ledger.job)
+        flop, size = share * work[0], work[1]
+        size = round(size * (finishes + (1 - finishes) * CHECKPOINT_MODELS))
+        return Estimate(round(share * job.steps), flop, size, self._hours(training, flop))
+
+    def _hours(self, training: Training, flop: float) -> float | None:
+        if self.device is None:
+            return None
+
+        def likeness(timed: Timed) -> tuple[bool, bool, bool]:
+            other = timed.training
+            same_way = other.trained == training.trained
+            return other.probes == training.probes, other.encoder == training.encoder, same_way
+
+        most = max(map(likeness, self._timed[self.device]))
+        alike = [timed for timed in self._timed[self.device] if likeness(timed) == most]
+        hours = flop / _speed(alike) / 3600
+        if self.device == "cpu" and self._settings.workers not in (None, 1):
+            # Workers fill every core, however many the timed ones had.
+            return hours * min(statistics.fmean(timed.threads for timed in alike) / cores(), 1)
+        return hours
 
     def patch_bytes(self, dataset: str) -> int | None:
         if (data := self._ledger.data(dataset)) is None:
@@ -73,16 +107,21 @@ class Estimator:
             return None
         encoder, head, encoder_parameters, head_parameters, adapter_parameters = size
         spec = job.spec
-        step = encoder * ENCODER_PASSES[spec.model.trained] + head * TRAINING_PASSES
         validations = math.ceil(spec.optimisation.epochs / spec.optimisation.eval_interval) + 1
-        inference = validations * self._validation_windows(job) * (encoder + head)
+        crops, windows = job.steps * spec.optimisation.batch_size, self._validation_windows(job)
+        # How often the encoder runs, for training and for validation.
+        passes = [crops * ENCODER_PASSES[spec.model.trained], validations * windows]
+        if spec.model.trained == "head" and self._settings.speed.feature_cache_gb:
+            sharers = self._sharers[_features_of(job.training)] or 1
+            passes[1] = windows / sharers
+            if spec.data.fixed_windows:
+                fixed = spec.steps_per_epoch(len(job.tiles)) * spec.optimisation.batch_size
+                passes[0] = min(crops, fixed / sharers)
+        flop = encoder * sum(passes) + head * (crops * TRAINING_PASSES + validations * windows)
         is_borrowed = spec.model.trained != "all" and job.encoder.weights is not None
         stored = head_parameters + (0 if is_borrowed else encoder_parameters)
         stored += adapter_parameters * spec.model.adapters.rank if spec.model.adapters else 0
-        return (
-            job.steps * spec.optimisation.batch_size * step + inference,
-            stored * BYTES_A_PARAMETER,
-        )
+        return flop, stored * BYTES_A_PARAMETER
 
     def _validation_windows(self, job: Job) -> int:
         key = job.spec.data.val, job.spec.model.window
@@ -95,8 +134,13 @@ class Estimator:
         return self._windows[key]
 
 
-def _speed(timed: Sequence[tuple[str, float, float]]) -> float:
-    return sum(flop for _, flop, _ in timed) / max(sum(seconds for *_, seconds in timed), 1e-9)
+def _features_of(training: Training) -> Training:
+    """Equal for the trainings that share a frozen encoder's features."""
+    return replace(training, seed=0, lr=0, fraction=1)
+
+
+def _speed(timed: Sequence[Timed]) -> float:
+    return sum(one.flop for one in timed) / max(sum(one.seconds for one in timed), 1e-9)
 
 
 def _model_size(job: Job) -> Sequence[int] | None:

@@ -12,7 +12,7 @@ def training_doubts(
     study: Study, cell: Cell, choice: Choice, candidates: Iterable[Job | None]
 ) -> Iterator[str]:
     for job in candidates:
-        if job and not job.is_done:
+        if job and job.ending and not job.is_done:
             rate, ending = job.training.lr, job.record
             yield f"{_where(job)}lr {rate:g} {ending.status} and was left out: {ending.reason}"
     for job in choice.jobs:

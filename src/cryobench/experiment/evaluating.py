@@ -7,6 +7,7 @@ from itertools import chain
 import numpy as np
 import torch
 
+from cryobench.config.schema import SpeedSettings
 from cryobench.core.errors import WeightsError
 from cryobench.core.hashing import content_key
 from cryobench.core.progress import task
@@ -15,6 +16,7 @@ from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
 from cryobench.experiment.evaluations import EvaluationRecord, SceneCounts, write_predictions
 from cryobench.experiment.jobs import Job
+from cryobench.experiment.kept_features import window_recall
 from cryobench.experiment.selection import Choice
 from cryobench.experiment.weights import provide_weights
 from cryobench.inference.committee import together
@@ -46,14 +48,18 @@ def trained_model(store: Store, job: Job) -> Segmenter:
     return model
 
 
-def evaluate_choice(store: Store, choice: Choice, device: torch.device) -> EvaluationRecord:
+def evaluate_choice(
+    store: Store, choice: Choice, device: torch.device, speed: SpeedSettings
+) -> EvaluationRecord:
     """Each job predicts the tiles that it was kept from, and their counts are stored as one."""
     first, machine = choice.jobs[0], describe_machine(device)
     data = first.data.whole
     # Named by the machine, so that rival writers never pair one's masks with the other's counts.
     masks_file = f"{choice.evaluation_folder}/masks-{content_key(machine.model_dump())[:8]}.zip"
     with _running(first, device) as arithmetic:
-        predictions = chain.from_iterable(_tested(store, [job], arithmetic) for job in choice.jobs)
+        predictions = chain.from_iterable(
+            _tested(store, [job], arithmetic, speed=speed) for job in choice.jobs
+        )
         scenes = write_predictions(store, masks_file, predictions, len(data.manifest.classes))
     record = EvaluationRecord(
         training=" ".join(job.key for job in choice.jobs),
@@ -117,11 +123,15 @@ def _running(job: Job, device: torch.device) -> Iterator[Arithmetic]:
 
 
 def _tested(
-    store: Store, jobs: Sequence[Job], arithmetic: Arithmetic, split: Split = "test"
+    store: Store,
+    jobs: Sequence[Job],
+    arithmetic: Arithmetic,
+    split: Split = "test",
+    speed: SpeedSettings | None = None,
 ) -> Iterator[tuple[Tile, np.ndarray, np.ndarray]]:
     """Each tile with its labels, and the mask that the jobs' models give together."""
     first, patches = jobs[0], Patches(store, jobs[0].data.manifest, split)
-    predictor, overlap = _committee(store, jobs, arithmetic), first.inference.overlap
+    predictor, overlap = _committee(store, jobs, arithmetic, speed), first.inference.overlap
     tiles = map(patches.read, patches.tiles)
     blended = ((pixels, blended_mask(predictor, pixels, overlap)) for pixels in tiles)
     masks = blended if overlap else predictor.masks(tiles)
@@ -131,15 +141,26 @@ def _tested(
             advance(1)
 
 
-def _committee(store: Store, jobs: Sequence[Job], arithmetic: Arithmetic) -> Predictor:
-    return together([_predictor(store, job, arithmetic) for job in jobs], jobs[0].inference.flips)
+def _committee(
+    store: Store, jobs: Sequence[Job], arithmetic: Arithmetic, speed: SpeedSettings | None = None
+) -> Predictor:
+    predictors = [_predictor(store, job, arithmetic, speed) for job in jobs]
+    return together(predictors, jobs[0].inference.flips)
 
 
-def _predictor(store: Store, job: Job, arithmetic: Arithmetic) -> Predictor:
-    """The model is profiled here too, once for each kind of device, while it is at hand."""
-    spec, model = job.spec, trained_model(store, job).to(arithmetic.device)
+def _predictor(
+    store: Store, job: Job, arithmetic: Arithmetic, speed: SpeedSettings | None
+) -> Predictor:
+    """The model is profiled here too, once for each kind of device, while it is at hand. With
+    `speed`, a probe keeps its features."""
+    spec, model = job.spec, trained_model(store, job)
+    recall = (
+        speed and spec.data.fixed_windows and window_recall(model, job, arithmetic.device, speed)
+    )
+    model.to(arithmetic.device)
     profile = job.profile_names(describe_machine(arithmetic.device).device)[0]
     if store.size(profile) is None:
         store.write(profile, profile_model(model, job.encoder, spec.model, arithmetic))
+    model.recall = recall or None
     inputs = Inputs(spec.model.encoder.channels, job.record.normalisation, spec.model.window)
     return Predictor(model, inputs, spec.optimisation.batch_size, arithmetic)

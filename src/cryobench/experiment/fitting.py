@@ -10,6 +10,7 @@ from cryobench.core.errors import DivergedError, StoreError
 from cryobench.core.progress import count, log
 from cryobench.datasets.patches import Patches, training_normalisation
 from cryobench.experiment.jobs import Job, stored_ending
+from cryobench.experiment.kept_features import window_recall
 from cryobench.experiment.weights import check_inheritance
 from cryobench.inference.devices import Arithmetic, describe_machine, explaining_memory
 from cryobench.inference.features import FeatureCache, features_key
@@ -21,7 +22,7 @@ from cryobench.storage.tensors import read_tensors, write_tensors
 from cryobench.training.batches import Batches
 from cryobench.training.checkpoint import Checkpoint
 from cryobench.training.loop import Trainer
-from cryobench.training.records import TrainingRecord
+from cryobench.training.records import RungRecord, TrainingRecord
 
 LONGEST_WAIT_SECONDS = 1800
 SECONDS_BETWEEN_TRIES = 30
@@ -39,7 +40,9 @@ def make_trainer(store: Store, job: Job, device: torch.device, speed: SpeedSetti
     first_weights = read_tensors(store, job.weights.file, keep_copy=True) if job.weights else None
     model = build_model(job.encoder, spec.model, spec.optimisation.seed, first_weights)
     features = None
-    if spec.model.trained == "head" and speed.feature_cache_gb:
+    if spec.data.fixed_windows:
+        model.recall = window_recall(model, job, device, speed)
+    elif spec.model.trained == "head" and speed.feature_cache_gb:
         rounding = spec.optimisation.model_dump(include={"batch_size", "precision"})
         rounding |= describe_machine(device).model_dump()
         tiles = spec.data.val, normalisation.model_dump()
@@ -56,14 +59,23 @@ def make_trainer(store: Store, job: Job, device: torch.device, speed: SpeedSetti
         Batches(Patches(store, manifest, "train"), job.tiles, inputs, spec),
         Patches(store, manifest, "val"),
         features,
-        speed.compile,
+        speed.compile and not spec.data.fixed_windows,
+        speed.winograd and not spec.data.fixed_windows,
     )
 
 
 def train_job(
-    store: Store, job: Job, device: torch.device, speed: SpeedSettings, label: str
+    store: Store,
+    job: Job,
+    device: torch.device,
+    speed: SpeedSettings,
+    label: str,
+    pause: int | None = None,
 ) -> None:
-    """Train or resume, and store the best weights with the record. `label` names it in the log."""
+    """Train or resume, and store the best weights with the record. `label` names it in the log.
+
+    With `pause`, it stops at that step and stores its checkpoint and its score so far.
+    """
     spec, checkpoint, reason = job.spec, Checkpoint(store, job.folder), ""
     crop = (
         ""
@@ -77,7 +89,10 @@ def train_job(
         trainer = make_trainer(store, job, device, speed)
         try:
             with trainer.arithmetic.in_force():
-                trainer.fit(checkpoint, label)
+                trainer.fit(checkpoint, label, pause)
+                if pause is not None and not trainer.has_ended:
+                    _keep_rung(store, job, trainer, pause, label)
+                    return
         except DivergedError as error:
             reason = str(error)
 
@@ -91,7 +106,8 @@ def train_job(
         subset=[tile.name for tile in job.tiles] if job.training.fraction < 1 else None,
         parameters=trainer.state.model.parameter_count,
         machine=describe_machine(device),
-        compiled=speed.compile,
+        compiled=trainer.is_compiled,
+        winograd=trainer.uses_winograd,
     )
     # Waiting for the store is worth as long as the training would take again.
     deadline = time.monotonic() + min(history.seconds, LONGEST_WAIT_SECONDS)
@@ -112,6 +128,13 @@ def train_job(
         if history.validations:
             outcome = f"val mIoU {history.best.miou:.1f} after epoch {history.best.epoch}"
         log.info("%s: %s (%.0f s on %s)", label, outcome, history.seconds, device.type)
+
+
+def _keep_rung(store: Store, job: Job, trainer: Trainer, step: int, label: str) -> None:
+    best = trainer.best_so_far() if trainer.state.history.steps == step else None
+    store.write(job.rungs_file, RungRecord(counts={**job.rungs, step: best and best.counts}))
+    if best:
+        log.info("%s: val mIoU %.1f by step %d of %d", label, best.miou, step, job.steps)
 
 
 def _keep(store: Store, job: Job, record: TrainingRecord, weights: dict[str, Tensor]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
+from cryobench.config import Settings
 from cryobench.config.protocols import Protocol, Trained
 from cryobench.core.errors import SettingsError, unknown
 from cryobench.datasets.manifest import Part
@@ -12,7 +13,7 @@ from cryobench.experiment.study import Study
 
 @dataclass(frozen=True)
 class Cell:
-    """One row of the results. `fraction` is the share of training tiles; below 1 in few_shot."""
+    """One row of the results. `fraction` is the share of the training tiles that it gets."""
 
     dataset: str
     encoder: str
@@ -27,7 +28,7 @@ class Cell:
     @property
     def board(self) -> str:
         """The leaderboard that it appears in."""
-        share = f" ({100 * self.fraction:g} %)" if self.protocol.few_labels else ""
+        share = f" ({100 * self.fraction:g} %)" if self.protocol.names_share(self.fraction) else ""
         return f"{self.protocol}{share}"
 
     def __str__(self) -> str:
@@ -46,9 +47,11 @@ class Training:
     trained: Trained
     fraction: float
     part: Part | None = None
+    probes: bool = False
 
     def __str__(self) -> str:
         how = {"head": " frozen", "adapters": " with adapters", "all": ""}[self.trained]
+        how = " probe" if self.probes else how
         few = f", {100 * self.fraction:g} % of tiles" if self.fraction < 1 else ""
         rate = f", lr {self.lr:g}" if self.lr else ""
         return f"{self.dataset}/{self.encoder}{how}{few}{rate}, seed {self.seed}{self._of_labels}"
@@ -62,14 +65,14 @@ class Training:
 
 def cells(study: Study, dataset: str | None = None, shard: str | None = None) -> list[Cell]:
     """The grid's cells, or those of one dataset, or of some shards with commas between them."""
-    grid, fractions = study.settings.grid, study.settings.few_shot.fractions
+    grid = study.settings.grid
     result = [
         Cell(name, encoder, protocol, seed, fraction)
         for name, encoder, protocol, seed in product(
             dataset_names(study, dataset), study.encoders, study.protocols, grid.seeds
         )
-        if not (protocol.trained == "adapters" and encoder in study.unadaptable)
-        for fraction in (fractions if protocol.few_labels else [1.0])
+        if not study.reason_to_leave_out(encoder, protocol)
+        for fraction in _fractions(study.settings, protocol)
     ]
     if shard is None:
         return result
@@ -77,6 +80,18 @@ def cells(study: Study, dataset: str | None = None, shard: str | None = None) ->
         if name not in shards(result):
             raise SettingsError(f"--shard: {unknown('shard', name, shards(result))}")
     return [cell for cell in result if cell.shard in shard.split(",")]
+
+
+def _fractions(settings: Settings, protocol: Protocol) -> Sequence[float]:
+    if protocol.probes:
+        return settings.probe.fractions
+    return settings.few_shot.fractions if protocol.few_labels else [1.0]
+
+
+def _rates(settings: Settings, protocol: Protocol) -> Sequence[float]:
+    if protocol.probes:
+        return settings.probe.rates
+    return settings.lr_search.rates if protocol.searches_rate else [settings.train.lr]
 
 
 def dataset_names(study: Study, only: str | None = None) -> list[str]:
@@ -95,12 +110,13 @@ def candidates(study: Study, cell: Cell) -> list[Training]:
     # A model with no pretrained weights has nothing worth freezing, and always trains in full.
     is_pretrained = study.setups[cell.dataset, cell.encoder].freezable
     trained = protocol.trained if is_pretrained and protocol.trained else "all"
-    rates = settings.lr_search.rates if protocol.searches_rate else [settings.train.lr]
     folds = study.datasets[cell.dataset].split.folds
     return [
-        Training(cell.dataset, cell.encoder, cell.seed, lr, trained, cell.fraction, part)
+        Training(
+            cell.dataset, cell.encoder, cell.seed, lr, trained, cell.fraction, part, protocol.probes
+        )
         for part in (range(folds) if folds else [None])
-        for lr in rates
+        for lr in _rates(settings, protocol)
     ]
 
 

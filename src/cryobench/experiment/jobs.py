@@ -1,6 +1,7 @@
 """Jobs: the grid's trainings, each bound to the content of its data and weights."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import PurePosixPath
 
@@ -15,6 +16,7 @@ from cryobench.experiment import best
 from cryobench.experiment.data import Data
 from cryobench.experiment.evaluations import EVALUATION_METHOD
 from cryobench.experiment.grid import Training
+from cryobench.experiment.probing import KEPT, as_probe, probe_settings
 from cryobench.experiment.study import Study
 from cryobench.experiment.training_specs import (
     augment_spec,
@@ -29,7 +31,7 @@ from cryobench.models.setup import RESOLUTION, Setup, encoder_width
 from cryobench.models.spec import AdapterSpec, EncoderSpec, HeadSpec, ModelSpec
 from cryobench.storage import Store
 from cryobench.training.flat import first_architecture_key
-from cryobench.training.records import TrainingRecord
+from cryobench.training.records import Counts, RungRecord, TrainingRecord
 from cryobench.training.spec import TRAINING_METHOD, DataSpec, TrainingSpec
 
 # The input size of most encoders.
@@ -41,7 +43,7 @@ class Job:
     """A training bound to the content of its data and weights, which gives it a key.
 
     `ending` is what the store has under that key: None until it is done or has diverged.
-    `decisions` are those of a recipe that adapts to the data.
+    `decisions` are those of a recipe that adapts to the data. `rungs` are its scores in a race.
     """
 
     training: Training
@@ -53,6 +55,7 @@ class Job:
     inference: InferenceSettings
     ending: TrainingRecord | None = None
     decisions: tuple[Decision, ...] = ()
+    rungs: Mapping[int, Counts | None] = field(default_factory=dict)
 
     @cached_property
     def key(self) -> str:
@@ -65,6 +68,19 @@ class Job:
     @property
     def steps(self) -> int:
         return self.spec.optimisation.stop_after or self.spec.scheduled_steps(len(self.tiles))
+
+    @property
+    def steps_left(self) -> int:
+        """Since its last rung."""
+        return 0 if self.ending else self.steps - max(self.rungs, default=0)
+
+    @property
+    def rungs_file(self) -> str:
+        return f"{self.folder}/rungs.json"
+
+    def like(self, twin: "Job") -> "Job":
+        """As far on as another job with the same key."""
+        return replace(self, ending=twin.ending, rungs=twin.rungs)
 
     @property
     def is_done(self) -> bool:
@@ -104,13 +120,15 @@ def make_job(
     tiles, train_key = data.training_tiles(training.fraction, training.seed)
     decisions = decisions or _decisions(study, training, data, tiles)
     settings = best.applied(study.settings, decisions)
+    settings = probe_settings(settings) if training.probes else settings
+    head = setup.head_for(training.probes)
     train, equal_pixels = settings.train, settings.rules_in_force.equal_pixels
     crop = train.crop or (EQUAL_CROP if equal_pixels else None)
     model = ModelSpec(
         encoder=_encoder_spec(setup, settings.model, data, weights),
         head=HeadSpec(
-            kind=setup.head.kind,
-            width=setup.head.width(settings.model),
+            kind=head.kind,
+            width=head.width(settings.model),
             classes=len(data.manifest.classes),
         ),
         trained=training.trained,
@@ -138,7 +156,9 @@ def make_job(
             has_own_rate=training.trained != "head" and weights is not None,
         ),
     )
-    if equal_pixels and crop:
+    if training.probes:
+        spec = as_probe(spec, tiles, settings.probe.steps)
+    elif equal_pixels and crop:
         spec = with_equal_pixels(spec, len(tiles), crop, data.tile_shape)
     if train.steps:
         spec = with_steps(spec, len(tiles), train.steps)
@@ -156,7 +176,8 @@ def _decisions(
     found = best.from_data(settings, study.hardware.budget, data.manifest, tiles)
     if training.trained != "head" and setup.encoder.weights:
         found.append(best.for_encoder(settings, setup, training.trained))
-    return tuple(found)
+    is_used = {f"train.{name}" for name in KEPT}.__contains__
+    return tuple(d for d in found if not training.probes or is_used(d.setting))
 
 
 def _encoder_spec(
@@ -204,6 +225,12 @@ def window(encoder: Encoder, crop: int | None, tile: tuple[int, int]) -> tuple[i
     side = crop or encoder.input_size or max(tile)
     height, width = (max(min(side, length), SMALLEST_CROP) for length in tile)
     return height, width
+
+
+def as_stored(store: Store, job: Job, with_rungs: bool) -> Job:
+    """With what the store has under its key."""
+    rungs = store.read(job.rungs_file, RungRecord) if with_rungs else None
+    return replace(job, ending=stored_ending(store, job), rungs=rungs.counts if rungs else {})
 
 
 def stored_ending(store: Store, job: Job) -> TrainingRecord | None:

@@ -7,14 +7,15 @@ from cryobench.datasets.manifest import Ingested
 from cryobench.experiment.data import Data
 from cryobench.experiment.evaluations import EvaluationRecord
 from cryobench.experiment.grid import Training
-from cryobench.experiment.jobs import Job, make_job, stored_ending
+from cryobench.experiment.halving import Course, Races
+from cryobench.experiment.jobs import Job, as_stored, make_job
 from cryobench.experiment.manifests import read_ingested
 from cryobench.experiment.study import Study
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.encoders.weights import StoredWeights, stored_weights, weights_key
 from cryobench.storage.failures import failure_reason
 
-TrainingStatus = Literal["done", "diverged", "failed", "pending"]
+TrainingStatus = Literal["done", "diverged", "failed", "pending", "paused", "pruned"]
 
 
 class Ledger:
@@ -35,6 +36,7 @@ class Ledger:
         if any(found != study.datasets[name].meanings for name, found in meanings.items()):
             corrected = Study.from_settings(study.settings, study.root, meanings)
             self.study = replace(corrected, store=study.store)
+        self.races = Races(self.study)
 
     def refresh(self) -> None:
         """Forget all but the manifests, which only ingest changes."""
@@ -67,7 +69,7 @@ class Ledger:
             data, weights = self.data(training.dataset), self.weights(encoder)
             if data and (weights or not encoder.weights):
                 job = make_job(self.study, training, data, weights)
-                job = replace(job, ending=stored_ending(self.store, job))
+                job = as_stored(self.store, job, with_rungs=bool(self.races.rivals(training)))
             self._jobs[training] = job
         return self._jobs[training]
 
@@ -75,11 +77,23 @@ class Ledger:
         """Running it again would give nothing new."""
         return bool((job := self.job(training)) and job.ending)
 
+    def course(self, training: Training) -> Course | None:
+        """None if it has no job yet, or has ended."""
+        job = self.job(training)
+        return self.races.course(job, self.job) if job and not job.ending else None
+
+    def is_left(self, training: Training) -> bool:
+        """It has neither ended nor been pruned."""
+        course = self.course(training)
+        return course.state != "pruned" if course else not self.has_ended(training)
+
     def status(self, training: Training) -> tuple[TrainingStatus, str]:
         """With the reason, unless it is done."""
         job, data = self.job(training), self.data(training.dataset)
         if job and job.ending:
             return job.ending.status, job.ending.reason
+        if job and (course := self.course(training)) and course.state != "run":
+            return course.state, f"{course.state} at step {course.step} of {job.steps}"
         if data is None:
             failure, waiting = self.ingested(training.dataset).failure, "not ingested yet"
         elif job is None:

@@ -34,10 +34,12 @@ def plan(study: Study) -> dict[str, Any]:
 
     def part(own: list[Result]) -> dict[str, Any]:
         needed = trainings(study, [result.cell for result in own])
-        costs = [estimator.cost(training) for training in needed if not ledger.has_ended(training)]
+        costs = [estimator.cost(training) for training in needed if ledger.is_left(training)]
+        statuses = [ledger.status(training)[0] for training in needed]
+        pruned = {"pruned": statuses.count("pruned")} if ledger.races else {}
         return {
             "cells": _tally(result.status for result in own),
-            "trainings": _tally(ledger.status(training)[0] for training in needed),
+            "trainings": _tally(statuses) | pruned,
             "steps_left": _total([cost and cost.steps for cost in costs]),
             "flop_left": _total([cost and cost.flop for cost in costs]),
             "model_bytes_left": _total([cost and cost.model_bytes for cost in costs]),
@@ -97,7 +99,7 @@ def _tally(statuses: Iterable[str]) -> dict[str, int]:
         "total": found.total(),
         "done": found["done"],
         "failed": found["failed"] + found["diverged"],
-        "left": found["pending"],
+        "left": found["pending"] + found["paused"],
     }
 
 

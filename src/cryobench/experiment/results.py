@@ -1,6 +1,6 @@
 """Where each cell stands: its chosen model, its score, or the reason that it has none."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from cryobench.config.protocols import EXTERNAL
@@ -22,7 +22,7 @@ class Result:
 
     `choice` is what validation picked among its `candidates`; masks made by another tool have
     neither. `folder` is the evaluation's, and `measured` says that it holds the glaciological
-    scores too.
+    scores too. `pruned` are the candidates that halving stopped, each with where it did.
     """
 
     cell: Cell
@@ -36,6 +36,7 @@ class Result:
     scores: Scores | None = None
     measured: bool = False
     warnings: tuple[str, ...] = ()
+    pruned: dict[Training, str] = field(default_factory=dict)
 
     @property
     def chosen(self) -> Job | None:
@@ -45,7 +46,9 @@ class Result:
     @property
     def settled(self) -> bool:
         """Another run would add nothing."""
-        have_ended = all(job and job.ending for job in self.candidates.values())
+        have_ended = all(
+            t in self.pruned or (job and job.ending) for t, job in self.candidates.items()
+        )
         return have_ended and (self.measured or self.chosen is None)
 
     @property
@@ -90,13 +93,16 @@ def _trained(ledger: Ledger, cell: Cell) -> Result:
     # A search that lacks a rate is not the search, unless that rate's answer is divergence.
     failures = [reason for status, reason in statuses if status == "failed"]
     if failures or {job.training.part for job in done} != {training.part for training in jobs}:
-        reasons = failures or [f"diverged: {reason}" for _, reason in statuses if reason]
+        reasons = failures or [
+            f"diverged: {reason}" for status, reason in statuses if status == "diverged"
+        ]
         return Result(cell, jobs, "failed", "; ".join(dict.fromkeys(reasons)))
 
     choice = choose(done)
     failure = failure_reason(ledger.store, "evaluate", choice.evaluation_key)
     data, folder = done[0].data.whole, choice.evaluation_folder
-    result = Result(cell, jobs, "pending", "not evaluated yet", choice, data, folder)
+    pruned = {t: why for t, (status, why) in zip(jobs, statuses, strict=True) if status == "pruned"}
+    result = Result(cell, jobs, "pending", "not evaluated yet", choice, data, folder, pruned=pruned)
     return replace(result, status="failed", reason=failure) if failure else result
 
 

@@ -25,6 +25,7 @@ from cryobench.models.setup import GridEncoder, Setup
 from cryobench.storage import Store, open_store
 
 NO_ATTENTION = "adapters go on the linear layers of attention, and it has none"
+NO_FEATURES = "it has no pretrained features to probe"
 NOT_FROZEN = (
     "it trains in full under every protocol, since its `weights` names no checkpoint to freeze"
 )
@@ -103,8 +104,17 @@ class Study:
         problems += [
             f"train.batch_size: the {head.name} head needs at least {head.smallest_batch}, found "
             f"{settings.train.batch_size}"
-            for head in (setup.head for setup in setups.values())
+            for head in (
+                setup.head_for(PROTOCOLS[name].probes)
+                for setup in setups.values()
+                for name in settings.grid.protocols
+            )
             if settings.train.batch_size < head.smallest_batch
+        ]
+        problems += [
+            f"grid.protocols: {name} needs a pretrained encoder, and grid.encoders has none"
+            for name in settings.grid.protocols
+            if PROTOCOLS[name].probes and setups and not any(s.freezable for s in setups.values())
         ]
         if isinstance(weighted := settings.train.class_weights, dict):
             classes = {name: None for dataset in datasets.values() for name in dataset.classes}
@@ -139,16 +149,24 @@ class Study:
     def exclusions(self) -> list[str]:
         """Which cells the grid names and does not have, and why."""
         return [
-            f"{encoder} is left out of {protocol}: {NO_ATTENTION}"
+            f"{encoder} is left out of {protocol}: {reason}"
             for protocol in self.protocols
-            for encoder in self.unadaptable
-            if protocol.trained == "adapters"
+            for encoder in self.encoders
+            if (reason := self.reason_to_leave_out(encoder, protocol))
         ]
+
+    def reason_to_leave_out(self, encoder: str, protocol: Protocol) -> str:
+        """Empty if the grid has that encoder under that protocol."""
+        if protocol.trained == "adapters" and encoder in self.unadaptable:
+            return NO_ATTENTION
+        if protocol.probes and not self.setups[next(iter(self.datasets)), encoder].freezable:
+            return NO_FEATURES
+        return ""
 
     @property
     def notes(self) -> list[str]:
         """What the user should know before anything is trained."""
-        is_spared = any(protocol.trained != "all" for protocol in self.protocols)
+        is_spared = any(p.trained != "all" and not p.probes for p in self.protocols)
         from_scratch = {
             f"{encoder}: {NOT_FROZEN}": None
             for (_, encoder), setup in self.setups.items()

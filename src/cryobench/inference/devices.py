@@ -1,6 +1,7 @@
 """Choose the device, and set its arithmetic. One that was asked for and is absent is an error,
 never a fallback."""
 
+import gc
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,9 @@ from cryobench.inference.records import Machine
 
 T = TypeVar("T")
 
+# What each process takes of a GPU besides its tensors, roughly. torch does not count it.
+CUDA_CONTEXT_BYTES = 600 * 10**6
+
 
 def choose_device(setting: str) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -39,7 +43,33 @@ def choose_device(setting: str) -> torch.device:
         )
     # In a pod, torch would start a thread for every core of the node.
     torch.set_num_threads(min(torch.get_num_threads(), cores()))
+    if name.startswith("cuda"):
+        # Pinned memory and torch's own switches would otherwise take room on the first GPU.
+        torch.cuda.set_device(name)
     return torch.device(name)
+
+
+def all_devices(setting: str) -> list[str]:
+    """Those that workers may share: every GPU, unless the setting names one."""
+    first = choose_device(setting)
+    if first.type == "cuda" and ":" not in setting:
+        return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    return [str(first)]
+
+
+def gpu_memory(device: str) -> tuple[int, int] | None:
+    """The most bytes that this process has held since `release_memory`, and those free now."""
+    if not device.startswith("cuda"):
+        return None
+    free, _ = torch.cuda.mem_get_info(device)
+    return torch.cuda.max_memory_reserved(device) + CUDA_CONTEXT_BYTES, free
+
+
+def release_memory(device: str) -> None:
+    gc.collect()
+    if device.startswith("cuda"):
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
 
 
 def describe_machine(device: torch.device) -> Machine:

@@ -1,9 +1,10 @@
-"""A frozen encoder's validation features, kept on this machine's disk.
+"""A frozen encoder's features, kept on this machine's disk.
 
 The windows of validation are fixed, so all of a training's passes can share them, and so can other
-seeds and protocols. Those of training are random crops, and are not kept.
+seeds and protocols. Those of training are random crops and are not kept, except in a probe.
 """
 
+import hashlib
 import os
 import shutil
 import zlib
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from cryobench.core.errors import StoreError
 from cryobench.core.hashing import content_key
 from cryobench.core.progress import log
+from cryobench.models.segmenter import Segmenter
 from cryobench.models.spec import ModelSpec
 from cryobench.storage.cache import features_folder
 from cryobench.storage.folder import FolderStore
@@ -56,7 +58,7 @@ class FeatureCache:
         self._budget, self._is_full = budget_bytes, False
         self._room = 0.0
 
-    def read(self, batch: int) -> list[Tensor]:
+    def read(self, batch: int | str) -> list[Tensor]:
         """Empty if it is not kept."""
         try:
             with safe_open(self._files.folder / f"{batch}.safetensors", "pt") as file:
@@ -67,7 +69,7 @@ class FeatureCache:
             return []
         return maps if is_sound else []
 
-    def write(self, batch: int, maps: Sequence[Tensor]) -> None:
+    def write(self, batch: int | str, maps: Sequence[Tensor]) -> None:
         if self._is_full:
             return
         named = {str(level): features.cpu() for level, features in enumerate(maps)}
@@ -80,7 +82,7 @@ class FeatureCache:
             metadata = {"crc32": _checksum(list(named.values()))}
             self._room -= save_tensors(self._files, f"{batch}.safetensors", named, metadata)
         except (OSError, StoreError) as error:
-            log.info("not all validation features are kept: %s", error)
+            log.info("not all features are kept: %s", error)
             self._is_full = True
 
     def _make_room(self, needed: int) -> float:
@@ -95,3 +97,27 @@ class FeatureCache:
                 shutil.rmtree(others[0], ignore_errors=True)
                 room += sizes[others.pop(0)]
         return room
+
+
+class Recall:
+    """Encodes each window once, and knows it again by its pixels.
+
+    It encodes one at a time, since rounding would otherwise depend on the rest of the batch, and so
+    on which training came first.
+    """
+
+    def __init__(self, cache: FeatureCache | None) -> None:
+        self._cache = cache
+
+    @torch.no_grad()
+    def __call__(self, model: Segmenter, images: Tensor) -> list[Tensor]:
+        windows = []
+        for image, pixels in zip(images.split(1), images.cpu().numpy(), strict=True):
+            # Inference folds batch norm, and so rounds differently.
+            name = f"{hashlib.sha256(pixels).hexdigest()[:32]}-{int(model.training)}"
+            if not (maps := self._cache.read(name) if self._cache else []):
+                maps = [features.contiguous() for features in model.encoder(image)]
+                if self._cache:
+                    self._cache.write(name, maps)
+            windows.append([features.to(images.device) for features in maps])
+        return [torch.cat(level) for level in zip(*windows, strict=True)]

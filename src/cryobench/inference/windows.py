@@ -126,7 +126,7 @@ class Predictor:
         return self.inputs.batch(crops).image
 
     def _run(self, maps: Sequence[Tensor], pixels: Tensor) -> tuple[Sequence[Tensor], Tensor]:
-        maps = maps or self.model.encoder(pixels)
+        maps = maps or self.model.encode(pixels)
         return maps, self.model.decode(maps, pixels)
 
     def _with_corners(self, pixels: Pixels) -> tuple[Pixels, Iterable[Corner]]:

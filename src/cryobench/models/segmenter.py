@@ -1,6 +1,6 @@
 """An encoder and a head as one network, built from a `ModelSpec`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Self
 
@@ -29,6 +29,7 @@ class Segmenter(nn.Module):
 
     Unless all of it is trained, the encoder stays in eval mode, so its batch norm and dropout are
     frozen too. A `borrowed` encoder's weights are in the store already, and are not kept again.
+    `recall`, if it is set, gives a frozen encoder's maps in place of running it.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Segmenter(nn.Module):
         self.encoder, self.trained, self.borrowed = encoder, trained, borrowed
         self.add_module(HEAD_TENSORS, head)
         self.reads_image: bool = getattr(head, "reads_image", False)
+        self.recall: Callable[[Segmenter, Tensor], Sequence[Tensor]] | None = None
         if trained != "all":
             encoder.requires_grad_(False)
             for parameter in adapter_parameters(encoder).values():
@@ -55,7 +57,10 @@ class Segmenter(nn.Module):
         return self
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.decode(self.encoder(images), images)
+        return self.decode(self.encode(images), images)
+
+    def encode(self, images: Tensor) -> Sequence[Tensor]:
+        return self.recall(self, images) if self.recall else self.encoder(images)
 
     def decode(self, maps: Sequence[Tensor], images: Tensor) -> Tensor:
         """Logits in at least fp32, so that bf16 rounds neither the loss nor the sum of windows.

@@ -16,6 +16,7 @@ class Shown(NamedTuple):
 
 
 Value = Shown | str | float | None
+CsvRow = dict[str, object]
 
 UNKNOWN = "–"
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {

@@ -103,7 +103,8 @@ class Analysis:
     def _guests(self, board: Leaderboard) -> dict[str, Guest]:
         guests = {}
         # A U-Net trains in full under every protocol, so any plain one has it at the fixed rate.
-        plain = (b for b in self.boards if b.protocol.trained and not b.protocol.plain)
+        with_unet = (b for b in self.boards if b.protocol.trained and self.unet in b.rows)
+        plain = (b for b in with_unet if not b.protocol.plain)
         fixed = self.board(board.protocol.plain) or next(plain, None)
         if board.protocol.searches_rate and fixed and self.unet:
             guests[f"{self.unet} (fixed rate)"] = Guest(fixed.protocol, fixed.rows[self.unet])

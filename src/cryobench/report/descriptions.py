@@ -57,7 +57,12 @@ def inputs_table(analysis: Analysis, dataset: str) -> Table:
             if setup.encoder.weights and setup.encoder.weights.path
             else None
         )
-        rows.append([name, seen, setup.normalisation, licence, setup.head.name, given])
+        heads = {
+            setup.head_for(protocol.probes).name: None
+            for protocol in analysis.study.protocols
+            if not analysis.study.reason_to_leave_out(name, protocol)
+        }
+        rows.append([name, seen, setup.normalisation, licence, ", ".join(heads), given])
     columns = ["encoder", "bands", "statistics", "licence of the weights", "head", "starts from"]
     return Table(f"{dataset}-inputs", f"{dataset}: what each encoder saw", columns, rows, labels=6)
 

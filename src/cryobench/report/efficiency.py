@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from typing import NamedTuple
 
+from cryobench.config.protocols import Protocol
 from cryobench.inference.records import Profile
 from cryobench.render.tables import Table, Value, formatted
 from cryobench.report.analysis import Analysis
@@ -18,6 +19,7 @@ class Cost(NamedTuple):
     device: str
     parameters: int
     profile: Profile | None
+    probes: bool
 
     @property
     def per_megapixel(self) -> float | None:
@@ -29,21 +31,22 @@ class Cost(NamedTuple):
 def model_costs(analysis: Analysis) -> list[Cost]:
     found = {}
     for result in analysis.results:
-        key = result.cell.dataset, result.cell.encoder
+        cell = result.cell
+        key = cell.dataset, cell.encoder, cell.protocol.probes
         if key not in found and result.chosen and result.evaluation:
             job, device = result.chosen, result.evaluation.machine.device
             stored = (analysis.ledger.store.read(n, Profile) for n in job.profile_names(device))
             profile = next(filter(None, stored), None)
             found[key] = Cost(
-                *key, job.spec.model.window, device, result.chosen.record.parameters, profile
+                *key[:2], job.spec.model.window, device, job.record.parameters, profile, key[2]
             )
     return list(found.values())
 
 
-def mean_per_megapixel(costs: list[Cost]) -> dict[str, float]:
+def mean_per_megapixel(costs: list[Cost], protocol: Protocol) -> dict[str, float]:
     by_encoder = defaultdict(list)
     for cost in costs:
-        if cost.per_megapixel:
+        if cost.per_megapixel and cost.probes == protocol.probes:
             by_encoder[cost.encoder].append(cost.per_megapixel)
     return {name: statistics.fmean(values) for name, values in by_encoder.items()}
 
@@ -55,7 +58,7 @@ def cost_table(costs: list[Cost]) -> Table | None:
 
     rows: list[list[Value]] = [
         [
-            *(c.dataset, c.encoder, c.device, "{}x{}".format(*c.window)),
+            *(c.dataset, c.encoder + " (probe)" * c.probes, c.device, "{}x{}".format(*c.window)),
             figure(c.parameters, 1e6),
             figure(c.profile.multiply_adds if c.profile else None, 1e9),
             figure(c.per_megapixel, 1),

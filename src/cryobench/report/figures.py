@@ -87,7 +87,7 @@ def rate_curves(analysis: Analysis) -> Drawn | None:
     lines = {n: {d: curve(e) for d, e in row.entries.items()} for n, row in board.rows.items()}
     caption = (
         "Validation mIoU at each rate, as a mean over seeds: test is read only for the chosen "
-        "one. A rate that diverged leaves a gap."
+        "one. A rate that diverged or was pruned leaves a gap."
     )
     return _curves("rates", caption, lines, "learning rate", "validation mIoU")
 

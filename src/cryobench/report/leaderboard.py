@@ -60,7 +60,7 @@ class Leaderboard:
     @property
     def name(self) -> str:
         """For files."""
-        share = f"-{100 * self.fraction:g}" if self.protocol.few_labels else ""
+        share = f"-{100 * self.fraction:g}" if self.protocol.names_share(self.fraction) else ""
         return f"{self.protocol}{share}"
 
     @property

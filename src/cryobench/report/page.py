@@ -23,6 +23,7 @@ from cryobench.report.findings import findings
 from cryobench.report.glaciology import Glaciology
 from cryobench.report.published import beside_published, changed_settings
 from cryobench.report.scenes import Example, best_and_worst
+from cryobench.report.searches import halving_table
 
 Exhibit = Table | Drawn
 
@@ -54,7 +55,6 @@ def page_files(analysis: Analysis, glaciology: Glaciology) -> dict[str, str]:
         return found
 
     costs = model_costs(analysis)
-    per_megapixel = mean_per_megapixel(costs)
     boards = {
         contest.board.title: (
             filed(
@@ -64,7 +64,9 @@ def page_files(analysis: Analysis, glaciology: Glaciology) -> dict[str, str]:
                 figures.heat_map(contest.board),
                 rankings.against_unet_table(analysis, contest),
                 rankings.left_out_table(contest.board),
-                figures.against_cost(contest.board, per_megapixel),
+                figures.against_cost(
+                    contest.board, mean_per_megapixel(costs, contest.board.protocol)
+                ),
             ),
         )
         for contest in analysis.contests
@@ -82,7 +84,9 @@ def page_files(analysis: Analysis, glaciology: Glaciology) -> dict[str, str]:
         gaps=gaps_by_reason(analysis.results),
         boards=boards,
         labels=filed(figures.label_curves(analysis), rankings.retention_table(analysis)),
-        rates=filed(figures.rate_curves(analysis), rankings.gain_table(analysis)),
+        rates=filed(
+            figures.rate_curves(analysis), halving_table(analysis), rankings.gain_table(analysis)
+        ),
         costs=filed(cost_table(costs)),
         published=filed(*published),
         unlike_published=unlike_published,

@@ -2,10 +2,14 @@
 
 import statistics
 
+from cryobench.core.progress import count
 from cryobench.render.tables import Shown, Table, Value, formatted
 from cryobench.report.analysis import Analysis
 from cryobench.report.comparisons import Contest
 from cryobench.report.leaderboard import Leaderboard
+
+# benchmarks/agreement.py measures this, and docs/results.md has its table.
+PROBE_CAVEAT = "A probe is for screening, and its scores are not those of frozen. TBD"
 
 
 def leaderboard_table(analysis: Analysis, contest: Contest) -> Table:
@@ -31,6 +35,10 @@ def leaderboard_table(analysis: Analysis, contest: Contest) -> Table:
         notes.append(
             f"The rate is the best on validation of {rates}: our choice, as the paper gives none."
         )
+        if pruned := sum(len(result.pruned) for result in analysis.results):
+            notes.append(f"Halving pruned {count(pruned, 'training')}.")
+    if board.protocol.probes:
+        notes.append(PROBE_CAVEAT)
     return Table(
         f"leaderboard-{board.name}",
         f"{board.title}: test mIoU, recipe {analysis.study.settings.recipe}",

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from cryobench.experiment.results import Result
-from cryobench.render.tables import csv_text
+from cryobench.render.tables import CsvRow, csv_text
 from cryobench.report.analysis import Analysis
 from cryobench.report.glaciology import Glaciology, Key
-
-CsvRow = dict[str, object]
+from cryobench.report.searches import CANDIDATE_COLUMNS, candidate_rows
 
 CELL_COLUMNS = ("dataset", "encoder", "protocol", "seed", "fraction")
 HEADLINE_MEASURES = ("boundary_f1", "front_error_m", "missed_fronts")
@@ -39,7 +38,9 @@ def csv_files(analysis: Analysis, glaciology: Glaciology) -> dict[str, str]:
         for finding in data.manifest.findings
         for case in finding.cases or [""]
     )
+    tried = (_cell_columns(r) | row for r in results for row in candidate_rows(analysis, r))
     return {
+        "candidates.csv": csv_text((*CELL_COLUMNS, *CANDIDATE_COLUMNS), tried),
         "results.csv": csv_text(RESULT_COLUMNS, result_rows(analysis, glaciology)),
         "comparisons.csv": csv_text(COMPARISON_COLUMNS, comparison_rows(analysis)),
         "classes.csv": csv_text(CLASS_COLUMNS, (row for r in results for row in _class_rows(r))),
@@ -85,7 +86,7 @@ def _model_columns(analysis: Analysis, result: Result) -> CsvRow:
     setup = analysis.study.setups[result.cell.dataset, result.cell.encoder]
     row: CsvRow = {
         "bands": setup.seen,
-        "head": setup.head.name,
+        "head": setup.head_for(result.cell.protocol.probes).name,
         "variant": setup.encoder.variant,
         "taps": " ".join(map(str, setup.encoder.taps)),
         "normalisation": setup.normalisation,

@@ -46,7 +46,8 @@ def _evaluate(study: Study, choice: Choice) -> None:
     from cryobench.experiment.evaluating import evaluate_choice
     from cryobench.inference.devices import choose_device
 
-    record = evaluate_choice(study.store, choice, choose_device(study.settings.device))
+    device = choose_device(study.settings.device)
+    record = evaluate_choice(study.store, choice, device, study.settings.speed)
     miou = study.scores(record.counts).miou
     log.info("evaluate %s: test mIoU %.1f", choice, miou)
 

@@ -1,18 +1,27 @@
 """Train: one model for each distinct training, its checkpoint chosen on validation."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Generator, Sequence
+from contextlib import closing
 
+from cryobench.config import Settings
+from cryobench.config.cluster import NEEDS_GPU
+from cryobench.core.errors import SettingsError
+from cryobench.core.parallel import cores
 from cryobench.core.progress import count, log, task
+from cryobench.experiment.agenda import Agenda, Turn
 from cryobench.experiment.grid import Training, cells, trainings
 from cryobench.experiment.hardware import remember_hardware
-from cryobench.experiment.jobs import Job, stored_ending
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.results import standing
 from cryobench.experiment.study import Study
 from cryobench.experiment.weights import provide_weights
 from cryobench.integrations.tracking.mirror import Mirror
 from cryobench.models.encoders.weights import has_weights, weights_key
+from cryobench.stages.admission import Layout, lay_out
 from cryobench.stages.guards import isolated, with_patches
+from cryobench.stages.pool import Pool
+from cryobench.stages.worker import run_turn
 
 
 def train(
@@ -23,17 +32,15 @@ def train(
     for note in study.notes:
         log.warning("%s", note)
     ledger = Ledger(study)
-    left = [t for t in trainings(study, selected) if not ledger.has_ended(t)]
+    left = [t for t in trainings(study, selected) if ledger.is_left(t)]
     ready = with_patches(ledger, (t.dataset for t in left), ["train", "val"], keep_going)
     left = [training for training in left if training.dataset in ready]
     usable = _with_weights(study, left, keep_going)
 
-    # Fetching may have changed keys. Two trainings can also prove to be the same work.
+    # Fetching may have changed keys.
     ledger.refresh()
-    jobs = {job.key: job for job in map(ledger.job, reversed(usable)) if job and not job.ending}
     with Mirror(study) as mirror:
-        for job in _run_jobs(study, list(reversed(jobs.values())), keep_going):
-            mirror.catch_up(cells(study, shard=f"{job.training.dataset}/{job.training.encoder}"))
+        _run_agenda(study, Agenda(ledger, usable), mirror, keep_going)
 
     ledger.refresh()
     return all(standing(ledger, cell).chosen for cell in selected)
@@ -52,24 +59,58 @@ def _with_weights(study: Study, left: Sequence[Training], keep_going: bool) -> l
     ]
 
 
-def _run_jobs(study: Study, jobs: Sequence[Job], keep_going: bool) -> Iterator[Job]:
-    """Yields each job once it has run."""
-    if not jobs:
+def _run_agenda(study: Study, agenda: Agenda, mirror: Mirror, keep_going: bool) -> None:
+    if not len(agenda):
         log.info("train: nothing to train")
         return
-    from cryobench.experiment.fitting import train_job
+    log.info("train: %s to run", count(len(agenda), "training"))
+    layout = _layout(study.settings, keep_going) if len(agenda) > 1 else None
+    if layout:
+        where = f"{', '.join(layout.devices)}, with {count(layout.threads, 'thread')} each"
+        log.info("train: up to %d at once on %s", layout.workers, where)
+        _remember_hardware(study)
+        turns = Pool(study, layout, keep_going).run(agenda)
+    else:
+        turns = _one_by_one(study, agenda, keep_going)
+    left = agenda.steps_left
+    with closing(turns), task("all trainings", left) as advance:
+        for turn in turns:
+            for training, step in agenda.settle(turn):
+                log.info("%s: pruned at step %d", training, step)
+            before, left = left, agenda.steps_left
+            advance(before - left)
+            training = turn.job.training
+            mirror.catch_up(cells(study, shard=f"{training.dataset}/{training.encoder}"))
+
+
+def _layout(settings: Settings, keep_going: bool) -> Layout | None:
+    """None for one training at a time, in this process."""
+    from cryobench.inference.devices import all_devices
+
+    try:
+        devices = all_devices(settings.device)
+    except SettingsError:
+        if keep_going:
+            # Each training then records it.
+            return None
+        raise
+    # A pod's GPUs are all its own. Those of another machine may be someone else's.
+    usual = len(devices) if os.environ.get(NEEDS_GPU) else 1
+    layout = lay_out(settings.workers or usual, devices, cores())
+    return layout if layout.workers > 1 else None
+
+
+def _one_by_one(study: Study, agenda: Agenda, keep_going: bool) -> Generator[Turn, None, None]:
     from cryobench.inference.devices import choose_device
 
-    log.info("train: %s to run", count(len(jobs), "training"))
-    with task("all trainings", sum(job.steps for job in jobs)) as advance:
-        for number, job in enumerate(jobs, 1):
-            label = f"[{number}/{len(jobs)}] {job.training}"
-            with isolated(study.store, "train", job.key, label, keep_going):
-                # A rival run may have finished it in the meantime.
-                if not stored_ending(study.store, job):
-                    device = choose_device(study.settings.device)
-                    if job.decisions:
-                        remember_hardware(study.settings, study.store, study.hardware)
-                    train_job(study.store, job, device, study.settings.speed, label)
-            advance(job.steps)
-            yield job
+    while turn := next(agenda.turns(), None):
+        with isolated(study.store, "train", turn.job.key, turn.label, keep_going):
+            choose_device(study.settings.device)
+            _remember_hardware(study)
+            run_turn(study, turn, study.settings.device)
+        yield turn
+
+
+def _remember_hardware(study: Study) -> None:
+    if study.settings.recipe_in_force.adapts:
+        remember_hardware(study.settings, study.store, study.hardware)

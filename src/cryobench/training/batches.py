@@ -1,6 +1,7 @@
-"""An epoch: one random crop of each training tile, in a random order."""
+"""An epoch: one random crop of each training tile, or each fixed window, in a random order."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
 from cryobench.inference.inputs import Inputs
 from cryobench.training.crops import Cropper
+from cryobench.training.fixed_windows import fixed_corners
 from cryobench.training.spec import AugmentSpec, TrainingSpec
 
 
@@ -28,11 +30,26 @@ class Batches:
 
     def epoch(self, number: int, first_step: int = 0) -> Iterator[Pixels]:
         rng = np.random.RandomState([self._spec.optimisation.seed, number])
-        # This drops a last partial batch, or repeats tiles to fill the steps.
-        order = np.resize(
-            rng.permutation(len(self._tiles)),
-            (self.steps_per_epoch, self._spec.optimisation.batch_size),
-        )
+        batches = self._fixed if self._spec.data.fixed_windows else self._random
+        return batches(rng, number, first_step)
+
+    def _order(self, rng: np.random.RandomState, items: int) -> np.ndarray:
+        """This drops a last partial batch, or repeats items to fill the steps."""
+        shape = self.steps_per_epoch, self._spec.optimisation.batch_size
+        return np.resize(rng.permutation(items), shape)
+
+    @cached_property
+    def _windows(self) -> list[tuple[Tile, tuple[int, int]]]:
+        window = self._inputs.window
+        return [(tile, at) for tile in self._tiles for at in fixed_corners(tile.box, window)]
+
+    def _fixed(self, rng: np.random.RandomState, number: int, first_step: int) -> Iterator[Pixels]:
+        for indices in self._order(rng, len(self._windows))[first_step:]:
+            chosen = (self._windows[index] for index in indices)
+            yield self._inputs.batch([(self._patches.read(tile), at) for tile, at in chosen])
+
+    def _random(self, rng: np.random.RandomState, number: int, first_step: int) -> Iterator[Pixels]:
+        order = self._order(rng, len(self._tiles))
         places = rng.random_sample((*order.shape, 2))
         starts = rng.random_sample(order.shape)
         for step in range(first_step, self.steps_per_epoch):

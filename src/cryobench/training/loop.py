@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from itertools import islice
 
 import torch
@@ -17,6 +18,7 @@ from cryobench.inference.features import FeatureCache
 from cryobench.inference.windows import Predictor
 from cryobench.metrics.confusion import scores
 from cryobench.models.segmenter import Segmenter
+from cryobench.models.tuning import WinogradConvolutions
 from cryobench.training.averaging import add_to_average, wearing
 from cryobench.training.batches import Batches
 from cryobench.training.checkpoint import Checkpoint, TrainingState
@@ -51,6 +53,7 @@ class Trainer:
         validation: Patches,
         features: FeatureCache | None = None,
         compiled: bool = False,
+        winograd: bool = False,
     ) -> None:
         self.predictor, self.spec, self.batches = predictor, spec, batches
         self.validation, self.features = validation, features
@@ -58,6 +61,9 @@ class Trainer:
         settings = spec.optimisation
         self.total_steps = settings.stop_after or batches.scheduled_steps
         model = predictor.model.to(self.arithmetic.device)
+        self.is_compiled = compiled
+        # The compiler picks its own convolutions.
+        self.uses_winograd = winograd and not compiled and self.arithmetic.device.type == "cpu"
         self._forward = _compiled(model) if compiled else model
         self._loss = Loss(self.arithmetic, settings.dice, settings.class_weights)
         parts: list[tuple[torch.nn.Module, float]] = [(model, 1.0)]
@@ -72,7 +78,8 @@ class Trainer:
         )
         self.state = TrainingState(model, optimiser, self.arithmetic.device)
 
-    def fit(self, checkpoint: Checkpoint, description: str) -> None:
+    def fit(self, checkpoint: Checkpoint, description: str, pause: int | None = None) -> None:
+        """To its end, or until it has taken `pause` steps."""
         checkpoint.restore(self.state)
         history = self.state.history
         if history.steps:
@@ -101,8 +108,12 @@ class Trainer:
                         self._validate_if_due(epoch + bool(step), not left, between_tiles)
                     except _StopRequestedError:
                         safe_point()
-                if not left or self._is_out_of_patience:
+                if self.has_ended:
                     break
+                if pause is not None and (left := pause - history.steps) <= 0:
+                    history.seconds = time.monotonic() - started
+                    checkpoint.save(self.state)
+                    return
                 self.state.model.train()
                 batches = islice(self.batches.epoch(epoch, step), left)
                 for batch in prefetched(batches, self.arithmetic):
@@ -115,9 +126,21 @@ class Trainer:
         history.seconds = time.monotonic() - started
 
     @property
-    def _is_out_of_patience(self) -> bool:
-        patience = self.spec.optimisation.patience
-        return 0 < patience <= self.state.history.validations_without_gain
+    def has_ended(self) -> bool:
+        history, patience = self.state.history, self.spec.optimisation.patience
+        return history.steps == self.total_steps or 0 < patience <= history.validations_without_gain
+
+    def best_so_far(self) -> Validation:
+        """With the weights as they are now among the candidates. That one stays off the record,
+        so a pause cannot change which checkpoint is chosen in the end."""
+        history = self.state.history
+        epoch, step = divmod(history.steps, self.batches.steps_per_epoch)
+        if not step and history.validations[-1].epoch == epoch:
+            return history.best
+        # An unbroken training would not have looked here, and so would not have diverged.
+        with wearing(self.state.model, self.state.average), suppress(DivergedError):
+            return max(history.best, self._scored(epoch), key=lambda found: found.miou)
+        return history.best
 
     def _validate_if_due(
         self, epoch: int, is_last: bool, between_tiles: Callable[[], None]
@@ -136,7 +159,10 @@ class Trainer:
             group["lr"] = learning_rate(
                 rate, history.steps, scheduled, settings.warmup, settings.decay
             )
-        with self.arithmetic.autocast():
+        with (
+            self.arithmetic.autocast(),
+            WinogradConvolutions() if self.uses_winograd else nullcontext(),
+        ):
             logits = self._forward(self.arithmetic.put(batch.image))
         loss = self._loss(logits, batch.labels)
         state.optimiser.zero_grad()
@@ -161,14 +187,18 @@ class Trainer:
 
     def validate(self, epoch: int, between_tiles: Callable[[], None] = lambda: None) -> None:
         """Of the averaged weights, if there are any."""
-        state, classes = self.state, self.spec.model.head.classes
-        tiles = map(self.validation.read, self.validation.tiles)
+        state = self.state
         with wearing(state.model, state.average):
-            counts = self.predictor.counts(tiles, classes, self.features, between_tiles)
-            result = Validation(epoch=epoch, miou=scores(counts).miou, counts=counts.tolist())
+            result = self._scored(epoch, between_tiles)
             state.history.validations.append(result)
             if state.history.best is result:
                 self._keep_weights()
+
+    def _scored(self, epoch: int, between_tiles: Callable[[], None] = lambda: None) -> Validation:
+        tiles = map(self.validation.read, self.validation.tiles)
+        classes = self.spec.model.head.classes
+        counts = self.predictor.counts(tiles, classes, self.features, between_tiles)
+        return Validation(epoch=epoch, miou=scores(counts).miou, counts=counts.tolist())
 
     def _keep_weights(self) -> None:
         weights = self.state.model.learned()

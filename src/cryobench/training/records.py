@@ -38,6 +38,13 @@ class History(BaseModel):
         return sum(later.epoch > self.best.epoch for later in self.validations)
 
 
+class RungRecord(Record):
+    """The best validation of a paused training, by the step of each pause. None for a step that
+    it had passed before it was asked to pause there."""
+
+    counts: dict[int, Counts | None]
+
+
 class TrainingRecord(Record):
     """A training that has ended. Divergence is an end too: it would only diverge again."""
 
@@ -52,3 +59,4 @@ class TrainingRecord(Record):
     model_size: int = 0
     machine: Machine
     compiled: bool = False
+    winograd: bool = False

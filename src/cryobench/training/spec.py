@@ -35,11 +35,13 @@ class DataSpec(BaseModel, frozen=True):
     train: str
     val: str
     statistics: str
-    # Set only where equal pixels need other steps than one crop of each tile would give.
+    # Set only where an epoch is not one crop of each tile: for equal pixels, and in a probe.
     epoch_steps: int | None = None
     label_share: float = 1.0
     rare_crops: float = 0.0
     augment: AugmentSpec = AugmentSpec()
+    # A probe's windows never move.
+    fixed_windows: bool = False
 
 
 class OptimisationSpec(BaseModel, frozen=True):

@@ -7,7 +7,7 @@ kernel are evaluated at 36 points, multiplied there, and interpolated back. So c
 """
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ OUT, IN = 4, 6
 POINTS = (0, 1, -1, 0.5, -2)
 # Blocks at once: enough for a quick product, and few enough for memory to be reused.
 BLOCKS_AT_ONCE = 400
+# Few enough to stay in the processor's cache.
+BLOCKS_IN_A_STRIP = 128
 
 
 @cache
@@ -39,17 +41,34 @@ def spread_kernel(weight: Tensor) -> Tensor:
     return spread.view(IN * IN, *weight.shape[:2]).mT
 
 
-def _spread_blocks(images: Tensor, side: int, transform: Tensor) -> Tensor:
+class _Part(NamedTuple):
+    """Some images of a batch, and the rows of blocks from `first` up to `last` in them."""
+
+    images: slice
+    first: int
+    last: int
+
+
+def _parts(images: Tensor, in_strips: bool) -> list[_Part]:
+    rows, cols = (-(-side // OUT) for side in images.shape[-2:])
+    blocks = BLOCKS_IN_A_STRIP if in_strips else BLOCKS_AT_ONCE
+    step = max(1, blocks * OUT * OUT // images[0, 0].numel())
+    height = max(1, blocks // cols) if in_strips else rows
+    return [
+        _Part(slice(start, start + step), first, min(first + height, rows))
+        for start in range(0, len(images), step)
+        for first in range(0, rows, height)
+    ]
+
+
+def _spread_blocks(images: Tensor, part: _Part, side: int, transform: Tensor) -> Tensor:
     """(N, C, H, W) to (points, blocks, C). Blocks of input overlap, and those of output do not."""
     rim, (height, width) = (side - OUT) // 2, images.shape[-2:]
-    padding = 0, 0, rim, rim + -width % OUT, rim, rim + -height % OUT
-    padded = F.pad(images.movedim(1, -1), padding)
+    top, bottom = part.first * OUT - rim, part.last * OUT + rim
+    padding = 0, 0, rim, rim + -width % OUT, max(-top, 0), max(bottom - height, 0)
+    padded = F.pad(images[part.images, :, max(top, 0) : bottom].movedim(1, -1), padding)
     blocks = padded.unfold(1, side, OUT).unfold(2, side, OUT).permute(4, 5, 0, 1, 2, 3)
     return (transform @ blocks.reshape(side * side, -1)).view(IN * IN, -1, images.shape[1])
-
-
-def _images_at_once(images: Tensor) -> int:
-    return max(1, BLOCKS_AT_ONCE * OUT * OUT // images[0, 0].numel())
 
 
 class _Convolution(torch.autograd.Function):
@@ -57,36 +76,45 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, images: Tensor, weight: Tensor, bias: Tensor, kernel: Tensor
+        context: Any, images: Tensor, weight: Tensor, bias: Tensor, kernel: Tensor, in_strips: bool
     ) -> Tensor:
         context.save_for_backward(images, weight)
+        context.in_strips = in_strips
         into, _, back = _transforms(images.dtype)
         height, width = images.shape[-2:]
         rows, cols, channels = -(-height // OUT), -(-width // OUT), len(weight)
         result = images.new_empty(len(images), rows, OUT, cols, OUT, channels)
-        step = _images_at_once(images)
-        for part, out in zip(images.split(step), result.split(step), strict=True):
-            blocks = back @ (_spread_blocks(part, IN, into) @ kernel).flatten(1)
-            blocks = blocks.view(OUT, OUT, -1, rows, cols, channels).permute(2, 3, 0, 4, 1, 5)
-            torch.add(blocks, bias, out=out)
+        for part in _parts(images, in_strips):
+            out = result[part.images, part.first : part.last]
+            blocks = back @ (_spread_blocks(images, part, IN, into) @ kernel).flatten(1)
+            blocks = blocks.view(OUT, OUT, *out.shape[:2], cols, channels)
+            torch.add(blocks.permute(2, 3, 0, 4, 1, 5), bias, out=out)
         return result.flatten(3, 4).flatten(1, 2)[:, :height, :width].movedim(-1, 1)
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None]:
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (images, weight), (gradient,) = context.saved_tensors, gradients
         into, kernels, back = _transforms(images.dtype)
-        spread, step = weight.new_zeros(IN * IN, *weight.shape[:2]), _images_at_once(images)
-        for part, own in zip(images.split(step), gradient.split(step), strict=True):
-            spread.baddbmm_(_spread_blocks(own, OUT, back.T).mT, _spread_blocks(part, IN, into))
+        spread = weight.new_zeros(IN * IN, *weight.shape[:2])
+        for part in _parts(images, context.in_strips):
+            own = _spread_blocks(gradient, part, OUT, back.T)
+            spread.baddbmm_(own.mT, _spread_blocks(images, part, IN, into))
         of_weight = (spread.flatten(1).T @ kernels).view(weight.shape)
         of_images = None
         if context.needs_input_grad[0]:
             turned, no_bias = weight.flip(2, 3), weight.new_zeros(())
             kernel = spread_kernel(turned).mT
-            of_images = convolve(gradient, turned.transpose(0, 1), no_bias, kernel)
-        return of_images, of_weight, gradient.sum(dim=(0, 2, 3)), None
+            of_images = convolve(
+                gradient, turned.transpose(0, 1), no_bias, kernel, context.in_strips
+            )
+        return of_images, of_weight, gradient.sum(dim=(0, 2, 3)), None, None
 
 
-def convolve(images: Tensor, weight: Tensor, bias: Tensor, kernel: Tensor) -> Tensor:
-    """`F.conv2d(images, weight, bias, padding=1)`, given the weight's `spread_kernel`."""
-    return _Convolution.apply(images, weight, bias, kernel)
+def convolve(
+    images: Tensor, weight: Tensor, bias: Tensor, kernel: Tensor, in_strips: bool = False
+) -> Tensor:
+    """`F.conv2d(images, weight, bias, padding=1)`, given the weight's `spread_kernel`.
+
+    `in_strips` is quicker for large maps. It rounds otherwise, so UPerNet does not use it.
+    """
+    return _Convolution.apply(images, weight, bias, kernel, in_strips)
