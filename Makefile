@@ -7,7 +7,7 @@ INSTALLED := $(VENV)/.installed
 export AWS_EC2_METADATA_DISABLED := true
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: demo test test-slow test-image lint install constraints demo-remote
+.PHONY: demo test test-slow test-gpu test-image lint install constraints demo-remote
 
 demo: $(INSTALLED)
 	$(BIN)/cryobench demo
@@ -17,6 +17,9 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest -m gpu -rP tests/gpu
 
 # Build the image with buildah, as root, and run the pipeline's containers in it.
 test-image: $(INSTALLED)

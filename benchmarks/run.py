@@ -24,7 +24,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cryobench.config.training import TrainSettings
 from cryobench.core.errors import SettingsError
-from cryobench.inference.devices import Arithmetic, choose_device, describe_machine
+from cryobench.inference.devices import Arithmetic, choose_device, describe_machine, keep_to
 
 VIT_B = "timm:vit_base_patch16_224.augreg_in21k"
 # With half of UPerNet's channels, this is the paper's model at half its width.
@@ -175,6 +175,7 @@ def main() -> None:
         device = choose_device(options.device)
     except SettingsError as error:
         sys.exit(str(error))
+    keep_to(str(device))
     with tempfile.TemporaryDirectory() as scratch, Arithmetic(device, options.precision).in_force():
         found = Comparisons(Path(scratch), options)
         times = {key: getattr(found, key) for key in KEYS if key in (options.only or KEYS)}

@@ -1,5 +1,6 @@
 """Commands that start a study or look at one."""
 
+import gc
 import json
 from pathlib import Path
 from typing import Annotated
@@ -38,7 +39,12 @@ def plan(
     from cryobench.cli.output import print_plan
     from cryobench.experiment import planning
 
-    found = planning.plan(open_study(params, overrides))
+    # A large grid is millions of small objects, which the collector would walk again and again.
+    gc.disable()
+    try:
+        found = planning.plan(open_study(params, overrides))
+    finally:
+        gc.enable()
     if as_json:
         print(json.dumps(found, indent=2))
     else:

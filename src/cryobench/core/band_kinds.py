@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import cache
 from typing import Literal
 
 from cryobench.core.bands import common
@@ -26,6 +27,7 @@ _NAMES: dict[Kind, str] = {
 }
 
 
+@cache
 def band_kind(name: str) -> Kind:
     spelt = re.sub(r"[\s-]+", "_", common(name))
     return next((kind for kind, names in _NAMES.items() if re.fullmatch(names, spelt)), "other")

@@ -29,8 +29,11 @@ def refusal(dataset: Dataset, problems: list[str]) -> DataError:
     return DataError(bullets(f"dataset {dataset.name} has {number}", problems))
 
 
-def survey(dataset: Dataset, root: Path, cache: InspectionCache) -> Manifest:
-    """Raises one DataError that lists every problem. `cache` is brought up to date."""
+def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = True) -> Manifest:
+    """Raises one DataError that lists every problem. `cache` is brought up to date.
+
+    The audit changes no key, so a manifest that will not be stored can do without it.
+    """
     from cryobench.datasets.audit import audit, labels
 
     listing = listed(dataset, root)
@@ -59,6 +62,8 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache) -> Manifest:
     ]
     findings = [Finding(kind="files", summary=warning) for warning in listing.warnings]
     findings += labels.remarks(inspections, root)
+    if audits:
+        findings += audit(dataset, listing.samples, inspections, tiles, ranges, cache.edge_fits)
     reasons = [listing.not_comparable]
     if dataset.published_samples not in (None, len(listing.samples)):
         reasons.append(f"it has {len(listing.samples):,} images of {dataset.published_samples:,}")
@@ -78,8 +83,7 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache) -> Manifest:
         unpublished_bands=listing.unpublished_bands,
         origin=listing.origin,
         gap=gap,
-        findings=findings
-        + audit(dataset, listing.samples, inspections, tiles, ranges, cache.edge_fits),
+        findings=findings,
     )
 
 

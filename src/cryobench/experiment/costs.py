@@ -69,7 +69,8 @@ class Estimator:
         """None if the data is not ingested yet, or the model cannot be counted."""
         data = self._ledger.data(training.dataset)
         job = self._ledger.job(training)
-        job = job or (data and make_job(self._ledger.study, training, data, None))
+        if data and not job:
+            job = make_job(self._ledger.study, training, data, None)
         if not job or not (work := self._work(job)):
             return None
         share, finishes = self._ledger.races.expected(job, self._ledger.job)

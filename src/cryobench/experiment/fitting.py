@@ -132,7 +132,9 @@ def train_job(
 
 def _keep_rung(store: Store, job: Job, trainer: Trainer, step: int, label: str) -> None:
     best = trainer.best_so_far() if trainer.state.history.steps == step else None
-    store.write(job.rungs_file, RungRecord(counts={**job.rungs, step: best and best.counts}))
+    store.write(
+        job.rungs_file, RungRecord(counts={**job.rungs, step: best.counts if best else None})
+    )
     if best:
         log.info("%s: val mIoU %.1f by step %d of %d", label, best.miou, step, job.steps)
 

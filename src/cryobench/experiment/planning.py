@@ -13,6 +13,7 @@ from cryobench.experiment.costs import Estimator
 from cryobench.experiment.explaining import explained
 from cryobench.experiment.grid import cells, shards, trainings
 from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.manifests import read_ingested
 from cryobench.experiment.results import Result, standing
 from cryobench.experiment.study import Study
 
@@ -64,20 +65,23 @@ def plan(study: Study) -> dict[str, Any]:
 def _current_data(study: Study) -> tuple[dict[str, Ingested], list[str]]:
     """Look again at datasets that were ingested here before, so that edits show in the plan.
     That decodes only the files that have changed."""
-    surveyed, notes, stored = {}, [], Ledger(study)
+
+    def is_known(name: str) -> bool:
+        return read_ingested(study, study.datasets[name], study.store).manifest is not None
+
+    surveyed, notes = {}, []
     undecided = ", nor the recipe's choices for it" * study.settings.recipe_in_force.adapts
     for name, dataset in study.datasets.items():
         cache = study.store.read(cache_name(dataset), InspectionCache)
-        known = stored.ingested(name).manifest is not None
         try:
-            if cache or known or _is_worth_a_look(study, dataset):
-                manifest = survey(dataset, study.root, cache or InspectionCache())
+            if cache or is_known(name) or _is_worth_a_look(study, dataset):
+                manifest = survey(dataset, study.root, cache or InspectionCache(), audits=False)
                 surveyed[name] = Ingested(manifest=manifest)
             else:
                 notes.append(f"{name} is not ingested yet, so its cost is not known{undecided}")
         except DataError as error:
             notes.append(
-                f"{name} is planned from its last ingest. Here, {error}" if known else str(error)
+                f"{name} is planned from its last ingest. Here, {error}" if is_known(name) else str(error)
             )
     return surveyed, notes
 

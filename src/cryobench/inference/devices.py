@@ -43,9 +43,6 @@ def choose_device(setting: str) -> torch.device:
         )
     # In a pod, torch would start a thread for every core of the node.
     torch.set_num_threads(min(torch.get_num_threads(), cores()))
-    if name.startswith("cuda"):
-        # Pinned memory and torch's own switches would otherwise take room on the first GPU.
-        torch.cuda.set_device(name)
     return torch.device(name)
 
 
@@ -55,6 +52,12 @@ def all_devices(setting: str) -> list[str]:
     if first.type == "cuda" and ":" not in setting:
         return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     return [str(first)]
+
+
+def keep_to(device: str) -> None:
+    """For a worker. Pinned memory would otherwise take room on the first GPU too."""
+    if device.startswith("cuda"):
+        torch.cuda.set_device(device)
 
 
 def gpu_memory(device: str) -> tuple[int, int] | None:

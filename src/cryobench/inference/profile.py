@@ -49,8 +49,14 @@ class _PeakMemory(TorchDispatchMode):
 
 @torch.no_grad()
 def peak_bytes(model: nn.Module, window: Tensor) -> int:
-    with _PeakMemory([window, *chain(model.parameters(), model.buffers())]) as memory:
-        model(window)
+    # torch's fused transformer layer hides its tensors, and fails here under a CPU's autocast.
+    was_fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with _PeakMemory([window, *chain(model.parameters(), model.buffers())]) as memory:
+            model(window)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_fused)
     return memory.peak
 
 

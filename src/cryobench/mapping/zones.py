@@ -48,7 +48,8 @@ class Zones:
     def keep(self, target: Path) -> None:
         crs = self.polygons.features.crs
         names = np.where(self.numbers < 0, None, np.array(self.names, object)[self.numbers.clip(0)])
-        fields = {"zone": names, "buffer_m": np.full(len(names), float(self.buffer))}
+        buffers = np.full(len(names), float(self.buffer))
+        fields: dict[str, np.ndarray] = {"zone": names, "buffer_m": buffers}
         with writing_geopackage(target, crs.to_wkt() if crs else None) as package:
             package.add("zones", "Polygon", self.polygons.shapes, fields)
 

@@ -100,8 +100,11 @@ class _Worker(logging.Handler):
         os.kill(os.getpid(), signal.SIGTERM)
 
     def _carry_out(self, order: Order) -> Ended:
+        from cryobench.inference.devices import keep_to, release_memory
+
         settings, root, device, keep_going = self._brief
         try:
+            keep_to(device)
             self._ledger = self._ledger or Ledger(Study.from_settings(settings, root))
             study, job = self._ledger.study, self._ledger.job(order.training)
             if job is None or job.key != order.key:
@@ -122,8 +125,6 @@ class _Worker(logging.Handler):
             ):
                 return Ended(fatal=error)
             return Ended(reason_for(error))
-        from cryobench.inference.devices import release_memory
-
         release_memory(device)
         return Ended()
 

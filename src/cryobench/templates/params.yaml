@@ -6,11 +6,12 @@
 store: runs                      # where everything that is computed goes; or s3://bucket/prefix
 recipe: best                     # for a good map. paper is the published protocol; see also fair
 device: auto                     # or cpu, cuda, cuda:1, mps
+# workers: auto                  # several trainings at once
 
 grid:
   datasets: [melt_ponds]         # built in (cryobench list datasets), or declared below
   encoders: [unet, "timm:resnet18.a1_in1k"]   # cryobench list encoders
-  protocols: [finetune]          # any of frozen, few_shot, finetune, lr_search, lora
+  protocols: [finetune]          # any of frozen, few_shot, finetune, lr_search, lora, probe
   seeds: [234]                   # three or more show how much of a gap is chance
 
 train:                           # the recipe chooses whatever you leave out

@@ -10,7 +10,8 @@ RIM = 0.3
 
 
 def fixed_corners(tile: Box, window: tuple[int, int]) -> list[tuple[int, int]]:
-    return list(product(*map(_offsets, (tile.height, tile.width), window)))
+    rows, cols = map(_offsets, (tile.height, tile.width), window)
+    return list(product(rows, cols))
 
 
 def _offsets(length: int, size: int) -> list[int]:
