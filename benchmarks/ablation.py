@@ -19,8 +19,6 @@ from cryobench.experiment.study import Study
 LAST_WEIGHTS = f"train.eval_interval={STEPS}"
 # One of the ponds' two validation images has its contrast reversed, and drowns every difference.
 MORE_PONDS = f"datasets.ponds.split.val={[f'train_images_{n:04}' for n in (1, 4, 7, 10)]}"
-# `best` gives these only to optical bands, because of what this ablation shows.
-BRIGHTNESS = ["train.augment.gain=0.2", "train.augment.offset=0.3"]
 VARIANTS = {
     "all parts": [],
     "no flips in prediction": ["inference.flips=false"],
@@ -64,7 +62,7 @@ def main() -> None:
         found = [
             score(study_of(name, options.data, options.work, options.seeds, *changes))
             for name in options.sets
-            for usual in [[LAST_WEIGHTS, *BRIGHTNESS, *[MORE_PONDS] * (name == "ponds")]]
+            for usual in [[LAST_WEIGHTS, *[MORE_PONDS] * (name == "ponds")]]
             for changes in [[*usual, *VARIANTS[variant]]]
         ]
         rows.append([variant, *(f"{miou:.1f}" for miou in (*found, statistics.mean(found)))])

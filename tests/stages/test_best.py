@@ -129,7 +129,7 @@ def test_held_out_labels_decide_nothing(tmp_path):
     ("bands", "flips", "scale", "gain"),
     [
         (["red", "nir"], True, True, True),
-        (["VV", "dem"], True, False, False),
+        (["VV", "dem"], True, False, True),
         (["red", "aspect"], False, False, True),
         (["ndwi", "x"], True, True, False),
     ],

@@ -9,6 +9,8 @@ import torch
 import cryobench
 from cryobench.core.boxes import Box
 from cryobench.models.encoders.families import timm_backbone
+from cryobench.models.heads.catalogue import Shapes
+from cryobench.models.heads.linear import DampedLinearHead
 from cryobench.storage.cache import features_folder
 from cryobench.training.fixed_windows import fixed_corners
 from tests.support.studies import BACKBONE
@@ -111,3 +113,17 @@ def test_beside_other_protocols_and_refitted(probed):
 def test_a_grid_with_nothing_to_probe_is_refused(study):
     study.change(grid={"protocols": ["probe"]})
     assert "probe needs a pretrained encoder" in study.run(status=2).err
+
+
+def test_the_probes_head_standardises_by_all_that_it_has_seen():
+    head = DampedLinearHead(Shapes((1, 4, 4), [(3, 4, 4)]), 0, 2).double()
+    weight = head.levels[0].weight.data.normal_().numpy()[:, :, 0, 0]
+    rng = np.random.default_rng(0)
+    batches = rng.normal(size=(5, 2, 3, 4, 4)) * [[[1]], [[7]], [[0.001]]] + rng.normal(
+        size=(5, 1, 3, 1, 1)
+    )
+    for batch in batches:
+        head([torch.tensor(batch)])
+    mean, std = (moment(batches, axis=(0, 1, 3, 4))[:, None, None] for moment in (np.mean, np.std))
+    expected = np.einsum("kc,nchw->nkhw", weight, (batches[0] - mean) / np.hypot(std, std.mean()))
+    np.testing.assert_allclose(head.eval()([torch.tensor(batches[0])]).detach(), expected)

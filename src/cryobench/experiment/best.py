@@ -15,7 +15,7 @@ from cryobench.config import Settings
 from cryobench.config.protocols import Trained
 from cryobench.config.recipes import SET_BY_USER, Decision
 from cryobench.config.training import SMALLEST_CROP
-from cryobench.core.band_kinds import FLIPS_FALSIFY, band_kind, may_flip, may_scale
+from cryobench.core.band_kinds import FLIPS_FALSIFY, SENSED, band_kind, may_flip, may_scale
 from cryobench.core.progress import count
 from cryobench.datasets.manifest import ENOUGH_TO_CHOOSE, Manifest, Tile
 from cryobench.experiment.hardware import Budget
@@ -117,12 +117,12 @@ def _variations(bands: Sequence[str]) -> Iterator[Decision]:
     )
     steady = "the map then hardly depends on which way is up"
     yield Decision("inference.flips", flips, steady if flips else FLIPS_FALSIFY)
-    optical = ", ".join(band for band in bands if band_kind(band) == "optical")
-    reason = f"{optical} may be brighter or darker on another day"
-    if not optical:
-        reason = "no band's name says that it is optical, and it did not help radar or thermal ones"
+    sensed = ", ".join(band for band in bands if band_kind(band) in SENSED)
+    reason = f"{sensed} may be brighter or darker on another day"
+    if not sensed:
+        reason = "no band's name says that it is optical, thermal or radar"
     for setting, most in ("train.augment.gain", GAIN), ("train.augment.offset", OFFSET):
-        yield Decision(setting, most if optical else 0, reason)
+        yield Decision(setting, most if sensed else 0, reason)
 
 
 def _scale(manifest: Manifest, tiles: Sequence[Tile]) -> Decision:

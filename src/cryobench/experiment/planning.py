@@ -81,7 +81,9 @@ def _current_data(study: Study) -> tuple[dict[str, Ingested], list[str]]:
                 notes.append(f"{name} is not ingested yet, so its cost is not known{undecided}")
         except DataError as error:
             notes.append(
-                f"{name} is planned from its last ingest. Here, {error}" if is_known(name) else str(error)
+                f"{name} is planned from its last ingest. Here, {error}"
+                if is_known(name)
+                else str(error)
             )
     return surveyed, notes
 

@@ -25,7 +25,7 @@ from cryobench.datasets.declaration import Dataset, View
 from cryobench.models.encoders.declaration import Departure, Encoder, Weights
 from cryobench.models.encoders.registry import encoder_names, find_encoder, select_forms
 from cryobench.models.encoders.weights import given_sha256
-from cryobench.models.heads.catalogue import HEADS, LIGHT, LINEAR, MIRROR, Head
+from cryobench.models.heads.catalogue import DAMPED_LINEAR, HEADS, LIGHT, MIRROR, Head
 
 if TYPE_CHECKING:
     from cryobench.models.anatomy import Anatomy
@@ -61,7 +61,7 @@ class Setup:
 
     def head_for(self, probes: bool) -> Head:
         """A probe's is small, or the head and not the encoder would be what is ranked."""
-        return LINEAR if probes and self.head is not LIGHT else self.head
+        return DAMPED_LINEAR if probes and self.head is not LIGHT else self.head
 
     @property
     def is_baseline(self) -> bool:

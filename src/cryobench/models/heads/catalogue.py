@@ -62,6 +62,8 @@ UPERNET = Head(
     most_plain_maps=4,
 )
 LINEAR = Head("linear", "linear", "linear:LinearHead", lambda _: 0)
+# What `linear` means in a probe.
+DAMPED_LINEAR = Head("linear", "damped linear", "linear:DampedLinearHead", lambda _: 0)
 LIGHT = Head(
     "light",
     "light",
@@ -73,4 +75,4 @@ UNET_WITH_STEM = Head("unet", "unet with stem", "unet:UNetHead", lambda model: m
 MIRROR = Head("unet", "unet", "mirror:build", lambda model: model.unet_width)
 
 HEADS = {head.name: head for head in (UPERNET, LINEAR, LIGHT, UNET_WITH_STEM)}
-HEAD_KINDS = {head.kind: head for head in (*HEADS.values(), MIRROR)}
+HEAD_KINDS = {head.kind: head for head in (*HEADS.values(), MIRROR, DAMPED_LINEAR)}

@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from cryobench.models.heads.catalogue import Shapes
 from cryobench.models.layers import resize
+
+TINY_VARIANCE = 1e-12
 
 
 class LinearHead(nn.Module):
@@ -27,3 +31,46 @@ class LinearHead(nn.Module):
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         logits, *coarser = (level(m) for level, m in zip(self.levels, maps, strict=True))
         return sum((resize(part, logits.shape[-2:]) for part in coarser), logits)
+
+
+class _DampedClassifier(nn.Conv2d):
+    """Standardises by the moments of all batches so far, and then classifies.
+
+    Each deviation gets the typical one added in quadrature. Batch norm would blow a channel that
+    seldom fires up to the size of the rest, and the classifier would then follow its noise.
+    """
+
+    mean: Tensor
+    variance: Tensor
+    batches: Tensor
+
+    def __init__(self, channels: int, classes: int) -> None:
+        super().__init__(channels, classes, 1)
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+        self.register_buffer("mean", torch.zeros(channels))
+        self.register_buffer("variance", torch.ones(channels))
+        self.register_buffer("batches", torch.zeros(()))
+
+    def forward(self, features: Tensor) -> Tensor:
+        if self.training:
+            self._note(features.detach().to(self.mean.dtype))
+        scale = (self.variance + self.variance.sqrt().mean() ** 2 + TINY_VARIANCE).rsqrt()
+        centred = features - self.mean[:, None, None]
+        return F.conv2d(centred, self.weight * scale[:, None, None], self.bias)
+
+    def _note(self, features: Tensor) -> None:
+        mean = features.mean(dim=(0, 2, 3))
+        variance = (features - mean[:, None, None]).square_().mean(dim=(0, 2, 3))
+        self.batches += 1
+        share = 1 / self.batches
+        self.variance.lerp_(variance + (1 - share) * (mean - self.mean) ** 2, share)
+        self.mean.lerp_(mean, share)
+
+
+class DampedLinearHead(LinearHead):
+    """A probe's linear head."""
+
+    def __init__(self, shapes: Shapes, width: int, classes: int) -> None:
+        super().__init__(shapes, width, classes)
+        self.levels = nn.ModuleList(_DampedClassifier(n, classes) for n in shapes.widths)
