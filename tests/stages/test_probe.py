@@ -102,7 +102,7 @@ def test_best_does_not_vary_a_probes_windows(probed):
 
 
 def test_beside_other_protocols_and_refitted(probed):
-    probed.change(grid={"protocols": ["probe", "lr_search", "frozen"]})
+    probed.change(grid={"protocols": ["probe", "lr_search", "frozen"]}, probe={"steps": 150})
     probed.run()
     heads = {row["protocol"]: row["head"] for row in probed.table() if row["encoder"] == BACKBONE}
     assert heads == {"probe": "linear", "lr_search": "upernet", "frozen": "upernet"}
