@@ -108,6 +108,10 @@ def test_a_stop_saves_them_all(study, alone, number, status):
     (study.folder / "slow").touch()
     run = Running("run", study.params, *TWO)
     workers = two_at_work(study)
+    if number == signal.SIGINT:
+        # As a scheduler does, so that each is signalled twice.
+        for worker in workers:
+            worker.terminate()
     run.signal(number)
     assert run.wait() == status
     assert all(not w.is_running() or w.status() == psutil.STATUS_ZOMBIE for w in workers)

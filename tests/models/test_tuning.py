@@ -14,7 +14,7 @@ def calls(monkeypatch):
 
 
 def results(layer, images):
-    output = layer(images)
+    output = layer(images).relu_()
     weights = torch.linspace(-1, 1, output.numel(), dtype=output.dtype).view(output.shape)
     return output, *torch.autograd.grad((output * weights).sum(), [images, *layer.parameters()])
 

@@ -47,3 +47,12 @@ def test_every_gpu_gets_one_before_any_gets_two():
     assert admission.device_for("small", [large, small], free) == "cuda:0"
     assert admission.device_for("large", [large, small], free) == "cuda:1"
     assert admission.device_for("large", [large, small], free | {"cuda:1": 30 * GB}) is None
+
+
+def test_the_peak_within_a_step_counts():
+    admission, first = Admission(Layout(2, ("cpu",), 1)), Tenant("vit", "cpu")
+    for used in 8 * GB, 2 * GB:
+        first.note(HOST, used)
+    admission.measure(first)
+    assert admission.device_for("vit", [first], {HOST: 16 * GB}) is None
+    assert admission.device_for("vit", [first], {HOST: 17 * GB}) == "cpu"

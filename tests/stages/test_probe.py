@@ -53,15 +53,16 @@ def test_seeds_rates_and_fractions_share_the_features(probed, encoded):
     assert len(probed.stored("training")) == 8
     assert "probe (50 %): test mIoU" in out
     assert "A probe is for screening" in out
+    assert "probe.steps: 20" in (probed.store / "report" / "index.html").read_text()
     assert "unet is left out of probe" in err
 
 
-def test_kept_features_change_nothing(probed):
+def test_kept_features_and_workers_change_nothing(probed):
     probed.run()
     first = probed.table()
     damaged = sorted(features_folder().glob("*/*.safetensors"))[0]
     damaged.write_bytes(damaged.read_bytes()[:-4] + b"\1\2\3\4")
-    for overrides in [], ["--set", "speed.feature_cache_gb=0"]:
+    for overrides in ["--set", "workers=2"], ["--set", "speed.feature_cache_gb=0"]:
         shutil.rmtree(probed.store / "trainings")
         shutil.rmtree(probed.store / "evaluations")
         probed.run(*overrides)

@@ -6,7 +6,6 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import NamedTuple
 
 from cryobench import __version__
@@ -57,7 +56,7 @@ class Estimator:
         self._ledger, self._settings = ledger, ledger.study.settings
         self._windows: dict[tuple[str, tuple[int, int]], int] = {}
         self._timed: dict[str, list[Timed]] = defaultdict(list)
-        self._sharers = Counter(map(_features_of, among))
+        self._sharers = Counter(training.encoding for training in among)
         for job in map(ledger.job, among) if any(map(ledger.is_left, among)) else ():
             if job and job.is_done and (work := self._work(job)):
                 machine, seconds = job.record.machine, job.record.history.seconds
@@ -113,7 +112,7 @@ class Estimator:
         # How often the encoder runs, for training and for validation.
         passes = [crops * ENCODER_PASSES[spec.model.trained], validations * windows]
         if spec.model.trained == "head" and self._settings.speed.feature_cache_gb:
-            sharers = self._sharers[_features_of(job.training)] or 1
+            sharers = self._sharers[job.training.encoding] or 1
             passes[1] = windows / sharers
             if spec.data.fixed_windows:
                 fixed = spec.steps_per_epoch(len(job.tiles)) * spec.optimisation.batch_size
@@ -133,11 +132,6 @@ class Estimator:
                 math.ceil(b.height / height) * math.ceil(b.width / width) for b in boxes
             )
         return self._windows[key]
-
-
-def _features_of(training: Training) -> Training:
-    """Equal for the trainings that share a frozen encoder's features."""
-    return replace(training, seed=0, lr=0, fraction=1)
 
 
 def _speed(timed: Sequence[Timed]) -> float:

@@ -1,7 +1,7 @@
 """Cells, the trainings that they need, and the shards that pods run. Settings alone decide them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from cryobench.config import Settings
@@ -55,6 +55,11 @@ class Training:
         few = f", {100 * self.fraction:g} % of tiles" if self.fraction < 1 else ""
         rate = f", lr {self.lr:g}" if self.lr else ""
         return f"{self.dataset}/{self.encoder}{how}{few}{rate}, seed {self.seed}{self._of_labels}"
+
+    @property
+    def encoding(self) -> "Training":
+        """Equal for the trainings that share a frozen encoder's features."""
+        return replace(self, seed=0, lr=0, fraction=1)
 
     @property
     def _of_labels(self) -> str:

@@ -12,7 +12,8 @@ from cryobench.report.paper import PublishedTable, published_tables
 
 def changed_settings(settings: Settings) -> dict[str, object]:
     """Where the study departs from its recipe."""
-    blocks = {"rules", "train", "inference", "few_shot", "lr_search", "lora", "model", "encoders"}
+    blocks = {"rules", "train", "inference", "model", "encoders"}
+    blocks |= {"few_shot", "lr_search", "lora", "probe"}
     recipe = settings.recipe_in_force
     # The paper's default is a change too, where the recipe would have chosen.
     changed = settings.model_dump(

@@ -14,6 +14,11 @@ MOST_ON_A_GPU = 4
 # Validation and saving take more than the first steps show.
 USABLE_SHARE = 0.85
 HOST = "host"
+# Versions 2 and 1: the folder, the file of the limit, and the name of what processes hold.
+CONTROL_GROUPS = (
+    ("/sys/fs/cgroup", "memory.max", "anon"),
+    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
+)
 
 
 class Layout(NamedTuple):
@@ -41,11 +46,18 @@ def lay_out(wanted: int | str, devices: Sequence[str], cores: int) -> Layout:
 @dataclass
 class Tenant:
     """A running training. Those of one `kind` need the same memory. `used` is in bytes, by the
-    place: the host, or its device."""
+    place: the host, or its device. `most` is the peak of that."""
 
     kind: Hashable
     device: str
     used: dict[str, int] = field(default_factory=dict)
+    most: dict[str, int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.most = dict(self.used)
+
+    def note(self, place: str, used: int) -> None:
+        self.used[place], self.most[place] = used, max(used, self.most.get(place, 0))
 
 
 class Admission:
@@ -58,7 +70,7 @@ class Admission:
     def measure(self, tenant: Tenant) -> None:
         """Of one that has taken its first steps."""
         host, device = self._peaks.get(tenant.kind, (0, 0))
-        now = tenant.used.get(HOST, 0), tenant.used.get(tenant.device, 0)
+        now = tenant.most.get(HOST, 0), tenant.most.get(tenant.device, 0)
         self._peaks[tenant.kind] = max(host, now[0]), max(device, now[1])
 
     def device_for(
@@ -104,8 +116,9 @@ def own_bytes(pid: int) -> int:
 
 def free_host_bytes() -> int:
     """In a container, psutil sees the whole node."""
-    free, group = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
-    with suppress(OSError, ValueError, KeyError):
-        used = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
-        return min(free, int((group / "memory.max").read_text()) - int(used["anon"]))
+    free = psutil.virtual_memory().available
+    for folder, limit, own in CONTROL_GROUPS:
+        with suppress(OSError, ValueError, KeyError):
+            used = dict(map(str.split, Path(folder, "memory.stat").read_text().splitlines()))
+            free = min(free, int(Path(folder, limit).read_text()) - int(used[own]))
     return free

@@ -11,6 +11,7 @@ from multiprocessing.connection import Pipe, wait
 from cryobench.core.errors import CryobenchError
 from cryobench.core.progress import log, task
 from cryobench.experiment.agenda import Agenda, Turn
+from cryobench.experiment.grid import Training
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.study import Study
 from cryobench.stages.admission import HOST, Admission, Layout, Tenant, free_host_bytes, own_bytes
@@ -95,6 +96,7 @@ class Pool:
         self._running: list[_Running] = []
         self._idle: list[_Process] = []
         self._to_retry: dict[str, Turn] = {}
+        self._encoded: set[Training] = set()
         self._free: dict[str, int] = {}
 
     def run(self, agenda: Agenda) -> Generator[Turn, None, None]:
@@ -116,6 +118,8 @@ class Pool:
         taken = {running.turn.job.key for running in self._running} | self._to_retry.keys()
         self._free[HOST] = free_host_bytes()
         for turn in (turn for turn in waiting if turn.job.key not in taken):
+            if self._waits_for_features(turn.job.training):
+                continue
             tenants = [running.tenant for running in self._running]
             if not (device := self._admission.device_for(_kind(turn.job), tenants, self._free)):
                 break
@@ -128,6 +132,12 @@ class Pool:
             turn = self._to_retry.pop(next(iter(self._to_retry)))
             self._start(turn, self._layout.devices[0], is_alone=True)
         return bool(self._running)
+
+    def _waits_for_features(self, training: Training) -> bool:
+        """Probes that start together would each encode the same windows."""
+        if not training.probes or training.encoding in self._encoded:
+            return False
+        return any(r.turn.job.training.encoding == training.encoding for r in self._running)
 
     def _start(self, turn: Turn, device: str, is_alone: bool) -> None:
         study, job = self._study, turn.job
@@ -145,14 +155,15 @@ class Pool:
         ready = wait([running.process.line for running in self._running], SECONDS_BETWEEN_LOOKS)
         for running in list(self._running):
             tenant = running.tenant
-            tenant.used[HOST] = own_bytes(running.process.popen.pid)
+            tenant.note(HOST, own_bytes(running.process.popen.pid))
             news = running.process.receive() if running.process.line in ready else None
             if isinstance(news, Said):
                 log.log(news.level, "%s", news.text)
             elif isinstance(news, Stepped):
                 running.show(news)
                 if news.gpu:
-                    tenant.used[tenant.device], self._free[tenant.device] = news.gpu
+                    taken, self._free[tenant.device] = news.gpu
+                    tenant.note(tenant.device, taken)
             if running.reports >= REPORTS_UNTIL_MEASURED or news == Ended():
                 self._admission.measure(tenant)
             if isinstance(news, Ended) and self._is_over(running, news):
@@ -161,6 +172,7 @@ class Pool:
     def _is_over(self, running: _Running, news: Ended) -> bool:
         turn = running.turn
         self._running.remove(running)
+        self._encoded.add(turn.job.training.encoding)
         running.bar.close()
         # After an error on a GPU, a process cannot be trusted with another training.
         if news == Ended() and not running.is_alone:

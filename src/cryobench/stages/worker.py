@@ -21,6 +21,7 @@ from cryobench.experiment.jobs import as_stored
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
 from cryobench.stages.guards import isolated
+from cryobench.training.signals import hold_every_signal
 
 SECONDS_BETWEEN_REPORTS = 0.25
 
@@ -144,6 +145,7 @@ class _Worker(logging.Handler):
 def main() -> None:
     """The one argument is the descriptor of the line to the stage."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    hold_every_signal()
     with suppress(EOFError):
         worker = _Worker(Connection(int(sys.argv[1])))
         log.addHandler(worker)

@@ -6,6 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+_holds_every_signal = False
+
+
+def hold_every_signal() -> None:
+    """For a worker, which both a scheduler and the train stage may signal. The stage ends it if
+    the user will not wait."""
+    global _holds_every_signal
+    _holds_every_signal = True
+
 
 @contextmanager
 def deferred_stop() -> Iterator[list[int]]:
@@ -23,7 +32,8 @@ def deferred_stop() -> Iterator[list[int]]:
 
     def note(number: int, _frame: FrameType | None) -> None:
         received.append(number)
-        restore()
+        if not _holds_every_signal:
+            restore()
 
     for number, handler in previous.items():
         if handler != signal.SIG_IGN:

@@ -19,7 +19,8 @@ from cryobench.experiment.study import Study
 from cryobench.models.heads.catalogue import HEAD_KINDS
 from cryobench.render.pictures import previews
 from cryobench.report.analysis import Analysis
-from cryobench.report.leaderboard import Row
+from cryobench.report.leaderboard import Leaderboard, Row
+from cryobench.report.rankings import PROBE_CAVEAT
 from cryobench.storage.masks import png
 
 LONGEST_TAG = 64
@@ -189,7 +190,7 @@ def grid_run(analysis: Analysis) -> Pending:
             *(e.mean for e in row.entries.values()),
             row.average,
             row.rank,
-            _warnings(row),
+            _warnings(board, row),
         ]
         for board in analysis.boards
         for name, row in board.rows.items()
@@ -234,15 +235,19 @@ def grid_run(analysis: Analysis) -> Pending:
     return f"aggregate-{content_key(run.model_dump())}", partial(_dated, run)
 
 
-def _warnings(row: Row) -> str:
+def _warnings(board: Leaderboard, row: Row) -> str:
     found = (
         f"{result.cell.dataset}: {warning}"
         for entry in row.entries.values()
         for result in entry.results
         if result.data
-        for warning in (*result.warnings, *result.data.caveats)
+        for warning in (
+            *result.warnings,
+            *result.data.caveats,
+            *(f"lr {training.lr:g} was {fate}" for training, fate in result.pruned.items()),
+        )
     )
-    return "; ".join(dict.fromkeys(found))
+    return "; ".join(dict.fromkeys([*found, *[PROBE_CAVEAT] * board.protocol.probes]))
 
 
 def _dated(run: TrackedRun) -> TrackedRun:

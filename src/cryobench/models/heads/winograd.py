@@ -89,7 +89,8 @@ class _Convolution(torch.autograd.Function):
             blocks = back @ (_spread_blocks(images, part, IN, into) @ kernel).flatten(1)
             blocks = blocks.view(OUT, OUT, *out.shape[:2], cols, channels)
             torch.add(blocks.permute(2, 3, 0, 4, 1, 5), bias, out=out)
-        return result.flatten(3, 4).flatten(1, 2)[:, :height, :width].movedim(-1, 1)
+        # Detached, or autograd would take it for a view, and refuse a ReLU in place.
+        return result.flatten(3, 4).flatten(1, 2)[:, :height, :width].movedim(-1, 1).detach()
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
