@@ -42,9 +42,8 @@ def compared(study: Study) -> list[str]:
     full, halved = choose(jobs), choose([j for j in jobs if courses[j.key].state == "run"])
     val = [study.scores(choice.val_counts).miou for choice in (full, halved)]
     test = [study.scores(ensemble_counts(study.store, c.jobs, CPU)).miou for c in (full, halved)]
-    share = sum(course.step for course in courses.values()) / sum(job.steps for job in jobs)
     regrets = (f"{pair[0] - pair[1]:.1f}" for pair in (val, test))
-    return [f"{full.rate:g}", f"{halved.rate:g}", *regrets, f"{100 * share:.0f} %"]
+    return [f"{full.rate:g}", f"{halved.rate:g}", *regrets]
 
 
 def main() -> None:
@@ -59,16 +58,7 @@ def main() -> None:
         for changes in [[*SEARCH, "lr_search.halving=true", *RECIPES[recipe]]]
         for study in [study_of(name, options.data, options.work, [seed], *changes)]
     ]
-    header = [
-        "set",
-        "recipe",
-        "seed",
-        "full search",
-        "halving",
-        "on validation",
-        "on test",
-        "steps",
-    ]
+    header = ["set", "recipe", "seed", "full search", "halving", "on validation", "on test"]
     print_table("The chosen rate, and the mIoU that halving lost", header, rows, labels=2)
 
 

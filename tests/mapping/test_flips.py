@@ -12,13 +12,14 @@ AS_TESTED = "--set", "inference={flips: true, overlap: 0.5}"
 
 
 def test_flips_are_the_mean_of_eight_plain_predictions(model, scene):
-    window, plain, found = scene[0][:, :32, :32], load_model(model), []
+    window, plain, found = scene[0][:, :32, :32], load_model(model, calibrated=False), []
     for turns in range(4):
         for step in (1, -1):
             view = np.rot90(window[..., ::step], turns, (1, 2))
             opinion = plain.predict(view, scene[1], probabilities=True)
             found.append(np.rot90(opinion, -turns, (1, 2))[..., ::step])
-    flipped = load_model(model, flips=True).predict(window, scene[1], probabilities=True)
+    flipping = load_model(model, flips=True, calibrated=False)
+    flipped = flipping.predict(window, scene[1], probabilities=True)
     np.testing.assert_allclose(flipped, np.mean(found, axis=0), atol=1e-5)
     assert not np.allclose(flipped, found[0], atol=1e-2)
 

@@ -100,7 +100,7 @@ def test_many_products_of_many_sensors_at_once(predict, tmp_path):
         given = *sorted(scenes.iterdir()), f"{host}/item.json", f"{host}/absent.json"
         outcome = predict(*given, "--areas", status=1)
     assert "2 scenes of 6 could not be mapped" in outcome.err
-    assert "observed" not in outcome.out
+    assert outcome.out.count("; 100 % observed") == 4
     rows = areas(tmp_path)
     assert {name: row["date"] for name, row in rows.items()} == {
         **dict.fromkeys((own, other), "2020-08-15"),
@@ -208,9 +208,9 @@ def test_an_areas_file_without_dates_is_extended(predict, tmp_path):
     (tmp_path / "maps/areas.csv").write_text(old)
     predict(write_landsat(tmp_path / "a", landsat_id("LE07"), REFLECTANCE), "--areas")
     header, kept, *_ = (tmp_path / "maps/areas.csv").read_text().splitlines()
-    assert [header, kept] == [
-        line + more for line, more in zip(old.split(), (",date,observed", ",,"), strict=True)
-    ]
+    old_header, old_row = old.split()
+    assert header.startswith(f"{old_header},date,observed,")
+    assert kept == old_row.ljust(len(old_row) + header.count(",") - old_header.count(","), ",")
 
 
 DATA = arrays.dataset(REFLECTANCE * 1e4)

@@ -20,7 +20,7 @@ from cryobench.mapping.series.areas import AreasThroughTime, AreaTally
 from cryobench.mapping.series.change import Change, write_change
 from cryobench.mapping.series.doubts import doubts
 from cryobench.mapping.series.lines import keep_edits, write_lines
-from cryobench.mapping.series.page import THUMBNAIL_SIDE, WHOLE, Shown, page
+from cryobench.mapping.series.page import THUMBNAIL_SIDE, WHOLE, Contents, page
 from cryobench.mapping.series.stack import Stack
 from cryobench.mapping.series.tables import Row
 from cryobench.mapping.series.termini import read_gauges, terminus
@@ -128,7 +128,7 @@ def series(
         lines = write_lines(stack, sides, termini, set_aside, made) if sides else []
         if not termini and (folder / FRONT_TABLE).exists():
             stack.warnings.append(f"{FRONT_TABLE} is left from an earlier series")
-        shown = Shown(
+        shown = Contents(
             stack, name, areas, termini, lines, found.trends, thumbnails, changed, picture
         )
         (made / PAGE).write_bytes(page(shown, folder.resolve().name, min_observed).encode())

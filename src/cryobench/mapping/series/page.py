@@ -24,7 +24,7 @@ MOST_CHARTS, MOST_ZONES_LISTED, MOST_THUMBNAILS = 100, 2000, 400
 
 
 @dataclass(frozen=True)
-class Shown:
+class Contents:
     """What the page shows. `lines` and `thumbnails` are by date."""
 
     stack: Stack
@@ -38,7 +38,7 @@ class Shown:
     change_picture: np.ndarray | None
 
 
-def page(shown: Shown, title: str, least_observed: float) -> str:
+def page(shown: Contents, title: str, least_observed: float) -> str:
     stack, whole, surface = shown.stack, shown.areas[WHOLE], shown.stack.surface
     number, colours = stack.classes.index(shown.of_class), class_colours(len(stack.classes))
     (unit, scale), figure_count = tables.area_unit(stack), iter(range(10**6))
