@@ -81,7 +81,7 @@ _STRONG = (
     Decision("train.dice", 1.0, "each class counts alike, as it does in mIoU"),
     Decision("train.average", 0.1, "a mean of the late weights is steadier than the last ones"),
     Decision("inference.overlap", 0.25, "a window knows least at its edges"),
-    Decision("lr_search.halving", True, "a rate that is behind at half-time seldom wins"),
+    Decision("lr_search.halving", True, "it halves the cost of a search for the rate"),
 )
 
 RECIPES = {
