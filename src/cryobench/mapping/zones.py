@@ -47,7 +47,7 @@ class Zones:
 
     def keep(self, target: Path) -> None:
         crs = self.polygons.features.crs
-        names = np.where(self.numbers < 0, None, np.array(self.names, object)[self.numbers.clip(0)])
+        names = np.array([*self.names, None], object)[self.numbers.clip(-1)]
         buffers = np.full(len(names), float(self.buffer))
         fields: dict[str, np.ndarray] = {"zone": names, "buffer_m": buffers}
         with writing_geopackage(target, crs.to_wkt() if crs else None) as package:
