@@ -40,7 +40,9 @@ def uv_flags(pip_config: str) -> Iterator[str]:
 
 
 def main() -> None:
-    subprocess.run([*PIP, "install", "--quiet", *PINNED, "uv"], check=True)
+    # pip takes a version's newest build from any index, and uv the first index's. Only pyogrio's
+    # newest build has the driver that reads a KML's fields.
+    subprocess.run([*PIP, "install", "--quiet", "--no-deps", *PINNED, "uv", "pyogrio"], check=True)
     sources = uv_flags(subprocess.check_output([*PIP, "config", "list"], text=True))
     # As pip does, look in every index for the pinned version.
     like_pip = ["--index-strategy=unsafe-first-match", "--compile-bytecode", *sources]

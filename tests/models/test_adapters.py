@@ -101,7 +101,7 @@ def test_only_adapters_and_head_are_kept_and_an_export_merges_them(adapted):
     pixels = trainer.validation.read(trainer.validation.tiles[0])
     window = trainer.predictor.inputs.batch([(pixels, (0, 0))]).image
     unmerged = trainer.state.model.eval()(torch.tensor(window))[0].softmax(dim=0).detach()
-    model = cryobench.load_model(folder, trust_code=True)
+    model = cryobench.load_model(folder, trust_code=True, calibrated=False)
     found = model.predict(pixels.image[:, :32, :32], model.bands, probabilities=True)
     np.testing.assert_allclose(found, unmerged, atol=1e-5)
 
