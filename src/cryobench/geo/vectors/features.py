@@ -121,6 +121,11 @@ def _without_overlays(folders: list[Features]) -> Features:
         return np.concatenate([x.columns.get(key, blank.repeat(len(x.ids))) for x in folders])
 
     columns = {key: joined(key) for folder in folders for key in folder.columns}
+    if "icon" not in columns:
+        raise DataError(
+            f"{folders[0].path} needs GDAL's LIBKML driver, and this build of pyogrio lacks it. "
+            "Save it as a GeoPackage, or install pyogrio from conda-forge"
+        )
     shapes = np.concatenate([folder.shapes for folder in folders])
     ids = np.concatenate([folder.ids for folder in folders])
     keep = np.array([not icon for icon in columns["icon"]], bool)
