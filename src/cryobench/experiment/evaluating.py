@@ -154,13 +154,14 @@ def _predictor(
     """The model is profiled here too, once for each kind of device, while it is at hand. With
     `speed`, a probe keeps its features."""
     spec, model = job.spec, trained_model(store, job)
-    recall = (
-        speed and spec.data.fixed_windows and window_recall(model, job, arithmetic.device, speed)
-    )
+    recall = None
+    if speed and spec.data.fixed_windows:
+        recall = window_recall(model, job, arithmetic.device, speed)
     model.to(arithmetic.device)
     profile = job.profile_names(describe_machine(arithmetic.device).device)[0]
     if store.size(profile) is None:
         store.write(profile, profile_model(model, job.encoder, spec.model, arithmetic))
-    model.recall = recall or None
+    # Only now, or the profile would time the reading of kept features.
+    model.recall = recall
     inputs = Inputs(spec.model.encoder.channels, job.record.normalisation, spec.model.window)
     return Predictor(model, inputs, spec.optimisation.batch_size, arithmetic)

@@ -176,8 +176,9 @@ def _decisions(
     found = best.from_data(settings, study.hardware.budget, data.manifest, tiles)
     if training.trained != "head" and setup.encoder.weights:
         found.append(best.for_encoder(settings, setup, training.trained))
-    is_used = {f"train.{name}" for name in KEPT}.__contains__
-    return tuple(d for d in found if not training.probes or is_used(d.setting))
+    if training.probes:
+        found = [decision for decision in found if decision.setting.removeprefix("train.") in KEPT]
+    return tuple(found)
 
 
 def _encoder_spec(

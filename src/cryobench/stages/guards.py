@@ -41,20 +41,20 @@ def with_patches(
     return ready
 
 
+def strikes_all(error: Exception, keep_going: bool) -> bool:
+    """Two faults would strike all the rest of the work as well: a store that fails, and bad
+    settings (an absent device), unless `keep_going`."""
+    return isinstance(error, StoreError) or (isinstance(error, SettingsError) and not keep_going)
+
+
 @contextmanager
 def isolated(store: Store, step: Step, key: str, label: object, keep_going: bool) -> Iterator[None]:
-    """Record what goes wrong in one piece of work, and let the rest go on.
-
-    Two faults would strike all the rest as well, and are raised: a store that fails, and bad
-    settings (an absent device), unless `keep_going`.
-    """
+    """Record what goes wrong in one piece of work and let the rest go on, unless it strikes all."""
     clear_failure(store, step, key)
     try:
         yield
-    except StoreError:
-        raise
     except Exception as error:
-        if isinstance(error, SettingsError) and not keep_going:
+        if strikes_all(error, keep_going):
             raise
         record_failure(store, step, key, error)
         log.error("%s: %s", label, reason_for(error))

@@ -38,7 +38,7 @@ class _Process:
                 pass_fds=[theirs.fileno()],
                 env={"OMP_NUM_THREADS": str(threads), **os.environ}
                 | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                # Or a terminal's Ctrl-C would reach it twice, and the second is not held back.
+                # A terminal's Ctrl-C is for the stage, which then stops its workers in order.
                 start_new_session=True,
             )
         self.send(brief)

@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cryobench.config import Settings
-from cryobench.core.errors import CryobenchError, SettingsError, StoreError, reason_for
+from cryobench.core.errors import SettingsError, reason_for
 from cryobench.core.progress import log, relayed
 from cryobench.experiment.agenda import Turn
 from cryobench.experiment.grid import Training
 from cryobench.experiment.jobs import as_stored
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
-from cryobench.stages.guards import isolated
+from cryobench.stages.guards import isolated, strikes_all
 from cryobench.training.signals import hold_every_signal
 
 SECONDS_BETWEEN_REPORTS = 0.25
@@ -62,7 +62,7 @@ class Ended(NamedTuple):
     """`trouble` is why it failed. A `fatal` error would strike every other training too."""
 
     trouble: str = ""
-    fatal: CryobenchError | None = None
+    fatal: Exception | None = None
 
 
 def run_turn(study: Study, turn: Turn, device: str) -> None:
@@ -120,12 +120,9 @@ class _Worker(logging.Handler):
             else:
                 run_turn(study, turn, device)
         except Exception as error:
-            is_bad_setting = isinstance(error, SettingsError) and not keep_going
-            if isinstance(error, CryobenchError) and (
-                is_bad_setting or isinstance(error, StoreError)
-            ):
-                return Ended(fatal=error)
-            return Ended(reason_for(error))
+            return (
+                Ended(fatal=error) if strikes_all(error, keep_going) else Ended(reason_for(error))
+            )
         release_memory(device)
         return Ended()
 
