@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from cryobench.mapping.zones import read_zones
     from cryobench.pipelines import submit
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Assessment",
     "CryobenchError",

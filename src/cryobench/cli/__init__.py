@@ -7,7 +7,19 @@ from typing import Annotated
 import typer
 
 from cryobench import __version__
-from cryobench.cli import areas, cluster, datasets, doctor, encoders, maps, stages, study, tracking
+from cryobench.cli import (
+    areas,
+    cluster,
+    datasets,
+    doctor,
+    encoders,
+    export,
+    maps,
+    series,
+    stages,
+    study,
+    tracking,
+)
 from cryobench.core.errors import CryobenchError
 
 BAD_INPUT = 2
@@ -23,8 +35,8 @@ app = typer.Typer(
 for command in (
     *(study.demo, study.init, doctor.doctor, study.plan, stages.run, study.status),
     *(stages.ingest, stages.patch, stages.train, stages.evaluate, stages.aggregate),
-    *(stages.score, maps.export, maps.predict),
-    *(areas.sample, areas.assess, areas.series, study.clean),
+    *(stages.score, export.export, maps.predict),
+    *(areas.sample, areas.assess, series.series, study.clean),
     *(cluster.compile_command, cluster.submit, encoders.check_encoder),
 ):
     verb = command.__name__.removesuffix("_command").replace("_", "-")

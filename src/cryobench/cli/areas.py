@@ -1,4 +1,4 @@
-"""Commands that turn maps into figures for a paper: areas with intervals, and change."""
+"""Commands that give a map's areas their intervals."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,27 +13,19 @@ from cryobench.cli.map_options import (
     ZoneLayer,
     ZonesFile,
     ZoneWhere,
+    names_in,
     open_zones,
+    text_option,
 )
 from cryobench.core.errors import SettingsError
 
 if TYPE_CHECKING:
     from cryobench.mapping.accuracy.estimating import Assessment
 
-MOST_FRONTS_PRINTED = 10
-
 MapPath = Annotated[Path, typer.Argument(metavar="MAP")]
 Classes = Annotated[
     str, typer.Option(metavar="A,B", help="The names of its values, for a map that has lost them.")
 ]
-
-
-def _text(metavar: str, text: str) -> typer.models.OptionInfo:
-    return typer.Option(metavar=metavar, help=text)
-
-
-def _names(text: str | None) -> list[str]:
-    return [name.strip() for name in text.split(",")] if text else []
 
 
 def sample(
@@ -48,7 +40,7 @@ def sample(
 
     from cryobench.mapping.accuracy import sampling
 
-    sampling.sample(map_file, points, out, seed=seed, classes=_names(classes))
+    sampling.sample(map_file, points, out, seed=seed, classes=names_in(classes))
     print(f"Open {out} over the imagery, with the map hidden, and set `reference` at each point.")
     again = ["--classes", classes] if classes else []
     command = "cryobench", "assess", str(map_file), str(out), *again, "-o", "assessment"
@@ -60,14 +52,20 @@ def assess(
     points: Annotated[Path, typer.Argument(metavar="POINTS")],
     out: Folder,
     reference: Annotated[
-        Path | None, _text("FILE", "Polygons or a raster that label the points.")
+        Path | None, text_option("FILE", "Polygons or a raster that label the points.")
     ] = None,
-    field: Annotated[str | None, _text("F", "The field that holds the true class.")] = None,
-    inside: Annotated[str | None, _text("CLASS", "That of all polygons, if not the last.")] = None,
-    outside: Annotated[str | None, _text("CLASS", "The class around them, or ignore.")] = None,
-    layer: Annotated[str | None, _text("L", "The layer that holds it.")] = None,
-    where: Annotated[str | None, _text("SQL", "Only some of the polygons.")] = None,
-    values: Annotated[str | None, _text("A=0,B=255", "Each class's value in the raster.")] = None,
+    field: Annotated[str | None, text_option("F", "The field that holds the true class.")] = None,
+    inside: Annotated[
+        str | None, text_option("CLASS", "That of all polygons, if not the last.")
+    ] = None,
+    outside: Annotated[
+        str | None, text_option("CLASS", "The class around them, or ignore.")
+    ] = None,
+    layer: Annotated[str | None, text_option("L", "The layer that holds it.")] = None,
+    where: Annotated[str | None, text_option("SQL", "Only some of the polygons.")] = None,
+    values: Annotated[
+        str | None, text_option("A=0,B=255", "Each class's value in the raster.")
+    ] = None,
     skip_unlabelled: Annotated[
         bool, typer.Option("--skip-unlabelled", help="Leave out the points with no label.")
     ] = False,
@@ -92,7 +90,7 @@ def assess(
         reference=described if reference else None,
         zones=open_zones(zones, zone_field, zone_layer, zone_where, buffer),
         skip_unlabelled=skip_unlabelled,
-        classes=_names(classes),
+        classes=names_in(classes),
         pixel_size=pixel_size,
     )
     _print_assessment(found)
@@ -102,7 +100,7 @@ def assess(
 
 
 def _codes(text: str | None) -> dict[str, int] | None:
-    pairs = (pair.rpartition("=") for pair in _names(text))
+    pairs = (pair.rpartition("=") for pair in names_in(text))
     try:
         return {name.strip(): int(value) for name, _, value in pairs} or None
     except ValueError as error:
@@ -151,62 +149,3 @@ def _print_assessment(found: "Assessment") -> None:
         "Errors in the reference itself are not counted.",
         sep=". ",
     )
-
-
-def series(
-    folder: Annotated[Path, typer.Argument(metavar="DIR")],
-    zones: ZonesFile = None,
-    zone_field: ZoneField = None,
-    zone_layer: ZoneLayer = None,
-    zone_where: ZoneWhere = None,
-    buffer: Buffer = 0,
-    of_class: Annotated[
-        str | None, typer.Option("--class", help="The one to show, if not the ice or the last.")
-    ] = None,
-    centre_line: Annotated[
-        Path | None, _text("FILE", "Follow the front along these lines.")
-    ] = None,
-    box: Annotated[Path | None, _text("FILE", "Follow the front in these rectangles.")] = None,
-    front: Annotated[str | None, _text("ICE,WATER", "Its classes, if the maps lack them.")] = None,
-    change: Annotated[
-        tuple[str, str] | None, _text("DATE DATE", "Of the map of change, if not first and last.")
-    ] = None,
-    skip: Annotated[
-        list[str] | None, _text("DATE", "A date not to use. Repeat it for more.")
-    ] = None,
-    min_observed: Annotated[float, _text("SHARE", "How much a date must have seen.")] = 0.8,
-    max_unfamiliar: Annotated[
-        float, _text("SHARE", "How much more of a date than usual may be unlike training.")
-    ] = 0.03,
-    pixel_size: PixelSize = None,
-) -> None:
-    """Turn the dated maps in DIR into a table and a page of areas and fronts through time."""
-    from cryobench.core.progress import count, few
-    from cryobench.mapping.caveats import amount, bias_in_words, percent
-    from cryobench.mapping.series import building, tables
-
-    found = building.series(
-        folder,
-        zones=open_zones(zones, zone_field, zone_layer, zone_where, buffer),
-        of_class=of_class,
-        centre_line=centre_line,
-        box=box,
-        front=_names(front),
-        change=change,
-        skip=skip or (),
-        min_observed=min_observed,
-        max_unfamiliar=max_unfamiliar,
-        pixel_size=pixel_size,
-    )
-    whole = next(row for row in found.trends if row["class"] == found.of_class)
-    print(f"Area of {found.of_class}: {tables.rate_in_words(whole)}.")
-    for row in [row for row in found.trends if row["class"] == tables.FRONT][:MOST_FRONTS_PRINTED]:
-        print(f"Front at {row['zone']}: {tables.rate_in_words(row)}. Minus is retreat.")
-    if unused := [f"{day} ({reason})" for day, reason in found.unused.items()]:
-        print(f"{count(len(unused), 'date')} not used for the whole area: {few(unused)}.")
-    if changed := found.change:
-        km2 = changed.area_km2 or {}
-        gain, loss = (amount(km2.get(kind), changed.pixels[kind]) for kind in ("gain", "loss"))
-        print(f"{changed.path}: gain {gain}, loss {loss}; {percent(changed.observed)} observed")
-    print(bias_in_words(found.bias, [found.of_class]))
-    print(f"Page: {found.page}")

@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from cryobench.mapping.zones import Zones
 
 Folder = Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="The folder to write in.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Replace files that you made or edited. They go to kept/.")
+]
 PixelSize = Annotated[
     float | None, typer.Option(metavar="METRES", help="For areas without georeferencing.")
 ]
@@ -25,6 +28,18 @@ ZoneWhere = Annotated[
 Buffer = Annotated[
     float, typer.Option(metavar="METRES", help="Widen each zone onto ground that is in no other.")
 ]
+
+
+def flag(name: str, text: str) -> typer.models.OptionInfo:
+    return typer.Option(f"--{name}", help=text)
+
+
+def text_option(metavar: str, text: str) -> typer.models.OptionInfo:
+    return typer.Option(metavar=metavar, help=text)
+
+
+def names_in(text: str | None) -> list[str]:
+    return [name.strip() for name in text.split(",")] if text else []
 
 
 def open_zones(

@@ -1,4 +1,4 @@
-"""Commands that take a model out of a study, and make maps with it."""
+"""The command that makes maps with an exported model."""
 
 from functools import partial
 from pathlib import Path
@@ -14,66 +14,15 @@ from cryobench.cli.map_options import (
     ZoneLayer,
     ZonesFile,
     ZoneWhere,
+    flag,
     open_zones,
 )
-from cryobench.cli.options import DEFAULT_PARAMS, Overrides, Params, open_study
 from cryobench.core.errors import DataError, DivergedError, SettingsError
 
 if TYPE_CHECKING:
     from cryobench.mapping.maps import Map
 
 SOME_FAILED, ALL_FAILED = 1, 2
-
-
-def _flag(name: str, text: str) -> typer.models.OptionInfo:
-    return typer.Option(f"--{name}", help=text)
-
-
-def export(
-    params: Params = DEFAULT_PARAMS,
-    overrides: Overrides = None,
-    *,
-    dataset: Annotated[str, typer.Option(help="The dataset that it was trained on.")],
-    out: Folder,
-    encoder: Annotated[str | None, typer.Option(help="Only among this encoder's cells.")] = None,
-    protocol: Annotated[str | None, typer.Option(help="Only among this protocol's.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Only among this seed's.")] = None,
-    ensemble: Annotated[bool, _flag("ensemble", "Average the cell's seeds and folds.")] = False,
-    refit: Annotated[bool, _flag("refit", "Train its settings again, on all labels.")] = False,
-    by: Annotated[
-        str,
-        typer.Option(
-            metavar="MEASURE",
-            help="Choose by miou, front_error, lakes_found, area_bias or boundary_f1.",
-        ),
-    ] = "miou",
-) -> None:
-    """Write the model that is best on validation as a self-contained folder."""
-    from cryobench.mapping import exporting
-    from cryobench.mapping.caveats import bias_in_words
-    from cryobench.stages.mending import mending
-
-    study = open_study(params, overrides)
-    record = mending(
-        study,
-        lambda: exporting.export(study, dataset, out, encoder, protocol, seed, ensemble, refit, by),
-    )
-    cell = "{dataset}/{encoder} {protocol}, seed {seed}".format_map(record.provenance)
-    members = f", as an ensemble of {1 + len(record.other_members)}" * ensemble
-    best = f"by {why}" if (why := record.provenance["chosen by"]) else "on validation"
-    print(f"Exported {cell}{members}{', refitted on all labels' * refit}: the best {best}.")
-    if "test_miou" in record.scores:
-        print(f"Its test mIoU is {record.scores['test_miou']:.2f}.")
-    if "quoted_miou" in record.scores:
-        quoted = "For comparison, {quoted_miou:.2f} is the score of {quoted_from}."
-        print(quoted.format_map(record.scores))
-    print(bias_in_words(record.area_bias, record.classes))
-    if (fit := record.calibration) and fit.error_before is not None:
-        print(
-            f"Calibration error on test: {fit.error_before:.1f} points before, and "
-            f"{fit.error_after:.1f} after a temperature of {fit.temperature:g}."
-        )
-    print(f"Its card: {out / 'README.md'}")
 
 
 def predict(
@@ -83,16 +32,14 @@ def predict(
     bands: Annotated[
         str | None, typer.Option(metavar="A,B", help="The bands' names, for files that lack them.")
     ] = None,
-    stack: Annotated[bool, _flag("stack", "The files are the bands of one scene.")] = False,
-    frames: Annotated[bool, _flag("frames", "Each .npy file holds several scenes.")] = False,
-    mosaic: Annotated[bool, _flag("mosaic", "Join the scenes into one map, mosaic.tif.")] = False,
-    probabilities: Annotated[
-        bool, _flag("probabilities", "Also <stem>.probabilities.tif.")
-    ] = False,
-    polygons: Annotated[bool, _flag("polygons", "Also <stem>.gpkg, with any fronts.")] = False,
-    areas: Annotated[bool, _flag("areas", "Also areas.csv, by scene and class.")] = False,
-    quicklook: Annotated[bool, _flag("quicklook", "Also <stem>.quicklook.png.")] = False,
-    doubt: Annotated[bool, _flag("doubt", "Also <stem>.doubt.tif: the chance of error.")] = False,
+    stack: Annotated[bool, flag("stack", "The files are the bands of one scene.")] = False,
+    frames: Annotated[bool, flag("frames", "Each .npy file holds several scenes.")] = False,
+    mosaic: Annotated[bool, flag("mosaic", "Join the scenes into one map, mosaic.tif.")] = False,
+    probabilities: Annotated[bool, flag("probabilities", "Also <stem>.probabilities.tif.")] = False,
+    polygons: Annotated[bool, flag("polygons", "Also <stem>.gpkg, with any fronts.")] = False,
+    areas: Annotated[bool, flag("areas", "Also areas.csv, by scene and class.")] = False,
+    quicklook: Annotated[bool, flag("quicklook", "Also <stem>.quicklook.png.")] = False,
+    doubt: Annotated[bool, flag("doubt", "Also <stem>.doubt.tif: the chance of error.")] = False,
     zones: ZonesFile = None,
     zone_field: ZoneField = None,
     zone_layer: ZoneLayer = None,
@@ -129,7 +76,7 @@ def predict(
         str | None, typer.Option(help="fp32, tf32 or bf16, if not as in training.")
     ] = None,
     trust_code: Annotated[
-        bool, _flag("trust-code", "Run the Python code in the model's folder.")
+        bool, flag("trust-code", "Run the Python code in the model's folder.")
     ] = False,
 ) -> None:
     """Map each image, product or array as DIR/<stem>.tif. A bad one is reported, and the rest

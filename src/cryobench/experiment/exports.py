@@ -61,7 +61,8 @@ class ModelRecord(Record):
     `band_ranges` and `pixel_metres` are the least and the most that it has seen. `package` is what
     must be installed for its encoder, if anything. `origin`, `familiar`, `calibration` and
     `area_bias` are None if they were not recorded. `inference` is how it was run for its test
-    score, and how it maps by default.
+    score, and how it maps by default. `unfit` says why it should not be used, if it was exported
+    by force.
     In an ensemble, `spec` and `normalisation` are the first member's, and `other_members` has the
     normalisation of each of the rest.
     """
@@ -81,6 +82,7 @@ class ModelRecord(Record):
     inference: InferenceSettings = InferenceSettings()
     other_members: tuple[Normalisation, ...] = ()
     calibration: Calibration | None = None
+    unfit: tuple[str, ...] = ()
     # For people: no map depends on these.
     scores: dict[str, Any]
     area_bias: AreaBias | None = None

@@ -29,6 +29,7 @@ from cryobench.mapping.staging import staging
 from cryobench.mapping.zones import KEPT, Zones, kept_zones
 from cryobench.mapping.zoning import Zoning
 from cryobench.render.colours import class_colours
+from cryobench.storage.guard import Guard
 
 EXTRAS = (".gpkg", ".quicklook.png", ".probabilities.tif", ".doubt.tif")
 # Beyond this share of the map, --min-area was probably given in another unit.
@@ -85,7 +86,7 @@ def write_map(mapping: ScenePass, folder: Path, wanted: Wanted) -> Map:
     zoning = Zoning(wanted.zones, surface) if wanted.zones else None
     least_pixels = wanted.min_area.pixels(surface) if wanted.min_area else 0
 
-    with staging(folder) as (scratch, made):
+    with staging(Guard(folder, f"maps/{scene.stem}", True)) as (scratch, made):
         draft = scratch / "classes"
         _write_strips(mapping, scratch, wanted)
         removed = remove_specks(draft, least_pixels)

@@ -11,28 +11,24 @@ from rasterio.errors import RasterioError, RasterioIOError
 
 from cryobench.core.errors import StoreError
 from cryobench.mapping.map_files import GDAL_CACHE_BYTES
-from cryobench.storage.replacing import replacing
+from cryobench.storage.guard import Guard
 
 FULL_BELOW_BYTES = 10**6
 
 
 @contextmanager
-def staging(folder: Path) -> Iterator[tuple[Path, Path]]:
-    """A folder for scratch, and one whose files move to `folder` if the block ends well."""
+def staging(guard: Guard) -> Iterator[tuple[Path, Path]]:
+    """`Guard.replacing` for files that GDAL writes, whose failures need explaining."""
     try:
-        with replacing(folder) as (scratch, made), rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES):
+        with guard.replacing() as (scratch, made), rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES):
             try:
                 yield scratch, made
             except Exception as error:
                 _blame_the_disk(error, scratch)
                 raise
-            for file in made.glob("*.tif"):
-                # A GIS would go on showing the old raster from these.
-                for ending in (".ovr", ".aux.xml"):
-                    (folder / f"{file.name}{ending}").unlink(missing_ok=True)
     except (OSError, RasterioError, CPLE_BaseError) as error:
         cause = getattr(error, "strerror", None) or error.__cause__ or error
-        raise StoreError(f"cannot write in {folder}: {cause}") from error
+        raise StoreError(f"cannot write in {guard.folder}: {cause}") from error
 
 
 def _blame_the_disk(error: Exception, scratch: Path) -> None:

@@ -26,11 +26,11 @@ def replacing(folder: Path, first: str = "") -> Iterator[tuple[Path, Path]]:
     recover(folder)
     scratch = Path(tempfile.mkdtemp(".partial", ".", folder))
     try:
-        with _locked(scratch, wait=True):
+        with locked(scratch, wait=True):
             (made := scratch / MADE).mkdir()
             yield scratch, made
             (scratch / REPLACED).mkdir()
-            for name in sorted(_files_in(made), key=lambda name: name != Path(first)):
+            for name in sorted(files_in(made), key=lambda name: name != Path(first)):
                 if (folder / name).is_file():
                     _move(folder / name, scratch / REPLACED / name)
                 else:
@@ -50,17 +50,17 @@ def recover(folder: Path) -> None:
             # Without that folder, its owner may be about to take the lock.
             is_old = time.time() - scratch.stat().st_mtime > ABANDONED_AFTER_SECONDS
             if (scratch / MADE).is_dir() or (is_old and scratch.is_dir()):
-                with _locked(scratch, wait=False) as is_held:
+                with locked(scratch, wait=False) as is_held:
                     if is_held or is_old:
                         _clear_away(scratch)
 
 
 @contextmanager
-def _locked(scratch: Path, wait: bool) -> Iterator[bool]:
+def locked(folder: Path, wait: bool) -> Iterator[bool]:
     """False on a file system that has no locks, as some NFS servers do."""
     with ExitStack() as stack:
         try:
-            stack.enter_context(FileLock(scratch / LOCK, timeout=-1 if wait else 0))
+            stack.enter_context(FileLock(folder / LOCK, timeout=-1 if wait else 0))
             is_held = True
         except OSError as error:
             if error.errno != errno.ENOLCK:
@@ -70,15 +70,15 @@ def _locked(scratch: Path, wait: bool) -> Iterator[bool]:
 
 
 def _clear_away(scratch: Path) -> None:
-    for name in _files_in(scratch / ADDED) if (scratch / REPLACED).is_dir() else ():
+    for name in files_in(scratch / ADDED) if (scratch / REPLACED).is_dir() else ():
         if not (scratch / MADE / name).exists():
             (scratch.parent / name).unlink(missing_ok=True)
-    for name in _files_in(scratch / REPLACED):
+    for name in files_in(scratch / REPLACED):
         _move(scratch / REPLACED / name, scratch.parent / name)
     shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _files_in(folder: Path) -> list[Path]:
+def files_in(folder: Path) -> list[Path]:
     return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
 
 

@@ -22,6 +22,7 @@ from cryobench.mapping.staging import staging
 from cryobench.mapping.zones import Zones, as_zones
 from cryobench.mapping.zoning import Zoning
 from cryobench.render.tables import csv_text
+from cryobench.storage.guard import Guard
 
 
 def assess(
@@ -112,7 +113,7 @@ def _write(folder: Path, found: Assessment, made_from: dict[str, Any]) -> None:
         "assessment.csv": csv_text(COLUMNS, found.classes),
         "assessment.json": json.dumps(made_from | facts, indent=2),
     } | ({"assessment.zones.csv": csv_text(ZONE_COLUMNS, found.zones)} if found.zones else {})
-    with staging(folder) as (_, made):
+    with staging(Guard(folder, "assessment")) as (_, made):
         for name, text in texts.items():
             (made / name).write_bytes(text.encode())
     if not found.zones:

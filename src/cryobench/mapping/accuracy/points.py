@@ -18,6 +18,7 @@ from cryobench.geo.vectors.overlay import shapes_in_pixels
 from cryobench.geo.vectors.writing import writing_geopackage
 from cryobench.mapping.map_files import MapFile, values_at
 from cryobench.mapping.staging import staging
+from cryobench.storage.guard import Guard
 
 LAYER, NUMBER, REFERENCE, MAP = "points", "point", "reference", "map"
 # In pixels. Saving in another format or system moves a point by less.
@@ -46,7 +47,7 @@ def write_points(path: Path, file: MapFile, rows: np.ndarray, cols: np.ndarray, 
     }
     how = f"Set `{REFERENCE}` to what lies at each point: {', '.join(file.classes)}."
     with (
-        staging(path.parent) as (_, made),
+        staging(Guard(path.parent, f"points/{path.stem}")) as (_, made),
         writing_geopackage(made / path.name, file.surface.where.map_crs) as package,
     ):
         package.add(LAYER, "Point", points, fields, how)

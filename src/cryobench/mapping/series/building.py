@@ -28,6 +28,7 @@ from cryobench.mapping.staging import staging
 from cryobench.mapping.survey import Thumbnail
 from cryobench.mapping.zones import Zones, as_zones, kept_zones
 from cryobench.mapping.zoning import Zoning
+from cryobench.storage.guard import Guard
 
 LEAST_OBSERVED, MOST_UNFAMILIAR = 0.8, 0.03
 # The sum of the areas that are held for each zone, date and class.
@@ -148,7 +149,7 @@ def series(
         zoning = Zoning(zones, stack.surface) if zones else None
         keep_edits(folder)
 
-        scratch, made = resources.enter_context(staging(folder))
+        scratch, made = resources.enter_context(staging(Guard(folder, "series")))
         areas, thumbnails = _areas(stack, zoning, set_aside, min_observed)
         termini = [terminus(stack, g, sides, set_aside, min_observed) for g in gauges if sides]
         pair = _change_dates(stack, change, areas[WHOLE], set_aside, min_observed)

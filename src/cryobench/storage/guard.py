@@ -1,0 +1,159 @@
+"""The overwrite guard: a file that the user made or changed is hers, and is never destroyed.
+
+Each set of outputs has a record of what was written. A file that differs from it stops the command,
+or with --force is moved to kept/.
+"""
+
+import shutil
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import count
+from pathlib import Path, PurePosixPath
+
+from cryobench.core.errors import DataError
+from cryobench.core.progress import few, log
+from cryobench.storage.base import Store
+from cryobench.storage.folder import FolderStore
+from cryobench.storage.records import Record
+from cryobench.storage.replacing import files_in, locked, replacing
+
+RECORDS, KEPT = ".cryobench", "kept"
+# The checksum of a file from a release that noted none. It is kept, and stops nothing.
+NOT_NOTED = ""
+# What a GIS adds to a raster when it only looks at it.
+SIDECARS = (".aux.xml", ".ovr")
+
+
+class Written(Record):
+    """The checksums of a set of outputs, by name. `source` is a key of what they are made from."""
+
+    source: str = ""
+    checksums: dict[str, str] = {}  # noqa: RUF012 (pydantic copies it)
+
+
+def checksum(files: Store, name: str) -> str | None:
+    """None if it is absent. A CRC, because a table's can be continued as rows are added."""
+    with files.reading(name) as path:
+        if not path.is_file():
+            return None
+        crc = 0
+        with path.open("rb", buffering=0) as file:
+            while block := file.read(2**20):
+                crc = zlib.crc32(block, crc)
+    return str(crc)
+
+
+def keep(files: Store, names: Iterable[str], folder: str = "") -> None:
+    """Copy some files of a folder into its kept/, each under a name that is free, and say so."""
+    places = []
+    for name in names:
+        own, path = checksum(files, folder + name), PurePosixPath(folder, KEPT, name)
+        numbered = (path.with_stem(f"{path.stem}.{n}") if n > 1 else path for n in count(1))
+        place = next(str(one) for one in numbered if checksum(files, str(one)) in (None, own))
+        with files.reading(folder + name) as original, files.writing(place) as copy:
+            shutil.copyfile(original, copy)
+        places.append(place.removeprefix(f"{folder}{KEPT}/"))
+    if places:
+        log.warning("kept as before, in %s: %s", files.address(folder + KEPT), few(places))
+
+
+def folder_lock(folder: Path) -> AbstractContextManager[object]:
+    """Held while a folder's outputs and their records change, so that commands can share it."""
+    (folder / RECORDS).mkdir(exist_ok=True)
+    return locked(folder / RECORDS, wait=True)
+
+
+class Guard:
+    """Writes one set of outputs in a folder, such as a map with its polygons, or a model.
+
+    `name` tells the set from the folder's others. An earlier one from another `source` is not
+    replaced either, and messages say that it is `of_another`. For a set that has no record,
+    `unrecorded` gives what an earlier release would have noted, if that wrote it.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        name: str,
+        force: bool = False,
+        *,
+        source: str = "",
+        of_another: str = "",
+        unrecorded: Callable[[], Written | None] = lambda: None,
+    ) -> None:
+        self.folder, self._files = folder, FolderStore(folder)
+        self._record, self._force, self._unrecorded = f"{RECORDS}/{name}.json", force, unrecorded
+        self._source, self._of_another = source, of_another
+        # By name: why a file is hers although it is unchanged.
+        self.claims: dict[str, str] = {}
+
+    @property
+    def written(self) -> Written:
+        found = self._files.read_unless_damaged(self._record, Written)
+        return found or self._unrecorded() or Written(source=self._source)
+
+    def check(self, names: Iterable[str]) -> list[str]:
+        """Raises if one of these is hers, unless forced. Returns those that are to be kept."""
+        written, kept = self.written, []
+        for name in names:
+            if (self.folder / name).is_dir():
+                raise DataError(f"{self.folder / name} is a folder. Move it away")
+            if not _is_guarded(name) or (found := checksum(self._files, name)) is None:
+                continue
+            noted = written.checksums.get(name)
+            if noted is None:
+                objection = "exists, and is not from this command"
+            elif written.source != self._source:
+                objection = f"exists, and is {self._of_another}"
+            elif noted not in (found, NOT_NOTED):
+                objection = "was edited since it was written"
+            else:
+                objection = self.claims.get(name, "")
+            if objection and not self._force:
+                raise DataError(
+                    f"{self.folder / name} {objection}. Name another folder, move it away, or "
+                    f"give --force, which moves it to {self.folder / KEPT}"
+                )
+            if objection or noted == NOT_NOTED:
+                kept.append(name)
+        return kept
+
+    @contextmanager
+    def replacing(self, first: str = "") -> Iterator[tuple[Path, Path]]:
+        """A folder for scratch, and one whose files replace the earlier set if the block ends well.
+
+        The file called `first` leads. What the new set lacks would pass for a part of it, and so
+        goes to kept/, unless she has edited it.
+        """
+        with ExitStack() as until_moved:
+            with replacing(self.folder, first) as (scratch, made):
+                yield scratch, made
+                staged = FolderStore(made)
+                names = [path.as_posix() for path in files_in(made)]
+                new = {name: checksum(staged, name) or "" for name in names}
+                until_moved.enter_context(folder_lock(self.folder))
+                # Again, since another command may have written here meanwhile.
+                kept = self.check(n for n in names if checksum(self._files, n) != new[n])
+                rest = {n: own for n, own in self.written.checksums.items() if n not in new}
+                stale = [
+                    name
+                    for name, noted in rest.items()
+                    if (found := checksum(self._files, name)) and noted in (found, NOT_NOTED)
+                ]
+                keep(self._files, [*kept, *stale])
+                left = [n for n in rest if n not in stale and (self.folder / n).exists()]
+                checksums = {n: own for n, own in new.items() if _is_guarded(n)}
+                checksums |= {name: rest[name] for name in left}
+                staged.write(self._record, Written(source=self._source, checksums=checksums))
+            for name in stale:
+                self._files.delete(name)
+            # A GIS would go on showing the old raster from these.
+            for name in {name + ending for name in (*new, *stale) for ending in SIDECARS} - {*new}:
+                self._files.delete(name)
+        if left:
+            log.warning("%s: left from before, since you edited it: %s", self.folder, few(left))
+
+
+def _is_guarded(name: str) -> bool:
+    return not name.startswith(f"{RECORDS}/") and not name.endswith(SIDECARS)
