@@ -100,6 +100,16 @@ def test_each_precision_trains_as_the_cpu_does(study, tmp_path, precision):
     assert_like_the_cpu(study, precision)
 
 
+@needs_cuda
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_notebooks_choice_of_tf32_neither_breaks_nor_rounds_fp32(study, monkeypatch, is_compiled):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
+    study.change(speed={"compile": is_compiled})
+    study.run()
+    assert_like_the_cpu(study)
+
+
 def test_best_with_flips_and_overlap(study):
     study.change(recipe="best")
     study.run()

@@ -1,9 +1,11 @@
 """The fast paths give what the plain ones do. How fast they are is for benchmarks/."""
 
+import multiprocessing
 import os
 import resource
 import shutil
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -177,15 +179,56 @@ def test_a_large_batch_needs_no_more_open_files_than_it_may_ask_for(study):
     assert study.table()[0]["status"] == "done"
 
 
-@pytest.mark.parametrize(("precision", "rounds"), [("fp32", False), ("tf32", True)])
-def test_cudas_switches_follow_the_precision_and_are_put_back(monkeypatch, precision, rounds):
-    def switches():
+SWITCHES = "cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv"
+SETTINGS_OF_A_NOTEBOOK = [
+    "pass",
+    "torch.backends.fp32_precision = 'tf32'",
+    "torch.backends.fp32_precision = 'ieee'",
+    "torch.backends.cudnn.conv.fp32_precision = 'ieee'",
+    "torch.backends.cuda.matmul.fp32_precision = 'tf32'",
+    "torch.backends.cudnn.allow_tf32 = False",
+    "torch.set_float32_matmul_precision('medium')",
+]
+
+
+def check_switches_after(setting):
+    """In a fork, since torch cannot forget that a switch was set."""
+
+    def newer():
+        return [attrgetter(name)(torch.backends).fp32_precision for name in SWITCHES]
+
+    def older():
         return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
 
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
-    with Arithmetic(torch.device("cuda"), precision).in_force():
-        assert switches() == (rounds, rounds)
-    assert switches() == (True, False)
+    torch.cuda.get_device_capability = lambda _: (8, 0)
+    exec(setting)
+    before = newer()
+    for precision, switch in ("fp32", "ieee"), ("tf32", "tf32"):
+        with Arithmetic(torch.device("cuda"), precision).in_force():
+            assert newer() == [switch] * 3 + ["ieee"] * 2
+            assert older() == (switch == "tf32",) * 2
+        assert newer() == before
+    assert setting != "pass" or older() == (True, False)
+
+
+@pytest.mark.parametrize("setting", SETTINGS_OF_A_NOTEBOOK)
+def test_rounding_follows_the_precision_whatever_was_set_and_is_put_back(setting):
+    process = multiprocessing.get_context("fork").Process(
+        target=check_switches_after, args=[setting]
+    )
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+
+
+def test_on_mps_every_batch_norm_gets_its_input_contiguous():
+    seen, norm = [], nn.BatchNorm2d(3)
+    norm.register_forward_hook(lambda _, given, __: seen.append(given[0].is_contiguous()))
+    images = torch.rand(2, 4, 4, 3).permute(0, 3, 1, 2)
+    with Arithmetic(torch.device("mps")).in_force():
+        found = norm(images)
+    torch.testing.assert_close(found, norm(images))
+    assert seen == [True, False]
 
 
 def test_bf16_is_recorded_keyed_and_close_to_fp32(finished, monkeypatch):

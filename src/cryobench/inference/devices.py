@@ -3,16 +3,18 @@ never a fallback."""
 
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from importlib.metadata import version
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.backends import cudnn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from cryobench import __version__
 from cryobench.config.cluster import NEEDS_GPU
@@ -139,17 +141,15 @@ class Arithmetic:
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
-        """Sets torch's switches for CUDA, which are the whole process's, and puts them back."""
-        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-        before = cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark
-        # cuDNN would otherwise round fp32 convolutions to TF32.
-        cudnn.allow_tf32 = matmul.allow_tf32 = self._is_rounded
-        # Windows are all of one size, so the search for the best kernels is done once.
-        cudnn.benchmark = True
-        try:
+        """Sets torch's switches, which are the whole process's, and puts them back."""
+        with ExitStack() as stack:
+            stack.enter_context(_rounding(self._is_rounded))
+            stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+            # Windows are all of one size, so the search for the best kernels is done once.
+            cudnn.benchmark = True
+            if self.device.type == "mps":
+                stack.enter_context(register_module_forward_pre_hook(_contiguous_for_batch_norm))
             yield
-        finally:
-            cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark = before
 
     def autocast(self) -> AbstractContextManager[Any]:
         is_half = self.precision == "bf16"
@@ -165,6 +165,39 @@ class Arithmetic:
     @property
     def leaves_cores_free(self) -> bool:
         return self.device.type != "cpu"
+
+
+@contextmanager
+def _rounding(to_tf32: bool) -> Iterator[None]:
+    """Whether CUDA rounds fp32 to TF32, whatever a notebook or a plug-in has set. A CPU never does.
+
+    torch has older and newer switches for this. Reading an older one raises if they disagree, and
+    the compiler reads both. So only the newer are read here, and both are set.
+    """
+    backends: Any = torch.backends
+    on_cuda = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
+    switches = *on_cuda, backends.mkldnn.matmul, backends.mkldnn.conv
+
+    def set_all(values: Sequence[str]) -> None:
+        products, convolutions, _, cpu_products, _ = values
+        lower = "medium" if cpu_products == "bf16" else "high"
+        torch.set_float32_matmul_precision(lower if products == "tf32" else "highest")
+        cudnn.allow_tf32 = convolutions == "tf32"
+        for switch, value in zip(switches, values, strict=True):
+            switch.fp32_precision = value
+
+    before = [switch.fp32_precision for switch in switches]
+    set_all(["tf32" if to_tf32 else "ieee"] * len(on_cuda) + ["ieee"] * 2)
+    try:
+        yield
+    finally:
+        set_all(before)
+
+
+def _contiguous_for_batch_norm(module: nn.Module, inputs: tuple[Tensor, ...]) -> Any:
+    """On MPS its gradients are wrong in any other layout, in some versions (pytorch #175189)."""
+    is_batch_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
+    return tuple(given.contiguous() for given in inputs) if is_batch_norm else None
 
 
 def prefetched(items: Iterator[T], arithmetic: Arithmetic) -> Iterator[T]:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -61,6 +62,11 @@ def folded(model: nn.Module) -> Iterator[None]:
     finally:
         for block in blocks:
             block.fold(False)
+
+
+def quick_layout(features: Tensor) -> torch.memory_format:
+    """Channels last suits convolutions, but on MPS some versions get its gradients wrong."""
+    return torch.contiguous_format if features.is_mps else torch.channels_last
 
 
 def double_conv(inputs: int, outputs: int) -> nn.Sequential:

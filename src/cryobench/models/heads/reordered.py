@@ -23,7 +23,7 @@ from torch.nn import functional as F
 from cryobench.models.heads import winograd
 from cryobench.models.heads.catalogue import Shapes
 from cryobench.models.heads.upernet import POOL_BINS, UPerNet, average_into_bins
-from cryobench.models.layers import Convolution, plain_convolution, resize
+from cryobench.models.layers import Convolution, plain_convolution, quick_layout, resize
 
 # Below these, moving the data costs more than the arithmetic that is saved.
 FEWEST_WINOGRAD_CHANNELS = 128
@@ -40,7 +40,7 @@ class ReorderedUPerNet(UPerNet):
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         # Each step is then a plain matrix product over the channels.
-        maps = [features.contiguous(memory_format=torch.channels_last) for features in maps]
+        maps = [own.contiguous(memory_format=quick_layout(own)) for own in maps]
         top_down = self._pool(self.neck[-1](maps[-1]))
         levels = [top_down]
         for level in reversed(range(len(self.laterals))):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cryobench.models.heads.catalogue import Shapes
-from cryobench.models.layers import ConvBnRelu, double_conv, resize
+from cryobench.models.layers import ConvBnRelu, double_conv, quick_layout, resize
 
 # Levels double in width as they halve in size, this many times.
 MOST_DOUBLINGS = 4
@@ -50,7 +50,7 @@ class UNetHead(nn.Module):
 
     def forward(self, maps: Sequence[Tensor], images: Tensor) -> Tensor:
         # Convolutions of few channels on large maps are much faster in this order.
-        images, *maps = (x.to(memory_format=torch.channels_last) for x in (images, *maps))
+        images, *maps = (x.to(memory_format=quick_layout(x)) for x in (images, *maps))
         skips: list[Tensor] = []
         for block in self.stem:
             skips.append(block(F.max_pool2d(skips[-1], 2) if skips else images))
