@@ -1,5 +1,6 @@
 """The codes of labels, and how the values in a mask file become class indices."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,15 @@ COLOUR = 2**40
 TRANSPARENT = -(2**40)
 
 MOST_VALUES_SHOWN = 8
+
+# Whole words in the name of a class.
+_DENIAL = r"no|not|non|(non|not|no|un)(lake|pond|water|glaci|ice|snow|debris)\w*|free|off|outside"
+_DENIAL += r"|without|except|background|bg|bkg|surrounding\w*|hintergrund|fondo?"
+_REST = r"others?|rest|else|none|nothing|negative|absent|unlabell?ed|unclassified|unknown|nodata"
+_REST += r"|autres?|otros?|sonstige\w*"
+_SCENERY = r"land|ground|terrain|(bed)?rocks?|soil|dry|ocean|sea|open|clouds?|shadows?"
+_LAKE = r"\w*(lake|pond)s?|tarns?|meltwater|lacs?|lagos?|lagunas?|\w*seen?"
+_ICE = r"(sea|land|shelf)?ice(bergs?)?|glaciers?|glaciar(es)?|gletscher|snow|firn|debris|shelf"
 
 
 class UndeclaredValuesError(DataError):
@@ -97,3 +107,37 @@ def class_edges(labels: np.ndarray, classes: int) -> tuple[int, ...]:
 
 def class_pixels(labels: np.ndarray, classes: int) -> tuple[int, ...]:
     return tuple(int(np.count_nonzero(labels == index)) for index in range(classes))
+
+
+def _called(classes: Sequence[str], words: str) -> list[str]:
+    """Those whose name has one of these words, as `GlacialLake` and `lake_2020` have `lake`."""
+    spaced = (re.sub(r"(?<=[a-z])(?=[A-Z])|[\W\d_]+", " ", name).lower() for name in classes)
+    found = (re.search(rf"\b({words})\b", name) for name in spaced)
+    return [name for name, match in zip(classes, found, strict=True) if match]
+
+
+def classes_of_interest(
+    classes: Sequence[str], front: Sequence[str] | None = None, lakes: str | None = None
+) -> list[str]:
+    """The classes whose area is wanted: the lakes or the ice, never the background.
+
+    `front` is the ice and the water that meet at one, and `lakes` the class declared as such. If
+    no name tells, it is all but the first.
+    """
+
+    def without(names: Sequence[str], words: str) -> list[str]:
+        return [name for name in names if not _called([name], words)]
+
+    named = without(classes, _DENIAL)
+    wet = [lakes] if lakes else _called(named, _LAKE)
+    if front:
+        return list(dict.fromkeys([front[0], *wet]))
+    ice, things = _called(named, _ICE), without(named, _REST)
+    subjects = without(things, _SCENERY)
+    water = _called(subjects, "water")
+    if len(classes) == 2:
+        # One is the other's background, as ice is for the lakes on it.
+        return (wet or ice or water or subjects or things or named or list(classes))[-1:]
+    if wet or ice:
+        return list(dict.fromkeys([*(wet or water), *ice]))
+    return subjects if 0 < len(subjects) < len(classes) else list(classes[1:] or classes)

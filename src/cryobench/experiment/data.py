@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from cryobench.core.hashing import content_key
+from cryobench.core.labels import classes_of_interest
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.few_shot import few_shot_subset
 from cryobench.datasets.manifest import Manifest, Part, Source, Tile, tiles_key
@@ -77,6 +78,17 @@ class Data:
         known = self._test_pixel_areas
         are_known = known.keys() >= set(scenes)
         return np.array([known[scene] if are_known else 1.0 for scene in scenes])
+
+    @cached_property
+    def classes_of_interest(self) -> list[str]:
+        """Those whose area is reported and ranked on."""
+        front = self.dataset.front
+        return classes_of_interest(self.manifest.classes, front and front[:2], self.dataset.lakes)
+
+    def groups_of(self, scenes: Sequence[str]) -> np.ndarray:
+        """For each of these test scenes, the number of its independent group."""
+        groups = {tile.scene: tile.group for tile in self.whole.manifest.split("test")}
+        return np.unique([groups[scene] for scene in scenes], return_inverse=True)[1]
 
     @cached_property
     def constant_counts(self) -> np.ndarray:

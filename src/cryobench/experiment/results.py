@@ -46,12 +46,17 @@ class Result:
     baseline: float | None = None
 
     @property
-    def cautions(self) -> tuple[str, ...]:
-        """Its warnings, and one more if it does not beat `baseline`, the best constant's mIoU."""
+    def failing(self) -> str:
+        """How it fails on test, or empty if it beats `baseline`, the best constant's mIoU."""
+        if ONE_CLASS in self.warnings:
+            return ONE_CLASS
         is_weak = self.scores and self.baseline is not None and self.scores.miou <= self.baseline
-        if is_weak and ONE_CLASS not in self.warnings:
-            return (NO_BETTER, *self.warnings)
-        return self.warnings
+        return NO_BETTER if is_weak else ""
+
+    @property
+    def cautions(self) -> tuple[str, ...]:
+        """Its warnings, after its failing if it has one."""
+        return tuple(dict.fromkeys(filter(None, (self.failing, *self.warnings))))
 
     @property
     def train_seconds(self) -> float | None:

@@ -4,15 +4,22 @@ import math
 
 import numpy as np
 
+from cryobench.metrics.bootstrap import by_group
 from cryobench.metrics.intervals import FEWEST_SCENES, Interval, error_and_reach
 
 
-def area_bias(labelled: np.ndarray, mapped: np.ndarray) -> Interval | None:
+def area_bias(
+    labelled: np.ndarray, mapped: np.ndarray, groups: np.ndarray | None = None
+) -> Interval | None:
     """In per cent of the labelled area, from each scene's two areas. None if none is labelled.
 
     `mapped` may have a row for each seed, and the interval then covers the seeds too.
-    The interval is a jackknife over scenes of the ratio's logarithm, so it stays above -100 %.
+    `groups` numbers each scene's independent group, as `Data.groups_of` does. The interval is a
+    jackknife over those, or else over scenes, of the ratio's logarithm, so it stays above -100 %.
+    With too few that have the class, there is only the value.
     """
+    if groups is not None:
+        labelled, mapped = by_group(labelled, groups), by_group(mapped.T, groups).T
     if not labelled.any():
         return None
     by_seed, mapped = np.atleast_2d(mapped).sum(axis=1), np.atleast_2d(mapped).mean(axis=0)

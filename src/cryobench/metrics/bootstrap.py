@@ -7,6 +7,14 @@ import numpy as np
 VALUES_AT_ONCE = 2**22
 
 
+def by_group(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """The scenes' rows, added up within each group. Groups come in the order of their numbers."""
+    found, places = np.unique(groups, return_inverse=True)
+    totals = np.zeros((len(found), *rows.shape[1:]), rows.dtype)
+    np.add.at(totals, places, rows)
+    return totals
+
+
 def miou_draws(
     counts: Sequence[np.ndarray], draws: int, seed: int, skip_absent: bool = False
 ) -> np.ndarray:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cryobench.core.progress import count
+from cryobench.experiment.fitness import unfit_reasons
 from cryobench.experiment.results import Result
 from cryobench.metrics.groups import holm
 from cryobench.metrics.intervals import ALPHA, FEWEST_SCENES, Interval, interval
@@ -35,7 +36,7 @@ def gap_on_test(analysis: Analysis, ours: Contender, theirs: Contender) -> Inter
 
 def sureness(analysis: Analysis, chosen: Contender, rivals: Sequence[Contender]) -> Sureness:
     result = chosen.best
-    if result.scores and result.baseline and result.scores.miou <= result.baseline:
+    if unfit_reasons([result]):
         return Sureness(UNFIT, "it is the best on validation, and fails on test")
     if not rivals:
         return Sureness("No rival", "it is the only model that has been trained")
