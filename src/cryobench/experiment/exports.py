@@ -54,6 +54,13 @@ class Calibration(BaseModel, frozen=True):
     is_borrowed: bool
 
 
+class Outlines(BaseModel, frozen=True):
+    """Polygons in one coordinate system, as WKT that is compressed by zlib and then in Base64."""
+
+    crs: str
+    shapes: str
+
+
 class ModelRecord(Record):
     """All that an exported model needs beside its tensors.
 
@@ -62,7 +69,7 @@ class ModelRecord(Record):
     must be installed for its encoder, if anything. `origin`, `familiar`, `calibration` and
     `area_bias` are None if they were not recorded. `inference` is how it was run for its test
     score, and how it maps by default. `unfit` says why it should not be used, if it was exported
-    by force.
+    by force. `trained_on` is where its training and validation labels lie, if that is known.
     In an ensemble, `spec` and `normalisation` are the first member's, and `other_members` has the
     normalisation of each of the rest.
     """
@@ -83,6 +90,7 @@ class ModelRecord(Record):
     other_members: tuple[Normalisation, ...] = ()
     calibration: Calibration | None = None
     unfit: tuple[str, ...] = ()
+    trained_on: tuple[Outlines, ...] | None = None
     # For people: no map depends on these.
     scores: dict[str, Any]
     area_bias: AreaBias | None = None
