@@ -27,6 +27,8 @@ from cryobench.geo.surface import Surface
 MODEL, SETTINGS, BIAS, FRONT = "MODEL_SHA256", "SETTINGS", "AREA_BIAS", "FRONT"
 DATE, OBSERVED, UNFAMILIAR, WARNINGS = "DATE", "OBSERVED", "UNFAMILIAR", "WARNINGS"
 FOOTPRINT, TRAINED_ON = "FOOTPRINT_PIXELS", "TRAINED_ON"
+# A key of the scene, because maps are shared and a path may say more than its owner would.
+SCENE = "SCENE_KEY"
 # Marks a map of gain and loss, which is of no one date.
 CHANGE = "CHANGE"
 TILE = 1024

@@ -1,0 +1,166 @@
+"""What a folder of maps notes of each: its areas, its zones, and the samples drawn from it."""
+
+import datetime
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import rasterio
+import shapely
+from rasterio.errors import RasterioError
+
+from cryobench.core.errors import DataError, StoreError
+from cryobench.core.hashing import KEY_LENGTH, content_key, file_sha256
+from cryobench.core.progress import log
+from cryobench.experiment.exports import AreaBias
+from cryobench.mapping import map_files
+from cryobench.mapping.areas import Areas, ZoneArea
+from cryobench.mapping.map_files import open_map
+from cryobench.mapping.zones import KEPT, Zones, kept_zones
+from cryobench.mapping.zoning import Zoning
+from cryobench.storage import Record
+from cryobench.storage.folder import FolderStore
+from cryobench.storage.guard import NOT_NOTED, RECORDS, Written, checksum
+from cryobench.storage.replacing import replacing
+
+EXTRAS = (".gpkg", ".quicklook.png", ".probabilities.tif", ".doubt.tif")
+EDITED = "the map was edited since it was made, and these are its areas as it is now"
+
+
+class MapRecord(Record):
+    """A map's rows in the tables. `of_file` is the checksum of the raster that they are true of,
+    and `zones_key` names its zones among the folder's records."""
+
+    of_file: str
+    date: datetime.date | None
+    whole: ZoneArea
+    zones: dict[str, ZoneArea]
+    zones_key: str | None
+    bias: AreaBias | None
+    warnings: list[str]
+    settings: dict[str, Any]
+
+
+class Samples(Record):
+    """The files of points that were drawn from a map, by name."""
+
+    points: list[str]
+
+
+def record_name(stem: str) -> str:
+    return f"{RECORDS}/areas/{stem}.json"
+
+
+def samples_name(stem: str) -> str:
+    return f"{RECORDS}/samples/{stem}.json"
+
+
+def zones_name(key: str) -> str:
+    return f"{RECORDS}/zones/{key}/{KEPT}"
+
+
+def note_sample(map_path: Path, points_path: Path) -> None:
+    """Labels are of no use without the very map that their points were drawn from."""
+    map_path = map_path.resolve()
+    files, name = FolderStore(map_path.parent), samples_name(map_path.stem)
+    # Where nothing can be written, the map cannot be replaced either.
+    with suppress(StoreError):
+        earlier = files.read_unless_damaged(name, Samples) or Samples(points=[])
+        files.write(name, Samples(points=sorted({*earlier.points, points_path.name})))
+
+
+def store_zones(files: FolderStore, zones: Zones) -> str:
+    """Once for all the maps that share them. Returns their key."""
+    digest = hashlib.sha256(b"".join(shapely.to_wkb(zones.polygons.shapes)))
+    facts = (
+        zones.names,
+        zones.numbers.tolist(),
+        str(zones.polygons.features.crs),
+        zones.buffer * 1.0,
+    )
+    key = content_key(digest.hexdigest()[:KEY_LENGTH], *facts)
+    if files.size(zones_name(key)) is None:
+        with replacing(files.local_path(zones_name(key)).parent) as (_, made):
+            zones.keep(made / KEPT)
+    return key
+
+
+def stored_zones(files: FolderStore, key: str | None) -> Zones | None:
+    return kept_zones(files.local_path(zones_name(key)).parent) if key else None
+
+
+def record_of(files: FolderStore, stem: str) -> MapRecord | None:
+    """Of the map as it is now: one that was edited, or has no record, is measured. None if the file
+    is no map."""
+    name, found = record_name(stem), checksum(files, f"{stem}.tif")
+    noted = files.read_unless_damaged(name, MapRecord)
+    if found is None or (noted and noted.of_file == found):
+        return noted if found else None
+    path = files.local_path(f"{stem}.tif")
+    if not noted and map_files.MODEL not in _described(path)[0]:
+        return None
+    try:
+        record = _measured(files, path, found, noted)
+    except DataError as error:
+        log.warning("%s. So the tables leave it out", error)
+        return None
+    files.write(name, record)
+    return record
+
+
+def _measured(files: FolderStore, path: Path, found: str, noted: MapRecord | None) -> MapRecord:
+    """A GIS may have dropped the tags, so what was `noted` of the map comes first."""
+    classes, metres = (), None
+    if noted:
+        classes, metres = noted.whole.pixels, noted.settings.get("pixel_size")
+    with open_map(path, tuple(classes), metres) as file:
+        key = noted and noted.zones_key
+        if not noted and "zones" in file.settings and (latest := kept_zones(files.folder)):
+            key = store_zones(files, latest)
+        zones = stored_zones(files, key)
+        areas = Areas(file.surface, file.classes, Zoning(zones, file.surface) if zones else None)
+        for box in file.tiles:
+            areas.add(box, file.read(box))
+        whole = areas.whole
+        seen = sum(whole.pixels.values())
+        measured = {"of_file": found, "zones": areas.by_zone}
+        if noted:
+            before = sum(noted.whole.pixels.values())
+            observed = min(noted.whole.observed * seen / before, 1) if before else whole.observed
+            measured["whole"] = replace(whole, observed=observed)
+            if (whole.pixels, areas.by_zone) != (noted.whole.pixels, noted.zones):
+                measured |= {"bias": None, "warnings": [*dict.fromkeys([*noted.warnings, EDITED])]}
+            return noted.model_copy(update=measured)
+        return MapRecord(
+            **measured,
+            date=file.date,
+            whole=replace(whole, observed=file.observed(seen)),
+            zones_key=key,
+            bias=file.bias,
+            warnings=list(filter(None, [file.tags.get(map_files.WARNINGS)])),
+            settings=file.settings,
+        )
+
+
+def written_by_tags(path: Path) -> Written | None:
+    """What the guard would have noted of a map of version 0.1, or of one that was copied alone."""
+    tags, is_intact = _described(path)
+    if map_files.SCENE not in tags:
+        return None
+    # Any edit by GDAL breaks the layout of a Cloud-Optimized GeoTIFF, and flags it so.
+    checksums = {path.name: NOT_NOTED if is_intact else "edited"}
+    hashes, files = json.loads(tags.get("EXTRAS_SHA256", "{}")), FolderStore(path.parent)
+    for extra in (path.with_name(path.stem + ending) for ending in EXTRAS):
+        if extra.name in hashes and extra.is_file() and file_sha256(extra) == hashes[extra.name]:
+            checksums[extra.name] = checksum(files, extra.name) or NOT_NOTED
+    return Written(source=tags[map_files.SCENE], checksums=checksums)
+
+
+def _described(path: Path) -> tuple[dict[str, str], bool]:
+    """A raster's tags, and whether it is a Cloud-Optimized GeoTIFF."""
+    with suppress(RasterioError), rasterio.open(path) as file:
+        return file.tags(), file.tags(ns="IMAGE_STRUCTURE").get("LAYOUT") == "COG"
+    return {}, False
