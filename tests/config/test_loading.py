@@ -1,6 +1,7 @@
 import pytest
 
 from cryobench.config import load_settings, settings_from_json, settings_to_json
+from cryobench.config.loading import settings_from_dict
 from cryobench.core.errors import SettingsError
 from cryobench.experiment.study import Study
 
@@ -145,3 +146,61 @@ def test_json_for_pods_keeps_every_value(load):
     assert "$" not in text
     assert settings_from_json(text).model_dump() == settings.model_dump()
     assert list(settings_from_json(text).datasets["own"].classes) == ["z {{x}}", "a $(y)"]
+
+
+def laughs(levels, line):
+    return "a0: &a0 {x: 1}\n" + "".join(
+        f"a{n}: &a{n} {line % ', '.join([f'*a{n - 1}'] * 9)}\n" for n in range(1, levels)
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "limit"),
+    [
+        ("store: " + "[" * 30 + "]" * 30, [], "30 levels"),
+        ("store: " + "{a: " * 5000, [], "30 levels"),
+        ("store:\n" + "- " * 5000, [], "30 levels"),
+        ("store: &a [*a]", [], "30 levels"),
+        ("train: &a {<<: *a}", [], "30 levels"),
+        ("", ["store=" + "[" * 5000], "30 levels"),
+        ("", ["a." * 5000 + "b=1"], "30 levels"),
+        (laughs(12, "[%s]"), [], "20,000 values"),
+        (laughs(12, "{<<: [%s]}"), [], "20,000 values"),
+        (f"a: &a {'x' * 2000}\nb: [{'*a, ' * 1000}]", [], "2,000,000 characters"),
+    ],
+    ids=range(10),
+)
+def test_past_a_limit_is_refused_in_a_line(load, text, overrides, limit):
+    with pytest.raises(SettingsError, match=rf"\A.{{0,300}}{limit}.{{0,150}}\Z"):
+        load(GRID + text, *overrides)
+
+
+def test_limits_hold_for_a_dict_and_for_json():
+    own, shared = {}, ["x"]
+    own["train"] = own
+    for _ in range(12):
+        shared = [shared] * 9
+    for data, limit in [(own, "30 levels"), ({"store": shared}, "20,000 values")]:
+        with pytest.raises(SettingsError, match=limit):
+            settings_from_dict(data)
+    with pytest.raises(SettingsError, match="30 levels"):
+        settings_from_json("[" * 5000)
+
+
+def test_within_the_limits_aliases_and_merge_keys_work(load):
+    values = ", ".join(map(str, range(2, 200)))
+    first = (OWN % f"{TWO_CLASSES}, ignore: [{values}]").replace("own:", "own: &same")
+    twins = "".join(f"  twin{n}: {{<<: *same, bands: [VV]}}\n" for n in range(85))
+    twin = load(GRID + first + twins).datasets["twin84"]
+    assert (twin.bands, len(twin.ignore)) == (("VV",), 198)
+    with pytest.raises(SettingsError, match="store: should be a valid string"):
+        load(GRID + "store: " + "[" * 29 + "]" * 29)
+
+
+def test_a_message_does_not_grow_with_its_input(load):
+    for text in ("x" * 50_000 + ": [", "recipe: " + "x" * 50_000):
+        with pytest.raises(SettingsError) as error:
+            load(GRID + text)
+        assert len(str(error.value)) < 1_500
+    assert str(error.value).endswith("Valid recipes: paper, fair, best")
+    assert len(str(SettingsError("a line\n" * 10**5))) <= 8_000

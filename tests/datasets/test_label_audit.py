@@ -129,7 +129,7 @@ def test_a_file_s_lost_polygons_are_counted_once(folder):
     in_degrees(folder)
     write_polygons(folder.root / "a.gpkg", [cells(2, 4, 10, 20), None], name=["Imja", "Tsho"])
     assert warnings(folder, "unreadable labels", masks="a.gpkg") == [
-        "a.gpkg: 1 polygon left out, with no geometry or with one that cannot be read: "
+        "a.gpkg: 1 polygon left out, with no geometry or with one that covers no ground: "
         "feature 2 (name Tsho)"
     ]
 

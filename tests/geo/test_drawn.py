@@ -65,11 +65,25 @@ def test_labelme_shapes(tmp_path, shapes, expected):
 
 
 def test_labelme_names_what_it_leaves_out(tmp_path):
-    faulty = [shape("polygon", [[1, 1], [5, 5]]), shape("mask", [[0, 0], [1, 1]], mask="abcd")]
+    faulty = [shape("polygon", [[1, 1], [5, 5]]), shape("rectangle", [[2, 2], [2, 9]])]
     labels, notes = labelme(tmp_path, RECTANGLE, shape("point", [[1, 1]], "camp"), *faulty)
     assert_array_equal(labels, LAKE)
     assert notes["labels left out"].cases == ["shape 2 (camp)"]
     assert notes["unreadable labels"].cases == ["shape 3 (lake)", "shape 4 (lake)"]
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        shape("mask", [[0, 0], [1, 1]], mask="abcd"),
+        shape("polygon", [[1, 1], [9, None], [5, 5]]),
+        shape("polygon", [[1, 1, 0], [9, 1, 0], [9, 9, 0], [1, 9, 0]]),
+        shape("polygone", [[1, 1], [9, 1], [5, 5]]),
+    ],
+)
+def test_labelme_refuses_a_broken_shape(tmp_path, broken):
+    with pytest.raises(DataError, match=r"1 broken shape: shape 2 \(lake\): \w"):
+        labelme(tmp_path, RECTANGLE, broken)
 
 
 @pytest.mark.parametrize(
@@ -128,16 +142,28 @@ def test_coco(tmp_path):
         labelled(path, image="val/a.tif")
 
 
-@pytest.mark.parametrize("found", [[], [[1, 2, 3]], {"size": [24, 32], "counts": COMPRESSED[:-3]}])
-def test_coco_names_what_it_cannot_read(tmp_path, found):
-    _, notes = labelled(coco(tmp_path, {"a.png": found, "b.png": [RING]}))
-    assert notes["unreadable labels"].cases == ["annotation 7 of a.png"]
+@pytest.mark.parametrize(
+    "found",
+    [[RING, [1, 2, 3]], [RING, None], [None, RING], {"size": [24, 32], "counts": COMPRESSED[:-3]}],
+)
+def test_coco_refuses_a_broken_shape(tmp_path, found):
+    with pytest.raises(DataError, match=r"1 broken shape: annotation 7 of a\.png: \w"):
+        labelled(coco(tmp_path, {"a.png": found}))
+
+
+def test_coco_names_what_covers_no_ground_and_keeps_the_rest(tmp_path):
+    path = coco(tmp_path, {"a.png": [], "b.png": [RING, [1, 1, 2, 2]]})
+    assert labelled(path)[1]["unreadable labels"].cases == ["annotation 7 of a.png"]
+    labels, notes = labelled(path, image="b.tif")
+    assert_array_equal(labels, LAKE)
+    assert notes["unreadable labels"].cases == ["part 2 of annotation 7 of b.png"]
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ('{"shapes": [{"label": "la', "cut short"),
+        ('{"shapes": ' + "[" * 30 + "]" * 30 + "}", "more than 30 levels"),
         ('[{"data": 1}]', "not GeoJSON, LabelMe or COCO"),
         ('{"images": []}', "not whole COCO .'annotations' is missing"),
     ],

@@ -13,7 +13,7 @@ from cryobench.core.errors import DataError
 from cryobench.geo.reading.layers import Grid
 from cryobench.geo.vectors.placing import place
 from cryobench.geo.vectors.polygons import load_polygons
-from tests.support.outlines import DEGREES, SHAPE, cells, labelled, painted, write_json
+from tests.support.outlines import DEGREES, SHAPE, cells, labelled, painted
 from tests.support.outlines import write_polygons as write
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -123,21 +123,6 @@ def test_the_folders_of_a_kml(tmp_path):
     assert_array_equal(labelled(path, layer="bog")[0], painted((*B, 1)))
     by_folder, _ = labelled(path, ("land", "bog", "lake"), field="folder")
     assert_array_equal(by_folder, painted((*A, 2), (*B, 1)))
-
-
-def test_polygons_that_cannot_be_read_are_counted_and_named(tmp_path):
-    rings = [[[86, 28], [86.1, 28]], [[86, 28], [86, "x"], [87, 28]], []]
-    shapes = [cells(*A).__geo_interface__, None]
-    shapes += [{"type": "Polygon", "coordinates": [ring]} for ring in rings]
-    features = [
-        {"type": "Feature", "properties": {"name": name}, "geometry": shape}
-        for name, shape in zip("abcde", shapes, strict=True)
-    ]
-    path = write_json(tmp_path / "a.geojson", {"type": "FeatureCollection", "features": features})
-    labels, notes = labelled(path)
-    assert_array_equal(labels, painted((*A, 1)))
-    expected = [f"feature {number} (name {name})" for number, name in enumerate("bcde", 1)]
-    assert notes["unreadable labels"].cases == expected
 
 
 DEBRIS, SUPRA, OLD = (2, 4, 4, 7), (7, 14, 9, 16), (2, 4, 12, 24)

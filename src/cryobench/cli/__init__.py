@@ -20,7 +20,7 @@ from cryobench.cli import (
     study,
     tracking,
 )
-from cryobench.core.errors import CryobenchError
+from cryobench.core.errors import CryobenchError, bounded
 
 BAD_INPUT = 2
 
@@ -91,5 +91,5 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="cryobench")
     except (CryobenchError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {bounded(str(error))}", file=sys.stderr)
         sys.exit(BAD_INPUT)

@@ -11,9 +11,15 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.nodes import MappingNode, Node
+from ruamel.yaml.scanner import Scanner
 
 from cryobench.config.schema import Settings
-from cryobench.core.errors import SettingsError, bullets, unknown
+from cryobench.core.documents import MOST_LEVELS, TOO_DEEP, is_too_deep, not_utf8
+from cryobench.core.errors import SettingsError, bullets, shortened, unknown
+
+# With every alias written out. Keys count as values.
+MOST_VALUES, MOST_CHARACTERS = 20_000, 2_000_000
 
 
 def load_settings(path: Path, overrides: Sequence[str] = ()) -> Settings:
@@ -30,7 +36,8 @@ def load_settings(path: Path, overrides: Sequence[str] = ()) -> Settings:
 
 def settings_from_dict(data: Mapping[str, Any], overrides: Sequence[str] = ()) -> Settings:
     """`data` is what params.yaml would hold. It is not changed."""
-    return _validate(_plain(data), overrides, "the dict of settings")
+    _refuse_past_limits(data, origin := "the dict of settings")
+    return _validate(_plain(data), overrides, origin)
 
 
 def _plain(value: Any) -> Any:
@@ -51,9 +58,11 @@ def settings_to_json(settings: Settings) -> str:
 
 
 def settings_from_json(text: str, overrides: Sequence[str] = ()) -> Settings:
+    if is_too_deep(text.encode(errors="replace")):
+        raise _too_deep("--settings-json")
     try:
         data = json.loads(text)
-    except json.JSONDecodeError as error:
+    except ValueError as error:
         raise SettingsError(f"--settings-json is not JSON: {error}") from error
     return _validate(data, overrides, "--settings-json")
 
@@ -63,24 +72,67 @@ def _decode(content: bytes, path: Path) -> str:
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise SettingsError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8") from error
+        raise SettingsError(not_utf8(path, error)) from error
     # Text pasted from a web page or a word processor.
     text = text.replace("\N{NO-BREAK SPACE}", " ")
     return re.sub(r"(?m)(?<=[\s\[{,])[“”]([^“”\n]*)[”“](?=[\s\]},]|$)", r'"\1"', text)
 
 
+class _ShallowScanner(Scanner):
+    """ruamel's looks a thousand brackets ahead, which takes seconds, before it recurses."""
+
+    def fetch_more_tokens(self) -> Any:
+        if self.flow_level > MOST_LEVELS:
+            raise RecursionError
+        return super().fetch_more_tokens()
+
+
+def _too_deep(origin: str) -> SettingsError:
+    return SettingsError(f"{origin} {TOO_DEEP}. Look for a stray bracket, or a block inside itself")
+
+
+def _refuse_past_limits(root: Any, origin: str) -> None:
+    """Of settings, or YAML's nodes. What is shared counts each time, and the walk stops early."""
+    values = characters = 0
+    waiting = [(root, 1)]
+    while waiting:
+        value, level = waiting.pop()
+        inner = value.value if isinstance(value, Node) else value
+        if isinstance(value, MappingNode | Mapping):
+            pairs = inner.items() if isinstance(inner, Mapping) else inner
+            inner = [part for pair in pairs for part in pair]
+        if isinstance(inner, list | tuple | set | frozenset):
+            if level > MOST_LEVELS:
+                raise _too_deep(origin)
+            values += len(inner)
+            waiting += [(part, level + 1) for part in inner]
+        elif isinstance(inner, str):
+            characters += len(inner)
+        if values > MOST_VALUES or characters > MOST_CHARACTERS:
+            raise SettingsError(
+                f"{origin} is past the limit of {MOST_VALUES:,} values or {MOST_CHARACTERS:,} "
+                "characters, with its aliases written out. Use fewer aliases"
+            )
+
+
 def _parse_yaml(text: str, origin: str) -> Any:
     # YAML 1.2: `1e-4` is a number, `no` is a word, and a repeated key is an error.
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Scanner = _ShallowScanner
     try:
-        return YAML(typ="safe", pure=True).load(text)
+        # Before anything is built, because merge keys are expanded then.
+        _refuse_past_limits(root := yaml.compose(text), origin)
+        return root and yaml.constructor.construct_document(root)
+    except RecursionError:
+        raise _too_deep(origin) from None
     except MarkedYAMLError as error:
         number = error.problem_mark.line
         line = [*text.splitlines(), ""][min(number, len(text.splitlines()))]
         raise SettingsError(
-            f"{origin}, line {number + 1}: {error.problem}.{_yaml_hint(line)}\n    {line.strip()}"
+            f"{origin}, line {number + 1}: {error.problem}.{_yaml_hint(line)}\n"
+            f"    {shortened(line.strip(), 200)}"
         ) from error
-    except (YAMLError, TypeError, ValueError) as error:
+    except (YAMLError, TypeError, ValueError, KeyError) as error:
         raise SettingsError(f"{origin} is not valid YAML: {error}") from error
 
 
@@ -98,6 +150,8 @@ def _yaml_hint(line: str) -> str:
 
 def _override(data: dict[str, Any], assignment: str) -> None:
     dotted, equals, text = assignment.partition("=")
+    if dotted.count(".") >= MOST_LEVELS:
+        raise _too_deep(f"--set {shortened(dotted, 60)}")
     # Quotes protect a key that has dots: encoders."timm:resnet18.a1_in1k".weights
     *parents, last = keys = next(csv.reader([dotted.strip()], delimiter="."), None) or [""]
     if not equals or not all(keys):
@@ -120,6 +174,7 @@ def _validate(data: Any, overrides: Sequence[str], origin: str) -> Settings:
         )
     for assignment in overrides:
         _override(data, assignment)
+    _refuse_past_limits(data, origin)
     try:
         return Settings.model_validate(data)
     except ValidationError as error:
@@ -139,7 +194,7 @@ def _explain(detail: ErrorDetails) -> str:
     if detail["type"] == "string_pattern_mismatch":
         # Not the value: someone may have put a secret where its name belongs.
         return f"{_dotted(location)}: should match {detail['ctx']['pattern']}"
-    found = "nothing" if detail["input"] is None else repr(detail["input"])
+    found = "nothing" if detail["input"] is None else shortened(repr(detail["input"]), 120)
     if detail["type"] in ("model_type", "dict_type"):
         return f"{_dotted(location)}: expected a block of 'key: value' lines, found {found}"
     return f"{_dotted(location)}: {detail['msg'].removeprefix('Input ')}, found {found}"

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 MOST_OF_A_KIND = 12
+# In characters.
+LONGEST_LINE, LONGEST_MESSAGE = 1_000, 8_000
 
 
 class CryobenchError(Exception):
@@ -19,6 +21,9 @@ class CryobenchError(Exception):
         except cryobench.CryobenchError as error:
             print(error)
     """
+
+    def __str__(self) -> str:
+        return bounded(super().__str__())
 
 
 class SettingsError(CryobenchError):
@@ -43,6 +48,17 @@ class DamagedError(StoreError):
 
 class DivergedError(CryobenchError):
     """A model produced numbers that are not finite."""
+
+
+def shortened(text: str, most: int) -> str:
+    """Without its middle, if it is too long. A message starts with the file and ends in the fix."""
+    return text if len(text) <= most else f"{text[: most * 2 // 3]} ... {text[5 - most // 3 :]}"
+
+
+def bounded(message: str) -> str:
+    """A message whose length does not grow with the input that it quotes."""
+    lines = (shortened(line, LONGEST_LINE) for line in message.split("\n"))
+    return shortened("\n".join(lines), LONGEST_MESSAGE)
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
@@ -71,4 +87,4 @@ def reason_for(error: BaseException) -> str:
     """The text that a failure record keeps."""
     if isinstance(error, CryobenchError):
         return str(error)
-    return f"{type(error).__name__}: {error}"
+    return bounded(f"{type(error).__name__}: {error}")

@@ -18,6 +18,8 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from cryobench.core.errors import bounded
+
 log = logging.getLogger("cryobench")
 
 SECONDS_BETWEEN_LINES = 20.0
@@ -60,7 +62,7 @@ class _Handler(logging.Handler):
             logging.WARNING: ("warning: ", "yellow"),
             logging.ERROR: ("error: ", "red"),
         }.get(record.levelno, ("", None))
-        text = prefix + record.getMessage()
+        text = prefix + bounded(record.getMessage())
         if self.console:
             self.console.print(text, style=style, markup=False, highlight=False, soft_wrap=True)
         else:
@@ -181,6 +183,6 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def few(names: Sequence[str], most: int = 5) -> str:
+def few(names: Sequence[str], most: int = 5, between: str = ", ") -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+    return between.join(names[:most]) + more

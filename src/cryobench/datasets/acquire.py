@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
+from cryobench.core.documents import parse_json
 from cryobench.core.errors import DataError
 from cryobench.core.progress import log, task
 from cryobench.datasets.declaration import Card, Dataset, Download
@@ -63,10 +64,8 @@ class _Checksums:
 
     def __init__(self, root: Path, name: str, card: Card) -> None:
         self._path, self._name = root / CHECKSUM_FILE, name
-        try:
-            self._recorded = json.loads(self._path.read_text()) if self._path.exists() else {}
-        except ValueError as error:
-            raise DataError(f"{self._path} is not JSON ({error}). Restore it from git") from error
+        is_there = self._path.exists()
+        self._recorded = parse_json(self._path.read_bytes(), self._path) if is_there else {}
         self._published = {wanted.file: wanted.checksum for wanted in card.downloads}
         self._seen: dict[str, str] = {}
 

@@ -6,7 +6,8 @@ from pydantic import BaseModel
 
 # Each image that a file labels keeps a copy of its notes.
 MOST_NAMED = 25
-UNREADABLE = "left out, with no geometry or with one that cannot be read"
+UNREADABLE = "left out, with no geometry or with one that covers no ground"
+UNCLOSED = "closed with a straight line, because a ring does not end where it starts"
 NO_AREA = "left out, because a point or a line covers no area"
 # The kind of a note whose `fact` is a whole message.
 NOTHING_MATCHES = "nothing matches"

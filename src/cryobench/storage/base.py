@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TypeVar
 
+from cryobench.core.documents import TOO_DEEP, is_too_deep
 from cryobench.core.errors import DamagedError, StoreError
 from cryobench.core.progress import log
 from cryobench.storage.records import CHECKSUM, FORMAT, Record, matches_checksum, with_checksum
@@ -86,6 +87,8 @@ class Store(ABC):
         content = self.read_bytes(name)
         if content is None:
             return None
+        if is_too_deep(content):
+            raise self.damaged(name, f"it {TOO_DEEP}")
         try:
             data = json.loads(content)
             is_newer = CHECKSUM in data and data["format"] > FORMAT

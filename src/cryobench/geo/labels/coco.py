@@ -15,6 +15,7 @@ from cryobench.geo.labels.classes import ShapeMask
 from cryobench.geo.notes import UNREADABLE, noted
 from cryobench.geo.reading.layers import Layer
 from cryobench.geo.reading.masks import LabelRules
+from cryobench.geo.vectors.validation import refuse_broken
 
 
 class Coco:
@@ -50,21 +51,26 @@ class Coco:
     def on(self, image: Layer) -> ShapeMask:
         entry = self._entry(image.path)
         drawn.refuse_another_size(self._path, entry.get("height"), entry.get("width"), image)
-        shapes, labels, unreadable = [], [], []
+        shapes, labels, empty, broken = [], [], [], []
         for label, annotation in self._of_image.get(str(entry["id"]), ()):
+            case = f"annotation {annotation.get('id')} of {entry['file_name']}"
             try:
-                shapes.append(self._geometry(annotation["segmentation"], image))
-            except drawn.MALFORMED:
-                unreadable.append(f"annotation {annotation.get('id')} of {entry['file_name']}")
+                parts = self._parts(annotation.get("segmentation") or [], image)
+            except drawn.MALFORMED as error:
+                broken.append(drawn.fault_in(case, error))
                 continue
-            labels.append(label)
+            lost = [f"part {n} of {case}" for n, part in enumerate(parts, 1) if part.is_empty]
+            empty += [case] if len(lost) == len(parts) else lost
+            shapes += parts
+            labels += [label] * len(parts)
+        refuse_broken(self._path, broken, "shape")
         return ShapeMask(
             [self._path],
             drawn.in_pixels(shapes),
             np.array(labels, np.uint8),
             self._rules,
             self._has_first_class,
-            self._notes + noted(self._path, "unreadable labels", "shape", UNREADABLE, unreadable),
+            self._notes + noted(self._path, "unreadable labels", "shape", UNREADABLE, empty),
             entry=f"'{entry['file_name']}' in {self._path}",
         )
 
@@ -92,14 +98,16 @@ class Coco:
             )
         return found[0]
 
-    def _geometry(self, segmentation: Any, image: Layer) -> shapely.Geometry:
+    def _parts(self, segmentation: Any, image: Layer) -> list[shapely.Geometry]:
         if isinstance(segmentation, dict):
             height, width = segmentation["size"]
             drawn.refuse_another_size(self._path, height, width, image)
             counts = segmentation["counts"]
-            return _from_runs(_unpacked(counts) if isinstance(counts, str) else counts, image.shape)
-        rings = segmentation if isinstance(segmentation[0], list) else [segmentation]
-        return shapely.MultiPolygon([drawn.polygon_of(drawn.points_of(ring)) for ring in rings])
+            runs = _unpacked(counts) if isinstance(counts, str) else counts
+            return [_from_runs(runs, image.shape)]
+        is_flat = segmentation and not any(isinstance(ring, list) for ring in segmentation)
+        rings = [segmentation] if is_flat else segmentation
+        return [drawn.polygon_of(drawn.points_of(ring)) for ring in rings]
 
 
 def _plain(name: str) -> PurePath:

@@ -43,16 +43,22 @@ def refuse_another_size(path: Path, height: object, width: object, image: Layer)
 
 
 def points_of(numbers: ArrayLike) -> np.ndarray:
-    points = np.array(numbers, float).reshape(-1, 2)
+    """From pairs of x and y, or a flat list of them."""
+    points = np.array(numbers, float)
+    if points.shape[1:] not in ((), (2,)) or points.size % 2:
+        raise ValueError("its points are not pairs of x and y")
     if not np.isfinite(points).all():
         raise ValueError("a coordinate is not a number")
-    return points
+    return points.reshape(-1, 2)
 
 
 def polygon_of(points: np.ndarray) -> shapely.Polygon:
-    if not shapely.MultiPoint(points).convex_hull.area:
-        raise ValueError("it has no inside")
-    return shapely.Polygon(points)
+    """Empty if it has no inside, as after a stray click."""
+    return shapely.Polygon(points if shapely.MultiPoint(points).convex_hull.area else None)
+
+
+def fault_in(case: str, error: Exception) -> str:
+    return f"{case}: {f'{error} is missing' if isinstance(error, KeyError) else error}"
 
 
 def outline_of(bitmap: np.ndarray, left: int, top: int) -> shapely.Geometry:

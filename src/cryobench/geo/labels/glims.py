@@ -50,7 +50,7 @@ def glims_polygons(
     )
     notes = [
         *polygons.notes,
-        *rock.notes,
+        *(note for note in rock.notes if note not in polygons.notes),
         *noted(features.path, "labels left out", "feature", fact, features.named(left_out)),
         *_several_dates(features, np.flatnonzero(chosen & is_glacier)),
     ]

@@ -16,6 +16,7 @@ from cryobench.geo.labels.nesting import nested
 from cryobench.geo.notes import NO_AREA, UNREADABLE, FileNote, noted
 from cryobench.geo.reading.layers import Layer
 from cryobench.geo.reading.masks import LabelRules
+from cryobench.geo.vectors.validation import refuse_broken
 
 WITHOUT_AREA = ("point", "points", "line", "linestrip")
 # A circle of 1,000 px is then true to a fiftieth of a pixel.
@@ -29,7 +30,7 @@ class LabelMe:
         self._path, self._rules = path, rules
         self._size = document.get("imageHeight"), document.get("imageWidth")
         self._drawn_on = PureWindowsPath(str(document.get("imagePath") or "")).stem
-        shapes, names, cases, flat, unreadable = [], [], [], [], []
+        shapes, names, cases, flat, empty, broken = [], [], [], [], [], []
         for number, shape in enumerate(document["shapes"], 1):
             entry = shape if isinstance(shape, dict) else {}
             case = f"shape {number} ({entry.get('label')})"
@@ -37,16 +38,21 @@ class LabelMe:
                 flat.append(case)
                 continue
             try:
-                shapes.append(_geometry(kind, entry))
-            except drawn.MALFORMED:
-                unreadable.append(case)
+                geometry = _geometry(kind, entry)
+            except drawn.MALFORMED as error:
+                broken.append(drawn.fault_in(case, error))
                 continue
+            if geometry.is_empty:
+                empty.append(case)
+                continue
+            shapes.append(geometry)
             names.append(entry.get("label"))
             cases.append(case)
+        refuse_broken(path, broken, "shape")
         self._labels = drawn.labels_by_name(path, "shapes have labels", names, rules.legend)
         self._placed = drawn.in_pixels(shapes)
         self._notes = [
-            *noted(path, "unreadable labels", "shape", UNREADABLE, unreadable),
+            *noted(path, "unreadable labels", "shape", UNREADABLE, empty),
             *noted(path, "labels left out", "shape", NO_AREA, flat),
             *self._hidden(cases),
         ]

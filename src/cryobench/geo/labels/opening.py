@@ -1,10 +1,10 @@
 """Tell which kind of labels a file holds, and read it once for all the images that it serves."""
 
-import json
 import re
 import threading
 from pathlib import Path
 
+from cryobench.core.documents import parse_json
 from cryobench.core.errors import DataError
 from cryobench.geo.labels.classes import ShapeMask
 from cryobench.geo.labels.coco import Coco
@@ -47,12 +47,7 @@ def _load(path: Path, rules: LabelRules) -> Outlines | LabelMe | Coco:
     content = path.read_bytes()
     if _GEOGRAPHIC.search(content) and not _DRAWN.search(content):
         return Outlines(path, rules)
-    try:
-        document = json.loads(content)
-    except ValueError as error:
-        raise DataError(
-            f"{path} is cut short, or is not JSON in UTF-8 ({error}). Replace it"
-        ) from error
+    document = parse_json(content, path)
     keys = set(document) if isinstance(document, dict) else set()
     if keys & {"features", "coordinates", "geometry"}:
         return Outlines(path, rules)

@@ -1,13 +1,12 @@
 """Landsat Collection 2, Levels 1 and 2: its files, and the calibration in its MTL."""
 
-import json
 import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from xml.etree import ElementTree
 
 from cryobench.core.bands import common
+from cryobench.core.documents import parse_json, parse_xml
 from cryobench.core.errors import DataError
 from cryobench.geo.products.names import band_number, date_in, landsat_of, product_part
 from cryobench.geo.products.packages import Package
@@ -26,8 +25,8 @@ class Mtl:
     def __init__(self, shown: str, content: bytes) -> None:
         self._shown = shown
         try:
-            self._groups = _groups(content.decode("utf-8-sig").strip())
-        except (ValueError, KeyError, ElementTree.ParseError) as error:
+            self._groups = _groups(content.decode("utf-8-sig").strip(), shown)
+        except (ValueError, KeyError) as error:
             raise DataError(f"{shown} is not an MTL file ({error}). Download it again") from error
 
     def number(self, group: str, key: str) -> float:
@@ -53,11 +52,11 @@ class Mtl:
         return math.sin(math.radians(degrees))
 
 
-def _groups(text: str) -> dict[str, dict[str, str]]:
+def _groups(text: str, shown: str) -> dict[str, dict[str, str]]:
     if text.startswith("{"):
-        return json.loads(text)["LANDSAT_METADATA_FILE"]
+        return parse_json(text.encode(), shown)["LANDSAT_METADATA_FILE"]
     if text.startswith("<"):
-        return {g.tag: {e.tag: e.text or "" for e in g} for g in ElementTree.fromstring(text)}
+        return {g.tag: {e.tag: e.text or "" for e in g} for g in parse_xml(text.encode(), shown)}
     groups: dict[str, dict[str, str]] = {}
     group: dict[str, str] = {}
     for key, value in re.findall(r'(\w+) *= *"?([^"\r\n]*)', text):

@@ -1,9 +1,8 @@
 """Reading over HTTP: how long to wait, and how a failure is told."""
 
-import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 from cryobench.core.errors import DataError
@@ -12,6 +11,7 @@ from cryobench.geo.products.product import Asset
 SECONDS_OF_SILENCE = 20
 RETRIES, SECONDS_BEFORE_RETRY = 2, 0.5
 PASSING_FAULTS = (429, 500, 502, 503, 504)
+MOST_RESPONSE_BYTES = 50 * 10**6
 
 
 def is_url(address: object) -> bool:
@@ -79,22 +79,25 @@ def fetch(address: str) -> bytes:
     try:
         with requests.Session() as session:
             session.mount(f"{urlsplit(address).scheme}://", HTTPAdapter(max_retries=retry))
-            reply = session.get(address, timeout=_patience())
+            with session.get(address, timeout=_patience(), stream=True) as reply:
+                if reply.ok:
+                    return _within_limit(reply.iter_content(2**20), address)
     except requests.Timeout:
         cause = f"it timed out after {_patience()} s"
     except requests.RequestException as error:
         cause = f"the connection failed with {type(error).__name__}"
     else:
-        if reply.ok:
-            return reply.content
         cause = f"the server answered {reply.status_code} {reply.reason}"
     raise DataError(f"{shown(address)} cannot be fetched: {cause}. Check the address, or try later")
 
 
-def fetch_json(address: str) -> Any:
-    try:
-        return json.loads(fetch(address))
-    except ValueError as error:
-        raise DataError(
-            f"{shown(address)} is not JSON ({error}). Give a STAC item or a collection of items"
-        ) from error
+def _within_limit(chunks: Iterable[bytes], address: str) -> bytes:
+    content = bytearray()
+    for chunk in chunks:
+        content += chunk
+        if len(content) > MOST_RESPONSE_BYTES:
+            raise DataError(
+                f"{shown(address)} answers with more than {MOST_RESPONSE_BYTES / 1e6:g} MB, which "
+                "is the limit. Ask for fewer items a page, or save them in a file"
+            )
+    return bytes(content)

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from xml.etree import ElementTree
 
 from cryobench.core.bands import canonical
+from cryobench.core.documents import parse_xml
 from cryobench.core.errors import DataError
 from cryobench.geo.products.names import date_in
 from cryobench.geo.products.packages import Package
@@ -33,11 +34,11 @@ def safe_metadata(package: Package) -> list[str]:
 def sentinel2_product(package: Package, metadata: str) -> Product:
     shown, folder = package.path / metadata, PurePosixPath(metadata).parent
     elements: Elements = defaultdict(list)
+    for element in parse_xml(package.read(metadata), shown).iter():
+        elements[element.tag].append(element)
     try:
-        for element in ElementTree.fromstring(package.read(metadata)).iter():
-            elements[element.tag.rpartition("}")[2]].append(element)
         return _product(package, metadata, folder, elements)
-    except (ElementTree.ParseError, ValueError, IndexError) as error:
+    except (ValueError, IndexError) as error:
         raise DataError(
             f"{shown} is not a Sentinel-2 product's metadata ({error}). Download it again"
         ) from error

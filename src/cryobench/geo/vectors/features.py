@@ -1,12 +1,11 @@
 """Read a vector file's features, with their attributes, through GDAL."""
 
 import os
-import re
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,7 @@ from rasterio.crs import CRS
 
 from cryobench.core.errors import DataError, unknown
 from cryobench.geo.vectors.sources import VectorLayer, chosen_layers
+from cryobench.geo.vectors.validation import feature_name, naming_fields, refuse_broken
 
 # The attribute that holds the name of a KML placemark's folder.
 FOLDER = "folder"
@@ -31,8 +31,9 @@ _filtering = threading.RLock()
 
 @dataclass(frozen=True)
 class Features:
-    """A row for each feature. `shapes` has None where there is no geometry to be read, and
-    `ids` are those that a GIS shows."""
+    """A row for each feature. `shapes` has None where there is no geometry, and
+    `ids` are those that a GIS shows. `unclosed` names the features whose rings had to be closed.
+    """
 
     path: Path
     crs: CRS
@@ -40,6 +41,7 @@ class Features:
     ids: np.ndarray
     columns: dict[str, np.ndarray]
     is_kml: bool
+    unclosed: tuple[str, ...] = ()
 
     def column(self, name: str) -> np.ndarray | None:
         """In any letter case, as in SQL."""
@@ -55,15 +57,11 @@ class Features:
 
     def named(self, rows: np.ndarray) -> list[str]:
         """Enough to find each of these rows in a GIS."""
-        keys = [key for key in self.columns if re.search("(?i)id$|name$", key)]
-        keys = [FOLDER, "Name"] if self.is_kml else (keys or list(self.columns))[:2]
-
-        def name(row: int) -> str:
-            pairs = [(key, self.columns[key][row]) for key in keys]
-            known = ", ".join(f"{key} {value}" for key, value in pairs if value is not None)
-            return f"feature {self.ids[row]}" + (f" ({known})" if known else "")
-
-        return [name(row) for row in rows]
+        keys = [FOLDER, "Name"] if self.is_kml else naming_fields(self.columns)
+        return [
+            feature_name(self.ids[row], [(key, self.columns[key][row]) for key in keys])
+            for row in rows
+        ]
 
 
 def as_text(value: object) -> str:
@@ -86,18 +84,23 @@ def quietly() -> Iterator[None]:
 def read_features(
     path: Path, layer: str | None, needs_crs: bool = True, kind: str = ""
 ) -> Features:
+    """All of a file's features, each of them whole, or a refusal that names the broken ones."""
     with quietly():
         try:
             layers = chosen_layers(path, layer, kind)
+            refuse_broken(path, layers[0].validation.broken)
             parts = [_read_layer(path, found) for found in layers]
         except (DataSourceError, DataLayerError, OSError) as error:
             reason = str(error).partition("; It might help")[0]
             raise DataError(
                 f"{path} cannot be read as polygons ({reason}). If it is cut short, replace it"
             ) from error
+        except UnicodeDecodeError as error:
+            raise DataError(f"{path} has text that is not UTF-8. Save it as UTF-8") from error
     if needs_crs and not parts[0].crs:
         raise DataError(f"{path} has no coordinate system. Add its .prj, or export it with one")
-    return _without_overlays(parts) if layers[0].is_kml_folder else parts[0]
+    features = _without_overlays(parts) if layers[0].is_kml_folder else parts[0]
+    return replace(features, unclosed=tuple(layers[0].validation.unclosed))
 
 
 def _read_layer(path: Path, layer: VectorLayer) -> Features:
@@ -109,7 +112,29 @@ def _read_layer(path: Path, layer: VectorLayer) -> Features:
         columns.setdefault(FOLDER, np.full(len(ids), layer.name, object))
     shapes = shapely.from_wkb(wkb, on_invalid="fix")
     crs = CRS.from_user_input(meta["crs"]) if meta["crs"] else CRS()
-    return Features(path, crs, shapes, ids, columns, layer.is_kml_folder)
+    features = Features(path, crs, shapes, ids, columns, layer.is_kml_folder)
+    if (held := layer.validation.features) not in (None, len(ids)):
+        raise DataError(
+            f"{path} holds {held:,} features, but reads as {len(ids):,}. Save it as one "
+            "FeatureCollection, with one list of `features`"
+        )
+    _refuse_unread(features, wkb)
+    return features
+
+
+def _refuse_unread(features: Features, wkb: np.ndarray) -> None:
+    """The faults that show only once a geometry is parsed."""
+    written = features.column("WKT") if features.path.suffix.lower() == ".csv" else None
+    is_unread = shapely.is_missing(features.shapes) & (wkb if written is None else written).astype(
+        bool
+    )
+    points, owners = shapely.get_coordinates(features.shapes, return_index=True)
+    faults = {
+        "its geometry cannot be parsed": np.flatnonzero(is_unread),
+        "a coordinate is not a number": np.unique(owners[~np.isfinite(points).all(axis=1)]),
+    }
+    broken = [f"{name}: {fault}" for fault, rows in faults.items() for name in features.named(rows)]
+    refuse_broken(features.path, broken)
 
 
 def _without_overlays(folders: list[Features]) -> Features:

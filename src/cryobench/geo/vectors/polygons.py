@@ -8,7 +8,7 @@ import numpy as np
 import shapely
 
 from cryobench.core.errors import DataError
-from cryobench.geo.notes import NO_AREA, UNREADABLE, FileNote, noted
+from cryobench.geo.notes import NO_AREA, UNCLOSED, UNREADABLE, FileNote, noted
 from cryobench.geo.vectors.features import Features, read_features
 from cryobench.geo.vectors.globe import polygons_in, unwrapped, wrap_of
 from cryobench.geo.vectors.where import matching, nothing_matches
@@ -48,36 +48,35 @@ def polygons_of(features: Features, rows: np.ndarray) -> Polygons:
             f"{features.named(flat[:1])[0]}. Keep only polygons, or choose them with `where`"
         )
     parts, owners = polygons_in(shapes)
-    sound = _on_earth(features, parts)
-    broken = rows[owners[~sound]]
-    parts, index = polygons_in(unwrapped(parts[sound], wrap_of(features.crs)))
-    owners = rows[owners[sound]][index]
+    _refuse_unless_on_earth(features, parts, rows[owners])
+    parts, index = polygons_in(unwrapped(parts, wrap_of(features.crs)))
+    owners = rows[owners][index]
     # The halves of a figure of eight cancel out, so no area is not enough to go by.
     has_inside = shapely.area(parts) > 0
     has_inside[~has_inside] = shapely.area(shapely.convex_hull(parts[~has_inside])) > 0
     parts, owners = parts[has_inside], owners[has_inside]
-    unreadable = np.union1d(broken, np.setdiff1d(rows, np.union1d(owners, flat)))
+    unreadable = np.setdiff1d(rows, np.union1d(owners, flat))
     notes = [
         *noted(path, "unreadable labels", "polygon", UNREADABLE, features.named(unreadable)),
         *noted(path, "labels left out", "placemark", NO_AREA, features.named(flat)),
+        *noted(path, "unreadable labels", "polygon", UNCLOSED, features.unclosed),
     ]
     return Polygons(features, parts, owners, notes)
 
 
-def _on_earth(features: Features, polygons: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        sound = np.isfinite(shapely.length(polygons))
-    if features.crs.is_geographic and (wrap := wrap_of(features.crs)):
-        bounds = shapely.bounds(polygons)
-        if np.abs(bounds[sound]).max(initial=0) > 1.5 * wrap.period:
-            raise DataError(
-                f"{features.path} says that it is in degrees, but its coordinates are not. "
-                "Export it again with its true coordinate system"
-            )
-        beyond = sound & ((bounds[:, 1] > wrap.north) | (bounds[:, 3] < wrap.south))
-        if beyond.any() and beyond[sound].all():
-            raise DataError(
-                f"{features.path} has latitudes beyond 90 degrees. Export it with longitude first"
-            )
-        sound &= ~beyond
-    return sound
+def _refuse_unless_on_earth(features: Features, polygons: np.ndarray, rows: np.ndarray) -> None:
+    if not (features.crs.is_geographic and (wrap := wrap_of(features.crs))):
+        return
+    bounds = shapely.bounds(polygons)
+    is_far = (np.abs(bounds) > 1.5 * wrap.period).any(axis=1)
+    if is_far.any():
+        raise DataError(
+            f"{features.path} says that it is in degrees, but its coordinates are not, as in "
+            f"{features.named(rows[is_far][:1])[0]}. Export it with its true coordinate system"
+        )
+    beyond = (bounds[:, 1] > wrap.north) | (bounds[:, 3] < wrap.south)
+    if beyond.any():
+        raise DataError(
+            f"{features.path} has latitudes beyond 90 degrees, as in "
+            f"{features.named(rows[beyond][:1])[0]}. Export it with longitude first"
+        )

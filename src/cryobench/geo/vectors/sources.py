@@ -1,8 +1,9 @@
-"""Find the layers to read in a vector file or a zip of them, and refuse one that is cut short."""
+"""Find the layers to read in a vector file or a zip of them, and refuse one that is damaged."""
 
 import re
 import struct
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -11,11 +12,15 @@ from typing import IO, NamedTuple
 import pyogrio
 
 from cryobench.core.errors import DataError, unknown
+from cryobench.geo.vectors.validation import Validation, validate_json, validate_xml
 
 KML_SUFFIXES = (".kml", ".kmz")
 JSON_SUFFIXES = (".geojson", ".json")
 SHAPEFILE_PARTS = (".dbf", ".prj", ".shx", ".cpg")
 SHP_HEADER_BYTES = 100
+# Of a zip. The padded text of a small .dbf may shrink far more than outlines do.
+MOST_MEMBERS, MOST_BYTES = 10_000, 10**10
+MOST_EXPANSION, ALWAYS_ALLOWED_BYTES = 200, 10**8
 
 
 class VectorLayer(NamedTuple):
@@ -26,6 +31,7 @@ class VectorLayer(NamedTuple):
     index_in_file: int
     name: str
     geometry: str
+    validation: Validation
 
     @property
     def is_kml_folder(self) -> bool:
@@ -43,9 +49,14 @@ def chosen_layers(path: Path, wanted: str | None, kind: str = "") -> list[Vector
     which is Point or Line."""
     layers = [
         # GDAL numbers the KML folders that share a name.
-        VectorLayer(address, member, index, re.sub(r" \(#\d+\)$", "", name), geometry)
-        for address, member in _addresses(path)
-        for index, (name, geometry) in enumerate(pyogrio.list_layers(address))
+        VectorLayer(address, member, index, re.sub(r" \(#\d+\)$", "", name), geometry, validation)
+        for address, member, validation in _addresses(path)
+        for index, (name, geometry) in enumerate(
+            # To name GeoJSON's one layer, GDAL would parse all of it once more.
+            [(path.stem, "Unknown")]
+            if validation.features is not None and not member and wanted is None
+            else pyogrio.list_layers(address)
+        )
         if geometry
     ]
     if not layers:
@@ -73,56 +84,95 @@ def _full_name(layer: VectorLayer, layers: list[VectorLayer]) -> str:
     return str((PurePosixPath(layer.member) if shares_folder else folder) / layer.name)
 
 
-def _addresses(path: Path) -> list[tuple[str, str]]:
-    """GDAL's name for each vector file, and its path in the zip."""
+def _addresses(path: Path) -> list[tuple[str, str, Validation]]:
+    """GDAL's name for each vector file, its path in the zip, and what is broken in it."""
     suffix = path.suffix.lower()
-    if suffix not in (".zip", ".kmz"):
-        for part in files_of(path) if suffix == ".shp" else [path]:
-            if part == path or part.exists():
+    if suffix not in (".zip", ".kmz", ".shz"):
+        for part in files_of(path)[1:] if suffix == ".shp" else ():
+            if part.exists():
                 with part.open("rb") as file:
                     _refuse_if_cut(str(part), part.name, file, part.stat().st_size)
-        return [(str(path), "")]
-    with _opened_zip(path) as archive:
-        members = [
-            member
-            for member in sorted(archive.infolist(), key=lambda member: member.filename)
-            if not re.search(r"(^|/)(__MACOSX/|\.[^/.])", member.filename)
-        ]
-        for member in members:
-            with archive.open(member) as file:
-                name = member.filename
-                _refuse_if_cut(f"{name} in {path}", name, file, member.file_size)
-    if suffix == ".kmz":
-        return [(str(path), "")]
+        with path.open("rb") as file:
+            return [(str(path), "", _validated(str(path), path.name, file, path.stat().st_size))]
     # A .json in a download is more often its metadata than its outlines.
-    readable = (".gpkg", ".shp", ".geojson", ".kml")
-    if not (names := [m.filename for m in members if m.filename.lower().endswith(readable)]):
+    readable = (".kml",) if suffix == ".kmz" else (".gpkg", ".shp", ".geojson", ".kml")
+    found = {}
+    with _opened_zip(path) as archive:
+        for member in sorted(archive.infolist(), key=lambda member: member.filename):
+            if re.search(r"(^|/)(__MACOSX/|\.[^/.])", name := member.filename):
+                continue
+            with archive.open(member) as file:
+                if name.lower().endswith(readable):
+                    found[name] = _validated(f"{name} in {path}", name, file, member.file_size)
+                else:
+                    _refuse_if_cut(f"{name} in {path}", name, file, member.file_size)
+    if not found:
         raise DataError(
-            f"{path} holds no file that ends in {', '.join(readable)}. Unpack it, and give "
-            "`masks` the labels' own path"
+            f"{path} holds no file that ends in {', '.join(readable)}, and an archive inside it is "
+            "not opened. Unpack it, and give the outlines' own path"
         )
-    return [(f"/vsizip/{{{path}}}/{name}", name) for name in names]
+    if suffix == ".zip":
+        return [(f"/vsizip/{{{path}}}/{name}", name, own) for name, own in found.items()]
+    broken = [fault for own in found.values() for fault in own.broken]
+    unclosed = [name for own in found.values() for name in own.unclosed]
+    return [(str(path), "", Validation(None, broken, unclosed))]
 
 
 @contextmanager
 def _opened_zip(path: Path) -> Iterator[zipfile.ZipFile]:
+    def past(limit: str) -> DataError:
+        return DataError(f"{path} {limit}. Unpack it, and give the outlines' own path")
+
+    too_many = past(f"holds more than {MOST_MEMBERS:,} files, which is the limit")
+    if _stated_members(path) > MOST_MEMBERS:
+        raise too_many
     try:
         with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+            if len(archive.infolist()) > MOST_MEMBERS:
+                raise too_many
+            allowed = max(ALWAYS_ALLOWED_BYTES, MOST_EXPANSION * path.stat().st_size)
+            if size > min(MOST_BYTES, allowed):
+                raise past(
+                    f"unpacks to {size / 1e6:,.0f} MB. The limit is {MOST_BYTES / 1e9:g} GB, and "
+                    f"beyond {ALWAYS_ALLOWED_BYTES / 1e6:g} MB, {MOST_EXPANSION} times its own size"
+                )
             # GDAL does not check a member's checksum unless it reads it to the end.
             if damaged := archive.testzip():
                 raise zipfile.BadZipFile(f"{damaged} fails its checksum")
             yield archive
-    except zipfile.BadZipFile as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise DataError(f"{path} is cut short or damaged ({error}). Replace it") from error
+    except RuntimeError as error:
+        raise past("has a password, or is compressed in a way that cannot be read") from error
+
+
+def _stated_members(path: Path) -> int:
+    """From the record that ends a zip, because to list a million members takes seconds."""
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 22, 0))
+        record = file.read()
+    number = int.from_bytes(record[10:12], "little") if record.startswith(b"PK\5\6") else 0
+    # Some writers fill the whole record with ones, and state everything in Zip64's.
+    return 0 if number == 0xFFFF and record[12:16] == b"\xff" * 4 else number
+
+
+def _validated(shown: str, name: str, file: IO[bytes], size: int) -> Validation:
+    """GDAL tells a format of text by its content, whatever the file is called."""
+    _refuse_if_cut(shown, name, file, size)
+    file.seek(0)
+    start = file.read(1024).lstrip(b"\xef\xbb\xbf\x1e \t\r\n")[:1]
+    file.seek(0)
+    if start == b"{" or name.lower().endswith(JSON_SUFFIXES):
+        return validate_json(file.read(), shown)
+    if start == b"<" or name.lower().endswith(".kml"):
+        return validate_xml(file.read(), shown)
+    return Validation()
 
 
 def _refuse_if_cut(shown: str, name: str, file: IO[bytes], size: int) -> None:
-    """GDAL reads what is left of these formats without complaint."""
+    """GDAL reads what is left of a shapefile's parts without complaint."""
     suffix = PurePosixPath(name).suffix.lower()
-    if suffix in JSON_SUFFIXES:
-        file.seek(max(size - 1024, 0))
-        if not file.read().rstrip(b" \t\r\n\0\x1a").endswith((b"}", b"]")):
-            raise DataError(f"{shown} is cut short: its JSON stops in the middle. Replace it")
     if suffix not in (".shp", ".shx", ".dbf"):
         return
     header = file.read(32).ljust(32, b"\0")
