@@ -1,9 +1,16 @@
-"""What the fixture of f3a116d is made from, and is too large to keep. All of it is synthetic."""
+"""What the fixtures are made from, and is too large to keep. All of it is synthetic."""
 
+import json
+import sqlite3
 import zlib
+from contextlib import closing
 from itertools import product
+from unittest.mock import patch
 
 import numpy as np
+import pyogrio.raw
+import rasterio
+import shapely
 import torch
 from safetensors.torch import save_file
 from torchvision.models import resnet18
@@ -30,6 +37,60 @@ KEYED = [
 
 def write_scenes(folder):
     write_lakes(folder / "data", {"train": 6, "val": 2, "test": 2}, side=32)
+
+
+def write_dated_scenes(folder):
+    """Five summers of one basin, in which rock takes over from the west. One has a gap."""
+    with rasterio.open(folder / "data/train/images/basin000.tif") as file:
+        image, profile, names, bounds = file.read(), file.profile, file.descriptions, file.bounds
+    with rasterio.open(folder / "data/train/masks/basin000.tif") as file:
+        rock = image[:, file.read(1) == 0].mean(axis=1)[:, None, None]
+    (folder / "scenes").mkdir()
+    for step in range(5):
+        image[:, :, : 5 * step] = rock
+        path = folder / "scenes" / f"basin_{2019 + step}-08-15.tif"
+        with rasterio.open(path, "w", **profile | {"nodata": 0}) as file:
+            file.write(image * (np.arange(32)[:, None] < (28 if step == 2 else 32)))
+            file.descriptions = names
+    west, south, east, north = bounds
+    boxes = {
+        "north": (west, north - 160, east, north),
+        "south": (west, south, east, north - 160),
+        "elsewhere": (east + 500, south, east + 800, north),
+    }
+    features = [
+        {
+            "type": "Feature",
+            "properties": {"name": name},
+            "geometry": shapely.geometry.mapping(shapely.box(*box)),
+        }
+        for name, box in boxes.items()
+    ]
+    crs = {"type": "name", "properties": {"name": "EPSG:32645"}}
+    zones = {"type": "FeatureCollection", "crs": crs, "features": features}
+    (folder / "zones.geojson").write_text(json.dumps(zones))
+    return sorted((folder / "scenes").iterdir())
+
+
+def label_points(points, mask):
+    """From the synthetic mask, as a labeller would in a GIS."""
+    _, ids, shapes, _ = pyogrio.raw.read(points, return_fids=True)
+    with rasterio.open(mask) as file:
+        found = [
+            value for [value] in file.sample(shapely.get_coordinates(shapely.from_wkb(shapes)))
+        ]
+    with closing(sqlite3.connect(points)) as database, database:
+        # The triggers of a GeoPackage's index name these, and do not call them here.
+        for name in ("IsEmpty", "MinX", "MaxX", "MinY", "MaxY"):
+            database.create_function(f"ST_{name}", 1, lambda _: 0)
+        rows = [(("land", "lake")[value], int(n)) for value, n in zip(found, ids, strict=True)]
+        database.executemany("UPDATE points SET reference = ? WHERE fid = ?", rows)
+
+
+def scenes_by_name():
+    """A map knows its scene by its path, and a fixture is used in other folders than its own."""
+    by_name = property(lambda scene: scene.stem)
+    return patch("cryobench.mapping.finding.UnopenedScene.identity", by_name)
 
 
 def write_weights(encoder, folder):

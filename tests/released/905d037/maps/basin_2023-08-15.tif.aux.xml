@@ -1,0 +1,1 @@
+<PAMDataset><PAMRasterBand band="1"><CategoryNames><Category>land</Category><Category>lake</Category></CategoryNames></PAMRasterBand></PAMDataset>

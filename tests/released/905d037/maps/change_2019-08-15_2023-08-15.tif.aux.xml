@@ -1,0 +1,1 @@
+<PAMDataset><PAMRasterBand band="1"><CategoryNames><Category>neither</Category><Category>gain</Category><Category>loss</Category><Category>both</Category></CategoryNames></PAMRasterBand></PAMDataset>
