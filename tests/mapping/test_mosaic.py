@@ -65,10 +65,10 @@ def test_the_first_scene_wins_and_later_ones_fill_its_gaps(whole, cut, model, tm
     files = [cut("a_20200801.tif", values=gapped), cut("b_20200817.tif", values=other)]
     loaded = cryobench.load_model(model)
     found = loaded.write_map(files, tmp_path / "maps", mosaic=True, areas=True)
-    expected = loaded.predict(np.where(np.isnan(gapped), other, gapped), loaded.bands)
+    expected = loaded.predict(cut("joined.tif", values=np.where(np.isnan(gapped), other, gapped)))
     np.testing.assert_array_equal(made(tmp_path)[0], expected)
     assert (found.observed, found.date) == (pytest.approx(91 / 96), None)
-    assert "from 2020-08-01 to 2020-08-17" in found.warnings[0]
+    assert "from 2020-08-01 to 2020-08-17" in found.warnings[-1]
 
 
 def test_ground_in_no_scene_is_neither_mapped_nor_unobserved(cut, model, tmp_path):

@@ -117,7 +117,6 @@ def test_the_map_is_a_cog_with_names_colours_and_polygons_on_its_pixels(predict,
     burnt = rasterio.features.rasterize(pairs, (576, 48), 9, transform=UTM["transform"])
     np.testing.assert_array_equal(burnt, mapped(tmp_path))
     assert Image.open(tmp_path / "maps/a.quicklook.png").width > 1000
-    assert "left from an earlier map" in predict(tmp_path / "a.tif").err
 
 
 def test_band_order_never_changes_a_map(predict, scene, tmp_path):
@@ -220,9 +219,9 @@ def test_a_scene_with_no_data_gives_an_empty_map(predict, scene, tmp_path):
     ("factor", "metres", "warnings"),
     [
         (1, 10, []),
-        (1e-4, 10, ["values are far"]),
-        (20, 10, ["values are far", "100 % of its pixels are unlike"]),
-        (1, 30, ["size is 30 m"]),
+        (4, 10, ["values are far", "of its pixels are unlike"]),
+        (1, 10.9, []),
+        (1, 30, ["size is 30 m, and the nearest in training was 10 m, so it is resampled"]),
     ],
 )
 def test_warnings(model, scene, tmp_path, factor, metres, warnings):
@@ -254,7 +253,9 @@ def test_bad_files_are_reported_and_the_rest_are_mapped(predict, scene, tmp_path
 
 def test_front_lines_are_drawn_for_a_model_with_a_front(predict, model, scene, tmp_path):
     record = json.loads((model / "model.json").read_text())
-    rewrite_record(model / "model.json", record | {"front": ["land", "lake", True]})
+    rewrite_record(
+        model / "model.json", record | {"front": ["land", "lake", True], "pixel_metres": None}
+    )
     write_raster(tmp_path / "a.tif", *scene)
     predict(tmp_path / "a.tif", "--polygons", "--pixel-size", "500")
     _, _, shapes, (_, values, km2) = read(tmp_path / "maps/a.gpkg", layer="polygons")

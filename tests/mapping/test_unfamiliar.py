@@ -53,7 +53,7 @@ def test_a_model_without_the_record_keeps_its_other_checks(model, scene, mapped)
     record = json.loads((model / "model.json").read_text())
     del record["familiar"]
     rewrite_record(model / "model.json", record)
-    found = mapped("scaled", scene[0] / 10_000)
+    found = mapped("scaled", scene[0] * 4.0)
     assert found.unfamiliar is None
     assert ["Check their units" in warning for warning in found.warnings] == [True]
 

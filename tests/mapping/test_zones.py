@@ -176,7 +176,7 @@ def test_raster_polygons_and_tables_agree(predict, scene, tmp_path):
     zoned = "--zones", zones, "--zone-field", "name", "--min-area", least / 100, "--quicklook"
     out = predict(*options, *zoned).out
     assert "87.5 % observed" in out
-    assert "Held-out area bias, on 3 scenes: land" in out
+    assert "Held-out area bias, on 3 scenes: lake" in out
 
     with rasterio.open(maps / "a_2020-08-01.tif") as file:
         classes, settings = file.read(1), json.loads(file.tags()["SETTINGS"])
@@ -189,15 +189,16 @@ def test_raster_polygons_and_tables_agree(predict, scene, tmp_path):
         row, area = rows[cell, "lake"], (classes[:, cols] == 1).sum() / 100
         assert list(row)[:6] == ["scene", "date", "zone", "class", "area_km2", "observed"]
         assert (row["date"], float(row["observed"])) == ("2020-08-01", pytest.approx(0.875))
-        assert float(row["area_km2"]) == pytest.approx(area)
+        assert (row["area_km2"], float(row["seen_km2"])) == ("", pytest.approx(area))
         assert km2[(named == zone) & (names == "lake")].sum() == pytest.approx(area)
     _, lake = rows_of(maps / "areas.csv")
-    assert float(lake["area_km2"]) == pytest.approx(km2[names == "lake"].sum())
+    assert float(lake["seen_km2"]) == pytest.approx(km2[names == "lake"].sum())
     assert int(lake["pixels"]) == (classes == 1).sum()
     assert json.loads(lake["settings"]) == settings
     comment = read_info(maps / "a_2020-08-01.gpkg")["layer_metadata"]["DESCRIPTION"]
     assert f"lake {float(lake['bias_percent']):+.1f} %" in comment
 
     predict(tmp_path / "a_2020-08-01.tif")
-    assert rows_of(maps / "zones.csv") == []
+    again = {(row["zone"], row["class"]): row for row in rows_of(maps / "zones.csv")}
+    assert int(again["west", "lake"]["pixels"]) == (speckled[:, :20] == 1).sum()
     assert "Give --zones FILE too" in predict(*options, "--buffer", 30, status=2).err

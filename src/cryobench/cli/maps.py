@@ -1,6 +1,5 @@
 """The command that makes maps with an exported model."""
 
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -78,67 +77,69 @@ def predict(
     trust_code: Annotated[
         bool, flag("trust-code", "Run the Python code in the model's folder.")
     ] = False,
+    force: Annotated[
+        bool,
+        flag(
+            "force",
+            "Replace files that you made or edited, which go to kept/. Also map a scene that "
+            "seems to be in the wrong units.",
+        ),
+    ] = False,
 ) -> None:
     """Map each image, product or array as DIR/<stem>.tif. A bad one is reported, and the rest
     are mapped."""
     from cryobench.core.progress import count, log
-    from cryobench.mapping.caveats import bias_in_words
-    from cryobench.mapping.finding import UnopenedScene, find_scenes, frames_in
-    from cryobench.mapping.loading import load_model
-    from cryobench.mapping.model import MOSAIC
+    from cryobench.experiment.exports import open_export
+    from cryobench.mapping.finding import UnopenedMosaic, UnopenedScene, find_scenes, frames_in
 
     if stack and (mosaic or frames):
         other = "--mosaic" if mosaic else "--frames"
         raise SettingsError(
             f"--stack takes the files as one scene, and {other} as several. Give one"
         )
+    _, record = open_export(model_dir)
+    scenes = frames_in(images) if frames else find_scenes(images, record, stack)
+    if len(scenes) == 1 and (problem := scenes[0].problem):
+        raise DataError(problem)
+    listed = [UnopenedMosaic(scenes)] if mosaic else scenes
+    targets = {(out / f"{scene.stem}.tif").resolve() for scene in listed}
+    if clashes := [image for image in images if Path(image).resolve() in targets]:
+        raise SettingsError(f"a map would replace the image {clashes[0]}. Name another folder")
     outlines = open_zones(zones, zone_field, zone_layer, zone_where, buffer)
+
+    # Only now, since torch takes seconds to import and the errors above need not wait for it.
+    from cryobench.mapping.caveats import bias_in_words
+    from cryobench.mapping.loading import load_model
+    from cryobench.mapping.maps import MapFolder, OutputOptions
+    from cryobench.mapping.model import reading_of
+    from cryobench.mapping.specks import least_area
+
+    reading, least = reading_of(bands, nodata, clouds, cloud_mask), least_area(min_area)
+    options = OutputOptions(
+        probabilities, polygons, areas, quicklook, doubt, outlines, least, force
+    )
     model = load_model(
         model_dir, device, precision, trust_code=trust_code, flips=flips, calibrated=calibrated
     )
-    scenes = frames_in(images) if frames else find_scenes(images, model.record, stack)
-    failed = 0
-    targets = {(out / f"{MOSAIC if mosaic else scene.stem}.tif").resolve() for scene in scenes}
-    if clashes := [image for image in images if Path(image).resolve() in targets]:
-        raise SettingsError(f"a map would replace the image {clashes[0]}. Name another folder")
-    write_map = partial(
-        model.write_map,
-        folder=out,
-        bands=bands,
-        probabilities=probabilities,
-        polygons=polygons,
-        areas=areas,
-        quicklook=quicklook,
-        nodata=nodata,
-        overlap=overlap,
-        pixel_size=pixel_size,
-        clouds=clouds,
-        cloud_mask=cloud_mask,
-        doubt=doubt,
-        zones=outlines,
-        min_area=min_area,
-    )
-    bias = bias_in_words(model.record.area_bias, model.classes)
-    if mosaic:
-        print(_summary(write_map(scenes, mosaic=True)), bias, sep="\n")
-        return
     # In any letter case, because some file systems tell none apart.
-    taken: dict[str, UnopenedScene] = {}
-    for scene in scenes:
-        try:
-            if (
-                scene.is_readable
-                and (first := taken.setdefault(scene.stem.lower(), scene)) != scene
-            ):
-                raise DataError(f"{scene} and {first} would share a map. Use two folders")
-            made = write_map(scene)
-        except (DataError, DivergedError) as error:
-            log.error("%s", error if isinstance(error, DataError) else f"{scene}: {error}")
-            failed += 1
-            continue
-        print(_summary(made))
-    if failed < len(scenes):
-        print(bias)
+    taken: dict[str, UnopenedScene | UnopenedMosaic] = {}
+    failed = 0
+    with MapFolder(out, options) as maps:
+        for scene in listed:
+            try:
+                if isinstance(scene, UnopenedScene) and scene.problem:
+                    raise DataError(scene.problem)
+                if (first := taken.setdefault(scene.stem.lower(), scene)) is not scene:
+                    raise DataError(f"{scene} and {first} would share a map. Use two folders")
+                with model.scene_pass(scene, reading, overlap, pixel_size, force) as mapping:
+                    print(_summary(maps.write(mapping)))
+            except (DataError, DivergedError) as error:
+                if mosaic:
+                    raise
+                log.error("%s", error if isinstance(error, DataError) else f"{scene}: {error}")
+                failed += 1
+    if failed < len(listed):
+        print(bias_in_words(record.area_bias, model.classes))
     if failed:
         log.error("%s of %d could not be mapped", count(failed, "scene"), len(scenes))
         raise typer.Exit(ALL_FAILED if failed == len(scenes) else SOME_FAILED)
@@ -150,7 +151,8 @@ def _summary(made: "Map") -> str:
 
     km2 = made.area_km2 or {}
     amounts = ", ".join(f"{name} {amount(km2.get(name), n)}" for name, n in made.pixels.items())
-    summary = f"{made.path}: {amounts}; {percent(made.observed)} observed"
+    seen = f"{amounts}{' seen' * (made.observed < 1)}; {percent(made.observed)} observed"
+    summary = f"{made.path}: {seen if made.observed else 'nothing was observed'}"
     if not (shares := [zone.observed for zone in made.zones.values()]):
         return summary
     whole, unseen = shares.count(1), shares.count(0)

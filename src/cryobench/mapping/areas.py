@@ -9,15 +9,25 @@ from cryobench.core.labels import NOT_PREDICTED
 from cryobench.geo.surface import Surface
 from cryobench.mapping.zoning import Zoning
 
+# Of an area. Unseen ground that is smaller does not keep it from counting as whole.
+NEGLIGIBLE = 0.01
+
 
 @dataclass(frozen=True)
 class ZoneArea:
     """`pixels` and `area_km2` are by class, and count only the share of the zone that was
-    `observed`. There are no areas unless the pixel size is known."""
+    `observed`. `area_km2` is None if none was, or if the pixel size is not known."""
 
     pixels: dict[str, int]
     area_km2: dict[str, float] | None
     observed: float
+
+    def whole_km2(self, name: str) -> float | None:
+        """A class's area in all of the zone. None if the unseen ground could change it."""
+        if not self.area_km2:
+            return None
+        unseen = sum(self.area_km2.values()) * (1 / self.observed - 1)
+        return self.area_km2[name] if unseen <= NEGLIGIBLE * self.area_km2[name] else None
 
 
 class Areas:
@@ -55,7 +65,8 @@ class Areas:
 
     def _area(self, row: int, beyond: float) -> ZoneArea:
         *sizes, hidden = self.sizes[row].tolist()
-        seen, is_known = sum(sizes), self._surface.km2(sum(sizes)) is not None
+        seen = sum(sizes)
+        is_known = bool(self._surface.km2(seen))
         return ZoneArea(
             dict(zip(self._classes, self.pixels[row, :-1].tolist(), strict=True)),
             {n: s / 1e6 for n, s in zip(self._classes, sizes, strict=True)} if is_known else None,

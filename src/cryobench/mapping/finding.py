@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import date
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from cryobench.geo.sources import PlainFile, SceneSource, Unreadable, find_sourc
 
 if TYPE_CHECKING:
     import xarray as xr
+
+MOSAIC = "mosaic"
 
 Labelled: TypeAlias = "xr.DataArray | xr.Dataset"
 # Several files are the bands of one scene.
@@ -42,9 +44,14 @@ class UnopenedScene:
         return self.parts[0].date if self.parts else None
 
     @property
-    def is_readable(self) -> bool:
-        """As far as can be told without opening it."""
-        return not any(isinstance(part, Unreadable) for part in self.parts)
+    def problem(self) -> str | None:
+        """Why it cannot be read, as far as can be told without opening it."""
+        for part in self.parts:
+            if isinstance(part, Unreadable):
+                return part.problem
+            if isinstance(part, PlainFile) and not part.path.exists():
+                return f"{part.path} is absent"
+        return None
 
     @property
     def identity(self) -> str | None:
@@ -57,6 +64,13 @@ class UnopenedScene:
             case [Product() as product]:
                 return f"{product.name} {product.sensor} {product.date}"
         return None
+
+
+class UnopenedMosaic(NamedTuple):
+    """Scenes to be joined into one map, the best first."""
+
+    scenes: Sequence[UnopenedScene]
+    stem: str = MOSAIC
 
 
 def find_scenes(

@@ -1,7 +1,7 @@
 """Maps as Cloud-Optimized GeoTIFFs. Those can only be made as copies, so each is drafted first."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -9,6 +9,7 @@ import numpy as np
 import rasterio
 import rasterio.shutil
 from PIL import ImageColor
+from rasterio.errors import RasterioError
 from rasterio.windows import Window
 
 from cryobench import __version__
@@ -41,11 +42,26 @@ def reading_draft(path: Path) -> Iterator[Callable[[Box], np.ndarray]]:
         yield lambda box: file.read(1, window=Window.from_slices(*box.slices))
 
 
+def have_same_pixels(path: Path, draft: Path) -> bool:
+    with suppress(RasterioError), rasterio.open(path) as old, rasterio.open(draft) as new:
+        return old.shape == new.shape and all(
+            np.array_equal(old.read(window=window), new.read(window=window))
+            for _, window in old.block_windows(1)
+        )
+    return False
+
+
 def publish(
-    draft: Path, target: Path, georeference: Georeference, overviews: str, valid_pixels: int
+    draft: Path,
+    target: Path,
+    georeference: Georeference,
+    overviews: str,
+    valid_pixels: int,
+    **tags: str,
 ) -> None:
     with rasterio.open(draft, "r+") as file:
         georeference.write_to(file)
+        file.update_tags(**tags)
     options = {"compress": "deflate", "bigtiff": "if_safer", "resampling": overviews}
     rasterio.shutil.copy(draft, target, driver="COG", **options)
     # GDAL can close a file on a full disk with no error, and its lost blocks then read as nodata.

@@ -23,6 +23,7 @@ from cryobench.inference.devices import Arithmetic, choose_device
 from cryobench.inference.inputs import Inputs
 from cryobench.inference.windows import Predictor
 from cryobench.mapping.model import Model
+from cryobench.mapping.scene_pass import UNFIT
 from cryobench.models.encoders import user_code
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.encoders.registry import find_encoder, select_forms
@@ -87,6 +88,8 @@ def load_model(
         )
         for number, normalisation in enumerate([record.normalisation, *record.other_members])
     ]
+    for reason in record.unfit:
+        log.warning("%s", UNFIT.format(reason))
     predictor = together(members, record.inference.flips if flips is None else flips)
     calibration = record.calibration if calibrated else None
     return Model(record, predictor, calibration.temperature if calibration else 1.0)

@@ -13,7 +13,7 @@ import shapely
 from rasterio.errors import RasterioError
 
 from cryobench.core.errors import DataError, StoreError
-from cryobench.core.hashing import KEY_LENGTH, content_key, file_sha256
+from cryobench.core.hashing import content_key, file_sha256
 from cryobench.core.progress import log
 from cryobench.experiment.exports import AreaBias
 from cryobench.mapping import map_files
@@ -26,7 +26,9 @@ from cryobench.storage.folder import FolderStore
 from cryobench.storage.guard import NOT_NOTED, RECORDS, Written, checksum
 from cryobench.storage.replacing import replacing
 
-EXTRAS = (".gpkg", ".quicklook.png", ".probabilities.tif", ".doubt.tif")
+POLYGONS, QUICKLOOK = ".gpkg", ".quicklook.png"
+PROBABILITIES, DOUBT = ".probabilities.tif", ".doubt.tif"
+EXTRAS = POLYGONS, QUICKLOOK, PROBABILITIES, DOUBT
 EDITED = "the map was edited since it was made, and these are its areas as it is now"
 
 
@@ -75,13 +77,8 @@ def note_sample(map_path: Path, points_path: Path) -> None:
 def store_zones(files: FolderStore, zones: Zones) -> str:
     """Once for all the maps that share them. Returns their key."""
     digest = hashlib.sha256(b"".join(shapely.to_wkb(zones.polygons.shapes)))
-    facts = (
-        zones.names,
-        zones.numbers.tolist(),
-        str(zones.polygons.features.crs),
-        zones.buffer * 1.0,
-    )
-    key = content_key(digest.hexdigest()[:KEY_LENGTH], *facts)
+    facts = zones.names, zones.numbers.tolist(), str(zones.polygons.features.crs)
+    key = content_key(digest.hexdigest(), *facts, float(zones.buffer))
     if files.size(zones_name(key)) is None:
         with replacing(files.local_path(zones_name(key)).parent) as (_, made):
             zones.keep(made / KEPT)
@@ -90,6 +87,13 @@ def store_zones(files: FolderStore, zones: Zones) -> str:
 
 def stored_zones(files: FolderStore, key: str | None) -> Zones | None:
     return kept_zones(files.local_path(zones_name(key)).parent) if key else None
+
+
+def are_zones_mixed(files: FolderStore, key: str) -> bool:
+    """Whether any map of the folder has other zones than these."""
+    stems = (path.stem for path in files.folder.glob("*.tif"))
+    records = (files.read_unless_damaged(record_name(stem), MapRecord) for stem in stems)
+    return any(record and record.zones_key not in (None, key) for record in records)
 
 
 def record_of(files: FolderStore, stem: str) -> MapRecord | None:
@@ -153,9 +157,10 @@ def written_by_tags(path: Path) -> Written | None:
     # Any edit by GDAL breaks the layout of a Cloud-Optimized GeoTIFF, and flags it so.
     checksums = {path.name: NOT_NOTED if is_intact else "edited"}
     hashes, files = json.loads(tags.get("EXTRAS_SHA256", "{}")), FolderStore(path.parent)
-    for extra in (path.with_name(path.stem + ending) for ending in EXTRAS):
-        if extra.name in hashes and extra.is_file() and file_sha256(extra) == hashes[extra.name]:
-            checksums[extra.name] = checksum(files, extra.name) or NOT_NOTED
+    for name in hashes.keys() & {path.stem + ending for ending in EXTRAS}:
+        if found := checksum(files, name):
+            is_intact = file_sha256(path.with_name(name)) == hashes[name]
+            checksums[name] = found if is_intact else "edited"
     return Written(source=tags[map_files.SCENE], checksums=checksums)
 
 

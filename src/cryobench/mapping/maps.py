@@ -1,43 +1,57 @@
-"""The files that a mapped scene leaves."""
+"""The files that mapped scenes leave in a folder."""
 
 import datetime
 import json
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import shapely
 
-from cryobench.core.progress import count, few
+from cryobench.core.hashing import content_key
+from cryobench.core.progress import count, few, log
 from cryobench.core.tiling import abutting
 from cryobench.experiment.exports import AreaBias
 from cryobench.geo.surface import Surface
-from cryobench.mapping import geotiffs, map_files
-from cryobench.mapping.area_tables import AREAS, ZONES
+from cryobench.mapping import geotiffs, map_files, map_records
+from cryobench.mapping.area_tables import AREAS, ZONES, check_tables, update_tables
 from cryobench.mapping.areas import Areas, ZoneArea
-from cryobench.mapping.caveats import bias_columns, bias_in_words, percent
-from cryobench.mapping.earlier import Earlier
+from cryobench.mapping.caveats import bias_in_words, percent
+from cryobench.mapping.map_records import (
+    DOUBT,
+    EXTRAS,
+    POLYGONS,
+    PROBABILITIES,
+    QUICKLOOK,
+    MapRecord,
+    Samples,
+)
 from cryobench.mapping.polygons import write_vectors
 from cryobench.mapping.scene_pass import ScenePass
 from cryobench.mapping.scenes import Scene
 from cryobench.mapping.specks import LeastArea, remove_specks
 from cryobench.mapping.staging import staging
-from cryobench.mapping.zones import KEPT, Zones, kept_zones
+from cryobench.mapping.trained_ground import trained_on_tag
+from cryobench.mapping.zones import KEPT, Zones
 from cryobench.mapping.zoning import Zoning
 from cryobench.render.colours import class_colours
-from cryobench.storage.guard import Guard
+from cryobench.storage.folder import FolderStore
+from cryobench.storage.guard import NOT_NOTED, Guard, Written, checksum
 
-EXTRAS = (".gpkg", ".quicklook.png", ".probabilities.tif", ".doubt.tif")
 # Beyond this share of the map, --min-area was probably given in another unit.
 WARN_SHARE_REMOVED = 0.2
+# Of many scenes' time, the most that goes on keeping the tables current between them.
+SHARE_FOR_TABLES = 0.02
 
 
-class Wanted(NamedTuple):
-    """`settings` are the user's choices that bear on the map, to be recorded with it."""
+class OutputOptions(NamedTuple):
+    """What the user asks for beside each map."""
 
     probabilities: bool
     polygons: bool
@@ -46,12 +60,13 @@ class Wanted(NamedTuple):
     doubt: bool
     zones: Zones | None
     min_area: LeastArea | None
-    settings: dict[str, Any]
+    force: bool
 
 
 @dataclass(frozen=True)
 class Map:
-    """`pixels` and `area_km2` are by class. There are no areas unless the pixel size is known.
+    """`pixels` and `area_km2` are by class, and count the ground that was observed. `area_km2` is
+    None if none was, or if the pixel size is not known.
 
     `observed` is the share of the scene's footprint that got a class, from 0 to 1.
     `unfamiliar` is the share of that which is unlike any pixel in training, if the model can tell.
@@ -70,79 +85,186 @@ class Map:
     zones: dict[str, ZoneArea] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
 
-
-def write_map(mapping: ScenePass, folder: Path, wanted: Wanted) -> Map:
-    """Nothing appears in `folder` until all of it is made."""
-    model, scene, where = mapping.model, mapping.scene, mapping.scene.georeference
-    path = folder / f"{scene.stem}.tif"
-    flags = wanted.polygons, wanted.quicklook, wanted.probabilities, wanted.doubt
-    extras = {f"{scene.stem}{ending}": flag for ending, flag in zip(EXTRAS, flags, strict=True)}
-    earlier = Earlier(path, scene.identity)
-    earlier.check(name for name, is_wanted in extras.items() if is_wanted)
-    # An earlier map's rows must not outlive it.
-    notes_areas = AREAS.is_in(folder, wanted.areas) or wanted.areas
-    notes_zones = ZONES.is_in(folder, bool(wanted.zones)) or wanted.zones
-    surface = Surface(where, scene.shape, mapping.pixel_size)
-    zoning = Zoning(wanted.zones, surface) if wanted.zones else None
-    least_pixels = wanted.min_area.pixels(surface) if wanted.min_area else 0
-
-    with staging(Guard(folder, f"maps/{scene.stem}", True)) as (scratch, made):
-        draft = scratch / "classes"
-        _write_strips(mapping, scratch, wanted)
-        removed = remove_specks(draft, least_pixels)
-        result = _measured(mapping, draft, path, surface, zoning, wanted)
-        valid = sum(result.pixels.values())
-        if removed > WARN_SHARE_REMOVED * valid:
-            mapping.warn(f"--min-area {wanted.min_area} changed {percent(removed / valid)} of it")
-        if old := [name for name, flag in extras.items() if not flag and (folder / name).exists()]:
-            mapping.warn(f"{', '.join(old)} in {folder} is left from an earlier map")
-
-        kept = kept_zones(folder) if wanted.zones else None
-        if (
-            wanted.zones
-            and kept
-            and kept.key != wanted.zones.key
-            and ZONES.has_others(folder, scene.stem)
-        ):
-            mapping.warn(f"its zones or buffer are not those of the other scenes in {ZONES.name}")
-
-        vectors, picture, *rasters = (made / name for name in extras)
-        if wanted.polygons:
-            seen = f"{percent(result.observed)} of the scene was observed."
-            caveat = f"{seen} {bias_in_words(model.area_bias, model.classes)}"
-            ground = where, scene.shape, mapping.pixel_size
-            write_vectors(draft, vectors, model.classes, model.front, *ground, zoning, caveat)
-        if wanted.quicklook:
-            from cryobench.mapping.quicklook import write_quicklook
-
-            write_quicklook(mapping, result, surface, zoning, picture)
-        for name, target in zip(("probabilities", "doubt"), rasters, strict=True):
-            if extras[target.name]:
-                geotiffs.publish(scratch / name, target, where, "average", valid)
-
-        tags = _tags(mapping, result) | earlier.tags(made.iterdir())
-        geotiffs.name_classes(draft, model.classes, class_colours(len(model.classes)), tags)
-        geotiffs.publish(draft, made / path.name, where, "mode", valid)
-        geotiffs.write_legend(made / path.name, model.classes)
-        if wanted.zones:
-            wanted.zones.keep(made / KEPT)
-
-    if notes_areas:
-        AREAS.replace_rows(folder, scene.stem, _area_rows(result))
-    if notes_zones:
-        ZONES.replace_rows(folder, scene.stem, _zone_rows(result))
-    return result
+    def caption(self, classes: Sequence[str]) -> str:
+        """What a reader of the areas must know."""
+        seen = f"{percent(self.observed)} of the scene was observed."
+        warnings = (f"Warning: {warning}." for warning in self.warnings)
+        return " ".join([seen, bias_in_words(self.bias, classes), *warnings])
 
 
-def _write_strips(mapping: ScenePass, scratch: Path, wanted: Wanted) -> None:
+class MapFolder:
+    """Writes maps into a folder. On leaving it, the folder's tables agree with all its maps."""
+
+    def __init__(self, folder: Path, options: OutputOptions) -> None:
+        self._folder, self._files, self._options = folder, FolderStore(folder), options
+        self._tables = list(compress((AREAS, ZONES), (options.areas, options.zones)))
+        self._has_written, self._tables_due = False, 0.0
+
+    def __enter__(self) -> Self:
+        if not self._options.force:
+            check_tables(self._folder, self._tables)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._has_written:
+            update_tables(self._folder, self._tables)
+            if self._options.zones:
+                self._show_zones()
+
+    def write(self, mapping: ScenePass) -> Map:
+        """Nothing of a map appears until all of it is made. One that is made again keeps its zones
+        and its other files, so that none is lost and none is left from the earlier map."""
+        if self._has_written and (start := time.monotonic()) > self._tables_due:
+            update_tables(self._folder, self._tables)
+            self._tables_due = start + (time.monotonic() - start) / SHARE_FOR_TABLES
+        scene, options, files = mapping.scene, self._options, self._files
+        path = self._folder / f"{scene.stem}.tif"
+        guard = Guard(
+            self._folder,
+            f"maps/{scene.stem}",
+            options.force,
+            source=(source := content_key(scene.identity)),
+            of_another="the map of another file",
+            unrecorded=partial(map_records.written_by_tags, path),
+        )
+        written = guard.written
+        had = written.checksums if written.source == source else {}
+        asked = options.polygons, options.quicklook, options.probabilities, options.doubt
+        extras = [
+            ending
+            for ending, is_asked in zip(EXTRAS, asked, strict=True)
+            if is_asked or ((name := scene.stem + ending) in had and guard.is_intact(name))
+        ]
+        guard.check([path.name, *(scene.stem + ending for ending in extras)])
+        zones, zones_key, zoned_by = self._zones_for(scene.stem, is_again=bool(had))
+        mapping.settings |= zoned_by | (
+            {"min_area": str(options.min_area)} if options.min_area else {}
+        )
+        surface = Surface(scene.georeference, scene.shape, mapping.pixel_size)
+        zoning = Zoning(zones, surface) if zones else None
+
+        with staging(guard) as (scratch, made):
+            result = _drafted(mapping, scratch, extras, path, surface, zoning, options)
+            is_new = self._mind_samples(guard, scratch / "classes", path)
+            _publish(mapping, result, extras, surface, zoning, source, scratch, made)
+            staged = FolderStore(made)
+            record = MapRecord(
+                of_file=checksum(staged, path.name) or "",
+                date=result.date,
+                whole=ZoneArea(result.pixels, result.area_km2, result.observed),
+                zones=result.zones,
+                zones_key=zones_key,
+                bias=result.bias,
+                warnings=result.warnings,
+                settings=result.settings,
+            )
+            staged.write(map_records.record_name(scene.stem), record)
+        if is_new:
+            files.delete(map_records.samples_name(scene.stem))
+        self._has_written = True
+        return result
+
+    @cached_property
+    def _zones_key(self) -> str:
+        assert self._options.zones
+        return map_records.store_zones(self._files, self._options.zones)
+
+    def _zones_for(
+        self, stem: str, is_again: bool
+    ) -> tuple[Zones | None, str | None, dict[str, Any]]:
+        """With their key, and the settings that name them. Files go by name, as maps are shared."""
+        if zones := self._options.zones:
+            buffer = {"buffer": zones.buffer} if zones.buffer else {}
+            return zones, self._zones_key, {"zones": zones.path.name} | buffer
+        if not (is_again and (earlier := map_records.record_of(self._files, stem))):
+            return None, None, {}
+        named = {key: own for key, own in earlier.settings.items() if key in ("zones", "buffer")}
+        zones = map_records.stored_zones(self._files, earlier.zones_key)
+        return (zones, earlier.zones_key, named) if zones else (None, None, {})
+
+    def _mind_samples(self, guard: Guard, draft: Path, path: Path) -> bool:
+        """Points were drawn from a map's very pixels. Returns whether those are to change."""
+        samples = self._files.read_unless_damaged(map_records.samples_name(path.stem), Samples)
+        is_unknown = guard.written.checksums.get(path.name) == NOT_NOTED
+        if not (samples or is_unknown) or geotiffs.have_same_pixels(path, draft):
+            guard.reproduced.add(path.name)
+            return False
+        if samples:
+            guard.claims[path.name] = (
+                f"would change, and the points in {few(samples.points)} are of use only with it "
+                "as it is"
+            )
+        return True
+
+    def _show_zones(self) -> None:
+        """The latest zones, for a GIS and for `series`."""
+        files, stored = self._files, map_records.zones_name(self._zones_key)
+        unknown = Written(checksums={KEPT: NOT_NOTED})
+        guard = Guard(self._folder, "zones", force=True, unrecorded=lambda: unknown)
+        if checksum(files, KEPT) == checksum(files, stored):
+            return
+        if map_records.are_zones_mixed(files, self._zones_key):
+            log.warning("some scenes in %s have other zones, or another buffer", ZONES.name)
+        with staging(guard) as (_, made):
+            (made / KEPT).write_bytes(files.local_path(stored).read_bytes())
+
+
+def _drafted(
+    mapping: ScenePass,
+    scratch: Path,
+    extras: list[str],
+    path: Path,
+    surface: Surface,
+    zoning: Zoning | None,
+    options: OutputOptions,
+) -> Map:
+    """Maps the scene into `scratch`, and measures that raster, so that all outputs agree."""
+    model, scene, draft = mapping.model, mapping.scene, scratch / "classes"
+    least_pixels = options.min_area.pixels(surface) if options.min_area else 0
+    _write_strips(mapping, scratch, extras)
+    removed = remove_specks(draft, least_pixels)
+    areas = Areas(surface, model.classes, zoning)
+    with geotiffs.reading_draft(draft) as read:
+        for box in abutting(*scene.shape, map_files.TILE):
+            areas.add(box, classes := read(box))
+            mapping.thumbnail.add_classes(box, classes)
+    whole, zones = areas.whole, areas.by_zone
+    if not surface.has_size and (options.areas or POLYGONS in extras or zoning):
+        mapping.warn("it is not georeferenced, so it has no areas in km2. Give --pixel-size")
+    if zoning:
+        held = areas.pixels[:-1].any(axis=1)
+        if tiny := list(compress(zones, ~held & (zoning.beyond == 0))):
+            too_small = f"{count(len(tiny), 'zone')} too small to hold a pixel's centre"
+            mapping.warn(f"nothing was observed of {too_small}: {few(tiny)}")
+        elif not held.any():
+            file = mapping.settings["zones"]
+            mapping.warn(f"no zone of {file} lies on it. Check their coordinates")
+    valid = sum(whole.pixels.values())
+    if removed > WARN_SHARE_REMOVED * valid:
+        mapping.warn(f"--min-area {options.min_area} changed {percent(removed / valid)} of it")
+    return Map(
+        path,
+        whole.pixels,
+        whole.area_km2,
+        mapping.warnings,
+        scene.date,
+        valid / max(scene.footprint_pixels, valid, 1),
+        mapping.unfamiliar,
+        model.area_bias,
+        zones,
+        mapping.settings,
+    )
+
+
+def _write_strips(mapping: ScenePass, scratch: Path, extras: list[str]) -> None:
     shape, names = mapping.scene.shape, mapping.model.classes
     with ExitStack() as stack:
         write, write_chances, write_doubt = (
             stack.enter_context(geotiffs.drafting(scratch / name, shape, *kind)) if flag else None
             for name, flag, kind in (
                 ("classes", True, (["class"], "uint8")),
-                ("probabilities", wanted.probabilities, (names, "float32")),
-                ("doubt", wanted.doubt, (["doubt"], "float32")),
+                (PROBABILITIES, PROBABILITIES in extras, (names, "float32")),
+                (DOUBT, DOUBT in extras, (["doubt"], "float32")),
             )
         )
         assert write
@@ -156,57 +278,49 @@ def _write_strips(mapping: ScenePass, scratch: Path, wanted: Wanted) -> None:
                 write_doubt(strip.box, 1 - chances.max(axis=0, keepdims=True))
 
 
-def _measured(
+def _publish(
     mapping: ScenePass,
-    draft: Path,
-    path: Path,
+    result: Map,
+    extras: list[str],
     surface: Surface,
     zoning: Zoning | None,
-    wanted: Wanted,
-) -> Map:
-    """From the raster as it will be written, so that all outputs agree."""
-    model, scene = mapping.model, mapping.scene
-    areas = Areas(surface, model.classes, zoning)
-    with geotiffs.reading_draft(draft) as read:
-        for box in abutting(*scene.shape, map_files.TILE):
-            areas.add(box, classes := read(box))
-            mapping.thumbnail.add_classes(box, classes)
-    whole, zones = areas.whole, areas.by_zone
-    if whole.area_km2 is None and (wanted.areas or wanted.polygons or zoning):
-        mapping.warn("it is not georeferenced, so it has no areas in km2. Give --pixel-size")
-    if zoning:
-        held = areas.pixels[:-1].any(axis=1)
-        if tiny := list(compress(zones, ~held & (zoning.beyond == 0))):
-            too_small = f"{count(len(tiny), 'zone')} too small to hold a pixel's centre"
-            mapping.warn(f"nothing was observed of {too_small}: {few(tiny)}")
-        elif not held.any():
-            mapping.warn(f"no zone of {zoning.zones.path.name} lies on it. Check their coordinates")
-    valid = sum(whole.pixels.values())
-    return Map(
-        path,
-        whole.pixels,
-        whole.area_km2,
-        mapping.warnings,
-        scene.date,
-        valid / max(scene.footprint_pixels, valid, 1),
-        mapping.unfamiliar,
-        model.area_bias,
-        zones,
-        mapping.settings | wanted.settings,
-    )
+    source: str,
+    scratch: Path,
+    made: Path,
+) -> None:
+    """Each file carries the map's warnings, since any of them may be passed on alone."""
+    model, where, draft = mapping.model, surface.where, scratch / "classes"
+    target, valid = made / result.path.name, sum(result.pixels.values())
+    warnings = {map_files.WARNINGS: "; ".join(result.warnings)}
+    for ending in extras:
+        extra = made / f"{target.stem}{ending}"
+        if ending == POLYGONS:
+            ground = where, surface.shape, mapping.pixel_size
+            caption = result.caption(model.classes)
+            write_vectors(draft, extra, model.classes, model.front, *ground, zoning, caption)
+        elif ending == QUICKLOOK:
+            from cryobench.mapping.quicklook import write_quicklook
+
+            write_quicklook(mapping, result, surface, zoning, extra)
+        else:
+            geotiffs.publish(scratch / ending, extra, where, "average", valid, **warnings)
+    tags = _tags(mapping, result, surface) | warnings | {map_files.SCENE: source}
+    geotiffs.name_classes(draft, model.classes, class_colours(len(model.classes)), tags)
+    geotiffs.publish(draft, target, where, "mode", valid)
+    geotiffs.write_legend(target, model.classes)
 
 
-def _tags(mapping: ScenePass, made: Map) -> dict[str, str]:
+def _tags(mapping: ScenePass, made: Map, surface: Surface) -> dict[str, str]:
     model = mapping.model
     tags = {
         map_files.MODEL: model.tensors_sha256,
         map_files.SETTINGS: json.dumps(made.settings),
         map_files.BIAS: made.bias and made.bias.model_dump_json(),
         map_files.FRONT: model.front and json.dumps(model.front[:2]),
-        map_files.WARNINGS: "; ".join(made.warnings),
         map_files.OBSERVED: f"{made.observed:.6f}",
         map_files.DATE: made.date,
         map_files.UNFAMILIAR: None if made.unfamiliar is None else f"{made.unfamiliar:.4f}",
+        map_files.TRAINED_ON: trained_on_tag(model, surface),
     }
     if isinstance(scene := mapping.scene, Scene) and 0 < scene.footprint_pixels < math.prod(
         scene.shape
@@ -214,28 +328,3 @@ def _tags(mapping: ScenePass, made: Map) -> dict[str, str]:
         hull = shapely.MultiPoint(scene.outline).convex_hull.simplify(1)
         tags[map_files.FOOTPRINT] = json.dumps(shapely.get_coordinates(hull).tolist())
     return {key: str(value) for key, value in tags.items() if value is not None}
-
-
-def _class_rows(made: Map, area: ZoneArea) -> Iterator[dict[str, object]]:
-    total = sum(area.pixels.values())
-    for name, pixels in area.pixels.items():
-        yield {
-            "date": made.date,
-            "class": name,
-            "pixels": pixels,
-            "share": pixels / total if total else None,
-            "area_km2": area.area_km2[name] if area.area_km2 else None,
-            "observed": area.observed,
-            **bias_columns(made.bias, name),
-        }
-
-
-def _area_rows(made: Map) -> Iterator[dict[str, object]]:
-    notes = {"warnings": "; ".join(made.warnings), "settings": json.dumps(made.settings)}
-    whole = ZoneArea(made.pixels, made.area_km2, made.observed)
-    return (row | notes for row in _class_rows(made, whole))
-
-
-def _zone_rows(made: Map) -> Iterator[dict[str, object]]:
-    for name, area in made.zones.items():
-        yield from (row | {"zone": name} for row in _class_rows(made, area))

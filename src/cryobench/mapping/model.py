@@ -13,16 +13,20 @@ from cryobench.core.errors import DataError, SettingsError
 from cryobench.experiment.exports import File, ModelRecord
 from cryobench.geo.arrays.cubes import is_xarray
 from cryobench.inference.windows import Predictor
-from cryobench.mapping.finding import Imagery, Labelled, scenes_of, scenes_to_join
+from cryobench.mapping.finding import (
+    MOSAIC,
+    Imagery,
+    Labelled,
+    UnopenedMosaic,
+    UnopenedScene,
+    scenes_of,
+    scenes_to_join,
+)
 from cryobench.mapping.mosaic import Mosaic, open_mosaic
-from cryobench.mapping.scene_pass import ScenePass
+from cryobench.mapping.scene_pass import PassOptions, ScenePass
 from cryobench.mapping.scenes import Reading, Scene, open_scene
-from cryobench.mapping.specks import LeastArea, least_area
+from cryobench.mapping.specks import least_area
 from cryobench.mapping.zones import Zones, as_zones
-
-MOSAIC = "mosaic"
-
-Opener = AbstractContextManager[Scene | Mosaic]
 
 
 class Model:
@@ -65,6 +69,7 @@ class Model:
         overlap: float | None = None,
         clouds: Sequence[str] | None = None,
         cloud_mask: File | None = None,
+        force: bool = False,
     ) -> Any:
         """Give each pixel of a scene a class, and return the result as an array.
 
@@ -84,6 +89,7 @@ class Model:
                 or [] for none. By default, those of training.
             cloud_mask: A raster of your own that is 0 where the scene is clear. It replaces the
                 flags, unless `clouds` is given too.
+            force: Map an image whose values seem to be in other units than the model's.
 
         Returns:
             An array of (height, width) with each pixel's index in `classes`, and 255 for no
@@ -92,8 +98,9 @@ class Model:
             dimension.
 
         Raises:
-            CryobenchError: If the image cannot be read or lacks one of the model's bands, if it
-                holds several scenes and is not an xarray object, or if an option is invalid.
+            CryobenchError: If the image cannot be read, lacks one of the model's bands or is in
+                other units, if it holds several scenes and is not an xarray object, or if an
+                option is invalid.
 
         Example:
             indices = model.predict("scenes/new.tif")
@@ -107,7 +114,7 @@ class Model:
             )
         reading = reading_of(bands, nodata, clouds, cloud_mask)
         for scene in scenes:
-            with self._mapping(open_scene(scene, self._record, reading), overlap, None) as mapping:
+            with self.scene_pass(scene, reading, overlap, None, force) as mapping:
                 shape = (len(self.classes),) * probabilities + mapping.scene.shape
                 result = np.empty(shape, np.float32 if probabilities else np.uint8)
                 for strip, classes in mapping:
@@ -142,11 +149,12 @@ class Model:
         zones: "Zones | File | None" = None,
         zone_field: str | None = None,
         min_area: float | str | None = None,
+        force: bool = False,
     ) -> Any:
         """Map a scene to `<folder>/<stem>.tif`, with any other files that are asked for.
 
         This is what `cryobench predict` does, and docs/maps.md describes the files. Mapping a
-        scene again overwrites its old map.
+        scene again replaces its map, unless you edited that or drew points from it.
 
         Args:
             image: As for `predict`. It may hold several scenes, such as the steps of a time
@@ -171,6 +179,8 @@ class Model:
             zone_field: The field that names the zones, if `zones` is a file.
             min_area: The smallest piece of a class to keep, in km2, or with a unit, as in
                 "5000m2" or "20px". Smaller ones take the class of their largest neighbour.
+            force: As for `predict`. Also replace files that you made or edited, which then go to
+                the folder kept/.
 
         Returns:
             A `Map`, or a list of them if several were made. It has the map's `path` and `date`,
@@ -178,62 +188,69 @@ class Model:
             area `bias`, the areas of the `zones` by name, `settings` and `warnings`.
 
         Raises:
-            CryobenchError: If a scene cannot be read or lacks one of the model's bands, if an
-                option is invalid, or if it would overwrite the map of another scene or a file
-                that was edited.
+            CryobenchError: If a scene cannot be read, lacks one of the model's bands or is in other
+                units, or if an option is invalid. Also if it would replace the map of another
+                scene, a file that was edited, or a map that sample points belong to.
 
         Example:
             made = model.write_map("scenes/new.tif", "maps", polygons=True, min_area=0.01)
             print(made.path, made.area_km2, made.observed)
         """
-        from cryobench.mapping.maps import Wanted, write_map
+        from cryobench.mapping.maps import MapFolder, OutputOptions
 
         reading, made = reading_of(bands, nodata, clouds, cloud_mask), []
         zones, least = as_zones(zones, zone_field), least_area(min_area)
-        settings = _recorded(self._record, reading, zones, least)
-        wanted = Wanted(probabilities, polygons, areas, quicklook, doubt, zones, least, settings)
+        options = OutputOptions(
+            probabilities, polygons, areas, quicklook, doubt, zones, least, force
+        )
         if name is not None and (not name or name != Path(name).name):
             raise DataError(f"'{name}' cannot name a map. Give a name with no folder in it")
-        record, openers = self._record, list[Opener]()
+        scenes: Sequence[UnopenedScene | UnopenedMosaic]
         if mosaic:
-            openers += [open_mosaic(scenes_to_join(image, record), name or MOSAIC, record, reading)]
+            scenes = [UnopenedMosaic(scenes_to_join(image, self._record), name or MOSAIC)]
         else:
-            openers += [
-                open_scene(s, record, reading)
-                for s in scenes_of(cast("Imagery", image), record, name)
-            ]
-        for opened in openers:
-            with self._mapping(opened, overlap, pixel_size) as mapping:
-                made.append(write_map(mapping, Path(folder), wanted))
+            scenes = scenes_of(cast("Imagery", image), self._record, name)
+        with MapFolder(Path(folder), options) as maps:
+            for scene in scenes:
+                with self.scene_pass(scene, reading, overlap, pixel_size, force) as mapping:
+                    made.append(maps.write(mapping))
         return made if len(made) > 1 else made[0]
 
     @contextmanager
-    def _mapping(
-        self, opened: Opener, overlap: float | None, pixel_size: float | None
+    def scene_pass(
+        self,
+        listed: UnopenedScene | UnopenedMosaic,
+        reading: Reading,
+        overlap: float | None,
+        pixel_size: float | None,
+        force: bool,
     ) -> Iterator[ScenePass]:
-        overlap = self._record.inference.overlap if overlap is None else overlap
+        """What `predict`, `write_map` and the command line are built on. Use one of those."""
+        record = self._record
+        overlap = record.inference.overlap if overlap is None else overlap
         if not 0 <= overlap <= MOST_OVERLAP:
             raise SettingsError(f"--overlap is a share from 0 to {MOST_OVERLAP}, not {overlap:g}")
         if pixel_size is not None and not 0 < pixel_size < np.inf:
             raise SettingsError(f"--pixel-size is a length in metres, not {pixel_size:g}")
+        opened: AbstractContextManager[Scene | Mosaic]
+        if isinstance(listed, UnopenedMosaic):
+            opened = open_mosaic(*listed, record, reading)
+        else:
+            opened = open_scene(listed, record, reading)
         with opened as scene, self._predictor.arithmetic.in_force():
-            yield ScenePass(
-                self._record, self._predictor, scene, overlap, pixel_size, self._temperature
-            )
+            options = PassOptions(overlap, pixel_size, self._temperature, force)
+            mapping = ScenePass(record, self._predictor, scene, options)
+            mapping.settings |= _recorded(record, reading)
+            yield mapping
 
 
-def _recorded(
-    record: ModelRecord, reading: Reading, zones: Zones | None, least: LeastArea | None
-) -> dict[str, Any]:
+def _recorded(record: ModelRecord, reading: Reading) -> dict[str, Any]:
     """Files go by name alone, because maps are shared."""
     settings = {
         "bands": reading.bands,
         "nodata": list(map(str, reading.nodata or ())) or None,
         "clouds": list(reading.flags(record)),
         "cloud_mask": reading.cloud_mask and Path(reading.cloud_mask).name,
-        "min_area": least and str(least),
-        "zones": zones and zones.path.name,
-        "buffer": (zones and zones.buffer) or None,
     }
     return {key: value for key, value in settings.items() if value is not None}
 

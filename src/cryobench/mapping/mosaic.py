@@ -23,9 +23,9 @@ from cryobench.geo.reading.layers import Grid, Layer
 from cryobench.geo.reading.regrid import Regridded
 from cryobench.mapping.finding import UnopenedScene
 from cryobench.mapping.scenes import Reading, Scene, open_scene
-from cryobench.mapping.survey import WARN_PIXEL_SIZE_RATIO
 
 PIXELS_AT_ONCE = 2**24
+WARN_PIXEL_SIZE_RATIO = 1.5
 
 
 class _Piece(Layer):

@@ -16,7 +16,7 @@ from matplotlib.patches import Patch
 from cryobench.core.bands import in_words
 from cryobench.core.labels import NOT_PREDICTED
 from cryobench.geo.surface import Surface
-from cryobench.mapping.caveats import amount, bias_in_words, percent
+from cryobench.mapping.caveats import amount
 from cryobench.mapping.scene_pass import ScenePass
 from cryobench.mapping.zoning import Zoning
 from cryobench.render import map_marks
@@ -39,18 +39,22 @@ def write_quicklook(
     image = stretched(thumbnail.pixels, bands)
     colours = palette(len(model.classes))[thumbnail.classes]
     tinted = 0.65 * colours + 0.35 * image.mean(axis=2, keepdims=True)
-    captions = ", ".join(in_words(model.meanings[band]) for band in bands), "map"
+    titles = ", ".join(in_words(model.meanings[band]) for band in bands), "map"
     tall, wide, _ = surface.central_size
     shape = np.clip(height * tall / (width * wide), 0.25, 1)
     rows, cols = np.multiply(thumbnail.classes.shape, thumbnail.step)
 
+    caption = textwrap.fill(made.caption(model.classes[:MOST_CLASSES_LISTED]), 165)
+
     style = {"text.parse_math": False, "font.size": 12}
     with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure((WIDTH, 2.3 + 5.9 * shape), layout="constrained")
+        figure = Figure(
+            (WIDTH, 2.3 + 5.9 * shape + 0.17 * caption.count("\n")), layout="constrained"
+        )
         grid = figure.add_gridspec(2, 2, height_ratios=(1, 0.01))
-        for place, picture, caption in zip((0, 1), (image, tinted), captions, strict=True):
-            axes = figure.add_subplot(grid[0, place], title=caption)
+        for place, picture, title in zip((0, 1), (image, tinted), titles, strict=True):
+            axes = figure.add_subplot(grid[0, place], title=title)
             picture = map_marks.hatched(picture, thumbnail.classes == NOT_PREDICTED)
             axes.imshow(picture, extent=(0, cols, rows, 0), aspect=tall / wide)
             map_marks.draw_coordinates(axes, surface)
@@ -71,10 +75,9 @@ def write_quicklook(
         keys = _keys(made, bool(zoning))
         below.legend(list(keys.values()), list(keys), loc="upper center", ncols=4, frameon=False)
         date = f", {made.date}" if made.date and str(made.date) not in made.path.stem else ""
-        figure.suptitle(f"{made.path.stem}{date}", size=15)
-        listed = model.classes[:MOST_CLASSES_LISTED]
-        caveat = f"{percent(made.observed)} observed. {bias_in_words(made.bias, listed)}"
-        figure.supxlabel(textwrap.fill(caveat, 165), size=10)
+        unfit = ": the model is not fit for use" * bool(model.unfit)
+        figure.suptitle(f"{made.path.stem}{date}{unfit}", size=15)
+        figure.supxlabel(caption, size=10)
         figure.savefig(path, dpi=DPI)
 
 
@@ -84,6 +87,7 @@ def _keys(made: "Map", has_zones: bool) -> dict[str, Artist]:
     keys: dict[str, Artist] = {}
     for name in filter(largest.__contains__, made.pixels):
         area = amount((made.area_km2 or {}).get(name), made.pixels[name]).replace("km2", "km²")
-        keys[f"{name}, {area}"] = Patch(color=colours[name])
+        seen = " seen" * (made.observed < 1)
+        keys[f"{name}, {area}{seen}" if made.observed else name] = Patch(color=colours[name])
     keys["not observed"] = Patch(facecolor="#ebebeb", edgecolor="#787878", hatch="////")
     return keys | ({"zones": Line2D([], [], color=OUTLINE)} if has_zones else {})

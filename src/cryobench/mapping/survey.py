@@ -15,7 +15,6 @@ LONGEST_SIDE = 1000
 WARN_DEVIATIONS_OFF = 3
 WARN_TIMES_WIDER = 5
 WARN_TIMES_SMALLER = 10
-WARN_PIXEL_SIZE_RATIO = 1.5
 WARN_SHARE_OF_ZEROS = 0.02
 
 
@@ -50,9 +49,7 @@ class Thumbnail:
         return Pixels(self.image, np.where(self.classes == NOT_PREDICTED, NO_DATA, 0))
 
 
-def doubts(
-    model: ModelRecord, values: np.ndarray, metres: float | None, unfamiliar: float | None
-) -> Iterator[str]:
+def doubts(model: ModelRecord, values: np.ndarray, unfamiliar: float | None) -> Iterator[str]:
     """How the scene differs from what the model was trained on. `values` are a thumbnail's, and
     `unfamiliar` is the share of them that is like no training pixel."""
     if not values.size:
@@ -69,7 +66,7 @@ def doubts(
         or (np.abs(band).max() * WARN_TIMES_SMALLER < abs(mean) + std and band.mean() != mean)
     ]
     if far:
-        yield f"its values are far from those seen in training: {'; '.join(far)}. Check their units"
+        yield f"its values are far from those seen in training: {', '.join(far)}. Check their units"
     if unfamiliar and unfamiliar > WARN_SHARE:
         yield (
             f"{100 * unfamiliar:.0f} % of its pixels are unlike any in training, so their classes "
@@ -82,8 +79,3 @@ def doubts(
                 "in training. If they have no data, make them NaN, or give --nodata=0"
             )
             break
-    if metres and model.pixel_metres:
-        least, most = model.pixel_metres
-        if not least / WARN_PIXEL_SIZE_RATIO <= metres <= most * WARN_PIXEL_SIZE_RATIO:
-            seen = " to ".join(dict.fromkeys(f"{size:.3g}" for size in (least, most)))
-            yield f"its pixel size is {metres:.3g} m, and in training was {seen} m. Resample it"

@@ -14,6 +14,7 @@ from cryobench.experiment.results import Result
 from cryobench.experiment.study import Study
 from cryobench.integrations.tracking.mirror import Mirror
 from cryobench.stages.mending import mending
+from cryobench.storage.guard import write_views
 
 if TYPE_CHECKING:
     from cryobench.report.analysis import Analysis
@@ -52,12 +53,7 @@ def aggregate(study: Study) -> Summary:
     found = answers(analysis, glaciology, costs)
     page = Page(analysis, glaciology, costs, found)
     files = csv_files(analysis, glaciology) | mending(study, page.files)
-    # A table of an earlier grid or recipe would pass for one of this report.
-    for name in (*store.sizes("report/tables"), *store.sizes("report/figures")):
-        if name.removeprefix("report/") not in files and not name.endswith(".partial"):
-            store.delete(name)
-    for name, text in files.items():
-        store.write_bytes(f"report/{name}", text.encode())
+    write_views(store, "report/", {name: text.encode() for name, text in files.items()})
     with Mirror(study) as mirror:
         mirror.report(analysis)
     # From a bucket, this leaves a copy that a browser can open.

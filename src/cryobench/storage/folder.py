@@ -51,17 +51,17 @@ class FolderStore(Store):
         return found
 
     def size(self, name: str) -> int | None:
-        with self._explained("read", name), suppress(FileNotFoundError):
+        with self.explained("read", name), suppress(FileNotFoundError):
             return (self.folder / name).stat().st_size
         return None
 
     def revision(self, name: str) -> str | None:
-        with self._explained("read", name), suppress(FileNotFoundError):
+        with self.explained("read", name), suppress(FileNotFoundError):
             return str((self.folder / name).stat().st_mtime_ns)
         return None
 
     def read_bytes(self, name: str) -> bytes | None:
-        with self._explained("read", name), suppress(FileNotFoundError):
+        with self.explained("read", name), suppress(FileNotFoundError):
             return (self.folder / name).read_bytes()
         return None
 
@@ -76,7 +76,7 @@ class FolderStore(Store):
         target = self.folder / name
         # Beside the target, because a rename is atomic only within one file system.
         scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:12]}.partial")
-        with self._explained("write", name):
+        with self.explained("write", name):
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
                 yield scratch
@@ -88,7 +88,7 @@ class FolderStore(Store):
                 scratch.unlink(missing_ok=True)
 
     def delete(self, name: str) -> None:
-        with self._explained("delete", name):
+        with self.explained("delete", name):
             (self.folder / name).unlink(missing_ok=True)
 
     def prune(self, folder: str) -> None:
@@ -96,7 +96,7 @@ class FolderStore(Store):
             (self.folder / folder).rmdir()
 
     @contextmanager
-    def _explained(self, action: str, name: str) -> Iterator[None]:
+    def explained(self, action: str, name: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:

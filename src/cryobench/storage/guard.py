@@ -6,7 +6,7 @@ or with --force is moved to kept/.
 
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import count
 from pathlib import Path, PurePosixPath
@@ -58,6 +58,28 @@ def keep(files: Store, names: Iterable[str], folder: str = "") -> None:
         log.warning("kept as before, in %s: %s", files.address(folder + KEPT), few(places))
 
 
+def write_views(store: Store, folder: str, contents: Mapping[str, bytes]) -> None:
+    """For files that must agree with a store, such as a report, and so cannot wait for --force.
+
+    One that she changed goes to kept/ first. Of earlier ones, only the unchanged are removed.
+    """
+    record = f"{folder}{RECORDS}/written.json"
+    noted = (store.read_unless_damaged(record, Written) or Written()).checksums
+    new = {name: str(zlib.crc32(content)) for name, content in contents.items()}
+    present = store.sizes(folder.rstrip("/"))
+    found = {
+        n: checksum(store, folder + n) for n in sorted({*new, *noted}) if folder + n in present
+    }
+    keep(store, [n for n in new if found.get(n) not in (None, new[n], noted.get(n))], folder)
+    for name, content in contents.items():
+        if found.get(name) != new[name]:
+            store.write_bytes(folder + name, content)
+    for name in noted.keys() - new.keys():
+        if found.get(name) == noted[name]:
+            store.delete(folder + name)
+    store.write(record, Written(checksums=new))
+
+
 def folder_lock(folder: Path) -> AbstractContextManager[object]:
     """Held while a folder's outputs and their records change, so that commands can share it."""
     (folder / RECORDS).mkdir(exist_ok=True)
@@ -87,11 +109,17 @@ class Guard:
         self._source, self._of_another = source, of_another
         # By name: why a file is hers although it is unchanged.
         self.claims: dict[str, str] = {}
+        # Files that need no keeping, since the new ones hold the same.
+        self.reproduced: set[str] = set()
 
     @property
     def written(self) -> Written:
         found = self._files.read_unless_damaged(self._record, Written)
         return found or self._unrecorded() or Written(source=self._source)
+
+    def is_intact(self, name: str) -> bool:
+        found = checksum(self._files, name)
+        return found is not None and found == self.written.checksums.get(name)
 
     def check(self, names: Iterable[str]) -> list[str]:
         """Raises if one of these is hers, unless forced. Returns those that are to be kept."""
@@ -115,7 +143,7 @@ class Guard:
                     f"{self.folder / name} {objection}. Name another folder, move it away, or "
                     f"give --force, which moves it to {self.folder / KEPT}"
                 )
-            if objection or noted == NOT_NOTED:
+            if objection or (noted == NOT_NOTED and name not in self.reproduced):
                 kept.append(name)
         return kept
 
