@@ -1,4 +1,4 @@
-"""How often the 95 % intervals of areas and trends hold the truth.
+"""How often the 95 % intervals of models, areas and trends hold the truth.
 
 python benchmarks/coverage.py [MAP OUTLINES]
 
@@ -9,9 +9,15 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from scipy.special import expit
 
 import cryobench
 from cryobench.cli.output import print_table
+from cryobench.metrics.area_bias import area_bias
+from cryobench.metrics.bootstrap import by_group, miou_draws
+from cryobench.metrics.confusion import scores
+from cryobench.metrics.intervals import Interval, Sampled, interval, scene_interval
+from cryobench.metrics.jackknife import miou_freedom, miou_without_each
 from cryobench.metrics.stratified import Stratified, allocate
 from cryobench.metrics.trends import trend
 
@@ -22,6 +28,69 @@ MAPS = {
     "1 %, a tenth of it missed": [[0.988, 0.001], [0.002, 0.009]],
     "1 %, half of it missed": [[0.989, 0.005], [0.001, 0.005]],
 }
+PLACES = {
+    "alike in size": (0.0, False),
+    "sizes vary twofold": (0.7, False),
+    "sizes vary fourfold": (1.4, False),
+    "a model fails at a few": (0.7, True),
+}
+
+
+def visited(
+    rng: np.random.Generator, groups: int, visits: int, sizes: float, is_skewed: bool
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Two models' counts on each scene of some lakes, and the scenes' groups.
+
+    A place has its size, its share of lake, its difficulty, and its own effect on each model.
+    `sizes` is the spread of the logarithm of size. If `is_skewed`, one model fails badly at a few.
+    """
+    group = np.arange(groups).repeat(visits)
+    size = 1e5 * rng.lognormal(0, sizes, groups)[group]
+    lake, hard = size * rng.beta(1, 5, groups)[group], rng.normal(0, 0.5, groups)
+    effects = rng.normal(0, 0.1 if is_skewed else 0.4, (2, groups))
+    effects[1] += 0.2 + is_skewed * rng.exponential(0.6, groups)
+    counts = []
+    for effect in effects:
+        odds = (hard + effect - 2.2)[group] + rng.normal(0, 0.2, (2, len(group)))
+        missed, false = expit(odds) * [lake, np.minimum(lake, size - lake)]
+        matrices = [size - lake - false, false, missed, lake - missed]
+        counts.append(np.rint(matrices).astype(int).T.reshape(-1, 2, 2))
+    return counts, group
+
+
+def of_models(
+    groups: int, visits: int, sizes: float = 0.7, is_skewed: bool = False, trials: int = TRIALS
+) -> list[float]:
+    """For a difference in mIoU, by groups and by scenes, and for an area bias by groups."""
+    rng, held = np.random.default_rng(0), []
+    everywhere = [own.sum(axis=0) for own in visited(rng, 500_000, 1, sizes, is_skewed)[0]]
+    gap = scores(everywhere[0]).miou - scores(everywhere[1]).miou
+    bias = 100 * (everywhere[0][:, 1].sum() / everywhere[0][1].sum() - 1)
+    for trial in range(trials):
+        counts, group = visited(rng, groups, visits, sizes, is_skewed)
+        sides = []
+        for own, draws in zip(counts, miou_draws(counts, 1000, trial), strict=True):
+            pooled, miou = by_group(own, group), np.array([scores(own.sum(axis=0)).miou])
+            left_out = miou_without_each(pooled)
+            sides.append([Sampled(miou, draws, len(own), left_out, miou_freedom(pooled))])
+        areas = counts[0][:, 1].sum(axis=1), counts[0][:, :, 1].sum(axis=1)
+        found = interval(*sides), scene_interval(*sides), area_bias(*areas, group)
+        held.append(list(map(holds, found, (gap, gap, bias))))
+    return (100 * np.mean(held, axis=0)).tolist()
+
+
+def holds(found: Interval | None, truth: float) -> bool:
+    return bool(found and found.low and found.high and found.low <= truth <= found.high)
+
+
+def print_models() -> None:
+    rows = [
+        [name, str(groups), str(visits), *(f"{x:.1f}" for x in of_models(groups, visits, *world))]
+        for name, world in PLACES.items()
+        for groups, visits in ((5, 10), (10, 10), (30, 10), (10, 1))
+    ]
+    header = ["places", "groups", "scenes each", "mIoU by groups", "by scenes", "area bias"]
+    print_table("Models: coverage, %", header, rows)
 
 
 def of_areas(truth: np.ndarray, points: int) -> list[str]:
@@ -48,6 +117,7 @@ def of_trends(dates: int, memory: float) -> str:
 
 
 def main() -> None:
+    print_models()
     maps = {name: np.array(shares) for name, shares in MAPS.items()}
     if paths := list(map(Path, sys.argv[1:])):
         counts = cryobench.assess(paths[0], paths[1]).counts

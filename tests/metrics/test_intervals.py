@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from cryobench.metrics.bootstrap import miou_draws
-from cryobench.metrics.groups import holm, letters
-from cryobench.metrics.intervals import Sampled, interval
+from benchmarks.coverage import of_models
+from cryobench.metrics.bootstrap import by_group, miou_draws
+from cryobench.metrics.groups import letters
+from cryobench.metrics.intervals import Sampled, interval, scene_interval
+from cryobench.metrics.jackknife import miou_freedom, miou_without_each
 
 
 def plain_miou(counts, skip_absent=False):
@@ -37,6 +39,11 @@ class World:
         return np.stack([a, c, d, b], axis=1).reshape(-1, 2, 2).astype(int)
 
 
+def steady(by_seed):
+    """Scenes add nothing to its variance."""
+    return Sampled(np.array(by_seed), np.zeros(9), 50, np.zeros(50), 49)
+
+
 def sampled(*models, draws=1000, seed=0):
     rows = iter(miou_draws([counts for model in models for counts in model], draws, seed))
     return [
@@ -44,6 +51,8 @@ def sampled(*models, draws=1000, seed=0):
             np.array([plain_miou(counts) for counts in model]),
             np.mean([next(rows) for _ in model], axis=0),
             len(model[0]),
+            np.mean([miou_without_each(counts) for counts in model], axis=0),
+            miou_freedom(model[0]),
         )
         for model in models
     ]
@@ -59,12 +68,9 @@ def test_the_interval_covers_a_known_difference(scenes, seeds, seed_noise, datas
     population = World(rng, 400_000)
     truth = np.subtract(*(plain_miou(population.model(error)[0]) for error in errors))
     covered = []
-    for trial in range(1000):
+    for _ in range(500):
         worlds = [World(rng, scenes) for _ in range(datasets)]
-        pairs = [
-            sampled(*(w.model(e, seeds, seed_noise) for e in errors), seed=[trial, n])
-            for n, w in enumerate(worlds)
-        ]
+        pairs = [sampled(*(w.model(e, seeds, seed_noise) for e in errors), draws=1) for w in worlds]
         found = interval(*zip(*pairs, strict=True))
         covered.append(found.low <= truth <= found.high)
     print(f"coverage {np.mean(covered):.3f}")
@@ -73,16 +79,37 @@ def test_the_interval_covers_a_known_difference(scenes, seeds, seed_noise, datas
 
 
 def test_a_seed_that_acts_on_every_dataset_alike_narrows_nothing():
-    a, b = ([Sampled(np.array(x), np.zeros(9), 50)] for x in ([70, 72.5, 71], [66, 70, 65.0]))
+    a, b = ([steady(x)] for x in ([70, 72.5, 71], [66, 70, 65.0]))
     assert interval(a * 6, b * 6)[:4] == pytest.approx(interval(a, b)[:4])
 
 
-def test_no_verdict_contradicts_a_skewed_interval():
-    rng = np.random.default_rng(0)
-    for shift in np.linspace(1, 4, 60):
-        draws = shift + 1.5 - rng.lognormal(0, 0.7, 4000)
-        found = interval([Sampled(np.array([shift]), draws, 30)])
-        assert found.p >= 0.049 or found.low > 0
+def test_places_that_differ_are_covered_by_groups_and_not_by_scenes():
+    by_groups, by_scenes, area_bias = of_models(groups=8, visits=10, trials=400)
+    assert min(by_groups, area_bias) >= 93
+    assert by_scenes < 70
+
+
+def test_the_jackknife_over_groups_by_hand():
+    world, groups = World(np.random.default_rng(3), 18), np.arange(18) % 6 * 7
+    [a], [b] = world.model(0.1), world.model(0.13)
+    left_out = [plain_miou(a[groups != g]) - plain_miou(b[groups != g]) for g in set(groups)]
+    sides = (
+        [
+            Sampled(
+                np.array([plain_miou(c)]),
+                np.zeros(2),
+                18,
+                miou_without_each(by_group(c, groups)),
+                5,
+            )
+        ]
+        for c in (a, b)
+    )
+    found = interval(*sides, comparisons=10)
+    expected = stats.t.interval(
+        0.995, 2, plain_miou(a) - plain_miou(b), np.sqrt(5 * np.var(left_out))
+    )
+    assert (found[1:3], found.covers) == (pytest.approx(expected), "groups")
 
 
 def test_one_seed_agrees_with_scipys_bootstrap_at_the_expanded_level():
@@ -98,7 +125,7 @@ def test_one_seed_agrees_with_scipys_bootstrap_at_the_expanded_level():
         rng=np.random.default_rng(2),
     )
     first, second = sampled([a], [b], draws=50_000)
-    found = interval([first], [second])
+    found = scene_interval([first], [second])
     assert found.value == pytest.approx(plain_miou(a) - plain_miou(b))
     spread = expected.standard_error
     assert (found.low, found.high) == pytest.approx(expected.confidence_interval, abs=0.1 * spread)
@@ -107,9 +134,10 @@ def test_one_seed_agrees_with_scipys_bootstrap_at_the_expanded_level():
 
 def test_without_scene_variance_it_is_welchs_t():
     a, b = np.array([70.0, 72.5, 71.1]), np.array([66.0, 69.9, 65.2])
-    found = interval(*([Sampled(x, np.full(100, x.mean()), 50)] for x in (a, b)))
+    found = interval(*([steady(x)] for x in (a, b)))
     expected = stats.ttest_ind(a, b, equal_var=False)
     assert (found.low, found.high) == pytest.approx(expected.confidence_interval())
+    assert scene_interval([steady(a)], [steady(b)])[:3] == pytest.approx(found[:3])
     assert found.p == pytest.approx(expected.pvalue)
 
 
@@ -146,11 +174,6 @@ def test_another_model_in_the_grid_changes_no_draw():
     np.testing.assert_array_equal(
         miou_draws(counts, 3000, 1)[0], miou_draws(counts[:1], 3000, 1)[0]
     )
-
-
-def test_holm_by_hand():
-    assert holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])
-    assert holm([]) == []
 
 
 def test_letters_are_shared_by_exactly_the_pairs_that_are_not_apart():

@@ -8,8 +8,8 @@ from cryobench.metrics.jackknife import pooled_mean, pooled_score, pooled_share
 TRIALS = 1000
 
 
-def test_a_mean_of_equal_scenes_gets_students_interval():
-    values = np.array([50.0, 62, 58, 71, 49, 66])
+def test_a_mean_of_groups_that_vary_alike_gets_students_interval():
+    values = np.array([50.0, 62, 50, 62, 50, 62])
     found = pooled_score(np.stack([values, np.ones(6)], 1)[None], lambda t: t[..., 0] / t[..., 1])
     assert found[1:3] == pytest.approx(stats.t.interval(0.95, 5, values.mean(), stats.sem(values)))
 

@@ -97,7 +97,7 @@ def test_a_tenth_of_a_point_does_not_fill_a_plot():
     for panels in (
         drawing.scatter({"a": (1000, Interval(80.0)), "b": (3000, Interval(80.1))}, "x", "mIoU"),
         drawing.curves({"x": {"a": {0.001: 80.0, 0.01: 80.1}}}, "x", ["mIoU"]),
-        drawing.forest({"x": {"a": (Interval(0.1), False)}}, ["a"], "mIoU"),
+        drawing.forest({"x": {"a": (Interval(0.1), False, None)}}, ["a"], "mIoU"),
     ):
         ticks = [float(t) for t in texts_of(panels) if re.fullmatch(r"-?\d{1,2}(\.\d)?", t)]
         assert max(ticks) - min(ticks) >= 5

@@ -1,7 +1,9 @@
 """The answer at the top of the report, on studies whose records are set by hand."""
 
 import json
+import re
 import shlex
+import shutil
 import zipfile
 from html import unescape
 
@@ -13,10 +15,16 @@ from PIL import Image
 import cryobench
 from cryobench.datasets.synthetic import write_lakes
 from cryobench.datasets.synthetic.drawing import write_raster
+from cryobench.experiment.criteria import AREA_BIAS
 from cryobench.experiment.evaluations import EvaluationRecord, SceneCounts
+from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.measures import MeasuresRecord
+from cryobench.experiment.study import Study
 from cryobench.inference.records import Profile
 from cryobench.metrics.confusion import scores
+from cryobench.report.analysis import Analysis
+from cryobench.report.examples import examples
+from cryobench.report.glaciology import Glaciology, Key
 from cryobench.storage.folder import FolderStore
 from cryobench.training.records import Validation
 from tests.support.studies import BACKBONE, LAKES, TinyStudy, run_cli
@@ -64,7 +72,7 @@ def set_records(study, encoder, validation=None, test=None, cost=None, lakes_fou
         profile = Profile(multiply_adds=int(cost * 1e6), seconds=cost / 1000, peak_bytes=1)
         store.write(job.profile_names("cpu")[0], profile)
     if lakes_found is not None:
-        update = {"lakes": [[20, lakes_found, 0], *[[0, 0, 0]] * 3], "scenes": None}
+        update = {"lakes": [[1900, 0, 0], [20, lakes_found, 0], *[[0, 0, 0]] * 2], "scenes": None}
         record = store.read(result.measures_file, MeasuresRecord)
         store.write(result.measures_file, record.model_copy(update=update))
 
@@ -94,6 +102,108 @@ def test_the_test_says_how_sure_and_never_chooses(pair, unet, backbone, verdict)
     assert commands_in(found)[0][4:8] == ["--encoder", "unet", "--protocol", "frozen"]
 
 
+def reported(study):
+    """All that states a verdict: the terminal, the page without its scripts, and the files."""
+    out, folder = study.command("aggregate").out, study.store / "report"
+    texts = [path.read_text() for path in folder.rglob("*") if path.suffix]
+    return unescape(re.sub("(?s)<script>.*?</script>", "", "\n".join([out, *texts])))
+
+
+def with_a_wide_gap(study, **declared):
+    settings = json.loads(study.params.read_text())["datasets"]["lakes"]
+    study.change(datasets={"lakes": settings | declared})
+    study.run()
+    set_records(study, "unet", validation=0.1, test=0.1, cost=10)
+    set_records(study, BACKBONE, validation=0.11, test=0.5, cost=2)
+
+
+CLAIMS = "clear lead", "can be told apart.", "clearly", "is clear", "cannot be told", ",ahead,"
+
+
+def test_scenes_of_two_places_speak_for_those_only(pair):
+    with_a_wide_gap(pair)
+    assert "A clear lead" in reported(pair)
+    [apart, _] = pair.table("comparisons.csv")
+    assert (apart["told_apart"], apart["verdict"]) == ("True", "ahead")
+
+    # The six test scenes become three dates each of two lakes.
+    for kind in ("images", "masks"):
+        for number, path in enumerate(sorted(pair.data.with_name("more").glob(f"test/{kind}/*"))):
+            path.rename(path.with_name(f"{'ab'[number // 3]}-{path.name}"))
+    with_a_wide_gap(pair, group="^[^-]+")
+    text = reported(pair)
+    assert [claim for claim in CLAIMS if claim in text] == []
+    assert "For these places only: the test is 6 scenes of 2 places" in answer(pair)
+    [row, _] = pair.table("comparisons.csv")
+    assert [row[name] for name in ("low", "high", "p", "told_apart")] == [""] * 4
+    assert (row["scenes_low"], row["verdict"]) == (apart["scenes_low"], "for these places only")
+    assert f"independent: {float(row['scenes_low']):+.2f} to" in text
+    assert {row["low"] for row in pair.table("measures.csv")} == {""}
+    assert pair.table()[0]["test_groups"] == "2"
+
+
+def test_a_leak_withholds_every_verdict(pair):
+    for kind in ("images", "masks"):
+        known, new = (
+            min(pair.data.with_name("more").glob(f"{s}/{kind}/*")) for s in ("train", "test")
+        )
+        shutil.copy(known, new)
+    with_a_wide_gap(pair)
+    text = reported(pair)
+    assert [claim for claim in CLAIMS if claim in text] == []
+    assert "no difference on lakes was tested for significance" in text
+    found = cryobench.read_results(pair.params)
+    assert "No verdict: the audit found a leak" in "".join(found.answers["lakes"])
+    assert "The verdict is withheld" in "".join(found.findings["frozen"])
+    for row in found.comparisons:
+        assert [row[name] for name in ("low", "high", "p", "corrected_p", "told_apart")] == [
+            None
+        ] * 5
+    assert {row["group"] for row in pair.table("tables/leaderboard-frozen.csv")} == {""}
+
+
+def test_a_change_of_the_data_is_noted_beside_every_score(pair):
+    first, second, *_ = sorted(pair.data.with_name("more").glob("test/masks/*"))
+    with rasterio.open(first, "r+") as file, rasterio.open(second) as other:
+        file.write(other.read())
+    pair.command("aggregate")
+    names = "results", "comparisons", "classes", "measures", "tables/lakes-models"
+    for name in (*names, "tables/leaderboard-frozen", "tables/lakes-area-bias"):
+        for row in pair.table(f"{name}.csv"):
+            assert "has changed since" in row.get("data_warnings", row["warnings"]), name
+    assert "has changed" in (pair.store / "report/figures/forest-frozen.svg").read_text()
+
+
+def test_area_bias_is_the_lakes_and_ranks_as_it_is_shown(pair):
+    set_records(pair, "unet", validation=0.1)
+    set_records(pair, BACKBONE, validation=0.3)
+    [result, _], store = pair.results(), FolderStore(pair.store)
+    own = result.evaluation.scenes
+    # The background is 100 % off, but it is not what is asked for.
+    counts = missing(own.counts, 0)
+    counts[:, 0] = counts[:, 0, ::-1]
+    scenes = SceneCounts(own.names, counts)
+    store.write(
+        f"{result.folder}/evaluation.json", result.evaluation.model_copy(update={"scenes": scenes})
+    )
+    land, lake = counts.sum(axis=(0, 2))
+    assert f"area bias {100 * land / lake:+.1f} % for lake" in answer(pair)
+    glaciology = Glaciology(Analysis(Ledger(Study.from_file(pair.params))))
+    shown = glaciology.of(result)[Key("area_bias_percent", "lake")].value
+    assert AREA_BIAS.demerit(glaciology.measured(result)) == pytest.approx((shown,))
+    pair.command("aggregate")
+    assert not any("land" in name for name in pair.table("tables/lakes-area-bias.csv")[0])
+
+
+def test_each_model_is_shown_on_its_own_worst_scene(pair):
+    set_records(pair, "unet", validation=0.1, test=[0.9, 0, 0, 0, 0, 0.1])
+    set_records(pair, BACKBONE, validation=0.3, test=[0, 0, 0.1, 0, 0.9, 0])
+    analysis = Analysis(Ledger(Study.from_file(pair.params)))
+    [worst] = (own for own in examples(analysis, "lakes") if own.standing == "The worst scene")
+    names = analysis.resampled.scenes["lakes"]
+    assert [view.tile for view in worst.models.values()] == [names[0], names[4]]
+
+
 @pytest.mark.parametrize(
     ("validation", "cost", "test", "said"),
     [
@@ -118,7 +228,9 @@ def test_a_field_measure_that_disagrees_is_named_and_the_times_are_right(pair):
     set_records(pair, BACKBONE, lakes_found=15)
     pair.command("aggregate")
     page = unescape((pair.store / "report/index.html").read_text())
-    assert f"On test, {BACKBONE} under frozen has 75 % against 50 %" in page
+    size = "of 20 lakes of 0.01 km2 or more"
+    assert f"On test, {BACKBONE} under frozen has 75 % {size} against 50 % {size}" in page
+    assert "finds 50 % of the 20 lakes of 0.01 km2 or more" in answer(pair)
     assert "Validation's mIoU and the test's share of lakes found disagree" in page
     assert "--by lakes_found" in page
     set_records(pair, BACKBONE, test=0.3)

@@ -1,9 +1,14 @@
 """methods.md and references.bib."""
 
 import re
+from types import SimpleNamespace
 
+import pytest
+
+from cryobench.core.bands import RGB, band_labels, match_bands
 from cryobench.datasets.builtin import BUILT_IN as DATASETS
 from cryobench.models.encoders.catalogue import BUILT_IN as ENCODERS
+from cryobench.render.methods import bands_seen
 from cryobench.render.references import NOT_CHECKED, Citations, known_works
 from tests.support.latex import compiled, run_tex
 from tests.support.studies import BACKBONE
@@ -20,16 +25,33 @@ def test_the_paragraph_says_what_was_run_and_the_file_holds_what_it_cites(finish
         "departed from it in these: train.epochs: 6, train.batch_size: 4, train.lr: 0.01",
         "Of its 13 scenes, 8 were for training, 2 for validation and 3 for testing",
         "pixels of 10 m",
-        f"{BACKBONE} saw B4, B3, B2",
+        f"{BACKBONE} saw red (B4), green (B3), blue (B2)",
         "the learning rates 0.01 and 0.001",
         "6 epochs (6 or 12 steps) in batches of 4 random crops, with no augmentation",
         "Validation came every 3 epochs",
-        "With under 5 test scenes, lakes got no interval",
+        "The results on lakes hold for these places only: the test is 3 scenes",
     ):
         assert fact in text
     cited = {key for key, work in known_works().items() if work["cited_as"] in text}
     assert keys_in((finished.store / "report/references.bib").read_text()) == cited
-    assert "holm1979" not in " ".join(cited)
+    assert "dunn1961" not in " ".join(cited)
+
+
+@pytest.mark.parametrize(
+    ("bands", "landsat", "seen"),
+    [
+        ("red green blue nir", "B3 B2 B1 B4", "red (B3), green (B2), blue (B1)"),
+        ("nir green red", "", "red, green, blue as zeros"),
+        ("VV", "", "red from VV, green from VV, blue from VV"),
+    ],
+)
+def test_bands_are_named_as_the_dataset_has_them(bands, landsat, seen):
+    channels = match_bands(RGB, bands.split())
+    setup = SimpleNamespace(channels=channels, is_widened=False, band_labels=())
+    manifest = SimpleNamespace(
+        origin=True, band_labels=band_labels(bands.split(), (), landsat.split())
+    )
+    assert bands_seen(setup, manifest) == seen
 
 
 def test_the_card_has_the_methods_of_its_own_model(study):
@@ -76,4 +98,4 @@ def test_the_card_says_how_few_it_was_chosen_among(finished):
         return (finished.folder / "model/README.md").read_text()
 
     assert "the best of 8 by mIoU on validation" in card()
-    assert "the only one considered" in card("--encoder", "unet", "--protocol", "few_shot")
+    assert "the only one considered" in card("--encoder", "unet", "--protocol", "finetune")

@@ -78,6 +78,10 @@ class Finding(BaseModel, frozen=True):
     cases: list[str] = []
     taints_scores: bool = False
 
+    @property
+    def is_test_leak(self) -> bool:
+        return self.taints_scores and "leak: " in self.summary
+
     def __str__(self) -> str:
         more = len(self.cases) - CASES_SHOWN
         cases = [*self.cases[:CASES_SHOWN], *([f"and {more:,} more"] if more > 0 else [])]
@@ -102,6 +106,8 @@ class Manifest(Record):
     # In pixels, around each fold's test blocks of a lone scene.
     gap: int = 0
     example: SceneFiles | None = None
+    # With no `group`: the starts of names whose files seem to show one place.
+    places_by_name: tuple[str, ...] = ()
     part: Part | None = Field(default=None, exclude=True)
 
     @property

@@ -35,6 +35,7 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
     The audit changes no key, so a manifest that will not be stored can do without it.
     """
     from cryobench.datasets.audit import audit, labels
+    from cryobench.datasets.audit.places import places_by_name
 
     listing = listed(dataset, root)
     inspections = _inspect_all(dataset, root, listing, cache)
@@ -71,6 +72,7 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
         reasons.append(
             "it is cross-validated" if dataset.split.folds else "its splits are cut anew"
         )
+    is_grouped = any(sample.group for sample in listing.samples)
     return Manifest(
         bands=dataset.bands,
         classes=dataset.classes,
@@ -85,6 +87,7 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
         gap=gap,
         example=listing.example,
         findings=findings,
+        places_by_name=() if is_grouped else places_by_name(inspections, len(dataset.classes)),
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from cryobench.experiment.data import Data
 from cryobench.experiment.measures import MeasuresRecord
 from cryobench.metrics.boundaries import boundary_f1
+from cryobench.metrics.lakes import counted
 
 
 class Measured(NamedTuple):
@@ -44,15 +45,28 @@ def _front_error(found: Measured) -> Demerit:
 
 
 def _lakes_found(found: Measured) -> Demerit:
-    sizes = [size for record in found.records for size in record.lakes or ()]
-    labelled, matched, false = np.sum([(0, 0, 0), *sizes], axis=0).tolist()
+    totals = [counted(np.array(record.lakes)) for record in found.records if record.lakes]
+    labelled, matched, false = np.sum([(0, 0, 0), *totals], axis=0).tolist()
     return (100 - 100 * matched / labelled, false) if labelled else None
 
 
+def class_areas(
+    data: Data, counts: np.ndarray, pixel_areas: np.ndarray
+) -> dict[str, tuple[float, float]]:
+    """Each class of interest's labelled and mapped area, from the scenes' confusion matrices."""
+    areas = np.tensordot(pixel_areas, counts, 1)
+    return {
+        name: (float(areas[index].sum()), float(areas[:, index].sum()))
+        for index, name in enumerate(data.manifest.classes)
+        if name in data.classes_of_interest
+    }
+
+
 def _area_bias(found: Measured) -> Demerit:
-    """That of the class which is furthest off, in per cent of its labelled pixels."""
-    labelled, mapped = found.counts.sum(axis=1), found.counts.sum(axis=0)
-    return (100 * float(np.abs(mapped[labelled > 0] / labelled[labelled > 0] - 1).max()),)
+    """That of the class of interest which is furthest off, in per cent of its labelled area."""
+    areas = np.sum([list(record.class_areas.values()) for record in found.records], axis=0)
+    biases = [100 * abs(mapped / labelled - 1) for labelled, mapped in areas.tolist() if labelled]
+    return (max(biases),) if biases else None
 
 
 def _boundary_f1(found: Measured) -> Demerit:

@@ -8,11 +8,13 @@ import numpy as np
 
 from cryobench.core.hashing import content_key
 from cryobench.core.labels import classes_of_interest
-from cryobench.datasets.declaration import Dataset
+from cryobench.core.progress import count
+from cryobench.datasets.declaration import Dataset, Split
 from cryobench.datasets.few_shot import few_shot_subset
 from cryobench.datasets.manifest import Manifest, Part, Source, Tile, tiles_key
 from cryobench.experiment.evaluations import EvaluationRecord
 from cryobench.experiment.measures import measures_key
+from cryobench.metrics.intervals import FEWEST_GROUPS
 
 
 class Data:
@@ -66,18 +68,12 @@ class Data:
         )
         return "" if is_right else "its counts do not add up to the test scenes' pixels"
 
-    @cached_property
-    def _test_pixel_areas(self) -> dict[str, float]:
-        sources = self.manifest.sources_of("test")
-        samples = {tile.scene: tile.sample for tile in self.manifest.split("test")}
-        sizes = {scene: sources[sample].pixel_size() for scene, sample in samples.items()}
-        return {scene: size.area for scene, size in sizes.items() if size}
-
-    def pixel_areas(self, scenes: Sequence[str]) -> np.ndarray:
-        """Of each of these test scenes. Pixels count alike unless all have a size."""
-        known = self._test_pixel_areas
-        are_known = known.keys() >= set(scenes)
-        return np.array([known[scene] if are_known else 1.0 for scene in scenes])
+    def pixel_areas(self, scenes: Sequence[str], split: Split = "test") -> np.ndarray:
+        """Of each of these scenes. Pixels count alike unless all have a size."""
+        sources = self.manifest.sources_of(split)
+        samples = {tile.scene: tile.sample for tile in self.manifest.split(split)}
+        sizes = [sources[samples[scene]].pixel_size() for scene in scenes]
+        return np.array([size.area for size in sizes if size] if all(sizes) else [1.0] * len(sizes))
 
     @cached_property
     def classes_of_interest(self) -> list[str]:
@@ -85,10 +81,34 @@ class Data:
         front = self.dataset.front
         return classes_of_interest(self.manifest.classes, front and front[:2], self.dataset.lakes)
 
+    @cached_property
+    def test_groups(self) -> dict[str, int]:
+        """The number of each test scene's independent group."""
+        from cryobench.datasets.audit.places import independent_groups
+
+        return independent_groups(self.manifest)
+
     def groups_of(self, scenes: Sequence[str]) -> np.ndarray:
         """For each of these test scenes, the number of its independent group."""
-        groups = {tile.scene: tile.group for tile in self.whole.manifest.split("test")}
-        return np.unique([groups[scene] for scene in scenes], return_inverse=True)[1]
+        return np.array([self.whole.test_groups[scene] for scene in scenes], int)
+
+    @property
+    def has_leak(self) -> bool:
+        """The audit found that the test shares images or ground with another split."""
+        return any(finding.is_test_leak for finding in self.manifest.findings)
+
+    @property
+    def few_places(self) -> str:
+        """Why the test says nothing of other places. Empty if it has enough for an interval."""
+        scenes, groups = len(self.test_groups), len(set(self.test_groups.values()))
+        if groups >= FEWEST_GROUPS:
+            return ""
+        if not self.manifest.scenes_known:
+            return "it is not known how many places the test tiles are from"
+        tested = self.manifest.in_words(scenes)
+        if groups < scenes and len(self.manifest.sources) > 1:
+            tested += f" of {count(groups, 'place')}"
+        return f"the test is {tested}, and it takes {FEWEST_GROUPS} places to speak for others"
 
     @cached_property
     def constant_counts(self) -> np.ndarray:

@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from cryobench.core.hashing import content_key
 from cryobench.datasets.declaration import Dataset, Split
@@ -27,7 +27,9 @@ class MeasuresRecord(Record):
 
     `boundaries` and `lakes` are as their modules count them. `areas` are each class's labelled
     and predicted km2. `fronts` has each scene's summed metres, distances, labelled fronts and
-    missed ones. `scenes` is None in a record of the first release.
+    missed ones. `scenes` is None in a record of the first release. `class_areas` is kept for
+    validation, which stores no counts by scene: it has the classes of interest, as area bias counts
+    them.
     """
 
     boundaries: list[list[int]]
@@ -36,6 +38,7 @@ class MeasuresRecord(Record):
     lake_unit: Literal["km2", "px"]
     fronts: dict[str, tuple[float, float, float, float]]
     scenes: MeasuresByScene | None = None
+    class_areas: dict[str, tuple[float, float]] = Field(default_factory=dict)
 
     def contradiction(self) -> str:
         totals = [sum(column) for column in zip(*(self.areas or [[0, 0]]), strict=True)]

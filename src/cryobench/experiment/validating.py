@@ -7,6 +7,9 @@ from pathlib import Path
 from cryobench.core.errors import DataError, StoreError
 from cryobench.core.hashing import content_key
 from cryobench.datasets.packs import is_patched
+from cryobench.datasets.patches import Patches
+from cryobench.experiment.criteria import class_areas
+from cryobench.experiment.evaluations import SceneCounts
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.measures import MeasuresRecord, measures_key
 from cryobench.experiment.study import Study
@@ -24,7 +27,8 @@ def validation_measures(study: Study, job: Job) -> MeasuresRecord:
         measures_key(data.dataset, data.manifest, "val"),
     )
     name = f"{job.folder}/validation-{key}.json"
-    if (record := store.read_unless_damaged(name, MeasuresRecord)) is None:
+    record = store.read_unless_damaged(name, MeasuresRecord)
+    if record is None or set(record.class_areas) != set(data.classes_of_interest):
         record = _measured(study, job)
         # A colleague's store may be one that can only be read.
         with suppress(StoreError):
@@ -44,4 +48,9 @@ def _measured(study: Study, job: Job) -> MeasuresRecord:
         scratch, name = FolderStore(Path(folder)), "masks.zip"
         write_masks(store, job, choose_device(study.settings.device), "val", scratch, name)
         with reading_masks(scratch, name) as read_mask:
-            return measure_split(store, data.dataset, data.manifest, "val", read_mask)
+            record = measure_split(store, data.dataset, data.manifest, "val", read_mask)
+            patches = Patches(store, data.manifest, "val")
+            masks = ((t, patches.read(t).labels, read_mask(t.name)) for t in patches.tiles)
+            scenes = SceneCounts.of(masks, len(data.manifest.classes))
+    areas = class_areas(data, scenes.counts, data.pixel_areas(scenes.names, "val"))
+    return record.model_copy(update={"class_areas": areas})

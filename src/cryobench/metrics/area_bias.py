@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from cryobench.metrics.bootstrap import by_group
-from cryobench.metrics.intervals import FEWEST_SCENES, Interval, error_and_reach
+from cryobench.metrics.intervals import FEWEST_GROUPS, Interval, error_and_reach
+from cryobench.metrics.jackknife import variance_and_freedom
 
 
 def area_bias(
@@ -24,15 +25,12 @@ def area_bias(
         return None
     by_seed, mapped = np.atleast_2d(mapped).sum(axis=1), np.atleast_2d(mapped).mean(axis=0)
     ratio = float(mapped.sum() / labelled.sum())
-    if np.count_nonzero(labelled) < FEWEST_SCENES or np.count_nonzero(mapped) < 2:
+    if np.count_nonzero(labelled) < FEWEST_GROUPS or np.count_nonzero(mapped) < 2:
         return Interval(100 * (ratio - 1))
     involved = (labelled > 0) | (mapped > 0)
     labelled, mapped = labelled[involved], mapped[involved]
     without_each = np.log((mapped.sum() - mapped) / (labelled.sum() - labelled))
-    # A few large scenes among many small ones count as few.
-    sizes = labelled + mapped
-    freedom = max(sizes.sum() ** 2 / np.square(sizes).sum(), FEWEST_SCENES) - 1
-    parts = [(float((len(labelled) - 1) * without_each.var()), freedom)]
+    parts = [variance_and_freedom(without_each)]
     if (seeds := len(by_seed)) > 1:
         parts.append((by_seed.var(ddof=1) / by_seed.mean() ** 2 / seeds, seeds - 1))
     factor = math.exp(math.prod(error_and_reach(parts)))

@@ -1,18 +1,7 @@
-"""Which models can be told apart, once every comparison is allowed for."""
+"""The letters that show which models can be told apart."""
 
 from collections.abc import Iterable, Sequence
 from string import ascii_letters
-
-import numpy as np
-
-
-def holm(p_values: Sequence[float]) -> list[float]:
-    """Holm's correction, which bounds the chance of any false difference in the family."""
-    order = np.argsort(p_values, kind="stable")
-    scaled = np.take(p_values, order) * np.arange(len(order), 0, -1)
-    corrected = np.empty(len(order))
-    corrected[order] = np.minimum(np.maximum.accumulate(scaled), 1)
-    return corrected.tolist()
 
 
 def letters(ranked: Sequence[str], apart: Iterable[tuple[str, str]]) -> dict[str, str]:

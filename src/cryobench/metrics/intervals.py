@@ -1,4 +1,4 @@
-"""95 % intervals that cover the choice of test scenes and, given several seeds, the seed."""
+"""95 % intervals that cover the choice of test places and, given several seeds, the seed."""
 
 import math
 from collections.abc import Sequence
@@ -9,23 +9,29 @@ import numpy as np
 from scipy import special
 
 ALPHA = 0.05
-FEWEST_SCENES = 5
-ENOUGH_SCENES = 30
+FEWEST_GROUPS = FEWEST_SCENES = 5
+ENOUGH_GROUPS = 30
 
 
 @dataclass(frozen=True)
 class Sampled:
-    """A model on a dataset: its score under each seed, and their mean in each bootstrap draw."""
+    """A model on a dataset: its score under each seed, and their mean under resampling.
+
+    `draws` are of the bootstrap over its `scenes`. `without_each` leaves out each independent
+    group in turn, and `freedom` is what those groups are worth.
+    """
 
     by_seed: np.ndarray
     draws: np.ndarray
     scenes: int
+    without_each: np.ndarray
+    freedom: float
 
 
 class Interval(NamedTuple):
     """An estimate with its 95 % interval.
 
-    `p` is for a true value of zero. With too few scenes there is only the value.
+    `p` is for a true value of zero. With too few groups there is only the value.
     """
 
     value: float
@@ -40,53 +46,81 @@ class Interval(NamedTuple):
         return Interval(0.0 - self.value, 0.0 - self.high, 0.0 - self.low, self.p, self.covers)
 
 
-def interval(model: Sequence[Sampled], other: Sequence[Sampled] = ()) -> Interval:
-    """Of a model's mean over some datasets, or of that minus another model's on the same ones."""
-    sides = [model, other] if other else [model]
-    by_dataset = list(zip(*sides, strict=True))
-    signs = (1, -1)[: len(sides)]
-    value = float(np.mean([np.dot(signs, [s.by_seed.mean() for s in d]) for d in by_dataset]))
+def interval(
+    model: Sequence[Sampled], other: Sequence[Sampled] = (), comparisons: int = 1
+) -> Interval:
+    """Of a model's mean over some datasets, or of that minus another model's on the same ones.
+
+    It is a jackknife over the independent groups. The interval and `p` both allow for the number
+    of `comparisons` that are made, after Bonferroni, so `p` is under ALPHA exactly when the
+    interval excludes zero.
+    """
+    value = _value(model, other)
+    if min(len(part.without_each) for part in model) < FEWEST_GROUPS:
+        return Interval(value)
+    left_out = _paired(model, other, "without_each")
+    parts = [
+        ((len(own) - 1) * own.var(), min(part.freedom, degrees_of_freedom(abs(own - own.mean()))))
+        for own, part in zip(left_out, model, strict=True)
+    ]
+    error, freedom = _welch([*parts, *_between_seeds(model, other)])
+    error /= len(model)
+    p = 2 * special.stdtr(freedom, -abs(value) / error) if error else float(value == 0)
+    reach = -float(special.stdtrit(freedom, ALPHA / 2 / comparisons)) * error
+    units = "scenes" if all(len(s.without_each) == s.scenes for s in model) else "groups"
+    seeded = [len(side[0].by_seed) > 1 for side in (model, other) if side]
+    seeds = " and seeds" if all(seeded) else " and one model's seeds" * any(seeded)
+    corrected = min(1.0, float(p) * comparisons)
+    return Interval(value, value - reach, value + reach, corrected, units + seeds)
+
+
+def scene_interval(model: Sequence[Sampled], other: Sequence[Sampled] = ()) -> Interval:
+    """The paper's: a paired bootstrap that takes every scene as independent, for one comparison."""
+    value = _value(model, other)
     if min(part.scenes for part in model) < FEWEST_SCENES:
         return Interval(value)
-
-    draws = [d[0].draws - d[1].draws if other else d[0].draws for d in by_dataset]
-    # Independent sources of variance, each with its degrees of freedom.
+    draws = _paired(model, other, "draws")
     parts = [
-        (own.var() * part.scenes / (part.scenes - 1), part.scenes - 1)
+        (own.var() * part.scenes / (part.scenes - 1), part.scenes - 1.0)
         for own, part in zip(draws, model, strict=True)
     ]
+    error, freedom = _welch([*parts, *_between_seeds(model, other)])
+    reach = float(special.stdtrit(freedom, 1 - ALPHA / 2)) * error / len(model)
+    if any(len(part.by_seed) > 1 for part in (*model, *other)):
+        return Interval(value, value - reach, value + reach)
+    # Plain percentiles cover only 92 to 93 % at 30 scenes. So go as far into the tails as
+    # Student's t would, which is Hesterberg's expanded percentile interval.
+    spread = math.sqrt(sum(own.var() for own in draws)) / len(model)
+    tail = special.ndtr(-reach / spread) if spread else 0.5
+    low, high = np.quantile(np.mean(draws, axis=0), [tail, 1 - tail]).tolist()
+    return Interval(value, low, high)
+
+
+def _paired(model: Sequence[Sampled], other: Sequence[Sampled], field: str) -> list[np.ndarray]:
+    """On each dataset, the model's values minus the other's, if there is another."""
+    ours = [getattr(part, field) for part in model]
+    return [a - getattr(b, field) for a, b in zip(ours, other, strict=True)] if other else ours
+
+
+def _value(model: Sequence[Sampled], other: Sequence[Sampled]) -> float:
+    ours, theirs = ([part.by_seed.mean() for part in side] for side in (model, other))
+    return float(np.mean(np.subtract(ours, theirs) if other else ours))
+
+
+def _between_seeds(model: Sequence[Sampled], other: Sequence[Sampled]) -> list[tuple[float, float]]:
+    """For each model with several seeds, their variance and its degrees of freedom."""
     # A model compared with itself cannot differ, whatever the seed does to it.
-    differing = [dataset for dataset in by_dataset if not (other and _are_equal(*dataset))]
-    for side in zip(*differing, strict=True):
-        # Summed first, because a seed's initial weights may help or harm on every dataset alike.
-        totals = np.sum([part.by_seed for part in side], axis=0)
-        if len(totals) > 1:
-            parts.append((totals.var(ddof=1) / len(totals), len(totals) - 1))
-    error, freedom = _welch(parts)
-    error /= len(by_dataset)
-    p = 2 * special.stdtr(freedom, -abs(value) / error) if error else float(value == 0)
-
-    seeded = [len(side[0].by_seed) > 1 for side in sides]
-    reach = float(special.stdtrit(freedom, 1 - ALPHA / 2)) * error
-    if not any(seeded):
-        spread = math.sqrt(sum(own.var() for own in draws)) / len(draws)
-        widening = error / spread if spread else 1.0
-        low, high, beyond = _percentiles(np.mean(draws, axis=0), widening, freedom)
-        return Interval(value, low, high, max(float(p), beyond), "scenes")
-    covers = "scenes and seeds" if all(seeded) else "scenes and one model's seeds"
-    return Interval(value, value - reach, value + reach, float(p), covers)
+    pairs = [pair for pair in zip(model, other, strict=False) if not _are_equal(*pair)]
+    sides = list(zip(*pairs, strict=True)) if other else [model]
+    # Summed first, because a seed's initial weights may help or harm on every dataset alike.
+    totals = (np.sum([part.by_seed for part in side], axis=0) for side in sides)
+    return [(own.var(ddof=1) / len(own), len(own) - 1) for own in totals if len(own) > 1]
 
 
-def _percentiles(draws: np.ndarray, widening: float, freedom: float) -> tuple[float, float, float]:
-    """The interval, and the level at which it would just reach zero.
-
-    Plain percentiles cover only 92 to 93 % at 30 scenes. So go as far into the tails as Student's
-    t would, which is Hesterberg's expanded percentile interval.
-    """
-    tail = special.ndtr(special.stdtrit(freedom, ALPHA / 2) * widening)
-    low, high = np.quantile(draws, [tail, 1 - tail]).tolist()
-    beyond = min(np.mean(draws <= 0), np.mean(draws >= 0), 0.5)
-    return low, high, float(2 * special.stdtr(freedom, special.ndtri(beyond) / widening))
+def degrees_of_freedom(sizes: np.ndarray) -> float:
+    """From Kish's effective number of groups: a few large among many small ones count as few."""
+    effective = sizes.sum() ** 2 / np.square(sizes).sum() if sizes.any() else len(sizes)
+    return max(float(effective) - 1, 2.0)
 
 
 def _are_equal(first: Sampled, second: Sampled) -> bool:
@@ -95,7 +129,7 @@ def _are_equal(first: Sampled, second: Sampled) -> bool:
     )
 
 
-def _welch(parts: Sequence[tuple[float, int]]) -> tuple[float, float]:
+def _welch(parts: Sequence[tuple[float, float]]) -> tuple[float, float]:
     """The standard error of a sum, and its degrees of freedom after Welch and Satterthwaite."""
     total = sum(variance for variance, _ in parts)
     if not total:

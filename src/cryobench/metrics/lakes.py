@@ -15,6 +15,17 @@ def size_classes(unit: str) -> list[str]:
     return [f"{span} {unit}" for span in spans]
 
 
+def counted_size(unit: str) -> str:
+    """The lakes that a share of lakes found is of: all but the smallest class, where specks of a
+    few pixels outnumber them."""
+    return f"{LIMITS[unit][0]:g} {unit} or more"
+
+
+def counted(by_size: np.ndarray) -> np.ndarray:
+    """The totals of `lake_counts` over the lakes of `counted_size`."""
+    return by_size[..., 1:, :].sum(axis=-2)
+
+
 def lake_counts(truth: np.ndarray, prediction: np.ndarray, pixel_m2: float | None) -> np.ndarray:
     """For each size class: labelled lakes, those found, and predicted ones that match none.
 

@@ -8,8 +8,10 @@ from contextlib import contextmanager
 from typing import Literal
 
 import matplotlib
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from matplotlib.figure import Figure
+
+from cryobench.render.words import wrapped
 
 BLUE, GREY = "#0072b2", "#7b8794"
 PAGE_COLOURS = {"#000000": "currentColor", "#ffffff": "var(--paper)", BLUE: "var(--accent)"}
@@ -64,8 +66,8 @@ def in_page_colours(svg: str) -> str:
     return re.sub("<[^>]+>", recoloured, svg)
 
 
-def side_by_side(panels: Sequence[str], across: int = 3) -> str:
-    """One SVG file of several."""
+def side_by_side(panels: Sequence[str], across: int = 3, notes: Sequence[str] = ()) -> str:
+    """One SVG file of several, with the notes below them."""
     placed, top, widest = [], 0.0, 0.0
     for start in range(0, len(panels), across):
         left = tallest = 0.0
@@ -76,6 +78,10 @@ def side_by_side(panels: Sequence[str], across: int = 3) -> str:
             placed.append(f'{unitless} x="{left:g}" y="{top:g}">{rest}')
             left, tallest = left + width, max(tallest, height)
         top, widest = top + tallest, max(widest, left)
+    for line in (line for note in notes for line in wrapped(note, int(widest / 4.2))):
+        top += 9
+        placed.append(f'<text x="6" y="{top:g}" style="font: 7px sans-serif">{escape(line)}</text>')
+    top += 6 * bool(notes)
     size = f'width="{widest:g}pt" height="{top:g}pt" viewBox="0 0 {widest:g} {top:g}"'
     paper = '<rect width="100%" height="100%" fill="white"/>'
     return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{paper}{"".join(placed)}</svg>\n'

@@ -5,15 +5,19 @@ from collections.abc import Iterator, Sequence
 
 from cryobench.config.departures import changes_in_words
 from cryobench.config.protocols import Protocol
+from cryobench.core.bands import describe_in_words
 from cryobench.core.progress import count
 from cryobench.datasets.declaration import SPLITS
-from cryobench.experiment.criteria import Criterion
+from cryobench.datasets.manifest import Manifest
+from cryobench.experiment.criteria import LAKES_FOUND, Criterion
 from cryobench.experiment.data import Data
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.results import Result
 from cryobench.experiment.study import Study
-from cryobench.metrics.intervals import FEWEST_SCENES
+from cryobench.metrics.intervals import FEWEST_GROUPS, FEWEST_SCENES
+from cryobench.metrics.lakes import counted_size
 from cryobench.models.heads.catalogue import HEAD_KINDS
+from cryobench.models.setup import Setup
 from cryobench.render.references import Citations
 from cryobench.render.training_words import how_trained, training_sentences
 from cryobench.render.words import distinct, listed
@@ -22,6 +26,10 @@ _FAMILIES = ("resnet", "dinov2", "convnext", "swin", "vit")
 FOLDS_FLATTER = (
     "One fold's validation scenes are another's test, so the score of a model that was picked "
     "among several is slightly optimistic."
+)
+_LAKES_COUNTED = (
+    "A lake was found if a predicted one overlapped it with an IoU over a half, and the share "
+    f"found is of lakes of {counted_size('km2')} ({counted_size('px')} with no pixel size)."
 )
 _LIBRARIES = {"timm": "library:timm", "hf": "library:transformers"}
 
@@ -34,6 +42,13 @@ def pixel_size_in_words(data: Data) -> str:
     if max(sides) <= 1.02 * min(sides):
         return f"{data.pixel_metres:g} m"
     return f"{float(f'{min(sides):.3g}'):g} to {float(f'{max(sides):.3g}'):g} m"
+
+
+def bands_seen(setup: Setup, manifest: Manifest) -> str:
+    """What an encoder gets, by the dataset's own bands, as in "red (B3), blue as zeros"."""
+    # A manifest with no origin does not know that its numbers are Landsat's.
+    labels = (not manifest.origin and setup.band_labels) or manifest.band_labels
+    return describe_in_words(setup.channels, labels) + "; first layer widened" * setup.is_widened
 
 
 class Methods:
@@ -60,6 +75,7 @@ class Methods:
             f"This model was the best of {among:,} by {measure} on validation."
             if among > 1
             else "This model was the only one considered for export.",
+            *[_LAKES_COUNTED] * (by is LAKES_FOUND),
             *[FOLDS_FLATTER] * bool(among > 1 and jobs[0].data.manifest.folds),
         ]
         if jobs[0].training.part == "all":
@@ -73,8 +89,8 @@ class Methods:
             source = self.cited.of("method:calibration")
             sentences.append(f"Its probabilities were calibrated by temperature scaling{source}.")
         sentences.append(
-            "The 95 % intervals of its area bias are from a jackknife over held-out scenes, and "
-            f"need {FEWEST_SCENES} with the class."
+            "The 95 % intervals of its area bias are from a jackknife over independent groups of "
+            f"held-out scenes, and need {FEWEST_GROUPS} with the class."
         )
         return " ".join([*sentences, *self._closing()])
 
@@ -142,11 +158,11 @@ class Methods:
         described = [self._model(name, jobs) for name, jobs in by_encoder.items()]
         yield f"The {'models were' if len(described) > 1 else 'model was'} {'; '.join(described)}."
         by_view: dict[str, list[str]] = {}
-        for dataset in self._data:
+        for dataset, data in self._data.items():
             by_bands: dict[str, list[str]] = {}
             for name in by_encoder:
-                bands = self._study.setups[dataset, name].seen.replace("; ", ", with its ")
-                by_bands.setdefault(bands, []).append(name)
+                bands = bands_seen(self._study.setups[dataset, name], data.manifest)
+                by_bands.setdefault(bands.replace("; ", ", with its "), []).append(name)
             seen = "; ".join(f"{listed(names)} saw {bands}" for bands, names in by_bands.items())
             by_view.setdefault(seen, []).append(dataset)
         yield from (f"Of {listed(datasets)}, {seen}." for seen, datasets in by_view.items())
@@ -224,31 +240,52 @@ class Methods:
         )
         if any(d.dataset.scores_fronts and d.pixel_metres for d in self._data.values()):
             source = self.cited.of("method:fronts")
-            yield f"Calving fronts were scored by their mean distance error{source}."
+            yield (
+                f"Calving fronts were scored by their mean distance error{source}, together with "
+                "the number of missed fronts, which that error leaves out."
+            )
         if len(self._trained) > len(self._data) and any(
             d.manifest.folds for d in self._data.values()
         ):
             yield FOLDS_FLATTER
         if any(data.dataset.lakes for data in self._data.values()):
-            yield "A lake was found if a predicted one overlapped it with an IoU over a half."
-        sizes = {r.cell.dataset: len(r.evaluation.scenes) for r in results if r.evaluation}
-        few = [name for name, scenes in sizes.items() if scenes < FEWEST_SCENES]
-        if len(few) < len(sizes):
-            how = "and Student's t with the variance between seeds added"
-            if len(settings.grid.seeds) == 1:
-                how = f"as expanded percentiles{self.cited.of('method:bootstrap')}"
-            yield (
-                "The 95 % intervals of mIoU and of its differences are from a paired bootstrap "
-                f"over test scenes with {settings.report.draws:,} draws, {how}; those of other "
-                "scores are from a jackknife over scenes. Verdicts on pairs of models were "
-                f"corrected by Holm's method{self.cited.of('method:holm')}."
-            )
-        if few:
-            yield f"With under {FEWEST_SCENES} test scenes, {listed(few)} got no interval."
+            yield _LAKES_COUNTED
+        yield from self._intervals()
         if entered := distinct(r.cell.encoder for r in results if not r.cell.protocol.trained):
             yield f"The masks of {listed(entered)} were made elsewhere, and scored in the same way."
         if missing := sum(result.status != "done" for result in results):
             yield f"Of {count(len(results), 'cell')} in the grid, {missing:,} had no score."
+
+    def _intervals(self) -> Iterator[str]:
+        settings = self._study.settings
+        tested = {r.cell.dataset: r.data for r in self._results if r.evaluation and r.data}
+        has_seeds = len(settings.grid.seeds) > 1
+        if enough := [
+            f"{len(set(data.test_groups.values())):,} in {name}"
+            for name, data in tested.items()
+            if not data.few_places
+        ]:
+            yield (
+                "The 95 % intervals are from a jackknife over the independent groups of test "
+                f"scenes ({listed(enough)}), with Student's t"
+                f"{' and the variance between seeds added' * has_seeds}. Those of differences "
+                "between models are paired, and allow for the number of comparisons by "
+                f"Bonferroni's method{self.cited.of('method:bonferroni')}."
+            )
+        if any(len(data.test_groups) >= FEWEST_SCENES for data in tested.values()):
+            how = "and Student's t with the variance between seeds added"
+            if not has_seeds:
+                how = f"as expanded percentiles{self.cited.of('method:bootstrap')}"
+            yield (
+                "The benchmark's own interval, which takes scenes as independent and gives no "
+                f"verdict here, is from a paired bootstrap with {settings.report.draws:,} draws, "
+                f"{how}."
+            )
+        for name, data in tested.items():
+            if data.few_places:
+                yield f"The results on {name} hold for these places only: {data.few_places}."
+            if data.has_leak:
+                yield f"Because of its leak, no difference on {name} was tested for significance."
 
     def _closing(self) -> Iterator[str]:
         if not self._jobs:

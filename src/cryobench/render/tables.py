@@ -100,7 +100,9 @@ class Table:
             [*(cell.value for cell in row), *(row[place].more.get(name) for place, name in further)]
             for row in rows
         )
-        return _csv_lines([[*self.columns, *further.values()], *lines])
+        warnings = [" ".join(self.cautions)] * bool(self.cautions)
+        header = [*self.columns, *further.values(), *["warnings"] * len(warnings)]
+        return _csv_lines([header, *([*line, *warnings] for line in lines)])
 
     def _markdown(self, note: str) -> str:
         def line(cells: Iterable[str]) -> str:

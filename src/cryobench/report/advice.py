@@ -8,7 +8,7 @@ from cryobench.core.progress import count
 from cryobench.datasets.manifest import ENOUGH_TO_CHOOSE
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.results import Result
-from cryobench.metrics.intervals import ENOUGH_SCENES
+from cryobench.metrics.intervals import ENOUGH_GROUPS
 from cryobench.report.analysis import Analysis
 from cryobench.report.standings import validation_miou
 
@@ -124,7 +124,7 @@ def _labels(analysis: Analysis, dataset: str) -> Iterator[Step]:
             )
     if manifest.validation_scenes < ENOUGH_TO_CHOOSE:
         reasons.append(f"a sound choice takes {ENOUGH_TO_CHOOSE} validation scenes")
-    if len({tile.scene for tile in manifest.split("test")}) < ENOUGH_SCENES:
-        reasons.append(f"a sound interval takes {ENOUGH_SCENES} test scenes")
+    if len(set(analysis.data[dataset].test_groups.values())) < ENOUGH_GROUPS:
+        reasons.append(f"a sound interval takes {ENOUGH_GROUPS} independent places in the test")
     if reasons:
         yield Step("more labels", ", and ".join(reasons))

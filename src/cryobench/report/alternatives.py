@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from cryobench.experiment.criteria import AREA_BIAS, FRONT_ERROR, LAKES_FOUND
 from cryobench.experiment.selection import merit
 from cryobench.mapping.commands import export_command, model_folder, options_for
-from cryobench.render.words import duration, with_interval
+from cryobench.render.words import duration
 from cryobench.report.analysis import Analysis
+from cryobench.report.comparisons import LOCAL, WITHHELD
 from cryobench.report.contenders import Contender
 from cryobench.report.efficiency import Cost, cost_of
 from cryobench.report.field_words import figure_for
@@ -104,19 +105,14 @@ def cheaper(
         f"needs {100 * share:.2g} % of the arithmetic, and maps {cost.extent} in about "
         f"{duration(folds * (cost.mapping_seconds or 0))}."
     )
-    if (
-        (gap := gap_on_test(analysis, chosen, rival))
-        and gap.low is not None
-        and gap.high is not None
-    ):
-        if gap.low > 0:
-            text += f" On test, though, it is clearly behind: by {with_interval(gap, '.1f')}."
-        elif gap.high >= 0:
-            text += (
-                f" On test the two cannot be told apart: the gap is {with_interval(gap, '.1f')}."
-            )
-        else:
-            text += f" On test it is even ahead, by {with_interval(-gap, '.1f')}."
+    if (gap := gap_on_test(analysis, rival, chosen)) and gap.limit != WITHHELD:
+        opening = {
+            "behind": "On test, though, it is clearly behind",
+            "not apart": "On test the two cannot be told apart",
+            "ahead": "On test it is even ahead",
+            LOCAL: f"On test, {LOCAL}, it differs by this much",
+        }
+        text += f" {opening[gap.verdict]}: {gap.in_words(1)}."
     folder = model_folder(cell.dataset, "cheaper")
     command = export_command(study, cell.dataset, folder, *options_for(study, cell))
     yield Remark("Cheaper", text, f"Cheaper: {text}", command)

@@ -4,11 +4,10 @@ import statistics
 from collections.abc import Iterable
 
 from cryobench.config.protocols import EXTERNAL, Protocol
-from cryobench.core.progress import count
 from cryobench.experiment.grid import cells
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.results import Result, external_results, result_of
-from cryobench.metrics.intervals import ENOUGH_SCENES, FEWEST_SCENES
+from cryobench.metrics.intervals import ENOUGH_GROUPS
 from cryobench.report.comparisons import Contest, Guest, Resampled
 from cryobench.report.contenders import contenders
 from cryobench.report.leaderboard import Leaderboard, leaderboards
@@ -34,7 +33,9 @@ class Analysis:
             n: study.scores(data.constant_counts).miou for n, data in self.data.items()
         }
         skip_absent = study.settings.rules_in_force.skip_absent_classes
-        self.resampled = Resampled(self.results, study.settings.report.draws, skip_absent)
+        self.resampled = Resampled(
+            self.results, self.data, study.settings.report.draws, skip_absent
+        )
         self.contests = [Contest(b, self.resampled, self._guests(b)) for b in self.boards]
         self.contenders = {n: contenders(self.results, self.boards, n) for n in self.data}
 
@@ -78,23 +79,16 @@ class Analysis:
         return 100 * few / full if full else None
 
     def interval_doubts(self, dataset: str) -> list[str]:
-        """Why this dataset's intervals are absent, or may be too narrow."""
-        manifest = self.data[dataset].manifest
-        tiles = manifest.split("test")
-        scenes, groups, files = (
-            len({getattr(tile, kind) for tile in tiles}) for kind in ("scene", "group", "sample")
-        )
-        if scenes < FEWEST_SCENES:
-            return [f"no interval: that takes {FEWEST_SCENES} test scenes, and it has {scenes}"]
-        doubts = {
-            f"there are only {scenes} test scenes": scenes < ENOUGH_SCENES,
-            "its tiles' scenes are not known, so each counts as one": not manifest.scenes_known,
-            "its scenes are blocks of one image": files < scenes,
-            f"its test scenes are from {count(groups, 'group')}, yet count as independent": (
-                groups < min(scenes, ENOUGH_SCENES)
-            ),
-        }
-        return [f"intervals are optimistic: {doubt}" for doubt, holds in doubts.items() if holds]
+        """Why this dataset has no verdicts or no intervals, or why they may be too narrow."""
+        data = self.data[dataset]
+        groups, doubts = len(set(data.test_groups.values())), []
+        if data.has_leak:
+            doubts.append("every verdict on its models is withheld, since its test has a leak")
+        if data.few_places:
+            doubts.append(f"its scores hold for these places only: {data.few_places}")
+        elif groups < ENOUGH_GROUPS:
+            doubts.append(f"its intervals rest on {groups} places, and miss any rare kind of place")
+        return doubts
 
     def _guests(self, board: Leaderboard) -> dict[str, Guest]:
         guests = {}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from cryobench.experiment.results import Result
 from cryobench.mapping.commands import export_command, model_folder, options_for, predict_command
+from cryobench.metrics.intervals import scene_interval
 from cryobench.models.encoders import user_code
 from cryobench.render.methods import FOLDS_FLATTER
 from cryobench.render.training_words import protocol_in_words
@@ -15,13 +16,15 @@ from cryobench.render.words import duration, listed, with_interval
 from cryobench.report.advice import Step, next_steps
 from cryobench.report.alternatives import Remark, cheaper, disagreement, entered_masks
 from cryobench.report.analysis import Analysis
+from cryobench.report.cautions import OF_A_DATASET, OF_A_SCORE
+from cryobench.report.comparisons import OVER_SCENES
 from cryobench.report.contenders import Contender
 from cryobench.report.efficiency import Cost, cost_of
 from cryobench.report.field_words import errors_in_words
 from cryobench.report.glaciology import Glaciology
 from cryobench.report.leaderboard import Entry
 from cryobench.report.standings import miou_interval
-from cryobench.report.sureness import DOUBTFUL, UNFIT, sureness
+from cryobench.report.sureness import DOUBTFUL, NO_VERDICT, UNFIT, sureness
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,11 @@ class Answer:
     @property
     def headline(self) -> str:
         model = self.result.cell.model
-        doubts = {UNFIT: "is not fit for use", DOUBTFUL: "is in doubt"}
+        doubts = {
+            UNFIT: "is not fit for use",
+            DOUBTFUL: "is in doubt",
+            NO_VERDICT: "has no sound test",
+        }
         if self.verdict in doubts:
             return f"the best on validation, {model}, {doubts[self.verdict]}"
         return f"use {model}"
@@ -77,7 +84,8 @@ def _answer(
     data, setup = analysis.data[cell.dataset], study.setups[cell.dataset, cell.encoder]
     score = "No test score"
     if found := miou_interval(analysis, Entry([result])):
-        score = f"Test mIoU {'†' * bool(result.cautions)}{with_interval(found, '.1f')}"
+        marks = OF_A_SCORE * bool(result.cautions) + OF_A_DATASET * bool(data.caveats)
+        score = f"Test mIoU {marks}{with_interval(found, '.1f')}"
     errors = dict(errors_in_words(data, glaciology.of(result)))
     verdict, reason, evidence = sureness(analysis, chosen, rivals)
     folder = model_folder(cell.dataset)
@@ -88,7 +96,7 @@ def _answer(
         verdict=verdict,
         scores="; ".join([score, *errors]),
         remarks=[
-            Remark("Score", score + _on_what(chosen, has_rivals=bool(rivals))),
+            Remark("Score", score + _on_what(analysis, chosen, has_rivals=bool(rivals))),
             Remark("How sure", f"{verdict}: {reason}. {evidence}".strip(), f"{verdict}: {reason}."),
             *([Remark("Errors", " ".join(errors.values()))] if errors else []),
             *entered_masks(analysis, chosen),
@@ -104,7 +112,7 @@ def _answer(
     )
 
 
-def _on_what(chosen: Contender, has_rivals: bool) -> str:
+def _on_what(analysis: Analysis, chosen: Contender, has_rivals: bool) -> str:
     """What follows its score."""
     result, mean, has_seeds = chosen.best, chosen.entry.mean, len(chosen.entry.results) > 1
     if not (result.evaluation and result.data):
@@ -115,6 +123,10 @@ def _on_what(chosen: Contender, has_rivals: bool) -> str:
     text += (
         f", each by the one of {manifest.folds} folds that never met it." if manifest.folds else "."
     )
+    sampled = analysis.resampled.of_entry(Entry([result]))
+    _, low, high, *_ = scene_interval(sampled)
+    if low is not None and high is not None and len(sampled[0].without_each) < sampled[0].scenes:
+        text += f" {OVER_SCENES.capitalize()}, is {max(low, 0):.1f} to {min(high, 100):.1f}."
     if manifest.folds and (has_rivals or has_seeds):
         text += f" {FOLDS_FLATTER}"
     if has_seeds and mean is not None:

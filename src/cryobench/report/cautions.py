@@ -101,7 +101,7 @@ def _of_study(analysis: Analysis) -> Iterator[str]:
     yield from analysis.study.exclusions
     if len(analysis.study.settings.grid.seeds) == 1:
         yield (
-            "With one seed, intervals cover only the choice of test scenes. Another seed can move "
+            "With one seed, intervals cover only the choice of test places. Another seed can move "
             "a score by several points"
         )
     current = {(result.cell.dataset, result.cell.encoder) for result in results}

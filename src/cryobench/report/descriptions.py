@@ -4,9 +4,9 @@ from itertools import product
 
 import numpy as np
 
-from cryobench.core.bands import describe_in_words
 from cryobench.datasets.declaration import SPLITS
 from cryobench.datasets.manifest import Manifest
+from cryobench.render.methods import bands_seen
 from cryobench.render.tables import Shown, Table, Value, formatted, marked, shown
 from cryobench.report.analysis import Analysis
 
@@ -47,10 +47,7 @@ def inputs_table(analysis: Analysis, dataset: str) -> Table:
     for name in analysis.study.encoders:
         setup = analysis.study.setups[dataset, name]
         variant = f"{setup.encoder.variant}: " if setup.encoder.variant else ""
-        # A manifest with no origin does not know that its numbers are Landsat's.
-        labels = (not manifest.origin and setup.band_labels) or manifest.band_labels
-        seen = variant + describe_in_words(setup.channels, labels)
-        seen += "; first layer widened" if setup.is_widened else ""
+        seen = variant + bands_seen(setup, manifest)
         if setup.left_out:
             seen += f"; left out for lack of a wavelength: {', '.join(setup.left_out)}"
         licence = setup.encoder.licence if setup.encoder.weights else None

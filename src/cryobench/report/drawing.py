@@ -101,20 +101,25 @@ def heat_map(
 
 
 def forest(
-    panels: Mapping[str, Mapping[str, tuple[Interval, bool]]], names: Sequence[str], label: str
+    panels: Mapping[str, Mapping[str, tuple[Interval, bool, Interval | None]]],
+    names: Sequence[str],
+    label: str,
 ) -> list[str]:
-    """A marker is filled where the flag is true."""
+    """A marker is filled where the flag is true. A second interval is dotted, below the first."""
     made: list[str] = []
     left, row = _room(names)
     for title, found in panels.items():
         with _panel(made, row * len(names) + 0.1, title, (left, 0.2, 0.45)) as axes:
             axes.axvline(0, color=GREY, linewidth=0.8)
             ends = [-LEAST_SPAN / 2, LEAST_SPAN / 2]
-            for name, ((value, low, high, *_), is_filled) in found.items():
+            for name, ((value, low, high, *_), is_filled, second) in found.items():
                 place, face = names.index(name), BLUE if is_filled else "white"
                 ends += [end for end in (value, low, high) if end is not None]
                 if low is not None and high is not None:
                     axes.plot([low, high], [place, place], color=BLUE)
+                if second and second.low is not None and second.high is not None:
+                    ends += [second.low, second.high]
+                    axes.plot(ends[-2:], [place + 0.25] * 2, ":", color=GREY)
                 axes.plot(value, place, "x" if low is None else "o", color=BLUE, mfc=face, ms=5)
             axes.xaxis.set_major_locator(MaxNLocator(4))
             axes.grid(axis="y", color=GREY, alpha=0.2)

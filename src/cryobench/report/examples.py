@@ -5,6 +5,8 @@ import io
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -21,7 +23,6 @@ from cryobench.metrics.confusion import scene_scores
 from cryobench.render.colours import class_colours
 from cryobench.render.pictures import shown_bands, stretched
 from cryobench.report.analysis import Analysis
-from cryobench.report.contenders import Contender
 from cryobench.storage.masks import reading_masks
 
 RIGHT, LABELLED_FRONT, PREDICTED_FRONT = "#ffffff", "#000000", "#ff00c8"
@@ -33,22 +34,33 @@ LARGE_SIDE, SMALL_SIDE, MANY_MODELS = 512, 256, 16
 COARSE_SIDE = 128
 
 
+class View(NamedTuple):
+    """A model on a tile: its prediction and errors as data URLs, and the scene's mIoU."""
+
+    tile: str
+    prediction: str
+    errors: str
+    miou: str
+
+
 @dataclass(frozen=True)
 class Example:
-    """One tile. Pictures are data URLs. `models` has each one's prediction, its errors, and the
-    mIoU of the tile's scene."""
+    """A scene as each model maps it. If `ranked_by` names no model, each shows its own.
+
+    `tiles` has the image and the labels of every tile that is shown, as data URLs.
+    """
 
     standing: str
-    tile: str
-    image: str
-    labels: str
+    ranked_by: str
     has_fronts: bool
     is_coarse: bool
-    models: dict[str, tuple[str, str, str]] = field(default_factory=dict)
+    tiles: dict[str, tuple[str, str]] = field(default_factory=dict)
+    models: dict[str, View] = field(default_factory=dict)
 
 
 def examples(analysis: Analysis, dataset: str) -> list[Example]:
-    """The typical, worst and best scene of the first model. None if the patches were deleted."""
+    """The first model's typical and best scene, and each model's own worst. None if the patches
+    were deleted."""
     data, store = analysis.data[dataset], analysis.ledger.store
     tested = [own for own in analysis.contenders[dataset] if own.best.evaluation]
     if not (tested and is_patched(store, data.manifest, ["test"])):
@@ -57,35 +69,39 @@ def examples(analysis: Analysis, dataset: str) -> list[Example]:
     tested[1:] = sorted(tested[1:], key=lambda own: bool(own.best.choice))
     patches, names = Patches(store, data.manifest, "test"), analysis.resampled.scenes[dataset]
     side = SMALL_SIDE if len(tested) > MANY_MODELS else LARGE_SIDE
-    picked = _picked(analysis, tested[0])
-    painters = {place: _Painter(data, patches, names[place], side) for place in picked}
-    found = {place: painters[place].example(standing) for place, standing in picked.items()}
-    room = MOST_BYTES // len(analysis.data) - sum(len(e.image + e.labels) for e in found.values())
+    # The shared scenes come up for every model, and so stay in the cache.
+    painter_of = lru_cache(4)(lambda place: _Painter(data, patches, names[place], side))
+    picked = _picked(analysis.resampled.counts(tested[0].best))
+    found: dict[str, Example] = {}
+    room = MOST_BYTES // len(analysis.data)
     for own in tested:
-        if own.best.evaluation and (room > 0 or own is tested[0]):
-            scores = scene_scores(analysis.resampled.counts(own.best))
-            with reading_masks(store, own.best.evaluation.masks_file) as read_mask:
-                for place, painter in painters.items():
-                    pictures = painter.prediction(read_mask)
-                    found[place].models[own.name] = *pictures, f"{scores[place]:.1f}"
-                    room -= sum(map(len, pictures))
+        if not own.best.evaluation or (room <= 0 and own is not tested[0]):
+            continue
+        scores = scene_scores(analysis.resampled.counts(own.best))
+        with reading_masks(store, own.best.evaluation.masks_file) as read_mask:
+            for standing, shared in picked.items():
+                place = int(scores.argmin()) if shared is None else shared
+                painter, by = painter_of(place), "" if shared is None else own.name
+                example = found.setdefault(standing, Example(standing, by, *painter.kind))
+                if painter.name not in example.tiles:
+                    example.tiles[painter.name] = painter.ground()
+                    room -= sum(map(len, example.tiles[painter.name]))
+                pictures = painter.prediction(read_mask)
+                example.models[own.name] = View(painter.name, *pictures, f"{scores[place]:.1f}")
+                room -= sum(map(len, pictures))
     return list(found.values())
 
 
-def _picked(analysis: Analysis, contender: Contender) -> dict[int, str]:
-    """By place among the scenes."""
-    counts = analysis.resampled.counts(contender.best)
-    order = np.argsort(scene_scores(counts), kind="stable").tolist()
-    # A scene of one class is easy, and shows nothing.
+def _picked(counts: np.ndarray) -> dict[str, int | None]:
+    """Each scene's place, or None for the one that is each model's own worst."""
+    _, *rest = np.argsort(scene_scores(counts), kind="stable").tolist()
+    # A scene of one class that is mapped well shows nothing.
     is_mixed = np.count_nonzero(counts.sum(axis=2), axis=1) > 1
-    order = [place for place in order if is_mixed[place]] or order
-    if len(order) < 3:
-        standings = (
-            ["The worse scene", "The better scene"] if len(order) == 2 else ["The one scene"]
-        )
-        return dict(zip(order, standings, strict=True))
-    middle = order[(len(order) - 1) // 2]
-    return {middle: "A typical scene", order[0]: "The worst scene", order[-1]: "The best scene"}
+    rest = [place for place in rest if is_mixed[place]] or rest
+    if not rest:
+        return {"The one scene": None}
+    typical = {"A typical scene": rest[len(rest) // 2 - 1]} if len(rest) > 1 else {}
+    return {**typical, "The worst scene": None, "The best scene": rest[-1]}
 
 
 class _Painter:
@@ -108,17 +124,23 @@ class _Painter:
         self._step = step = math.ceil(max(self._tile.box[2:]) / side)
         self._pixels = Pixels(*(np.array(v[..., ::step, ::step]) for v in patches.read(self._tile)))
 
-    def example(self, standing: str) -> Example:
+    @property
+    def name(self) -> str:
+        return self._tile.name
+
+    @property
+    def kind(self) -> tuple[bool, bool]:
+        """Whether it has fronts, and whether it is coarse."""
+        return self._finder is not None, max(self._pixels.labels.shape) <= COARSE_SIDE
+
+    def ground(self) -> tuple[str, str]:
+        """The image and its labels."""
         pixels = self._pixels
         alpha = np.uint8(255) * (pixels.labels != NO_DATA)
         image = np.dstack([stretched(pixels, shown_bands(self._manifest.meanings)), alpha])
-        return Example(
-            standing,
-            self._tile.name,
+        return (
             _url(Image.fromarray(image), "webp", quality=85, method=1),
             self._painted(pixels.labels, labelled=self._front),
-            has_fronts=self._finder is not None,
-            is_coarse=max(alpha.shape) <= COARSE_SIDE,
         )
 
     def prediction(self, read_mask: Callable[[str], np.ndarray]) -> tuple[str, str]:

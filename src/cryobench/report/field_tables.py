@@ -9,7 +9,7 @@ from cryobench.metrics.intervals import Interval
 from cryobench.render.methods import pixel_size_in_words
 from cryobench.render.tables import Shown, Table, Value, estimate, marked
 from cryobench.report.analysis import Analysis
-from cryobench.report.glaciology import Glaciology, Key, Measures, total
+from cryobench.report.glaciology import Glaciology, Key, Measures, lakes_counted, note_on
 
 BROKEN_DOWN = {"miou": "mIoU", "front_error_m": "front error, m,", "missed_fronts": "missed fronts"}
 FORMS = {
@@ -48,7 +48,7 @@ def field_tables(analysis: Analysis, glaciology: Glaciology, dataset: str) -> It
             [
                 board,
                 marked(Shown(model, model), is_flagged),
-                *(measure_cell(key, found.get(key)) for key in shown.values()),
+                *(measure_cell(key, found) for key in shown.values()),
             ]
             for (board, model, is_flagged), found in means.items()
         ]
@@ -60,7 +60,14 @@ def field_tables(analysis: Analysis, glaciology: Glaciology, dataset: str) -> It
             )
 
 
-def measure_cell(key: Key, found: Interval | None) -> Shown:
+def measure_cell(key: Key, measures: Measures) -> Shown:
+    cell = _estimate(key, measures.get(key))
+    if key.measure == "front_error_m" and (missed := note_on(key, measures)):
+        return Shown(cell.value, f"{cell.text} [{missed}]", {**cell.more, "missed": missed})
+    return cell
+
+
+def _estimate(key: Key, found: Interval | None) -> Shown:
     if found is None:
         return estimate(None, "")
     form = FORMS.get(key.measure, ",.0f" if float(found.value).is_integer() else ",.1f")
@@ -71,9 +78,10 @@ def measure_cell(key: Key, found: Interval | None) -> Shown:
 
 def _layouts(analysis: Analysis, dataset: str, known: Measures) -> Iterator[Layout]:
     def parts(measure: str) -> dict[str, float]:
-        own = {key.part: found for key, found in known.items() if key.measure == measure}
+        own = {k.part: found for k, found in known.items() if k.measure == measure and not k.by}
         return {part: found.value for part, found in own.items() if found and found.value}
 
+    wanted, fronts = analysis.data[dataset].classes_of_interest, parts("fronts").get("", 0)
     yield (
         "edges",
         "boundaries, fronts and areas",
@@ -85,12 +93,12 @@ def _layouts(analysis: Analysis, dataset: str, known: Measures) -> Iterator[Layo
         {
             "boundary F1": Key("boundary_f1"),
             "front error, m": Key("front_error_m"),
-            f"missed fronts, of {total(known, 'fronts'):.0f}": Key("missed_fronts"),
+            f"missed fronts, of {fronts:.0f}": Key("missed_fronts"),
         }
         | {
             f"bias in {key.part}, km2 (of {area.value:,.4g})": Key("area_bias_km2", key.part)
             for key, area in known.items()
-            if key.measure == "labelled_km2" and area
+            if key.measure == "labelled_km2" and area and key.part in wanted
         },
     )
     yield (
@@ -98,7 +106,7 @@ def _layouts(analysis: Analysis, dataset: str, known: Measures) -> Iterator[Layo
         "area bias, in per cent",
         "The predicted area minus the labelled one, as a share of the labelled one. Nearer to zero "
         f"is better. {BRACKETS}",
-        {f"{n}, %": Key("area_bias_percent", n) for n in analysis.data[dataset].manifest.classes},
+        {f"{n}, %": Key("area_bias_percent", n) for n in wanted},
     )
     is_found = "A lake is found if a predicted one overlaps it with an IoU over a half."
     sizes = {
@@ -108,7 +116,7 @@ def _layouts(analysis: Analysis, dataset: str, known: Measures) -> Iterator[Layo
         "lake-shares",
         "share of lakes found, by size",
         f"{is_found} Higher is better. {BRACKETS}",
-        {f"all {total(known, 'lakes'):,.0f} lakes, %": Key("lakes_found_percent")}
+        {"all {:,.0f} lakes of {}, %".format(*lakes_counted(known)): Key("lakes_found_percent")}
         | {f"{s} ({n:,.0f}), %": Key("lakes_found_percent", s) for s, n in parts("lakes").items()},
     )
     yield (

@@ -7,32 +7,38 @@ from cryobench.experiment.data import Data
 from cryobench.metrics.intervals import Interval
 from cryobench.render.methods import pixel_size_in_words
 from cryobench.render.words import listed, with_interval
-from cryobench.report.glaciology import Key, Measures, total
+from cryobench.report.glaciology import Key, Measures, lakes_counted, note_on
 
 MOST_CLASSES_NAMED = 3
+FRONT, LAKES = Key("front_error_m"), Key("lakes_found_percent")
 
 
 def errors_in_words(data: Data, found: Measures) -> Iterator[tuple[str, str]]:
     """Each in a few words, and as a sentence."""
-    if fronts := total(found, "fronts"):
-        missed = total(found, "missed_fronts")
-        if error := found[Key("front_error_m")]:
-            misses = f"misses {missed:.0f} of" if missed else "finds all"
+    if (fronts := found.get(Key("fronts"))) and fronts.value:
+        if error := found[FRONT]:
+            missed = note_on(FRONT, found)
             yield (
-                f"fronts off by {error.value:,.0f} m" + f", {missed:.0f} missed" * bool(missed),
+                f"fronts off by {error.value:,.0f} m, with {missed}",
                 "Its front error, the mean distance from the labelled calving front, is "
-                f"{with_interval(error, ',.0f', ' m')}; lower is better. It {misses} "
-                f"{fronts:.0f} fronts.",
+                f"{with_interval(error, ',.0f', ' m')}, with {missed}; lower is better.",
             )
         else:
-            yield "finds no front", f"It finds none of the {fronts:.0f} calving fronts."
-    if share := found.get(Key("lakes_found_percent")):
+            yield "finds no front", f"It finds none of the {fronts.value:.0f} calving fronts."
+    if LAKES in found:
         lakes = "ponds" if "pond" in str(data.dataset.lakes).lower() else "lakes"
-        yield (
-            f"finds {share.value:.0f} % of {lakes}",
-            f"It finds {with_interval(share, '.0f', ' %')} of the {total(found, 'lakes'):,.0f} "
-            f"{lakes}, and draws {total(found, 'false_lakes'):,.0f} that match none.",
-        )
+        (number, size), (false, _) = lakes_counted(found), lakes_counted(found, "false_lakes")
+        if share := found[LAKES]:
+            yield (
+                f"finds {share.value:.0f} % of the {number:,.0f} {lakes} of {size}",
+                f"It finds {with_interval(share, '.0f', ' %')} of the {number:,.0f} {lakes} of "
+                f"{size}, and draws {false:,.0f} of that size that match none.",
+            )
+        else:
+            yield (
+                f"no {lakes} of {size} to find",
+                f"The test has no {lakes} of {size}; the table by size counts the smaller ones.",
+            )
     if biases := _biases(data, found):
         each = [f"{with_interval(bias, '+.1f', ' %')} for {name}" for name, bias in biases]
         rest, pixel = len(each) > MOST_CLASSES_NAMED, pixel_size_in_words(data)
@@ -46,18 +52,16 @@ def errors_in_words(data: Data, found: Measures) -> Iterator[tuple[str, str]]:
 
 def figure_for(criterion: Criterion, data: Data, found: Measures) -> str:
     if criterion is FRONT_ERROR:
-        error, missed = found[Key("front_error_m")], total(found, "missed_fronts")
-        metres = f"{error.value:,.0f} m" if error else "no front"
-        return metres + f" with {missed:.0f} missed" * bool(missed and error)
-    if criterion is LAKES_FOUND:
-        return f"{100 * total(found, 'lakes_found') / total(found, 'lakes'):.0f} %"
+        error = found[FRONT]
+        return f"{error.value:,.0f} m with {note_on(FRONT, found)}" if error else "no front"
+    if criterion is LAKES_FOUND and (share := found[LAKES]):
+        return f"{share.value:.0f} % {note_on(LAKES, found)}"
     name, bias = _biases(data, found)[0]
     return f"{bias.value:+.1f} % for {name}"
 
 
 def _biases(data: Data, found: Measures) -> list[tuple[str, Interval]]:
-    """The furthest off first. Of two classes, one's bias is the other's mirror."""
-    classes = data.manifest.classes
+    """Of the classes of interest, the furthest off first."""
+    classes = data.classes_of_interest
     own = [(name, bias) for name in classes if (bias := found.get(Key("area_bias_percent", name)))]
-    own.sort(key=lambda pair: -abs(pair[1].value))
-    return own[:1] if len(classes) == 2 else own
+    return sorted(own, key=lambda pair: -abs(pair[1].value))

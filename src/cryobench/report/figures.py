@@ -2,11 +2,11 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from cryobench.report.analysis import Analysis
-from cryobench.report.comparisons import AVERAGE, Contest
+from cryobench.report.comparisons import AVERAGE, OVER_SCENES, Contest
 from cryobench.report.curves import training_curves
 from cryobench.report.leaderboard import Entry
 
@@ -16,12 +16,15 @@ MOST_LINES = 7
 Curves = dict[str, dict[str, dict[float, float | None]]]
 
 
-class Drawn(NamedTuple):
-    """A figure. `panels` are SVG, each of a size that fits a phone."""
+@dataclass(frozen=True)
+class Drawn:
+    """A figure. `panels` are SVG, each of a size that fits a phone. `cautions` go with
+    it when it leaves the page."""
 
     name: str
     caption: str
     panels: list[str]
+    cautions: Sequence[str] = ()
 
 
 def heat_map(contest: Contest) -> Drawn | None:
@@ -49,7 +52,7 @@ def forests(analysis: Analysis, contest: Contest) -> list[Drawn]:
     for reference, called in references.items():
         panels = {
             dataset: {
-                name: (found.difference, found.told_apart)
+                name: (found.difference, found.told_apart, found.beside)
                 for name in (*board.rows, *contest.guests)
                 if (found := contest.between(name, reference, dataset))
             }
@@ -63,8 +66,11 @@ def forests(analysis: Analysis, contest: Contest) -> list[Drawn]:
                 Drawn(
                     f"forest-{board.name}{'-fixed-rate' * (reference in contest.guests)}",
                     f"{board.title}: each model against {called}, with 95 % intervals. Right is "
-                    "better. A filled mark can be told apart from it, allowing for all "
-                    "comparisons. A cross has no interval.",
+                    "better. The intervals allow for all comparisons, and a filled mark can be "
+                    "told apart from it. A cross has no verdict: there are too few places, or a "
+                    "leak."
+                    + f" A dotted line is {OVER_SCENES}."
+                    * any(own[2] for panel in panels.values() for own in panel.values()),
                     drawing.forest(panels, names, f"mIoU minus that of {reference}"),
                 )
             )

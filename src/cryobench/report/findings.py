@@ -3,14 +3,17 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
-from cryobench.metrics.intervals import Interval
 from cryobench.render.words import listed, ordinal
 from cryobench.report.analysis import Analysis
 from cryobench.report.cautions import cautions
-from cryobench.report.comparisons import Contest
+from cryobench.report.comparisons import LOCAL, WITHHELD, Contest
 from cryobench.report.rankings import search_gains
 
 MOST_NAMED = 6
+LIMITS = {
+    WITHHELD: "The verdict is withheld, since the audit found a leak into a test.",
+    LOCAL: "That holds for these places only: a test has too few to speak for others.",
+}
 
 
 def findings(analysis: Analysis) -> dict[str, list[str]]:
@@ -34,10 +37,6 @@ def _listed(names: Sequence[str]) -> str:
     return listed(names, most=MOST_NAMED)
 
 
-def _span(found: Interval) -> str:
-    return "" if found.low is None else f" (95 % interval {found.low:+.2f} to {found.high:+.2f})"
-
-
 def _unranked(contest: Contest) -> Iterator[str]:
     if names := [name for name, row in contest.board.rows.items() if row.rank is None]:
         yield f"Not ranked, for lack of a score: {_listed(names)}."
@@ -58,8 +57,7 @@ def _entered(analysis: Analysis, contest: Contest) -> Iterator[str]:
     best = next(iter(board.averages), "")
     for name, guest in contest.guests.items():
         if not guest.protocol.trained and (found := contest.between(name, best)):
-            gap = found.difference
-            yield f"The masks entered as {name} score {gap.value:+.2f} against {best}{_span(gap)}."
+            yield f"Against {best}, the masks entered as {name} score {found.in_words(2)}."
 
 
 def _leader(contest: Contest) -> Iterator[str]:
@@ -72,22 +70,22 @@ def _leader(contest: Contest) -> Iterator[str]:
     if not rivals:
         yield f"{best} has an {score} of {average:.2f}."
         return
-    lead = rivals[0].difference
-    if lead.value:
-        yield f"{best} has the highest {score}, {average:.2f}."
-        yield f"It leads {rivals[0].b} by {lead.value:.2f}{_span(lead)}."
-    else:
+    if not rivals[0].difference.value:
         yield f"{best} and {rivals[0].b} tie for the highest {score}, {average:.2f}."
         return
-    close = [rival.b for rival in rivals if not rival.told_apart]
-    if lead.low is None:
-        yield "There are too few test scenes to say whether that is chance."
+    yield f"{best} has the highest {score}, {average:.2f}."
+    yield f"It leads {rivals[0].b} by {rivals[0].in_words(2)}."
+    close = [rival for rival in rivals if not rival.told_apart]
+    if contest.limit:
+        yield LIMITS[contest.limit]
     elif len(rivals) == 1:
         yield "That could be chance." if close else "The two can be told apart."
-    elif close:
-        yield f"It cannot be told apart from {listed(close, 'or', MOST_NAMED)}."
-    else:
+    elif not close:
         yield "It can be told apart from every other ranked model."
+    else:
+        if close[0] is not rivals[0]:
+            yield f"It leads {close[0].b} by {close[0].in_words(2)}."
+        yield f"It cannot be told apart from {listed([c.b for c in close], 'or', MOST_NAMED)}."
 
 
 def _against_unet(analysis: Analysis, contest: Contest) -> Iterator[str]:
@@ -105,6 +103,8 @@ def _against_unet(analysis: Analysis, contest: Contest) -> Iterator[str]:
             clear = [found.a for found in above if found.told_apart]
             among = f" for {_listed(clear)}" if 0 < len(clear) < len(above) else ""
             verdict = f"is clear{among}" if clear else "could be chance"
+            if contest.limit:
+                verdict = f"holds {LOCAL}" if contest.limit == LOCAL else "may be due to the leak"
             names, verb = (
                 _listed([found.a for found in above]),
                 "scores" if len(above) == 1 else "score",

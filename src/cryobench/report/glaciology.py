@@ -7,15 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from cryobench.datasets.manifest import Manifest
-from cryobench.experiment.criteria import Measured
+from cryobench.experiment.criteria import Measured, class_areas
+from cryobench.experiment.data import Data
 from cryobench.experiment.measures import MeasuresByScene, MeasuresRecord
 from cryobench.experiment.results import Result
 from cryobench.metrics.area_bias import area_bias
+from cryobench.metrics.bootstrap import by_group
 from cryobench.metrics.boundaries import boundary_f1_of_rows
 from cryobench.metrics.confusion import scores
 from cryobench.metrics.intervals import Interval
 from cryobench.metrics.jackknife import pooled_mean, pooled_score, pooled_share
-from cryobench.metrics.lakes import size_classes
+from cryobench.metrics.lakes import LIMITS, counted, counted_size, size_classes
 from cryobench.report.analysis import Analysis
 from cryobench.report.leaderboard import Entry
 
@@ -90,7 +92,11 @@ class Glaciology:
         for result, record in zip(seeds, records, strict=True):
             self._known[_named([result])] = dict(self._measure([result], [record]))
             if record:
-                self._totals[_named([result])] = record.model_copy(update={"scenes": None})
+                dataset, counts = result.cell.dataset, self._analysis.resampled.counts(result)
+                data = self._analysis.data[dataset]
+                areas = class_areas(data, counts, self._pixel_areas[dataset])
+                update = {"scenes": None, "class_areas": areas}
+                self._totals[_named([result])] = record.model_copy(update=update)
         if len(seeds) > 1:
             self._known[_named(seeds)] = dict(self._measure(seeds, records))
 
@@ -103,23 +109,28 @@ class Glaciology:
             found = [scores(own, True).miou for own in counts[:, places].sum(axis=1)]
             yield Key("miou", "", *tag), _mean(found)
         if len(records := [record for record in stored if record]) == len(seeds):
-            yield Key("boundary_f1"), _boundaries(records)
+            yield Key("boundary_f1"), _boundaries(data, records)
             yield from self._fronts(dataset, records)
             yield from _areas(data.manifest.classes, records)
-            yield from _lakes(records)
+            yield from _lakes(data, records)
         areas = counts * self._pixel_areas[dataset][:, None, None]
         labelled, mapped = areas[0].sum(axis=2), areas.sum(axis=2)
         for index, name in enumerate(data.manifest.classes):
-            yield Key("area_bias_percent", name), area_bias(labelled[:, index], mapped[..., index])
+            bias = area_bias(labelled[:, index], mapped[..., index], resampled.groups[dataset])
+            yield Key("area_bias_percent", name), bias
 
     def _fronts(self, dataset: str, records: Sequence[MeasuresRecord]) -> Found:
         if not (scenes := tuple(records[0].fronts)):
             return
         rows = np.array([[record.fronts[scene] for scene in scenes] for record in records])
         subsets = {("", ""): list(range(len(scenes))), **self._places_in(dataset, scenes)}
+        groups = self._analysis.data[dataset].groups_of(scenes)
         for tag, places in subsets.items():
             *_, labelled, missed = rows[:, places].sum(axis=1).T.astype(int).tolist()
-            yield Key("front_error_m", "", *tag), pooled_mean(rows[:, places, :2])
+            yield (
+                Key("front_error_m", "", *tag),
+                pooled_mean(_by_group(rows[:, places, :2], groups[places])),
+            )
             yield Key("missed_fronts", "", *tag), _mean(missed)
             yield Key("fronts", "", *tag), Interval(labelled[0])
 
@@ -141,16 +152,23 @@ def _mean(values: Sequence[float]) -> Interval:
     return Interval(values[0] if len(values) == 1 else float(np.mean(values)))
 
 
-def _rows(records: Sequence[MeasuresRecord], field: str) -> np.ndarray:
-    """By seed and scene. A record with only totals counts as one scene, and gets no interval."""
+def _by_group(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Each seed's rows."""
+    return np.array([by_group(own, groups) for own in rows])
+
+
+def _rows(data: Data, records: Sequence[MeasuresRecord], field: str) -> np.ndarray:
+    """By seed and group. A record with only totals counts as one group, and gets no interval."""
     by_scene: list[MeasuresByScene] = [record.scenes for record in records if record.scenes]
     if len(by_scene) < len(records):
         return np.array([[np.ravel(getattr(record, field))] for record in records])
-    return np.array([np.array(getattr(own, field))[np.argsort(own.names)] for own in by_scene])
+    return np.array(
+        [by_group(np.array(getattr(own, field)), data.groups_of(own.names)) for own in by_scene]
+    )
 
 
-def _boundaries(records: Sequence[MeasuresRecord]) -> Interval | None:
-    rows = _rows(records, "boundaries")
+def _boundaries(data: Data, records: Sequence[MeasuresRecord]) -> Interval | None:
+    rows = _rows(data, records, "boundaries")
     return pooled_score(rows, boundary_f1_of_rows) if rows[..., ::4].any() else None
 
 
@@ -164,10 +182,10 @@ def _areas(classes: Sequence[str], records: Sequence[MeasuresRecord]) -> Found:
             )
 
 
-def _lakes(records: Sequence[MeasuresRecord]) -> Found:
+def _lakes(data: Data, records: Sequence[MeasuresRecord]) -> Found:
     if not records[0].lakes:
         return
-    rows = _rows(records, "lakes")
+    rows = _rows(data, records, "lakes")
     rows = rows.reshape(*rows.shape[:2], -1, 3)
     for index, size in enumerate(size_classes(records[0].lake_unit)):
         labelled, found, false = rows[:, :, index].sum(axis=1).T.tolist()
@@ -175,10 +193,22 @@ def _lakes(records: Sequence[MeasuresRecord]) -> Found:
         yield Key("lakes_found", size), _mean(found)
         yield Key("false_lakes", size), _mean(false)
         yield Key("lakes_found_percent", size), pooled_share(rows[:, :, index, 1::-1])
-    yield Key("lakes_found_percent"), pooled_share(rows.sum(axis=2)[..., 1::-1])
+    yield Key("lakes_found_percent"), pooled_share(counted(rows)[..., 1::-1])
 
 
-def total(measures: Measures, measure: str) -> float:
-    """Over its classes or sizes, for all scenes."""
-    own = (found for key, found in measures.items() if key.measure == measure and not key.by)
-    return sum(found.value for found in own if found)
+def lakes_counted(measures: Measures, measure: str = "lakes") -> tuple[float, str]:
+    """A count over the lakes that the share found is of, and their size in words."""
+    by_size = {key.part: found for key, found in measures.items() if key.measure == measure}
+    unit = next(unit for unit in LIMITS if list(by_size) in ([], size_classes(unit)))
+    values = np.array([[found.value if found else 0] for found in by_size.values()], ndmin=2)
+    return float(counted(values).sum()), counted_size(unit)
+
+
+def note_on(key: Key, measures: Measures) -> str:
+    """What a figure must not be given without: a front error's misses, or the lakes' size."""
+    if key == Key("lakes_found_percent"):
+        return "of {:,.0f} lakes of {}".format(*lakes_counted(measures))
+    missed, fronts = (measures.get(key._replace(measure=m)) for m in ("missed_fronts", "fronts"))
+    if key.measure == "front_error_m" and missed and fronts:
+        return f"{round(missed.value, 1):g} of {fronts.value:,.0f} fronts missed"
+    return ""

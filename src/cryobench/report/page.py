@@ -129,20 +129,21 @@ class Page:
             if isinstance(exhibit, Table):
                 self._files |= exhibit.files()
             else:
-                self._files[f"figures/{exhibit.name}.svg"] = side_by_side(exhibit.panels)
+                notes = [exhibit.caption, *exhibit.cautions]
+                self._files[f"figures/{exhibit.name}.svg"] = side_by_side(
+                    exhibit.panels, notes=notes
+                )
         return found
 
     def _scored(
         self, *exhibits: Exhibit | None, dataset: str | None = None, board: str | None = None
     ) -> list[Exhibit]:
-        """A table of scores is filed with what its reader must be told."""
+        """A table or figure of scores is filed with what its reader must be told."""
         settings = self._analysis.study.settings
         changes = changes_in_words(settings)
         notes = [f"The {settings.recipe} recipe was changed by {changes}."] * bool(changes)
         notes += for_caption(self._analysis, self._cautions, dataset, board)
-        return self._filed(
-            *(replace(own, cautions=notes) if isinstance(own, Table) else own for own in exhibits)
-        )
+        return self._filed(*(replace(own, cautions=notes) for own in exhibits if own))
 
     def _board(self, contest: Contest) -> BoardSection:
         analysis, board = self._analysis, contest.board

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from cryobench.metrics.confusion import scene_scores
-from cryobench.metrics.intervals import Interval, interval
 from cryobench.report.analysis import Analysis
-from cryobench.report.comparisons import AVERAGE
+from cryobench.report.comparisons import AVERAGE, OVER_SCENES, Gap, signed
 from cryobench.report.curves import training_curves
 from cryobench.report.leaderboard import Entry
 
@@ -18,20 +17,29 @@ from cryobench.report.leaderboard import Entry
 def pair_data(analysis: Analysis) -> dict[str, Any] | None:
     """`gaps` has, for each pair of places in `models`, a difference for each of `datasets` and then
     for the average. None if there are not two models with a score."""
-    rows = [row for board in analysis.boards for row in board.rows.values()]
-    rows = [row for row in rows if any(entry.values for entry in row.entries.values())]
-    if len(rows) < 2:
+    placed = [
+        (contest, row)
+        for contest in analysis.contests
+        for row in contest.board.rows.values()
+        if any(entry.values for entry in row.entries.values())
+    ]
+    if len(rows := [row for _, row in placed]) < 2:
         return None
     names = [next(r for e in row.entries.values() for r in e.results).cell.model for row in rows]
     datasets = list(analysis.resampled.scenes)
     sampled = [analysis.resampled.of(row) for row in rows]
+
+    def gap(a: int, b: int, dataset: str) -> Gap | None:
+        """On one leaderboard it is that board's, and else one of a model against all others."""
+        if (contest := placed[a][0]) is placed[b][0]:
+            return contest.between(rows[a].encoder, rows[b].encoder, dataset)
+        if dataset not in sampled[a] or dataset not in sampled[b]:
+            return None
+        limit = analysis.resampled.limit(dataset)
+        return Gap(sampled[a][dataset], sampled[b][dataset], len(rows) - 1, limit)
+
     gaps = {
-        f"{a} {b}": [
-            _rounded(interval(sampled[a][name], sampled[b][name]))
-            if name in sampled[a] and name in sampled[b]
-            else None
-            for name in (*datasets, AVERAGE)
-        ]
+        f"{a} {b}": [_rounded(gap(a, b, name)) for name in (*datasets, AVERAGE)]
         for a, b in combinations(range(len(rows)), 2)
     }
     # The page starts with the first dataset's choice and the next best.
@@ -41,6 +49,8 @@ def pair_data(analysis: Analysis) -> dict[str, Any] | None:
         "models": names,
         "first": [names.index(name) for name in first][:2],
         "gaps": gaps,
+        "limits": list(map(analysis.resampled.limit, (*datasets, AVERAGE))),
+        "overScenes": OVER_SCENES,
         "datasets": [
             {
                 "name": name,
@@ -52,8 +62,10 @@ def pair_data(analysis: Analysis) -> dict[str, Any] | None:
     }
 
 
-def _rounded(found: Interval) -> list[float]:
-    return [round(value, 2) for value in found[:3] if value is not None]
+def _rounded(gap: Gap | None) -> list[list[float]] | None:
+    """The difference with its ends, and then the same over scenes if that is shown."""
+    intervals = filter(None, (gap.difference, gap.beside)) if gap else ()
+    return [list(map(float, signed(found, 2))) for found in intervals] or None
 
 
 def _model(analysis: Analysis, entry: Entry) -> dict[str, Any] | None:

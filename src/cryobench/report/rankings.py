@@ -4,9 +4,10 @@ import statistics
 
 from cryobench.config.departures import changed_settings
 from cryobench.core.progress import count
-from cryobench.render.tables import Shown, Table, Value, formatted, marked
+from cryobench.metrics.intervals import Interval
+from cryobench.render.tables import UNKNOWN, Shown, Table, Value, formatted, marked
 from cryobench.report.analysis import Analysis
-from cryobench.report.comparisons import Contest
+from cryobench.report.comparisons import LOCAL, OVER_SCENES, WITHHELD, Contest, signed
 from cryobench.report.leaderboard import Entry, Leaderboard
 
 # benchmarks/agreement.py measures this, and docs/results.md has its table.
@@ -14,6 +15,8 @@ PROBE_CAVEAT = (
     "A probe is for screening. In our trial of five encoders on three real sets, it put 27 of 30 "
     "pairs in the same order as frozen, and its scores were up to 11 points off."
 )
+SCENE_COLUMNS = ["scenes low", "scenes high"]
+SCENES_NOTE = f"From scenes low to scenes high is {OVER_SCENES}."
 
 
 def entry_cell(entry: Entry) -> Shown:
@@ -23,14 +26,19 @@ def entry_cell(entry: Entry) -> Shown:
     return marked(Shown(entry.mean, str(entry), more), entry.flagged)
 
 
+def _ends(found: Interval | None) -> list[float | None]:
+    span = (found.low, found.high) if found else (None, None)
+    return [None if end is None else min(max(end, 0.0), 100.0) for end in span]
+
+
 def leaderboard_table(analysis: Analysis, contest: Contest) -> Table:
     board, rows = contest.board, []
+    is_grouped = any(len(set(own)) < len(own) for own in analysis.resampled.groups.values())
+    is_beside = is_grouped and any(own.low is not None for own in contest.over_scenes.values())
     for name, row in board.rows.items():
-        cells = map(entry_cell, row.entries.values())
-        found = contest.averages.get(name)
-        span = (found.low, found.high) if found else (None, None)
-        within = [None if end is None else min(max(end, 0.0), 100.0) for end in span]
+        cells, within = map(entry_cell, row.entries.values()), _ends(contest.averages.get(name))
         rows.append([name, *cells, row.average, *within, row.rank, contest.letters.get(name)])
+        rows[-1] += _ends(contest.over_scenes.get(name)) * is_beside
     constant = [analysis.baselines.get(dataset) for dataset in board.datasets]
     mean = None if None in constant else statistics.fmean(value or 0 for value in constant)
     flagged = {name for name, data in analysis.data.items() if data.caveats}
@@ -44,7 +52,11 @@ def leaderboard_table(analysis: Analysis, contest: Contest) -> Table:
     if contest.letters and len(board.rows) > 1:
         notes.append("Models that share a letter cannot be told apart.")
     if contest.averages and not covers:
-        notes.append("There is no interval: a dataset has too few test scenes.")
+        notes.append(f"There is no interval: the scores hold {LOCAL}.")
+    if contest.limit == WITHHELD:
+        notes.append("There are no letters: a leak withholds every verdict.")
+    if is_beside:
+        notes.append(SCENES_NOTE)
     if board.protocol.searches_rate:
         rates = ", ".join(f"{rate:g}" for rate in analysis.study.settings.lr_search.rates)
         notes.append(
@@ -61,10 +73,19 @@ def leaderboard_table(analysis: Analysis, contest: Contest) -> Table:
     return Table(
         f"leaderboard-{board.name}",
         f"{board.title}: test mIoU, {recipe}",
-        ["encoder", *datasets, "average", "low", "high", "rank", "group"],
+        [
+            "encoder",
+            *datasets,
+            "average",
+            "low",
+            "high",
+            "rank",
+            "group",
+            *SCENE_COLUMNS * is_beside,
+        ],
         rows,
         " ".join(filter(None, [*notes, board.note])),
-        footer=[["best constant", *constant, mean, None, None, None, None]],
+        footer=[["best constant", *constant, mean, *[None] * (4 + 2 * is_beside)]],
         best={"rank": "lowest", "group": "lowest"},
     )
 
@@ -91,26 +112,36 @@ def left_out_table(board: Leaderboard) -> Table | None:
 
 def against_unet_table(analysis: Analysis, contest: Contest) -> Table | None:
     board = contest.board
-    rows: list[list[Value]] = []
-    for reference in analysis.references(contest):
-        for name in (*board.rows, *contest.guests):
-            if found := contest.between(name, reference):
-                value, low, high, *_ = found.difference
-                verdict = ("ahead" if value > 0 else "behind") if found.told_apart else "not apart"
-                rows.append(
-                    [
-                        *(name, reference, "no interval" if low is None else verdict),
-                        *(formatted(number, "+.2f") for number in (value, low, high)),
-                        formatted(found.corrected_p, ".2g"),
-                    ]
-                )
+    gaps = [
+        found
+        for reference in analysis.references(contest)
+        for name in (*board.rows, *contest.guests)
+        if (found := contest.between(name, reference))
+    ]
+    is_beside = any(gap.beside for gap in gaps)
+
+    def cells(found: Interval) -> list[Shown]:
+        texts = [*signed(found, 2), UNKNOWN, UNKNOWN]
+        return list(map(Shown, found[:3], texts))
+
+    rows: list[list[Value]] = [
+        [
+            *(gap.a, gap.b, gap.verdict, *cells(gap.difference)),
+            formatted(gap.difference.p, ".2g"),
+            *(cells(gap.over_scenes)[1:] if is_beside else ()),
+        ]
+        for gap in gaps
+    ]
+    columns = ["encoder", "against", "verdict", "difference", "low", "high", "corrected p"]
     table = Table(
         f"against-unet-{board.name}",
         f"{board.title}: average mIoU against U-Net",
-        ["encoder", "against", "verdict", "difference", "low", "high", "corrected p"],
+        columns + SCENE_COLUMNS * is_beside,
         rows,
         "The difference is the model's score minus U-Net's. Its 95 % interval, from low to high, "
-        "is for one comparison. The verdict allows for all that were made.",
+        "allows for all the comparisons that were made, and gives the verdict."
+        + f" {SCENES_NOTE}"
+        * is_beside,
         labels=3,
         best={"corrected p": "lowest"},
     )

@@ -10,7 +10,7 @@ from cryobench.report.analysis import Analysis
 from cryobench.report.contenders import Contender
 from cryobench.report.efficiency import Cost, cost_of
 from cryobench.report.field_tables import BEST, BRACKETS, measure_cell
-from cryobench.report.glaciology import Glaciology, Key
+from cryobench.report.glaciology import Glaciology, Key, lakes_counted
 from cryobench.report.leaderboard import Entry
 
 FIELD_COLUMNS = {
@@ -54,7 +54,7 @@ def standings_table(
                 1 + sum((other.entry.mean or 0) > (entry.mean or 0) for other in scored),
                 marked(estimate(miou_interval(analysis, entry), ".2f"), entry.flagged),
                 validation_miou(analysis, own),
-                *(measure_cell(key, found.get(key)) for key in fields.values()),
+                *(measure_cell(key, found) for key in fields.values()),
                 _time(statistics.fmean(seconds) if seconds else None),
                 _time(cost.mapping_seconds if cost else None),
             ]
@@ -63,6 +63,7 @@ def standings_table(
     columns = ["encoder", "protocol", "rank", "test mIoU", "validation mIoU", *fields, *times]
     best: dict[str, Literal["lowest", "zero"]] = dict.fromkeys(["rank", *times], "lowest")
     constant = ["best constant", "", None, analysis.baselines[dataset]]
+    lakes = next((lakes_counted(m) for m in measures if Key("lakes_found_percent") in m), None)
     return Table(
         f"{dataset}-models",
         f"{dataset}: all models",
@@ -72,6 +73,7 @@ def standings_table(
         f"choose a model. {BRACKETS} The best constant answers with one class everywhere. The time "
         "to train is for the chosen rate alone. The time to map is an estimate from one window on "
         "the device that tested it, without reading files. In the CSV file, times are in seconds."
+        + (" Lakes found are of the {:,.0f} of {}.".format(*lakes) if lakes else "")
         + " The time to map is that of one fold's model."
         * bool(analysis.data[dataset].manifest.folds),
         labels=2,

@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cryobench.core.progress import count
 from cryobench.experiment.fitness import unfit_reasons
 from cryobench.experiment.results import Result
-from cryobench.metrics.groups import holm
-from cryobench.metrics.intervals import ALPHA, FEWEST_SCENES, Interval, interval
-from cryobench.render.words import listed, with_interval
+from cryobench.render.words import listed
 from cryobench.report.analysis import Analysis
+from cryobench.report.comparisons import Gap
 from cryobench.report.contenders import Contender
 
-UNFIT, DOUBTFUL = "Not fit for use", "In doubt"
+UNFIT, DOUBTFUL, NO_VERDICT = "Not fit for use", "In doubt", "No verdict"
 MOST_ENCODERS_NAMED = 2
 
 
@@ -28,43 +26,57 @@ def validated(analysis: Analysis, result: Result) -> float:
     return analysis.study.scores(result.choice.val_counts).miou if result.choice else float("nan")
 
 
-def gap_on_test(analysis: Analysis, ours: Contender, theirs: Contender) -> Interval | None:
-    """Our mIoU minus theirs, over all seeds."""
+def gap_on_test(analysis: Analysis, ours: Contender, theirs: Contender) -> Gap | None:
+    """Our mIoU minus theirs, over all seeds, as one of the comparisons with every rival."""
+    dataset = ours.best.cell.dataset
     first, second = (analysis.resampled.of_entry(own.entry) for own in (ours, theirs))
-    return interval(first, second) if first and second else None
+    tested = sum(bool(own.best.choice and own.entry.values) for own in analysis.contenders[dataset])
+    limit = analysis.resampled.limit(dataset)
+    return Gap(first, second, tested - 1, limit) if first and second else None
 
 
 def sureness(analysis: Analysis, chosen: Contender, rivals: Sequence[Contender]) -> Sureness:
-    result = chosen.best
+    result, has_seeds = chosen.best, len(chosen.entry.results) > 1
+    data = analysis.data[result.cell.dataset]
     if unfit_reasons([result]):
         return Sureness(UNFIT, "it is the best on validation, and fails on test")
+    if data.has_leak:
+        return Sureness(
+            NO_VERDICT,
+            "the audit found a leak into the test, where a model can score by remembering. Mend "
+            "the split and run again",
+        )
     if not rivals:
         return Sureness("No rival", "it is the only model that has been trained")
-    has_seeds, second = len(chosen.entry.results) > 1, rivals[0]
-    lead = validated(analysis, result) - validated(analysis, second.best)
-    evidence = f"Its mIoU minus that of {second.name} is {lead:+.1f} on validation"
-    evidence += ", between their best seeds" * has_seeds
+
+    def evidence(rival: Contender) -> str:
+        """Against the rival that the verdict turns on."""
+        lead = validated(analysis, result) - validated(analysis, rival.best)
+        text = f"Its mIoU minus that of {rival.name} is {lead:+.1f} on validation"
+        text += ", between their best seeds" * has_seeds
+        if gap := gap_on_test(analysis, chosen, rival):
+            text += f". On test{', over all seeds,' * has_seeds} it is {gap.in_words(1)}"
+        return f"{text}."
+
+    second = rivals[0]
     gaps = [(rival, gap) for rival in rivals if (gap := gap_on_test(analysis, chosen, rival))]
     if not gaps or gaps[0][0] is not second:
-        return Sureness("Not known", "it or the next best lacks a test score", f"{evidence}.")
-    first = gaps[0][1]
-    evidence += f", and {with_interval(first, '+.1f')} on test{', over all seeds' * has_seeds}."
-    if first.low is None:
-        reason = f"it takes {FEWEST_SCENES} test scenes to rule out chance"
-        return Sureness("Not known", reason, evidence)
-
-    are_apart = [p < ALPHA for p in holm([1 if gap.p is None else gap.p for _, gap in gaps])]
-    judged = list(zip(gaps, are_apart, strict=True))
-    if better := [rival for (rival, gap), is_apart in judged if is_apart and gap.value < 0]:
-        return Sureness(DOUBTFUL, f"the test clearly favours {_named(better)}", evidence)
-    if close := [rival for (rival, _), is_apart in judged if not is_apart]:
-        allowing = f"allowing for {count(len(gaps), 'comparison')}, " * (len(gaps) > 1)
-        reason = f"{allowing}the test cannot tell it apart from {_named(close)}"
-        return Sureness("A close call", reason, evidence)
+        return Sureness("Not known", "it or the next best lacks a test score", evidence(second))
+    if data.few_places:
+        higher = [rival for rival, gap in gaps if gap.difference.value < 0]
+        there = f"it scores below {_named(higher)}" if higher else "no other model scores higher"
+        reason = f"{data.few_places}. There, {there}"
+        return Sureness("For these places only", reason, evidence([*higher, second][0]))
+    if better := [rival for rival, gap in gaps if gap.verdict == "behind"]:
+        return Sureness(DOUBTFUL, f"the test clearly favours {_named(better)}", evidence(better[0]))
+    if close := [rival for rival, gap in gaps if not gap.told_apart]:
+        reason = f"the test cannot tell it apart from {_named(close)}"
+        return Sureness("A close call", reason, evidence(close[0]))
     own = (r for r in analysis.results if r.cell.dataset == result.cell.dataset)
     others = "model that has a score" if any(r.status != "done" for r in own) else "trained model"
     but = "" if has_seeds else ", though with one seed"
-    return Sureness("A clear lead", f"it beats every other {others} beyond chance{but}", evidence)
+    reason = f"it beats every other {others} beyond chance{but}"
+    return Sureness("A clear lead", reason, evidence(second))
 
 
 def _named(rivals: Sequence[Contender]) -> str:

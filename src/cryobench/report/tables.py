@@ -3,9 +3,13 @@
 from collections.abc import Iterator
 
 from cryobench.experiment.results import Result
+from cryobench.metrics.intervals import interval
+from cryobench.render.methods import bands_seen
 from cryobench.render.tables import CsvRow, csv_text
+from cryobench.render.words import distinct
 from cryobench.report.analysis import Analysis
-from cryobench.report.glaciology import Glaciology, Key
+from cryobench.report.comparisons import AVERAGE
+from cryobench.report.glaciology import Glaciology, Key, note_on
 from cryobench.report.searches import CANDIDATE_COLUMNS, candidate_rows
 
 CELL_COLUMNS = ("dataset", "encoder", "protocol", "seed", "fraction")
@@ -17,19 +21,26 @@ RESULT_COLUMNS = (
     *("variant", "taps", "normalisation", "data_version", "data_pin", "weights_sha256"),
     *("training", "evaluation", "reason", "warnings", "data_warnings"),
     *("rules", "baseline_miou", *HEADLINE_MEASURES, "arithmetic", "head", "train_seconds"),
+    *("fronts", "test_groups"),
 )
-CLASS_COLUMNS = (*CELL_COLUMNS, "class", "pixels", "iou", "f1", "precision", "recall")
+WARNINGS = ("warnings", "data_warnings")
+CLASS_COLUMNS = (*CELL_COLUMNS, "class", "pixels", "iou", "f1", "precision", "recall", *WARNINGS)
+MEASURE_COLUMNS = (*CELL_COLUMNS, *Key._fields, "value", "low", "high", "note", *WARNINGS)
 COMPARISON_COLUMNS = (
     *("protocol", "dataset", "encoder_a", "encoder_b", "difference", "low", "high"),
     *("fraction", "protocol_b", "covers", "p", "corrected_p", "told_apart", "warnings"),
+    *("verdict", "comparisons", "scenes_low", "scenes_high", "data_warnings"),
 )
 
 
 def csv_files(analysis: Analysis, glaciology: Glaciology) -> dict[str, str]:
     results = analysis.results
     measures = (
-        _cell_columns(result) | key._asdict() | (found._asdict() if found else {})
-        for result in results
+        cell
+        | key._asdict()
+        | (found._asdict() if found else {})
+        | {"note": note_on(key, glaciology.of(result))}
+        for result, cell in zip(results, map(_cell_columns, results), strict=True)
         for key, found in glaciology.of(result).items()
     )
     audit = (
@@ -40,11 +51,11 @@ def csv_files(analysis: Analysis, glaciology: Glaciology) -> dict[str, str]:
     )
     tried = (_cell_columns(r) | row for r in results for row in candidate_rows(analysis, r))
     return {
-        "candidates.csv": csv_text((*CELL_COLUMNS, *CANDIDATE_COLUMNS), tried),
+        "candidates.csv": csv_text((*CELL_COLUMNS, *CANDIDATE_COLUMNS, *WARNINGS), tried),
         "results.csv": csv_text(RESULT_COLUMNS, result_rows(analysis, glaciology)),
         "comparisons.csv": csv_text(COMPARISON_COLUMNS, comparison_rows(analysis)),
         "classes.csv": csv_text(CLASS_COLUMNS, (row for r in results for row in _class_rows(r))),
-        "measures.csv": csv_text((*CELL_COLUMNS, *Key._fields, "value", "low", "high"), measures),
+        "measures.csv": csv_text(MEASURE_COLUMNS, measures),
         "audit.csv": csv_text(("dataset", "kind", "summary", "files"), audit),
     }
 
@@ -60,22 +71,24 @@ def result_rows(analysis: Analysis, glaciology: Glaciology) -> Iterator[CsvRow]:
             "recipe": settings.recipe,
             "rules": " ".join(settings.rules_in_force.names),
             "reason": result.reason,
-            "warnings": "; ".join(result.warnings),
         }
         if data := result.data:
             row |= {
                 "data_version": data.version,
                 "data_pin": data.pin,
-                "data_warnings": "; ".join(data.caveats),
                 "baseline_miou": analysis.baselines[result.cell.dataset],
             }
         if result.evaluation and (found := result.scores):
             row |= {name: found.mean(name) for name in ("f1", "precision", "recall")}
-            headline = {name: glaciology.of(result).get(Key(name)) for name in HEADLINE_MEASURES}
+            headline = {
+                name: glaciology.of(result).get(Key(name))
+                for name in (*HEADLINE_MEASURES, "fronts")
+            }
             row |= {name: own.value for name, own in headline.items() if own}
             row |= {
                 "miou": found.miou,
                 "test_scenes": len(result.evaluation.scenes),
+                "test_groups": len(set(analysis.resampled.groups[result.cell.dataset])),
                 "evaluation": result.folder,
             }
         yield row
@@ -93,6 +106,9 @@ def _model_columns(analysis: Analysis, result: Result) -> CsvRow:
         "normalisation": setup.normalisation,
         "arithmetic": analysis.study.settings.train.precision,
     }
+    # `seen` has the encoder's names, which are Sentinel-2's, and may be other bands in this data.
+    if result.data and any(c.how == "matched" and c.name != c.source for c in setup.channels):
+        row["bands"] = bands_seen(setup, result.data.manifest)
     if len({training.lr for training in result.candidates}) == 1:
         row["lr"] = next(iter(result.candidates)).lr
     if choice := result.choice:
@@ -112,22 +128,31 @@ def _model_columns(analysis: Analysis, result: Result) -> CsvRow:
 
 
 def comparison_rows(analysis: Analysis) -> Iterator[CsvRow]:
-    doubts = {name: analysis.interval_doubts(name) for name in analysis.data}
-    on_average = [f"{name}: {doubt}" for name, own in doubts.items() for doubt in own]
+    def by_dataset(texts: dict[str, list[str]]) -> dict[str, list[str]]:
+        return texts | {AVERAGE: [f"{name}: {t}" for name, own in texts.items() for t in own]}
+
+    doubts = by_dataset({name: analysis.interval_doubts(name) for name in analysis.data})
+    caveats = by_dataset({name: data.caveats for name, data in analysis.data.items()})
     for contest in analysis.contests:
+        board = contest.board
+        rows = board.rows | {name: guest.row for name, guest in contest.guests.items()}
         for found in contest.comparisons:
+            cautions = distinct(
+                f"{name}: {caution}"
+                for name in (found.a, found.b)
+                for dataset, entry in rows[name].entries.items()
+                if found.dataset in (dataset, AVERAGE)
+                for result in entry.results
+                for caution in result.cautions
+            )
             values = (
-                *(
-                    contest.board.protocol.name,
-                    found.dataset,
-                    found.a,
-                    found.b,
-                    *found.difference[:3],
-                ),
-                *(contest.board.fraction, found.protocol_b),
-                *(found.difference.covers or "no interval", found.difference.p, found.corrected_p),
-                None if found.corrected_p is None else found.told_apart,
-                "; ".join(doubts.get(found.dataset, on_average)),
+                *(board.protocol.name, found.dataset, found.a, found.b, *found.difference[:3]),
+                *(board.fraction, found.protocol_b, found.difference.covers or "no interval"),
+                None if found.limit else interval(found.ours, found.theirs).p,
+                *(found.difference.p, None if found.limit else found.told_apart),
+                "; ".join([*doubts[found.dataset], *cautions]),
+                *(found.verdict, found.family, *found.over_scenes[1:3]),
+                "; ".join(caveats[found.dataset]),
             )
             yield dict(zip(COMPARISON_COLUMNS, values, strict=True))
 
@@ -144,6 +169,9 @@ def _class_rows(result: Result) -> Iterator[CsvRow]:
 
 
 def _cell_columns(result: Result) -> CsvRow:
+    """Which cell a row is of, and what a reader of its numbers must know."""
     row = {column: getattr(result.cell, column) for column in CELL_COLUMNS}
-    protocol = result.cell.protocol
+    protocol, row["warnings"] = result.cell.protocol, "; ".join(result.cautions)
+    if result.data:
+        row["data_warnings"] = "; ".join(result.data.caveats)
     return row | {"protocol": protocol.name} | ({} if protocol.trained else {"seed": None})

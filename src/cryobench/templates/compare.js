@@ -11,9 +11,8 @@ function tableRow(name, ...cells) {
   return make("tr", {}, named, ...cells.map((cell) => (cell instanceof Node ? cell : make("td", {}, cell))));
 }
 
-function verdict([, low, high]) {
-  if (low === undefined) return "too few scenes to say";
-  return low > 0 ? "A is ahead" : high < 0 ? "B is ahead" : "could be chance";
+function verdict([, low, high], limit) {
+  return limit || (low > 0 ? "A is ahead" : high < 0 ? "B is ahead" : "could be chance");
 }
 
 function sceneScores(model) {
@@ -68,11 +67,11 @@ function pairPictures(dataset, pair) {
   const rows = [...examples.querySelectorAll(".example")].flatMap((example, place) =>
     pair.map((model, side) => {
       const pictures = picturesIn(examples)[place];
-      const title = `${SIDES[side][0]}. ${example.querySelector("h4").textContent}`;
-      if (!Object.hasOwn(pictures, model.pictured)) return make("p", {}, `${title}: left out, to keep this page small.`);
+      const letter = `${SIDES[side][0]}. `;
+      if (!Object.hasOwn(pictures.models, model.pictured)) return make("p", {}, `${letter}Left out, to keep this page small.`);
       const copy = example.cloneNode(true);
-      copy.querySelector("h4").textContent = title;
-      showModel(copy, pictures[model.pictured]);
+      copy.querySelector("h4").prepend(letter);
+      showModel(copy, pictures, model.pictured);
       return copy;
     }),
   );
@@ -92,9 +91,11 @@ function startComparing(data) {
       const scores = [a, b].map((model) => (place < names.length ? score(data.datasets[place].models[model]) : ""));
       const gap = gaps?.[place];
       if (!gap) return tableRow(name, "–", make("td", { className: "text" }, a === b ? "the same model" : "a score is missing"), ...scores);
-      const own = a < b ? gap : [-gap[0], ...gap.slice(1).reverse().map((end) => -end)];
-      const span = own.length > 1 ? ` (${signed(own[1])} to ${signed(own[2])})` : "";
-      return tableRow(name, signed(own[0]) + span, make("td", { className: "text" }, verdict(own)), ...scores);
+      const [own, overScenes] = gap.map(([value, ...ends]) => (a < b ? [value, ...ends] : [-value, ...ends.reverse().map((end) => -end)]));
+      const span = ([, low, high]) => `${signed(low)} to ${signed(high)}`;
+      const beside = overScenes ? [make("br"), make("small", {}, `${data.overScenes}: ${span(overScenes)}`)] : [];
+      const said = make("td", { className: "text" }, verdict(own, data.limits[place]), ...beside);
+      return tableRow(name, signed(own[0]) + (own.length > 1 ? ` (${span(own)})` : ""), said, ...scores);
     });
   }
 

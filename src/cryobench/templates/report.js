@@ -24,12 +24,17 @@ function sortBy(head) {
   head.setAttribute("aria-sort", rising ? "ascending" : "descending");
 }
 
-// For each example of a dataset: each model's prediction, errors and score.
+// For each example of a dataset: its tiles, and each model's tile, prediction, errors and score.
 const picturesIn = (examples) => (examples.pictures ??= JSON.parse(examples.querySelector("script").textContent));
 
-function showModel(example, [prediction, errors, score]) {
-  example.querySelector(".prediction img").src = prediction;
-  example.querySelector(".errors img").src = errors;
+function showModel(example, { tiles, models }, model) {
+  const [tile, prediction, errors, score] = models[model];
+  const [image, labels] = tiles[tile];
+  for (const [kind, src] of Object.entries({ image, labels, prediction, errors })) {
+    Object.assign(example.querySelector(`.${kind} img`), { src, alt: `${kind} of ${tile}` });
+  }
+  example.querySelector("h4 .tile").textContent = tile;
+  example.querySelector("h4 .model")?.replaceChildren(model);
   example.querySelector(".errors figcaption").textContent = `errors; mIoU ${score}`;
 }
 
@@ -39,7 +44,7 @@ for (const examples of document.querySelectorAll(".examples")) {
   select.autocomplete = "off";
   select.addEventListener("change", () => {
     examples.querySelectorAll(".example").forEach((example, place) => {
-      showModel(example, picturesIn(examples)[place][select.value]);
+      showModel(example, picturesIn(examples)[place], select.value);
     });
   });
 }

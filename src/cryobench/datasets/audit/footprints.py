@@ -1,18 +1,20 @@
-"""Ground that two splits share. It is compared on the globe, so poles, the antimeridian and
-mixed projections need no special case."""
+"""Ground that two splits or two files share. It is compared on the globe, so poles, the
+antimeridian and mixed projections need no special case."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from cryobench.core.boxes import Box
 from cryobench.datasets.audit.scenes import SPLIT_PAIRS, Item, leak, within
-from cryobench.datasets.declaration import Split
-from cryobench.datasets.manifest import Finding
+from cryobench.datasets.manifest import Finding, Source
 
 # Less than this share of the smaller tile is rounding where two tiles abut.
 LEAST_OVERLAP = 0.005
+# From this share, two files show one place. Neighbouring scenes of a satellite share less.
+SAME_GROUND = 0.2
 # Trying only the nearest keeps a long time series of one place from being quadratic.
 NEIGHBOURS = 8
 PAIRS_AT_ONCE = 20_000
@@ -24,9 +26,9 @@ _DOWN = np.roll(_ACROSS, 4)
 
 @dataclass(frozen=True)
 class _Footprints:
-    """`outlines` are (tiles, points, 3) on the unit sphere."""
+    """`outlines` are (tiles, points, 3) on the unit sphere, and `owners` number their files."""
 
-    items: list[Item]
+    owners: list[int]
     outlines: np.ndarray
 
     @property
@@ -44,28 +46,52 @@ def overlaps(items: Sequence[Item]) -> Iterator[Finding]:
     if len(placed) < 2:
         return
     for earlier, later in SPLIT_PAIRS:
-        known, new = _footprints(placed, earlier), _footprints(placed, later)
+        known, new = (
+            _footprints(
+                (number, item.source, tile.box)
+                for number, item in enumerate(placed)
+                for tile in item.tiles
+                if tile.split == split
+            )
+            for split in (earlier, later)
+        )
         cases: dict[Item, str] = {}
-        for mine, theirs, share in _overlapping(new, known) if known.items and new.items else ():
-            item, other = new.items[mine], known.items[theirs]
+        for mine, theirs, share in _overlapping(new, known):
+            item, other = placed[new.owners[mine]], placed[known.owners[theirs]]
             if item is not other:
                 cases.setdefault(item, f"{item} and {other} ({share:.0%})")
         what = f"overlap a {earlier} image on the ground"
         yield from leak("overlap", later, len(within(items, later)), what, list(cases.values()))
 
 
-def _footprints(items: Sequence[Item], split: Split) -> _Footprints:
+def on_the_same_ground(sources: Sequence[Source]) -> Iterator[tuple[Source, Source]]:
+    """Enough pairs of files to link all those that show one place."""
+    from scipy.cluster.hierarchy import DisjointSet
+
+    left = [source for source in sources if source.place]
+    while len(left) > 1:
+        found = _footprints((n, source, Box(0, 0, *source.shape)) for n, source in enumerate(left))
+        linked = DisjointSet(range(len(left)))
+        for mine, theirs, share in _overlapping(found, found):
+            one, other = found.owners[mine], found.owners[theirs]
+            if share >= SAME_GROUND and linked.merge(one, other):
+                yield left[one], left[other]
+        if linked.n_subsets == len(left):
+            return
+        # The dates of one orbit are each other's nearest, and hide those of another orbit.
+        left = [left[min(subset)] for subset in linked.subsets()]
+
+
+def _footprints(boxes: Iterable[tuple[int, Source, Box]]) -> _Footprints:
     from rasterio.crs import CRS
     from rasterio.warp import transform
 
     by_crs = defaultdict(list)
-    for item in items:
-        for tile in item.tiles:
-            if tile.split == split and (place := item.source.place):
-                a, b, c, d, e, f = place.transform
-                cols = tile.box.col + _ACROSS * tile.box.width
-                rows = tile.box.row + _DOWN * tile.box.height
-                by_crs[place.crs].append((item, a * cols + b * rows + c, d * cols + e * rows + f))
+    for owner, source, box in boxes:
+        if place := source.place:
+            a, b, c, d, e, f = place.transform
+            cols, rows = box.col + _ACROSS * box.width, box.row + _DOWN * box.height
+            by_crs[place.crs].append((owner, a * cols + b * rows + c, d * cols + e * rows + f))
 
     owners, outlines = [], [np.empty((0, len(_ACROSS), 3))]
     for name, found in by_crs.items():
@@ -84,7 +110,7 @@ def _footprints(items: Sequence[Item], split: Split) -> _Footprints:
             )
         points = points.reshape(len(found), -1, 3)
         finite = np.isfinite(points).all(axis=(1, 2))
-        owners += [item for item, keep in zip(of_crs, finite, strict=True) if keep]
+        owners += [owner for owner, keep in zip(of_crs, finite, strict=True) if keep]
         outlines.append(points[finite])
     return _Footprints(owners, np.concatenate(outlines))
 
@@ -92,6 +118,8 @@ def _footprints(items: Sequence[Item], split: Split) -> _Footprints:
 def _overlapping(new: _Footprints, known: _Footprints) -> Iterator[tuple[int, int, float]]:
     from scipy.spatial import KDTree
 
+    if not (new.owners and known.owners):
+        return
     centres, radii = new.centres, new.radii
     known_centres, known_radii = known.centres, known.radii
     # By size, so that near small tiles cannot crowd out a large one that reaches this far.

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from cryobench.datasets.audit.scenes import SPLIT_PAIRS, Item, leak, within
-from cryobench.datasets.manifest import Finding
+from cryobench.datasets.manifest import Finding, Source
+from cryobench.datasets.measures import Measures
 from cryobench.metrics.confusion import confusion, scores
 
 # Copying labels by name is a leak once it scores this much, and this far above a constant.
@@ -68,36 +69,38 @@ def repeated_places(items: Sequence[Item], classes: int) -> Iterator[Finding]:
         return
     sketches = defaultdict(list)
     for item in within(items, "train"):
-        sketches[_prefix(item)].append(item)
+        sketches[prefix(item.source)].append(item)
     test = within(items, "test")
-    repeats = [item for item in test if len(sketches.get(_prefix(item), ())) > 1]
+    repeats = [item for item in test if len(sketches.get(prefix(item.source), ())) > 1]
     if len(repeats) < FEWEST_TO_JUDGE:
         return
 
     usual = {
-        prefix: _commonest(np.stack([_sketch(item) for item in sketches[prefix]]), classes)
-        for prefix in set(map(_prefix, repeats))
+        name: commonest(np.stack([sketch(item.measures) for item in sketches[name]]), classes)
+        for name in {prefix(item.source) for item in repeats}
     }
-    truth = np.stack([_sketch(item) for item in repeats])
-    copied = scores(confusion(truth, np.stack([usual[_prefix(i)] for i in repeats]), classes)).miou
-    constant = np.full_like(truth, _commonest(truth.ravel(), classes))
+    truth = np.stack([sketch(item.measures) for item in repeats])
+    copied = scores(
+        confusion(truth, np.stack([usual[prefix(i.source)] for i in repeats]), classes)
+    ).miou
+    constant = np.full_like(truth, commonest(truth.ravel(), classes))
     if copied >= max(LEAKY_MIOU, scores(confusion(truth, constant, classes)).miou + LEAKY_GAIN):
         what = (
             "seem to show a place that train shows too. Copying the training labels of files whose "
             f"names start alike scores about {copied:.0f} mIoU without seeing the image. Set "
             "`group` to keep each place in one split"
         )
-        cases = [f"{item} and {sketches[_prefix(item)][0]}" for item in repeats]
+        cases = [f"{item} and {sketches[prefix(item.source)][0]}" for item in repeats]
         yield from leak("same place", "test", len(test), what, cases)
 
 
-def _prefix(item: Item) -> str:
-    return re.split(r"[_\- .]", item.source.name)[0]
+def prefix(source: Source) -> str:
+    return re.split(r"[_\- .]", source.name)[0]
 
 
-def _sketch(item: Item) -> np.ndarray:
-    return np.frombuffer(bytes.fromhex(item.measures.sketch), np.uint8)
+def sketch(measures: Measures) -> np.ndarray:
+    return np.frombuffer(bytes.fromhex(measures.sketch), np.uint8)
 
 
-def _commonest(labels: np.ndarray, classes: int) -> np.ndarray:
+def commonest(labels: np.ndarray, classes: int) -> np.ndarray:
     return np.argmax([(labels == index).sum(axis=0) for index in range(classes)], axis=0)
