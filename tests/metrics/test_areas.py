@@ -52,6 +52,31 @@ def test_a_class_with_no_point_gives_limits_and_no_estimate():
     assert (low[1], high[1]) == pytest.approx((0, 10 - 6 * 0.025**0.1))
 
 
+@pytest.mark.parametrize(
+    ("false", "fewest", "most"), [(0.1, 0, 0.02), (0.2, 0.05, 0.5), (0.5, 0.95, 1)]
+)
+def test_a_zone_is_corrected_where_that_is_better_and_its_interval_then_covers(false, fewest, most):
+    """A tenth of the rest is missed, so a tenth of false ground leaves the mapped area right."""
+    rng, true = np.random.default_rng(0), 1.1 - false
+    draws = rng.multinomial(100, [[0.9, 0.1], [false, 1 - false]], (1000, 2))
+    value, low, high = np.array([Stratified(own, np.ones(2)).better_areas for own in draws]).T[1]
+    is_given = ~np.isnan(value)
+    assert fewest <= is_given.mean() <= most
+    covers = (low <= true) & (true <= high)
+    assert min(covers.mean(), covers[is_given].mean()) >= 0.93
+    assert (abs(value - true) > abs(1 - true) + 1e-9).mean() < 0.05
+
+
+def test_a_few_points_correct_nothing_however_wrong_they_find_the_map():
+    def corrected(counts, mapped):
+        return Stratified(np.array(counts), np.array(mapped), False, np.eye(2)).better_areas.value
+
+    assert np.isnan(corrected([[0, 0], [9, 0]], [0, 50])).all()
+    assert corrected([[0, 0], [10, 0]], [0, 50]).tolist() == [50, 0]
+    # A sliver with no point does not stand in the way, but its own class is not corrected.
+    np.testing.assert_array_equal(corrected([[0, 0], [10, 10]], [1, 50]), [np.nan, 25])
+
+
 def test_points_go_by_the_root_of_the_area():
     plenty = np.array([10**6, 10**6, 0])
     assert allocate(400, np.array([90.0, 10, 0]), plenty).tolist() == [300, 100, 0]

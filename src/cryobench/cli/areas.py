@@ -8,6 +8,7 @@ import typer
 from cryobench.cli.map_options import (
     Buffer,
     Folder,
+    Force,
     PixelSize,
     ZoneField,
     ZoneLayer,
@@ -76,6 +77,7 @@ def assess(
     buffer: Buffer = 0,
     classes: Classes = "",
     pixel_size: PixelSize = None,
+    force: Force = False,
 ) -> None:
     """Correct a map's areas by labelled points, with 95 % intervals. POINTS may also be reference
     polygons or a raster, which are compared with every pixel."""
@@ -92,11 +94,17 @@ def assess(
         skip_unlabelled=skip_unlabelled,
         classes=names_in(classes),
         pixel_size=pixel_size,
+        force=force,
     )
     _print_assessment(found)
     print(f"Table: {out / 'assessment.csv'}")
     if found.zones:
-        print(f"By zone: {out / 'assessment.zones.csv'}")
+        corrected = {row["zone"] for row in found.zones if row["share"] is not None}
+        print(
+            f"By zone: {out / 'assessment.zones.csv'}. Zones with a corrected area: "
+            f"{len(corrected):,} of {len(found.zones) // len(found.classes):,}. Its column `note` "
+            "says why an area is empty."
+        )
 
 
 def _codes(text: str | None) -> dict[str, int] | None:
@@ -117,15 +125,18 @@ def _print_assessment(found: "Assessment") -> None:
         value, *ends = (f"{scale * number:,.{places}f}" for number in numbers)
         return value if found.is_census or not ends else f"{value} ({' to '.join(ends)})"
 
+    def accuracies(row: dict[str, Any], of: str = "") -> list[str]:
+        return [
+            ranged([row[f"{of}{kind}_{end}"] for end in ("accuracy", "low", "high")], 100, 1)
+            for kind in ("users", "producers")
+        ]
+
     def line(row: dict[str, Any]) -> list[str]:
         km2 = [row[key] for key in ("area_km2", "low_km2", "high_km2")]
         places = max(significant_places(km2[-1] or 0), 1)
-        shares = (
-            ranged([row[f"{kind}{end}"] for end in (first, "_low", "_high")], 100, 1)
-            for kind, first in (("share", ""), ("users", "_accuracy"), ("producers", "_accuracy"))
-        )
+        share = ranged([row[key] for key in ("share", "share_low", "share_high")], 100, 1)
         areas = ranged([row["mapped_km2"]], 1, places), ranged(km2, 1, places)
-        return [row["class"], f"{row['points']:,}", *areas, *shares]
+        return [row["class"], f"{row['points']:,}", *areas, share, *accuracies(row)]
 
     counted = "pixels" if found.is_census else "points"
     header = [
@@ -143,6 +154,15 @@ def _print_assessment(found: "Assessment") -> None:
         f"\nOverall accuracy: {ranged(found.overall, 100, 1)} %. User's accuracy is the share of a "
         "mapped class that is right, and producer's the share of a true class that was found."
     )
+    print(f"{found.classes[0]['note']}.")
+    if found.trained_on and any(row["untrained_users_high"] is not None for row in found.classes):
+        lines = (
+            [row["class"], f"{row['untrained_points']:,}", *accuracies(row, "untrained_")]
+            for row in found.classes
+        )
+        print_table("On the ground that was not trained on", [*header[:2], *header[-2:]], lines)
+        if found.untrained_overall:
+            print(f"\nOverall accuracy there: {ranged(found.untrained_overall, 100, 1)} %.")
     exact = "Every pixel was compared, so there is no sampling error"
     print(
         exact if found.is_census else "Brackets are 95 % intervals for the choice of points",

@@ -1,14 +1,17 @@
 """`assess`: from a map and its reference, to the files of corrected areas."""
 
 import json
+import os
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import shapely
 
 from cryobench.core.errors import DataError, SettingsError
+from cryobench.core.hashing import content_key
 from cryobench.core.progress import log
 from cryobench.datasets.pairs import VECTOR_SUFFIXES
 from cryobench.experiment.exports import File
@@ -22,7 +25,10 @@ from cryobench.mapping.staging import staging
 from cryobench.mapping.zones import Zones, as_zones
 from cryobench.mapping.zoning import Zoning
 from cryobench.render.tables import csv_text
-from cryobench.storage.guard import Guard
+from cryobench.storage.folder import FolderStore
+from cryobench.storage.guard import NOT_NOTED, Guard, Written, checksum, keep
+
+TABLE, FACTS, BY_ZONE = "assessment.csv", "assessment.json", "assessment.zones.csv"
 
 
 def assess(
@@ -36,6 +42,7 @@ def assess(
     skip_unlabelled: bool = False,
     classes: Sequence[str] = (),
     pixel_size: float | None = None,
+    force: bool = False,
 ) -> Assessment:
     """Correct a map's areas by the true classes at random points, and give them 95 % intervals.
 
@@ -55,6 +62,8 @@ def assess(
             the areas if they are the ones that were hard to tell.
         classes: The names of the map's values, in order, if the map has lost them.
         pixel_size: In metres, for a map with no georeferencing.
+        force: Replace files in `out` that you edited, or that are the assessment of another map or
+            by other points or another reference. They go to its folder kept/.
 
     Returns:
         An `Assessment`, with the corrected areas and the map's accuracy.
@@ -62,7 +71,8 @@ def assess(
     Raises:
         CryobenchError: If a file cannot be read, if a point is unlabelled, misspelt, moved,
             deleted or from another map, or if a mapped class has under two labelled points. Also
-            if `reference` is given and `points` holds no points.
+            if `reference` is given and `points` holds no points, or if `out` holds files that only
+            `force` replaces.
 
     Example:
         found = cryobench.assess("maps/scene.tif", "points.gpkg", "assessment")
@@ -91,7 +101,21 @@ def assess(
     if out is not None:
         sources = {"points": features and features.path, "reference": given and given.file}
         made_from = {key: Path(path).name for key, path in sources.items() if path}
-        _write(Path(out), found, {"map": file.path.name, "settings": file.settings, **made_from})
+        made_from = {"map": file.path.name, "settings": file.settings, **made_from}
+        # Two people's labels of one draw are often in files of one name.
+        places = [
+            os.path.relpath(Path(p).resolve(), Path(out).resolve()) for p in sources.values() if p
+        ]
+        options = given and asdict(given) | {"file": None, "values": dict(given.values or {})}
+        guard = Guard(
+            Path(out),
+            "assessment",
+            force,
+            source=(key := content_key(file.path.name, tally.key, places, options)),
+            of_another="the assessment of another map, or by other points or another reference",
+            unrecorded=lambda: _unrecorded(Path(out), made_from, found, key),
+        )
+        _write(guard, found, made_from | {"zones_key": zones and zones.key})
     return found
 
 
@@ -107,14 +131,54 @@ def _points_in(path: Path, layer: str | None) -> Features | None:
     return None if (shapely.get_dimensions(features.shapes) == 2).any() else features
 
 
-def _write(folder: Path, found: Assessment, made_from: dict[str, Any]) -> None:
-    facts = {"counts": found.counts, "overall_accuracy": found.overall, "warnings": found.warnings}
-    texts = {
-        "assessment.csv": csv_text(COLUMNS, found.classes),
-        "assessment.json": json.dumps(made_from | facts, indent=2),
-    } | ({"assessment.zones.csv": csv_text(ZONE_COLUMNS, found.zones)} if found.zones else {})
-    with staging(Guard(folder, "assessment")) as (_, made):
-        for name, text in texts.items():
-            (made / name).write_bytes(text.encode())
-    if not found.zones:
-        (folder / "assessment.zones.csv").unlink(missing_ok=True)
+def _earlier_facts(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        facts = dict(json.loads((folder / FACTS).read_bytes()))
+        return facts if {"map", "counts", "overall_accuracy"} <= facts.keys() else {}
+    return {}
+
+
+def _unrecorded(
+    folder: Path, made_from: dict[str, Any], found: Assessment, key: str
+) -> Written | None:
+    """Version 0.1 noted only names. A map of the same name would have had other counts."""
+    if not (facts := _earlier_facts(folder)):
+        return None
+    is_same = False
+    with suppress(LookupError, TypeError):
+        is_same = all(
+            facts.get(name) == made_from.get(name) for name in ("map", "points", "reference")
+        ) and all(
+            facts["counts"][mapped][true] <= number
+            for mapped, row in found.counts.items()
+            for true, number in row.items()
+        )
+    checksums = dict.fromkeys((TABLE, FACTS, BY_ZONE), NOT_NOTED)
+    return Written(source=key if is_same else "another", checksums=checksums)
+
+
+def _write(guard: Guard, found: Assessment, made_from: dict[str, Any]) -> None:
+    """An earlier table by zone stays while it is true. Otherwise it goes to kept/, unless the new
+    one is of the same zones."""
+    files, earlier = FolderStore(guard.folder), _earlier_facts(guard.folder)
+    facts = made_from | {
+        "counts": found.counts,
+        "overall_accuracy": found.overall,
+        "trained_on": found.trained_on,
+        "untrained_overall_accuracy": found.untrained_overall,
+        "note": found.classes[0]["note"],
+        "warnings": found.warnings,
+    }
+    contents = {TABLE: csv_text(COLUMNS, found.classes).encode()}
+    is_ours = checksum(files, BY_ZONE) == guard.written.checksums.get(BY_ZONE, NOT_NOTED)
+    if found.zones:
+        contents[BY_ZONE] = csv_text(ZONE_COLUMNS, found.zones).encode()
+    kept = guard.check([FACTS, *contents])
+    if is_ours and found.zones and facts["zones_key"] != earlier.get("zones_key"):
+        keep(files, {BY_ZONE} - {*kept})
+    elif is_ours and not (found.zones or kept) and contents[TABLE] == files.read_bytes(TABLE):
+        contents[BY_ZONE] = files.read_bytes(BY_ZONE) or b""
+        facts["zones_key"] = earlier.get("zones_key")
+    with staging(guard) as (_, made):
+        for name, content in (contents | {FACTS: json.dumps(facts, indent=2).encode()}).items():
+            (made / name).write_bytes(content)

@@ -1,6 +1,6 @@
 """Compare a map with the truth at points or at every pixel, and estimate its areas from that."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,23 +8,32 @@ import numpy as np
 
 from cryobench.core.boxes import Box
 from cryobench.core.errors import DataError
+from cryobench.core.labels import NOT_PREDICTED
 from cryobench.core.progress import count, few
-from cryobench.geo.surface import Surface
 from cryobench.geo.vectors.features import Features
 from cryobench.mapping.accuracy.points import Points
 from cryobench.mapping.accuracy.reference import Truth
 from cryobench.mapping.accuracy.strata import Strata, read_strata
-from cryobench.mapping.map_files import MapFile, by_tile, values_at
-from cryobench.mapping.zoning import Zoning
-from cryobench.metrics.stratified import FEWEST_POINTS, Stratified
+from cryobench.mapping.areas import Areas, ZoneArea
+from cryobench.mapping.caveats import percent
+from cryobench.mapping.map_files import TRAINED_ON, WARNINGS, MapFile, by_tile, values_at
+from cryobench.mapping.trained_ground import trained_ground
+from cryobench.mapping.zoning import Member, Zoning, covered
+from cryobench.metrics.stratified import FEWEST_IN_PART, FEWEST_POINTS, Estimates, Stratified
 
-_AREA = ("class", "mapped_km2", "area_km2", "low_km2", "high_km2", "observed", "points")
+_KM2 = ("mapped_km2", "area_km2", "low_km2", "high_km2")
+_SEEN_KM2 = ("seen_mapped_km2", "seen_km2", "seen_low_km2", "seen_high_km2")
+_AREA = ("class", *_KM2, "observed", "points")
 _SHARE = ("share", "share_low", "share_high")
-_ACCURACY = (
+_ACCURACY = [
     f"{kind}_{end}" for kind in ("users", "producers") for end in ("accuracy", "low", "high")
-)
-COLUMNS = (*_AREA, "standard_error_km2", *_SHARE, *_ACCURACY)
-ZONE_COLUMNS = ("zone", *_AREA, *_SHARE)
+]
+_UNTRAINED = [f"untrained_{column}" for column in ("points", *_ACCURACY)]
+_WORDS = ("note", "warnings")
+COLUMNS = (*_AREA, "standard_error_km2", *_SHARE, *_ACCURACY, "trained_on", *_UNTRAINED, *_WORDS)
+ZONE_COLUMNS = ("zone", *_AREA, *_SHARE, *_SEEN_KM2, *_WORDS)
+# The parts of a map that are tallied after its zones.
+UNTRAINED, WHOLE = -2, -1
 Row = dict[str, Any]
 
 
@@ -42,7 +51,11 @@ class Assessment:
         observed: The share of the scene that these figures are about, from 0 to 1.
         is_census: True if every pixel was compared. `counts` are then pixels, and the intervals
             have no width.
-        warnings: What to know before using the figures, such as points that were left out.
+        warnings: What to know before using the figures: the map's own warnings, and such as
+            points that were left out.
+        trained_on: The share of the assessed ground whose labels the model was trained or
+            validated on, from 0 to 1. None if that is not known.
+        untrained_overall: As `overall`, on the rest of the ground. None with too few points there.
 
     Example:
         found = cryobench.assess("maps/scene.tif", "points.gpkg")
@@ -57,23 +70,40 @@ class Assessment:
     observed: float
     is_census: bool
     warnings: list[str]
+    trained_on: float | None = None
+    untrained_overall: tuple[float, float, float] | None = None
 
 
 class Tally:
-    """Points and their areas by zone, mapped class and true class. The last zone is the whole."""
+    """Points and their areas by part, mapped class and true class. The parts are the zones, the
+    ground that was not trained on, and the whole.
+
+    `key` tells the map and the draw of points from others, once they have been read.
+    """
 
     def __init__(self, file: MapFile, zoning: Zoning | None) -> None:
-        self._file, self._zoning, self._warnings = file, zoning, list[str]()
+        self._file, self._zoning, self._warnings = (
+            file,
+            zoning,
+            list(filter(None, [file.tags.get(WARNINGS)])),
+        )
+        self._trained, self.key = trained_ground(file.tags.get(TRAINED_ON), file.surface), ""
         self._names = zoning.zones.names if zoning else []
-        shape = len(self._names) + 1, len(file.classes), len(file.classes)
+        shape = len(self._names) + 2, len(file.classes), len(file.classes)
         self._counts, self._sizes = np.zeros(shape, np.int64), np.zeros(shape)
 
     def of_sample(
         self, features: Features, field: str, truth: Truth | None, skip: bool
     ) -> Assessment:
         file, classes = self._file, self._file.classes
-        strata = read_strata(file, self._zoning)
+        untrained = Areas(file.surface, classes, None)
+
+        def add(box: Box, mapped: np.ndarray) -> None:
+            untrained.add(box, np.where(self._is_untrained(box), mapped, NOT_PREDICTED))
+
+        strata = read_strata(file, self._zoning, add)
         points = Points(features, file, strata.key, field)
+        self.key = f"{strata.key} {points.first}"
         if truth and points.has_labels:
             self._warnings.append(f"the labels in {features.path} are not used, but --reference")
         labels = values_at(truth, points.rows, points.cols) if truth else points.labels(classes)
@@ -82,22 +112,24 @@ class Tally:
         rows, cols, mapped, labels = (
             a[known] for a in (points.rows, points.cols, points.mapped, labels)
         )
-        np.add.at(self._counts[-1], (mapped, labels), 1)
-        for box, own in by_tile(rows, cols) if self._zoning else ():
-            for zone, inside in self._in_zones(box, rows[own] - box.row, cols[own] - box.col):
-                np.add.at(self._counts[zone], (mapped[own][inside], labels[own][inside]), 1)
-        drawn = self._counts[-1].sum(axis=1)
+        for box, own in by_tile(rows, cols):
+            for part, slices, mask in self._parts(box):
+                is_inside = np.zeros((box.height, box.width), bool)
+                is_inside[slices] = mask
+                inside = own[is_inside[rows[own] - box.row, cols[own] - box.col]]
+                np.add.at(self._counts[part], (mapped[inside], labels[inside]), 1)
+        drawn = self._counts[WHOLE].sum(axis=1)
         is_thin = drawn < np.minimum(strata.pixels, FEWEST_POINTS)
         if thin := [name for name, flag in zip(classes, is_thin, strict=True) if flag]:
             raise DataError(
                 f"{features.path} has under {FEWEST_POINTS} labelled points where the map has "
                 f"{few(thin)}, so the errors there are unknown. Label or draw more"
             )
+        sizes = np.insert(strata.areas.sizes, WHOLE, untrained.sizes, axis=0)[:, :-1]
+        pixels = np.insert(strata.areas.pixels, WHOLE, untrained.pixels, axis=0)[:, :-1]
         estimates = [
-            Stratified(counts, sizes, counts.sum(axis=1) == pixels, self._counts[-1])
-            for counts, sizes, pixels in zip(
-                self._counts, strata.areas.sizes[:, :-1], strata.areas.pixels[:, :-1], strict=True
-            )
+            Stratified(counts, own, counts.sum(axis=1) == all_pixels, self._counts[WHOLE])
+            for counts, own, all_pixels in zip(self._counts, sizes, pixels, strict=True)
         ]
         return self._assessment(strata, estimates, is_census=False)
 
@@ -107,16 +139,16 @@ class Tally:
         def add(box: Box, mapped: np.ndarray) -> None:
             labels, sizes = truth(box), self._file.surface.pixel_areas(box)
             pairs, known = mapped.astype(int) * number + labels, np.maximum(mapped, labels) < number
-            zones = self._zoning.members(box) if self._zoning else ()
-            for zone, slices, mask in ((-1, np.s_[:, :], True), *zones):
+            for part, slices, mask in self._parts(box):
                 own = known[slices] & mask
                 for totals, weights in (self._counts, None), (self._sizes, sizes[slices][own]):
-                    totals[zone].flat += np.bincount(pairs[slices][own], weights, number**2)
+                    totals[part].flat += np.bincount(pairs[slices][own], weights, number**2)
 
         strata = read_strata(self._file, self._zoning, add)
-        if not self._counts[-1].any():
+        self.key = strata.key
+        if not self._counts[WHOLE].any():
             raise DataError(f"the reference has no class anywhere that {self._file.path} has one")
-        if (lacking := 1 - self._counts[-1].sum() / strata.pixels.sum()) > 0:
+        if (lacking := 1 - self._counts[WHOLE].sum() / strata.pixels.sum()) > 0:
             self._warnings.append(
                 f"the reference has no class on {100 * lacking:.3g} % of the map, which is left "
                 "out of every area"
@@ -124,13 +156,16 @@ class Tally:
         estimates = [Stratified(sizes, sizes.sum(axis=1), True) for sizes in self._sizes]
         return self._assessment(strata, estimates, is_census=True)
 
-    def _in_zones(
-        self, box: Box, rows: np.ndarray, cols: np.ndarray
-    ) -> Iterator[tuple[int, np.ndarray]]:
-        for zone, slices, mask in self._zoning.members(box) if self._zoning else ():
-            whole = np.zeros((box.height, box.width), bool)
-            whole[slices] = mask
-            yield zone, whole[rows, cols]
+    def _parts(self, box: Box) -> Iterator[Member]:
+        yield Member(WHOLE, np.s_[:, :], np.ones((box.height, box.width), bool))
+        yield Member(UNTRAINED, np.s_[:, :], self._is_untrained(box))
+        yield from self._zoning.members(box) if self._zoning else ()
+
+    def _is_untrained(self, box: Box) -> np.ndarray:
+        """None is, if the ground that was trained on is not known."""
+        if self._trained is None:
+            return np.zeros((box.height, box.width), bool)
+        return ~covered(self._trained, box)
 
     def _mind_missing(self, points: Points, blank: np.ndarray, by_file: bool, skip: bool) -> None:
         lack = "no class in the reference" if by_file else f"no label in `{points.field}`"
@@ -148,53 +183,101 @@ class Tally:
     def _assessment(
         self, strata: Strata, estimates: list[Stratified], is_census: bool
     ) -> Assessment:
-        file, whole = self._file, estimates[-1]
-        shares = [zone.observed for zone in strata.areas.by_zone.values()]
-        shares.append(file.observed(int(strata.pixels.sum())))
-        totals = strata.areas.sizes[:, :-1].sum(axis=1).tolist()
-        rows = [
-            list(_rows(file.classes, file.surface, own, counts, observed))
-            for own, counts, share, total in zip(
-                estimates, self._counts, shares, totals, strict=True
-            )
-            for observed in [share * round(float(own.mapped.sum()) / (total or 1), 9)]
-        ]
-        for kind, ends in ("users", whole.users), ("producers", whole.producers):
-            for end, values in zip(("accuracy", "low", "high"), ends, strict=True):
-                for row, value in zip(rows[-1], values, strict=True):
-                    row[f"{kind}_{end}"] = _known(value)
-        right, low, high = (float(end[0]) for end in whole.overall)
+        file, whole, rest = self._file, estimates[WHOLE], estimates[UNTRAINED]
+        right, low, high = _overall(whole)
         if right < 0.5:
             self._warnings.append("most of the map is called wrong. Check that no class is swapped")
         if not file.surface.has_size:
             self._warnings.append(
                 "the map has no pixel size, so it has only shares. Give --pixel-size"
             )
-        counts = (dict(zip(file.classes, row, strict=True)) for row in self._counts[-1].tolist())
+
+        def compared(part: int) -> float:
+            """The share of its observed ground that has a class in the reference."""
+            return round(
+                estimates[part].mapped.sum() / (strata.areas.sizes[part, :-1].sum() or 1), 9
+            )
+
+        observed = float(file.observed(int(strata.pixels.sum())) * compared(WHOLE))
+        trained_on = None
+        if self._trained is not None:
+            trained_on = round(float(1 - rest.mapped.sum() / whole.mapped.sum()), 9)
+        has_rest = bool(rest.mapped.any() and not rest.is_thin.any())
+        rows = self._rows(WHOLE, whole, whole.areas, observed)
+        on_rest = np.array([*rest.users, *rest.producers])
+        on_rest[:3, rest.is_thin], on_rest[3:, :] = np.nan, on_rest[3:] if has_rest else np.nan
+        accuracies = np.array([*whole.users, *whole.producers])
+        for index, row in enumerate(rows):
+            points = None if trained_on is None else int(self._counts[UNTRAINED, index].sum())
+            row |= dict(zip(_ACCURACY, map(_known, accuracies[:, index]), strict=True))
+            row |= dict(zip(_UNTRAINED, (points, *map(_known, on_rest[:, index])), strict=True))
+            row["standard_error_km2"] = file.surface.km2(whole.standard_errors[index])
+            row |= {"trained_on": trained_on, "note": _trained_in_words(trained_on, has_rest)}
+        zones = [
+            {"zone": name} | row
+            for part, (name, zone) in enumerate(strata.areas.by_zone.items())
+            for row in self._zone_rows(part, estimates[part], zone.observed * compared(part))
+        ]
+        counts = (dict(zip(file.classes, row, strict=True)) for row in self._counts[WHOLE].tolist())
         return Assessment(
-            rows[-1],
-            [{"zone": n} | row for n, own in zip(self._names, rows, strict=False) for row in own],
+            rows,
+            zones,
             dict(zip(file.classes, counts, strict=True)),
             (right, low, high),
-            rows[-1][0]["observed"],
+            observed,
             is_census,
             self._warnings,
+            trained_on,
+            _overall(rest) if has_rest else None,
         )
 
+    def _zone_rows(self, part: int, found: Stratified, observed: float) -> Iterator[Row]:
+        classes, areas = self._file.classes, found.better_areas
+        seen = ZoneArea({}, dict(zip(classes, found.mapped, strict=True)), observed)
+        thin = few([name for name, flag in zip(classes, found.is_thin, strict=True) if flag])
+        for index, row in enumerate(self._rows(part, found, areas, float(observed))):
+            row |= dict(zip(_SEEN_KM2, [row[column] for column in _KM2], strict=True))
+            notes = []
+            if not observed or seen.whole_km2(row["class"]) is None:
+                row |= dict.fromkeys(_KM2)
+                notes.append(f"only {percent(observed)} observed" if observed else "not observed")
+            if observed and np.isnan(areas.value[index]):
+                notes.append(
+                    "not corrected: the points do not show the mapped area to be wrong"
+                    if found.has_enough[index]
+                    else f"not corrected: under {FEWEST_IN_PART} points where the map has {thin}"
+                )
+            yield row | {"note": "; ".join(notes) or None}
 
-def _rows(
-    classes: Sequence[str], surface: Surface, found: Stratified, counts: np.ndarray, observed: float
-) -> Iterator[Row]:
-    total, areas, errors = found.mapped.sum() or np.nan, found.areas, found.standard_errors
-    for index, name in enumerate(classes):
-        own = [ends[index] if observed else np.nan for ends in areas]
-        km2 = map(surface.km2, (found.mapped[index], *own))
-        values = name, *km2, observed, int(counts[index].sum())
-        yield {
-            **dict(zip(_AREA, values, strict=True)),
-            "standard_error_km2": surface.km2(errors[index]) if observed else None,
-            **{key: _known(area / total) for key, area in zip(_SHARE, own, strict=True)},
-        }
+    def _rows(self, part: int, found: Stratified, areas: Estimates, observed: float) -> list[Row]:
+        total, rows = found.mapped.sum() or np.nan, []
+        for index, name in enumerate(self._file.classes):
+            own = [ends[index] if observed else np.nan for ends in (found.mapped, *areas)]
+            points = int(self._counts[part, index].sum())
+            values = name, *map(self._file.surface.km2, own), observed, points
+            rows.append(
+                dict(zip(_AREA, values, strict=True))
+                | {key: _known(area / total) for key, area in zip(_SHARE, own[1:], strict=True)}
+                | {"warnings": "; ".join(self._warnings) or None}
+            )
+        return rows
+
+
+def _trained_in_words(share: float | None, has_rest: bool) -> str:
+    if share is None:
+        return "How much of this ground the model was trained on is not known"
+    if not share:
+        return "The model was trained on none of this ground"
+    lacking = "" if has_rest or share >= 1 else ". The rest has too few points for its own accuracy"
+    return (
+        f"The model was trained or validated on {percent(share)} of this ground, so its accuracy "
+        f"here says little of other ground{lacking}"
+    )
+
+
+def _overall(found: Stratified) -> tuple[float, float, float]:
+    right, low, high = (float(end[0]) for end in found.overall)
+    return right, low, high
 
 
 def _known(value: float) -> float | None:

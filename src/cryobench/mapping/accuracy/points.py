@@ -17,8 +17,6 @@ from cryobench.geo.vectors.features import Features, as_text
 from cryobench.geo.vectors.overlay import shapes_in_pixels
 from cryobench.geo.vectors.writing import writing_geopackage
 from cryobench.mapping.map_files import MapFile, values_at
-from cryobench.mapping.staging import staging
-from cryobench.storage.guard import Guard
 
 LAYER, NUMBER, REFERENCE, MAP = "points", "point", "reference", "map"
 # In pixels. Saving in another format or system moves a point by less.
@@ -46,10 +44,7 @@ def write_points(path: Path, file: MapFile, rows: np.ndarray, cols: np.ndarray, 
         MAP: np.full(len(rows), f"{file.path.stem} {key}", object),
     }
     how = f"Set `{REFERENCE}` to what lies at each point: {', '.join(file.classes)}."
-    with (
-        staging(Guard(path.parent, f"points/{path.stem}")) as (_, made),
-        writing_geopackage(made / path.name, file.surface.where.map_crs) as package,
-    ):
+    with writing_geopackage(path, file.surface.where.map_crs) as package:
         package.add(LAYER, "Point", points, fields, how)
         with closing(sqlite3.connect(package.path)) as database, database:
             database.executescript(_SCHEMA_EXTENSION)
@@ -102,6 +97,12 @@ class Points:
 
     def named(self, chosen: np.ndarray) -> str:
         return f"{count(int(chosen.sum()), 'point')} ({few(self._numbers[chosen].tolist(), 12)})"
+
+    @property
+    def first(self) -> tuple[int, int]:
+        """The pixel of the first point, which tells this draw from another of the same map."""
+        index = min(range(len(self.rows)), key=lambda n: (len(self._numbers[n]), self._numbers[n]))
+        return int(self.rows[index]), int(self.cols[index])
 
     @property
     def deleted(self) -> list[str]:

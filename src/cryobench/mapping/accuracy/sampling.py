@@ -6,13 +6,15 @@ from pathlib import Path
 import numpy as np
 
 from cryobench.core.boxes import Box
-from cryobench.core.errors import SettingsError
+from cryobench.core.errors import SettingsError, StoreError
 from cryobench.core.progress import count, log
 from cryobench.experiment.exports import File
 from cryobench.mapping.accuracy.points import write_points
 from cryobench.mapping.accuracy.strata import read_strata
-from cryobench.mapping.map_files import MapFile, open_map
+from cryobench.mapping.map_files import WARNINGS, MapFile, open_map
+from cryobench.mapping.map_records import note_sample
 from cryobench.metrics.stratified import ENOUGH_POINTS, FEWEST_POINTS, allocate
+from cryobench.storage.replacing import replacing
 
 MOST_POINTS = 100_000
 
@@ -23,7 +25,8 @@ def sample(
     """Draw random points in each class of a map, to label by eye and then give to `assess`.
 
     This is what `cryobench sample` does. Each point has an empty field `reference` for its true
-    class, and nothing in the file tells its mapped class.
+    class, and nothing in the file tells its mapped class. From then on, `predict` does not change
+    that map without `force`.
 
     Args:
         map_file: A map made by `cryobench predict` or `Model.write_map`.
@@ -49,12 +52,25 @@ def sample(
         raise SettingsError(f"-n is from 1 to {MOST_POINTS:,} points, and --seed is from 0 up")
     if out.suffix.lower() != ".gpkg":
         raise SettingsError(f"{out} will be a GeoPackage. Give it a name that ends in .gpkg")
-    if out.exists():
-        raise SettingsError(f"{out} exists, and may hold labels. Name another file, or delete it")
+    _require_absent(out)
     with open_map(Path(map_file), classes) as file:
         rows, cols, key = draw(file, points, np.random.default_rng(seed))
-        write_points(out, file, rows, cols, key)
+        try:
+            with replacing(out.parent) as (_, made):
+                write_points(made / out.name, file, rows, cols, key)
+                # Again, since a large map takes minutes to read.
+                _require_absent(out)
+        except OSError as error:
+            raise StoreError(f"cannot write in {out.parent}: {error.strerror or error}") from error
+        if warnings := file.tags.get(WARNINGS):
+            log.warning("%s: %s", map_file, warnings)
+    note_sample(Path(map_file), out)
     return out
+
+
+def _require_absent(out: Path) -> None:
+    if out.exists():
+        raise SettingsError(f"{out} exists, and may hold labels. Name another file, or delete it")
 
 
 def draw(
