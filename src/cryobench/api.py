@@ -108,6 +108,7 @@ def export(
     refit: bool = False,
     by: str = "miou",
     overrides: Sequence[str] = (),
+    force: bool = False,
 ) -> Path:
     """Write the model that is best on validation as a folder, as `cryobench export` does.
 
@@ -125,12 +126,16 @@ def export(
         refit: Train the chosen settings again, on all labels. That model has no test score.
         by: What "best" means: "miou", "front_error", "lakes_found", "area_bias" or "boundary_f1".
         overrides: The changes with which the study was run, each as for `--set`.
+        force: Export a model that is not fit for use, which then says so in every output, or one
+            whose data has changed, which then has no scores. Also replace files in the folder
+            that you made or edited: they go to its folder kept/.
 
     Returns:
         The folder, for `load_model`.
 
     Raises:
-        CryobenchError: No such model has been trained, or the folder cannot be written.
+        CryobenchError: No such model has been trained, or the folder cannot be written. Without
+            `force`, also in the three cases that it allows.
 
     Example:
         folder = cryobench.export("params.yaml", "fronts", "model", by="front_error")
@@ -140,7 +145,7 @@ def export(
     mending(
         study,
         lambda: exporting.export(
-            study, dataset, Path(folder), encoder, protocol, seed, ensemble, refit, by
+            study, dataset, Path(folder), encoder, protocol, seed, ensemble, refit, by, force
         ),
     )
     return Path(folder)

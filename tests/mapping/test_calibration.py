@@ -6,6 +6,7 @@ import rasterio
 from sklearn.metrics import log_loss
 
 import cryobench
+from cryobench.mapping.calibrating import carries_over
 from tests.support.studies import edit_raster, rewrite_record
 
 
@@ -51,16 +52,30 @@ def test_calibration_and_bias_are_those_of_the_maps(learned, model):
         None,
     )
     assert f"{bias:+.1f} % |" in card
+    assert list(calibrated.record.area_bias.classes) == ["lake"]
 
 
 def test_test_labels_do_not_move_the_temperature(learned, model, tmp_path):
     for path in learned.data.glob("test/masks/*"):
         edit_raster(path, lambda values: np.subtract(1, values, out=values))
     learned.run()
-    again = cryobench.export(learned.params, "lakes", tmp_path / "again", encoder="unet")
+    again = cryobench.export(
+        learned.params, "lakes", tmp_path / "again", encoder="unet", force=True
+    )
     first, second = (cryobench.load_model(own).record.calibration for own in (model, again))
     assert first.temperature == second.temperature
     assert second.error_after > 50
+
+
+@pytest.mark.parametrize(
+    ("excess", "is_used"), [((3, 2), True), ((0.5, 2), False), ((1, 3), False)]
+)
+def test_a_temperature_is_used_only_if_it_helps_on_tiles_that_did_not_set_it(excess, is_used):
+    rng = np.random.default_rng(0)
+    odds = rng.normal(0, 2, 20_000)
+    truth = (rng.logistic(size=len(odds)) < odds).astype(int)
+    logits = np.column_stack([0 * odds, odds * np.repeat(excess, 10_000)])
+    assert carries_over(logits, truth) == is_used
 
 
 def test_doubt_is_the_chance_of_error(learned, predict, tmp_path):

@@ -74,7 +74,7 @@ def test_the_cell_is_chosen_by_the_validation_of_all_its_seeds(seeded, tmp_path)
         record["history"]["validations"] = [{"epoch": 3, "miou": 0, "counts": counts}]
         rewrite_record(path, record)
     for ensemble, encoder in ((False, "unet"), (True, BACKBONE)):
-        cryobench.export(seeded.params, "lakes", tmp_path / "model", ensemble=ensemble)
+        cryobench.export(seeded.params, "lakes", tmp_path / "model", ensemble=ensemble, force=True)
         assert record_in(tmp_path / "model")["provenance"]["encoder"] == encoder
     others = [n for n in load_file(tmp_path / "model/model.safetensors") if n.startswith("members")]
     assert others
@@ -126,7 +126,12 @@ def test_a_refit_may_be_an_ensemble(seeded, tmp_path):
 def test_a_training_that_starts_from_a_refit_is_doubted_and_from_an_ensemble_refused(seeded):
     def start_from(status, **options):
         folder = cryobench.export(
-            seeded.params, "lakes", seeded.folder / "earlier", encoder=BACKBONE, **options
+            seeded.params,
+            "lakes",
+            seeded.folder / "earlier",
+            encoder=BACKBONE,
+            force=True,
+            **options,
         )
         block = json.dumps({"next": {"base": BACKBONE, "weights": str(folder)}})
         grid = "grid={datasets: lakes, encoders: next, seeds: 0}"
@@ -134,6 +139,16 @@ def test_a_training_that_starts_from_a_refit_is_doubted_and_from_an_ensemble_ref
         return outcome.out + outcome.err
 
     assert "may have seen these test scenes" in start_from(0, refit=True)
+    # The refit has met the test scenes, and so has the model that started from it.
+    block = json.dumps({"next": {"base": BACKBONE, "weights": str(seeded.folder / "earlier")}})
+    changes = [f"encoders={block}", "grid={datasets: lakes, encoders: next, seeds: 0}"]
+    heir = cryobench.export(
+        seeded.params, "lakes", seeded.folder / "heir", overrides=changes, force=True
+    )
+    made = cryobench.load_model(heir).write_map(
+        min(seeded.data.glob("test/images/*")), heir / "maps"
+    )
+    assert cryobench.assess(made.path, made.path).trained_on == 1
     assert "is an ensemble, and a training starts from one model" in start_from(1, ensemble=True)
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -8,9 +9,12 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import cryobench
+from cryobench.experiment.exports import AreaBias, open_export
+from cryobench.mapping import picking
+from cryobench.mapping.caveats import bias_columns, bias_in_words
 from cryobench.storage.folder import FolderStore
 from cryobench.storage.masks import reading_masks
-from tests.support.studies import BACKBONE, LAKES
+from tests.support.studies import BACKBONE, LAKES, edit_raster, rewrite_record
 
 
 @pytest.mark.parametrize(
@@ -18,12 +22,13 @@ from tests.support.studies import BACKBONE, LAKES
 )
 def test_a_map_is_the_mask_that_was_scored_with_the_study_gone(learned, tmp_path, cli, choice):
     result = next(r for r in learned.results() if (r.cell.encoder, r.cell.protocol.name) == choice)
-    named = "--encoder", choice[0], "--protocol", choice[1]
+    named = "--encoder", choice[0], "--protocol", choice[1], "--force"
     learned.command("export", "--dataset", "lakes", *named, "-o", tmp_path / "model")
     store = FolderStore(shutil.move(learned.store, tmp_path / "elsewhere"))
     images = sorted(learned.data.glob("test/images/*"))
     outcome = cli("predict", tmp_path / "model", *images, "-o", tmp_path / "maps")
-    assert (outcome.status, outcome.err) == (0, "")
+    assert outcome.status == 0
+    assert ("not fit for use" in outcome.err) if result.failing else outcome.err == ""
     with reading_masks(store, result.evaluation.masks_file) as scored:
         for image in images:
             found = np.asarray(Image.open(tmp_path / "maps" / image.name))
@@ -40,7 +45,7 @@ def test_a_map_is_the_mask_that_was_scored_with_the_study_gone(learned, tmp_path
 
 def test_a_frozen_encoders_weights_are_in_the_folder(learned, tmp_path):
     cryobench.export(
-        learned.params, "lakes", tmp_path / "model", encoder=BACKBONE, protocol="frozen"
+        learned.params, "lakes", tmp_path / "model", encoder=BACKBONE, protocol="frozen", force=True
     )
     exported = load_file(tmp_path / "model/model.safetensors")
     [stored] = learned.store.glob("weights/*/*.safetensors")
@@ -94,8 +99,86 @@ def test_another_tools_file_is_not_replaced(learned, name):
     assert (learned.folder / name).read_text() == "mine"
 
 
+def test_her_card_stops_an_export_before_any_work_and_is_kept_by_force(learned, model, monkeypatch):
+    (model / "README.md").write_text("mine")
+    export = "export", "--dataset", "lakes", "-o", model
+    with monkeypatch.context() as patch:
+        patch.delattr(picking, "_matching")
+        assert "README.md was edited" in learned.command(*export, "--refit", status=2).err
+    learned.command(*export, "--force")
+    assert [path.read_text() for path in (model / "kept").iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("damaged", [None, "model.json", "model.safetensors"])
+@pytest.mark.parametrize("is_of_release", [False, True])
+def test_an_earlier_export_is_replaced_even_if_damaged(learned, model, is_of_release, damaged):
+    if is_of_release:
+        shutil.rmtree(model / ".cryobench")
+        (model / "README.md").write_text("perhaps mine")
+    if damaged:
+        (model / damaged).write_bytes((model / damaged).read_bytes()[:-9])
+    cryobench.export(learned.params, "lakes", model, encoder="unet")
+    assert cryobench.load_model(model).classes == ("land", "lake")
+    kept = {path.name for path in model.glob("kept/*")}
+    assert kept == {damaged, "README.md" if is_of_release else None} - {None}
+
+
+def test_an_unfit_model_needs_force_and_then_says_so(learned, tmp_path, monkeypatch):
+    model = tmp_path / "model"
+    export = "export", "--dataset", "lakes", "--encoder", "unet", "-o", model
+    for path in learned.data.glob("test/masks/*"):
+        edit_raster(path, lambda values: np.subtract(1, values, out=values))
+    learned.run()
+    monkeypatch.delattr(picking, "_refitted")
+    for options in [], ["--refit"]:
+        assert "not fit for use" in learned.command(*export, *options, status=2).err
+    assert not model.exists()
+    assert "not fit for use: it scores no better" in learned.command(*export, "--force").err
+    card = (model / "README.md").read_text()
+    assert card.splitlines()[2].startswith("**This model is not fit for use: it scores no better")
+    [reason] = open_export(model)[1].unfit
+    assert card.count(reason[3:20]) == 1
+
+
+def test_a_record_of_the_release_is_brought_up_to_date(model):
+    record = json.loads((model / "model.json").read_text())
+    del record["unfit"], record["trained_on"]
+    record["warnings"] = ["with seed 1, predicts one class for every test pixel", "a leak"]
+    biases = {"land": [-1, -2, 0], "lake": [9, None, None]}
+    record["area_bias"] = {"classes": biases, "measured_on": "9 scenes"}
+    rewrite_record(model / "model.json", record)
+    _, found = open_export(model)
+    assert found.unfit == ("with seed 1, it predicts one class for every test pixel",)
+    assert (found.warnings, found.trained_on) == (["a leak"], None)
+    bias = AreaBias.model_validate_json(found.area_bias.model_dump_json())
+    assert ": lake +9.0 %. With under 5" in bias_in_words(bias, found.classes)
+    assert (bias_columns(bias, "land"), bias_columns(bias, "lake")["bias_percent"]) == ({}, 9)
+
+
+def test_changed_data_stops_an_export_or_takes_its_scores(learned, tmp_path):
+    export = "export", "--dataset", "lakes", "-o", (model := tmp_path / "model")
+    edit_raster(min(learned.data.glob("val/masks/*")), lambda values: values.fill(0))
+    assert "Run `cryobench run` again" in learned.command(*export, status=2).err
+    assert not model.exists()
+    said = learned.command(*export, "--force")
+    record, card = open_export(model)[1], (model / "README.md").read_text()
+    assert (record.scores, record.area_bias, record.calibration.error_after) == ({}, None, None)
+    assert "its data has changed" in said.err
+    assert "its data has changed" in card
+    assert not re.search(r"mIoU( is|:) \d", said.out + card)
+
+
+def test_a_map_knows_the_ground_of_training_and_validation(learned, model, predict, tmp_path):
+    for split, share in ("train", 1), ("val", 1), ("test", 0):
+        predict(scene := min(learned.data.glob(f"{split}/images/*")))
+        made = tmp_path / "maps" / scene.name
+        assert cryobench.assess(made, made).trained_on == share
+    assert scene.stem not in (model / "model.json").read_text()
+
+
 def test_replacing_an_export_is_said(learned, model):
-    outcome = learned.command("export", "--dataset", "lakes", "--encoder", BACKBONE, "-o", model)
+    other = "--encoder", BACKBONE, "--force"
+    outcome = learned.command("export", "--dataset", "lakes", *other, "-o", model)
     assert "replaces the model of unet for lakes" in outcome.err
 
 

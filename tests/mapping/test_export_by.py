@@ -14,7 +14,7 @@ from cryobench.experiment.measures import MeasuresRecord
 
 
 def exported(study, *options):
-    study.command("export", "--dataset", "lakes", "-o", study.folder / "model", *options)
+    study.command("export", "--dataset", "lakes", "-o", study.folder / "model", "--force", *options)
     return json.loads((study.folder / "model/model.json").read_text())["provenance"]
 
 

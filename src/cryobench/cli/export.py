@@ -26,6 +26,14 @@ def export(
             help="Choose by miou, front_error, lakes_found, area_bias or boundary_f1.",
         ),
     ] = "miou",
+    force: Annotated[
+        bool,
+        flag(
+            "force",
+            "Export a model that is unfit or whose data has changed, and move files that you "
+            "edited to kept/.",
+        ),
+    ] = False,
 ) -> None:
     """Write the model that is best on validation as a self-contained folder."""
     from cryobench.mapping import exporting
@@ -35,12 +43,16 @@ def export(
     study = open_study(params, overrides)
     record = mending(
         study,
-        lambda: exporting.export(study, dataset, out, encoder, protocol, seed, ensemble, refit, by),
+        lambda: exporting.export(
+            study, dataset, out, encoder, protocol, seed, ensemble, refit, by, force
+        ),
     )
     cell = "{dataset}/{encoder} {protocol}, seed {seed}".format_map(record.provenance)
     members = f", as an ensemble of {1 + len(record.other_members)}" * ensemble
     best = f"by {why}" if (why := record.provenance["chosen by"]) else "on validation"
     print(f"Exported {cell}{members}{', refitted on all labels' * refit}: the best {best}.")
+    if record.unfit:
+        print("It is not fit for use, and its card and all its maps say so.")
     if "test_miou" in record.scores:
         print(f"Its test mIoU is {record.scores['test_miou']:.2f}.")
     if "quoted_miou" in record.scores:

@@ -19,12 +19,8 @@ from cryobench.storage.folder import FolderStore
 
 def note_changes(ledger: Ledger, datasets: Iterable[str]) -> None:
     """Warn of each dataset that has changed since its ingest, and add that to its caveats."""
-    study = ledger.study
-    # With a pin in the settings, the scores are the pin's whatever lies here.
-    if study.is_just_ingested or study.settings.pin:
-        return
     for name in datasets:
-        if (data := ledger.data(name)) and (change := _change(study, data)):
+        if (data := ledger.data(name)) and (change := change_in(ledger.study, data)):
             caveat = (
                 f"its data has changed since it was ingested ({change}), and these scores are for "
                 "the earlier data. Run `cryobench run`"
@@ -33,8 +29,14 @@ def note_changes(ledger: Ledger, datasets: Iterable[str]) -> None:
             data.caveats.append(caveat)
 
 
-def _change(study: Study, data: Data) -> str:
-    """Empty also if the files are not on this machine. Only files that were touched are read."""
+def change_in(study: Study, data: Data) -> str:
+    """Where it has changed since its ingest. Empty also if the files are not on this machine.
+
+    Only files that were touched are read.
+    """
+    # With a pin in the settings, the scores are the pin's whatever lies here.
+    if study.is_just_ingested or study.settings.pin:
+        return ""
     dataset, before = data.dataset, data.manifest
     if not any((study.root / source.file).exists() for source in before.sources):
         return ""

@@ -1,17 +1,19 @@
 """The folder of an exported model: its files, and how they are read."""
 
 import math
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from cryobench.config.training import InferenceSettings
 from cryobench.core.bands import band_labels
 from cryobench.core.errors import WeightsError
+from cryobench.core.labels import classes_of_interest
 from cryobench.datasets.declaration import FrontClasses
 from cryobench.datasets.familiar import FamiliarPixels
 from cryobench.datasets.statistics import Normalisation
@@ -28,6 +30,8 @@ RECORD, TENSORS, CARD = "model.json", EXPORTED_TENSORS, "README.md"
 # Holds the source of an encoder that was named as python:FILE:FUNCTION.
 CODE = "code"
 MEMBERS = "members."
+# How version 0.1 said in a model's warnings that it was unfit.
+_FAILING = re.compile(r"(with seed -?\d+, )?((predicts one class|scores no better than) .*)")
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,11 +41,22 @@ class AreaBias(BaseModel, frozen=True):
     """By how much a model's areas exceeded the labelled ones, on labels that it never met.
 
     `classes` has per cent of the labelled area, and the ends of its 95 % interval. Those are None
-    with too few scenes, and a class that no held-out scene has is left out.
+    with too few independent groups, and a class that no held-out scene has is left out. So are
+    those of the `background`, whose bias only mirrors that of the lakes or the ice.
     """
 
     classes: dict[str, tuple[float, float | None, float | None]]
     measured_on: str
+    background: tuple[str, ...] | None = None
+
+    def up_to_date(self, classes: Sequence[str], front: FrontClasses | None) -> Self:
+        """Version 0.1 gave it for every class."""
+        if self.background is not None:
+            return self
+        wanted = classes_of_interest(classes, front and front[:2])
+        kept = {name: bias for name, bias in self.classes.items() if name in wanted}
+        background = tuple(name for name in classes if name not in wanted)
+        return self.model_copy(update={"classes": kept, "background": background})
 
 
 class Calibration(BaseModel, frozen=True):
@@ -97,6 +112,15 @@ class ModelRecord(Record):
     provenance: dict[str, Any]
     licence: dict[str, str]
     warnings: list[str]
+
+    @model_validator(mode="after")
+    def _up_to_date(self) -> Self:
+        if self.area_bias:
+            self.area_bias = self.area_bias.up_to_date(self.classes, self.front)
+        if failings := list(filter(None, map(_FAILING.fullmatch, self.warnings))):
+            self.unfit = self.unfit or tuple(f"{one[1] or ''}it {one[2]}" for one in failings)
+            self.warnings = [text for text in self.warnings if not _FAILING.fullmatch(text)]
+        return self
 
     def contradiction(self) -> str:
         trained_as = str(self.provenance["training"]).partition(",")[0]

@@ -4,13 +4,15 @@ import math
 from collections.abc import Sequence
 
 from cryobench.experiment.exports import AreaBias
-from cryobench.metrics.intervals import FEWEST_SCENES
+from cryobench.metrics.intervals import FEWEST_GROUPS
 
 BIAS_COLUMNS = ("bias_percent", "bias_low_percent", "bias_high_percent", "bias_measured_on")
 NOT_MEASURED = "not measured: export the model again once it is tested, or use `cryobench assess`"
 
 
 def bias_columns(bias: AreaBias | None, name: str) -> dict[str, object]:
+    if _is_background(bias, name):
+        return {}
     if bias is None or name not in bias.classes:
         return {"bias_measured_on": "not measured"}
     numbers = (None if value is None else round(value, 1) for value in bias.classes[name])
@@ -19,6 +21,8 @@ def bias_columns(bias: AreaBias | None, name: str) -> dict[str, object]:
 
 def bias_of_class(bias: AreaBias | None, name: str) -> str:
     """Such as "+4.1 % (-2.0 to +10.5)"."""
+    if _is_background(bias, name):
+        return "–"
     if bias is None or name not in bias.classes:
         return "not measured"
     value, low, high = bias.classes[name]
@@ -28,12 +32,18 @@ def bias_of_class(bias: AreaBias | None, name: str) -> str:
 def bias_in_words(bias: AreaBias | None, classes: Sequence[str]) -> str:
     if bias is None:
         return f"The model's area bias was {NOT_MEASURED}."
-    each = ", ".join(f"{name} {bias_of_class(bias, name)}" for name in classes)
-    has_intervals = any(low is not None for _, low, _ in bias.classes.values())
+    # Asked for the background alone, it gives that of the classes which take its ground.
+    names = [name for name in classes if not _is_background(bias, name)] or list(bias.classes)
+    each = ", ".join(f"{name} {bias_of_class(bias, name)}" for name in names) or "not measured"
+    has_intervals = any(bias.classes[name][1] is not None for name in bias.classes.keys() & names)
     brackets = "Brackets are 95 % intervals"
-    none = f"An interval needs at least {FEWEST_SCENES} with the class"
+    none = f"With under {FEWEST_GROUPS} independent places, it holds for these only"
     note = brackets if has_intervals else none
     return f"Held-out area bias, on {bias.measured_on}: {each}. {note}."
+
+
+def _is_background(bias: AreaBias | None, name: str) -> bool:
+    return bool(bias and bias.background and name in bias.background)
 
 
 def percent(share: float) -> str:

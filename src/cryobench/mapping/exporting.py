@@ -1,16 +1,28 @@
 """Write a cell's model as a folder that needs neither the store nor the network."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
-from cryobench.core.errors import DamagedError, SettingsError, StoreError
+from cryobench.core.errors import DamagedError, DataError, StoreError
 from cryobench.core.progress import log
 from cryobench.datasets.familiar import FamiliarPixels, judged_bands, sample_pixels
 from cryobench.datasets.packs import IMAGES, packs
 from cryobench.datasets.patches import DamagedPackError
-from cryobench.experiment.changes import note_changes
-from cryobench.experiment.exports import CARD, CODE, RECORD, TENSORS, ModelRecord, joined
+from cryobench.experiment.changes import change_in
+from cryobench.experiment.exports import (
+    CARD,
+    CODE,
+    RECORD,
+    TENSORS,
+    ModelRecord,
+    Outlines,
+    joined,
+    open_export,
+)
+from cryobench.experiment.fitness import unfit_reasons
 from cryobench.experiment.grid import dataset_names
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.ledger import Ledger
@@ -18,12 +30,16 @@ from cryobench.experiment.study import Study
 from cryobench.mapping.calibrating import calibrate
 from cryobench.mapping.card import model_card
 from cryobench.mapping.held_out import HeldOut
-from cryobench.mapping.picking import Pick, pick
+from cryobench.mapping.picking import Pick, pick, refitted
+from cryobench.mapping.trained_ground import outlines_of
+from cryobench.models.encoders import user_code
+from cryobench.models.encoders.weights import given_sha256
 from cryobench.models.heads.catalogue import HEAD_KINDS
 from cryobench.storage import Store
 from cryobench.storage.folder import FolderStore
+from cryobench.storage.guard import NOT_NOTED, Guard, Written, checksum
 from cryobench.storage.records import with_checksum
-from cryobench.storage.replacing import recover, replacing
+from cryobench.storage.replacing import recover
 
 
 def export(
@@ -36,29 +52,42 @@ def export(
     ensemble: bool = False,
     refit: bool = False,
     by: str = "miou",
+    force: bool = False,
 ) -> ModelRecord:
     """The best on validation among the cells that match."""
     from cryobench.experiment.evaluating import trained_model
+    from cryobench.mapping.scene_pass import UNFIT
     from cryobench.storage.tensors import save_tensors, tensors_sha256
 
-    files = FolderStore(folder, if_damaged="If it is not from an export, name another folder")
-    replaced = _earlier_export(files)
+    guard = _ModelGuard(folder, force)
+    guard.check([RECORD, TENSORS, CARD])
     ledger = Ledger(study)
-    note_changes(ledger, dataset_names(study, dataset))
     wanted: dict[str, object] = {"encoder": encoder, "protocol": protocol, "seed": seed}
+    change = _change(ledger, dataset, force)
     picked = pick(ledger, dataset, wanted, ensemble, refit, by)
+    code = {f"{CODE}/{name}": text for name, text in picked.jobs[0].encoder.source_files.items()}
+    guard.expect(code)
+    cell = picked.results[0].cell
+    if (unfit := unfit_reasons(picked.results)) and not force:
+        # No other is offered in its place, since the test would then have chosen.
+        raise DataError(
+            f"{cell.shard} under {cell.protocol.name} is not fit for use: {'; '.join(unfit)}. "
+            "Train longer or on more labels. --force exports it all the same, and its card and "
+            "maps then say so"
+        )
+    picked = refitted(ledger, picked) if refit else picked
     _require_whole_patches(study.store, picked)
     tensors = joined(trained_model(study.store, job).state_dict() for job in picked.jobs)
-    record = _record(ledger, picked, tensors_sha256(tensors))
-    card = model_card(ledger.study, picked, record, folder)
+    record = _record(ledger, picked, tensors_sha256(tensors), change)
+    card, replaced = model_card(ledger.study, picked, record, folder), guard.earlier
     try:
         # The record first, since it marks the folder as ours.
-        with replacing(folder, first=RECORD) as (_, made):
+        with guard.replacing(first=RECORD) as (_, made):
             staged = FolderStore(made)
             staged.write_bytes(RECORD, with_checksum(record, for_people=True))
             save_tensors(staged, TENSORS, tensors)
-            for name, source in picked.jobs[0].encoder.source_files.items():
-                staged.write_bytes(f"{CODE}/{name}", source)
+            for name, source in code.items():
+                staged.write_bytes(name, source)
             staged.write_bytes(CARD, card.encode())
     except (OSError, StoreError) as error:
         cause = error.__cause__ or error
@@ -68,8 +97,8 @@ def export(
         ) from error
     if replaced and replaced.tensors_sha256 != record.tensors_sha256:
         log.warning("this replaces the model of %(encoder)s for %(dataset)s", replaced.provenance)
-    for warning in record.warnings:
-        log.warning("%s: %s", picked.results[0].cell.shard, warning)
+    for warning in (*map(UNFIT.format, record.unfit), *record.warnings):
+        log.warning("%s: %s", cell.shard, warning)
     return record
 
 
@@ -80,21 +109,66 @@ def _require_whole_patches(store: Store, picked: Pick) -> None:
             raise DamagedPackError(store.address(pack.folder))
 
 
-def _earlier_export(files: FolderStore) -> ModelRecord | None:
-    recover(files.folder)
-    try:
-        record = files.read(RECORD, ModelRecord)
-    except DamagedError:
-        # Exporting again is how a damaged model is mended.
-        if re.search(rb'"(tensors_sha256|spec|provenance)":', files.read_bytes(RECORD) or b""):
+class _ModelGuard(Guard):
+    """Exporting again is how a damaged model is mended. An edit to its record or its tensors cannot
+    be told from damage, so those go to kept/ and stop nothing."""
+
+    def __init__(self, folder: Path, force: bool) -> None:
+        super().__init__(folder, "model", force, unrecorded=self._of_release)
+        recover(folder)
+        self.earlier: ModelRecord | None = None
+        self._code: list[str] = []
+        with suppress(DamagedError):
+            self.earlier = self._files.read(RECORD, ModelRecord)
+
+    def expect(self, code: Iterable[str]) -> None:
+        """Check the files of code that are to be written."""
+        self._code = list(code)
+        self.check(self._code)
+
+    @property
+    def written(self) -> Written:
+        noted = super().written.checksums
+        damaged = [
+            n for n in (RECORD, TENSORS) if noted.get(n) not in (None, checksum(self._files, n))
+        ]
+        return Written(checksums=noted | dict.fromkeys(damaged, NOT_NOTED))
+
+    def _of_release(self) -> Written | None:
+        """Version 0.1 noted no checksum of its card or its code."""
+        content = self._files.read_bytes(RECORD) or b""
+        if not re.search(rb'"(tensors_sha256|spec|provenance)":', content):
             return None
-        raise
-    if record is None and (taken := [n for n in (TENSORS, CARD) if files.size(n) is not None]):
-        raise SettingsError(f"{files.address(taken[0])} is not from an export. Name another folder")
-    return record
+        has_code = f'"{user_code.PREFIX}'.encode() in content
+        checksums = dict.fromkeys([RECORD, TENSORS, CARD, *self._code * has_code], NOT_NOTED)
+        if self._is_sound:
+            checksums |= {n: checksum(self._files, n) or NOT_NOTED for n in (RECORD, TENSORS)}
+        return Written(checksums=checksums)
+
+    @cached_property
+    def _is_sound(self) -> bool:
+        from cryobench.storage.tensors import sound_tensors
+
+        return bool(
+            self.earlier and sound_tensors(self.folder / TENSORS, self.earlier.tensors_sha256)
+        )
 
 
-def _record(ledger: Ledger, picked: Pick, sha256: str) -> ModelRecord:
+def _change(ledger: Ledger, dataset: str, force: bool) -> str:
+    """What to say of data that has changed since it was scored. Empty if it has not."""
+    [name] = dataset_names(ledger.study, dataset)
+    if not ((data := ledger.data(name)) and (where := change_in(ledger.study, data))):
+        return ""
+    change = f"its data has changed since it was ingested ({where})"
+    if not force:
+        raise DataError(
+            f"{name}: {change}, so its models and scores are those of the earlier data. Run "
+            "`cryobench run` again. --force exports the earlier model, without scores"
+        )
+    return f"{change}, so it has no scores and no area bias. Run `cryobench run`, and export again"
+
+
+def _record(ledger: Ledger, picked: Pick, sha256: str, change: str) -> ModelRecord:
     cell, settings, job = picked.results[0].cell, ledger.study.settings, picked.jobs[0]
     dataset, manifest, whole = job.data.dataset, job.data.manifest, job.data.whole
     sides = list(filter(None, job.data.pixel_sides))
@@ -104,7 +178,7 @@ def _record(ledger: Ledger, picked: Pick, sha256: str) -> ModelRecord:
         return facts[0] if len(facts) == 1 else ", ".join(map(str, facts))
 
     weights = job.encoder.licence or "not known" if job.weights else "none: trained from scratch"
-    card, held_out = dataset.card, HeldOut(ledger.study, picked)
+    card, held_out = dataset.card, None if change else HeldOut(ledger.study, picked)
     return ModelRecord(
         spec=job.spec,
         tensors_sha256=sha256,
@@ -120,9 +194,11 @@ def _record(ledger: Ledger, picked: Pick, sha256: str) -> ModelRecord:
         origin=manifest.origin,
         familiar=_familiar(ledger.store, job),
         inference=job.inference,
-        calibration=calibrate(ledger.study, picked),
-        scores=held_out.scores,
-        area_bias=held_out.area_bias,
+        calibration=calibrate(ledger.study, picked, tests=not change),
+        unfit=_unfit(picked, has_scores=not change),
+        trained_on=None if change else _trained_on(picked),
+        scores=held_out.scores if held_out else {},
+        area_bias=held_out.area_bias if held_out else None,
         provenance={
             "dataset": cell.dataset,
             "encoder": cell.encoder,
@@ -155,7 +231,7 @@ def _record(ledger: Ledger, picked: Pick, sha256: str) -> ModelRecord:
             "Encoder": job.encoder.citation or job.encoder.summary,
             "Data": f"{card.licence}. {card.credit}" if card else "as its owner says",
         },
-        warnings=_warnings(picked),
+        warnings=[change] * bool(change) + _warnings(picked),
     )
 
 
@@ -163,12 +239,31 @@ def _fold(job: Job) -> int | None:
     return job.training.part + 1 if isinstance(job.training.part, int) else None
 
 
+def _unfit(picked: Pick, has_scores: bool) -> tuple[str, ...]:
+    """A refit or an ensemble takes the verdict on the models that it stands for."""
+    reasons = unfit_reasons(picked.results)
+    return tuple(reasons if has_scores else (own.partition(" (")[0] for own in reasons))
+
+
+def _trained_on(picked: Pick) -> tuple[Outlines, ...] | None:
+    """With the ground of the model that it started from, if it did."""
+    views = ((job.data.manifest, job.tiles) for job in picked.jobs)
+    own = outlines_of((view, [*tiles, *view.split("val")]) for view, tiles in views)
+    stored, given = picked.jobs[0].weights, picked.jobs[0].encoder.weights
+    if not (own and given and stored and stored.ancestor):
+        return own
+    is_here = given_sha256(Path(given.path)) == given.sha256
+    inherited = open_export(given.path)[1].trained_on if is_here else None
+    return inherited and (*own, *inherited)
+
+
 def _warnings(picked: Pick) -> list[str]:
     whole, several = picked.jobs[0].data.whole, len(picked.results) > 1
     found = [
         f"with seed {result.cell.seed}, {warning}" if several else warning
         for result in picked.results
-        for warning in result.cautions
+        for warning in result.warnings
+        if warning != result.failing
     ]
     if len(picked.jobs) == 1 and (fold := _fold(picked.jobs[0])):
         found.append(

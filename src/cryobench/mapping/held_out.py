@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cryobench.core.progress import log
+from cryobench.core.progress import count, log
 from cryobench.datasets.packs import is_patched
 from cryobench.experiment.evaluations import SceneCounts
 from cryobench.experiment.exports import AreaBias
@@ -49,15 +49,23 @@ class HeldOut:
             return None
         others = [result.evaluation.scenes for result in self._pick.results if result.evaluation]
         tests = [self._own] if self._own is not None else others
-        sizes = self._pick.jobs[0].data.whole.pixel_areas(tests[0].names)
+        data, names = self._pick.jobs[0].data.whole, tests[0].names
+        sizes, groups = data.pixel_areas(names), data.groups_of(names)
         counts = np.mean([test.counts for test in tests], axis=0) * sizes[:, None, None]
-        found = map(area_bias, counts.sum(axis=2).T, counts.sum(axis=1).T)
-        by_class = zip(self._whole.classes, found, strict=True)
+        labelled, mapped, classes = counts.sum(axis=2), counts.sum(axis=1), self._whole.classes
+        found = {
+            name: area_bias(labelled[:, index], mapped[:, index], groups)
+            for index, name in enumerate(classes)
+            if name in data.classes_of_interest
+        }
         whose = "the folds' models" if self._whole.folds else "the model before its refit"
         whose = whose if self._whole.folds or self._pick.is_refit else "its members"
         scenes = self._whole.in_words(len(sizes))
+        if (places := len(set(groups))) < len(sizes):
+            scenes += f" in {count(places, 'group')}"
         return AreaBias(
-            classes={name: bias[:3] for name, bias in by_class if bias},
+            classes={name: bias[:3] for name, bias in found.items() if bias},
+            background=tuple(name for name in classes if name not in found),
             measured_on=scenes if self._own is not None else f"{scenes}, with {whose}",
         )
 

@@ -24,7 +24,8 @@ from cryobench.experiment.weights import provide_weights
 
 @dataclass(frozen=True)
 class Pick:
-    """`jobs` are the models that are exported. `results` are those of the cell that they are
+    """`jobs` are the models that are exported, or before `refitted` those that chose
+    their settings. `results` are those of the cell that they are
     from, one for each seed that is used. `by` is what chose it, if not mIoU, and `among` is
     the number of candidates."""
 
@@ -61,7 +62,7 @@ def pick(
     refit: bool,
     by: str = "miou",
 ) -> Pick:
-    """`wanted` has the values that a cell's fields must have, or None. A refit is trained here."""
+    """`wanted` has the values that a cell's fields must have, or None."""
     among = _matching(ledger, dataset, wanted)
     criterion = _criterion(ledger, dataset, by)
     standing = partial(_standing, ledger, criterion)
@@ -88,11 +89,14 @@ def pick(
             f"--ensemble: {best.results[0].cell} has one model, and so nothing to average. Add "
             f"seeds to grid.seeds{folds}, and run again"
         )
-    if refit:
-        jobs = [_refitted(ledger, choice) for choice in best.choices]
-    elif not ensemble:
+    if not (ensemble or refit):
         jobs = [max(jobs, key=lambda job: standing([Choice((job,))]))]
     return replace(best, jobs=jobs, among=len(rivals))
+
+
+def refitted(ledger: Ledger, picked: Pick) -> Pick:
+    """With its settings trained on all labels. That is done here, unless the store has it."""
+    return replace(picked, jobs=[_refitted(ledger, choice) for choice in picked.choices])
 
 
 def _criterion(ledger: Ledger, dataset: str, by: str) -> Criterion | None:
