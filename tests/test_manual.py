@@ -70,7 +70,8 @@ def test_everest_goes_from_its_files_to_a_map(real_data, tmp_path, monkeypatch, 
     assert float(whole["area_km2"]) == pytest.approx(inventory.area / 0.9996**2 / 1e6, rel=0.04)
     by_glacier = rows_of(Path("assessment/assessment.zones.csv"))[1::2]
     true = shapely.area(shapely.transform(outlines, projected, interleaved=False) & scene) / 1e6
-    ends = np.array([[float(row[end]) for row in by_glacier] for end in ("low_km2", "high_km2")])
+    ends = np.array([[float(row[f"seen_{e}_km2"]) for row in by_glacier] for e in ("low", "high")])
+    assert float(whole["trained_on"]) == pytest.approx(13 / 16, abs=0.01)
     assert np.mean((ends[0] - 0.01 < true) & (true < ends[1] + 0.01)) > 0.93
     assert "blocks of one scene" in Path("model/README.md").read_text()
 

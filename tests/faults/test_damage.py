@@ -250,13 +250,13 @@ def test_records_without_a_checksum_get_the_checks_that_they_allow(tmp_path, pat
 )
 def test_the_old_model_survives_an_export_that_fails(finished, tmp_path, fault):
     model = tmp_path / "model"
-    export = "--dataset", "lakes", "-o", model
+    export = "--dataset", "lakes", "-o", model, "--force"
     finished.command("export", *export, "--encoder", "unet", "--protocol", "few_shot")
-    before = {path: path.read_bytes() for path in model.iterdir()}
+    before = {path: path.read_bytes() for path in model.rglob("*") if path.is_file()}
     run = Running("export", finished.params, *export, "--protocol", "frozen", prepare=fault)
     assert run.wait() in (2, -signal.SIGKILL)
     assert cryobench.load_model(model, "cpu").classes == ("land", "lake")
-    assert {path: path.read_bytes() for path in model.iterdir()} == before
+    assert {path: path.read_bytes() for path in model.rglob("*") if path.is_file()} == before
 
 
 def test_what_a_killed_predict_left_goes_with_the_next(sound):
@@ -290,7 +290,7 @@ def test_a_changed_format_number_is_damage_like_any_other(sound, intact):
 
 
 def test_an_edited_mask_is_noted_wherever_the_old_score_is_given(sound, intact):
-    export = ["export", "--dataset", "lakes", "-o", sound.folder / "model"]
+    export = ["export", "--dataset", "lakes", "-o", sound.folder / "model", "--force"]
     assert "has changed" not in sound.command("aggregate").err
     flip_one_label(sound.data / "test/masks/basin011.tif")
     note = "its data has changed since it was ingested (in basin011)"

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import cryobench
 from cryobench.experiment.exports import AreaBias, open_export
 from cryobench.mapping import picking
 from cryobench.mapping.caveats import bias_columns, bias_in_words
+from cryobench.mapping.held_out import HeldOut
 from cryobench.storage.folder import FolderStore
 from cryobench.storage.masks import reading_masks
 from tests.support.studies import BACKBONE, LAKES, edit_raster, rewrite_record
@@ -151,7 +153,7 @@ def test_a_record_of_the_release_is_brought_up_to_date(model):
     assert found.unfit == ("with seed 1, it predicts one class for every test pixel",)
     assert (found.warnings, found.trained_on) == (["a leak"], None)
     bias = AreaBias.model_validate_json(found.area_bias.model_dump_json())
-    assert ": lake +9.0 %. With under 5" in bias_in_words(bias, found.classes)
+    assert ": lake +9.0 %. That holds for these places only" in bias_in_words(bias, found.classes)
     assert (bias_columns(bias, "land"), bias_columns(bias, "lake")["bias_percent"]) == ({}, 9)
 
 
@@ -166,6 +168,26 @@ def test_changed_data_stops_an_export_or_takes_its_scores(learned, tmp_path):
     assert "its data has changed" in said.err
     assert "its data has changed" in card
     assert not re.search(r"mIoU( is|:) \d", said.out + card)
+
+
+@pytest.mark.parametrize(
+    ("groups", "has_interval"), [(range(6), True), ([0, 0, 0, 1, 1, 1], False)]
+)
+def test_the_interval_of_area_bias_is_over_independent_groups(groups, has_interval):
+    counts = np.array([[[90, n], [0, 10]] for n in (0, 1, 2, 3, 4, 2)])
+    manifest = Mock(
+        classes=("land", "lake"), folds=0, sources="abcdef", in_words="{} scenes".format
+    )
+    data = Mock(manifest=manifest, classes_of_interest=["lake"], has_leak=False)
+    data.pixel_areas.return_value, data.groups_of.return_value = np.ones(6), np.array(groups)
+    result = Mock(evaluation=Mock(scenes=Mock(counts=counts)))
+    pick = Mock(jobs=[Mock(data=Mock(whole=data))], results=[result], is_refit=True)
+    bias = HeldOut(Mock(), pick).area_bias
+    value, low, _ = bias.classes["lake"]
+    assert (value, low is not None) == (pytest.approx(20), has_interval)
+    assert ("6 scenes of 2 places" in bias.measured_on) != has_interval
+    data.has_leak = True
+    assert HeldOut(Mock(), pick).area_bias.classes["lake"] == (value, None, None)
 
 
 def test_a_map_knows_the_ground_of_training_and_validation(learned, model, predict, tmp_path):

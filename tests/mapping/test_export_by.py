@@ -66,4 +66,4 @@ def test_missing_the_hard_fronts_does_not_win():
     assert FRONT_ERROR.demerit(measured([easy, hard])) == (0, 500)
     assert FRONT_ERROR.demerit(measured([easy, missed])) == (1, 100)
     assert FRONT_ERROR.demerit(measured([(0, 0, 0, 0)])) is None
-    assert LAKES_FOUND.demerit(measured(lakes=[[3, 1, 5], [1, 1, 2]])) == (50, 7)
+    assert LAKES_FOUND.demerit(measured(lakes=[[900, 0, 80], [3, 1, 5], [1, 1, 2]])) == (50, 7)

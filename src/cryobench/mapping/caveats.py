@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 from cryobench.experiment.exports import AreaBias
-from cryobench.metrics.intervals import FEWEST_GROUPS
 
 BIAS_COLUMNS = ("bias_percent", "bias_low_percent", "bias_high_percent", "bias_measured_on")
 NOT_MEASURED = "not measured: export the model again once it is tested, or use `cryobench assess`"
@@ -36,9 +35,7 @@ def bias_in_words(bias: AreaBias | None, classes: Sequence[str]) -> str:
     names = [name for name in classes if not _is_background(bias, name)] or list(bias.classes)
     each = ", ".join(f"{name} {bias_of_class(bias, name)}" for name in names) or "not measured"
     has_intervals = any(bias.classes[name][1] is not None for name in bias.classes.keys() & names)
-    brackets = "Brackets are 95 % intervals"
-    none = f"With under {FEWEST_GROUPS} independent places, it holds for these only"
-    note = brackets if has_intervals else none
+    note = "Brackets are 95 % intervals" if has_intervals else "That holds for these places only"
     return f"Held-out area bias, on {bias.measured_on}: {each}. {note}."
 
 

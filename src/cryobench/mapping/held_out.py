@@ -61,10 +61,16 @@ class HeldOut:
         whose = "the folds' models" if self._whole.folds else "the model before its refit"
         whose = whose if self._whole.folds or self._pick.is_refit else "its members"
         scenes = self._whole.in_words(len(sizes))
-        if (places := len(set(groups))) < len(sizes):
-            scenes += f" in {count(places, 'group')}"
+        places, is_one_scene = len(set(groups)), len(self._whole.sources) == 1
+        if places < len(sizes) and self._whole.scenes_known and not is_one_scene:
+            scenes += f" of {count(places, 'place')}"
+        scenes += " (with a leak between splits)" * data.has_leak
         return AreaBias(
-            classes={name: bias[:3] for name, bias in found.items() if bias},
+            classes={
+                name: (bias.value, None, None) if data.has_leak else bias[:3]
+                for name, bias in found.items()
+                if bias
+            },
             background=tuple(name for name in classes if name not in found),
             measured_on=scenes if self._own is not None else f"{scenes}, with {whose}",
         )
