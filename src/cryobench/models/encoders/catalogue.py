@@ -1,6 +1,7 @@
 """The built-in encoders. Bands are in each model's official order, and taps are 0-based.
 
 A licence marked "code" is the repository's; separate terms for the weights were not checked.
+A `revision` is a commit at which other public projects fetch that very file.
 """
 
 from dataclasses import replace
@@ -74,7 +75,11 @@ CROMA = Encoder(
     taps=TAPS_OF_12,
     depth=12,
     recipes={"paper": Departure(taps=TAPS_OF_12)},
-    weights=Weights("CROMA_large.pt", hub="antofuller/CROMA"),
+    weights=Weights(
+        "CROMA_large.pt",
+        hub="antofuller/CROMA",
+        revision="0dd28e3d633bd6715856ae9890e8c49360040598",
+    ),
     licence="MIT (code)",
     citation="Fuller et al. 2023, arXiv:2311.00566",
 )
@@ -87,7 +92,11 @@ DOFA = Encoder(
     input_size=224,
     taps=TAPS_OF_12,
     depth=12,
-    weights=Weights("DOFA_ViT_base_e100.pth", hub="earthflow/DOFA"),
+    weights=Weights(
+        "DOFA_ViT_base_e100.pth",
+        hub="earthflow/DOFA",
+        revision="7a5219e48d2f8848511b0fabea7920a8836bc480",
+    ),
     licence="CC-BY-4.0",
     citation="Xiong et al. 2024, arXiv:2403.15356",
 )
@@ -113,7 +122,11 @@ PRITHVI = Encoder(
     depth=12,
     # Zeros in the last two channels equal the paper's dropping them from the patch kernel.
     recipes={"paper": Departure(taps=(11,), band_map={"B11": None, "B12": None})},
-    weights=Weights("Prithvi_EO_V1_100M.pt", hub="ibm-nasa-geospatial/Prithvi-EO-1.0-100M"),
+    weights=Weights(
+        "Prithvi_EO_V1_100M.pt",
+        hub="ibm-nasa-geospatial/Prithvi-EO-1.0-100M",
+        revision="f3a9ea7a1723621b0aeceb4de993093704d712c5",
+    ),
     statistics=Statistics(
         (775, 1081, 1229, 2497, 2204, 1611), (1282, 1270, 1399, 1368, 1292, 1155), REFLECTANCE
     ),
@@ -130,11 +143,15 @@ PRITHVI_V2 = Encoder(
     taps=TAPS_OF_24,
     depth=24,
     recipes={"paper": Departure(band_map={"B8A": "B8"})},
-    weights=Weights("Prithvi_EO_V2_300M.pt", hub="ibm-nasa-geospatial/Prithvi-EO-2.0-300M"),
+    weights=Weights(
+        "Prithvi_EO_V2_300M.pt",
+        hub="ibm-nasa-geospatial/Prithvi-EO-2.0-300M",
+        revision="9eb1b1102806593963daa333bcc491b1c6f8562f",
+    ),
     statistics=Statistics(
         (1087, 1342, 1433, 2734, 1958, 1363), (2248, 2179, 2178, 1850, 1242, 1049), REFLECTANCE
     ),
-    licence="not checked",
+    licence="Apache-2.0",
     citation="Szwarcman et al. 2024, arXiv:2412.02732",
 )
 REMOTECLIP = Encoder(
@@ -146,7 +163,11 @@ REMOTECLIP = Encoder(
     input_size=224,
     taps=TAPS_OF_12,
     depth=12,
-    weights=Weights("RemoteCLIP-ViT-B-32.pt", hub="chendelong/RemoteCLIP"),
+    weights=Weights(
+        "RemoteCLIP-ViT-B-32.pt",
+        hub="chendelong/RemoteCLIP",
+        revision="bf1d8a3ccf2ddbf7c875705e46373bfe542bce38",
+    ),
     statistics=Statistics((122.771, 116.746, 104.094), (68.501, 66.632, 70.323), EIGHT_BIT),
     licence="Apache-2.0 (code)",
     citation="Liu et al. 2023, arXiv:2306.11029",
@@ -256,7 +277,11 @@ TERRAMIND = Encoder(
     taps=TAPS_OF_24,
     depth=24,
     recipes={"paper": Departure(band_map={"B9": "B10"})},
-    weights=Weights("TerraMind_v1_large.pt", hub="ibm-esa-geospatial/TerraMind-1.0-large"),
+    weights=Weights(
+        "TerraMind_v1_large.pt",
+        hub="ibm-esa-geospatial/TerraMind-1.0-large",
+        revision="3ca567c5494310528269402a96ba4f13ceefc87c",
+    ),
     licence="Apache-2.0",
     citation="Jakubik et al. 2025, arXiv:2504.11171",
 )
@@ -296,7 +321,11 @@ def _galileo(size: str, taps: tuple[int, ...]) -> Encoder:
         options={"patch": 8, "month": 5, "resolution": 10},
         choices={"patch": range(1, 9), "month": range(12)},
         needs_resolution=True,
-        weights=Weights(f"models/{size}/encoder.pt", hub="nasaharvest/galileo"),
+        weights=Weights(
+            f"models/{size}/encoder.pt",
+            hub="nasaharvest/galileo",
+            revision="f039dd5dde966a931baeda47eb680fa89b253e4e",
+        ),
         statistics=GALILEO_STATISTICS,
         licence="MIT",
         citation="Tseng et al. 2025, arXiv:2502.09356",

@@ -48,7 +48,8 @@ class Weights:
     @property
     def source(self) -> str:
         """The path or address to show a user who asks where the checkpoint is from."""
-        return self.path or self.page or self.url or f"https://huggingface.co/{self.hub}"
+        tree = f"/tree/{self.revision}" if self.revision else ""
+        return self.path or self.page or self.url or f"https://huggingface.co/{self.hub}{tree}"
 
 
 @dataclass(frozen=True)
