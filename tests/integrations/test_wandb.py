@@ -1,5 +1,7 @@
 import io
 import json
+import subprocess
+import sys
 import zipfile
 from functools import partial
 
@@ -11,14 +13,16 @@ from PIL import Image
 from cryobench.config import WandbSettings
 from cryobench.experiment.study import Study
 from cryobench.integrations.tracking import dashboard
-from cryobench.integrations.tracking.credentials import has_credentials
+from cryobench.integrations.tracking.credentials import environment, sign_in
 from cryobench.integrations.tracking.runs import TrackedRun
 from cryobench.integrations.tracking.sender import Sender
 from tests.support.processes import Running, die_once_tracked
 from tests.support.studies import TinyStudy, run_cli
 from tests.support.wandb_files import logged, offline_runs, table
+from tests.support.wandb_server import wandb_server
 
 ON = ["--set", "wandb.project=ice"]
+KEY = "k" * 40
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -177,17 +181,48 @@ def test_a_broken_wandb_never_costs_a_result(study, tmp_path, monkeypatch, sourc
     assert not (study.store / "tracking").exists()
 
 
-def test_online_without_a_key_neither_prompts_nor_connects(study, monkeypatch):
-    def forbidden(*arguments, **options):
-        raise AssertionError("no sender may start")
+@pytest.fixture
+def online(tmp_path, monkeypatch):
+    """A user who has never logged in, and a loopback server."""
+    for name in ("WANDB_MODE", "NETRC"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path / "config"))
+    with wandb_server() as server:
+        yield server
 
-    monkeypatch.delenv("WANDB_MODE")
-    monkeypatch.setenv("NETRC", str(study.folder / "absent"))
-    monkeypatch.setattr(
-        "cryobench.integrations.tracking.mirror.subprocess",
-        type("Blocked", (), {"Popen": forbidden}),
+
+def python(root, source):
+    ran = subprocess.run(
+        [sys.executable, "-c", source], env=environment(root), capture_output=True, text=True
     )
+    return ran.stdout + ran.stderr
+
+
+def test_online_without_a_key_neither_prompts_nor_connects(study, online, monkeypatch):
+    monkeypatch.setenv("WANDB_BASE_URL", online.host)
     assert "there is no API key" in study.run(*ON).err
+    assert online.requests == []
+
+
+def test_the_key_of_a_login_to_the_default_host_is_found(online, tmp_path):
+    """wandb's own code stores it, and nothing here connects."""
+    ask = "from cryobench.integrations.tracking.credentials import *; require_key(); print('found')"
+    assert "there is no API key" in python(tmp_path, ask)
+    python(tmp_path, f"import wandb; wandb.login(key={KEY!r}, verify=False)")
+    assert KEY in (tmp_path / ".netrc").read_text()
+    assert python(tmp_path, ask) == "found\n"
+
+
+def test_after_a_login_to_another_host_the_runs_reach_it(study, online, tmp_path):
+    python(tmp_path, f"import wandb; wandb.login(key={KEY!r}, host={online.host!r}, verify=False)")
+    assert sign_in(study.folder, 60) == online.host
+    study.command("ingest")
+    study.command("patch")
+    assert "did not reach" not in study.command("train", *ON).err
+    last_loss = study.results()[0].chosen.record.history.losses[-1]
+    assert any(f'train/loss\\":{last_loss}' in body for _, body in online.requests)
+    assert {key for key, _ in online.requests} - {""} == {KEY}
 
 
 def test_curves_arrive_during_a_training_and_a_resumed_one_keeps_its_run(study):
@@ -220,15 +255,3 @@ def test_an_open_run_gets_each_epoch_once(tmp_path, monkeypatch):
     assert sender.send(TrackedRun(**about, history=rows, id=given)) == given
     [run] = offline_runs(tmp_path)
     assert logged(run, "train/loss") == [1, 0.5, 0.25]
-
-
-def test_a_login_to_another_host_and_an_identity_token_count_as_keys(tmp_path, monkeypatch):
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path))
-    (tmp_path / "netrc").write_text("machine 127.0.0.1:8080 login user password secret\n")
-    assert not has_credentials(tmp_path)
-    (tmp_path / "settings").write_text("[default]\nbase_url = http://127.0.0.1:8080\n")
-    assert has_credentials(tmp_path)
-    (tmp_path / "netrc").unlink()
-    monkeypatch.setenv("WANDB_IDENTITY_TOKEN_FILE", "token")
-    assert has_credentials(tmp_path)

@@ -1,37 +1,28 @@
-"""Whether wandb could sign in. It is never imported here, since it may prompt or hang."""
+"""Whether wandb can sign in. Only wandb knows where it keeps a key, and it is asked in a process of
+its own, since it may prompt or hang."""
 
-import configparser
-import netrc
 import os
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
-from urllib.parse import urlsplit
 
-PUBLIC_SERVER = "https://api.wandb.ai"
+from cryobench.core.errors import SettingsError
 
-
-def server(root: Path) -> str:
-    """`wandb login --host` leaves its address in wandb's settings."""
-    home = Path(os.environ.get("WANDB_CONFIG_DIR") or Path.home() / ".config" / "wandb")
-    own = Path(os.environ.get("WANDB_DIR") or root) / "wandb"
-    settings = configparser.ConfigParser(interpolation=None)
-    with suppress(configparser.Error):
-        settings.read([home / "settings", own / "settings"], encoding="utf-8")
-    return os.getenv("WANDB_BASE_URL") or settings.get(
-        "default", "base_url", fallback=PUBLIC_SERVER
-    )
+NO_KEY = "there is no API key; run `wandb login`, or set WANDB_API_KEY"
 
 
-def has_credentials(root: Path) -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    with suppress(OSError, netrc.NetrcParseError):
-        logins = netrc.netrc(Path(os.environ.get("NETRC", "~/.netrc")).expanduser())
-        # `wandb login` keeps the port in the machine's name.
-        return bool(logins.authenticators(urlsplit(server(root)).netloc))
-    return False
+def environment(root: Path) -> dict[str, str]:
+    """For a process that imports wandb. Unless silent, it asks the server whose key it found."""
+    defaults = {"WANDB_DIR": str(root), "WANDB_ERROR_REPORTING": "false"}
+    return defaults | dict(os.environ) | {"WANDB_SILENT": "true"}
+
+
+def require_key() -> None:
+    """Neither prompts nor connects."""
+    import wandb
+
+    if not wandb.login(prompt=False, verify=False):
+        raise SettingsError(NO_KEY)
 
 
 def without_key(text: str) -> str:
@@ -39,18 +30,36 @@ def without_key(text: str) -> str:
     return text.replace(key, "***") if key else text
 
 
-def refusal(root: Path, seconds: float) -> str:
-    """Why the server does not accept the credentials. Empty if it does."""
+def sign_in(root: Path, seconds: float) -> str:
+    """Return the address of the server that accepts the credentials, or raise with the reason."""
     try:
         asked = subprocess.run(
-            [sys.executable, "-P", "-c", "import wandb; wandb.Api().viewer"],
+            [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
             timeout=seconds,
-            env={"WANDB_DIR": str(root), "WANDB_ERROR_REPORTING": "false", **os.environ},
+            env=environment(root),
         )
     except subprocess.TimeoutExpired:
-        return f"no answer in {seconds:g} s"
-    last_line = asked.stderr.strip().rpartition("\n")[2]
-    return without_key(last_line or "no reason was given") if asked.returncode else ""
+        raise SettingsError(f"W&B gave no answer in {seconds:g} s") from None
+    if asked.returncode:
+        reason = asked.stderr.strip().rpartition("\n")[2] or "no reason was given"
+        raise SettingsError(without_key(reason))
+    return asked.stdout.strip()
+
+
+def main() -> None:
+    import wandb
+
+    try:
+        require_key()
+        api = wandb.Api()
+        _ = api.viewer
+    except (SettingsError, wandb.Error) as error:
+        sys.exit(" ".join(str(error).split()))
+    print(api.settings["base_url"])
+
+
+if __name__ == "__main__":
+    main()

@@ -5,7 +5,7 @@ from typing import Any
 from cryobench.core.errors import CryobenchError, SettingsError, reason_for
 from cryobench.experiment.grid import cells
 from cryobench.experiment.study import Study
-from cryobench.integrations.tracking.credentials import has_credentials
+from cryobench.integrations.tracking.credentials import sign_in
 from cryobench.integrations.tracking.mirror import in_force
 from cryobench.integrations.tracking.runs import score_key, table_key
 
@@ -56,16 +56,12 @@ def workspace(study: Study) -> Any:
 def save_dashboard(study: Study) -> str:
     """Return its address."""
     settings = in_force(study.settings.wandb)
-    if (
-        settings is None
-        or settings.entity is None
-        or settings.mode != "online"
-        or not has_credentials(study.root)
-    ):
+    if settings is None or settings.entity is None or settings.mode != "online":
         raise SettingsError(
-            "a dashboard is saved on the server: it needs wandb.project, wandb.entity, "
-            "WANDB_API_KEY and online mode"
+            "a dashboard is saved on the server: it needs wandb.project, wandb.entity and online "
+            "mode"
         )
+    sign_in(study.root, settings.timeout)
     try:
         return workspace(study).save().url
     except Exception as error:

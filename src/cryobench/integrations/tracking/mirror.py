@@ -21,7 +21,7 @@ from cryobench.experiment.jobs import Job
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.results import result_of
 from cryobench.experiment.study import Study
-from cryobench.integrations.tracking.credentials import has_credentials, without_key
+from cryobench.integrations.tracking.credentials import environment, without_key
 from cryobench.storage import Record
 from cryobench.training.records import History
 
@@ -69,8 +69,6 @@ class Mirror:
         if self._settings:
             place = self._settings.model_dump(exclude={"timeout"}), os.environ.get("WANDB_BASE_URL")
             self._folder = f"tracking/{content_key(place)}"
-            if self._settings.mode == "online" and not has_credentials(study.root):
-                self.problem = "there is no API key; set WANDB_API_KEY"
 
     def __enter__(self) -> Self:
         return self
@@ -134,11 +132,7 @@ class Mirror:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                env={
-                    "WANDB_DIR": str(self._study.root),
-                    "WANDB_ERROR_REPORTING": "false",
-                    **os.environ,
-                },
+                env=environment(self._study.root),
                 encoding="utf-8",
                 start_new_session=True,
             )

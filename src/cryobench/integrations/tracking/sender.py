@@ -16,6 +16,8 @@ import numpy as np
 from PIL import Image
 
 from cryobench.config import WandbSettings
+from cryobench.core.errors import reason_for
+from cryobench.integrations.tracking.credentials import require_key
 from cryobench.integrations.tracking.runs import Overlay, TrackedRun
 
 
@@ -23,7 +25,7 @@ class Sender:
     """Keeps the runs of the trainings that are under way open, each with its next epoch."""
 
     def __init__(self, settings: WandbSettings) -> None:
-        self._settings = settings
+        self._settings, self._has_key = settings, False
         self._open: dict[str, tuple[Any, int]] = {}
 
     def send(self, run: TrackedRun) -> str:
@@ -49,6 +51,9 @@ class Sender:
         import wandb
 
         settings = self._settings
+        if settings.mode == "online" and not self._has_key:
+            require_key()
+            self._has_key = True
         start = partial(
             wandb.init,
             project=settings.project,
@@ -120,7 +125,7 @@ def main() -> None:
         try:
             answer = f"sent {sender.send(TrackedRun.model_validate_json(line))}"
         except Exception as error:
-            answer = " ".join(f"{type(error).__name__}: {error}".split())
+            answer = " ".join(reason_for(error).split())
         print(answer, file=answers, flush=True)
 
 
