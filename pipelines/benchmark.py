@@ -5,7 +5,6 @@ through the store. KFP runs nested loops, and conditions or outputs inside loops
 """
 
 import inspect
-import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -21,10 +20,14 @@ from cryobench.core.progress import log
 from cryobench.experiment.grid import cells, shards
 from cryobench.experiment.study import Study
 from cryobench.storage.folder import FolderStore
+from cryobench.storage.guard import NOT_NOTED, Guard, Written
 
 from .backends import Features
 from .cluster import cluster_warnings, on_cpu, on_gpu, with_wandb
 from .pods import for_pods, parallelism_by_class, shards_by_class
+from .preflight import check_study
+
+HEADING = b"# PIPELINE DEFINITION\n# Name: cryobench\n"
 
 
 def benchmark_pipeline(
@@ -89,13 +92,22 @@ def benchmark_pipeline(
     )
 
 
-def compile_pipeline(study: Study, output: Path, only_shards: Sequence[str] | None = None) -> None:
-    write_pipeline(benchmark_pipeline(study, only_shards), output)
+def compile_pipeline(
+    study: Study, output: Path, only_shards: Sequence[str] | None = None, force: bool = False
+) -> None:
+    check_study(study)
+    pipeline = benchmark_pipeline(study, only_shards)
+
+    def unrecorded() -> Written | None:
+        is_ours = (FolderStore(output.parent).read_bytes(output.name) or b"").startswith(HEADING)
+        return Written(checksums={output.name: NOT_NOTED}) if is_ours else None
+
+    guard = Guard(output.parent, output.name, force, unrecorded=unrecorded)
+    with guard.replacing() as (scratch, made):
+        write_pipeline(pipeline, scratch).rename(made / output.name)
 
 
-def write_pipeline(pipeline: Any, output: Path) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        # KFP chooses the format by the file's suffix.
-        compiled = Path(scratch) / "pipeline.yaml"
-        compiler.Compiler().compile(pipeline, str(compiled))
-        FolderStore(output.parent).write_bytes(output.name, compiled.read_bytes())
+def write_pipeline(pipeline: Any, folder: Path) -> Path:
+    # KFP chooses the format by the file's suffix.
+    compiler.Compiler().compile(pipeline, str(compiled := folder / "pipeline.yaml"))
+    return compiled

@@ -3,6 +3,7 @@
 import secrets
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import kfp
@@ -14,22 +15,25 @@ from cryobench.config import settings_to_json
 from cryobench.config.cluster import ClusterSettings, GpuPod
 from cryobench.core.errors import SettingsError
 from cryobench.core.progress import busy, log
+from cryobench.experiment.grid import cells, shards
 from cryobench.experiment.study import Study
-from cryobench.stages.doctor import Diagnosis, PodFindings
+from cryobench.stages.doctor import Diagnosis, Outcome, PodFindings, diagnose
 from cryobench.storage import in_bucket
 
 from .cluster import cluster_warnings, on_cpu, on_gpu, with_wandb
-from .pods import for_pods
+from .pods import for_pods, shards_by_class
+from .preflight import as_pods_see, pushed_version
 from .server import (
     END_STATES,
     REQUEST_SECONDS,
     ClusterError,
+    Trouble,
     explained,
     for_this_backend,
     get_run,
     run_url,
     start_run,
-    tasks_of,
+    troubles,
 )
 
 POLL_SECONDS = 3.0
@@ -39,7 +43,8 @@ CPU_POD = "the CPU pod"
 def check_cluster(
     study: Study, client: kfp.Client, experiment: str, namespace: str | None, seconds: float
 ) -> dict[str, list[Diagnosis]]:
-    """The findings of the server, and of each pod. A run that outlasts `seconds` is stopped."""
+    """The findings of the server, the data's remote and each kind of pod that the grid uses. A run
+    that outlasts `seconds` is stopped."""
     if not in_bucket(study.settings.store) or study.settings.cluster.volume:
         raise SettingsError(
             "--host needs `store: s3://bucket/prefix` and no cluster.volume, since the pods leave "
@@ -47,14 +52,16 @@ def check_cluster(
         )
     study = for_this_backend(study, client)
     cluster, name = study.settings.cluster, secrets.token_hex(6)
-    pods: dict[str, GpuPod | None] = {CPU_POD: None, "the GPU pod": cluster.pod("")}
-    pods |= {f"the GPU pod of class {own}": cluster.pod(own) for own in cluster.gpu_classes}
+    pods: dict[str, GpuPod | None] = {CPU_POD: None}
+    used = shards_by_class(study, list(study.datasets), shards(cells(study)))
+    for own in filter(used.__contains__, ("", *cluster.gpu_classes)):
+        pods[f"the GPU pod of class {own}" if own else "the GPU pod"] = cluster.pod(own)
     files = {title: f"cache/doctor-{name}-{number}.json" for number, title in enumerate(pods)}
     run_id = start_run(
         client, study, _pipeline(study, pods, files), "cryobench doctor", experiment, namespace
     )
     log.info("waiting for %d pods: %s", len(pods), url := run_url(client, run_id))
-    run = _ended_or_stopped(client, run_id, seconds)
+    run, said = _ended_or_stopped(client, run_id, seconds)
 
     server = [
         Diagnosis(name="version", verdict="ok", found=f"the run was made for {cluster.backend}")
@@ -62,13 +69,19 @@ def check_cluster(
     warnings = cluster_warnings(for_pods(study)[0])
     found = {
         "the server": server
-        + [Diagnosis(name="settings", verdict="warning", found=w) for w in warnings]
+        + [Diagnosis(name="settings", verdict="warning", found=w) for w in warnings],
+        "the remote": [diagnose("data", partial(_pushed, study, own)) for own in study.datasets],
     }
     for number, (title, file) in enumerate(files.items(), 1):
         findings = study.store.read_unless_damaged(file, PodFindings)
         study.store.delete(file)
-        found[title] = _with_fate(findings, _fate(run, number), pods[title], cluster, url)
+        found[title] = _with_fate(findings, _fate(run, said, number), pods[title], cluster, url)
     return found
+
+
+def _pushed(study: Study, dataset: str) -> Outcome:
+    pushed_version(as_pods_see(study), dataset)
+    return "ok", f"pods can pull every file of {dataset}"
 
 
 def _pipeline(study: Study, pods: dict[str, GpuPod | None], files: dict[str, str]) -> Any:
@@ -89,15 +102,16 @@ def _pipeline(study: Study, pods: dict[str, GpuPod | None], files: dict[str, str
     return pipeline
 
 
-def _ended_or_stopped(client: kfp.Client, run_id: str, seconds: float) -> Any:
-    """The run as it last was. Its pods must not go on waiting for GPUs, also after Ctrl-C."""
+def _ended_or_stopped(client: kfp.Client, run_id: str, seconds: float) -> tuple[Any, list[Trouble]]:
+    """The run as it last was, and what ailed its pods. They must not go on waiting for GPUs, also
+    after Ctrl-C."""
     deadline, run = time.monotonic() + seconds, None
     try:
         with busy("waiting for the pods"):
             while True:
                 run = get_run(client, run_id, "follow the run")
                 if run is None or run.state in END_STATES or time.monotonic() > deadline:
-                    return run
+                    return run, troubles(client, run_id)
                 time.sleep(POLL_SECONDS)
     finally:
         if not run or run.state not in END_STATES:
@@ -105,14 +119,16 @@ def _ended_or_stopped(client: kfp.Client, run_id: str, seconds: float) -> Any:
                 client._run_api.run_service_terminate_run(run_id, _request_timeout=REQUEST_SECONDS)
 
 
-def _fate(run: Any, number: int) -> tuple[bool, str]:
+def _fate(run: Any, said: list[Trouble], number: int) -> tuple[bool, str]:
     """Whether that pod's task has ended, and what the backend says of it."""
     # The SDK names the tasks of one component so.
     name = f"doctor-{number}" if number > 1 else "doctor"
-    own = [task for task in tasks_of(run) if task.display_name == name]
-    errors = [each.error.message for each in (*own, run) if each and each.error]
+    tasks = (run and run.run_details and run.run_details.task_details) or []
+    own = [task for task in tasks if task.display_name == name]
     has_ended = any(each and each.state in END_STATES for each in (*own, run))
-    return has_ended, "".join(f" Kubeflow says: {error}." for error in errors[:1] if error)
+    # Without the root's driver, no task starts.
+    messages = [t.message for t in said if name in t.tasks or t.tasks[-1] == "root"]
+    return has_ended, "".join(f" Kubeflow says: {message}." for message in messages[-1:])
 
 
 def _with_fate(

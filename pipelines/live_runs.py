@@ -6,14 +6,15 @@ import kfp
 
 from cryobench.core.errors import StoreError
 from cryobench.core.progress import log
-from cryobench.experiment.activity import activities, mark_over
+from cryobench.experiment.activity import SUBMISSIONS, activities, mark_over
+from cryobench.experiment.claims import Owner, add_claim, work_used
 from cryobench.experiment.grid import cells, shards
+from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
 from cryobench.storage import Record
 
 from .server import END_STATES, ClusterError, get_run, run_url
 
-FOLDER = "submissions"
 ADVICE = "Both would take on the same work. Wait for it or stop it, or give --force"
 
 
@@ -30,12 +31,15 @@ def note_run(study: Study, run_id: str, pipeline: str, given: Sequence[str]) -> 
     store, own = study.store, set(shards(cells(study)))
     try:
         # One that was forced past, such as a run that this user may not see, would refuse for ever.
-        for name in store.sizes(FOLDER):
+        for name in store.sizes(SUBMISSIONS):
             if (earlier := store.read_unless_damaged(name, SubmissionRecord)) and own >= {
                 *earlier.shards
             }:
                 store.delete(name)
-        store.write(f"{FOLDER}/{pipeline}.json", record)
+        store.write(f"{SUBMISSIONS}/{pipeline}.json", record)
+        add_claim(store, Owner.of(study), [], pipeline)
+        # The pods may wait for hours, and the study's settings be edited meanwhile.
+        add_claim(store, Owner.of_pipeline(pipeline), work_used(Ledger(study), cells(study)))
     except StoreError as error:
         log.warning("the run has started, but a later submit will not know of it: %s", error)
 
@@ -44,7 +48,7 @@ def refuse_if_live(study: Study, client: kfp.Client) -> None:
     """The server knows of a run whose pods are all waiting. The store knows of work on another
     cluster, from a pipeline that was uploaded by hand, or on someone's machine."""
     store, own = study.store, set(shards(cells(study)))
-    for name in store.sizes(FOLDER):
+    for name in store.sizes(SUBMISSIONS):
         record = store.read_unless_damaged(name, SubmissionRecord)
         if record and own & set(record.shards):
             action = f"tell whether the earlier run {record.run_id} has ended (--force skips this)"
@@ -55,7 +59,6 @@ def refuse_if_live(study: Study, client: kfp.Client) -> None:
                 )
             if run:
                 mark_over(store, record.pipeline)
-                store.delete(name)
     for activity in activities(store).values():
         if activity.is_alive and own & set(activity.shards):
             raise ClusterError(

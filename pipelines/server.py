@@ -1,15 +1,17 @@
 """Talk to a Kubeflow Pipelines server through a `kfp.Client`."""
 
+import base64
+import gzip
 import json
 import re
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import kfp
 from kfp_server_api import ApiException
@@ -76,18 +78,34 @@ def connect(
         )
 
 
+def _get(client: kfp.Client, path: str, action: str) -> dict[str, Any]:
+    """For answers that the client has no model of, or one that leaves fields out."""
+    with explained(action):
+        answer = client._run_api.api_client.call_api(
+            path,
+            "GET",
+            header_params={"Accept": "application/json"},
+            auth_settings=["Bearer"],
+            _preload_content=False,
+            _request_timeout=REQUEST_SECONDS,
+        )
+        with suppress(ValueError):
+            if isinstance(found := json.loads(answer.data), dict):
+                return found
+    raise ClusterError(f"cannot {action}: {SIGNED_OUT}")
+
+
 def for_this_backend(study: Study, client: kfp.Client) -> Study:
     """With the server's version as `cluster.backend`. One that is too old is refused."""
-    with explained("ask the server for its version"):
-        # The generated model of the answer leaves the version out.
-        answer = client._healthz_api.healthz_service_get_healthz(
-            _preload_content=False, _request_timeout=REQUEST_SECONDS
-        )
-        try:
-            tag = str(json.loads(answer.data).get("tag_name") or "")
-        except (ValueError, AttributeError):
-            raise ClusterError(SIGNED_OUT) from None
+    health = _get(client, "/apis/v2beta1/healthz", "ask the server for its version")
+    # At /pipeline it is the interface's server that answers, with what the API server told it.
+    tag = str(health.get("tag_name") or health.get("apiServerTagName") or "")
     cluster, version = study.settings.cluster, backend_version(tag)
+    if health.get("apiServerReady") is False and not (tag or cluster.backend):
+        raise ClusterError(
+            "Kubeflow's interface cannot reach its API server, so the version is not known. Try "
+            "again, or give the version as cluster.backend"
+        )
     if version and version < OLDEST_BACKEND and not cluster.backend:
         raise ClusterError(
             f"the server is Kubeflow Pipelines {tag}, and cryobench needs 2.5 or later: before it, "
@@ -120,7 +138,7 @@ def start_run(
 ) -> str:
     """Returns its id."""
     with tempfile.TemporaryDirectory() as scratch, explained("submit the run"):
-        write_pipeline(pipeline, package := Path(scratch) / "pipeline.yaml")
+        package = write_pipeline(pipeline, Path(scratch))
         found = client.create_experiment(experiment, namespace=namespace)
         if not found.experiment_id:
             raise ClusterError(SIGNED_OUT)
@@ -148,5 +166,41 @@ def get_run(client: kfp.Client, run_id: str, action: str) -> Any:
     return run
 
 
-def tasks_of(run: Any) -> list[Any]:
-    return (run and run.run_details and run.run_details.task_details) or []
+class Trouble(NamedTuple):
+    """Why a pod failed or is still waiting, in Argo's words.
+
+    `tasks` lead from the pipeline down to the pod's, and `number` ends the pod's name.
+    """
+
+    tasks: list[str]
+    number: str
+    message: str
+
+
+def troubles(client: kfp.Client, run_id: str) -> list[Trouble]:
+    """Of a run's pods, the latest last. Empty if the server does not say.
+
+    The v2 API gives a task neither its error nor its pod. The v1 API, which every 2.x server up to
+    2.17 has too, gives Argo's whole workflow.
+    """
+    try:
+        run = _get(client, f"/apis/v1beta1/runs/{run_id}", "ask why pods failed")
+    except ClusterError:
+        return []
+    workflow = json.loads(run.get("pipeline_runtime", {}).get("workflow_manifest") or "{}")
+    status = workflow.get("status", {})
+    nodes = status.get("nodes") or {}
+    # Argo does this to a large run.
+    if packed := status.get("compressedNodes"):
+        nodes = json.loads(gzip.decompress(base64.b64decode(packed)))
+    return [
+        Trouble(
+            re.sub(r"\([^)]*\)|-driver\b", "", node["name"]).split("."),
+            node["id"].rpartition("-")[2],
+            " ".join(node["message"].split()).rstrip("."),
+        )
+        for node in sorted(nodes.values(), key=lambda node: node.get("startedAt") or "")
+        if node.get("type") == "Pod"
+        and node.get("phase") in ("Pending", "Failed", "Error")
+        and node.get("message")
+    ]

@@ -2,10 +2,10 @@
 
 import secrets
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import kfp
 
@@ -18,7 +18,7 @@ from cryobench.stages import Summary, aggregate
 from .benchmark import benchmark_pipeline
 from .live_runs import note_run, refuse_if_live
 from .pods import with_pin
-from .preflight import check_bucket, ready_shards
+from .preflight import check_bucket, check_study, ready_shards
 from .server import (
     END_STATES,
     ClusterError,
@@ -26,12 +26,13 @@ from .server import (
     get_run,
     run_url,
     start_run,
-    tasks_of,
+    troubles,
 )
 
 POLL_SECONDS = 15.0
 # A run lasts for days, and a port-forward may drop for a few minutes.
 MOST_FAILED_POLLS = 20
+MOST_CAUSES = 5
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Submission:
             if now != state:
                 log.info("run %s: %s", self.run_id, state := now)
             if state in END_STATES:
-                self._note_the_end(run)
+                self._note_the_end(state)
                 return str(state)
             time.sleep(pause := min(2 * pause, POLL_SECONDS))
 
@@ -79,13 +80,13 @@ class Submission:
         run from doing that."""
         return aggregate(replace(self.study, settings=with_pin(self.study)))
 
-    def _note_the_end(self, run: Any) -> None:
-        causes = {
-            pod: f"Kubeflow says: {task.error.message}"
-            for task in tasks_of(run)
-            if task.error and task.error.message
-            for pod in (task.pod_name, *(child.pod_name for child in task.child_tasks or ()))
-        }
+    def _note_the_end(self, state: str) -> None:
+        found = [] if state == "SUCCEEDED" else troubles(self.client, self.run_id)
+        # A pod that never started has left nothing in the store.
+        said = Counter((t.tasks[-2 if t.tasks[-1] == "executor" else -1], t.message) for t in found)
+        for (task, message), pods in said.most_common(MOST_CAUSES):
+            log.warning("Kubeflow says of %s: %s", count(pods, f"{task} pod"), message)
+        causes = {trouble.number: trouble.message for trouble in found}
         try:
             mark_over(self.study.store, self.pipeline, causes)
         except StoreError as error:
@@ -103,7 +104,8 @@ def submit(
 ) -> Submission | None:
     """Start a Kubeflow run for the unfinished work of a study, as `cryobench submit` does.
 
-    It first checks the server's version, the bucket, the pinned data and the weights.
+    It first checks the image's name, that the data here is the pinned data, the bucket, the
+    server's version and the weights.
 
     Args:
         params: The study's settings file. Its store must be a bucket.
@@ -125,6 +127,7 @@ def submit(
         ...     print(run.report().report)
     """
     study = Study.from_file(Path(params), overrides)
+    check_study(study)
     check_bucket(study)
     study = for_this_backend(study, client)
     if not force:

@@ -117,6 +117,32 @@ def test_a_tag_draws_a_warning(study, image, warns):
     assert ("Pin it as name@sha256" in outcome.err) == warns
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        *("@sha256:...", "@<digest>", "@sha256:<digest>", "@sha256:", ":<tag>", ":sha256:..."),
+        *(f"@sha256:{pattern}" for pattern in ("0" * 64, "deadbeef" * 8, "0123456789abcdef" * 4)),
+        "@sha256:" + ("1234567890" * 7)[:64],
+        "@" + PINNED_IMAGE.partition("@")[2][:-1],
+    ],
+)
+def test_a_placeholder_for_the_image_is_refused_only_where_pods_need_it(study, ending):
+    study.change(cluster={"image": f"localhost:5000/cryobench{ending}"})
+    assert "placeholder" in study.command("compile", "-o", study.folder / "p.yaml", status=2).err
+    assert not (study.folder / "p.yaml").exists()
+    study.command("status")
+
+
+def test_compile_replaces_its_own_file_and_not_an_edited_one(study):
+    study.compiled()
+    study.compiled("--set", "train.lr=3e-4")
+    output = study.folder / "pipeline.yaml"
+    output.write_text(edited := output.read_text() + "# mine\n")
+    assert "was edited" in study.command("compile", "-o", output, status=2).err
+    study.compiled("--force")
+    assert (study.folder / "kept/pipeline.yaml").read_text() == edited
+
+
 def test_compile_needs_no_data_or_weights_and_carries_overrides(study):
     shutil.rmtree(study.data)
     study.change(grid={"encoders": [BACKBONE]})

@@ -1,18 +1,25 @@
+import io
 import json
 import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import redirect_stderr
 from unittest.mock import ANY
 
 import kfp
 import pytest
 
 import cryobench
+from cryobench.core.progress import display
+from cryobench.datasets.manifest import Ingested
+from cryobench.experiment.activity import ActivityRecord
 from cryobench.experiment.grid import cells
 from cryobench.experiment.study import Study
 from cryobench.integrations.versioning.pins import Pin, object_name
-from cryobench.pipelines import checkup, submission
+from cryobench.pipelines import checkup, connect, submission
+from cryobench.pipelines.server import ClusterError, for_this_backend
+from cryobench.stages.doctor import examine
 from cryobench.stages.pulse import Pulse
 from tests.support import pods
 from tests.support.buckets import CREDENTIALS, free_port
@@ -209,6 +216,7 @@ def unpush(study, bucket):
         (lambda study, bucket: study.change(grid={"datasets": ["caffe"]}), "no file in data/caffe"),
         (unpush, "the remote lacks data/lakes/val/masks/basin008.tif"),
         (lambda study, bucket: study.change(grid={"encoders": ["gfm_swin"]}), "downloaded by hand"),
+        (lambda study, bucket: study.change(cluster={"image": "a@sha256:..."}), "a placeholder"),
     ],
 )
 def test_nothing_is_submitted_that_could_not_work(cluster_study, bucket, backend, fault, expected):
@@ -255,10 +263,104 @@ def test_the_run_is_made_for_the_servers_version(
     )
 
 
-def test_a_server_that_is_too_old_is_refused(cluster_study, backend):
-    backend.tag = "2.4.1"
-    assert "2.4.1, and cryobench needs 2.5" in submit(cluster_study, backend, status=2).err
+@pytest.mark.parametrize("path", ["", "/pipeline", "/pipeline/"])
+def test_the_version_is_read_from_the_api_server_and_from_the_interface(study, backend, path):
+    client = connect(backend.api + path, None, None, None, None)
+    backend.tag, study = "2.17.0", Study.from_file(study.params)
+    assert for_this_backend(study, client).settings.cluster.backend == "2.17.0"
+    backend.tag = "2.2.0"
+    with pytest.raises(ClusterError, match=r"2\.2\.0, and cryobench needs 2\.5"):
+        for_this_backend(study, client)
+
+
+def test_no_version_is_guessed_while_the_interface_cannot_reach_the_server(cluster_study, backend):
+    backend.is_ready = False
+    assert "cannot reach its API server" in submit(cluster_study, backend, status=2).err
     assert backend.runs == []
+
+
+@pytest.mark.parametrize("server", [{}, {"compresses": True}, {"has_v1": False}])
+def test_the_cause_of_each_failed_pod_is_shown_and_kept(cluster_study, backend, server):
+    vars(backend).update(server)
+    backend.states = lambda request: iter(["FAILED"])
+    loop = "for-loop-2.iteration-iterations(0:0).iteration"
+    killed = backend.add_pod(f"{loop}.train", "Failed", "main: OOMKilled (exit code 137)")
+    backend.add_pod(f"{loop}.evaluate", "Error", "pod deleted")
+    run = cryobench.submit(cluster_study.params, kfp.Client(host=backend.host))
+    record = ActivityRecord(
+        stage="train", shards=["lakes/unet"], pipeline=run.pipeline, host=killed, pid=1, born=0
+    )
+    run.study.store.write("activity/train.json", record)
+    with redirect_stderr(io.StringIO()) as err, display():
+        assert run.wait() == "FAILED"
+    said = cluster_study.command("status").out
+    cause = "Kubeflow says: main: OOMKilled (exit code 137). Raise cluster.memory"
+    assert "stalled" in said
+    assert (cause in said) == backend.has_v1
+    assert ("of 1 evaluate pod: pod deleted" in err.getvalue()) == backend.has_v1
+    assert "a child failed" not in said + err.getvalue()
+
+
+def test_changes_that_are_not_pinned_stop_submit_compile_and_doctor(cluster_study, backend):
+    study, output = cluster_study, cluster_study.folder / "pipeline.yaml"
+    for name in (".DS_Store", "scratch.tmp"):
+        (study.data / name).write_text("no part of the data")
+    (study.folder / ".dvcignore").write_text("*.tmp\n")
+    study.compiled()
+    compiled = output.read_bytes()
+
+    flip_one_label(study.data / "test/masks/basin010.tif")
+    for kind in ("images", "masks"):
+        (study.data / f"train/{kind}/basin000.tif").rename(study.data / f"train/{kind}/new.tif")
+    for said in (
+        submit(study, backend, status=2).err,
+        study.command("compile", "-o", output, status=2).err,
+        study.command("doctor", "--host", backend.host, status=1).out,
+    ):
+        assert "edited data/lakes/test/masks/basin010.tif\n" in said
+        assert "added data/lakes/train/images/new.tif, data/lakes/train/masks/new.tif\n" in said
+        assert "removed data/lakes/train/images/basin000.tif, data/lakes/train/masks/" in said
+    assert [run["display_name"] for run in backend.runs] == ["cryobench doctor"]
+    assert output.read_bytes() == compiled
+
+    shutil.rmtree(study.data)
+    submit(study, backend)
+
+
+def test_a_finished_grid_is_reported_for_the_pinned_data(cluster_study, backend, bucket):
+    study, mask = cluster_study, cluster_study.data / "test/masks/basin010.tif"
+    study.run()
+    expected, original = table_in(bucket), mask.read_bytes()
+    flip_one_label(mask)
+    study.run()
+    assert table_in(bucket) != expected
+    # The cluster's results are in use, although this copy of the data is edited.
+    study.command("clean", "--delete")
+    mask.write_bytes(original)
+    assert "Nothing is left" in submit(study, backend).out
+    study.command("aggregate")
+    assert table_in(bucket) == expected
+
+    store = Study.from_file(study.params).store
+    for name in store.sizes("manifests"):
+        store.write(name, store.read(name, Ingested).model_copy(update={"reader_version": 0}))
+    assert "Submitted 1 shard" in submit(study, backend).out
+
+
+def test_a_submitted_runs_work_is_spared_until_it_ends(cluster_study, backend, bucket, monkeypatch):
+    study = cluster_study
+    run = cryobench.submit(study.params, kfp.Client(host=backend.host))
+    with monkeypatch.context() as pod:
+        pod.setenv("CRYOBENCH_PIPELINE", run.pipeline)
+        for stage in ("ingest", "patch", "train"):
+            study.command(stage)
+    trained = bucket.keys("runs/trainings")
+    study.change(grid={"seeds": [1]})
+    assert "a Kubeflow run" in study.command("clean", "--delete", "--force").out
+    assert bucket.keys("runs/trainings") == trained != []
+    run.wait()
+    study.command("clean", "--delete")
+    assert bucket.keys("runs/trainings") == []
 
 
 def test_a_study_with_a_live_run_is_refused_unless_forced(cluster_study, backend):
@@ -291,7 +393,12 @@ def test_doctor_checks_one_pod_of_each_kind_from_inside(
         name: {"encoders": [encoder], "gpu_count": 1, "node_selector": {"pool": name}}
         for name, encoder in {"bare": "vit", "absent": "dofa", "cut_off": "croma"}.items()
     }
-    cluster_study.change(device="auto", cluster={"gpu_classes": classes})
+    classes["idle"] = {"encoders": ["terramind"]}
+    cluster_study.change(
+        device="auto",
+        cluster={"gpu_classes": classes},
+        grid={"encoders": ["unet", "vit", "dofa", "croma"]},
+    )
 
     def states(request):
         spec, found = request["pipeline_spec"], []
@@ -304,8 +411,9 @@ def test_doctor_checks_one_pod_of_each_kind_from_inside(
         # The fourth is never scheduled, and the fifth cannot reach the bucket.
         running = [pods.forked(pod, prepare=hide_gpus) for pod in found[:3]]
         assert [pod.wait() for pod in running] == [0, 0, 1]
-        details = [{"display_name": "doctor-5", "state": "FAILED"}]
-        yield {"state": "RUNNING", "run_details": {"task_details": details}}
+        backend.add_pod("doctor-4", "Pending", "Unschedulable: 0/3 nodes are available")
+        backend.add_pod("doctor-5", "Failed", "Error (exit code 1)")
+        yield "RUNNING"
 
     backend.states = states
     said = cluster_study.command("doctor", "--host", backend.host, "--timeout", 0, status=1).out
@@ -324,5 +432,37 @@ def test_doctor_checks_one_pod_of_each_kind_from_inside(
     assert verdicts("the GPU pod of class bare")["GPU"] == "failed"
     assert "with the labels pool=absent" in places["the GPU pod of class absent"]
     assert "the keys in the Secret bucket-keys" in places["the GPU pod of class cut_off"]
+    assert "Kubeflow says: Unschedulable: 0/3" in places["the GPU pod of class absent"]
+    assert "Kubeflow says: Error (exit code 1)" in places["the GPU pod of class cut_off"]
+    assert verdicts("the remote") == {"data": "ok"}
+    assert "the GPU pod of class idle" not in places
     assert backend.terminated == ["run-0"]
     assert bucket.keys("runs") == []
+
+
+def test_doctor_fails_for_data_that_pods_cannot_pull(cluster_study, backend, bucket):
+    study, large = cluster_study, {"large": {"encoders": ["unet"]}}
+    unpush(study, bucket)
+    study.change(grid={"datasets": ["lakes", "caffe"]}, cluster={"gpu_classes": large})
+    said = study.command("doctor", "--host", backend.host, status=1).out
+    assert "failed   data           the remote lacks data/lakes/val/masks/basin008.tif" in said
+    assert "failed   data           the pin has no file in data/caffe" in said
+    assert "On the GPU pod of class large:" in said
+    assert "On the GPU pod:" not in said
+
+
+def test_doctor_fails_unless_the_data_is_here_or_can_be_pulled(cluster_study, bucket):
+    def data_check(*arguments):
+        found = examine(Study.from_file(cluster_study.params, arguments))
+        return "{0.name} {0.verdict}: {0.found}".format(next(found))
+
+    assert data_check() == "data ok: lakes has 13 images"
+    assert "cryobench data add caffe" in data_check("grid.datasets=[lakes, caffe]")
+    assert data_check("cluster.image=a@sha256:...").startswith("image failed")
+    shutil.rmtree(cluster_study.data)
+    shutil.rmtree(cluster_study.folder / ".dvc/cache")
+    assert data_check() == "data ok: lakes will be pulled"
+    unpush(cluster_study, bucket)
+    assert data_check().startswith("data failed: the remote lacks")
+    (cluster_study.folder / "data.dvc").unlink()
+    assert data_check().startswith("data failed: lakes: no file matches")

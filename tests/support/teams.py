@@ -1,12 +1,13 @@
 """A study whose data is pinned in a bucket, as a team's is."""
 
 import csv
+import hashlib
 import io
 
 from tests.support.buckets import CREDENTIALS
 from tests.support.studies import run_cli, without_timing
 
-PINNED_IMAGE = "registry.example.org/cryobench@sha256:" + "0" * 64
+PINNED_IMAGE = f"registry.example.org/cryobench@sha256:{hashlib.sha256(b'image').hexdigest()}"
 SECRETS = {"bucket-keys": CREDENTIALS, "wandb-key": {"WANDB_API_KEY": "k" * 40}}
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from cryobench.cli.map_options import Force
 from cryobench.cli.options import DEFAULT_PARAMS, Overrides, Params, open_study
 
 RUN_FAILED = 1
@@ -21,14 +22,15 @@ def compile_command(
     params: Params = DEFAULT_PARAMS,
     overrides: Overrides = None,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path("pipeline.yaml"),
+    force: Force = False,
 ) -> None:
-    """Write the study as a Kubeflow pipeline. Needs no data, weights or network."""
+    """Write the study as a Kubeflow pipeline. Data that is here must be as it is pinned."""
     from cryobench.core.errors import SettingsError
     from cryobench.pipelines import compile_pipeline
 
     if output.resolve() == params.resolve():
         raise SettingsError(f"-o {output} would overwrite the settings. Name another file")
-    compile_pipeline(open_study(params, overrides), output)
+    compile_pipeline(open_study(params, overrides), output, force=force)
     print(f"Wrote {output}")
 
 

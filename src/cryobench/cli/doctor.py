@@ -37,7 +37,7 @@ def doctor(
     root: Root = None,
     in_pod: Annotated[tuple[str, str] | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    """Check the GPU, the store, the DVC remote, W&B and the disk, here or on a cluster."""
+    """Check the data, the store, the DVC remote, W&B, disk and GPU, here or on a cluster."""
     from cryobench.stages.doctor import examine, examine_pod
 
     is_named = params or overrides or host or settings_json or DEFAULT_PARAMS.exists()
@@ -47,10 +47,10 @@ def doctor(
     if study and in_pod:
         checks = _shown("this pod", examine_pod(study, in_pod[0] == "gpu", in_pod[1]))
     else:
-        # Whoever submits to a cluster needs no GPU of their own.
-        checks = _shown("this machine", examine(study, trains=not host))
-    if study and host and any(c.name == "bucket" and c.verdict == "failed" for c in checks):
-        print("\nThe cluster was not checked, because its pods answer through the bucket.")
+        checks = _shown("this machine", examine(study, submits=bool(host)))
+    lacking = [c.name for c in checks if c.name in ("image", "bucket") and c.verdict == "failed"]
+    if host and lacking:
+        print(f"\nThe cluster was not checked, because its pods need the {lacking[0]}.")
     elif study and host:
         from cryobench import pipelines
 

@@ -49,12 +49,16 @@ def fetch(
     params: ParamsOption = None,
 ) -> None:
     """Put an encoder's weights in the store. `run` does this for those that it lacks."""
+    from cryobench.experiment.claims import Owner, add_claim, weights_used
     from cryobench.experiment.weights import provide_weights
     from cryobench.models.encoders.registry import select_forms
     from cryobench.models.encoders.weights import fetch_weights, stored_weights
 
     store, encoder = store_of(params), _named(name, params)
     forms = select_forms(encoder, variant)
+    owner = Owner.of_file(store, params or DEFAULT_PARAMS)
+    # Beforehand, or the first weights of a store would pass for someone else's.
+    add_claim(store, owner, [])
     if source is None and encoder.weights and encoder.weights.path:
         provide_weights(store, encoder)
         fetched = {encoder.title: stored_weights(store, encoder)}
@@ -64,6 +68,7 @@ def fetch(
         fetched = dict(fetch_weights(store, forms, source))
     for form in forms:
         if stored := fetched.get(form.title):
+            add_claim(store, owner, weights_used(form, stored))
             print(f"{form.title}: {stored.source}, SHA-256 {stored.source_sha256}")
             print(f"    stored as {store.address(stored.file)}")
         else:

@@ -161,10 +161,17 @@ def print_usage(store: str, usage: "Usage", was_removed: bool) -> None:
     print_table(store, header, [*rows, row("all", sum(usage.total.values()), "")])
     cached = sum(FolderStore(cache_folder()).sizes("").values())
     print(f"The cache takes {decimal(cached)} more, and is safe to delete: {cache_folder()}")
-    for unknown in dict.fromkeys(usage.unknowns):
-        print(f"note: {unknown}, so what it uses counts as unused")
-    if usage.unused and not was_removed:
+    if usage.others:
+        print("\nKept for other studies. --forget ID frees the work of one that is abandoned:")
+        for owner, size in sorted(usage.others.items()):
+            print(f"  {owner.id}  {decimal(size):>9}  {owner.title}")
+    if usage.unclaimed:
         print(
-            "\nNothing was removed. --delete removes what is unused, which includes the work of "
-            "other settings and recipes: name those with --keep."
+            f"\nKept {decimal(usage.unclaimed)} that these settings do not use, because the store "
+            "does not say which studies do. Name any that you know of with --keep; --force then "
+            "takes the rest."
         )
+    for obstacle in dict.fromkeys(usage.obstacles):
+        print(f"note: {obstacle}")
+    if usage.unused and not was_removed:
+        print("\nNothing was removed. --delete removes what is unused.")

@@ -72,15 +72,21 @@ def clean(
     overrides: Overrides = None,
     delete: Annotated[bool, typer.Option("--delete", help="Really remove it.")] = False,
     keep: Annotated[
-        list[Path] | None, typer.Option(metavar="PARAMS", help="Another study of the same store.")
+        list[Path] | None, typer.Option(metavar="PARAMS", help="Spare what these settings use.")
     ] = None,
+    forget: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Another study, whose work may go.")
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Also work whose study is not known.")
+    ] = False,
 ) -> None:
-    """Show what takes space in the store, and what these settings no longer use."""
+    """Show what takes space in the store, and which of this study's work it no longer uses."""
     from cryobench.cli.output import print_usage
     from cryobench.experiment import cleaning
 
     study = open_study(params, overrides)
-    found = cleaning.usage([study, *map(open_study, keep or ())])
+    found = cleaning.usage(study, [*map(open_study, keep or ())], forget or (), force)
     if delete:
         cleaning.remove_unused(study, found)
     print_usage(study.store.address(), found, delete)

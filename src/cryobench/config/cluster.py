@@ -32,6 +32,26 @@ def backend_version(text: str) -> tuple[int, int] | None:
     return (int(found[1]), int(found[2])) if found else None
 
 
+def image_fault(image: str) -> str:
+    """Why no registry can have this image, if that is plain. Only pods need it, so the settings
+    themselves accept a placeholder."""
+    name, has_digest, digest = image.partition("@")
+    is_name = re.fullmatch(r"\w[\w./:-]*", name, re.ASCII) and not re.search(r"\.\.|sha256:", name)
+    found = re.fullmatch(r"sha256:([0-9a-f]{64})", digest)
+    # No hash is a short pattern over and over, or has so few different digits.
+    is_hash = (
+        found
+        and len(set(found[1])) >= 8
+        and not any(found[1].startswith(found[1][period:]) for period in range(1, 33))
+    )
+    if is_name and (is_hash or not has_digest):
+        return ""
+    return (
+        f"cluster.image is {image}, which is a placeholder or is mistyped. Expected NAME:TAG, or "
+        "NAME@sha256: and the 64 hexadecimal digits that `docker push` printed"
+    )
+
+
 def _supported(text: str) -> str:
     if (backend_version(text) or (0, 0)) < OLDEST_BACKEND:
         raise ValueError(

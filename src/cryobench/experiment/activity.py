@@ -17,6 +17,8 @@ from rich.filesize import decimal
 from cryobench.storage import Record, Store
 
 FOLDER = "activity"
+# A record for each Kubeflow run that is not known to have ended.
+SUBMISSIONS = "submissions"
 SECONDS_BETWEEN_BEATS = 30
 STALLED_AFTER_SECONDS = 5 * SECONDS_BETWEEN_BEATS
 # Of the memory limit. The allocation that kills comes after the last look.
@@ -37,14 +39,16 @@ class Tries(BaseModel, frozen=True):
 class ActivityRecord(Record):
     """One stage's process, as it last reported.
 
-    `pipeline` names the Kubeflow run of a pod. `doing` are its open tasks in words, and `tries` are
-    of the trainings under way, by key. Times are seconds since 1970. `is_over` is set by someone
-    who knows that its run has ended, and `cause` by someone who knows why it died.
+    `pipeline` names the Kubeflow run of a pod, and `study` is the id in its claims. `doing` are its
+    open tasks in words, and `tries` are of the trainings under way, by key. Times are seconds since
+    1970. `is_over` is set by someone who knows that its run has ended, and `cause` by someone who
+    knows why it died.
     """
 
     stage: Stage
     shards: list[str]
     pipeline: str
+    study: str = ""
     host: str
     pid: int
     born: float
@@ -107,6 +111,14 @@ class ActivityRecord(Record):
         fate = "pre-empted, or lost with its node" if self.pipeline else "killed, or switched off"
         return f"It held only {memory}, so it was most likely {fate}, unless memory ran out at once"
 
+    def explain(self, message: str) -> str:
+        """What Kubeflow says of its pod, with what follows from that."""
+        said = f"Kubeflow says: {message}"
+        if "OOMKilled" in message:
+            return f"{said}. {self.remedy}"
+        # A bare exit code names no cause.
+        return f"{said}. {self.likely_cause}" if "exit code" in message else said
+
     @property
     def remedy(self) -> str:
         """For lack of memory."""
@@ -125,8 +137,10 @@ def activities(store: Store) -> dict[str, ActivityRecord]:
 
 def mark_over(store: Store, pipeline: str, causes: dict[str, str] | None = None) -> None:
     """Once a run has no pod at work, its last to die need not be waited for. `causes` are what
-    the backend says, by pod."""
+    the backend says, by the number that ends a pod's name."""
     for name, record in activities(store).items():
         if record.pipeline == pipeline:
-            cause = record.cause or (causes or {}).get(record.host, "")
+            said = (causes or {}).get(record.host.rpartition("-")[2])
+            cause = record.cause or (record.explain(said) if said else "")
             store.write(name, record.model_copy(update={"is_over": True, "cause": cause}))
+    store.delete(f"{SUBMISSIONS}/{pipeline}.json")

@@ -16,8 +16,11 @@ from cryobench.storage import Store, in_bucket
 
 
 class _Names(NamedTuple):
+    """In the order in which they are read. `latest` serves a folder that has ingested nothing."""
+
     own: str | None
-    pinned: str | None
+    pinned: str | None = None
+    latest: str | None = None
 
 
 def _name(dataset: Dataset, *scope: str) -> str:
@@ -30,7 +33,10 @@ def _names(study: Study, dataset: Dataset) -> _Names:
     if in_bucket(study.settings.store) and (md5 := pinned_md5(study.root)):
         own = _name(dataset, md5, platform.node(), str(study.root))
         return _Names(own, _name(dataset, "pin", md5))
-    return _Names(_name(dataset, study.store.relative(study.root)), None)
+    usual = _name(dataset, study.store.relative(study.root))
+    if in_bucket(study.settings.store):
+        return _Names(_name(dataset, "folder", str(study.root)), latest=usual)
+    return _Names(usual)
 
 
 def read_ingested(study: Study, dataset: Dataset, store: Store) -> Ingested:
@@ -41,15 +47,29 @@ def read_ingested(study: Study, dataset: Dataset, store: Store) -> Ingested:
 
 
 def write_ingested(study: Study, dataset: Dataset, ingested: Ingested) -> None:
-    own, pinned = _names(study, dataset)
+    own, pinned, latest = _names(study, dataset)
     if pinned and (ingested.pin or not own):
         study.store.write(pinned, ingested)
         if ingested.pin:
             study.store.write(_name(dataset, "files", ingested.pin), ingested)
-        if own:
-            study.store.delete(own)
-    elif own:
-        study.store.write(own, ingested)
+        forget_own(study, dataset)
+    else:
+        for name in filter(None, (own, latest)):
+            study.store.write(name, ingested)
+
+
+def forget_own(study: Study, dataset: Dataset) -> None:
+    """Once this machine's files are the pinned ones, its earlier edits must not hide the pin."""
+    own, pinned, _ = _names(study, dataset)
+    if own and pinned:
+        study.store.delete(own)
+
+
+def pinned_ingested(study: Study) -> dict[str, Ingested]:
+    """By dataset: what pods see, where that may differ from what this machine does."""
+    names = {name: _names(study, dataset).pinned for name, dataset in study.datasets.items()}
+    found = {name: file and study.store.read(file, Ingested) for name, file in names.items()}
+    return {name: ingested for name, ingested in found.items() if ingested and ingested.manifest}
 
 
 def ingested_from(study: Study, dataset: Dataset, version: str | None) -> Ingested:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -12,13 +13,18 @@ from rich.filesize import decimal
 
 from cryobench import __version__
 from cryobench.config import Settings
-from cryobench.core.errors import CryobenchError, StoreError, reason_for
+from cryobench.config.cluster import image_fault
+from cryobench.core.errors import CryobenchError, DataError, StoreError, reason_for
+from cryobench.core.progress import count, few
+from cryobench.datasets.declaration import Dataset
+from cryobench.datasets.survey import listed
 from cryobench.experiment.costs import Estimator
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
 from cryobench.integrations.tracking import credentials
 from cryobench.integrations.tracking.mirror import in_force
 from cryobench.integrations.versioning.pins import Pin
+from cryobench.integrations.versioning.supply import Supply, refuse_unpinned_changes
 from cryobench.storage import Record, in_bucket
 from cryobench.storage.bucket import PART_BYTES
 from cryobench.storage.cache import cache_folder
@@ -49,10 +55,15 @@ class PodFindings(Record):
     underway: str
 
 
-def examine(study: Study | None, trains: bool = True) -> Iterator[Diagnosis]:
-    """Without a study, only the machine is checked."""
-    for name, check in _checks(study, trains).items():
-        yield _made(name, check)
+def examine(study: Study | None, submits: bool = False) -> Iterator[Diagnosis]:
+    """Without a study, only the machine is checked. One that `submits` to a cluster needs neither a
+    GPU nor the data."""
+    if study:
+        if fault := image_fault(study.settings.cluster.image):
+            yield Diagnosis(name="image", verdict="failed", found=fault)
+        yield diagnose("data", partial(_as_pinned if submits else _data, study))
+    for name, check in _checks(study, not submits).items():
+        yield diagnose(name, check)
 
 
 def examine_pod(study: Study, trains: bool, findings: str) -> Iterator[Diagnosis]:
@@ -65,7 +76,7 @@ def examine_pod(study: Study, trains: bool, findings: str) -> Iterator[Diagnosis
 
     for name, check in _checks(study, trains).items():
         note(name)
-        done.append(_made(name, check))
+        done.append(diagnose(name, check))
         yield done[-1]
     note("")
 
@@ -85,7 +96,7 @@ def _checks(study: Study | None, trains: bool) -> dict[str, Callable[[], Outcome
     return checks
 
 
-def _made(name: str, check: Callable[[], Outcome]) -> Diagnosis:
+def diagnose(name: str, check: Callable[[], Outcome]) -> Diagnosis:
     try:
         verdict, found = check()
     except Exception as error:
@@ -114,16 +125,42 @@ def _remote(study: Study) -> Outcome:
 def _wandb(study: Study) -> Outcome:
     if (settings := in_force(study.settings.wandb)) is None or settings.mode == "offline":
         return "skipped", "it is offline" if settings else "it is off"
-    fix = "Set WANDB_API_KEY or run `wandb login`; pods take theirs from cluster.wandb_secret"
-    if not credentials.has_credentials(study.root):
-        return "failed", f"there is no API key. {fix}"
-    server = credentials.server(study.root)
-    if refusal := credentials.refusal(study.root, min(WANDB_SECONDS, settings.timeout)):
-        return (
-            "failed",
-            f"{server}: {refusal}. {fix}. If it cannot be reached, set wandb.mode: offline",
+    try:
+        server = credentials.sign_in(study.root, min(WANDB_SECONDS, settings.timeout))
+    except CryobenchError as error:
+        return "failed", (
+            f"{str(error).rstrip('.')}. Pods take their key from cluster.wandb_secret. If W&B "
+            "cannot be reached, set wandb.mode: offline"
         )
     return "ok", f"{server} accepts the credentials"
+
+
+def _data(study: Study) -> Outcome:
+    """Without decoding any: `ingest` does that."""
+    found, problems = [], []
+    for name, dataset in study.datasets.items():
+        try:
+            found.append(f"{name} {_whereabouts(study, dataset)}")
+        except DataError as error:
+            problems.append(" ".join(str(error).split()))
+    return ("failed", "; ".join(problems)) if problems else ("ok", "; ".join(found))
+
+
+def _whereabouts(study: Study, dataset: Dataset) -> str:
+    supply = Supply.of(study, dataset)
+    if supply.pin and supply.absent:
+        if not supply.pin.has_cached(supply.absent):
+            supply.check_pushed()
+        return "will be pulled"
+    listing = listed(dataset, study.root)
+    if listing.problems or not listing.samples:
+        raise DataError(f"{dataset.name}: {few(listing.problems, 1) or 'it has no image'}")
+    return f"has {count(len(listing.samples), 'image')}"
+
+
+def _as_pinned(study: Study) -> Outcome:
+    refuse_unpinned_changes(study)
+    return "ok", "nothing here differs from the pin"
 
 
 def _disk(study: Study | None) -> Outcome:

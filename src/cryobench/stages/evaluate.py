@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from cryobench.core.progress import log
 from cryobench.datasets.packs import is_patched
 from cryobench.experiment.changes import note_changes
+from cryobench.experiment.claims import claim, work_used
 from cryobench.experiment.grid import Cell, cells, dataset_names
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.measures import MeasuresRecord
@@ -25,6 +26,7 @@ def evaluate(
     ledger = Ledger(study)
     note_changes(ledger, dict.fromkeys(cell.dataset for cell in selected))
     with Pulse(study, "evaluate", selected):
+        claim(study, work_used(ledger, selected))
         _evaluate_all(ledger, selected, keep_going)
         ledger.refresh()
         results = [result_of(ledger, cell) for cell in selected]

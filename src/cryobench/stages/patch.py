@@ -5,6 +5,7 @@ from cryobench.core.parallel import map_on_cores
 from cryobench.core.progress import count, log
 from cryobench.datasets.manifest import Manifest
 from cryobench.datasets.packs import packs, write_pack
+from cryobench.experiment.claims import claim, patches_used
 from cryobench.experiment.grid import cells, dataset_names
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
@@ -21,6 +22,7 @@ def patch(study: Study, dataset: str | None = None, keep_going: bool = False) ->
         if data is None:
             problems.append(not_ingested(ledger, name))
             continue
+        claim(study, patches_used(ledger, [name]))
         clear_failure(study.store, "patch", data.version)
         with Pulse(study, "patch", cells(study, name)):
             try:

@@ -17,6 +17,7 @@ from cryobench.core.hashing import content_key
 from cryobench.core.progress import open_tasks
 from cryobench.experiment import activity
 from cryobench.experiment.activity import ActivityRecord, Stage, Tries, activities
+from cryobench.experiment.claims import Owner
 from cryobench.experiment.grid import Cell, shards
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.study import Study
@@ -43,6 +44,7 @@ class Pulse:
             stage=stage,
             shards=shards(cells),
             pipeline=os.environ.get(PIPELINE, ""),
+            study=Owner.of(study).id,
             host=platform.node(),
             pid=os.getpid(),
             born=self._process.create_time(),

@@ -11,6 +11,7 @@ from cryobench.core.errors import SettingsError
 from cryobench.core.parallel import cores
 from cryobench.core.progress import count, log, task
 from cryobench.experiment.agenda import Agenda, Turn
+from cryobench.experiment.claims import claim, work_used
 from cryobench.experiment.grid import Training, cells, trainings
 from cryobench.experiment.hardware import remember_hardware
 from cryobench.experiment.ledger import Ledger
@@ -44,6 +45,7 @@ def train(
 
         # Fetching may have changed keys.
         ledger.refresh()
+        claim(study, work_used(ledger, selected))
         with Mirror(study) as mirror:
             watchers = Watchers(ledger, selected, pulse, mirror)
             _run_agenda(study, Agenda(ledger, usable), watchers, keep_going)

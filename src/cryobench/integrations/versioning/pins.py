@@ -56,6 +56,17 @@ def under(entries: Entries, folders: Sequence[str]) -> Entries:
     return {path: md5 for path, md5 in entries.items() if path.startswith(starts)}
 
 
+def pinnable(root: Path, folders: Sequence[str]) -> set[Path]:
+    """The files in these folders, but for hidden ones and those that .dvcignore names."""
+    with using_dvc(f"list {', '.join(folders)}"):
+        from dvc.fs import localfs
+        from dvc.ignore import DvcIgnoreFilter
+
+        ignore = DvcIgnoreFilter(localfs, str(root))
+        found = (Path(name) for own in folders for name in ignore.find(localfs, str(root / own)))
+        return {path for path in found if not path.name.startswith(".")}
+
+
 def object_name(md5: str) -> str:
     return f"files/md5/{md5[:2]}/{md5[2:]}"
 
@@ -162,6 +173,9 @@ class Pin:
         return [
             path for path, md5 in ({PIN_FILE: self.md5} | entries).items() if md5 not in present
         ]
+
+    def has_cached(self, entries: Entries) -> bool:
+        return all(map(self._cached, entries.values()))
 
     def _cached(self, md5: str) -> Path | None:
         path = self.cache and self.cache / object_name(md5)

@@ -1,18 +1,25 @@
 """A dataset's files for the stages: pulled if they are absent, and compared with their pin."""
 
+import os
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from cryobench.core.errors import DataError
+from cryobench.core.errors import DataError, StoreError, bullets
 from cryobench.core.hashing import content_key
 from cryobench.core.parallel import map_on_cores
-from cryobench.core.progress import log
+from cryobench.core.progress import few, log
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.inspection import InspectionCache, stamp
 from cryobench.datasets.pin import PIN_FILE
+from cryobench.datasets.survey import listed
 from cryobench.experiment.study import Study
-from cryobench.integrations.versioning.pins import Entries, Pin, file_md5, under
+from cryobench.integrations.versioning.pins import Entries, Pin, file_md5, pinnable, under
+from cryobench.storage import in_bucket
+from cryobench.storage.cache import cache_folder
+from cryobench.storage.folder import FolderStore
 
 
 @dataclass(frozen=True)
@@ -62,24 +69,50 @@ class Supply:
         """DVC gives a sub-folder no hash of its own, so this is one of its entries."""
         return content_key(self.entries) if self.entries else None
 
-    def pull_if_absent(self) -> None:
-        """Never over files that are there: they may be the user's edits."""
-        absent = {
+    @property
+    def absent(self) -> Entries:
+        """The entries whose whole folder is lacking here."""
+        return {
             path: md5
             for path, md5 in self.entries.items()
             if not self.root.joinpath(*path.split("/")[:2]).exists()
         }
-        if self.pin and absent:
+
+    def pull_if_absent(self) -> None:
+        """Never over files that are there: they may be the user's edits."""
+        if self.pin and (absent := self.absent):
             self.pin.fetch(absent, self.root)
 
-    def verified_version(self, cache: InspectionCache) -> str | None:
-        """The version, if every file that the dataset was read from is the pinned one."""
-        if not self.entries:
-            return None
-        used = {Path(name) for inspection in cache.entries.values() for name in inspection.files}
-        paths = sorted(
-            {path for path in used if path.exists()} | {self.root / p for p in self.entries}
-        )
+    def check_pushed(self) -> None:
+        """Raises unless another machine could pull every file."""
+        if self.pin and (lacking := self.pin.absent_from_remote(self.entries)):
+            raise DataError(f"the remote lacks {lacking[0]} of {self.dataset.name}. Run `dvc push`")
+
+    def local_changes(self) -> list[str]:
+        """How the folders that are here differ from the pin, in words."""
+        root, dataset = self.root, self.dataset
+        read = {path for sample in listed(dataset, root).samples for path in sample.files}
+        here = pinnable(root, dataset.folders) | {path for path in read if path.is_file()}
+        if not here:
+            return []
+        present = {root / path for path in self.entries.keys() - self.absent.keys()}
+        own, name = FolderStore(cache_folder() / "md5"), content_key(str(root), dataset.name)
+        cache = own.read_unless_damaged(name, InspectionCache) or InspectionCache()
+        found = {
+            "edited": self._differing({path for path in present if path.is_file()}, cache),
+            "added": sorted(here - present),
+            "removed": sorted(path for path in present if not path.is_file()),
+        }
+        with suppress(StoreError):
+            own.write(name, cache)
+        return [
+            f"{dataset.name}: {change} {few([os.path.relpath(path, root) for path in paths], 3)}"
+            for change, paths in found.items()
+            if paths
+        ]
+
+    def _differing(self, among: Iterable[Path], cache: InspectionCache) -> list[Path]:
+        paths = sorted(among)
 
         def hashed(path: Path) -> tuple[str, str | None]:
             key = stamp([str(path)])
@@ -90,7 +123,15 @@ class Supply:
         found = map_on_cores(hashed, paths, f"compare {self.dataset.name} with its pin")
         cache.md5_by_stamp = {key: md5 for key, md5 in found if key and md5}
         pinned = {self.root / path: md5 for path, md5 in self.entries.items()}
-        differing = [p for p, (_, md5) in zip(paths, found, strict=True) if pinned.get(p) != md5]
+        return [p for p, (_, md5) in zip(paths, found, strict=True) if pinned.get(p) != md5]
+
+    def verified_version(self, cache: InspectionCache) -> str | None:
+        """The version, if every file that the dataset was read from is the pinned one."""
+        if not self.entries:
+            return None
+        used = {Path(name) for inspection in cache.entries.values() for name in inspection.files}
+        paths = {path for path in used if path.exists()} | {self.root / p for p in self.entries}
+        differing = self._differing(paths, cache)
         if not differing:
             return self.version
         message = (
@@ -101,3 +142,24 @@ class Supply:
             raise DataError(message)
         log.warning("%s", message)
         return None
+
+
+def refuse_unpinned_changes(study: Study) -> None:
+    """A cluster would score the pinned data, and the user would take that for her own.
+
+    Data that is absent here needs no comparing, and so no network.
+    """
+    # Pods that share a folder read a dataset that was never pinned from there.
+    is_pulled = in_bucket(study.settings.store) and not study.settings.cluster.volume
+    changes = []
+    for dataset in study.datasets.values():
+        if any((study.root / folder).exists() for folder in dataset.folders):
+            supply = Supply.of(study, dataset)
+            if supply.entries or (supply.pin and is_pulled):
+                changes += supply.local_changes()
+    if changes:
+        raise DataError(
+            bullets(f"the data in {study.root} is not as {PIN_FILE} pins it", changes)
+            + "\nTo use your changes, pin them with `cryobench data add NAME`. To use the pinned "
+            "data, move your folder out of data/"
+        )
