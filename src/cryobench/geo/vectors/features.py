@@ -1,6 +1,5 @@
 """Read a vector file's features, with their attributes, through GDAL."""
 
-import os
 import threading
 import warnings
 from collections.abc import Iterator
@@ -9,22 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import pyogrio
 import shapely
-from pyogrio.errors import DataLayerError, DataSourceError
 from rasterio.crs import CRS
 
 from cryobench.core.errors import DataError, unknown
-from cryobench.geo.vectors.sources import VectorLayer, chosen_layers
+from cryobench.geo.vectors.sources import VectorLayer, chosen_layers, ogr
 from cryobench.geo.vectors.validation import feature_name, naming_fields, refuse_broken
 
 # The attribute that holds the name of a KML placemark's folder.
 FOLDER = "folder"
 KML_DISPLAY_FIELDS = ("altitudeMode", "tessellate", "extrude", "visibility", "drawOrder", "icon")
 
-# pyogrio catches GDAL's messages only in the thread that imported it. In others GDAL prints them.
-if "CPL_LOG" not in os.environ:
-    pyogrio.set_gdal_config_options({"CPL_LOG": os.devnull})
 # Warning filters belong to the process, not to a thread.
 _filtering = threading.RLock()
 
@@ -90,7 +84,7 @@ def read_features(
             layers = chosen_layers(path, layer, kind)
             refuse_broken(path, layers[0].validation.broken)
             parts = [_read_layer(path, found) for found in layers]
-        except (DataSourceError, DataLayerError, OSError) as error:
+        except (RuntimeError, OSError) as error:
             reason = str(error).partition("; It might help")[0]
             raise DataError(
                 f"{path} cannot be read as polygons ({reason}). If it is cut short, replace it"
@@ -104,7 +98,7 @@ def read_features(
 
 
 def _read_layer(path: Path, layer: VectorLayer) -> Features:
-    meta, ids, wkb, values = pyogrio.raw.read(
+    meta, ids, wkb, values = ogr().raw.read(
         layer.address, layer=layer.index_in_file, force_2d=True, return_fids=True
     )
     columns = dict(zip(meta["fields"], values, strict=True))

@@ -1,15 +1,16 @@
 """Find the layers to read in a vector file or a zip of them, and refuse one that is damaged."""
 
+import os
 import re
 import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path, PurePosixPath
+from types import ModuleType
 from typing import IO, NamedTuple
-
-import pyogrio
 
 from cryobench.core.errors import DataError, unknown
 from cryobench.geo.vectors.validation import Validation, validate_json, validate_xml
@@ -38,6 +39,17 @@ class VectorLayer(NamedTuple):
         return self.address.lower().endswith(KML_SUFFIXES)
 
 
+@cache
+def ogr() -> ModuleType:
+    """pyogrio, whose errors are RuntimeErrors. It is loaded late, because it loads pandas."""
+    import pyogrio
+
+    # It catches GDAL's messages only in the thread that imported it. In others GDAL prints them.
+    if "CPL_LOG" not in os.environ:
+        pyogrio.set_gdal_config_options({"CPL_LOG": os.devnull})
+    return pyogrio
+
+
 def files_of(path: Path) -> list[Path]:
     """All that a vector file's meaning depends on, whether or not they exist."""
     companions = [path.with_suffix(s) for x in SHAPEFILE_PARTS for s in (x, x.upper())]
@@ -55,7 +67,7 @@ def chosen_layers(path: Path, wanted: str | None, kind: str = "") -> list[Vector
             # To name GeoJSON's one layer, GDAL would parse all of it once more.
             [(path.stem, "Unknown")]
             if validation.features is not None and not member and wanted is None
-            else pyogrio.list_layers(address)
+            else ogr().list_layers(address)
         )
         if geometry
     ]

@@ -4,12 +4,11 @@ import io
 import re
 
 import numpy as np
-import pyogrio
 import shapely
-from pyogrio.errors import DataLayerError, DataSourceError
 
 from cryobench.core.errors import DataError, unknown
 from cryobench.geo.vectors.features import Features, quietly
+from cryobench.geo.vectors.sources import ogr
 
 KINDS = {"O": "text", "M": "date"}
 MOST_VALUES_SHOWN = 6
@@ -40,7 +39,7 @@ def matching(features: Features, where: str | None) -> np.ndarray:
     columns["cryobench_row"] = np.arange(len(chosen))
     shapes = features.shapes if "ogr_geom" in where.lower() else np.full(len(chosen), None)
     with quietly():
-        pyogrio.raw.write(
+        ogr().raw.write(
             table := io.BytesIO(),
             shapely.to_wkb(shapes),
             list(columns.values()),
@@ -52,12 +51,12 @@ def matching(features: Features, where: str | None) -> np.ndarray:
             layer_options={"SPATIAL_INDEX": "NO"},
         )
         try:
-            *_, (rows,) = pyogrio.raw.read(
+            *_, (rows,) = ogr().raw.read(
                 table.getvalue(),
                 sql=f"SELECT cryobench_row FROM features WHERE ({where})",
                 read_geometry=False,
             )
-        except (DataLayerError, DataSourceError) as error:
+        except RuntimeError as error:
             raise DataError(_explained(features, where, str(error))) from error
     chosen[rows] = True
     return chosen

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import pyogrio.raw
 import shapely
-from pyogrio.errors import DataLayerError, DataSourceError
+
+from cryobench.geo.vectors.sources import ogr
 
 
 class GeoPackage:
@@ -33,7 +33,7 @@ class GeoPackage:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "'crs' was not provided")
             try:
-                pyogrio.raw.write(
+                ogr().raw.write(
                     str(self.path),
                     shapely.to_wkb(shapes),
                     list(fields.values()),
@@ -47,7 +47,7 @@ class GeoPackage:
                     # QGIS's long-term releases warn of anything newer.
                     dataset_options={"VERSION": "1.3"},
                 )
-            except (DataLayerError, DataSourceError) as error:
+            except RuntimeError as error:
                 raise OSError(str(error)) from error
 
 
