@@ -55,7 +55,9 @@ def keep(files: Store, names: Iterable[str], folder: str = "") -> None:
             shutil.copyfile(original, copy)
         places.append(place.removeprefix(f"{folder}{KEPT}/"))
     if places:
-        log.warning("kept as before, in %s: %s", files.address(folder + KEPT), few(places))
+        log.warning(
+            "what was there before is kept in %s: %s", files.address(folder + KEPT), few(places)
+        )
 
 
 def write_views(store: Store, folder: str, contents: Mapping[str, bytes]) -> None:
