@@ -31,7 +31,7 @@ def load_settings(path: Path, overrides: Sequence[str] = ()) -> Settings:
         ) from None
     except OSError as error:
         raise SettingsError(f"cannot read the settings in {path}: {error.strerror}") from error
-    return _validate(_parse_yaml(_decode(content, path), str(path)), overrides, str(path))
+    return _validate(parse_yaml(_decode(content, path), str(path)), overrides, str(path))
 
 
 def settings_from_dict(data: Mapping[str, Any], overrides: Sequence[str] = ()) -> Settings:
@@ -115,7 +115,7 @@ def _refuse_past_limits(root: Any, origin: str) -> None:
             )
 
 
-def _parse_yaml(text: str, origin: str) -> Any:
+def parse_yaml(text: str, origin: str) -> Any:
     # YAML 1.2: `1e-4` is a number, `no` is a word, and a repeated key is an error.
     yaml = YAML(typ="safe", pure=True)
     yaml.Scanner = _ShallowScanner
@@ -163,7 +163,7 @@ def _override(data: dict[str, Any], assignment: str) -> None:
         # A copy, because a YAML anchor may share this block with another dataset.
         data[key] = dict(child)
         data = data[key]
-    data[last] = _parse_yaml(text, f"--set {dotted}")
+    data[last] = parse_yaml(text, f"--set {dotted}")
 
 
 def _validate(data: Any, overrides: Sequence[str], origin: str) -> Settings:
