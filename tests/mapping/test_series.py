@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 from datetime import date, timedelta
 
 import numpy as np
@@ -13,6 +14,7 @@ from rasterio.warp import calculate_default_transform, reproject
 import cryobench
 from cryobench.datasets.synthetic.drawing import write_raster
 from cryobench.mapping.series import areas as series_areas
+from cryobench.mapping.series import tables
 from tests.support.maps import CRS, GRID, PLACE, block, on_grid, rows_of, write_classes
 from tests.support.outlines import write_polygons
 
@@ -24,6 +26,15 @@ LAKE[10:40, 30:70] = 1
 def lake_areas(found, zone="all"):
     own = [row for row in found.areas if (row["zone"], row["class"]) == (zone, "lake")]
     return [round(row["area_km2"], 2) if row["used"] else None for row in own]
+
+
+def write_years(folder, maps, *classes, **tags):
+    for year, values in enumerate(maps, 2001):
+        write_classes(folder / f"a_{year}-08-01.tif", values, *classes, **tags)
+
+
+def numbers(rows, column):
+    return [round(float(row[column]), 2) if row[column] else None for row in rows]
 
 
 def hidden(values, *where):
@@ -45,8 +56,7 @@ def test_gaps_never_pass_for_change(tmp_path, cli):
     clouded = LAKE.copy()
     clouded[45:, :40] = 1
     maps = LAKE, hidden(LAKE, np.s_[5::9]), hidden(LAKE, np.s_[:35]), LAKE, hidden(LAKE, ...)
-    for year, values in enumerate(maps, 2001):
-        write_classes(tmp_path / f"a_{year}-08-01.tif", values)
+    write_years(tmp_path, maps)
     write_classes(tmp_path / "a_2006-08-01.tif", clouded, UNFAMILIAR="0.1")
     write_raster(tmp_path / "imagery_2007-08-01.tif", np.zeros((3, 9, 9), np.uint8), **PLACE)
     outcome = cli("series", tmp_path)
@@ -55,7 +65,8 @@ def test_gaps_never_pass_for_change(tmp_path, cli):
     rows = [row for row in rows_of(tmp_path / "series.csv") if row["class"] == "lake"]
     assert list(rows[0])[:6] == ["date", "zone", "class", "area_km2", "observed", "used"]
     assert [row["used"] for row in rows] == ["true", "true", "false", "true", "false", "false"]
-    assert [float(row["area_km2"]) for row in rows] == pytest.approx([12, 12, 2, 12, 0, 18])
+    assert numbers(rows, "area_km2") == [12, 12, None, 12, None, None]
+    assert numbers(rows, "seen_km2") == [12, 10.8, 2, 12, None, 18]
     assert [float(row["observed"]) for row in rows] == pytest.approx([1, 53 / 60, 25 / 60, 1, 0, 1])
     assert float(rows[1]["filled_km2"]) == pytest.approx(3 * 0.4)
     page = (tmp_path / "series.html").read_text()
@@ -66,13 +77,92 @@ def test_gaps_never_pass_for_change(tmp_path, cli):
     assert lake_areas(cryobench.series(tmp_path, skip=["20010801"]))[:4] == [None, None, None, 12]
 
 
-def test_a_date_that_stands_out_is_named(tmp_path):
-    clouded = LAKE.copy()
-    clouded[45:, :40] = 1
-    for year, values in enumerate([LAKE, clouded, LAKE, LAKE], 2001):
-        write_classes(tmp_path / f"a_{year}-08-01.tif", values)
-    [warning] = cryobench.series(tmp_path).warnings
-    assert "before and after on 2002-08-01 (10.0 %)" in warning
+def test_a_zone_that_is_never_wholly_seen_has_no_whole_area(tmp_path, cli):
+    write_years(tmp_path, [hidden(LAKE, np.s_[10:13])] * 3)
+    zones = write_polygons(tmp_path / "z.gpkg", [block(10, 30, 40, 70)], CRS, name=["lake"])
+    assert (
+        "on the 90.0 % of it that was ever observed"
+        in cli("series", tmp_path, "--zones", zones).out
+    )
+    rows = [r for r in rows_of(tmp_path / "series.csv") if r["zone"] == r["class"] == "lake"]
+    assert (numbers(rows, "area_km2"), numbers(rows, "seen_km2")) == ([None] * 3, [10.8] * 3)
+
+
+def test_each_zone_is_said_to_grow_or_shrink(tmp_path, cli):
+    rng, maps = np.random.default_rng(0), np.zeros((12, 60, 100), np.uint8)
+    for n, values in enumerate(maps):
+        sizes = 2000 * 0.2 ** (n / 11), 500 + 100 * n, 1000 + rng.normal(0, 20)
+        for zone, size in zip(values.reshape(3, -1), sizes, strict=True):
+            zone[: round(size)] = 1
+    write_years(tmp_path, maps)
+    shapes = [block(top, 0, top + 20, 100) for top in (0, 20, 40)]
+    zones = write_polygons(tmp_path / "z.gpkg", shapes, CRS, name=["a", "b", "c"])
+    outcome, rows = (
+        cli("series", tmp_path, "--zones", zones),
+        rows_of(tmp_path / "series.trends.csv"),
+    )
+    assert [(row["direction"], row["shape"], row["dates"]) for row in rows[3::2]] == [
+        ("shrinks", "not straight", "12"),
+        ("grows", "", "12"),
+        ("cannot be told", "", "12"),
+    ]
+    for text in outcome.out, (tmp_path / "series.html").read_text():
+        for words in (
+            "It shrinks. The change is not straight",
+            "It grows",
+            "direction cannot be told",
+        ):
+            assert words in text
+
+
+def test_an_interval_is_not_rounded_to_zero_beside_a_direction():
+    row = dict.fromkeys(tables.TREND_COLUMNS) | {"unit": "m a year", "direction": "advances"}
+    assert "+0.04 to +199.96" in tables.rate_in_words(
+        row | {"rate": 100, "low": 0.04, "high": 199.96}
+    )
+
+
+def test_the_warnings_of_maps_reach_their_series(tmp_path, cli):
+    write_years(tmp_path, [LAKE] * 3, WARNINGS="the model is <unfit>")
+    for year, metres in (2002, 10), (2003, 15):
+        told = f"the model is <unfit>; resampled from {metres} m"
+        write_classes(tmp_path / f"a_{year}-08-01.tif", LAKE, WARNINGS=told)
+    found = cryobench.series(tmp_path)
+    assert found.warnings == [
+        "every date: the model is <unfit>",
+        "2002-08-01, and likewise 2003-08-01: resampled from 10 m",
+    ]
+    assert found.trends[1]["warnings"] == "; ".join(found.warnings)
+    assert rows_of(tmp_path / "series.csv")[-1]["warnings"] == told
+    assert "Every date: the model is &lt;unfit&gt;" in found.page.read_text()
+    with rasterio.open(found.change.path) as file:
+        assert "2003-08-01: resampled from 15 m" in file.tags()["WARNINGS"]
+    assert cli("series", tmp_path).err.count("<unfit>") == 1
+
+
+@pytest.mark.parametrize("name", ["series.csv", "change_2001-08-01_2002-08-01.tif"])
+def test_an_output_that_she_edited_is_hers(tmp_path, cli, name):
+    write_years(tmp_path, [LAKE] * 2)
+    cryobench.series(tmp_path)
+    (tmp_path / name).write_bytes(hers := (tmp_path / name).read_bytes() + b"hers")
+    assert f"{name} was edited" in cli("series", tmp_path).err
+    assert (tmp_path / name).read_bytes() == hers
+    assert cli("series", tmp_path, "--force").status == 0
+    assert (tmp_path / "kept" / name).read_bytes() == hers != (tmp_path / name).read_bytes()
+
+
+def test_a_series_with_no_record_is_kept_and_her_own_table_stops_it(tmp_path, cli):
+    write_years(tmp_path, [LAKE] * 3)
+    (tmp_path / "series.csv").write_text("my own")
+    assert "is not from this command" in cli("series", tmp_path).err
+    (tmp_path / "series.csv").unlink()
+    cryobench.series(tmp_path, change=["2001-08-01", "2002-08-01"])
+    before = cryobench.series(tmp_path).page.read_bytes()
+    shutil.rmtree(tmp_path / ".cryobench")
+    write_classes(tmp_path / "a_2003-08-01.tif", 1 - LAKE)
+    assert cli("series", tmp_path).status == 0
+    assert (tmp_path / "kept/series.html").read_bytes() == before
+    assert len(list(tmp_path.glob("change_*.tif"))) == 2
 
 
 def test_a_snout_that_is_never_seen_again_does_not_stand_still(tmp_path):
@@ -215,7 +305,7 @@ def test_a_series_takes_the_zones_of_its_maps(predict, scene, tmp_path):
     found = cryobench.series(tmp_path / "maps")
     rows = [row for row in rows_of(tmp_path / "maps/zones.csv") if row["class"] == "lake"]
     rows.sort(key=lambda row: row["date"])
-    west, east = ([round(float(row["area_km2"]), 2) for row in rows[n::2]] for n in (0, 1))
+    west, east = (numbers(rows[n::2], "area_km2") for n in (0, 1))
     assert lake_areas(found, "west") == west
     assert lake_areas(found, "all (zone)") == [east[0], None, east[0]]
     assert found.areas[1]["bias_percent"] == float(rows[0]["bias_percent"])

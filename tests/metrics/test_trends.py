@@ -1,23 +1,103 @@
+from datetime import date
+
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
-from cryobench.metrics.trends import bridge, trend
+from cryobench.metrics.trends import bridge, trend, trends
+
+SHAPES = {
+    "none": np.zeros_like,
+    "straight": lambda x: x,
+    "exponential": lambda x: 0.2**x,
+    "quadratic": np.square,
+    "logistic": lambda x: special.expit(9 * (x - 0.45)),
+    "step": lambda x: 1.0 * (x < 0.55),
+}
 
 
-@pytest.mark.parametrize("memory", [0, 0.5])
-def test_a_trend_covers_its_rate_also_when_neighbours_err_alike(memory):
-    rng, covered = np.random.default_rng(0), []
-    for _ in range(600):
-        days, noise = np.sort(rng.choice(7000, 25, replace=False)), rng.normal(size=25)
-        for index in range(1, 25):
-            noise[index] += memory * noise[index - 1]
-        values = noise - 3 * days / 365.25
-        rate, plain = trend(days, values).rate, stats.linregress(days / 365.25, values)
-        assert rate.value == pytest.approx(plain.slope)
-        assert rate.high - rate.value >= 0.9999 * stats.t.ppf(0.975, 23) * plain.stderr
-        covered.append(rate.low < -3 < rate.high)
-    assert np.mean(covered) >= 0.92
+def days_of(years, month=8, within=(0,)):
+    firsts = [date(2000 + year, month, 1).toordinal() for year in years]
+    return np.add.outer(firsts, within).ravel().astype(float)
+
+
+def coverage(days, errors, shape):
+    truth = SHAPES[shape]((days - days[0]) / np.ptp(days))
+    rate = stats.linregress(days / 365.25, truth).slope
+    found = trends(days, truth + 0.05 * errors)
+    return np.mean([own.rate.low <= rate <= own.rate.high for own in found])
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("years", "month", "dates"),
+    [
+        (range(5), 8, 1),
+        ((0, 1, 2, 9, 20), 8, 1),
+        (range(1), 6, 6),
+        (range(2), 6, 3),
+        (range(3), 12, 4),
+        ((0, 1, 5, 6, 7, 12), 12, 5),
+    ],
+)
+def test_the_rate_is_covered_when_a_season_shares_its_error(shape, years, month, dates):
+    rng, days = np.random.default_rng(0), days_of(years, month, 16 * np.arange(dates))
+    shared = rng.normal(size=(1000, len(years))).repeat(dates, axis=1)
+    assert coverage(days, shared + 0.4 * rng.normal(size=shared.shape), shape) >= 0.93
+
+
+@pytest.mark.parametrize("shape", ["none", "exponential"])
+@pytest.mark.parametrize(("count", "memory"), [(5, 0.5), (10, 0.8), (40, 0.5), (40, 0.8)])
+def test_the_rate_is_covered_when_neighbours_err_alike(shape, count, memory):
+    alike = memory ** np.abs(np.subtract.outer(range(count), range(count)))
+    errors = np.random.default_rng(0).multivariate_normal(np.zeros(count), alike, 2000)
+    assert coverage(days_of(range(count)), errors, shape) >= 0.93
+
+
+@pytest.mark.parametrize("count", [5, 6, 12])
+@pytest.mark.parametrize("shape", list(SHAPES)[1:])
+def test_steady_change_leaves_out_zero(count, shape):
+    days, values = days_of(range(count)), SHAPES[shape](np.linspace(0, 1, count))
+    rate, low, high = trend(days, values).rate[:3]
+    assert rate == pytest.approx(stats.linregress(days / 365.25, values).slope)
+    assert low * high > 0
+
+
+def test_a_bend_is_named_and_scatter_is_not():
+    days, x = days_of(range(12)), np.linspace(0, 1, 12)
+    errors = np.random.default_rng(0).normal(0, 0.01, (300, 12))
+    for shape in list(SHAPES)[1:]:
+        share = np.mean([own.is_bent for own in trends(days, SHAPES[shape](x) + errors)])
+        assert share < 0.05 if shape == "straight" else share > 0.9
+
+
+def test_many_independent_dates_give_the_plain_interval():
+    days, errors = days_of(range(60)), np.random.default_rng(0).normal(size=(50, 60))
+    plain = [stats.t.ppf(0.975, 58) * stats.linregress(days / 365.25, e).stderr for e in errors]
+    reaches = [own.rate.high - own.rate.value for own in trends(days, errors)]
+    assert np.median(np.divide(reaches, plain)) == pytest.approx(1, abs=0.05)
+
+
+def test_one_odd_date_or_one_pixel_is_no_change():
+    days = days_of(range(6))
+    for values, resolution in ([9, 9, 9, 9, 9, 2], 0), ([9, 9, 9, 10, 10, 10], 1):
+        found = trend(days, np.array(values, float), resolution).rate
+        assert found.low < 0 < found.high
+
+
+def test_each_row_has_its_own_dates():
+    days, values = days_of(range(6)), np.random.default_rng(0).normal(size=(4, 6))
+    values[1, 2] = values[2, 2:] = values[3, 1:] = np.nan
+    _, gapped, pair, alone = trends(days, values)
+    assert gapped.rate[:3] == pytest.approx(
+        trend(np.delete(days, 2), np.delete(values[1], 2)).rate[:3]
+    )
+    assert pair.rate[:3] == (
+        pytest.approx((values[2, 1] - values[2, 0]) * 365.25 / 365),
+        None,
+        None,
+    )
+    assert alone is None
 
 
 def test_gaps_are_bridged_by_time():

@@ -5,7 +5,8 @@ A gap is filled from the dates before and after it, so that it shows no change o
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -16,7 +17,9 @@ from cryobench.core.labels import NOT_PREDICTED
 from cryobench.core.progress import task
 from cryobench.core.tiling import abutting
 from cryobench.geo.vectors.globe import polygons_in
+from cryobench.mapping.areas import NEGLIGIBLE
 from cryobench.mapping.caveats import percent
+from cryobench.mapping.series.cloud import CLOUDY, Screen
 from cryobench.mapping.series.stack import Stack
 from cryobench.mapping.zoning import Zoning, covered
 from cryobench.metrics.trends import bridge
@@ -26,34 +29,64 @@ VALUES_AT_ONCE = 2**23
 SHORTEST_OUTLINE = 10
 # Of the share that may be hidden. Before a pixel's first sight or after its last, no change shows.
 OPEN_ENDED_SHARE = 0.1
+# Cloud is looked for where it changes a class by this share of its area, and by as many pixels.
+LEAST_CLOUD_SHARE, LEAST_CLOUD_PIXELS = 0.02, 10
 
 
 @dataclass(frozen=True)
 class AreasThroughTime:
-    """Of one zone. `areas` are by date and class, in the unit of `pixel_areas`. On a date that is
-    used, `filled` is the part of each that comes from other dates. On one that is not, `areas` are
-    only what was seen, and `reasons` says why."""
+    """Of one zone. `seen` and `filled` are by date and class, in the unit of `pixel_areas`: what
+    the date's map shows, and what other dates show in its gaps. `known` is the share of the zone
+    that some date saw. `reasons` say why a date is not used, and a `doubtful` one is used though
+    it stands out."""
 
-    areas: np.ndarray
+    seen: np.ndarray
     filled: np.ndarray
     observed: np.ndarray
+    known: float
     reasons: list[str]
+    doubtful: np.ndarray
 
-    @property
+    @cached_property
     def used(self) -> np.ndarray:
         return np.array([not reason for reason in self.reasons])
+
+    @property
+    def areas(self) -> np.ndarray:
+        """On the ground that is known. NaN on a date that is not used."""
+        return np.where(self.used[:, None], self.seen + self.filled, np.nan)
+
+    @property
+    def whole_areas(self) -> np.ndarray:
+        """In all of the zone. NaN also where the ground that no date saw could change one."""
+        areas = self.areas
+        unknown = areas.sum(axis=1, keepdims=True) * (1 / (self.known or 1) - 1 - 1e-9)
+        return np.where(unknown <= NEGLIGIBLE * areas, areas, np.nan)
+
+
+def cloud_in(zoning: Zoning | None, cloudy: np.ndarray, box: Box) -> np.ndarray:
+    """From `cloudy` by zone and date, with the whole last: by date and pixel of the box."""
+    numbers = zoning.numbered(box) if zoning else np.full((box.height, box.width), -1)
+    return cloudy.T[:, numbers]
 
 
 class AreaTally:
     """Its arrays are by zone, with the whole as the last. `set_aside` has, for each date, a reason
-    not to believe it at all or an empty one."""
+    not to believe it at all or an empty one. Zones that are `cloudy` on a date count as hidden."""
 
-    def __init__(self, stack: Stack, zoning: Zoning | None, set_aside: Sequence[str]) -> None:
-        self._stack, self._zoning, self._set_aside = stack, zoning, set_aside
+    def __init__(
+        self,
+        stack: Stack,
+        zoning: Zoning | None,
+        set_aside: Sequence[str],
+        cloudy: np.ndarray | None = None,
+    ) -> None:
+        self._stack, self._zoning, self._set_aside, self._cloudy = stack, zoning, set_aside, cloudy
         self._trusted = np.array([not reason for reason in set_aside])
         shape = len(zoning.zones.names) + 1 if zoning else 1, len(stack.dates)
         self._seen, self._filled = np.zeros((2, *shape, len(stack.classes)))
-        self._hidden = np.zeros(shape)
+        # `_passing` has another class than both before and after.
+        self._hidden, self._passing = np.zeros((2, *shape))
         # In pixels: all of the outlines, those seen, and those hidden with no sight on one side.
         self._outlines = np.zeros((3, *shape))
         trusted = np.flatnonzero(self._trusted).tolist()
@@ -69,16 +102,48 @@ class AreaTally:
                 # One more pixel down and across, for the outlines that run along a tile's edge.
                 wide = box._replace(height=box.height + 1, width=box.width + 1)
                 values = np.stack([stack.read(index, wide) for index in range(len(stack.dates))])
+                if self._cloudy is not None:
+                    values[cloud_in(self._zoning, self._cloudy, wide)] = NOT_PREDICTED
                 self._add(box, values)
                 yield box, values[:, :-1, :-1]
                 advance(box.height * box.width)
 
-    def of_zone(self, zone: int, least_observed: float) -> AreasThroughTime:
-        """-1 is the whole."""
-        beyond = self._zoning.beyond[zone] if self._zoning and zone >= 0 else 0
+    def screened(self, least_observed: float, screen: Screen) -> list[AreasThroughTime]:
+        """Each zone and then the whole, less the dates that cloud has spoilt."""
+        zones = [self._of_zone(zone, least_observed) for zone in range(len(self._seen))]
+        areas = np.concatenate([own.areas.T for own in zones])
+        typical = np.ma.median(np.ma.masked_invalid(areas), axis=1).filled(0)
+        pixel, classes = self._stack.surface.central_size[2], len(self._stack.classes)
+        least = np.maximum(LEAST_CLOUD_SHARE * typical, LEAST_CLOUD_PIXELS * pixel)
+        odd = screen(areas, least, self._passing.repeat(classes, axis=0))
+        cloudy, doubtful = (own.reshape(len(zones), classes, -1).any(axis=1) for own in odd)
+        # A cloud's pixels must fill no other date's gap, nor count in a larger zone or the whole.
+        is_in_the_whole = (cloudy & ~cloudy[-1]).any()
+        if is_in_the_whole or (cloudy.any() and self._filled.any()):
+            again = AreaTally(self._stack, self._zoning, self._set_aside, cloudy)
+            for _ in again.add_all():
+                pass
+            for zone, own in enumerate(zones):
+                clear = again._of_zone(zone, least_observed)
+                cloudy[zone] |= own.used & (clear.observed < min(least_observed, 1 - 1e-9))
+                zones[zone] = _where(own.used & ~cloudy[zone], clear, own)
+        return [
+            replace(
+                own,
+                reasons=[CLOUDY if a else b for a, b in zip(out, own.reasons, strict=True)],
+                doubtful=named & ~out,
+            )
+            for own, out, named in zip(zones, cloudy, doubtful, strict=True)
+        ]
+
+    def _of_zone(self, zone: int, least_observed: float) -> AreasThroughTime:
+        is_zone = zone < len(self._seen) - 1
+        beyond = self._zoning.beyond[zone] if self._zoning and is_zone else 0
         seen, filled = self._seen[zone], self._filled[zone]
         total = seen.sum(axis=1)
+        ground = max(total[0] + self._hidden[zone, 0] + beyond, 1e-9)
         observed = total / np.where(total > 0, total + self._hidden[zone] + beyond, 1)
+        known = float((total + filled.sum(axis=1))[self._trusted].max() / ground)
 
         def reason(index: int) -> str:
             outline, visible, open_ended = self._outlines[:, zone, index]
@@ -92,8 +157,7 @@ class AreaTally:
             return ""
 
         reasons = [own or reason(index) for index, own in enumerate(self._set_aside)]
-        filled = filled * np.array([not reason for reason in reasons])[:, None]
-        return AreasThroughTime(seen + filled, filled, observed, reasons)
+        return AreasThroughTime(seen, filled, observed, known, reasons, np.zeros(len(seen), bool))
 
     def _add(self, box: Box, wide: np.ndarray) -> None:
         is_seen = wide != NOT_PREDICTED
@@ -109,6 +173,9 @@ class AreaTally:
         self.ever_seen += sizes[is_known].sum()
         self.compared += sizes[shared].sum()
 
+        is_passing = (wide[1:-1] != wide[2:]) & (wide[:-2] == wide[2:])
+        is_passing &= np.maximum(wide[1:-1], wide[2:]) != NOT_PREDICTED
+
         zones = self._zoning.members(box) if self._zoning else ()
         for zone, slices, mask in ((-1, np.s_[:, :], shared), *zones):
             values, own = wide[:, *slices][:, mask], sizes[slices][mask]
@@ -121,6 +188,7 @@ class AreaTally:
             )
             self._filled[zone] += self._by_class(dates, earlier, own[pixels] * (1 - share))
             self._filled[zone] += self._by_class(dates, later, own[pixels] * share)
+            self._passing[zone, 1:-1] += is_passing[:, *slices][:, mask] @ own
             self._outlines[:, zone] += np.count_nonzero(edges[..., *slices] & mask, axis=(2, 3))
 
     def _bridged(
@@ -142,6 +210,17 @@ class AreaTally:
         return np.bincount(keys.ravel(), weights, number * (classes + 1)).reshape(number, -1)[
             :, :-1
         ]
+
+
+def _where(dates: np.ndarray, own: AreasThroughTime, rest: AreasThroughTime) -> AreasThroughTime:
+    """`rest`, with the areas that `own` has on some dates."""
+    return replace(
+        rest,
+        seen=np.where(dates[:, None], own.seen, rest.seen),
+        filled=np.where(dates[:, None], own.filled, rest.filled),
+        observed=np.where(dates, own.observed, rest.observed),
+        known=own.known,
+    )
 
 
 def _common_ground(footprints: Sequence[shapely.Geometry]) -> shapely.Geometry:

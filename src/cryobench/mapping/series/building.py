@@ -1,7 +1,7 @@
 """Make a series from a folder of maps, and write its files."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
@@ -10,30 +10,33 @@ from pathlib import Path
 import numpy as np
 
 from cryobench.core.errors import DataError, SettingsError, unknown
+from cryobench.core.hashing import file_sha256
+from cryobench.core.labels import classes_of_interest
 from cryobench.core.progress import few, log
 from cryobench.datasets.familiar import WARN_SHARE
 from cryobench.experiment.exports import AreaBias, File
 from cryobench.geo.products.names import date_in
 from cryobench.mapping.caveats import percent
-from cryobench.mapping.series import tables
-from cryobench.mapping.series.areas import AreasThroughTime, AreaTally
-from cryobench.mapping.series.change import Change, write_change
-from cryobench.mapping.series.doubts import doubts
-from cryobench.mapping.series.lines import keep_edits, write_lines
-from cryobench.mapping.series.page import THUMBNAIL_SIDE, WHOLE, Contents, page
+from cryobench.mapping.series import doubts, tables
+from cryobench.mapping.series.areas import AreasThroughTime, AreaTally, cloud_in
+from cryobench.mapping.series.change import Change, change_name, write_change
+from cryobench.mapping.series.cloud import CLOUDY, Screen
+from cryobench.mapping.series.lines import FRONT_LINES, write_lines
+from cryobench.mapping.series.page import THUMBNAIL_SIDE, Contents, page
 from cryobench.mapping.series.stack import Stack
-from cryobench.mapping.series.tables import Row
+from cryobench.mapping.series.tables import WHOLE, Row
 from cryobench.mapping.series.termini import read_gauges, terminus
 from cryobench.mapping.staging import staging
 from cryobench.mapping.survey import Thumbnail
 from cryobench.mapping.zones import Zones, as_zones, kept_zones
 from cryobench.mapping.zoning import Zoning
-from cryobench.storage.guard import Guard
+from cryobench.storage.guard import NOT_NOTED, Guard, Written
 
 LEAST_OBSERVED, MOST_UNFAMILIAR = 0.8, 0.03
 # The sum of the areas that are held for each zone, date and class.
 MOST_ROWS = 20_000_000
-PAGE, FRONT_TABLE = "series.html", "series.fronts.csv"
+PAGE, AREA_TABLE = "series.html", "series.csv"
+TREND_TABLE, FRONT_TABLE = "series.trends.csv", "series.fronts.csv"
 
 
 @dataclass(frozen=True)
@@ -45,14 +48,19 @@ class Series:
     Attributes:
         page: The path of series.html.
         of_class: The class that the page and the map of change show.
-        areas: The rows of series.csv. Compare only those whose `used` is true.
+        areas: The rows of series.csv. `area_km2` is None unless it is of the whole zone, on a date
+            that is used.
         trends: The rows of series.trends.csv, one for each zone and class, and for each front.
+            `direction` and `shape` say in words what the interval and the dates show.
         fronts: The rows of series.fronts.csv. Empty with no centre line or box.
         change: The map of change: its `path` and `dates`, and the `pixels` and `area_km2` of
-            "gain", "loss", "both" and "neither". None if there are not two dates to compare.
+            "gain", "loss", "both" and "neither". Unless both dates `observed` all of the ground,
+            `area_km2` is None, and `seen_km2` is of the part that they did. None if there are
+            not two dates to compare.
         unused: Each date that the whole area leaves out, with the reason.
         bias: The area bias of the model that made the first map, or None if it was not measured.
-        warnings: What to know before believing a trend, such as dates of different seasons.
+        warnings: What to know before believing a trend, such as dates of different seasons,
+            dates that may be cloudy, and the maps' own warnings.
 
     Example:
         found = cryobench.series("maps")
@@ -88,9 +96,11 @@ def series(
     front: Sequence[str] | None = None,
     change: Sequence[date | str] | None = None,
     skip: Sequence[date | str] = (),
+    keep: Sequence[date | str] = (),
     min_observed: float = LEAST_OBSERVED,
     max_unfamiliar: float = MOST_UNFAMILIAR,
     pixel_size: float | None = None,
+    force: bool = False,
 ) -> Series:
     """Follow the dated maps in a folder through time: their areas, trends, fronts and change.
 
@@ -103,18 +113,20 @@ def series(
             last used to make maps in this folder.
         zone_field: The field that names the zones, if `zones` is a file.
         of_class: The class that the page and the map of change show. By default the ice of a
-            front, or else the last class.
+            front, or else the lakes or the ice by their name.
         centre_line: A file of lines along the flow, on which to follow calving fronts.
         box: A file of rectangles along the flow, in which to follow fronts over their width.
         front: The class of the ice and then that of the water, if the maps do not name them.
         change: The two dates of the map of change. By default, the first and the last that are
             used. A date may be text, such as "2021-08-30".
         skip: Dates not to use.
+        keep: Dates to use though they stand out from the others as if under cloud, or "all".
         min_observed: The share of the ground, and of the outlines between classes, that a date
             must have observed to be used.
         max_unfamiliar: How far a date's share of unfamiliar pixels may lie above that of the
             clearest quarter of the dates.
         pixel_size: In metres, for maps with no georeferencing.
+        force: Replace outputs that you made or edited. They go to the folder kept/.
 
     Returns:
         A `Series`, with the rows of the tables and the path of the page.
@@ -122,7 +134,7 @@ def series(
     Raises:
         CryobenchError: If the folder has maps of under two dates, or maps whose classes differ or
             whose ground cannot be matched. Also if an option is invalid, such as a date that no
-            map has, or if series.fronts.gpkg was edited.
+            map has, or if an output was edited and `force` is not given.
 
     Example:
         found = cryobench.series("maps", centre_line="flowline.gpkg")
@@ -134,7 +146,8 @@ def series(
     with ExitStack() as resources:
         stack = Stack(folder, resources, pixel_size)
         sides = _front(stack, front, is_needed=bool(centre_line or box))
-        name = of_class or stack.classes[sides[0] if sides else -1]
+        pair_of_names = [stack.classes[side] for side in sides or ()]
+        name = of_class or classes_of_interest(stack.classes, pair_of_names)[0]
         if name not in stack.classes:
             raise SettingsError(f"--class: {unknown('name', name, stack.classes)}")
         gauges = [
@@ -147,36 +160,53 @@ def series(
         set_aside = _set_aside(stack, skip, max_unfamiliar)
         zones = as_zones(zones, zone_field) or kept_zones(folder)
         zoning = Zoning(zones, stack.surface) if zones else None
-        keep_edits(folder)
+        screen = Screen(stack.days, _believed(stack, keep))
+        guard = Guard(folder, "series", force, unrecorded=lambda: _of_a_release(folder))
+        guard.check([PAGE, AREA_TABLE, TREND_TABLE])
+        guard.check([FRONT_TABLE] * bool(gauges) + [FRONT_LINES] * bool(sides))
 
-        scratch, made = resources.enter_context(staging(Guard(folder, "series")))
-        areas, thumbnails = _areas(stack, zoning, set_aside, min_observed)
-        termini = [terminus(stack, g, sides, set_aside, min_observed) for g in gauges if sides]
-        pair = _change_dates(stack, change, areas[WHOLE], set_aside, min_observed)
+        _, made = resources.enter_context(staging(guard))
+        areas, thumbnails = _areas(stack, zoning, set_aside, min_observed, screen)
+        termini = [
+            terminus(stack, g, sides, set_aside, min_observed, screen) for g in gauges if sides
+        ]
+        whole = areas[WHOLE]
+        # From here on, a date on which the whole is cloudy is not believed at all.
+        set_aside = [
+            CLOUDY if a == CLOUDY else b for a, b in zip(whole.reasons, set_aside, strict=True)
+        ]
+        of_trends = [*stack.differences, *doubts.of_the_seasons(stack, whole)]
+        followed = {"the whole" if key == WHOLE else key: own for key, own in areas.items()}
+        warnings = [
+            *stack.warnings,
+            *of_trends,
+            *doubts.of_cloud(stack, followed | {f"front {t.gauge.name}": t for t in termini}),
+            *stack.map_warnings(range(len(stack.dates))),
+        ]
         changed, picture = None, None
-        if len(pair) > 1:
-            changed, picture = write_change(stack, (pair[0], pair[-1]), name, folder, scratch, made)
+        if pair := _change_dates(stack, change, whole, set_aside, min_observed):
+            told = _change_warnings(stack, pair, list(areas.values()), set_aside)
+            warnings += told
+            changed, picture = _change(stack, zoning, areas, pair, name, told, folder, force)
         found = Series(
             folder / PAGE,
             name,
-            list(tables.trend_rows(stack, areas, termini)),
+            list(tables.trend_rows(stack, areas, termini, of_trends)),
             list(tables.front_rows(stack, termini)),
             changed,
-            {day: why for day, why in zip(stack.dates, areas[WHOLE].reasons, strict=True) if why},
+            {day: why for day, why in zip(stack.dates, whole.reasons, strict=True) if why},
             stack.first.bias,
-            stack.warnings,
+            warnings,
             stack,
             areas,
         )
-        tables.write_csv(made / "series.csv", tables.AREA_COLUMNS, tables.area_rows(stack, areas))
-        tables.write_csv(made / "series.trends.csv", tables.TREND_COLUMNS, found.trends)
+        tables.write_csv(made / AREA_TABLE, tables.AREA_COLUMNS, tables.area_rows(stack, areas))
+        tables.write_csv(made / TREND_TABLE, tables.TREND_COLUMNS, found.trends)
         if termini:
             tables.write_csv(made / FRONT_TABLE, tables.FRONT_COLUMNS, found.fronts)
         lines = write_lines(stack, sides, termini, set_aside, made) if sides else []
-        if not termini and (folder / FRONT_TABLE).exists():
-            stack.warnings.append(f"{FRONT_TABLE} is left from an earlier series")
         shown = Contents(
-            stack, name, areas, termini, lines, found.trends, thumbnails, changed, picture
+            stack, name, areas, termini, lines, found.trends, thumbnails, changed, picture, warnings
         )
         (made / PAGE).write_bytes(page(shown, folder.resolve().name, min_observed).encode())
     for warning in found.warnings:
@@ -184,8 +214,19 @@ def series(
     return found
 
 
+def _of_a_release(folder: Path) -> Written | None:
+    """The first release kept no record, and a checksum of the front lines alone."""
+    marks = {PAGE: b"Made by cryobench", AREA_TABLE: b"date,zone,class,area_km2,observed,used,"}
+    if not any((folder / n).is_file() and m in (folder / n).read_bytes() for n, m in marks.items()):
+        return None
+    names, noted = [PAGE, AREA_TABLE, TREND_TABLE, FRONT_TABLE], folder / f".{FRONT_LINES}.sha256"
+    with suppress(FileNotFoundError):
+        names += [FRONT_LINES] * (noted.read_text() == file_sha256(folder / FRONT_LINES))
+    return Written(checksums=dict.fromkeys(names, NOT_NOTED))
+
+
 def _areas(
-    stack: Stack, zoning: Zoning | None, set_aside: Sequence[str], least: float
+    stack: Stack, zoning: Zoning | None, set_aside: Sequence[str], least: float, screen: Screen
 ) -> tuple[dict[str, AreasThroughTime], list[np.ndarray]]:
     names = zoning.zones.names if zoning else []
     if (rows := len(names) * len(stack.dates) * len(stack.classes)) > MOST_ROWS:
@@ -198,10 +239,11 @@ def _areas(
     for box, by_date in tally.add_all():
         for thumbnail, classes in zip(thumbnails, by_date, strict=True):
             thumbnail.add_classes(box, classes)
-    areas = {WHOLE: tally.of_zone(-1, least)}
-    for number, name in enumerate(names):
-        areas[f"{name} (zone)" if name == WHOLE else name] = tally.of_zone(number, least)
-    stack.warnings += doubts(stack, tally, areas[WHOLE], [own.classes for own in thumbnails])
+    *zones, whole = tally.screened(least, screen)
+    areas = {WHOLE: whole}
+    for name, own in zip(names, zones, strict=True):
+        areas[f"{name} (zone)" if name == WHOLE else name] = own
+    stack.warnings += doubts.of_the_ground(stack, tally, whole)
     return areas, [thumbnail.classes for thumbnail in thumbnails]
 
 
@@ -212,16 +254,55 @@ def _change_dates(
     set_aside: Sequence[str],
     least: float,
 ) -> list[int]:
-    """The first and the last count. A map of change fills no gap, so it can take more dates."""
-    if not wanted:
-        is_clear = (whole.observed >= least) & [not reason for reason in set_aside]
-        return np.flatnonzero(whole.used if whole.used.sum() > 1 else is_clear).tolist()
-    pair = sorted(_index(stack, day, "--change") for day in wanted)
-    for index in filter(set_aside.__getitem__, pair):
-        stack.warnings.append(
-            f"the map of change rests on {stack.dates[index]}: {set_aside[index]}"
-        )
-    return pair
+    """Two, or none. A map of change fills no gap, so it can take dates that a trend cannot."""
+    if wanted:
+        return sorted(_index(stack, day, "--change") for day in wanted)
+    is_clear = (whole.observed >= least) & [not reason for reason in set_aside]
+    found = np.flatnonzero(whole.used if whole.used.sum() > 1 else is_clear).tolist()
+    return [found[0], found[-1]] if len(found) > 1 else []
+
+
+def _change_warnings(
+    stack: Stack, pair: Sequence[int], areas: Sequence[AreasThroughTime], set_aside: Sequence[str]
+) -> list[str]:
+    doubt = "it may show cloud. Choose other dates with --change"
+    reasons = ((n, set_aside[n] or doubt * any(own.doubtful[n] for own in areas)) for n in pair)
+    return [f"the map of change rests on {stack.dates[n]}: {why}" for n, why in reasons if why]
+
+
+def _change(
+    stack: Stack,
+    zoning: Zoning | None,
+    areas: dict[str, AreasThroughTime],
+    pair: Sequence[int],
+    name: str,
+    warnings: Sequence[str],
+    folder: Path,
+    force: bool,
+) -> tuple[Change, np.ndarray]:
+    """Each map of change is a set of its own, so that those of other dates stay."""
+    whole, *zones = areas.values()
+    # She may ask for a date on which the whole is cloudy, and then gets all of it with a warning.
+    dates = [index for index in pair if whole.reasons[index] != CLOUDY]
+    cloudy = np.array([[any(own.reasons[n] == CLOUDY for n in dates)] for own in (*zones, whole)])
+    own = change_name(stack, pair)
+    earlier = Written(checksums={own: NOT_NOTED}) if own in stack.changes else None
+    return write_change(
+        stack,
+        pair,
+        name,
+        lambda box: cloud_in(zoning if cloudy.any() else None, cloudy, box)[0],
+        float(whole.observed[pair].min()),
+        [*warnings, *stack.differences, *stack.map_warnings(pair)],
+        Guard(folder, own, force, unrecorded=lambda: earlier),
+    )
+
+
+def _believed(stack: Stack, keep: Sequence[date | str]) -> np.ndarray:
+    believed = np.zeros(len(stack.dates), bool)
+    for day in [keep] if isinstance(keep, str | date) else keep:
+        believed[slice(None) if day == "all" else _index(stack, day, "--keep")] = True
+    return believed
 
 
 def _front(stack: Stack, given: Sequence[str] | None, is_needed: bool) -> tuple[int, int] | None:
@@ -248,7 +329,7 @@ def _index(stack: Stack, day: date | str, flag: str) -> int:
 
 
 def _set_aside(stack: Stack, skip: Sequence[date | str], most: float) -> list[str]:
-    """Cloud that no mask hid has a class like any ground, and shows only as unfamiliar pixels."""
+    """By date, a reason not to believe any of it: unfamiliar pixels, or her word."""
     shares = [stack.unfamiliar(index) for index in range(len(stack.dates))]
     usual = np.quantile(shares, 0.25, method="lower")
     reasons = [

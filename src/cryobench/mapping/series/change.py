@@ -1,17 +1,22 @@
 """A map of where one class was gained and lost between two dates."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
 import numpy as np
 
+from cryobench.core.boxes import Box
 from cryobench.core.labels import NOT_PREDICTED
 from cryobench.core.tiling import abutting
 from cryobench.mapping import geotiffs, map_files
 from cryobench.mapping.areas import Areas
+from cryobench.mapping.caveats import amount, percent
 from cryobench.mapping.series.stack import Stack
+from cryobench.mapping.staging import staging
 from cryobench.mapping.survey import Thumbnail
+from cryobench.storage.guard import Guard
 
 KINDS = {"neither": "#ffffff", "gain": "#0072b2", "loss": "#d55e00", "both": "#9fb3bf"}
 PICTURE_SIDE = 700
@@ -19,8 +24,9 @@ PICTURE_SIDE = 700
 
 @dataclass(frozen=True)
 class Change:
-    """`pixels` and `area_km2` are of "gain", "loss", "both" and "neither". `observed` is the share
-    that both dates saw, of the ground that either did. The rest is no data in the map."""
+    """`pixels`, `area_km2` and `seen_km2` are of "gain", "loss", "both" and "neither". `observed`
+    is the share of the ground that both dates saw, and the rest is no data in the map. `pixels` and
+    `seen_km2` are of that share, and `area_km2` is None unless it is all."""
 
     path: Path
     of_class: str
@@ -28,31 +34,58 @@ class Change:
     pixels: dict[str, int]
     area_km2: dict[str, float] | None
     observed: float
+    seen_km2: dict[str, float] | None
+    warnings: list[str]
+
+    def in_words(self) -> str:
+        if not self.observed:
+            return "no ground was observed on both dates"
+        km2 = self.seen_km2 or {}
+        gain, loss = (amount(km2.get(kind), self.pixels[kind]) for kind in ("gain", "loss"))
+        part = ", and these are of that part only" * (self.observed < 1)
+        return f"gain {gain}, loss {loss}; {percent(self.observed)} observed{part}"
+
+
+def change_name(stack: Stack, pair: Sequence[int]) -> str:
+    return f"change_{stack.dates[pair[0]]}_{stack.dates[pair[1]]}.tif"
 
 
 def write_change(
-    stack: Stack, pair: tuple[int, int], name: str, folder: Path, scratch: Path, made: Path
+    stack: Stack,
+    pair: Sequence[int],
+    name: str,
+    cloud: Callable[[Box], np.ndarray],
+    most_observed: float,
+    warnings: list[str],
+    guard: Guard,
 ) -> tuple[Change, np.ndarray]:
-    """Writes in `made` what will lie in `folder`. Returns a small copy too."""
+    """`cloud` gives the pixels of a box that are not to be believed. Returns a small copy too."""
     surface, index = stack.surface, stack.classes.index(name)
     first, last = (stack.dates[at] for at in pair)
     areas, small = Areas(surface, tuple(KINDS), None), Thumbnail(surface.shape, 0, PICTURE_SIDE)
-    draft, target, either = scratch / "change", made / f"change_{first}_{last}.tif", 0
-    with geotiffs.drafting(draft, surface.shape, [f"change in {name}"], "uint8") as write:
-        for box in abutting(*surface.shape, map_files.TILE):
-            then, now = (stack.read(at, box) for at in pair)
-            kinds = (2 * (then == index) + (now == index)).astype(np.uint8)
-            kinds[np.maximum(then, now) == NOT_PREDICTED] = NOT_PREDICTED
-            either += int(np.count_nonzero(np.minimum(then, now) != NOT_PREDICTED))
-            write(box, kinds[None])
-            areas.add(box, kinds)
-            small.add_classes(box, kinds)
-    found = areas.whole
-    valid = sum(found.pixels.values())
-    observed = valid / max(either, 1)
-    tags = {map_files.CHANGE: f"{name}, {first} to {last}", map_files.OBSERVED: f"{observed:.6f}"}
-    geotiffs.name_classes(draft, list(KINDS), list(KINDS.values()), tags)
-    geotiffs.publish(draft, target, surface.where, "mode", valid)
-    geotiffs.write_legend(target, list(KINDS))
-    path = folder / target.name
-    return Change(path, name, (first, last), found.pixels, found.area_km2, observed), small.classes
+    path, either = guard.folder / change_name(stack, pair), 0
+    with staging(guard) as (scratch, made):
+        draft, target = scratch / "change", made / path.name
+        with geotiffs.drafting(draft, surface.shape, [f"change in {name}"], "uint8") as write:
+            for box in abutting(*surface.shape, map_files.TILE):
+                then, now = (stack.read(at, box) for at in pair)
+                kinds = (2 * (then == index) + (now == index)).astype(np.uint8)
+                kinds[(np.maximum(then, now) == NOT_PREDICTED) | cloud(box)] = NOT_PREDICTED
+                either += int(np.count_nonzero(np.minimum(then, now) != NOT_PREDICTED))
+                write(box, kinds[None])
+                areas.add(box, kinds)
+                small.add_classes(box, kinds)
+        pixels = areas.whole.pixels
+        valid = sum(pixels.values())
+        observed = min(valid / max(either, 1), most_observed)
+        tags = {
+            map_files.CHANGE: f"{name}, {first} to {last}",
+            map_files.OBSERVED: f"{observed:.6f}",
+            map_files.WARNINGS: "; ".join(warnings),
+        }
+        geotiffs.name_classes(draft, list(KINDS), list(KINDS.values()), tags)
+        geotiffs.publish(draft, target, surface.where, "mode", valid)
+        geotiffs.write_legend(target, list(KINDS))
+    seen = areas.whole.area_km2 if valid else None
+    whole = seen if observed == 1 else None
+    return Change(path, name, (first, last), pixels, whole, observed, seen, warnings), small.classes

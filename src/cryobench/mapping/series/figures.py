@@ -18,30 +18,42 @@ from matplotlib.colors import Normalize, to_rgb
 
 from cryobench.core.labels import NOT_PREDICTED
 from cryobench.geo.surface import Surface
-from cryobench.metrics.intervals import Interval
-from cryobench.metrics.trends import trend
+from cryobench.mapping.series.tables import Row
+from cryobench.metrics.trends import DAYS_A_YEAR
 from cryobench.render import map_marks
 from cryobench.render.figures import BLUE, GREY, svg_figure
 
 # So that a flat series does not look like a steep one.
 LEAST_SPAN = 0.02
+INK = "#1b2530"
 
 
 def through_time(
-    dates: Sequence[date], values: np.ndarray, used: np.ndarray, label: str, is_small: bool = False
+    dates: Sequence[date],
+    values: np.ndarray,
+    doubtful: np.ndarray,
+    trend: Row,
+    label: str,
+    is_small: bool = False,
 ) -> str:
-    """A date that is not used is a cross on the axis: its value would look like change."""
-    svg, times = io.StringIO(), date_axis.date2num(dates)
+    """A date that is not used is NaN, and a cross on the axis. A doubtful one is a ring."""
+    svg, times, used = io.StringIO(), date_axis.date2num(dates), np.isfinite(values)
     with svg_figure(*((3.6, 2.0) if is_small else (7.5, 3.0)), svg) as figure:
-        axes = figure.subplots()
-        axes.plot(times[used], values[used], "o", color=BLUE, ms=3 if used.sum() > 40 else 5)
-        if found := trend(times[used], values[used]):
-            ends = times[used][[0, -1]]
-            axes.plot(ends, found.at(ends), color="#1b2530", lw=1.2)
-            if (low := found.rate.low) is not None and (high := found.rate.high) is not None:
-                span = np.array([ends[0], found.middle, ends[1]])
-                lower, upper = (found._replace(rate=Interval(r)).at(span) for r in (low, high))
-                axes.fill_between(span, lower, upper, color=BLUE, alpha=0.12, lw=0)
+        axes, size = figure.subplots(), 3 if used.sum() > 40 else 5
+        axes.plot(times[~doubtful], values[~doubtful], "o", color=BLUE, ms=size)
+        axes.plot(times[doubtful], values[doubtful], "o", color=BLUE, ms=size + 1, mfc="white")
+
+        def line(shown: np.ndarray, rate: float) -> tuple[np.ndarray, np.ndarray]:
+            span = np.array([times[shown][0], times[shown].mean(), times[shown][-1]])
+            return span, values[shown].mean() + rate * (span - span[1]) / DAYS_A_YEAR
+
+        if trend["rate"] is not None:
+            axes.plot(*line(used, trend["rate"]), color=INK, lw=1.2)
+        if trend["low"] is not None:
+            upper = line(used, trend["high"])[1]
+            axes.fill_between(*line(used, trend["low"]), upper, color=BLUE, alpha=0.12, lw=0)
+        if trend["rate_without"] is not None:
+            axes.plot(*line(used & ~doubtful, trend["rate_without"]), "--", color=INK, lw=1)
         foot, heights = axes.get_xaxis_transform(), np.full((~used).sum(), 0.03)
         axes.plot(times[~used], heights, "x", color=GREY, ms=5, transform=foot)
         if used.any():

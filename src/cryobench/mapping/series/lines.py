@@ -1,15 +1,12 @@
 """The GeoPackage of a series' fronts."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import shapely
 
-from cryobench.core.errors import DataError
-from cryobench.core.hashing import file_sha256
 from cryobench.geo.vectors.writing import writing_geopackage
 from cryobench.mapping.fronts import front_lines
 from cryobench.mapping.series import tables
@@ -17,16 +14,6 @@ from cryobench.mapping.series.stack import Stack
 from cryobench.mapping.series.termini import Terminus
 
 FRONT_LINES = "series.fronts.gpkg"
-LINES_HASH = f".{FRONT_LINES}.sha256"
-
-
-def keep_edits(folder: Path) -> None:
-    if not (path := folder / FRONT_LINES).exists():
-        return
-    with suppress(FileNotFoundError):
-        if (folder / LINES_HASH).read_text() == file_sha256(path):
-            return
-    raise DataError(f"{path} was edited, or was not made by `series`. Move it away")
 
 
 def write_lines(
@@ -55,5 +42,4 @@ def write_lines(
             }
             points = surface.on_map(shapely.points(own.points[used]))
             package.add("positions", "Point", points, fields)
-    (made / LINES_HASH).write_text(file_sha256(made / FRONT_LINES))
     return found

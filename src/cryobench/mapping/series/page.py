@@ -7,18 +7,20 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from cryobench import __version__
+from cryobench.core.progress import few
 from cryobench.mapping import map_files
+from cryobench.mapping.areas import NEGLIGIBLE
 from cryobench.mapping.caveats import amount, bias_in_words, percent
 from cryobench.mapping.series import figures, tables
 from cryobench.mapping.series.areas import AreasThroughTime
 from cryobench.mapping.series.change import KINDS, Change
+from cryobench.mapping.series.cloud import CLOUDY
 from cryobench.mapping.series.stack import Stack
+from cryobench.mapping.series.tables import WHOLE
 from cryobench.mapping.series.termini import Terminus
 from cryobench.render.colours import class_colours
 from cryobench.render.figures import inline_svg
 
-# The zone that is all of the ground.
-WHOLE = "all"
 THUMBNAIL_SIDE = 256
 MOST_CHARTS, MOST_ZONES_LISTED, MOST_THUMBNAILS = 100, 2000, 400
 
@@ -36,34 +38,45 @@ class Contents:
     thumbnails: list[np.ndarray]
     change: Change | None
     change_picture: np.ndarray | None
+    warnings: list[str]
 
 
 def page(shown: Contents, title: str, least_observed: float) -> str:
     stack, whole, surface = shown.stack, shown.areas[WHOLE], shown.stack.surface
     number, colours = stack.classes.index(shown.of_class), class_colours(len(stack.classes))
     (unit, scale), figure_count = tables.area_unit(stack), iter(range(10**6))
-    rates = {(row["zone"], row["class"]): tables.rate_in_words(row) for row in shown.trends}
+    trends = {(row["zone"], row["class"]): row for row in shown.trends}
 
     def inline(svg: str) -> Markup:
         return inline_svg(svg, f"f{next(figure_count)}")
 
     def chart(zone: str, index: int, is_small: bool) -> Markup:
         own, label = shown.areas[zone], f"{stack.classes[index]}, {unit}"
-        values = own.areas[:, index] / scale
-        return inline(figures.through_time(stack.dates, values, own.used, label, is_small))
+        values, trend = own.areas[:, index] / scale, trends[zone, stack.classes[index]]
+        label += ", where observed" * (own.known < 1 - NEGLIGIBLE)
+        svg = figures.through_time(stack.dates, values, own.doubtful, trend, label, is_small)
+        return inline(svg)
 
     def front_chart(own: Terminus) -> Markup:
-        label, used = f"position, {tables.length_unit(stack)}", np.isfinite(own.positions)
-        return inline(figures.through_time(stack.dates, own.positions, used, label))
+        label, trend = (
+            f"position, {tables.length_unit(stack)}",
+            trends[own.gauge.name, tables.FRONT],
+        )
+        return inline(figures.through_time(stack.dates, own.positions, own.doubtful, trend, label))
+
+    def left_out(own: AreasThroughTime | Terminus) -> str:
+        return few(
+            [str(d) for d, why in zip(stack.dates, own.reasons, strict=True) if why == CLOUDY]
+        )
 
     def area(value: float) -> str:
-        return amount(surface.km2(value), value)
+        return "–" if np.isnan(value) else amount(surface.km2(value), value)
 
     zones = [name for name, own in shown.areas.items() if name != WHOLE and own.observed.any()]
     zones.sort(
         key=lambda name: (
             -min(shown.areas[name].used.sum(), 2),
-            -shown.areas[name].areas[:, number].max(),
+            -shown.areas[name].seen[:, number].max(),
         )
     )
     pictures = [figures.coloured(classes, colours) for classes in shown.thumbnails]
@@ -93,13 +106,14 @@ def page(shown: Contents, title: str, least_observed: float) -> str:
         all=WHOLE,
         front=tables.FRONT,
         number=number,
-        rates=rates,
+        rate=lambda zone, name: tables.rate_in_words(trends[zone, name]),
+        left_out=left_out,
+        directions=tables.directions(shown.trends, shown.of_class),
         chart=chart,
         front_chart=front_chart,
         front_map=front_map,
         change_map=change_map,
         kinds=KINDS,
-        amount=amount,
         colours=colours,
         zones=zones,
         most_charts=MOST_CHARTS,

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import date
@@ -49,7 +49,10 @@ class Stack:
 
     def __init__(self, folder: Path, stack: ExitStack, pixel_size: float | None) -> None:
         self.warnings: list[str] = []
-        by_date = self._dated(_open_maps(folder, stack, pixel_size, self.warnings), folder)
+        maps = _open_maps(folder, stack, pixel_size, self.warnings)
+        # The names of the maps of change that an earlier series wrote.
+        self.changes = {file.path.name for file in maps if map_files.CHANGE in file.tags}
+        by_date = self._dated([file for file in maps if file.path.name not in self.changes], folder)
         self.dates = sorted(by_date)
         self.days = np.array([day.toordinal() for day in self.dates], float)
         self.files = [by_date[day] for day in self.dates]
@@ -63,7 +66,16 @@ class Stack:
         self.surface, placed = _on_one_grid(files, pixel_size)
         self._placed = [[placed[file] for file in own] for own in self.files]
         self._mind_overlaps()
-        self._mind_differences(files)
+        # What can pass for change, and so goes with every trend.
+        self.differences = list(self._differences(files))
+        self._told = [
+            list(
+                dict.fromkeys(
+                    w for f in own for w in f.tags.get(map_files.WARNINGS, "").split("; ") if w
+                )
+            )
+            for own in self.files
+        ]
 
     def read(self, index: int, box: Box) -> np.ndarray:
         """The classes of one date."""
@@ -81,6 +93,27 @@ class Stack:
 
     def unfamiliar(self, index: int) -> float:
         return max(float(file.tags.get(map_files.UNFAMILIAR, 0)) for file in self.files[index])
+
+    def warnings_of(self, index: int) -> list[str]:
+        """Those that one date's maps were made with."""
+        return self._told[index]
+
+    def map_warnings(self, indices: Iterable[int]) -> list[str]:
+        """Those of some dates' maps, each once with its dates. Of warnings that differ only in
+        their figures, the first speaks for the rest."""
+        by_kind: dict[str, dict[int, str]] = defaultdict(dict)
+        for index in indices:
+            for warning in self._told[index]:
+                by_kind[re.sub(r"\d[\d.,]*", "0", warning)].setdefault(index, warning)
+        found = []
+        for texts in by_kind.values():
+            (first, *others), text = [str(self.dates[n]) for n in texts], next(iter(texts.values()))
+            if len(set(texts.values())) > 1:
+                found.append(f"{first}, and likewise {few(others)}: {text}")
+            else:
+                days = "every date" if len(texts) == len(self.dates) else few([first, *others])
+                found.append(f"{days}: {text}")
+        return found
 
     def _dated(self, files: Sequence[MapFile], folder: Path) -> dict[date, list[MapFile]]:
         by_date, rough, undated = defaultdict(list), [], []
@@ -120,7 +153,7 @@ class Stack:
                     )
                 covering, names = covering | later.outline, [*names, name]
 
-    def _mind_differences(self, files: Sequence[MapFile]) -> None:
+    def _differences(self, files: Sequence[MapFile]) -> Iterator[str]:
         def making(file: MapFile) -> dict[str, object]:
             side = f"{np.sqrt(file.surface.central_size[2]):.2g}"
             model = file.tags.get(map_files.MODEL, "")[:12]
@@ -137,11 +170,9 @@ class Stack:
             if odd := [
                 f.path.name for f, value in zip(files, values, strict=True) if value != usual
             ]:
-                self.warnings.append(
-                    f"the {key} of {few(odd)} is not that of the rest, which can pass for change"
-                )
+                yield f"the {key} of {few(odd)} is not that of the rest, which can pass for change"
         if not self.surface.is_on_earth:
-            self.warnings.append("the maps are not georeferenced, and are taken to show one place")
+            yield "the maps are not georeferenced, and are taken to show one place"
 
 
 def _open_maps(
@@ -162,11 +193,7 @@ def _open_maps(
         warnings.append(
             f"left out, since they do not name their classes as a map does: {few(plain)}"
         )
-    return [
-        MapFile(layer, metres=pixel_size)
-        for layer in layers
-        if tagged_classes(layer) and map_files.CHANGE not in layer.file.tags()
-    ]
+    return [MapFile(layer, metres=pixel_size) for layer in layers if tagged_classes(layer)]
 
 
 def _on_one_grid(

@@ -1,18 +1,22 @@
 """The rows of a series' CSV files."""
 
 import csv
+import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import compress
+from functools import cache
+from itertools import compress, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cryobench.mapping.caveats import BIAS_COLUMNS, bias_columns, significant_places
+from cryobench.mapping.areas import NEGLIGIBLE
+from cryobench.mapping.caveats import BIAS_COLUMNS, bias_columns, percent, significant_places
 from cryobench.mapping.series.areas import AreasThroughTime
 from cryobench.mapping.series.stack import Stack
 from cryobench.mapping.series.termini import Terminus
-from cryobench.metrics.trends import trend
+from cryobench.metrics.trends import Trend, trends
 from cryobench.render.tables import inert
 
 Row = dict[str, Any]
@@ -20,31 +24,55 @@ Row = dict[str, Any]
 AREA_COLUMNS = (
     *("date", "zone", "class", "area_km2", "observed", "used"),
     *("filled_km2", "pixels", "why_not_used", *BIAS_COLUMNS),
+    *("seen_km2", "seen_pixels", "doubtful", "warnings"),
 )
-FRONT_COLUMNS = ("date", "front", "position_m", "position_px", "observed", "used", "why_not_used")
-TREND_COLUMNS = ("zone", "class", "unit", "rate", "low", "high", "dates", "first", "last")
-FRONT = "front position"
+FRONT_COLUMNS = (
+    *("date", "front", "position_m", "position_px", "observed", "used", "why_not_used"),
+    *("doubtful", "warnings"),
+)
+RATE_COLUMNS = ("rate", "low", "high", "direction")
+WITHOUT_COLUMNS = tuple(f"{name}_without" for name in RATE_COLUMNS)
+TREND_COLUMNS = (
+    *("zone", "class", "unit", "rate", "low", "high", "dates", "first", "last"),
+    *("direction", "shape", "doubtful_dates", *WITHOUT_COLUMNS, "observed", "warnings"),
+)
+# The zone that is all of the ground, and the class of a front's trend.
+WHOLE, FRONT = "all", "front position"
+UNTOLD, UNCHANGED, BENT = "cannot be told", "unchanged", "not straight"
 
 
 def area_rows(stack: Stack, zones: Mapping[str, AreasThroughTime]) -> Iterator[Row]:
-    surface = stack.surface
+    surface, wholes = stack.surface, [own.whole_areas for own in zones.values()]
+
+    def km2(area: float) -> float | None:
+        return None if math.isnan(area) else surface.km2(area)
+
+    def pixels(area: float) -> float | None:
+        return None if math.isnan(area) or surface.has_size else area
+
     for index, day in enumerate(stack.dates):
-        bias = stack.files[index][0].bias
-        biases = [bias_columns(bias, name) for name in stack.classes]
-        for zone, found in zones.items():
+        bias, warnings = stack.files[index][0].bias, "; ".join(stack.warnings_of(index))
+        biases = [dict.fromkeys(BIAS_COLUMNS) | bias_columns(bias, name) for name in stack.classes]
+        for (zone, found), whole in zip(zones.items(), wholes, strict=True):
+            observed, reason = float(found.observed[index]), found.reasons[index]
             for number, name in enumerate(stack.classes):
-                area = float(found.areas[index, number])
+                area = float(whole[index, number])
+                seen = float(found.seen[index, number]) if observed else math.nan
                 yield {
                     "date": day,
                     "zone": zone,
                     "class": name,
-                    "area_km2": surface.km2(area),
-                    "observed": float(found.observed[index]),
-                    "used": not found.reasons[index],
-                    "filled_km2": surface.km2(found.filled[index, number]),
-                    "pixels": None if surface.has_size else area,
-                    "why_not_used": found.reasons[index],
+                    "area_km2": km2(area),
+                    "observed": observed,
+                    "used": not reason,
+                    "filled_km2": None if reason else km2(float(found.filled[index, number])),
+                    "pixels": pixels(area),
+                    "why_not_used": reason,
                     **biases[number],
+                    "seen_km2": km2(seen),
+                    "seen_pixels": pixels(seen),
+                    "doubtful": bool(found.doubtful[index]),
+                    "warnings": warnings,
                 }
 
 
@@ -60,26 +88,68 @@ def front_rows(stack: Stack, termini: Sequence[Terminus]) -> Iterator[Row]:
                 "observed": float(found.observed[index]),
                 "used": not reason,
                 "why_not_used": reason,
+                "doubtful": bool(found.doubtful[index]),
+                "warnings": "; ".join(stack.warnings_of(index)),
             }
 
 
 def trend_rows(
-    stack: Stack, zones: Mapping[str, AreasThroughTime], termini: Sequence[Terminus]
+    stack: Stack,
+    zones: Mapping[str, AreasThroughTime],
+    termini: Sequence[Terminus],
+    warnings: Sequence[str],
 ) -> Iterator[Row]:
-    def row(zone: str, name: str, unit: str, values: np.ndarray, used: np.ndarray) -> Row:
-        found = trend(stack.days[used], values[used])
-        dates = list(compress(stack.dates, used))
-        ends = min(dates, default=None), max(dates, default=None)
-        rate = found.rate[:3] if found else (None,) * 3
-        facts = zone, name, f"{unit} a year", *rate, len(dates), *ends
-        return dict(zip(TREND_COLUMNS, facts, strict=True))
+    """`warnings` go with every trend, beside those of the maps that it rests on."""
 
-    (area, scale), length = area_unit(stack), length_unit(stack)
-    for zone, own in zones.items():
-        for name, values in zip(stack.classes, own.areas.T, strict=True):
-            yield row(zone, name, area, values / scale, own.used)
-    for found in termini:
-        yield row(found.gauge.name, FRONT, length, found.positions, np.isfinite(found.positions))
+    @cache
+    def of_dates(used: tuple[bool, ...]) -> Row:
+        dates = list(compress(stack.dates, used))
+        told = [*warnings, *stack.map_warnings(compress(range(len(used)), used))]
+        first, last = min(dates, default=None), max(dates, default=None)
+        return {"dates": len(dates), "first": first, "last": last, "warnings": "; ".join(told)}
+
+    def rows(
+        values: np.ndarray, doubtful: np.ndarray, step: float, words: tuple[str, str]
+    ) -> Iterator[Row]:
+        has_doubts = doubtful.any(axis=1)
+        others = iter(trends(stack.days, np.where(doubtful, np.nan, values)[has_doubts], step))
+        for n, found in enumerate(trends(stack.days, values, step)):
+            without = _rate(next(others), words) if has_doubts[n] else (None,) * 4
+            yield {
+                **dict(zip(RATE_COLUMNS, _rate(found, words), strict=True)),
+                **of_dates(tuple(np.isfinite(values[n]).tolist())),
+                "shape": BENT if found and found.is_bent else "",
+                "doubtful_dates": ", ".join(map(str, compress(stack.dates, doubtful[n].tolist()))),
+                **dict(zip(WITHOUT_COLUMNS, without, strict=True)),
+            }
+
+    (area, scale), empty = area_unit(stack), dict.fromkeys(TREND_COLUMNS)
+    areas = np.concatenate([own.areas.T for own in zones.values()]) / scale
+    doubtful = np.repeat([own.doubtful for own in zones.values()], len(stack.classes), axis=0)
+    of_areas = rows(areas, doubtful, stack.surface.central_size[2] / scale, ("shrinks", "grows"))
+    for (zone, name), row in zip(product(zones, stack.classes), of_areas, strict=True):
+        known = round(zones[zone].known, 6)
+        yield (
+            empty | row | {"zone": zone, "class": name, "unit": f"{area} a year", "observed": known}
+        )
+    for own in termini:
+        [row] = rows(
+            own.positions[None], own.doubtful[None], own.resolution, ("retreats", "advances")
+        )
+        unit = f"{length_unit(stack)} a year"
+        yield empty | row | {"zone": own.gauge.name, "class": FRONT, "unit": unit}
+
+
+def _rate(
+    found: Trend | None, words: tuple[str, str]
+) -> tuple[float | None, float | None, float | None, str]:
+    """With the direction that its interval shows: the first of the words for a fall."""
+    rate, low, high = found.rate[:3] if found else (None, None, None)
+    if low is None or high is None:
+        return rate, low, high, UNTOLD
+    if low <= 0 <= high:
+        return rate, low, high, UNCHANGED if low == high else UNTOLD
+    return rate, low, high, words[low > 0]
 
 
 def area_unit(stack: Stack) -> tuple[str, float]:
@@ -95,12 +165,49 @@ def rate_in_words(row: Row) -> str:
     """Of a row of the trends."""
     if row["rate"] is None:
         return f"no trend, since {row['dates']} of the dates can be used"
-    digits = significant_places(max(abs(row["rate"]), abs(row["high"] or 0), abs(row["low"] or 0)))
+    if row["low"] is None:
+        return f"{_figures(row)}, from two dates, which give no interval and no direction"
+    words = f"{_figures(row)}, from {row['dates']} dates"
+    if (row["observed"] or 1) < 1 - NEGLIGIBLE:
+        words += f", on the {percent(row['observed'])} of it that was ever observed"
+    words += f". {_verdict(row['direction']).capitalize()}"
+    if row["shape"]:
+        words += f". The change is {BENT}, so the rate is an average"
+    if row["doubtful_dates"] and row["rate_without"] is not None:
+        without = row | {name: row[f"{name}_without"] for name in RATE_COLUMNS}
+        words += (
+            f". Without {row['doubtful_dates']}, which may be cloud: {_figures(without)}, and "
+            f"{_verdict(without['direction'])}"
+        )
+    return words
+
+
+def of_zones(trends: Iterable[Row], name: str) -> list[Row]:
+    return [row for row in trends if row["class"] == name and row["zone"] != WHOLE]
+
+
+def directions(trends: Iterable[Row], name: str) -> str:
+    """How many zones go each way, such as "grows in 3, cannot be told in 9"."""
+    found = Counter(row["direction"] for row in of_zones(trends, name))
+    return ", ".join(f"{word} in {zones:,}" for word, zones in found.most_common())
+
+
+def _verdict(direction: str) -> str:
+    return {UNTOLD: f"its direction {UNTOLD}", UNCHANGED: f"it is {UNCHANGED}"}.get(
+        direction, f"it {direction}"
+    )
+
+
+def _figures(row: Row) -> str:
+    sizes = [abs(row[name]) for name in ("rate", "low", "high") if row[name] is not None]
+    digits = significant_places(max(sizes))
+    if row["direction"] not in (UNTOLD, UNCHANGED):
+        # An interval that leaves out zero must not be rounded to it.
+        digits = max(digits, -math.floor(math.log10(min(sizes))))
     rate = f"{row['rate']:+z,.{digits}f} {row['unit']}"
     if row["low"] is None:
-        return f"{rate}, from two dates, which give no interval"
-    ends = f"{row['low']:+z,.{digits}f} to {row['high']:+z,.{digits}f}"
-    return f"{rate} (95 % interval {ends}), from {row['dates']} dates"
+        return rate
+    return f"{rate} (95 % interval {row['low']:+z,.{digits}f} to {row['high']:+z,.{digits}f})"
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from cryobench.geo.vectors.overlay import read_overlay, shapes_in_pixels
 from cryobench.mapping.caveats import percent
 from cryobench.mapping.fronts import WIDEST_GAP_PIXELS
 from cryobench.mapping.map_files import values_at
+from cryobench.mapping.series.cloud import CLOUDY, Screen
 from cryobench.mapping.series.stack import Stack
 from cryobench.mapping.zones import feature_names
 from cryobench.metrics.transects import ICE, WATER, ice_ends, overrun_ends
@@ -27,6 +28,8 @@ SAMPLES_A_PIXEL = 4
 MOST_TRANSECTS, MOST_SAMPLES, MOST_GAUGES = 100, 200_000, 1000
 # Of the rectangle that holds it. A box that was drawn by hand is not quite one.
 LEAST_FILLED = 0.8
+# Cloud is looked for where it moves a front by this much.
+LEAST_CLOUD_PIXELS = 1.5
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,16 @@ class Gauge:
 @dataclass(frozen=True)
 class Terminus:
     """`positions` are by date, from the gauge's upstream end, and NaN where `reasons` says why.
-    `points` are where they lie on its middle transect."""
+    `points` are where they lie on its middle transect. A `doubtful` date is used though it stands
+    out. `resolution` is the step in which a position is measured."""
 
     gauge: Gauge
     positions: np.ndarray
     points: np.ndarray
     observed: np.ndarray
     reasons: list[str]
+    doubtful: np.ndarray
+    resolution: float
 
 
 def read_gauges(path: Path, surface: Surface, are_boxes: bool) -> list[Gauge]:
@@ -110,12 +116,29 @@ def _centres(steps: float) -> np.ndarray:
 
 
 def terminus(
-    stack: Stack, gauge: Gauge, front: tuple[int, int], set_aside: Sequence[str], least: float
+    stack: Stack,
+    gauge: Gauge,
+    front: tuple[int, int],
+    set_aside: Sequence[str],
+    least: float,
+    screen: Screen,
+) -> Terminus:
+    """A front through time, less the dates that cloud has spoilt."""
+    ways = [way for points, step in gauge.ways for way in _both_ways(stack, points, step, front)]
+    found = _followed(stack, gauge, ways, set_aside, least)
+    pixel = SAMPLES_A_PIXEL * ways[0].step
+    [cloudy], [doubtful] = screen(found.positions[None], np.array([LEAST_CLOUD_PIXELS * pixel]))
+    reasons = [CLOUDY if is_odd else own for is_odd, own in zip(cloudy, set_aside, strict=True)]
+    clear = _followed(stack, gauge, ways, reasons, least)
+    return replace(clear, doubtful=doubtful, observed=found.observed)
+
+
+def _followed(
+    stack: Stack, gauge: Gauge, ways: Sequence["_Way"], set_aside: Sequence[str], least: float
 ) -> Terminus:
     """In a box it is the mean over the transects that ever show a front: the ice's area over its
     width. A transect that is hidden on one date is filled from the dates around it."""
     trusted = np.array([not reason for reason in set_aside])
-    ways = (way for points, step in gauge.ways for way in _both_ways(stack, points, step, front))
     way = max(ways, key=lambda way: way.leaning[trusted].sum())
     is_found = np.isfinite(way.ends) & trusted[:, None]
     # A transect along a rock wall shows a front only now and then.
@@ -140,7 +163,10 @@ def terminus(
     means[[bool(reason) for reason in reasons]] = np.nan
     middle = points[len(points) // 2]
     places = [np.interp(means, np.arange(len(middle)) + 0.5, values) for values in middle.T]
-    return Terminus(gauge, means * step, np.column_stack(places), observed, reasons)
+    doubtful, resolution = np.zeros(len(means), bool), SAMPLES_A_PIXEL * step / max(usual.sum(), 1)
+    return Terminus(
+        gauge, means * step, np.column_stack(places), observed, reasons, doubtful, resolution
+    )
 
 
 class _Way(NamedTuple):
