@@ -1,4 +1,4 @@
-"""How often the 95 % intervals of models, areas and trends hold the truth.
+"""How often the 95 % intervals of models and areas hold the truth.
 
 python benchmarks/coverage.py [MAP OUTLINES]
 
@@ -19,7 +19,6 @@ from cryobench.metrics.confusion import scores
 from cryobench.metrics.intervals import Interval, Sampled, interval, scene_interval
 from cryobench.metrics.jackknife import miou_freedom, miou_without_each
 from cryobench.metrics.stratified import Stratified, allocate
-from cryobench.metrics.trends import trend
 
 TRIALS = 2000
 # Shares of the scene, by mapped class and then true class. The last class is judged.
@@ -41,17 +40,18 @@ def visited(
 ) -> tuple[list[np.ndarray], np.ndarray]:
     """Two models' counts on each scene of some lakes, and the scenes' groups.
 
-    A place has its size, its share of lake, its difficulty, and its own effect on each model.
-    `sizes` is the spread of the logarithm of size. If `is_skewed`, one model fails badly at a few.
+    A place has its size, its share of lake, its difficulty, its lean towards too much or too little
+    lake, and its own effect on each model. `sizes` is the spread of the logarithm of size. If
+    `is_skewed`, one model fails badly at a few.
     """
     group = np.arange(groups).repeat(visits)
     size = 1e5 * rng.lognormal(0, sizes, groups)[group]
     lake, hard = size * rng.beta(1, 5, groups)[group], rng.normal(0, 0.5, groups)
     effects = rng.normal(0, 0.1 if is_skewed else 0.4, (2, groups))
     effects[1] += 0.2 + is_skewed * rng.exponential(0.6, groups)
-    counts = []
+    lean, counts = rng.normal(0, 0.3, groups) * [[-1], [1]], []
     for effect in effects:
-        odds = (hard + effect - 2.2)[group] + rng.normal(0, 0.2, (2, len(group)))
+        odds = (hard + effect + lean - 2.2)[:, group] + rng.normal(0, 0.2, (2, len(group)))
         missed, false = expit(odds) * [lake, np.minimum(lake, size - lake)]
         matrices = [size - lake - false, false, missed, lake - missed]
         counts.append(np.rint(matrices).astype(int).T.reshape(-1, 2, 2))
@@ -104,18 +104,6 @@ def of_areas(truth: np.ndarray, points: int) -> list[str]:
     return [f"{100 * mean:.1f}" for mean in np.mean(rows, axis=0)]
 
 
-def of_trends(dates: int, memory: float) -> str:
-    rng, covered = np.random.default_rng(0), 0
-    for _ in range(TRIALS):
-        noise = rng.normal(size=dates + 20)
-        for index in range(1, len(noise)):
-            noise[index] += memory * noise[index - 1]
-        found = trend(np.sort(rng.choice(7000, dates, replace=False)), noise[20:])
-        assert found
-        covered += (found.rate.low or 0) <= 0 <= (found.rate.high or 0)
-    return f"{100 * covered / TRIALS:.1f}"
-
-
 def main() -> None:
     print_models()
     maps = {name: np.array(shares) for name, shares in MAPS.items()}
@@ -127,9 +115,6 @@ def main() -> None:
     ]
     header = ["the class", "points", "coverage, %", "of 1.96 SE, %", "width, % of the area"]
     print_table("Areas", header, rows)
-    memories = 0, 0.5, 0.8
-    rows = [[str(n), *(of_trends(n, memory) for memory in memories)] for n in (5, 10, 20, 60)]
-    print_table("Trends: coverage, %", ["dates", *(f"correlation {m}" for m in memories)], rows)
 
 
 if __name__ == "__main__":

@@ -100,7 +100,7 @@ def test_the_jackknife_over_groups_by_hand():
                 np.zeros(2),
                 18,
                 miou_without_each(by_group(c, groups)),
-                5,
+                2,
             )
         ]
         for c in (a, b)

@@ -50,6 +50,10 @@ def test_a_small_report_opens_alone_and_does_what_it_offers(finished, page, tmp_
     before = shown.get_attribute("src")
     page.locator(".examples select").select_option(index=4)
     assert shown.get_attribute("src") != before
+    chosen = page.locator(".examples select").input_value()
+    assert (
+        page.locator(".examples h4").nth(1).inner_text().startswith(f"The worst scene for {chosen}")
+    )
 
     page.emulate_media(media="print")
     assert page.locator(".answer").is_visible()
@@ -109,14 +113,19 @@ def test_a_report_of_the_papers_size(page, tmp_path):
         assert options + " --ensemble" * (dataset == "lakes") + " -o" in card.inner_text()
 
     compared = [r for r in study.table("comparisons.csv") if r["protocol"] == "frozen"]
-    row = next(r for r in compared if r["dataset"] == "glid")
+    row = next(r for r in compared if r["dataset"] == "lakes")
     names = [f"{row[side]} under frozen" for side in ("encoder_a", "encoder_b")]
     ends = np.array([float(row[name]) for name in ("difference", "low", "high")])
     for order, expected in ((names, ends), (names[::-1], -ends[[0, 2, 1]])):
         for side, name in zip("ab", order, strict=True):
             page.locator(f"#model-{side}").select_option(label=name)
-        shown = column(page.locator("#by-dataset"), "A minus B")[1]
+        shown = column(page.locator("#by-dataset"), "A minus B")[2]
         assert shown == "{:+.2f} ({:+.2f} to {:+.2f})".format(*expected)
+
+    verdicts = column(page.locator("#by-dataset"), "verdict")
+    assert verdicts[1].startswith("for these places only")
+    assert (verdicts[2] == "could be chance") == (row["told_apart"] == "False")
+    assert verdicts[5:] == ["withheld for a leak"] * 2
 
     page.locator("#open-all").click()
     text = page.locator("body").inner_text()

@@ -121,9 +121,12 @@ def test_entered_masks_are_compared_with_each_other_and_with_every_model(fronts)
     assert [itself[key] for key in ("difference", "low", "high")] == ["0.0"] * 3
     assert float(against["difference"]) == pytest.approx(float(fronts.table()[0]["miou"]) - 100)
     assert (against["protocol_b"], against["covers"]) == ("external", "scenes")
-    assert "only 6 test scenes" in against["warnings"]
+    assert "rest on 6 places" in against["warnings"]
     page = (fronts.store / "report/index.html").read_text()
-    assert f"entered as exact score {-float(against['difference']):+.2f} against unet" in page
+    assert (
+        f"Against unet, the masks entered as exact score {-float(against['difference']):+.2f}"
+        in page
+    )
     assert "exact and same tie for the highest mIoU, 100.00." in page
 
 
@@ -163,8 +166,8 @@ def test_a_mask_cannot_leave_out_hard_pixels(fronts):
 
 def test_cutting_scenes_into_tiles_changes_no_interval(tmp_path, monkeypatch):
     rng, tables = np.random.default_rng(0), []
-    place = {"crs": "EPSG:3031", "transform": from_origin(0, 0, 10, 10)}
     for name in (*(f"test/{n}" for n in range(6)), "train/6", "val/7"):
+        place = {"crs": "EPSG:3031", "transform": from_origin(1000 * int(name[-1]), 0, 10, 10)}
         labels = rng.integers(0, 2, (1, 32, 32), np.uint8)
         write_raster(tmp_path / f"images/{name}.tif", rng.random((1, 32, 32)), **place)
         for kind, wrong in {"masks": 0, "a": rng.uniform(0, 0.3), "b": rng.uniform(0, 0.3)}.items():

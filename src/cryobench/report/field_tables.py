@@ -62,9 +62,11 @@ def field_tables(analysis: Analysis, glaciology: Glaciology, dataset: str) -> It
 
 def measure_cell(key: Key, measures: Measures) -> Shown:
     cell = _estimate(key, measures.get(key))
-    if key.measure == "front_error_m" and (missed := note_on(key, measures)):
-        return Shown(cell.value, f"{cell.text} [{missed}]", {**cell.more, "missed": missed})
-    return cell
+    if not (note := note_on(key, measures)):
+        return cell
+    # The size of lakes is the same in every row, and the table's note or heading has it.
+    text = f"{cell.text} [{note}]" if key.measure == "front_error_m" else cell.text
+    return Shown(cell.value, text, {**cell.more, "remark": note})
 
 
 def _estimate(key: Key, found: Interval | None) -> Shown:
