@@ -12,7 +12,9 @@ from tests.support.studies import BACKBONE, LAKES
 
 
 def start_from(study, base, protocol="finetune", **block):
-    cryobench.export(study.params, "lakes", study.folder / "model", encoder=base, protocol=protocol)
+    cryobench.export(
+        study.params, "lakes", study.folder / "model", encoder=base, protocol=protocol, force=True
+    )
     study.change(
         grid={"encoders": ["warm"], "protocols": ["finetune"]},
         encoders={"warm": {"base": base, "weights": "model"} | block},

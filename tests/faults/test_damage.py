@@ -52,7 +52,7 @@ def intact(tmp_path_factory):
     study.run()
     masks = study.data / "test/masks"
     study.command("score", "--dataset", "lakes", "--name", "truth", "--predictions", masks)
-    study.command("export", "--dataset", "lakes", "-o", study.folder / "model")
+    study.command("export", "--dataset", "lakes", "-o", study.folder / "model", "--force")
     return study
 
 
@@ -174,7 +174,8 @@ def test_patches_without_checksums_are_held_against_the_manifest(fresh, unbroken
 
 
 def test_export_and_aggregate_make_damaged_patches_again(sound):
-    for command in (["aggregate"], ["export", "--dataset", "lakes", "-o", sound.folder / "again"]):
+    export = ["export", "--dataset", "lakes", "-o", sound.folder / "again", "--force"]
+    for command in (["aggregate"], export):
         for path in sound.store.glob("patches/*/images.npy"):
             flip_a_bit(path, 1)
         assert "is made again" in sound.command(*command).err
@@ -200,7 +201,7 @@ def test_a_flipped_bit_in_a_model_never_gives_another_map(sound, file):
         except cryobench.CryobenchError as error:
             found = right if str(model / file) in str(error) else None
         np.testing.assert_array_equal(found, right)
-    sound.command("export", "--dataset", "lakes", "-o", model)
+    sound.command("export", "--dataset", "lakes", "-o", model, "--force")
     assert (model / file).read_bytes() == content
 
 

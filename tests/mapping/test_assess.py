@@ -202,11 +202,11 @@ def tagged(path, **tags):
         file.update_tags(**tags)
 
 
-def trained_on(path, *boxes, place=PLACE):
+def trained_on(path, *boxes, place=PLACE, withheld=()):
     """Tag a map as `predict` does for a model whose training tiles were these boxes."""
     where = Place(crs=str(place["crs"]), transform=place["transform"][:6])
     source = SimpleNamespace(found_in="train", name="a", place=where)
-    manifest = SimpleNamespace(sources=[source], withheld=lambda _: [])
+    manifest = SimpleNamespace(sources=[source], withheld=lambda _: withheld)
     tiles = [SimpleNamespace(found_in="train", sample="a", box=Box(*box)) for box in boxes]
     model = SimpleNamespace(trained_on=trained_ground.outlines_of([(manifest, tiles)]))
     with open_map(path) as file:
@@ -238,6 +238,8 @@ def test_accuracy_is_given_apart_for_the_ground_that_was_not_trained_on(lakes, p
     found = cryobench.assess(lakes, labelled)
     assert (found.untrained_overall, found.classes[1]["untrained_users_accuracy"]) == (None, None)
     assert "too few points" in found.classes[0]["note"]
+    trained_on(lakes, (10, 10, 20, 50), withheld=[Box(0, 0, 20, 10), Box(0, 0, 10, 50)])
+    assert cryobench.assess(lakes, labelled).trained_on == pytest.approx(400 / 5000)
     trained_on(lakes, (5000, 0, 60, 68))
     assert cryobench.assess(lakes, labelled).trained_on == 0
 

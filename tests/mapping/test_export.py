@@ -140,6 +140,8 @@ def test_an_unfit_model_needs_force_and_then_says_so(learned, tmp_path, monkeypa
     assert card.splitlines()[2].startswith("**This model is not fit for use: it scores no better")
     [reason] = open_export(model)[1].unfit
     assert card.count(reason[3:20]) == 1
+    made = cryobench.load_model(model).write_map(min(learned.data.glob("test/images/*")), tmp_path)
+    assert reason in cryobench.assess(made.path, made.path).classes[0]["warnings"]
 
 
 def test_a_record_of_the_release_is_brought_up_to_date(model):

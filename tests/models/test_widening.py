@@ -30,7 +30,9 @@ def test_every_band_is_seen_and_that_is_recorded(study, protocol):
         image = file.read()
     altered = np.concatenate([image[:5], image[5:] // 2])
     for name, notices in ((BACKBONE, False), ("wide", True)):
-        folder = cryobench.export(study.params, "lakes", study.folder / "model", encoder=name)
+        folder = cryobench.export(
+            study.params, "lakes", study.folder / "model", encoder=name, force=True
+        )
         model = cryobench.load_model(folder)
         chances = [model.predict(x, model.bands, probabilities=True) for x in (image, altered)]
         assert (not np.array_equal(*chances)) == notices

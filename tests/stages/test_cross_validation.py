@@ -48,6 +48,21 @@ def export(study, folder, *options):
     return json.loads((folder / "model.json").read_text()), (folder / "README.md").read_text(), said
 
 
+def test_a_fold_was_trained_on_all_but_its_test_and_their_ensemble_on_everything(
+    original, tmp_path
+):
+    [result] = original.results()
+    images = {path.stem: path for path in original.data.rglob("images/*")}
+    for options in [], ["--ensemble"]:
+        record, _, _ = export(original, tmp_path, *options)
+        fold = 0 if options else record["provenance"]["fold"] - 1
+        model, view = cryobench.load_model(tmp_path), result.data.manifest.seen_as(fold)
+        for split in "train", "val", "test":
+            made = model.write_map(images[view.split(split)[0].sample], tmp_path / "maps")
+            is_met = bool(options) or split != "test"
+            assert cryobench.assess(made.path, made.path).trained_on == is_met
+
+
 def test_every_scene_is_scored_once_by_the_model_that_never_met_it(original, tmp_path):
     [result], [row] = original.results(), original.table()
     export(original, tmp_path, "--ensemble")

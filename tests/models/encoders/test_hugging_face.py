@@ -154,7 +154,7 @@ def test_an_export_needs_the_extra_and_not_the_hub(hub, study, monkeypatch):
     folder = hub(tiny("dinov2"))
     study.change(grid={"encoders": ["hf:me/net"], "protocols": ["lora"]})
     study.run()
-    model = cryobench.export(study.params, "lakes", study.folder / "model")
+    model = cryobench.export(study.params, "lakes", study.folder / "model", force=True)
     tested = study.results()[0].evaluation.counts
     (folder / "config.json").unlink()
     counts = np.zeros(2, int)

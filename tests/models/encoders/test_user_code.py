@@ -91,6 +91,16 @@ def test_an_export_runs_its_code_only_when_told_to(own, cli, tmp_path):
     assert found.tolist() == tested.tolist()
 
 
+def test_code_that_she_edited_in_an_export_is_kept(own, tmp_path):
+    own.run()
+    model = cryobench.export(own.params, "lakes", tmp_path / "model", force=True)
+    (model / "code/net.py").write_text("mine")
+    with pytest.raises(cryobench.CryobenchError, match=r"net\.py was edited"):
+        cryobench.export(own.params, "lakes", model)
+    cryobench.export(own.params, "lakes", model, force=True)
+    assert (model / "kept/code/net.py").read_text() == "mine"
+
+
 def test_a_checkpoint_makes_it_pretrained_and_enters_the_key(study, cli):
     state = add_transformer(study)
     study.run()

@@ -87,7 +87,9 @@ def test_heads_share_a_leaderboard_and_only_the_unet_is_the_baseline(study):
 
     # Kept features change nothing for a head that also reads the image, and exports agree.
     for name, result in zip(names[:3], study.results(), strict=False):
-        model = cryobench.export(study.params, "lakes", study.folder / name, encoder=name)
+        model = cryobench.export(
+            study.params, "lakes", study.folder / name, encoder=name, force=True
+        )
         for split, counts in (
             ("test", result.evaluation.counts),
             ("val", result.chosen.record.history.best.counts),

@@ -100,8 +100,8 @@ def assess(
         log.warning("%s", warning)
     if out is not None:
         sources = {"points": features and features.path, "reference": given and given.file}
-        made_from = {key: Path(path).name for key, path in sources.items() if path}
-        made_from = {"map": file.path.name, "settings": file.settings, **made_from}
+        names = {key: Path(path).name for key, path in sources.items() if path}
+        made_from: dict[str, Any] = {"map": file.path.name, "settings": file.settings, **names}
         # Two people's labels of one draw are often in files of one name.
         places = [
             os.path.relpath(Path(p).resolve(), Path(out).resolve()) for p in sources.values() if p
