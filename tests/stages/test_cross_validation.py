@@ -5,6 +5,7 @@ import pytest
 import rasterio
 from safetensors.numpy import load_file
 
+import cryobench
 from cryobench import load_model
 from cryobench.core.pixels import Pixels
 from cryobench.experiment.evaluating import trained_model
