@@ -116,7 +116,7 @@ class AreaTally:
         pixel, classes = self._stack.surface.central_size[2], len(self._stack.classes)
         least = np.maximum(LEAST_CLOUD_SHARE * typical, LEAST_CLOUD_PIXELS * pixel)
         odd = screen(areas, least, self._passing.repeat(classes, axis=0))
-        cloudy, doubtful = (own.reshape(len(zones), classes, -1).any(axis=1) for own in odd)
+        cloudy, doubtful = np.reshape(odd, (2, len(zones), classes, -1)).max(axis=2)
         # A cloud's pixels must fill no other date's gap, nor count in a larger zone or the whole.
         is_in_the_whole = (cloudy & ~cloudy[-1]).any()
         if is_in_the_whole or (cloudy.any() and self._filled.any()):

@@ -49,7 +49,7 @@ def of_cloud(stack: Stack, followed: Mapping[str, AreasThroughTime | Terminus]) 
     """`followed` has each zone and front, by what it is called in a sentence."""
 
     def where(marks: Sequence[Sequence[bool] | np.ndarray]) -> str:
-        dated = zip(stack.dates, np.transpose(marks), strict=True)
+        dated = zip(stack.dates, np.array(marks).T, strict=True)
         places = ((day, list(compress(followed, own))) for day, own in dated)
         return few([f"{day} ({few(names, 3)})" for day, names in places if names], 10)
 

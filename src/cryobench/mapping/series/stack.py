@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import date
@@ -98,7 +98,7 @@ class Stack:
         """Those that one date's maps were made with."""
         return self._told[index]
 
-    def map_warnings(self, indices: Iterable[int]) -> list[str]:
+    def map_warnings(self, indices: Sequence[int]) -> list[str]:
         """Those of some dates' maps, each once with its dates. Of warnings that differ only in
         their figures, the first speaks for the rest."""
         by_kind: dict[str, dict[int, str]] = defaultdict(dict)
@@ -111,7 +111,7 @@ class Stack:
             if len(set(texts.values())) > 1:
                 found.append(f"{first}, and likewise {few(others)}: {text}")
             else:
-                days = "every date" if len(texts) == len(self.dates) else few([first, *others])
+                days = "every date" if len(texts) == len(indices) else few([first, *others])
                 found.append(f"{days}: {text}")
         return found
 

@@ -104,14 +104,14 @@ def trend_rows(
     @cache
     def of_dates(used: tuple[bool, ...]) -> Row:
         dates = list(compress(stack.dates, used))
-        told = [*warnings, *stack.map_warnings(compress(range(len(used)), used))]
+        told = [*warnings, *stack.map_warnings(np.flatnonzero(used).tolist())]
         first, last = min(dates, default=None), max(dates, default=None)
         return {"dates": len(dates), "first": first, "last": last, "warnings": "; ".join(told)}
 
     def rows(
         values: np.ndarray, doubtful: np.ndarray, step: float, words: tuple[str, str]
     ) -> Iterator[Row]:
-        has_doubts = doubtful.any(axis=1)
+        has_doubts = doubtful.max(axis=1)
         others = iter(trends(stack.days, np.where(doubtful, np.nan, values)[has_doubts], step))
         for n, found in enumerate(trends(stack.days, values, step)):
             without = _rate(next(others), words) if has_doubts[n] else (None,) * 4
