@@ -72,7 +72,9 @@ class MapFile:
 
     @property
     def bias(self) -> AreaBias | None:
-        return AreaBias.model_validate_json(self.tags[BIAS]) if BIAS in self.tags else None
+        if BIAS not in self.tags:
+            return None
+        return AreaBias.model_validate_json(self.tags[BIAS]).up_to_date(self.classes, self.front)
 
     @property
     def front(self) -> FrontClasses | None:
