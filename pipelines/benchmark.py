@@ -95,7 +95,7 @@ def benchmark_pipeline(
 def compile_pipeline(
     study: Study, output: Path, only_shards: Sequence[str] | None = None, force: bool = False
 ) -> None:
-    check_study(study)
+    check_study(study, offline=True)
     pipeline = benchmark_pipeline(study, only_shards)
 
     def unrecorded() -> Written | None:

@@ -21,11 +21,11 @@ from .pods import with_pin
 NOT_SUBMITTED = "nothing was submitted"
 
 
-def check_study(study: Study) -> None:
-    """What needs neither the bucket nor the cluster."""
+def check_study(study: Study, offline: bool = False) -> None:
+    """What needs neither the store nor the cluster."""
     if fault := image_fault(study.settings.cluster.image):
         raise SettingsError(fault)
-    refuse_unpinned_changes(study)
+    refuse_unpinned_changes(study, offline)
 
 
 def check_bucket(study: Study) -> None:

@@ -77,6 +77,7 @@ KINDS = {
     "evaluations/*/measures-*.json": "",
     "external/*.json": "",
     "profiles/*.json": "",
+    "studies/*.json": "",
 }
 
 

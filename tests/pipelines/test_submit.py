@@ -323,6 +323,11 @@ def test_changes_that_are_not_pinned_stop_submit_compile_and_doctor(cluster_stud
     assert [run["display_name"] for run in backend.runs] == ["cryobench doctor"]
     assert output.read_bytes() == compiled
 
+    # Without DVC's cache, only the remote has the list of pinned files.
+    shutil.rmtree(study.folder / ".dvc/cache")
+    assert "could not be compared" in study.command("compile", "-o", output).err
+    assert "edited data/lakes/test" in submit(study, backend, status=2).err
+
     shutil.rmtree(study.data)
     submit(study, backend)
 

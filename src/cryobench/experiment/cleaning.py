@@ -100,7 +100,7 @@ def usage(
             found.claimed |= {piece} & made
 
     for name, size in (file for kind in KINDS for file in sizes[kind].items()):
-        if not (piece := piece_of(name)) or piece in spared:
+        if not (piece := piece_of(name) or "") or piece in spared:
             continue
         if piece in users:
             for owner in users[piece]:

@@ -23,8 +23,7 @@ from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
 from cryobench.integrations.tracking import credentials
 from cryobench.integrations.tracking.mirror import in_force
-from cryobench.integrations.versioning.pins import Pin
-from cryobench.integrations.versioning.supply import Supply, refuse_unpinned_changes
+from cryobench.integrations.versioning.supply import Supply, pin_of, refuse_unpinned_changes
 from cryobench.storage import Record, in_bucket
 from cryobench.storage.bucket import PART_BYTES
 from cryobench.storage.cache import cache_folder
@@ -111,8 +110,7 @@ def _store(study: Study) -> Outcome:
 
 
 def _remote(study: Study) -> Outcome:
-    given = study.settings.pin
-    pin = Pin.of_settings(given) if given else Pin.of_project(study.root)
+    pin = pin_of(study)
     if pin is None or not pin.remote:
         return "skipped", "there is no data.dvc with a remote, which only pods and colleagues need"
     entries = pin.entries()

@@ -22,6 +22,11 @@ from cryobench.storage.cache import cache_folder
 from cryobench.storage.folder import FolderStore
 
 
+def pin_of(study: Study) -> Pin | None:
+    given = study.settings.pin
+    return Pin.of_settings(given) if given else Pin.of_project(study.root)
+
+
 @dataclass(frozen=True)
 class Supply:
     """Gets one dataset's files, and tells whether they are the pinned ones.
@@ -43,7 +48,7 @@ class Supply:
             if given:
                 raise DataError(f"{dataset.name} lies outside data/, so it cannot be pinned")
             return cls(root, dataset, None, {}, binding=False)
-        pin = Pin.of_settings(given) if given else Pin.of_project(root)
+        pin = pin_of(study)
         if pin is None:
             return cls(root, dataset, None, {}, binding=False)
         try:
@@ -144,19 +149,25 @@ class Supply:
         return None
 
 
-def refuse_unpinned_changes(study: Study) -> None:
+def refuse_unpinned_changes(study: Study, offline: bool = False) -> None:
     """A cluster would score the pinned data, and the user would take that for her own.
 
-    Data that is absent here needs no comparing, and so no network.
+    Data that is absent here needs no comparing.
     """
+    here = [d for d in study.datasets.values() if any((study.root / f).exists() for f in d.folders)]
+    pin = pin_of(study) if here else None
+    if pin and offline and not pin.has_cached({PIN_FILE: pin.md5}):
+        log.warning(
+            "the data here could not be compared with its pin, whose list of files is only in the "
+            "remote. `cryobench ingest` fetches that"
+        )
+        return
     # Pods that share a folder read a dataset that was never pinned from there.
     is_pulled = in_bucket(study.settings.store) and not study.settings.cluster.volume
     changes = []
-    for dataset in study.datasets.values():
-        if any((study.root / folder).exists() for folder in dataset.folders):
-            supply = Supply.of(study, dataset)
-            if supply.entries or (supply.pin and is_pulled):
-                changes += supply.local_changes()
+    for supply in (Supply.of(study, dataset) for dataset in here):
+        if supply.entries or (supply.pin and is_pulled):
+            changes += supply.local_changes()
     if changes:
         raise DataError(
             bullets(f"the data in {study.root} is not as {PIN_FILE} pins it", changes)
