@@ -74,7 +74,8 @@ def of_models(
             left_out = miou_without_each(pooled)
             sides.append([Sampled(miou, draws, len(own), left_out, miou_freedom(pooled))])
         areas = counts[0][:, 1].sum(axis=1), counts[0][:, :, 1].sum(axis=1)
-        found = interval(*sides), scene_interval(*sides), area_bias(*areas, group)
+        ours, theirs = sides
+        found = interval(ours, theirs), scene_interval(ours, theirs), area_bias(*areas, group)
         held.append(list(map(holds, found, (gap, gap, bias))))
     return (100 * np.mean(held, axis=0)).tolist()
 

@@ -45,7 +45,7 @@ def _front_error(found: Measured) -> Demerit:
 
 
 def _lakes_found(found: Measured) -> Demerit:
-    totals = [counted(np.array(record.lakes)) for record in found.records if record.lakes]
+    totals = [counted(np.array(own.lakes)).tolist() for own in found.records if own.lakes]
     labelled, matched, false = np.sum([(0, 0, 0), *totals], axis=0).tolist()
     return (100 - 100 * matched / labelled, false) if labelled else None
 

@@ -9,10 +9,8 @@ VALUES_AT_ONCE = 2**22
 
 def by_group(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """The scenes' rows, added up within each group. Groups come in the order of their numbers."""
-    found, places = np.unique(groups, return_inverse=True)
-    totals = np.zeros((len(found), *rows.shape[1:]), rows.dtype)
-    np.add.at(totals, places, rows)
-    return totals
+    order = np.argsort(groups, kind="stable")
+    return np.add.reduceat(rows[order], np.unique(groups[order], return_index=True)[1])
 
 
 def miou_draws(

@@ -143,7 +143,14 @@ class Page:
         changes = changes_in_words(settings)
         notes = [f"The {settings.recipe} recipe was changed by {changes}."] * bool(changes)
         notes += for_caption(self._analysis, self._cautions, dataset, board)
-        return self._filed(*(replace(own, cautions=notes) for own in exhibits if own))
+        for_figures = notes[bool(changes) :]
+        return self._filed(
+            *(
+                replace(own, cautions=notes if isinstance(own, Table) else for_figures)
+                for own in exhibits
+                if own
+            )
+        )
 
     def _board(self, contest: Contest) -> BoardSection:
         analysis, board = self._analysis, contest.board

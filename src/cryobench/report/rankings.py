@@ -126,7 +126,8 @@ def against_unet_table(analysis: Analysis, contest: Contest) -> Table | None:
 
     rows: list[list[Value]] = [
         [
-            *(gap.a, gap.b, gap.verdict, *cells(gap.difference)),
+            *(gap.a, gap.b, gap.verdict),
+            *cells(gap.difference),
             formatted(gap.difference.p, ".2g"),
             *(cells(gap.over_scenes)[1:] if is_beside else ()),
         ]
