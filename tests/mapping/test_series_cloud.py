@@ -91,7 +91,8 @@ def test_cloud_is_left_out_for_its_zone_and_can_be_put_back(tmp_path, cli):
     assert lake_areas(found) == [12.3, 12.3, 12.3, None, 12.3, 12.3, 12.3]
     assert {row["direction"] for row in found.trends} == {"unchanged"}
     assert "2002-08-01 (pond), 2004-08-01 (the whole, lake)" in "".join(found.warnings)
-    assert (found.change.pixels["gain"], found.change.area_km2) == (0, None)
+    assert found.change.pixels["gain"] == 0
+    assert found.change.observed < 1
     with rasterio.open(found.change.path) as file:
         assert file.read(1)[[52, 20], [11, 50]].tolist() == [255, 3]
 

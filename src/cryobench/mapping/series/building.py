@@ -54,9 +54,8 @@ class Series:
             `direction` and `shape` say in words what the interval and the dates show.
         fronts: The rows of series.fronts.csv. Empty with no centre line or box.
         change: The map of change: its `path` and `dates`, and the `pixels` and `area_km2` of
-            "gain", "loss", "both" and "neither". Unless both dates `observed` all of the ground,
-            `area_km2` is None, and `seen_km2` is of the part that they did. None if there are
-            not two dates to compare.
+            "gain", "loss", "both" and "neither", on the share of the ground that both dates
+            `observed`. None if there are not two dates to compare.
         unused: Each date that the whole area leaves out, with the reason.
         bias: The area bias of the model that made the first map, or None if it was not measured.
         warnings: What to know before believing a trend, such as dates of different seasons,

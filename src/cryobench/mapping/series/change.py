@@ -24,9 +24,8 @@ PICTURE_SIDE = 700
 
 @dataclass(frozen=True)
 class Change:
-    """`pixels`, `area_km2` and `seen_km2` are of "gain", "loss", "both" and "neither". `observed`
-    is the share of the ground that both dates saw, and the rest is no data in the map. `pixels` and
-    `seen_km2` are of that share, and `area_km2` is None unless it is all."""
+    """`pixels` and `area_km2` are of "gain", "loss", "both" and "neither", on the share of the
+    ground that both dates `observed`. The rest is no data in the map."""
 
     path: Path
     of_class: str
@@ -34,13 +33,12 @@ class Change:
     pixels: dict[str, int]
     area_km2: dict[str, float] | None
     observed: float
-    seen_km2: dict[str, float] | None
     warnings: list[str]
 
     def in_words(self) -> str:
         if not self.observed:
             return "no ground was observed on both dates"
-        km2 = self.seen_km2 or {}
+        km2 = self.area_km2 or {}
         gain, loss = (amount(km2.get(kind), self.pixels[kind]) for kind in ("gain", "loss"))
         part = ", and these are of that part only" * (self.observed < 1)
         return f"gain {gain}, loss {loss}; {percent(self.observed)} observed{part}"
@@ -86,6 +84,5 @@ def write_change(
         geotiffs.name_classes(draft, list(KINDS), list(KINDS.values()), tags)
         geotiffs.publish(draft, target, surface.where, "mode", valid)
         geotiffs.write_legend(target, list(KINDS))
-    seen = areas.whole.area_km2 if valid else None
-    whole = seen if observed == 1 else None
-    return Change(path, name, (first, last), pixels, whole, observed, seen, warnings), small.classes
+    km2 = areas.whole.area_km2
+    return Change(path, name, (first, last), pixels, km2, observed, warnings), small.classes

@@ -12,6 +12,7 @@ import shapely
 
 from cryobench.core.errors import DataError
 from cryobench.core.labels import NOT_PREDICTED
+from cryobench.core.progress import few, log
 from cryobench.geo.surface import Surface
 from cryobench.geo.vectors.features import Features
 from cryobench.geo.vectors.overlay import read_overlay, shapes_in_pixels
@@ -60,12 +61,14 @@ class Terminus:
 def read_gauges(path: Path, surface: Surface, are_boxes: bool) -> list[Gauge]:
     features = read_overlay(path, None, "" if are_boxes else "Line")
     rows = np.flatnonzero(shapely.get_dimensions(features.shapes) == 1 + are_boxes)
+    kind = "polygons" if are_boxes else "lines"
     if not 0 < len(rows) <= MOST_GAUGES:
-        kind = "polygons" if are_boxes else "lines"
         raise DataError(
             f"{path} holds {len(rows):,} {kind}. Give 1 to {MOST_GAUGES:,} lines with "
             "--centre-line, or as many boxes with --box"
         )
+    if others := [f"feature {number}" for number in np.delete(features.ids, rows)]:
+        log.warning("%s: these are not %s, and are left out: %s", path, kind, few(others))
     names = feature_names(features, rows, None)
     return [
         _gauge(features, row, name, surface) for row, name in zip(rows.tolist(), names, strict=True)
