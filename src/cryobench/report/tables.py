@@ -21,7 +21,7 @@ RESULT_COLUMNS = (
     *("variant", "taps", "normalisation", "data_version", "data_pin", "weights_sha256"),
     *("training", "evaluation", "reason", "warnings", "data_warnings"),
     *("rules", "baseline_miou", *HEADLINE_MEASURES, "arithmetic", "head", "train_seconds"),
-    *("fronts", "test_groups"),
+    *("fronts", "test_groups", "unfit"),
 )
 WARNINGS = ("warnings", "data_warnings")
 CLASS_COLUMNS = (*CELL_COLUMNS, "class", "pixels", "iou", "f1", "precision", "recall", *WARNINGS)
@@ -71,6 +71,8 @@ def result_rows(analysis: Analysis, glaciology: Glaciology) -> Iterator[CsvRow]:
             "recipe": settings.recipe,
             "rules": " ".join(settings.rules_in_force.names),
             "reason": result.reason,
+            "warnings": "; ".join(result.warnings),
+            "unfit": result.failing,
         }
         if data := result.data:
             row |= {
