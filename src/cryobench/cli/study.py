@@ -36,13 +36,16 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Count the cells and trainings: done, failed and left."""
+    # First, so that bad settings need not wait for the imports.
+    study = open_study(params, overrides)
+
     from cryobench.cli.output import print_plan
     from cryobench.experiment import planning
 
     # A large grid is millions of small objects, which the collector would walk again and again.
     gc.disable()
     try:
-        found = planning.plan(open_study(params, overrides))
+        found = planning.plan(study)
     finally:
         gc.enable()
     if as_json:

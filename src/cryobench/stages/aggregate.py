@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 from cryobench.config.cluster import PIPELINE
 from cryobench.experiment.activity import mark_over
 from cryobench.experiment.changes import note_changes
+from cryobench.experiment.claims import claim, work_used
+from cryobench.experiment.grid import cells
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.results import Result
 from cryobench.experiment.study import Study
@@ -47,6 +49,8 @@ def aggregate(study: Study) -> Summary:
         mark_over(study.store, pipeline)
     store, ledger = study.store, Ledger(study)
     note_changes(ledger, study.datasets)
+    if not study.is_just_ingested:
+        claim(study, work_used(ledger, cells(study)))
     analysis = Analysis(ledger)
     glaciology = Glaciology(analysis)
     costs = model_costs(analysis)
