@@ -7,6 +7,7 @@ With a map and the outlines of its last class, it also draws samples from that m
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy.special import expit
@@ -27,16 +28,17 @@ MAPS = {
     "1 %, a tenth of it missed": [[0.988, 0.001], [0.002, 0.009]],
     "1 %, half of it missed": [[0.989, 0.005], [0.001, 0.005]],
 }
-PLACES = {
+PLACES: dict[str, tuple[Any, ...]] = {
     "alike in size": (0.0, False),
     "sizes vary twofold": (0.7, False),
     "sizes vary fourfold": (1.4, False),
     "a model fails at a few": (0.7, True),
+    "sizes vary fourfold, and no place leans": (1.4, False, 0.0),
 }
 
 
 def visited(
-    rng: np.random.Generator, groups: int, visits: int, sizes: float, is_skewed: bool
+    rng: np.random.Generator, groups: int, visits: int, sizes: float, is_skewed: bool, leans: float
 ) -> tuple[list[np.ndarray], np.ndarray]:
     """Two models' counts on each scene of some lakes, and the scenes' groups.
 
@@ -49,7 +51,7 @@ def visited(
     lake, hard = size * rng.beta(1, 5, groups)[group], rng.normal(0, 0.5, groups)
     effects = rng.normal(0, 0.1 if is_skewed else 0.4, (2, groups))
     effects[1] += 0.2 + is_skewed * rng.exponential(0.6, groups)
-    lean, counts = rng.normal(0, 0.3, groups) * [[-1], [1]], []
+    lean, counts = rng.normal(0, leans, groups) * [[-1], [1]], []
     for effect in effects:
         odds = (hard + effect + lean - 2.2)[:, group] + rng.normal(0, 0.2, (2, len(group)))
         missed, false = expit(odds) * [lake, np.minimum(lake, size - lake)]
@@ -59,15 +61,20 @@ def visited(
 
 
 def of_models(
-    groups: int, visits: int, sizes: float = 0.7, is_skewed: bool = False, trials: int = TRIALS
+    groups: int,
+    visits: int,
+    sizes: float = 0.7,
+    is_skewed: bool = False,
+    leans: float = 0.3,
+    trials: int = TRIALS,
 ) -> list[float]:
     """For a difference in mIoU, by groups and by scenes, and for an area bias by groups."""
     rng, held = np.random.default_rng(0), []
-    everywhere = [own.sum(axis=0) for own in visited(rng, 500_000, 1, sizes, is_skewed)[0]]
+    everywhere = [own.sum(axis=0) for own in visited(rng, 500_000, 1, sizes, is_skewed, leans)[0]]
     gap = scores(everywhere[0]).miou - scores(everywhere[1]).miou
     bias = 100 * (everywhere[0][:, 1].sum() / everywhere[0][1].sum() - 1)
     for trial in range(trials):
-        counts, group = visited(rng, groups, visits, sizes, is_skewed)
+        counts, group = visited(rng, groups, visits, sizes, is_skewed, leans)
         sides = []
         for own, draws in zip(counts, miou_draws(counts, 1000, trial), strict=True):
             pooled, miou = by_group(own, group), np.array([scores(own.sum(axis=0)).miou])

@@ -119,6 +119,7 @@ def test_aggregate_logs_the_leaderboard_and_the_comparisons(tracked):
         a, b = (scores[row["protocol"], row[key]] for key in ("encoder_a", "encoder_b"))
         assert row["difference"] == pytest.approx(a - b)
         assert row["low"] is row["high"] is None
+        assert "these places only" in row["verdict"]
 
 
 def test_every_panel_names_a_key_that_is_logged(tracked):

@@ -9,7 +9,7 @@ import rasterio
 
 import cryobench
 from cryobench.experiment import evaluating
-from cryobench.experiment.criteria import FRONT_ERROR, LAKES_FOUND, Measured
+from cryobench.experiment.criteria import FRONT_ERROR, LAKES_FOUND
 from cryobench.experiment.measures import MeasuresRecord
 
 
@@ -56,9 +56,7 @@ def test_a_measure_that_does_not_apply_is_refused(finished, by, message):
 
 def measured(fronts=(), lakes=None):
     named = {str(number): front for number, front in enumerate(fronts)}
-    return Measured(
-        None, [MeasuresRecord(boundaries=[], lake_unit="px", fronts=named, lakes=lakes)]
-    )
+    return [MeasuresRecord(boundaries=[], lake_unit="px", fronts=named, lakes=lakes)]
 
 
 def test_missing_the_hard_fronts_does_not_win():

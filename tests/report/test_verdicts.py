@@ -1,5 +1,6 @@
 """An interval and the verdict beside it agree, and both count independent places."""
 
+import json
 import re
 from types import SimpleNamespace
 
@@ -22,7 +23,7 @@ from cryobench.report.comparisons import Contest, Resampled
 from cryobench.report.findings import _leader
 from cryobench.report.leaderboard import leaderboards
 from cryobench.report.pairs import _rounded
-from tests.support.studies import LAKES
+from tests.support.studies import LAKES, rewrite_record
 
 
 def contest_of(rng, models, seeds, groups, visits):
@@ -117,6 +118,15 @@ def test_names_that_start_alike_are_one_place_only_if_their_labels_are(study, is
         for year in range(2015, 2021):
             mask = lake_at(*(centre if is_one_place else rng.integers(32, size=2)))
             write_scene(study, "test" if number < 2 else "train", f"{name}_{year}", mask)
+    assert groups_in(study) == sizes
+
+    # Version 0.1 did not look at the labels, and its manifests must not pass for having done so.
+    [path] = study.store.glob("manifests/*.json")
+    fields = json.loads(path.read_text())
+    del fields["places_by_name"]
+    rewrite_record(path, fields)
+    said = Ledger(Study.from_file(study.params)).data("lakes").few_places
+    assert "12 scenes of 2 places (`cryobench ingest` checks" in said
     assert groups_in(study) == sizes
 
 

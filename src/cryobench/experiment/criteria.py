@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,14 +10,8 @@ from cryobench.experiment.measures import MeasuresRecord
 from cryobench.metrics.boundaries import boundary_f1
 from cryobench.metrics.lakes import counted
 
-
-class Measured(NamedTuple):
-    """A model on a split: its confusion matrix and its measures, each pooled over any folds."""
-
-    counts: np.ndarray
-    records: Sequence[MeasuresRecord]
-
-
+# A model's measures on a split, with a record for each fold.
+Measured = Sequence[MeasuresRecord]
 # Lower is better, compared from the left. None if the split has nothing to measure.
 Demerit = tuple[float, ...] | None
 
@@ -39,13 +32,13 @@ class Criterion:
 
 def _front_error(found: Measured) -> Demerit:
     """Missed fronts come first, since leaving out the hard ones lowers the error."""
-    scenes = [scene for record in found.records for scene in record.fronts.values()]
+    scenes = [scene for record in found for scene in record.fronts.values()]
     metres, distances, labelled, missed = np.sum([(0, 0, 0, 0), *scenes], axis=0).tolist()
     return (missed, metres / distances if distances else np.inf) if labelled else None
 
 
 def _lakes_found(found: Measured) -> Demerit:
-    totals = [counted(np.array(own.lakes)).tolist() for own in found.records if own.lakes]
+    totals = [counted(np.array(own.lakes)).tolist() for own in found if own.lakes]
     labelled, matched, false = np.sum([(0, 0, 0), *totals], axis=0).tolist()
     return (100 - 100 * matched / labelled, false) if labelled else None
 
@@ -64,13 +57,13 @@ def class_areas(
 
 def _area_bias(found: Measured) -> Demerit:
     """That of the class of interest which is furthest off, in per cent of its labelled area."""
-    areas = np.sum([list(record.class_areas.values()) for record in found.records], axis=0)
+    areas = np.sum([list(record.class_areas.values()) for record in found], axis=0)
     biases = [100 * abs(mapped / labelled - 1) for labelled, mapped in areas.tolist() if labelled]
     return (max(biases),) if biases else None
 
 
 def _boundary_f1(found: Measured) -> Demerit:
-    score = boundary_f1(np.sum([record.boundaries for record in found.records], axis=0))
+    score = boundary_f1(np.sum([record.boundaries for record in found], axis=0))
     return None if score is None else (100 - score,)
 
 

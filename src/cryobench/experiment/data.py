@@ -108,6 +108,8 @@ class Data:
         tested = self.manifest.in_words(scenes)
         if groups < scenes and len(self.manifest.sources) > 1:
             tested += f" of {count(groups, 'place')}"
+            if self.manifest.places_by_name is None:
+                tested += " (`cryobench ingest` checks that count)"
         return f"the test is {tested}, and it takes {FEWEST_GROUPS} places to speak for others"
 
     @cached_property

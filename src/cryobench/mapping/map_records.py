@@ -18,7 +18,7 @@ from cryobench.core.progress import log
 from cryobench.experiment.exports import AreaBias
 from cryobench.mapping import map_files
 from cryobench.mapping.areas import Areas, ZoneArea
-from cryobench.mapping.map_files import open_map
+from cryobench.mapping.map_files import MapFile, open_map
 from cryobench.mapping.zones import KEPT, Zones, kept_zones
 from cryobench.mapping.zoning import Zoning
 from cryobench.storage import Record
@@ -107,7 +107,7 @@ def record_of(files: FolderStore, stem: str) -> MapRecord | None:
     if not noted and map_files.MODEL not in _described(path)[0]:
         return None
     try:
-        record = _measured(files, path, found, noted)
+        record = _as_edited(files, path, found, noted) if noted else _from_tags(files, path, found)
     except DataError as error:
         log.warning("%s. So the tables leave it out", error)
         return None
@@ -115,38 +115,41 @@ def record_of(files: FolderStore, stem: str) -> MapRecord | None:
     return record
 
 
-def _measured(files: FolderStore, path: Path, found: str, noted: MapRecord | None) -> MapRecord:
-    """A GIS may have dropped the tags, so what was `noted` of the map comes first."""
-    classes, metres = (), None
-    if noted:
-        classes, metres = noted.whole.pixels, noted.settings.get("pixel_size")
-    with open_map(path, tuple(classes), metres) as file:
-        key = noted and noted.zones_key
-        if not noted and "zones" in file.settings and (latest := kept_zones(files.folder)):
-            key = store_zones(files, latest)
-        zones = stored_zones(files, key)
-        areas = Areas(file.surface, file.classes, Zoning(zones, file.surface) if zones else None)
-        for box in file.tiles:
-            areas.add(box, file.read(box))
-        whole = areas.whole
-        seen = sum(whole.pixels.values())
-        measured = {"of_file": found, "zones": areas.by_zone}
-        if noted:
-            before = sum(noted.whole.pixels.values())
-            observed = min(noted.whole.observed * seen / before, 1) if before else whole.observed
-            measured["whole"] = replace(whole, observed=observed)
-            if (whole.pixels, areas.by_zone) != (noted.whole.pixels, noted.zones):
-                measured |= {"bias": None, "warnings": [*dict.fromkeys([*noted.warnings, EDITED])]}
-            return noted.model_copy(update=measured)
+def _from_tags(files: FolderStore, path: Path, of_file: str) -> MapRecord:
+    with open_map(path) as file:
+        latest = kept_zones(files.folder) if "zones" in file.settings else None
+        areas = _areas(file, latest)
         return MapRecord(
-            **measured,
+            of_file=of_file,
             date=file.date,
-            whole=replace(whole, observed=file.observed(seen)),
-            zones_key=key,
+            whole=replace(areas.whole, observed=file.observed(sum(areas.whole.pixels.values()))),
+            zones=areas.by_zone,
+            zones_key=store_zones(files, latest) if latest else None,
             bias=file.bias,
             warnings=list(filter(None, [file.tags.get(map_files.WARNINGS)])),
             settings=file.settings,
         )
+
+
+def _as_edited(files: FolderStore, path: Path, of_file: str, noted: MapRecord) -> MapRecord:
+    """A GIS may have dropped the tags, so all but the areas is as `noted`."""
+    with open_map(path, tuple(noted.whole.pixels), noted.settings.get("pixel_size")) as file:
+        areas = _areas(file, stored_zones(files, noted.zones_key))
+    whole, zones = areas.whole, areas.by_zone
+    if before := sum(noted.whole.pixels.values()):
+        observed = noted.whole.observed * sum(whole.pixels.values()) / before
+        whole = replace(whole, observed=min(observed, 1))
+    changes: dict[str, Any] = {"of_file": of_file, "whole": whole, "zones": zones}
+    if (whole.pixels, zones) != (noted.whole.pixels, noted.zones):
+        changes |= {"bias": None, "warnings": [*dict.fromkeys([*noted.warnings, EDITED])]}
+    return noted.model_copy(update=changes)
+
+
+def _areas(file: MapFile, zones: Zones | None) -> Areas:
+    areas = Areas(file.surface, file.classes, Zoning(zones, file.surface) if zones else None)
+    for box in file.tiles:
+        areas.add(box, file.read(box))
+    return areas
 
 
 def written_by_tags(path: Path) -> Written | None:

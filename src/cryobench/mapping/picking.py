@@ -11,7 +11,7 @@ import numpy as np
 from cryobench.core.errors import DataError, SettingsError, unknown
 from cryobench.core.progress import count, log
 from cryobench.datasets.packs import is_patched
-from cryobench.experiment.criteria import CRITERIA, Criterion, Measured
+from cryobench.experiment.criteria import CRITERIA, Criterion
 from cryobench.experiment.grid import Cell, cells
 from cryobench.experiment.jobs import Job, stored_ending
 from cryobench.experiment.ledger import Ledger
@@ -120,7 +120,7 @@ def _standing(ledger: Ledger, by: Criterion | None, choices: Sequence[Choice]) -
     jobs = [job for choice in choices for job in choice.jobs]
     records = [validation_measures(ledger.study, job) for job in jobs]
     # One fold's validation may hold nothing to measure, and that fold then comes last.
-    demerit = by.demerit(Measured(counts, records))
+    demerit = by.demerit(records)
     if demerit is None and len(choices[0].jobs) >= jobs[0].data.manifest.folds:
         raise DataError(
             f"--by {by.name}: the validation labels of {jobs[0].training.dataset} hold nothing "

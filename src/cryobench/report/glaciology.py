@@ -82,9 +82,7 @@ class Glaciology:
     def measured(self, result: Result) -> Measured | None:
         """Its totals on the test split, for ordering models by a criterion."""
         record = self._totals.get(_named([result]))
-        return (
-            Measured(result.evaluation.counts, [record]) if record and result.evaluation else None
-        )
+        return [record] if record and result.evaluation else None
 
     def _take_in(self, seeds: Sequence[Result]) -> None:
         store = self._analysis.ledger.store

@@ -22,12 +22,13 @@ def independent_groups(manifest: Manifest) -> dict[str, int]:
     tiles, sources = manifest.split("test"), manifest.sources_of("test")
     scenes = DisjointSet(tile.scene for tile in tiles)
     first_with: dict[Hashable, str] = {}
+    named = _suspected(manifest) if manifest.places_by_name is None else manifest.places_by_name
     files = Counter(tile.sample for tile in tiles)
     for tile in tiles:
         source = sources[tile.sample]
         traits = [("group", tile.group), ("file", tile.sample)]
         traits += [tag for tag in source.tags.items() if tag[0].lower() in PLACE_TAGS]
-        if prefix(source) in manifest.places_by_name:
+        if prefix(source) in named:
             traits.append(("name", prefix(source)))
         # Blank tiles are alike without being copies.
         if files[tile.sample] == 1 and np.count_nonzero(tile.class_pixels) > 1:
@@ -39,6 +40,14 @@ def independent_groups(manifest: Manifest) -> dict[str, int]:
         scenes.merge(scene_of[one.name], scene_of[other.name])
     numbers: dict[str, int] = {}
     return {scene: numbers.setdefault(scenes[scene], len(numbers)) for scene in sorted(scenes)}
+
+
+def _suspected(manifest: Manifest) -> list[str]:
+    """Without the labels to tell, any start that some of the names share may be a place."""
+    if any(tile.group != tile.scene for tile in manifest.tiles):
+        return []
+    starts = Counter(map(prefix, manifest.sources))
+    return [start for start, n in starts.items() if FEWEST_ALIKE <= n < starts.total()]
 
 
 def places_by_name(inspections: Sequence[Inspection], classes: int) -> tuple[str, ...]:

@@ -218,7 +218,7 @@ def grid_run(analysis: Analysis) -> Pending:
         for name, row in board.rows.items()
     ]
     comparisons = [
-        [contest.board.title, found.dataset, found.a, found.b, *found.difference[:3]]
+        [contest.board.title, found.dataset, found.a, found.b, *found.difference[:3], found.verdict]
         for contest in analysis.contests
         for found in contest.comparisons
     ]
@@ -249,6 +249,7 @@ def grid_run(analysis: Analysis) -> Pending:
                     "difference",
                     "low",
                     "high",
+                    "verdict",
                 ],
                 rows=comparisons,
             ),
