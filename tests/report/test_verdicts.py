@@ -123,7 +123,7 @@ def test_names_that_start_alike_are_one_place_only_if_their_labels_are(study, is
     # Version 0.1 did not look at the labels, and its manifests must not pass for having done so.
     [path] = study.store.glob("manifests/*.json")
     fields = json.loads(path.read_text())
-    del fields["places_by_name"]
+    del fields["manifest"]["places_by_name"]
     rewrite_record(path, fields)
     said = Ledger(Study.from_file(study.params)).data("lakes").few_places
     assert "12 scenes of 2 places (`cryobench ingest` checks" in said
