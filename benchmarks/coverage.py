@@ -38,7 +38,12 @@ PLACES: dict[str, tuple[Any, ...]] = {
 
 
 def visited(
-    rng: np.random.Generator, groups: int, visits: int, sizes: float, is_skewed: bool, leans: float
+    rng: np.random.Generator,
+    groups: int,
+    visits: int,
+    sizes: float,
+    is_skewed: bool,
+    leans: float = 0.3,
 ) -> tuple[list[np.ndarray], np.ndarray]:
     """Two models' counts on each scene of some lakes, and the scenes' groups.
 

@@ -4,12 +4,17 @@ import csv
 import io
 import json
 import multiprocessing
+import os
 import shutil
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import pytest
 import rasterio
+import rasterio.shutil
 from pyogrio import read_info
+from pyogrio.raw import read
 from rasterio.transform import from_origin
 
 import cryobench
@@ -151,7 +156,7 @@ def test_tables_follow_maps_that_are_deleted_renamed_or_copied(predict, new_scen
     before = (maps / "areas.csv").read_bytes()
     (maps / "a.tif").unlink()
     (maps / "b.tif").rename(maps / "x.tif")
-    assert "maps that are gone: a, b" in predict(new_scene("d"), "--zones", zones).err
+    assert "areas.csv no longer has rows for a, b" in predict(new_scene("d"), "--zones", zones).err
     assert_tables_agree(maps, "xcd", has_zones=True)
     assert (maps / "kept/areas.csv").read_bytes() == before
 
@@ -242,3 +247,60 @@ def test_every_file_of_an_unfit_model_says_so(predict, model, new_scene, maps, z
     assert said in read_info(maps / "a.gpkg")["layer_metadata"]["DESCRIPTION"]
     rows = rows_of(maps / "areas.csv") + rows_of(maps / "zones.csv")
     assert {row["warnings"] for row in rows} == {said}
+
+
+def test_a_map_that_she_moves_away_is_made_again_with_its_zones(predict, new_scene, maps, zones):
+    predict(first := new_scene("a"), "--areas", "--zones", zones)
+    (maps / "a.tif").rename(maps.with_name("mine.tif"))
+    predict(first)
+    assert_tables_agree(maps, "a", has_zones=True)
+
+
+def test_a_map_under_another_name_keeps_its_own_zones_and_date(predict, new_scene, maps, zones):
+    others = write_polygons(
+        zones.with_name("o.gpkg"), [block(0, 0, 9, 9, GRID)], CRS, name=["west"]
+    )
+    predict(new_scene("a_2019-08-01"), "--areas", "--zones", zones)
+    predict(new_scene("b_2020-08-01", 7), "--zones", others)
+    (maps / "a_2019-08-01.tif").replace(maps / "b_2020-08-01.tif")
+    predict(new_scene("c"), "--zones", zones)
+    assert_tables_agree(maps, ["b_2020-08-01", "c"], has_zones=True)
+    assert {(r["date"], r["warnings"]) for r in rows_of(maps / "areas.csv")[:2]} == {
+        ("2019-08-01", "")
+    }
+
+
+def test_maps_without_records_are_never_given_other_zones(predict, new_scene, maps, zones):
+    predict(new_scene("a"), "--zones", zones)
+    predict(new_scene("b"), "--zones", zones, "--zone-where", "name = 'east'", "--polygons")
+    before = (maps / "zones.csv").read_bytes()
+    shutil.rmtree(maps / ".cryobench")
+    assert "are not known" in predict(new_scene("b", 4)).err
+    assert rows_of(maps / "zones.csv") == []
+    assert (maps / "kept/zones.csv").read_bytes() == before
+    # Its polygons are of the earlier map.
+    assert [(folder / "b.gpkg").exists() for folder in (maps, maps / "kept")] == [False, True]
+
+
+@pytest.mark.parametrize("is_edited", [True, False])
+def test_a_series_tells_a_corrected_map_from_one_saved_again(predict, new_scene, maps, is_edited):
+    predict(*(new_scene(f"a_{year}-08-01") for year in (2019, 2020)))
+    rasterio.shutil.copy(path := maps / "a_2020-08-01.tif", plain := maps / "plain", "GTiff")
+    plain.replace(path)
+    if is_edited:
+        correct_by_hand(path)
+    found = cryobench.series(maps)
+    assert any("was edited" in warning for warning in found.warnings) == is_edited
+    assert (found.areas[-1].get("bias_percent") is None) == is_edited
+
+
+def test_what_a_gis_holds_beside_a_file_is_not_lost(predict, new_scene, maps):
+    predict(first := new_scene("a"), "--polygons")
+    (maps / "a.tif.aux.xml").write_text("<PAMDataset>hers</PAMDataset>")
+    (maps / os.fsdecode(b"caf\xe9.tif")).touch()
+    with closing(sqlite3.connect(maps / "a.gpkg")) as database:
+        database.executescript("PRAGMA journal_mode=wal; DELETE FROM polygons WHERE value = 0")
+        assert "Close it in your GIS" in predict(first, "--polygons", "--force", status=2).err
+    predict(first, "--polygons", "--areas", "--force")
+    assert set(read(maps / "kept/a.gpkg")[3][0]) == {"lake"}
+    assert "hers" in (maps / "kept/a.tif.aux.xml").read_text()

@@ -23,13 +23,18 @@ from cryobench.mapping.units import wrong_units
 RNG = np.random.default_rng(0)
 REFLECTANCE = RNG.gamma(3, 900, (3, 4000)).clip(1, 11_000).round()
 POWER = RNG.gamma(1.5, 0.06, (1, 4000))
+POWER[0, 0] = 20
 UNITS = {
     "reflectance x 10,000": REFLECTANCE,
     "fractions": REFLECTANCE / 1e4,
     "8 bits": (REFLECTANCE / 44).round(),
     "16 bits": REFLECTANCE * 5.9,
 }
-RADAR = {"power": POWER, "decibels": 10 * np.log10(POWER), "amplitude": (POWER**0.5 * 600).round()}
+RADAR = {
+    "power": POWER,
+    "decibels": 10 * np.log10(POWER),
+    "8 bits": (POWER**0.5 * 300).round().clip(0, 255),
+}
 
 
 def trained_on(values, names):
@@ -93,6 +98,14 @@ def test_a_scene_in_other_units_is_mapped_only_by_force(
         cryobench.load_model(model).predict(values, scene[1])
     predict(tmp_path / "a.tif", "--areas", "--force")
     assert "mapped by force" in (tmp_path / "maps/areas.csv").read_text()
+
+
+def test_one_scene_in_other_units_refuses_a_mosaic(predict, scene, tmp_path):
+    for name, west, values in ("a", 0, scene[0]), ("b", 480, scene[0] / 1e4):
+        place = {"crs": "EPSG:32645", "transform": from_origin(5e5 + west, 31e5, 10, 10)}
+        write_raster(tmp_path / f"{name}.tif", values, scene[1], **place)
+    said = predict(tmp_path / "a.tif", tmp_path / "b.tif", "--mosaic", status=2).err
+    assert "b.tif is not in the model's units" in said
 
 
 def rescaled(image, factor):

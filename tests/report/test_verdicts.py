@@ -130,6 +130,26 @@ def test_names_that_start_alike_are_one_place_only_if_their_labels_are(study, is
     assert groups_in(study) == sizes
 
 
+@pytest.mark.parametrize(
+    "form", ["{year}0815_{lake}", "{lake}{year}", "S2_{lake}_{year}", "{sensor}_{lake}{year}"]
+)
+def test_a_place_may_be_any_word_of_a_name(study, form):
+    centres = {"imja": (8, 8), "gokyo": (24, 24), "tilicho": (8, 24), "rolpa": (24, 8)}
+    for number, (lake, centre) in enumerate(centres.items()):
+        for year in range(2015, 2021):
+            sensor = "TSX" if lake == "imja" or (lake, year) == ("gokyo", 2015) else "ERS"
+            name = form.format(lake=lake, year=year, sensor=sensor)
+            write_scene(study, "test" if number < 3 else "train", name, lake_at(*centre))
+    assert groups_in(study) == [6, 6, 6]
+
+
+def test_centred_lakes_that_lie_apart_are_not_one_place(study):
+    for number in range(10):
+        split = "test" if number < 6 else "train"
+        write_scene(study, split, f"lake_{number}", lake_at(16, 16), 1000 * number)
+    assert groups_in(study) == [1] * 6
+
+
 def test_blocks_of_one_scene_are_one_place(study):
     write_scene(study, "train", "whole", lake_at(16, 16))
     for path in study.data.with_name("places").glob("train/*/*"):

@@ -137,7 +137,13 @@ def classes_of_interest(
     water = _called(subjects, "water")
     if len(classes) == 2:
         # One is the other's background, as ice is for the lakes on it.
-        return (wet or ice or water or subjects or things or named or list(classes))[-1:]
+        if wet or (water and not ice):
+            return (wet or water)[-1:]
+        # Beside ice, a crevasse is the subject and a forest is not. No list has them all,
+        # so both classes count.
+        if ice:
+            return [n for n in reversed(classes) if n in (*ice, *without(subjects, "water"))]
+        return (subjects or things or named or list(classes))[-1:]
     if wet or ice:
         return list(dict.fromkeys([*(wet or water), *ice]))
     return subjects if 0 < len(subjects) < len(classes) else list(classes[1:] or classes)

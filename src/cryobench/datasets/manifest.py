@@ -106,7 +106,7 @@ class Manifest(Record):
     # In pixels, around each fold's test blocks of a lone scene.
     gap: int = 0
     example: SceneFiles | None = None
-    # With no `group`: the starts of names whose files seem to show one place. None in the
+    # With no `group`: the words of names whose files seem to show one place. None in the
     # manifests of version 0.1, which did not look.
     places_by_name: tuple[str, ...] | None = None
     part: Part | None = Field(default=None, exclude=True)

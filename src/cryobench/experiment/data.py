@@ -110,6 +110,8 @@ class Data:
             tested += f" of {count(groups, 'place')}"
             if self.manifest.places_by_name is None:
                 tested += " (`cryobench ingest` checks that count)"
+            elif self.manifest.places_by_name:
+                tested += " (by their names and labels; `group` overrules that)"
         return f"the test is {tested}, and it takes {FEWEST_GROUPS} places to speak for others"
 
     @cached_property

@@ -6,9 +6,11 @@ its own rows, and a changed one does not have the others' worked out again.
 
 import json
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -25,6 +27,8 @@ from cryobench.storage.folder import FolderStore
 from cryobench.storage.guard import KEPT, RECORDS, checksum, folder_lock, keep
 
 INDEX = f"{RECORDS}/tables.json"
+# A name that is not UTF-8 has surrogates, and no table could hold it.
+_RASTER = re.compile(r"[^\ud800-\udfff]+\.tif")
 
 
 class AreaTable(NamedTuple):
@@ -95,7 +99,7 @@ def update_tables(folder: Path, wanted: Sequence[AreaTable]) -> None:
         tables = [one for one in (AREAS, ZONES) if one in wanted or _is_ours(files, one, before)]
         if not tables:
             return
-        rasters = [entry for entry in os.scandir(folder) if entry.name.endswith(".tif")]
+        rasters = [entry for entry in os.scandir(folder) if _RASTER.fullmatch(entry.name)]
         now = {entry.name.removesuffix(".tif"): _stamp(entry) for entry in rasters}
         same = [stem for stem, stamp in before.maps.items() if now.get(stem) == stamp]
         fresh = sorted(now.keys() - {*same}, key=lambda stem: (now[stem].partition(" ")[0], stem))
@@ -134,10 +138,10 @@ class _View:
                 crc, _ = _add(file, iter([table.header]), 0)
                 crc, lengths = _add(file, same or self._made(table, self._same), crc)
                 crc, more = _add(file, self._made(table, self._fresh), crc)
-            by_stem = dict(zip(self._before.maps, noted.lengths if noted else (), strict=False))
-            present = {*self._same, *self._fresh}
-            if gone := [stem for stem, length in by_stem.items() if length and stem not in present]:
-                log.warning("%s leaves out the maps that are gone: %s", name, few(gone))
+            before = compress(self._before.maps, noted.lengths if noted else ())
+            present = {*self._same, *compress(self._fresh, more)}
+            if gone := [stem for stem in before if stem not in present]:
+                log.warning("%s no longer has rows for %s", name, few(gone))
             if path.exists() and (gone or not is_intact):
                 keep(files, [name])
         return _Written(stamp=_stamp(path), checksum=crc, lengths=lengths + more)

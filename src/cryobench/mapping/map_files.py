@@ -1,15 +1,18 @@
 """Read a finished map: its classes, where it lies, and what its tags say of its making."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import date
+from functools import reduce
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import rasterio
+import shapely
 
 from cryobench.core.boxes import Box
 from cryobench.core.errors import DataError, SettingsError
@@ -29,6 +32,8 @@ DATE, OBSERVED, UNFAMILIAR, WARNINGS = "DATE", "OBSERVED", "UNFAMILIAR", "WARNIN
 FOOTPRINT, TRAINED_ON = "FOOTPRINT_PIXELS", "TRAINED_ON"
 # A key of the scene, because maps are shared and a path may say more than its owner would.
 SCENE = "SCENE_KEY"
+ZONES, PIXELS = "ZONES_KEY", "PIXELS_CRC"
+EDITED = "the map was edited since it was made, and is counted as it is now"
 # Marks a map of gain and loss, which is of no one date.
 CHANGE = "CHANGE"
 TILE = 1024
@@ -39,6 +44,16 @@ GDAL_CACHE_BYTES = 2**28
 def tagged_classes(layer: Layer) -> tuple[str, ...]:
     tags = layer.file.tags() if layer.file else {}
     return tuple(takewhile(bool, (tags.get(CLASS_TAG.format(n), "") for n in count())))
+
+
+def is_as_published(file: rasterio.DatasetReader) -> bool:
+    """Any edit by GDAL breaks the layout of a Cloud-Optimized GeoTIFF, and flags it so."""
+    return file.tags(ns="IMAGE_STRUCTURE").get("LAYOUT") == "COG"
+
+
+def pixels_checksum(tiles: Iterable[np.ndarray]) -> str:
+    """Tells a map that was edited from one that was only saved again."""
+    return str(reduce(lambda crc, tile: zlib.crc32(tile.tobytes(), crc), tiles, 0))
 
 
 class MapFile:
@@ -63,6 +78,16 @@ class MapFile:
             raise SettingsError(f"--pixel-size is a length in metres, not {metres:g}")
         metres = metres or self.settings.get("pixel_size")
         self.surface = Surface(Georeference.of(layer.file), self.shape, metres)
+        if self._is_edited:
+            # These describe the model's own pixels.
+            self.tags = {key: own for key, own in self.tags.items() if key not in (BIAS, OBSERVED)}
+            self.tags[WARNINGS] = "; ".join(filter(None, (self.tags.get(WARNINGS), EDITED)))
+
+    @property
+    def _is_edited(self) -> bool:
+        if SCENE not in self.tags or is_as_published(self.layer.file):
+            return False
+        return self.tags.get(PIXELS) != pixels_checksum(map(self.read, self.tiles))
 
     @property
     def date(self) -> date | None:
@@ -91,7 +116,8 @@ class MapFile:
 
     def observed(self, pixels: int) -> float:
         """The share of its footprint, given how many pixels have a class."""
-        return float(self.tags.get(OBSERVED, pixels / (self.shape[0] * self.shape[1])))
+        whole = max(shapely.Polygon(self.footprint).area, pixels, 1)
+        return float(self.tags.get(OBSERVED, pixels / whole))
 
     def read(self, box: Box) -> np.ndarray:
         return class_values(self.layer, box, len(self.classes))

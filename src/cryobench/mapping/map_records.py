@@ -5,6 +5,7 @@ import hashlib
 import json
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,6 @@ from cryobench.storage.replacing import replacing
 POLYGONS, QUICKLOOK = ".gpkg", ".quicklook.png"
 PROBABILITIES, DOUBT = ".probabilities.tif", ".doubt.tif"
 EXTRAS = POLYGONS, QUICKLOOK, PROBABILITIES, DOUBT
-EDITED = "the map was edited since it was made, and these are its areas as it is now"
 
 
 class MapRecord(Record):
@@ -104,10 +104,14 @@ def record_of(files: FolderStore, stem: str) -> MapRecord | None:
     if found is None or (noted and noted.of_file == found):
         return noted if found else None
     path = files.local_path(f"{stem}.tif")
-    if not noted and map_files.MODEL not in _described(path)[0]:
+    has_tags = map_files.MODEL in _described(path)[0]
+    if not (noted or has_tags):
         return None
     try:
-        record = _as_edited(files, path, found, noted) if noted else _from_tags(files, path, found)
+        if noted and not has_tags:
+            record = _as_edited(files, path, found, noted)
+        else:
+            record = _from_tags(files, path, found)
     except DataError as error:
         log.warning("%s. So the tables leave it out", error)
         return None
@@ -117,22 +121,45 @@ def record_of(files: FolderStore, stem: str) -> MapRecord | None:
 
 def _from_tags(files: FolderStore, path: Path, of_file: str) -> MapRecord:
     with open_map(path) as file:
-        latest = kept_zones(files.folder) if "zones" in file.settings else None
-        areas = _areas(file, latest)
+        key = file.tags.get(map_files.ZONES)
+        zones = stored_zones(files, key)
+        if not zones and "zones" in file.settings:
+            zones = _only_zones(files.folder, checksum(files, KEPT))
+            key = store_zones(files, zones) if zones else None
+        areas = _areas(file, zones)
         return MapRecord(
             of_file=of_file,
             date=file.date,
             whole=replace(areas.whole, observed=file.observed(sum(areas.whole.pixels.values()))),
             zones=areas.by_zone,
-            zones_key=store_zones(files, latest) if latest else None,
+            zones_key=key,
             bias=file.bias,
             warnings=list(filter(None, [file.tags.get(map_files.WARNINGS)])),
             settings=file.settings,
         )
 
 
+@lru_cache(1)
+def _only_zones(folder: Path, _checksum: str | None) -> Zones | None:
+    """Maps without a record name only the file of their zones, and the folder has only the latest.
+    Those are theirs if no map shows that there were others."""
+    tags = [_described(path)[0] for path in folder.glob("*.tif")]
+    settings = [json.loads(own.get(map_files.SETTINGS, "{}")) for own in tags]
+    kinds = {(own["zones"], own.get("buffer")) for own in settings if "zones" in own}
+    keys = {own[map_files.ZONES] for own in tags if map_files.ZONES in own}
+    was_warned = any("zones or buffer are not" in own.get(map_files.WARNINGS, "") for own in tags)
+    if len(kinds) > 1 or len(keys) > 1 or was_warned or not (zones := kept_zones(folder)):
+        log.warning(
+            "the zones of some earlier maps in %s are not known, so zones.csv leaves those out. "
+            "Map them again with --zones",
+            folder,
+        )
+        return None
+    return zones
+
+
 def _as_edited(files: FolderStore, path: Path, of_file: str, noted: MapRecord) -> MapRecord:
-    """A GIS may have dropped the tags, so all but the areas is as `noted`."""
+    """For a map that a GIS saved without its tags. All but the areas is as `noted`."""
     with open_map(path, tuple(noted.whole.pixels), noted.settings.get("pixel_size")) as file:
         areas = _areas(file, stored_zones(files, noted.zones_key))
     whole, zones = areas.whole, areas.by_zone
@@ -141,7 +168,7 @@ def _as_edited(files: FolderStore, path: Path, of_file: str, noted: MapRecord) -
         whole = replace(whole, observed=min(observed, 1))
     changes: dict[str, Any] = {"of_file": of_file, "whole": whole, "zones": zones}
     if (whole.pixels, zones) != (noted.whole.pixels, noted.zones):
-        changes |= {"bias": None, "warnings": [*dict.fromkeys([*noted.warnings, EDITED])]}
+        changes |= {"bias": None, "warnings": [*dict.fromkeys([*noted.warnings, map_files.EDITED])]}
     return noted.model_copy(update=changes)
 
 
@@ -157,18 +184,19 @@ def written_by_tags(path: Path) -> Written | None:
     tags, is_intact = _described(path)
     if map_files.SCENE not in tags:
         return None
-    # Any edit by GDAL breaks the layout of a Cloud-Optimized GeoTIFF, and flags it so.
     checksums = {path.name: NOT_NOTED if is_intact else "edited"}
     hashes, files = json.loads(tags.get("EXTRAS_SHA256", "{}")), FolderStore(path.parent)
-    for name in hashes.keys() & {path.stem + ending for ending in EXTRAS}:
-        if found := checksum(files, name):
+    for name in (path.stem + ending for ending in EXTRAS):
+        if name in hashes and (found := checksum(files, name)):
             is_intact = file_sha256(path.with_name(name)) == hashes[name]
             checksums[name] = found if is_intact else "edited"
+        elif map_files.PIXELS in tags:
+            checksums[name] = NOT_NOTED
     return Written(source=tags[map_files.SCENE], checksums=checksums)
 
 
 def _described(path: Path) -> tuple[dict[str, str], bool]:
-    """A raster's tags, and whether it is a Cloud-Optimized GeoTIFF."""
+    """A raster's tags, and whether it is as it was published."""
     with suppress(RasterioError), rasterio.open(path) as file:
-        return file.tags(), file.tags(ns="IMAGE_STRUCTURE").get("LAYOUT") == "COG"
+        return file.tags(), map_files.is_as_published(file)
     return {}, False

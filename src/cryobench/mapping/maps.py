@@ -146,7 +146,8 @@ class MapFolder:
         with staging(guard) as (scratch, made):
             result = _drafted(mapping, scratch, extras, path, surface, zoning, options)
             is_new = self._mind_samples(guard, scratch / "classes", path)
-            _publish(mapping, result, extras, surface, zoning, source, scratch, made)
+            keys = {map_files.SCENE: source} | ({map_files.ZONES: zones_key} if zones_key else {})
+            _publish(mapping, result, extras, surface, zoning, keys, scratch, made)
             staged = FolderStore(made)
             record = MapRecord(
                 of_file=checksum(staged, path.name) or "",
@@ -176,7 +177,12 @@ class MapFolder:
         if zones := self._options.zones:
             buffer = {"buffer": zones.buffer} if zones.buffer else {}
             return zones, self._zones_key, {"zones": zones.path.name} | buffer
-        if not (is_again and (earlier := map_records.record_of(self._files, stem))):
+        # The record outlasts a map that she has moved away.
+        earlier = is_again and (
+            map_records.record_of(self._files, stem)
+            or self._files.read_unless_damaged(map_records.record_name(stem), MapRecord)
+        )
+        if not earlier:
             return None, None, {}
         named = {key: own for key, own in earlier.settings.items() if key in ("zones", "buffer")}
         zones = map_records.stored_zones(self._files, earlier.zones_key)
@@ -284,7 +290,7 @@ def _publish(
     extras: list[str],
     surface: Surface,
     zoning: Zoning | None,
-    source: str,
+    keys: dict[str, str],
     scratch: Path,
     made: Path,
 ) -> None:
@@ -304,7 +310,9 @@ def _publish(
             write_quicklook(mapping, result, surface, zoning, extra)
         else:
             geotiffs.publish(scratch / ending, extra, where, "average", valid, **warnings)
-    tags = _tags(mapping, result, surface) | warnings | {map_files.SCENE: source}
+    with geotiffs.reading_draft(draft) as read:
+        pixels = map_files.pixels_checksum(map(read, abutting(*surface.shape, map_files.TILE)))
+    tags = _tags(mapping, result, surface) | warnings | keys | {map_files.PIXELS: pixels}
     geotiffs.name_classes(draft, model.classes, class_colours(len(model.classes)), tags)
     geotiffs.publish(draft, target, where, "mode", valid)
     geotiffs.write_legend(target, model.classes)

@@ -12,7 +12,7 @@ from rasterio.features import rasterize
 
 from cryobench.core.boxes import Box
 from cryobench.core.errors import DataError, bullets
-from cryobench.core.labels import NO_DATA
+from cryobench.core.labels import NO_DATA, NOT_PREDICTED
 from cryobench.core.parallel import allow_open_files
 from cryobench.core.pixels import Pixels
 from cryobench.core.progress import count
@@ -23,9 +23,11 @@ from cryobench.geo.reading.layers import Grid, Layer
 from cryobench.geo.reading.regrid import Regridded
 from cryobench.mapping.finding import UnopenedScene
 from cryobench.mapping.scenes import Reading, Scene, open_scene
+from cryobench.mapping.survey import Thumbnail
 
 PIXELS_AT_ONCE = 2**24
 WARN_PIXEL_SIZE_RATIO = 1.5
+SAMPLE_SIDE = 100
 
 
 class _Piece(Layer):
@@ -33,7 +35,7 @@ class _Piece(Layer):
 
     grid: Grid
 
-    def __init__(self, scene: Scene, near: Georeference) -> None:
+    def __init__(self, scene: Scene, bands: int, near: Georeference) -> None:
         where = scene.georeference
         if not (where.crs and where.transform):
             raise DataError(
@@ -41,12 +43,14 @@ class _Piece(Layer):
                 "mosaic. Georeference it, or map it on its own"
             )
         self.scene, self.path, self.shape = scene, Path(scene.stem), scene.shape
+        self.sample = Thumbnail(scene.shape, bands, SAMPLE_SIDE)
         self.grid = Grid(where.crs, where.transform)
         if near.transform:
             self.grid = near_grid(self.grid, Grid(near.crs, near.transform))
 
     def read(self, bands: Sequence[int], box: Box) -> tuple[np.ndarray, np.ndarray]:
         image, labels = self.scene.read(box)
+        self.sample.add(box, image, np.where(labels == NO_DATA, NOT_PREDICTED, 0))
         return image, labels == NO_DATA
 
 
@@ -58,7 +62,7 @@ class Mosaic:
 
     def __init__(self, scenes: Sequence[Scene], stem: str, bands: int) -> None:
         first = scenes[0].georeference
-        self._pieces, self._bands = [_Piece(scene, first) for scene in scenes], bands
+        self._pieces, self._bands = [_Piece(scene, bands, first) for scene in scenes], bands
         crs, transform = first_grid = self._pieces[0].grid
         boxes = [box_on(p.grid, p.shape, first_grid, p.scene.name) for p in self._pieces]
         whole = around(boxes, "mosaic")
@@ -85,6 +89,11 @@ class Mosaic:
                 np.copyto(image[:, *place], values, where=is_new)
                 labels[place][is_new] = 0
         return Pixels(image, labels)
+
+    @property
+    def samples(self) -> dict[str, np.ndarray]:
+        """Once all of it has been read: some (bands, pixels) of each scene, by its name."""
+        return {piece.scene.name: piece.sample.values for piece in self._pieces}
 
     @cached_property
     def footprint_pixels(self) -> int:

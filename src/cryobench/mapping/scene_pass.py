@@ -82,18 +82,25 @@ class ScenePass:
                 advance(classes.size)
         is_overcast = is_blank and self.scene.hides_cloud and self.scene.footprint_pixels > 0
         values = self.thumbnail.values
-        if wrong := wrong_units(self.model, values):
-            if not self._force:
-                raise DataError(
-                    f"{self.scene.name} is not in the model's units: {wrong}. Convert it, or tag "
-                    "its scale. If its units are right, give --force"
-                )
-            self.warn(f"it was mapped by force, though it is not in the model's units: {wrong}")
+        scene = self.scene
+        samples = scene.samples if isinstance(scene, Mosaic) else {scene.name: values}
+        for name, own in samples.items():
+            self._mind_units(name, own)
         if self.model.familiar and values.size:
             self.unfamiliar = self.model.familiar.unfamiliar_share(values)
         found = doubts(self.model, values, self.unfamiliar)
         for doubt in (*self.scene.warnings, *([NOTHING_CLEAR] if is_overcast else found)):
             self.warn(doubt)
+
+    def _mind_units(self, name: str, values: np.ndarray) -> None:
+        if not (wrong := wrong_units(self.model, values)):
+            return
+        if not self._force:
+            raise DataError(
+                f"{name} is not in the model's units: {wrong}. Convert it, or tag its scale. If "
+                "its units are right, give --force"
+            )
+        self.warn(f"it was mapped by force, though it is not in the model's units: {wrong}")
 
     def _factor(self, metres: float | None) -> float:
         """By how much to enlarge a scene, so that its pixels are of a size seen in training."""

@@ -30,6 +30,8 @@ def wrong_units(model: ModelRecord, values: np.ndarray) -> str | None:
     bands = judged_bands(model.bands, used)
     if not (bands and values.size):
         return None
+    if landsat := _wrong_landsat_units(model, values):
+        return landsat
     low, middle, high, top = np.percentile(values[bands], [1, 50, 90, 99.9], axis=1)
     least, most = np.array(model.band_ranges)[bands].T
     mean, std = (np.take(own, bands) for own in (model.normalisation.mean, model.normalisation.std))
@@ -37,14 +39,16 @@ def wrong_units(model: ModelRecord, values: np.ndarray) -> str | None:
     is_fraction = varies & (np.maximum(top, -low) <= FRACTION)
     has_fractions = (values[bands] % 1 > 0).any(axis=1)
     ceilings = np.array([FRACTION, BYTE, SCALED_REFLECTANCE, np.inf])
-    ceiling = ceilings[np.searchsorted(ceilings, most)]
+    # A few of radar's pixels are a hundred times as bright as the rest.
+    ceiling = ceilings[np.searchsorted(ceilings, np.where(typical <= 1, 1, most))]
+    is_larger = (high > 2 * ceiling) | (middle > 1.3 * ceiling)
     # Water can be this dark, or a little below zero, in some bands, but not in all of them.
     is_negative = np.all(middle < DECIBELS_BELOW) | (middle < np.minimum(least, 0) - 3 * std)
     is_dark = np.all((top <= BYTE) & (4 * np.abs(top) < mean + std))
     signs = {
         "not in decibels": varies & (mean < DECIBELS_BELOW) & (mean + std < 0) & (low >= 0),
         "in decibels, or offset": is_negative & (least > -std) & (mean > 0),
-        "on a larger scale": (high > 2 * ceiling) | (middle > 20 * np.maximum(most, typical)),
+        "on a larger scale": is_larger | (middle > 20 * np.maximum(most, typical)),
         "on a scale of 0 to 1": is_fraction & has_fractions & (typical > 20),
         "on a smaller scale": is_dark & varies & (typical > BYTE),
     }
@@ -54,7 +58,7 @@ def wrong_units(model: ModelRecord, values: np.ndarray) -> str | None:
                 f"{model.bands[bands[n]]} is from {low[n]:.4g} to {top[n]:.4g}, and in training "
                 f"was from {least[n]:.4g} to {most[n]:.4g}, so it is {sign}"
             )
-    return _wrong_landsat_units(model, values)
+    return None
 
 
 def _wrong_landsat_units(model: ModelRecord, values: np.ndarray) -> str | None:

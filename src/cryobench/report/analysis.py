@@ -87,7 +87,13 @@ class Analysis:
         if data.few_places:
             doubts.append(f"its scores hold for these places only: {data.few_places}")
         elif groups < ENOUGH_GROUPS:
-            doubts.append(f"its intervals rest on {groups} places, and miss any rare kind of place")
+            units = "places"
+            is_grouped = any(tile.group != tile.scene for tile in data.manifest.tiles)
+            if not is_grouped and groups == len(data.test_groups):
+                units = "scenes, each taken for a place of its own unless `group` joins them"
+            doubts.append(
+                f"its intervals rest on {groups} {units}, and miss any rare kind of place"
+            )
         return doubts
 
     def _guests(self, board: Leaderboard) -> dict[str, Guest]:

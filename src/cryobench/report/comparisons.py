@@ -51,13 +51,14 @@ class Gap:
 
     @cached_property
     def over_scenes(self) -> Interval:
-        return scene_interval(self.ours, self.theirs)
+        found = scene_interval(self.ours, self.theirs)
+        return Interval(found.value) if self.limit == WITHHELD else found
 
     @property
     def beside(self) -> Interval | None:
         """The paper's interval, where it rests on other units than ours and no leak voids it."""
         is_grouped = any(len(part.without_each) < part.scenes for part in self.ours)
-        is_shown = is_grouped and self.limit != WITHHELD and self.over_scenes.low is not None
+        is_shown = is_grouped and self.over_scenes.low is not None
         return self.over_scenes if is_shown else None
 
     @property

@@ -21,8 +21,9 @@ from cryobench.storage.replacing import files_in, locked, replacing
 RECORDS, KEPT = ".cryobench", "kept"
 # The checksum of a file from a release that noted none. It is kept, and stops nothing.
 NOT_NOTED = ""
-# What a GIS adds to a raster when it only looks at it.
-SIDECARS = (".aux.xml", ".ovr")
+# A GIS writes these when it only looks at a raster, so they stop nothing. The first may hold more.
+NOTES = ".aux.xml"
+SIDECARS = NOTES, ".ovr"
 
 
 class Written(Record):
@@ -121,7 +122,8 @@ class Guard:
 
     def is_intact(self, name: str) -> bool:
         found = checksum(self._files, name)
-        return found is not None and found == self.written.checksums.get(name)
+        is_open = self._files.size(f"{name}-wal")
+        return found is not None and found == self.written.checksums.get(name) and not is_open
 
     def check(self, names: Iterable[str]) -> list[str]:
         """Raises if one of these is hers, unless forced. Returns those that are to be kept."""
@@ -129,6 +131,9 @@ class Guard:
         for name in names:
             if (self.folder / name).is_dir():
                 raise DataError(f"{self.folder / name} is a folder. Move it away")
+            # SQLite would play this log onto whatever file takes the name.
+            if self._files.size(f"{name}-wal"):
+                raise DataError(f"{self.folder / name} is open, with edits. Close it in your GIS")
             if not _is_guarded(name) or (found := checksum(self._files, name)) is None:
                 continue
             noted = written.checksums.get(name)
@@ -169,9 +174,13 @@ class Guard:
                 stale = [
                     name
                     for name, noted in rest.items()
-                    if (found := checksum(self._files, name)) and noted in (found, NOT_NOTED)
+                    if (found := checksum(self._files, name))
+                    and noted in (found, NOT_NOTED)
+                    and not self._files.size(f"{name}-wal")
                 ]
-                keep(self._files, [*kept, *stale])
+                notes = (name + NOTES for name in (*new, *stale))
+                noted_on = [n for n in notes if checksum(self._files, n) not in (None, new.get(n))]
+                keep(self._files, [*kept, *stale, *noted_on])
                 left = [n for n in rest if n not in stale and (self.folder / n).exists()]
                 checksums = {n: own for n, own in new.items() if _is_guarded(n)}
                 checksums |= {name: rest[name] for name in left}

@@ -1,5 +1,6 @@
 """Which test scenes are independent. An interval must count places, and not visits to them."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
@@ -9,11 +10,12 @@ from scipy.cluster.hierarchy import DisjointSet
 from cryobench.datasets.audit.footprints import on_the_same_ground
 from cryobench.datasets.audit.leaks import LEAKY_GAIN, commonest, prefix, sketch
 from cryobench.datasets.inspection import Inspection
-from cryobench.datasets.manifest import Manifest
+from cryobench.datasets.manifest import Manifest, Source
 from cryobench.metrics.confusion import confusion, scores
 
 PLACE_TAGS = ("glacier", "lake", "place", "site", "location")
-FEWEST_ALIKE = 3
+# Under the second, a few files may be alike by chance, and must be more so.
+FEWEST_ALIKE, ENOUGH_ALIKE = 3, 8
 
 
 def independent_groups(manifest: Manifest) -> dict[str, int]:
@@ -28,8 +30,7 @@ def independent_groups(manifest: Manifest) -> dict[str, int]:
         source = sources[tile.sample]
         traits = [("group", tile.group), ("file", tile.sample)]
         traits += [tag for tag in source.tags.items() if tag[0].lower() in PLACE_TAGS]
-        if prefix(source) in named:
-            traits.append(("name", prefix(source)))
+        traits += [("name", word) for word in _words(source).intersection(named)]
         # Blank tiles are alike without being copies.
         if files[tile.sample] == 1 and np.count_nonzero(tile.class_pixels) > 1:
             traits.append(("pixels", tile.image_hash))
@@ -42,6 +43,15 @@ def independent_groups(manifest: Manifest) -> dict[str, int]:
     return {scene: numbers.setdefault(scenes[scene], len(numbers)) for scene in sorted(scenes)}
 
 
+def _words(source: Source) -> set[str]:
+    """What may name its place: the words of its name, with and without digits, and its tags. None
+    if its place is known."""
+    if source.place or any(tag.lower() in PLACE_TAGS for tag in source.tags):
+        return set()
+    words = *re.findall(r"[^\W_]+", source.name), *re.findall(r"[^\W\d_]+", source.name)
+    return {*words, *source.tags.values()}
+
+
 def _suspected(manifest: Manifest) -> list[str]:
     """Without the labels to tell, any start that some of the names share may be a place."""
     if any(tile.group != tile.scene for tile in manifest.tiles):
@@ -51,25 +61,37 @@ def _suspected(manifest: Manifest) -> list[str]:
 
 
 def places_by_name(inspections: Sequence[Inspection], classes: int) -> tuple[str, ...]:
-    """The starts of names, such as `Jorum`, whose files have much the same labels: far more like
-    each other's than like those of the other files."""
-    by_prefix = defaultdict(list)
-    for found in inspections:
-        by_prefix[prefix(found.source)].append(sketch(found.measures))
-    sketches = {name: np.stack(own) for name, own in by_prefix.items() if len(own) >= FEWEST_ALIKE}
-    usual = {name: commonest(own, classes) for name, own in sketches.items()}
+    """The words, such as `Jorum`, whose files have much the same labels: far more like each
+    other's than like those of the other files."""
+    by_word = defaultdict(list)
+    for index, found in enumerate(inspections):
+        for word in _words(found.source):
+            by_word[word].append(index)
+    if not (shared := {word: own for word, own in by_word.items() if len(own) >= FEWEST_ALIKE}):
+        return ()
+    sketches = np.stack([sketch(found.measures) for found in inspections])
+
+    def votes(labels: np.ndarray) -> np.ndarray:
+        return np.array([(labels == index).sum(axis=0) for index in range(classes)])
 
     def miou(truth: np.ndarray, guess: np.ndarray) -> float:
         counts = confusion(truth, np.broadcast_to(guess, truth.shape), classes)
         return scores(counts, skip_absent=True).miou if counts.any() else 0.0
 
-    places = []
-    for name, own in sketches.items():
-        guesses = [commonest(own.ravel(), classes)]
-        if others := [labels for other, labels in usual.items() if other != name]:
-            guesses.append(commonest(np.stack(others), classes))
-        # Each file is guessed from the one before it.
-        copied = miou(own[1:], np.where(own[:-1] < classes, own[:-1], guesses[0]))
-        if copied >= max(miou(own[1:], guess) for guess in guesses) + LEAKY_GAIN:
-            places.append(name)
+    evidence, of_all = {}, votes(sketches)
+    for word, files in sorted(shared.items()):
+        own = sketches[files]
+        constant, of_others = commonest(own.ravel(), classes), (of_all - votes(own)).argmax(axis=0)
+        # Neighbours in the list share more words than this one, so each is guessed from far ones.
+        far = np.concatenate([np.roll(own, len(own) // part, axis=0) for part in (2, 3)])
+        copied = miou(np.tile(own, (2, 1)), np.where(far < classes, far, constant))
+        least_gain = LEAKY_GAIN * max(ENOUGH_ALIKE / len(own), 1) ** 0.5
+        if (gain := copied - max(miou(own, constant), miou(own, of_others))) >= least_gain:
+            evidence[word] = gain * len(own)
+    # A year or a sensor may go mostly with one place, and must not join it to others.
+    places, taken = [], set[int]()
+    for word in sorted(evidence, key=evidence.__getitem__, reverse=True):
+        if taken.isdisjoint(shared[word]):
+            places.append(word)
+            taken.update(shared[word])
     return tuple(places)

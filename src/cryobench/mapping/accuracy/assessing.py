@@ -104,7 +104,7 @@ def assess(
         made_from: dict[str, Any] = {"map": file.path.name, "settings": file.settings, **names}
         # Two people's labels of one draw are often in files of one name.
         places = [
-            os.path.relpath(Path(p).resolve(), Path(out).resolve()) for p in sources.values() if p
+            os.path.relpath(Path(p).resolve(), file.path.resolve()) for p in sources.values() if p
         ]
         options = given and asdict(given) | {"file": None, "values": dict(given.values or {})}
         guard = Guard(
