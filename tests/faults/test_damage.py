@@ -268,7 +268,7 @@ def test_what_a_killed_predict_left_goes_with_the_next(sound):
     assert killed.wait() == -signal.SIGKILL
     assert len(list(maps.glob(".*.partial"))) == len(list(maps.glob("*.tif"))) == 1
     with replacing(maps) as (live, _):
-        assert list(maps.iterdir()) == [live]
+        assert {*maps.iterdir()} - {maps / ".cryobench"} == {live}
         assert run_cli(*predict).status == 0
         assert list(maps.glob(".*.partial")) == [live]
 

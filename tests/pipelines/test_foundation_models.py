@@ -58,4 +58,4 @@ def test_pods_with_no_internet_give_a_laptops_scores(changes, real_data, bucket,
 
     assert Executor(spec, launch, tmp_path, kubernetes, SECRETS).run()
     assert table_in(bucket) == expected
-    assert expected[0]["bands"] == "B2, B3, B4, B8"
+    assert expected[0]["bands"] == "blue, green, red, nir"

@@ -69,7 +69,7 @@ class Calibration(BaseModel, frozen=True):
     is_borrowed: bool
 
 
-class Outlines(BaseModel, frozen=True):
+class Ground(BaseModel, frozen=True):
     """Polygons in one coordinate system, as WKT that is compressed by zlib and then in Base64."""
 
     crs: str
@@ -105,7 +105,7 @@ class ModelRecord(Record):
     other_members: tuple[Normalisation, ...] = ()
     calibration: Calibration | None = None
     unfit: tuple[str, ...] = ()
-    trained_on: tuple[Outlines, ...] | None = None
+    trained_on: tuple[Ground, ...] | None = None
     # For people: no map depends on these.
     scores: dict[str, Any]
     area_bias: AreaBias | None = None

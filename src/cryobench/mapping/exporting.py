@@ -17,8 +17,8 @@ from cryobench.experiment.exports import (
     CODE,
     RECORD,
     TENSORS,
+    Ground,
     ModelRecord,
-    Outlines,
     joined,
     open_export,
 )
@@ -245,7 +245,7 @@ def _unfit(picked: Pick, has_scores: bool) -> tuple[str, ...]:
     return tuple(reasons if has_scores else (own.partition(" (")[0] for own in reasons))
 
 
-def _trained_on(picked: Pick) -> tuple[Outlines, ...] | None:
+def _trained_on(picked: Pick) -> tuple[Ground, ...] | None:
     """With the ground of the model that it started from, if it did."""
     views = ((job.data.manifest, job.tiles) for job in picked.jobs)
     own = outlines_of((view, [*tiles, *view.split("val")]) for view, tiles in views)

@@ -13,7 +13,7 @@ from rasterio.crs import CRS
 
 from cryobench.core.boxes import Box
 from cryobench.datasets.manifest import Manifest, Tile
-from cryobench.experiment.exports import ModelRecord, Outlines
+from cryobench.experiment.exports import Ground, ModelRecord
 from cryobench.geo.ground import Place, affine_map, to_degrees
 from cryobench.geo.surface import Surface
 from cryobench.geo.vectors.features import Features
@@ -26,7 +26,7 @@ LONGEST_TAG = 200_000
 PLACES_OF_DEGREES, PLACES_OF_METRES = 6, 1
 
 
-def outlines_of(used: Iterable[tuple[Manifest, Iterable[Tile]]]) -> tuple[Outlines, ...] | None:
+def outlines_of(used: Iterable[tuple[Manifest, Iterable[Tile]]]) -> tuple[Ground, ...] | None:
     """Of some tiles, each set with the fold that used it. None if one has no place on Earth."""
     by_place: dict[Place, list[shapely.Geometry]] = defaultdict(list)
     seen = set()
@@ -45,7 +45,7 @@ def outlines_of(used: Iterable[tuple[Manifest, Iterable[Tile]]]) -> tuple[Outlin
         to_map = partial(affine_map, place.transform)
         by_crs[place.crs].extend(shapely.transform(shapes, to_map, interleaved=False))
     return tuple(
-        Outlines(crs=crs, shapes=_packed(shapes, 10.0**-places))
+        Ground(crs=crs, shapes=_packed(shapes, 10.0**-places))
         for crs, shapes in by_crs.items()
         for is_degrees in [CRS.from_user_input(crs).is_geographic]
         for places in [PLACES_OF_DEGREES if is_degrees else PLACES_OF_METRES]
@@ -74,7 +74,7 @@ def trained_ground(tag: str | None, surface: Surface) -> shapely.Geometry | None
 
 
 @lru_cache(maxsize=1)
-def _polygons(trained_on: tuple[Outlines, ...]) -> list[Polygons]:
+def _polygons(trained_on: tuple[Ground, ...]) -> list[Polygons]:
     """Unpacked once for all of a model's maps."""
     found = []
     for outlines in trained_on:

@@ -34,7 +34,7 @@ LARGE_SIDE, SMALL_SIDE, MANY_MODELS = 512, 256, 16
 COARSE_SIDE = 128
 
 
-class View(NamedTuple):
+class ModelView(NamedTuple):
     """A model on a tile: its prediction and errors as data URLs, and the scene's mIoU."""
 
     tile: str
@@ -55,7 +55,7 @@ class Example:
     has_fronts: bool
     is_coarse: bool
     tiles: dict[str, tuple[str, str]] = field(default_factory=dict)
-    models: dict[str, View] = field(default_factory=dict)
+    models: dict[str, ModelView] = field(default_factory=dict)
 
 
 def examples(analysis: Analysis, dataset: str) -> list[Example]:
@@ -87,7 +87,9 @@ def examples(analysis: Analysis, dataset: str) -> list[Example]:
                     example.tiles[painter.name] = painter.ground()
                     room -= sum(map(len, example.tiles[painter.name]))
                 pictures = painter.prediction(read_mask)
-                example.models[own.name] = View(painter.name, *pictures, f"{scores[place]:.1f}")
+                example.models[own.name] = ModelView(
+                    painter.name, *pictures, f"{scores[place]:.1f}"
+                )
                 room -= sum(map(len, pictures))
     return list(found.values())
 

@@ -16,7 +16,7 @@ from cryobench.core.progress import few, log
 from cryobench.storage.base import Store
 from cryobench.storage.folder import FolderStore
 from cryobench.storage.records import Record
-from cryobench.storage.replacing import files_in, locked, replacing
+from cryobench.storage.replacing import files_in, locked, recover, replacing
 
 RECORDS, KEPT = ".cryobench", "kept"
 # The checksum of a file from a release that noted none. It is kept, and stops nothing.
@@ -107,6 +107,8 @@ class Guard:
         of_another: str = "",
         unrecorded: Callable[[], Written | None] = lambda: None,
     ) -> None:
+        # Or a killed command's half-moved files would pass for hers.
+        recover(folder)
         self.folder, self._files = folder, FolderStore(folder)
         self._record, self._force, self._unrecorded = f"{RECORDS}/{name}.json", force, unrecorded
         self._source, self._of_another = source, of_another

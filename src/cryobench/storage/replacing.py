@@ -20,7 +20,7 @@ def replacing(folder: Path, first: str = "") -> Iterator[tuple[Path, Path]]:
     """A folder for scratch, and one whose files move to `folder` if the block ends well.
 
     What they replace is put aside until the last has moved, and comes back after any failure.
-    The file called `first` leads.
+    The file called `first` leads, and hidden ones, which describe the rest, come last.
     """
     folder.mkdir(parents=True, exist_ok=True)
     recover(folder)
@@ -30,7 +30,8 @@ def replacing(folder: Path, first: str = "") -> Iterator[tuple[Path, Path]]:
             (made := scratch / MADE).mkdir()
             yield scratch, made
             (scratch / REPLACED).mkdir()
-            for name in sorted(files_in(made), key=lambda name: name != Path(first)):
+            names = files_in(made)
+            for name in sorted(names, key=lambda n: (n != Path(first), str(n).startswith("."))):
                 if (folder / name).is_file():
                     _move(folder / name, scratch / REPLACED / name)
                 else:

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import IO, NamedTuple
 
 from cryobench.core.errors import DataError, unknown
-from cryobench.geo.vectors.validation import Validation, validate_json, validate_xml
+from cryobench.geo.vectors.validation import Validity, validate_json, validate_xml
 
 KML_SUFFIXES = (".kml", ".kmz")
 JSON_SUFFIXES = (".geojson", ".json")
@@ -32,7 +32,7 @@ class VectorLayer(NamedTuple):
     index_in_file: int
     name: str
     geometry: str
-    validation: Validation
+    validation: Validity
 
     @property
     def is_kml_folder(self) -> bool:
@@ -96,7 +96,7 @@ def _full_name(layer: VectorLayer, layers: list[VectorLayer]) -> str:
     return str((PurePosixPath(layer.member) if shares_folder else folder) / layer.name)
 
 
-def _addresses(path: Path) -> list[tuple[str, str, Validation]]:
+def _addresses(path: Path) -> list[tuple[str, str, Validity]]:
     """GDAL's name for each vector file, its path in the zip, and what is broken in it."""
     suffix = path.suffix.lower()
     if suffix not in (".zip", ".kmz", ".shz"):
@@ -127,7 +127,7 @@ def _addresses(path: Path) -> list[tuple[str, str, Validation]]:
         return [(f"/vsizip/{{{path}}}/{name}", name, own) for name, own in found.items()]
     broken = [fault for own in found.values() for fault in own.broken]
     unclosed = [name for own in found.values() for name in own.unclosed]
-    return [(str(path), "", Validation(None, broken, unclosed))]
+    return [(str(path), "", Validity(None, broken, unclosed))]
 
 
 @contextmanager
@@ -169,7 +169,7 @@ def _stated_members(path: Path) -> int:
     return 0 if number == 0xFFFF and record[12:16] == b"\xff" * 4 else number
 
 
-def _validated(shown: str, name: str, file: IO[bytes], size: int) -> Validation:
+def _validated(shown: str, name: str, file: IO[bytes], size: int) -> Validity:
     """GDAL tells a format of text by its content, whatever the file is called."""
     _refuse_if_cut(shown, name, file, size)
     file.seek(0)
@@ -179,7 +179,7 @@ def _validated(shown: str, name: str, file: IO[bytes], size: int) -> Validation:
         return validate_json(file.read(), shown)
     if start == b"<" or name.lower().endswith(".kml"):
         return validate_xml(file.read(), shown)
-    return Validation()
+    return Validity()
 
 
 def _refuse_if_cut(shown: str, name: str, file: IO[bytes], size: int) -> None:

@@ -37,7 +37,7 @@ _NOT_BETWEEN_TEXTS = re.compile(r"[^\s\x1e\x1a]")
 
 
 @dataclass
-class Validation:
+class Validity:
     """What a file's text holds. `features` is None where GDAL counts them in another way."""
 
     features: int | None = None
@@ -70,7 +70,7 @@ def feature_name(number: object, attributes: Iterable[tuple[str, object]]) -> st
     return f"feature {number}" + (f" ({shortened(known, 120)})" if known else "")
 
 
-def validate_json(content: bytes, shown: str) -> Validation:
+def validate_json(content: bytes, shown: str) -> Validity:
     """GeoJSON, a sequence of its features, Esri JSON or TopoJSON."""
     documents, decoder = [], json.JSONDecoder(object_hook=_dropped_if_sound, strict=False)
     with parsing_json(content, shown):
@@ -91,7 +91,7 @@ def validate_json(content: bytes, shown: str) -> Validation:
             f"{shown} is not GeoJSON: its `type` is {_shown_type(documents[0])}"
             f"{', and it has no `features`' * (listed is None)}. Save it as a FeatureCollection"
         )
-    validation = Validation(len(features))
+    validation = Validity(len(features))
     for index, feature in enumerate(features):
         if feature is _SOUND_FEATURE:
             continue
@@ -221,9 +221,9 @@ def _esri_faults(geometry: Any) -> Iterator[str]:
             yield from _geometry_faults({"type": kind, "coordinates": coordinates})
 
 
-def _topology(document: dict[str, Any]) -> Validation:
+def _topology(document: dict[str, Any]) -> Validity:
     """TopoJSON's features list, by index, the lines that they share."""
-    arcs, objects, validation = document.get("arcs"), document.get("objects"), Validation()
+    arcs, objects, validation = document.get("arcs"), document.get("objects"), Validity()
     arcs = arcs if isinstance(arcs, list) else []
     of_arc = [any(_coordinate_faults(arc, ("position",))) for arc in arcs]
 
@@ -247,9 +247,9 @@ def _topology(document: dict[str, Any]) -> Validation:
     return validation
 
 
-def validate_xml(content: bytes, shown: str) -> Validation:
+def validate_xml(content: bytes, shown: str) -> Validity:
     """KML's placemarks, or the numbers of GML's features."""
-    root, validation = parse_xml(content, shown), Validation()
+    root, validation = parse_xml(content, shown), Validity()
     for number, placemark in enumerate(root.iter("Placemark"), 1):
         # Google Earth saves a shape that was never drawn with no coordinates.
         if any((found.text or "").strip() for found in placemark.iter("coordinates")):
