@@ -3,7 +3,7 @@
 python benchmarks/trends.py
 
 The series are synthetic. Each changes by 1 in all, and the true rate is the slope of the line
-through its values without their errors.
+through its values without their errors, with each date at its season's mean from three seasons up.
 """
 
 import time
@@ -17,13 +17,14 @@ from cryobench.mapping.series.areas import LEAST_CLOUD_SHARE
 from cryobench.mapping.series.cloud import Screen
 from cryobench.metrics.trends import DAYS_A_YEAR, NEW_YEAR, trends
 
-CALENDARS, TRIALS, AUGUST = 20, 100, 213
-RNG = np.random.default_rng(1)
+CALENDARS, TRIALS, AUGUST = 20, 200, 213
+RNG = np.random.default_rng(2718)
 SHAPES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "straight": lambda x: x,
     "exponential": lambda x: (1 - 0.2**x) / 0.8,
     "quadratic": lambda x: x**2,
     "logistic": lambda x: special.expit(9 * (x - 0.45)),
+    "flat, then rising": lambda x: 2 * np.maximum(x - 0.5, 0),
     "step": lambda x: 1.0 * (x > 0.55),
 }
 # The share of the variance that a season has in common, and the correlation from date to date.
@@ -61,7 +62,7 @@ def all_year(dates: int, years: int) -> Calendar:
 DATES = {
     **{f"{n} years": seasons(n) for n in (5, 6, 10, 20, 60)},
     **{f"{n} of {3 * n} years": seasons(n, years=3 * n) for n in (5, 10)},
-    **{f"{n} summers of {k}": seasons(n, k) for n, k in ((1, 6), (2, 3), (3, 2), (10, 4))},
+    **{f"{n} summers of {k}": seasons(n, k) for n, k in ((1, 6), (2, 3), (3, 2), (4, 3), (10, 4))},
     "4 of 4, over New Year": seasons(4, 4, middle=0),
     "36 through 3 years": all_year(36, 3),
 }
@@ -78,7 +79,8 @@ def simulated(dates: Calendar, shape: str, errors: str, size: float) -> np.ndarr
         common = RNG.normal(size=(TRIALS, season[-1] + 1))[:, season]
         truth = SHAPES[shape]((days - days[0]) / np.ptp(days))
         values = truth + size * (np.sqrt(1 - shared) * noise + np.sqrt(shared) * common)
-        rate = np.polyfit((days - days[0]) / DAYS_A_YEAR, truth, 1)[0]
+        middles = (np.bincount(season, days) / np.bincount(season).clip(1))[season]
+        rate = np.polyfit((middles if len(set(season)) > 2 else days) / DAYS_A_YEAR, truth, 1)[0]
         found = np.array([(*own.rate[1:3], own.is_bent) for own in trends(days, values) if own])
         low, high, is_bent = found.T
         outcomes.append([(low <= rate) & (rate <= high), low > 0, is_bent])
@@ -94,6 +96,18 @@ def of_coverage(dates: Calendar, errors: str) -> str:
 def of_words(dates: Calendar, shape: str) -> str:
     _, told, bent = simulated(dates, shape, "independent", 0.02)
     return f"{told:.0f} / {bent:.0f}"
+
+
+def of_melt(count: int, last: float, shared: float) -> str:
+    """A lake that falls by 10 % through each summer's three dates, mapped to within 2 %."""
+    shrinks = []
+    for _ in range(CALENDARS):
+        days, season = seasons(count, 3)()
+        truth = np.outer(np.geomspace(1, last, count), [1, 0.95, 0.9]).ravel()
+        errors = RNG.normal(1, 0.02, (TRIALS, len(days)))
+        errors += RNG.normal(0, shared, (TRIALS, count))[:, season]
+        shrinks += [(own.rate.high or 0) < 0 for own in trends(days, truth * errors) if own]
+    return f"{100 * np.mean(shrinks):.0f}"
 
 
 def of_cloud(count: int, shape: str) -> str:
@@ -113,6 +127,9 @@ def main() -> None:
     print_table("Coverage, %: straight / the worst bend", ["dates", *ERRORS], rows)
     rows = [[name, *(of_words(own, shape) for shape in SHAPES)] for name, own in DATES.items()]
     print_table("With errors of 2 %: said to grow / to be bent, %", ["dates", *SHAPES], rows)
+    lakes = {"halves": (0.5, 0), "no change": (1, 0), "no change, summers err by 10 %": (1, 0.1)}
+    rows = [[str(n), *(of_melt(n, *own) for own in lakes.values())] for n in (2, 3, 4, 6)]
+    print_table("With melt in each summer: said to shrink, %", ["summers", *lakes], rows)
     shapes = ["no change", "straight", "exponential", "step"]
     rows = [[str(n), *(of_cloud(n, shape) for shape in shapes)] for n in (5, 8, 12, 24)]
     print_table("Left out, %: of cloudy dates / of clear ones", ["dates", *shapes], rows)

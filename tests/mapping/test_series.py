@@ -61,7 +61,7 @@ def test_gaps_never_pass_for_change(tmp_path, cli):
     write_raster(tmp_path / "imagery_2007-08-01.tif", np.zeros((3, 9, 9), np.uint8), **PLACE)
     outcome = cli("series", tmp_path)
     assert outcome.status == 0, outcome.err
-    assert "Area of lake: +0 km2 a year" in outcome.out
+    assert "Area of lake: 0 km2 a year" in outcome.out
     rows = [row for row in rows_of(tmp_path / "series.csv") if row["class"] == "lake"]
     assert list(rows[0])[:6] == ["date", "zone", "class", "area_km2", "observed", "used"]
     assert [row["used"] for row in rows] == ["true", "true", "false", "true", "false", "false"]

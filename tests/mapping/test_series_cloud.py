@@ -45,6 +45,13 @@ def screened(values):
         "10 10 10 10 5x 10 6?",
         "10 10 10 0? 2? 4? 6? 8? 10 10 10",
         "10 10 10 5 0 0 0",
+        "1 3? 6? 10? 1 1 1 1",
+        "0 0 5? 10? 0 0 0 0",
+        "0 4? 8? 10? 0 0 0 0",
+        "2 4? 7? 10? 2 2 2 2 2",
+        "0 0 0 0 0 2? 7? 10? 6? 1? 0 0 0 0",
+        "10 10 10 7x 3x 10 10 10",
+        "10 10 10 8x 4x 2x 6x 10 10 10",
         "100 67 45 30 20",
         "63 79 94 112 133 154 175 201 229 253",
         "10 20 30 40 30 20 10",
@@ -120,6 +127,62 @@ def test_an_odd_last_date_stays_and_the_trend_is_given_both_ways(tmp_path, cli):
     assert float(row["rate"]) == pytest.approx(-0.25, abs=0.001)
     assert float(row["rate_without"]) == pytest.approx(0.5, abs=0.001)
     assert (row["direction"], row["direction_without"]) == ("cannot be told", "grows")
+
+
+def lake_of(columns):
+    return painted(0 * LAKE, 1, np.s_[10:20], np.s_[:columns])
+
+
+@pytest.mark.parametrize("is_nested", [True, False])
+def test_a_lake_that_fills_and_drains_is_told_from_passing_patches(tmp_path, cli, is_nested):
+    maps = [lake_of(10) for _ in range(8)]
+    for n, columns in (1, 20), (2, 40), (3, 60):
+        top = 10 if is_nested else 10 + 10 * n
+        maps[n][top : top + 10, 10:columns] = 1
+    write_years(tmp_path, maps)
+    outcome, row = cli("series", tmp_path), rows_of(tmp_path / "series.trends.csv")[1]
+    named = "2002-08-01, 2003-08-01, 2004-08-01"
+    if is_nested:
+        assert (row["dates"], row["doubtful_dates"], row["cloudy_dates"]) == ("8", named, "")
+        rate = np.polyfit(range(8), [1, 2, 4, 6, 1, 1, 1, 1], 1)[0]
+        assert float(row["rate"]) == pytest.approx(rate, rel=0.01)
+    else:
+        assert (row["dates"], row["doubtful_dates"], row["cloudy_dates"]) == ("5", "", named)
+        assert named in row["warnings"]
+        assert "0 km2 a year, from 5 dates. It is unchanged on those, with 3 dates" in outcome.out
+
+
+def test_what_recurs_each_august_stays_and_other_cloud_goes():
+    days = [date(2015 + year, month, 15).toordinal() for year in range(6) for month in (6, 7, 8, 9)]
+    values = np.tile([3.0, 3, 8, 3], 6)
+    values[12] = 0
+    screen = Screen(np.array(days, float), np.zeros(24, bool))
+    [cloudy], [doubtful] = screen(values[None], np.array([0.1]))
+    assert np.flatnonzero(cloudy).tolist() == [12]
+    assert np.flatnonzero(doubtful).tolist() == list(range(2, 24, 4))
+
+
+@pytest.mark.parametrize("dates", [([1, 3, 5], [2, 4, 6]), ([1, 4, 6], [2, 5])])
+def test_the_cloud_of_zones_puts_no_blame_on_the_clear_dates_of_the_whole(tmp_path, dates):
+    maps = np.array([painted(lake_of(40), 1, np.s_[40:50], np.s_[:40])] * 8)
+    maps[dates[0], 10:20, 15:] = maps[dates[1], 40:50, 15:] = 0
+    write_years(tmp_path, maps)
+    shapes = [block(0, 0, 30, 60), block(30, 0, 60, 60)]
+    zones = write_polygons(tmp_path / "z.gpkg", shapes, CRS, name=["north", "south"])
+    found = cryobench.series(tmp_path, zones=zones)
+    assert {day.year - 2001 for day in found.unused} == {*dates[0], *dates[1]}
+    assert not any(row["doubtful"] for row in found.areas)
+    assert not [told for told in found.warnings if "map of change" in told]
+    rows = {row["zone"]: row for row in found.trends}
+    for zone, own in zip(("north", "south"), dates, strict=True):
+        assert rows[zone]["cloudy_dates"] == ", ".join(f"{2001 + n}-08-01" for n in own)
+        assert rows[zone]["cloudy_dates"] in rows[zone]["warnings"]
+
+
+def test_two_doubtful_ends_give_one_warning_of_the_map_of_change(tmp_path):
+    write_years(tmp_path, map(lake_of, (20, 40, 40, 40, 40, 64)))
+    [told] = cryobench.series(tmp_path).change.warnings
+    assert "2001-08-01 and 2006-08-01" in told
 
 
 def test_cloud_on_a_front(tmp_path):

@@ -63,6 +63,37 @@ def test_steady_change_leaves_out_zero(count, shape):
     assert low * high > 0
 
 
+@pytest.mark.parametrize(("years", "dates"), [(3, 2), (4, 3), (6, 3)])
+def test_steps_of_one_size_through_several_summers(years, dates):
+    days = days_of(range(years), 7, 30 * np.arange(dates))
+    found = trend(days, 20.0 - np.arange(len(days)), 0.01).rate
+    assert found[:3] == pytest.approx([-dates] * 3, rel=0.05)
+
+
+@pytest.mark.parametrize("years", [3, 4, 6])
+def test_the_melt_of_a_summer_neither_hides_nor_makes_a_trend(years):
+    rng, days = np.random.default_rng(0), days_of(range(years), 7, (0, 30, 60))
+    errors = rng.normal(1, 0.02, (300, len(days)))
+    for last, least, most in (0.5, 0.9, 1), (1, 0, 0.05):
+        truth = np.outer(np.geomspace(1, last, years), [1, 0.95, 0.9]).ravel()
+        assert least <= np.mean([own.rate.high < 0 for own in trends(days, truth * errors)]) <= most
+
+
+@pytest.mark.parametrize("values", [[1000, 500, 300, 230, 200], [200, 240, 300, 500, 1000]])
+def test_a_strong_bend_in_five_dates(values):
+    found = trend(days_of(range(5)), np.array(values, float), 1)
+    assert found.rate.low * found.rate.high > 0
+    assert found.is_bent
+
+
+@pytest.mark.parametrize("count", [5, 6, 9])
+def test_steps_that_all_go_one_way_leave_out_zero_and_noise_does_not(count):
+    rng, days = np.random.default_rng(0), days_of(range(count))
+    rising = (0.01 + rng.exponential(size=(300, count))).cumsum(axis=1)
+    assert all(own.rate.low > 0 for own in trends(days, rising, 0.001))
+    assert coverage(days, rng.normal(size=(2000, count)), "none") >= 0.95
+
+
 def test_a_bend_is_named_and_scatter_is_not():
     days, x = days_of(range(12)), np.linspace(0, 1, 12)
     errors = np.random.default_rng(0).normal(0, 0.01, (300, 12))

@@ -82,7 +82,12 @@ def series(
     zoned = tables.of_zones(found.trends, found.of_class)
     # Those first that need a look, and then those that change.
     still = tables.UNTOLD, tables.UNCHANGED
-    zoned.sort(key=lambda row: (not row["doubtful_dates"], row["direction"] in still))
+    zoned.sort(
+        key=lambda row: (
+            not (row["doubtful_dates"] or row["cloudy_dates"]),
+            row["direction"] in still,
+        )
+    )
     for row in zoned[:MOST_PRINTED]:
         print(f"  {row['zone']}: {tables.rate_in_words(row)}.")
     if len(zoned) > MOST_PRINTED:

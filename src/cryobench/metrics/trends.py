@@ -1,11 +1,11 @@
 """Change through time: a trend with its interval, and what lies under the gaps of a series.
 
 The rate is the slope of the least-squares line. If the change is bent, it estimates the slope of
-that line through the true values on the same dates.
+that line through the true values on the same dates. The dates of one season err alike and share its
+melt, so from three seasons up the line is through the seasons' means.
 
-A few dates cannot show for sure whether they stray from the line by a bend or by errors that they
-share. So each shape of change is fitted under each kind of error, and the interval rests on all of
-these fits, weighted by how well they explain the dates. benchmarks/trends.py measures its coverage.
+The interval is what two things both allow: the scatter about a line or a bend, and the rates of the
+single steps. benchmarks/trends.py measures its coverage.
 """
 
 from collections.abc import Iterator
@@ -19,6 +19,7 @@ from cryobench.metrics.intervals import ALPHA, Interval
 DAYS_A_YEAR = 365.25
 # The first of January 2000, as `date.toordinal` counts days.
 NEW_YEAR = 730_120
+FEWEST_SEASONS = 3
 # Kinds of error: the variance that a season shares over that of a date's own, the correlation of
 # one season with the next, and a prior weight. The first are for dates that are each a season.
 # The weights are set by simulation, for intervals that are narrow and still cover the hardest kind.
@@ -64,29 +65,89 @@ def trends(days: np.ndarray, values: np.ndarray, resolution: float = 0) -> list[
 
 
 def _lines(days: np.ndarray, values: np.ndarray, resolution: float) -> Iterator[Trend]:
-    years, levels = (days - days.mean()) / DAYS_A_YEAR, values.mean(axis=1)
+    years, levels = (days - days.mean()) / DAYS_A_YEAR, values.mean(axis=1, keepdims=True)
     # Sums in another order differ in their last digits, which is no change.
-    varies = np.ptp(values, axis=1) > 1e-9 * np.abs(levels)
-    rates = np.where(varies, (values - levels[:, None]) @ years / (years @ years), 0)
-    reaches, bends = np.zeros((2, len(values)))
-    if len(days) > 2 and len(rows := np.flatnonzero(varies)):
-        fits, residuals = _Fits(days, years), values - levels[:, None] - rates[:, None] * years
-        for own in np.split(rows, range(SERIES_AT_ONCE, len(rows), SERIES_AT_ONCE)):
-            rounding = resolution**2 / 12 + (1e-6 * np.ptp(values[own], axis=1)) ** 2
-            reaches[own], bends[own] = fits.weigh(residuals[own], rounding)
-    for rate, reach, bend in np.column_stack([rates, reaches, bends]).tolist():
-        interval = Interval(rate, rate - reach, rate + reach) if len(days) > 2 else Interval(rate)
-        yield Trend(interval, bend > LIKELY_BENT)
+    varies = np.ptp(values, axis=1) > 1e-9 * np.abs(levels[:, 0])
+    values, seasons = (values - levels) * varies[:, None], _seasons(days)
+    line = _means(years, seasons)[seasons] if seasons[-1] + 1 >= FEWEST_SEASONS else years
+    rates, (lows, highs, bends) = _slopes(line, values), np.zeros((3, len(values)))
+    if len(days) > 2 and varies.any():
+        found = _bounds(years, seasons, values[varies], rates[varies], resolution)
+        lows[varies], highs[varies], bends[varies] = found
+    for rate, low, high, bend in np.column_stack([rates, lows, highs, bends]).tolist():
+        yield Trend(Interval(rate, low, high) if len(days) > 2 else Interval(rate), bool(bend))
+
+
+def _bounds(
+    years: np.ndarray, seasons: np.ndarray, values: np.ndarray, rates: np.ndarray, resolution: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The lowest and the highest rate of each series, and whether it is bent."""
+    sizes, count = np.bincount(seasons), seasons[-1] + 1
+    times, means = _means(years, seasons), _means(values, seasons)
+    fitted = [(times, np.arange(count), means)] if count >= FEWEST_SEASONS else []
+    # So few means show no bend, but the dates do if they follow it within each season too.
+    if count < min(FEWEST_FOR_A_BEND, len(years)):
+        fitted.append((years, seasons, values))
+    reach, is_bent = np.full(len(values), np.inf), np.zeros(len(values), bool)
+    for own_years, own_seasons, own in fitted:
+        fits = _Fits(own_years, own_seasons, len(years), ALPHA / len(fitted))
+        slopes, reaches, bends = fits.weigh(own, resolution)
+        reach = np.minimum(reach, reaches + np.abs(rates - slopes))
+        is_bent |= bends > LIKELY_BENT
+
+    # Errors alone put the dates in order this often, if each season shares one. Two seasons that
+    # both melt are in order far more often.
+    by_chance = 2 * np.exp(-special.gammaln([count + 1, *(sizes + 1)]).sum())
+    steps = [_steps(years, values, resolution)] if by_chance < ALPHA and count != 2 else []
+    if count >= FEWEST_FOR_A_BEND:
+        steps.append(_steps(times, means, resolution))
+        is_bent |= _is_curving(*steps[-1])
+    lows = np.max([rates - reach, *(least.min(axis=1) for least, _ in steps)], axis=0)
+    highs = np.min([rates + reach, *(most.max(axis=1) for _, most in steps)], axis=0)
+    return lows, highs, is_bent
+
+
+def _slopes(years: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """`years` have a mean of zero."""
+    return values @ years / (years @ years)
+
+
+def _means(values: np.ndarray, seasons: np.ndarray) -> np.ndarray:
+    sizes = np.bincount(seasons)
+    return np.add.reduceat(values, np.cumsum(sizes) - sizes, axis=-1) / sizes
+
+
+def _steps(
+    years: np.ndarray, values: np.ndarray, resolution: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the most that each step's rate can be, for all the rounding. The true rate lies
+    outside all of them only if the errors fall in order, as in Sen's interval for five dates."""
+    slack = resolution + 1e-6 * np.ptp(values, axis=1, keepdims=True)
+    return (np.diff(values) - slack) / np.diff(years), (np.diff(values) + slack) / np.diff(years)
+
+
+def _is_curving(least: np.ndarray, most: np.ndarray) -> np.ndarray:
+    """Whether steps that go one way only speed up or only slow down, to twice or half the rate."""
+    is_falling = most[:, :1] < 0
+    least, most = np.where(is_falling, -most, least), np.where(is_falling, -least, most)
+    is_ordered = (np.diff(least) > 0).all(axis=1) | (np.diff(least) < 0).all(axis=1)
+    return is_ordered & (least > 0).all(axis=1) & (least.max(axis=1) > 2 * most.min(axis=1))
 
 
 class _Fits:
-    """Generalised least squares on some days, of a line and at most one bend, under each kind of
-    error. Arrays are by kind, then by series or shape, and then by date."""
+    """Generalised least squares of a line and at most one bend, under each kind of error.
 
-    def __init__(self, days: np.ndarray, years: np.ndarray) -> None:
-        self._errors = [_Errors(np.arange(len(days)))]
-        self._errors += [_Errors(own) for own in _seasons(days) if 0 < own[-1] < len(days) - 1]
-        white = self._whitened(np.vstack([np.ones(len(days)), years, _bends(years)]))
+    A few dates cannot show for sure whether they stray from the line by a bend or by errors that
+    they share. So all of the fits count, by how well they explain the dates. Arrays are by kind,
+    then by series or shape, and then by date.
+    """
+
+    def __init__(self, years: np.ndarray, seasons: np.ndarray, dates: int, alpha: float) -> None:
+        """`years` may be those of seasons' means, which stand for more `dates`."""
+        count, self._years = len(years), years - years.mean()
+        self._errors = [_Errors(np.arange(count), dates)]
+        self._errors += [_Errors(seasons, dates)] if 0 < seasons[-1] < count - 1 else []
+        white = self._whitened(np.vstack([np.ones(count), self._years, _bends(self._years)]))
         level_size = np.linalg.norm(white[:, :1], axis=2, keepdims=True)
         self._level = white[:, :1] / level_size
         white = white[:, 1:] - white[:, 1:] @ self._level.mT * self._level
@@ -98,14 +159,22 @@ class _Fits:
         # The straight line is the first shape: a bend of nothing.
         self._bends = np.concatenate([0 * self._level, bends / sizes], axis=1)
         self._leanings = np.concatenate([0 * level_size, along / sizes], axis=1).mT
-        self._freedom = len(days) - 2 - (np.arange(self._bends.shape[1]) > 0)
+        self._freedom = count - 2 - (np.arange(self._bends.shape[1]) > 0)
+        self._quantiles = special.stdtrit(self._freedom, 1 - alpha / 2)
         priors = np.concatenate([own.log_weights for own in self._errors])[:, None, None]
-        shapes = np.full(len(self._freedom), BEND_ODDS / max(bends.shape[1], 1) / len(days) ** 0.5)
+        shapes = np.full(len(self._freedom), BEND_ODDS / max(bends.shape[1], 1) / count**0.5)
         shapes[0] = 1
         self._log_weights = priors - np.log(level_size * self._slope_size) + np.log(shapes)
 
-    def weigh(self, residuals: np.ndarray, rounding: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each series: half of its rate's interval, and the probability that it is bent."""
+    def weigh(self, values: np.ndarray, resolution: float) -> np.ndarray:
+        """For each series: its slope, half of its interval, and the probability of a bend."""
+        parts = np.split(values, range(SERIES_AT_ONCE, len(values), SERIES_AT_ONCE))
+        return np.hstack([self._weighed(own, resolution) for own in parts])
+
+    def _weighed(self, values: np.ndarray, resolution: float) -> np.ndarray:
+        rounding = resolution**2 / 12 + (1e-6 * np.ptp(values, axis=1)) ** 2 + 1e-100
+        slopes = _slopes(self._years, values)
+        residuals = values - values.mean(axis=1, keepdims=True) - np.outer(slopes, self._years)
         white, freedom = self._whitened(residuals), self._freedom
         level, slope, bend = (white @ own.mT for own in (self._level, self._slope, self._bends))
         straight = (white**2).sum(axis=2, keepdims=True) - level**2 - slope**2
@@ -118,11 +187,9 @@ class _Fits:
         weights /= weights.sum(axis=(0, 2), keepdims=True)
         variances = squares / freedom * (1 + self._leanings**2)
         shifts = slope - bend * self._leanings
-        reaches = (
-            special.stdtrit(freedom, 1 - ALPHA / 2) ** 2 * variances + (DISAGREEMENT * shifts) ** 2
-        )
+        reaches = self._quantiles**2 * variances + (DISAGREEMENT * shifts) ** 2
         reach = np.sqrt((weights * reaches / self._slope_size**2).sum(axis=(0, 2)))
-        return reach, 1 - weights[..., 0].sum(axis=0)
+        return np.stack([slopes, reach, 1 - weights[..., 0].sum(axis=0)])
 
     def _whitened(self, rows: np.ndarray) -> np.ndarray:
         return np.concatenate([own.whitened(rows) for own in self._errors])
@@ -131,11 +198,11 @@ class _Fits:
 class _Errors:
     """The kinds of error for dates that are numbered by season. A date may be a season alone."""
 
-    def __init__(self, seasons: np.ndarray) -> None:
+    def __init__(self, seasons: np.ndarray, dates: int) -> None:
         self._seasons, self._sizes = seasons, np.bincount(seasons)
         kinds = BY_DATE if len(self._sizes) == len(seasons) else BY_SEASON
         variances, self._alike, priors = np.array(kinds).T[..., None, None]
-        priors = priors * np.where(self._alike > 0, min(FEW_DATES / len(seasons), 1), 1)
+        priors = priors * np.where(self._alike > 0, min(FEW_DATES / dates, 1), 1)
         self._scales = np.sqrt(1 + variances * self._sizes)
         fresh = (len(self._sizes) - 1) * np.log(1 - self._alike**2) / 2
         self.log_weights = (np.log(priors) - fresh).ravel() - np.log(self._scales).sum(axis=(1, 2))
@@ -150,27 +217,27 @@ class _Errors:
         return rows + (white / roots - means)[..., self._seasons]
 
 
-def _seasons(days: np.ndarray) -> list[np.ndarray]:
+def _seasons(days: np.ndarray) -> np.ndarray:
     """Each date's season, as a year that starts in the longest part of it with no date. If dates
-    come all the year round, it may as well start at New Year."""
+    come all the year round, it starts at New Year."""
     phases = np.sort((days - NEW_YEAR) % DAYS_A_YEAR)
     gaps = np.diff(phases, append=phases[0] + DAYS_A_YEAR)
-    starts = [phases[gaps.argmax()] + gaps.max() / 2] + [0] * int(gaps.max() < DAYS_A_YEAR / 2)
-    years = ((days - NEW_YEAR - start) // DAYS_A_YEAR for start in starts)
-    return [np.cumsum(np.diff(own, prepend=own[0]) > 0) for own in years]
+    start = phases[gaps.argmax()] + gaps.max() / 2 if gaps.max() > DAYS_A_YEAR / 3 else 0
+    return np.unique((days - NEW_YEAR - start) // DAYS_A_YEAR, return_inverse=True)[1]
 
 
 def _bends(years: np.ndarray) -> np.ndarray:
-    """Shapes of change, less their own lines: curves that speed up or slow down, S-curves and
-    steps. A step has two dates on each side, since one date may simply be wrong."""
+    """Shapes of change, less their own lines: curves, S-curves, steps, and change that starts or
+    stops. The last two take two dates, since one date may simply be wrong."""
     if len(years) < FEWEST_FOR_A_BEND:
         return np.zeros((0, len(years)))
     x = (years - years[0]) / (years[-1] - years[0])
-    curves = np.exp(np.array([-5, -3, -1.5, -0.5, 0.01, 0.5, 1.5, 3, 5])[:, None] * x)
+    curves = np.exp(np.linspace(-5.25, 5.25, 22)[:, None] * x)
     centres, steepness = np.meshgrid(np.linspace(0.2, 0.8, 13), (6, 9, 14))
     s_curves = special.expit(steepness.reshape(-1, 1) * (x - centres.reshape(-1, 1)))
     steps = x >= x[2 : -1 : 1 + len(x) // MOST_STEPS, None]
-    shapes = np.vstack([curves, s_curves, steps])
+    hinges = np.abs(x - np.linspace(x[2], x[-3], 9)[:, None])
+    shapes = np.vstack([curves, s_curves, steps, hinges])
     shapes -= shapes.mean(axis=1, keepdims=True)
     return shapes - np.outer(shapes @ years / (years @ years), years)
 

@@ -5,6 +5,7 @@ A gap is filled from the dates before and after it, so that it shows no change o
 
 import math
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -13,15 +14,15 @@ import numpy as np
 import shapely
 
 from cryobench.core.boxes import Box
-from cryobench.core.labels import NOT_PREDICTED
+from cryobench.core.labels import NOT_PREDICTED, classes_of_interest
 from cryobench.core.progress import task
 from cryobench.core.tiling import abutting
 from cryobench.geo.vectors.globe import polygons_in
 from cryobench.mapping.areas import NEGLIGIBLE
 from cryobench.mapping.caveats import percent
-from cryobench.mapping.series.cloud import CLOUDY, Screen
+from cryobench.mapping.series.cloud import CLOUDY, OddDates, Screen
 from cryobench.mapping.series.stack import Stack
-from cryobench.mapping.zoning import Zoning, covered
+from cryobench.mapping.zoning import Member, Zoning, covered
 from cryobench.metrics.trends import bridge
 
 VALUES_AT_ONCE = 2**23
@@ -64,34 +65,46 @@ class AreasThroughTime:
         return np.where(unknown <= NEGLIGIBLE * areas, areas, np.nan)
 
 
-def cloud_in(zoning: Zoning | None, cloudy: np.ndarray, box: Box) -> np.ndarray:
-    """From `cloudy` by zone and date, with the whole last: by date and pixel of the box."""
-    numbers = zoning.numbered(box) if zoning else np.full((box.height, box.width), -1)
-    return cloudy.T[:, numbers]
-
-
 class AreaTally:
     """Its arrays are by zone, with the whole as the last. `set_aside` has, for each date, a reason
-    not to believe it at all or an empty one. Zones that are `cloudy` on a date count as hidden."""
+    not to believe it at all or an empty one."""
 
-    def __init__(
-        self,
-        stack: Stack,
-        zoning: Zoning | None,
-        set_aside: Sequence[str],
-        cloudy: np.ndarray | None = None,
-    ) -> None:
-        self._stack, self._zoning, self._set_aside, self._cloudy = stack, zoning, set_aside, cloudy
+    def __init__(self, stack: Stack, zoning: Zoning | None, set_aside: Sequence[str]) -> None:
+        self._stack, self._zoning, self._set_aside = stack, zoning, set_aside
         self._trusted = np.array([not reason for reason in set_aside])
+        trusted = np.flatnonzero(self._trusted).tolist()
+        self._ground = _common_ground(list(map(stack.footprint, trusted)))
+        # Each tile's zones are drawn once, and kept at a bit for each pixel.
+        self._masks: dict[Box, list[tuple[int, tuple[slice, slice], np.ndarray, tuple]]] = {}
         shape = len(zoning.zones.names) + 1 if zoning else 1, len(stack.dates)
-        self._seen, self._filled = np.zeros((2, *shape, len(stack.classes)))
+        self._start(np.zeros(shape, bool))
+
+    def _start(self, cloudy: np.ndarray) -> None:
+        """Zones that are `cloudy` on a date count as hidden."""
+        self._cloudy, shape = cloudy, cloudy.shape
+        self._seen, self._filled = np.zeros((2, *shape, len(self._stack.classes)))
         # `_passing` has another class than both before and after.
         self._hidden, self._passing = np.zeros((2, *shape))
         # In pixels: all of the outlines, those seen, and those hidden with no sight on one side.
         self._outlines = np.zeros((3, *shape))
-        trusted = np.flatnonzero(self._trusted).tolist()
-        self._ground = _common_ground(list(map(stack.footprint, trusted)))
         self.ever_seen = self.compared = 0.0
+
+    def _members(self, box: Box) -> Iterator[Member]:
+        if box not in self._masks:
+            found = self._zoning.members(box) if self._zoning else ()
+            self._masks[box] = [(zone, at, np.packbits(own), own.shape) for zone, at, own in found]
+        for zone, slices, bits, shape in self._masks[box]:
+            mask = np.unpackbits(bits, count=math.prod(shape)).view(bool).reshape(shape)
+            yield Member(zone, slices, mask)
+
+    def _hide_cloud(self, wide: Box, values: np.ndarray) -> None:
+        """The whole's own cloud is on the ground that is in no zone."""
+        rest = np.ones(values.shape[1:], bool)
+        for zone, slices, mask in self._members(wide):
+            rest[slices] &= ~mask
+            for date in np.flatnonzero(self._cloudy[zone]):
+                values[date][slices][mask] = NOT_PREDICTED
+        values[self._cloudy[-1, :, None, None] & rest] = NOT_PREDICTED
 
     def add_all(self) -> Iterator[tuple[Box, np.ndarray]]:
         """Yields each tile as it is counted, with its classes by date."""
@@ -102,39 +115,49 @@ class AreaTally:
                 # One more pixel down and across, for the outlines that run along a tile's edge.
                 wide = box._replace(height=box.height + 1, width=box.width + 1)
                 values = np.stack([stack.read(index, wide) for index in range(len(stack.dates))])
-                if self._cloudy is not None:
-                    values[cloud_in(self._zoning, self._cloudy, wide)] = NOT_PREDICTED
-                self._add(box, values)
+                if self._cloudy.any():
+                    self._hide_cloud(wide, values)
+                self._add(box, values, self._members(wide))
                 yield box, values[:, :-1, :-1]
                 advance(box.height * box.width)
 
     def screened(self, least_observed: float, screen: Screen) -> list[AreasThroughTime]:
         """Each zone and then the whole, less the dates that cloud has spoilt."""
         zones = [self._of_zone(zone, least_observed) for zone in range(len(self._seen))]
-        areas = np.concatenate([own.areas.T for own in zones])
-        typical = np.ma.median(np.ma.masked_invalid(areas), axis=1).filled(0)
-        pixel, classes = self._stack.surface.central_size[2], len(self._stack.classes)
-        least = np.maximum(LEAST_CLOUD_SHARE * typical, LEAST_CLOUD_PIXELS * pixel)
-        odd = screen(areas, least, self._passing.repeat(classes, axis=0))
-        cloudy, doubtful = np.reshape(odd, (2, len(zones), classes, -1)).max(axis=2)
-        # A cloud's pixels must fill no other date's gap, nor count in a larger zone or the whole.
-        is_in_the_whole = (cloudy & ~cloudy[-1]).any()
-        if is_in_the_whole or (cloudy.any() and self._filled.any()):
-            again = AreaTally(self._stack, self._zoning, self._set_aside, cloudy)
-            for _ in again.add_all():
-                pass
-            for zone, own in enumerate(zones):
-                clear = again._of_zone(zone, least_observed)
-                cloudy[zone] |= own.used & (clear.observed < min(least_observed, 1 - 1e-9))
-                zones[zone] = _where(own.used & ~cloudy[zone], clear, own)
+        cloudy, doubtful = np.zeros((2, *self._hidden.shape), bool)
+        tally = self
+        # The zones come first, since their cloud would make the whole's clear dates stand out.
+        for part in np.s_[:-1], np.s_[-1:]:
+            if not zones[part]:
+                continue
+            cloudy_now, doubtful[part] = self._odd(zones[part], tally._passing[part], screen)
+            cloudy[part] |= cloudy_now
+            # A cloud's pixels must fill no other date's gap, nor count in a larger zone.
+            if cloudy_now.any() and (part.stop or tally._filled.any()):
+                tally = copy(self)
+                tally._start(cloudy.copy())
+                for _ in tally.add_all():
+                    pass
+                changed = (tally._hidden != self._hidden) | (tally._filled != self._filled).any(2)
+                for zone in np.flatnonzero(changed.any(axis=1)).tolist():
+                    own, clear = zones[zone], tally._of_zone(zone, least_observed)
+                    cloudy[zone] |= own.used & ~clear.used
+                    zones[zone] = _where(own.used & ~cloudy[zone], clear, own)
+                    zones[zone] = _without(zones[zone], cloudy[zone])
         return [
-            replace(
-                own,
-                reasons=[CLOUDY if a else b for a, b in zip(out, own.reasons, strict=True)],
-                doubtful=named & ~out,
-            )
+            replace(_without(own, out), doubtful=named & ~out) if (out | named).any() else own
             for own, out, named in zip(zones, cloudy, doubtful, strict=True)
         ]
+
+    def _odd(
+        self, zones: Sequence[AreasThroughTime], passing: np.ndarray, screen: Screen
+    ) -> OddDates:
+        names = self._stack.classes
+        first = names.index(classes_of_interest(names)[0])
+        areas = np.roll([own.areas.T for own in zones], -first, axis=1)
+        typical = np.ma.median(np.ma.masked_invalid(areas), axis=2).filled(0)
+        pixels = LEAST_CLOUD_PIXELS * self._stack.surface.central_size[2]
+        return screen(areas, np.maximum(LEAST_CLOUD_SHARE * typical, pixels), passing)
 
     def _of_zone(self, zone: int, least_observed: float) -> AreasThroughTime:
         is_zone = zone < len(self._seen) - 1
@@ -159,7 +182,7 @@ class AreaTally:
         reasons = [own or reason(index) for index, own in enumerate(self._set_aside)]
         return AreasThroughTime(seen, filled, observed, known, reasons, np.zeros(len(seen), bool))
 
-    def _add(self, box: Box, wide: np.ndarray) -> None:
+    def _add(self, box: Box, wide: np.ndarray, zones: Iterator[Member]) -> None:
         is_seen = wide != NOT_PREDICTED
         is_known = is_seen[self._trusted].any(axis=0)
         before, after, weight = self._bridged(wide, is_seen, is_known)
@@ -176,11 +199,16 @@ class AreaTally:
         is_passing = (wide[1:-1] != wide[2:]) & (wide[:-2] == wide[2:])
         is_passing &= np.maximum(wide[1:-1], wide[2:]) != NOT_PREDICTED
 
-        zones = self._zoning.members(box) if self._zoning else ()
-        for zone, slices, mask in ((-1, np.s_[:, :], shared), *zones):
+        for zone, slices, wide_mask in ((-1, np.s_[:, :], shared), *zones):
+            height, width = sizes[slices].shape
+            mask = wide_mask[:height, :width]
             values, own = wide[:, *slices][:, mask], sizes[slices][mask]
-            dates, pixels = np.nonzero(values == NOT_PREDICTED)
             self._seen[zone] += self._by_class(np.arange(len(values))[:, None], values, own)
+            self._passing[zone, 1:-1] += is_passing[:, *slices][:, mask] @ own
+            self._outlines[:, zone] += np.count_nonzero(edges[..., *slices] & mask, axis=(2, 3))
+            dates, pixels = np.nonzero(values == NOT_PREDICTED)
+            if not len(dates):
+                continue
             self._hidden[zone] += np.bincount(dates, own[pixels], len(values))
             rows, cols = (places[pixels] for places in np.nonzero(mask))
             earlier, later, share = (
@@ -188,8 +216,6 @@ class AreaTally:
             )
             self._filled[zone] += self._by_class(dates, earlier, own[pixels] * (1 - share))
             self._filled[zone] += self._by_class(dates, later, own[pixels] * share)
-            self._passing[zone, 1:-1] += is_passing[:, *slices][:, mask] @ own
-            self._outlines[:, zone] += np.count_nonzero(edges[..., *slices] & mask, axis=(2, 3))
 
     def _bridged(
         self, values: np.ndarray, is_seen: np.ndarray, is_known: np.ndarray
@@ -210,6 +236,11 @@ class AreaTally:
         return np.bincount(keys.ravel(), weights, number * (classes + 1)).reshape(number, -1)[
             :, :-1
         ]
+
+
+def _without(own: AreasThroughTime, cloudy: np.ndarray) -> AreasThroughTime:
+    reasons = [CLOUDY if is_out else why for is_out, why in zip(cloudy, own.reasons, strict=True)]
+    return replace(own, reasons=reasons)
 
 
 def _where(dates: np.ndarray, own: AreasThroughTime, rest: AreasThroughTime) -> AreasThroughTime:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cryobench.core.boxes import Box
 from cryobench.core.errors import DataError, SettingsError, unknown
 from cryobench.core.hashing import file_sha256
 from cryobench.core.labels import classes_of_interest
@@ -18,7 +19,7 @@ from cryobench.experiment.exports import AreaBias, File
 from cryobench.geo.products.names import date_in
 from cryobench.mapping.caveats import percent
 from cryobench.mapping.series import doubts, tables
-from cryobench.mapping.series.areas import AreasThroughTime, AreaTally, cloud_in
+from cryobench.mapping.series.areas import AreasThroughTime, AreaTally
 from cryobench.mapping.series.change import Change, change_name, write_change
 from cryobench.mapping.series.cloud import CLOUDY, Screen
 from cryobench.mapping.series.lines import FRONT_LINES, write_lines
@@ -264,9 +265,11 @@ def _change_dates(
 def _change_warnings(
     stack: Stack, pair: Sequence[int], areas: Sequence[AreasThroughTime], set_aside: Sequence[str]
 ) -> list[str]:
-    doubt = "it may show cloud. Choose other dates with --change"
-    reasons = ((n, set_aside[n] or doubt * any(own.doubtful[n] for own in areas)) for n in pair)
-    return [f"the map of change rests on {stack.dates[n]}: {why}" for n, why in reasons if why]
+    told = [f"{stack.dates[n]}: {set_aside[n]}" for n in pair if set_aside[n]]
+    doubted = (n for n in pair if not set_aside[n] and any(own.doubtful[n] for own in areas))
+    if days := " and ".join(str(stack.dates[n]) for n in doubted):
+        told.append(f"{days}, which may show cloud. Choose other dates with --change")
+    return [f"the map of change rests on {', and on '.join(told)}"] if told else []
 
 
 def _change(
@@ -283,14 +286,21 @@ def _change(
     whole, *zones = areas.values()
     # She may ask for a date on which the whole is cloudy, and then gets all of it with a warning.
     dates = [index for index in pair if whole.reasons[index] != CLOUDY]
-    cloudy = np.array([[any(own.reasons[n] == CLOUDY for n in dates)] for own in (*zones, whole)])
+    cloudy = [any(own.reasons[n] == CLOUDY for n in dates) for own in zones]
+
+    def cloud(box: Box) -> np.ndarray:
+        found = np.zeros((box.height, box.width), bool)
+        for zone, slices, mask in zoning.members(box) if zoning and any(cloudy) else ():
+            found[slices] |= mask & cloudy[zone]
+        return found
+
     own = change_name(stack, pair)
     earlier = Written(checksums={own: NOT_NOTED}) if own in stack.changes else None
     return write_change(
         stack,
         pair,
         name,
-        lambda box: cloud_in(zoning if cloudy.any() else None, cloudy, box)[0],
+        cloud,
         float(whole.observed[pair].min()),
         [*warnings, *stack.differences, *stack.map_warnings(pair)],
         Guard(folder, own, force, unrecorded=lambda: earlier),

@@ -2,7 +2,8 @@
 
 Real change lasts, and cloud passes. So a date stands out if the series leaps to it and then comes
 back, by much more than the remaining dates scatter. A series that only rises, only falls, or leaps
-once and stays there, keeps all of its dates.
+once and stays there, keeps all of its dates. Real change can pass too, as when a lake fills and
+drains, so dates that look like that are only doubtful.
 """
 
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from cryobench.metrics.trends import DAYS_A_YEAR
+
 CLOUDY = "unlike the other dates, as under cloud that no mask hid"
 LONGEST_RUN, LONGEST_AT_AN_END = 8, 3
 # The simplest account of a series is the cheapest. It pays for each leap that it takes as real, for
@@ -18,6 +21,11 @@ LONGEST_RUN, LONGEST_AT_AN_END = 8, 3
 LEAP, RUN, FURTHER, MOST, END, FURTHER_AT_AN_END = 2.5, 1, 0.48, 2, 1.7, 0.3
 # With so many dates in order of size, it may be a lake that drained and filled again.
 SHORTEST_RAMP = 4
+# Outlines are nested if less than this share of what a run of dates changes is there on one alone.
+MOST_PASSING = 0.25
+# A change is seasonal if it shows on over this share of the dates within so many days of that time
+# of year, and in as many years.
+RECURRING, SAME_TIME_DAYS, FEWEST_YEARS = 0.75, 20, 3
 # What counts as a leap is tried at each of these shares of the largest step.
 LEAPS = 0.7 * 0.6 ** np.arange(7)
 # A date must lie this many usual steps off. If few dates show what is usual it must lie further,
@@ -44,11 +52,30 @@ class Screen:
     believed: np.ndarray
 
     def __call__(
-        self, values: np.ndarray, least: np.ndarray, passing: np.ndarray | None = None
+        self,
+        values: np.ndarray,
+        least: np.ndarray,
+        passing: np.ndarray | None = None,
+        can_fill: bool = True,
     ) -> OddDates:
-        """`values` are by series and date, and NaN where not used. `least` is the smallest error
-        that matters in each series. `passing` is the area whose class differs from both the date
-        before and the date after, which shows cloud even where real change is faster."""
+        """`values` are by series, by class if there are several, and by date, and NaN where not
+        used. `least` is the smallest error that matters in each. `passing` is, by series and date,
+        the area whose class differs from both the date before and the date after, which shows
+        cloud even where real change is faster. The first class `can_fill` and drain, as a lake."""
+        count = len(self.days)
+        values, least = values.reshape(len(values), -1, count), least.reshape(len(values), -1)
+        passing = np.zeros((len(values), count)) if passing is None else passing
+        each = values.reshape(-1, count), least.ravel(), passing.repeat(values.shape[1], axis=0)
+        cloudy, doubtful = self._odd(*each).reshape(2, *values.shape).max(axis=2)
+        for row in np.flatnonzero(cloudy.any(axis=1)):
+            used, odd = np.isfinite(values[row, 0]), cloudy[row] | doubtful[row]
+            own = self.days[used], values[row, 0, used], passing[row, used], odd[used]
+            is_real = _may_be_real(*own, least[row, 0], can_fill)
+            doubtful[row, used] |= is_real
+            cloudy[row, used] &= ~is_real
+        return OddDates(cloudy & ~self.believed, doubtful & ~cloudy & ~self.believed)
+
+    def _odd(self, values: np.ndarray, least: np.ndarray, passing: np.ndarray) -> np.ndarray:
         found, used = np.zeros((2, *values.shape), bool), np.isfinite(values)
         varies = np.fmax.reduce(values, axis=1) - np.fmin.reduce(values, axis=1) > least
         counts = used.sum(axis=1) * varies
@@ -56,10 +83,39 @@ class Screen:
             rows, step = np.flatnonzero(counts == count), max(VALUES_AT_ONCE // count, 1)
             for own in np.split(rows[:, None], range(step, len(rows), step)):
                 dates = np.nonzero(used[own[:, 0]])[1].reshape(-1, count)
-                back = np.zeros(dates.shape) if passing is None else passing[own, dates]
-                odd = _judged(self.days[dates], values[own, dates], least[own], back)
+                odd = _judged(self.days[dates], values[own, dates], least[own], passing[own, dates])
                 found[:, own, dates] = odd
-        return OddDates(*(found & ~self.believed))
+        return found
+
+
+def _may_be_real(
+    days: np.ndarray,
+    values: np.ndarray,
+    passing: np.ndarray,
+    odd: np.ndarray,
+    least: float,
+    can_fill: bool,
+) -> np.ndarray:
+    """Those odd dates of one series that cloud would hardly make: it does not come back each year
+    at one time, nor lie in nested outlines from one date to the next."""
+    found = np.zeros(len(days), bool)
+    if odd.all():
+        return found
+    excess = values - np.interp(days, days[~odd], values[~odd])
+    sides = np.sign(excess) * odd
+    for date in np.flatnonzero(odd):
+        years = (days - days[date]) / DAYS_A_YEAR
+        is_then = np.abs(years - years.round()) * DAYS_A_YEAR <= SAME_TIME_DAYS
+        again = years[is_then & odd & (sides == sides[date])].round()
+        found[date] = len(set(again)) >= FEWEST_YEARS and len(again) > RECURRING * is_then.sum()
+    for run in np.split(np.arange(len(days)), np.flatnonzero(np.diff(sides)) + 1):
+        if len(run) > 1 and (side := sides[run[0]]):
+            # At its turn, real change is on one date alone too.
+            rest, steps = np.delete(run, np.abs(excess[run]).argmax()), np.diff(values[run])
+            is_nested = passing[rest].sum() < MOST_PASSING * np.abs(excess[rest]).sum()
+            is_ramp = len(run) >= SHORTEST_RAMP and max(steps.min(), -steps.max()) > least
+            found[run] |= is_nested and (is_ramp or (can_fill and side > 0))
+    return found
 
 
 def _judged(
@@ -79,13 +135,7 @@ def _judged(
     )
     found, scatter = _standing_out(days, values, least, passing, kept, leaps_at)
     best = np.where(np.any(found, axis=(0, -1)), scatter, np.inf).argmin(axis=0)
-    cloudy, doubtful = (own[best, np.arange(len(values))] for own in found)
-    for row in np.flatnonzero(cloudy.sum(axis=1) >= SHORTEST_RAMP):
-        for start, end in np.flatnonzero(np.diff(cloudy[row])).reshape(-1, 2) + 1:
-            steps = np.diff(values[row, start:end])
-            if end - start >= SHORTEST_RAMP and max(steps.min(), -steps.max()) > least[row, 0]:
-                cloudy[row, start:end], doubtful[row, start:end] = False, True
-    return OddDates(cloudy, doubtful)
+    return OddDates(*(own[best, np.arange(len(values))] for own in found))
 
 
 def _smoothest(values: np.ndarray, leap: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

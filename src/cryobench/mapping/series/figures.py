@@ -38,7 +38,11 @@ def through_time(
 ) -> str:
     """A date that is not used is NaN, and a cross on the axis. A doubtful one is a ring."""
     svg, times, used = io.StringIO(), date_axis.date2num(dates), np.isfinite(values)
-    with svg_figure(*((3.6, 2.0) if is_small else (7.5, 3.0)), svg) as figure:
+    # A page has up to a hundred small charts, and to fit their margins would draw each twice.
+    drawing = svg_figure(3.6, 2.0, svg, None) if is_small else svg_figure(7.5, 3.0, svg)
+    with drawing as figure:
+        if is_small:
+            figure.subplots_adjust(left=0.22, right=0.96, bottom=0.2, top=0.96)
         axes, size = figure.subplots(), 3 if used.sum() > 40 else 5
         axes.plot(times[~doubtful], values[~doubtful], "o", color=BLUE, ms=size)
         axes.plot(times[doubtful], values[doubtful], "o", color=BLUE, ms=size + 1, mfc="white")

@@ -7,14 +7,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from cryobench import __version__
-from cryobench.core.progress import few
 from cryobench.mapping import map_files
 from cryobench.mapping.areas import NEGLIGIBLE
 from cryobench.mapping.caveats import amount, bias_in_words, percent
 from cryobench.mapping.series import figures, tables
 from cryobench.mapping.series.areas import AreasThroughTime
 from cryobench.mapping.series.change import KINDS, Change
-from cryobench.mapping.series.cloud import CLOUDY
 from cryobench.mapping.series.stack import Stack
 from cryobench.mapping.series.tables import WHOLE
 from cryobench.mapping.series.termini import Terminus
@@ -64,11 +62,6 @@ def page(shown: Contents, title: str, least_observed: float) -> str:
         )
         return inline(figures.through_time(stack.dates, own.positions, own.doubtful, trend, label))
 
-    def left_out(own: AreasThroughTime | Terminus) -> str:
-        return few(
-            [str(d) for d, why in zip(stack.dates, own.reasons, strict=True) if why == CLOUDY]
-        )
-
     def area(value: float) -> str:
         return "–" if np.isnan(value) else amount(surface.km2(value), value)
 
@@ -107,7 +100,6 @@ def page(shown: Contents, title: str, least_observed: float) -> str:
         front=tables.FRONT,
         number=number,
         rate=lambda zone, name: tables.rate_in_words(trends[zone, name]),
-        left_out=left_out,
         directions=tables.directions(shown.trends, shown.of_class),
         chart=chart,
         front_chart=front_chart,

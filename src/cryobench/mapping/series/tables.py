@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from cryobench.core.progress import count, few
 from cryobench.mapping.areas import NEGLIGIBLE
 from cryobench.mapping.caveats import BIAS_COLUMNS, bias_columns, percent, significant_places
 from cryobench.mapping.series.areas import AreasThroughTime
+from cryobench.mapping.series.cloud import CLOUDY
 from cryobench.mapping.series.stack import Stack
 from cryobench.mapping.series.termini import Terminus
 from cryobench.metrics.trends import Trend, trends
@@ -34,7 +36,8 @@ RATE_COLUMNS = ("rate", "low", "high", "direction")
 WITHOUT_COLUMNS = tuple(f"{name}_without" for name in RATE_COLUMNS)
 TREND_COLUMNS = (
     *("zone", "class", "unit", "rate", "low", "high", "dates", "first", "last"),
-    *("direction", "shape", "doubtful_dates", *WITHOUT_COLUMNS, "observed", "warnings"),
+    *("direction", "shape", "doubtful_dates", *WITHOUT_COLUMNS),
+    *("unused_dates", "cloudy_dates", "observed", "warnings"),
 )
 # The zone that is all of the ground, and the class of a front's trend.
 WHOLE, FRONT = "all", "front position"
@@ -102,11 +105,19 @@ def trend_rows(
     """`warnings` go with every trend, beside those of the maps that it rests on."""
 
     @cache
-    def of_dates(used: tuple[bool, ...]) -> Row:
-        dates = list(compress(stack.dates, used))
-        told = [*warnings, *stack.map_warnings(np.flatnonzero(used).tolist())]
-        first, last = min(dates, default=None), max(dates, default=None)
-        return {"dates": len(dates), "first": first, "last": last, "warnings": "; ".join(told)}
+    def of_dates(reasons: tuple[str, ...]) -> Row:
+        used = [n for n, why in enumerate(reasons) if not why]
+        dated = zip(stack.dates, reasons, strict=True)
+        cloudy = ", ".join(str(day) for day, why in dated if why == CLOUDY)
+        told = [f"left out as {CLOUDY}: {cloudy}"] if cloudy else []
+        return {
+            "dates": len(used),
+            "first": stack.dates[used[0]] if used else None,
+            "last": stack.dates[used[-1]] if used else None,
+            "unused_dates": len(reasons) - len(used),
+            "cloudy_dates": cloudy,
+            "warnings": "; ".join([*told, *warnings, *stack.map_warnings(used)]),
+        }
 
     def rows(
         values: np.ndarray, doubtful: np.ndarray, step: float, words: tuple[str, str]
@@ -117,7 +128,6 @@ def trend_rows(
             without = _rate(next(others), words) if has_doubts[n] else (None,) * 4
             yield {
                 **dict(zip(RATE_COLUMNS, _rate(found, words), strict=True)),
-                **of_dates(tuple(np.isfinite(values[n]).tolist())),
                 "shape": BENT if found and found.is_bent else "",
                 "doubtful_dates": ", ".join(map(str, compress(stack.dates, doubtful[n].tolist()))),
                 **dict(zip(WITHOUT_COLUMNS, without, strict=True)),
@@ -129,6 +139,7 @@ def trend_rows(
     of_areas = rows(areas, doubtful, stack.surface.central_size[2] / scale, ("shrinks", "grows"))
     for (zone, name), row in zip(product(zones, stack.classes), of_areas, strict=True):
         known = round(zones[zone].known, 6)
+        row.update(of_dates(tuple(zones[zone].reasons)))
         yield (
             empty | row | {"zone": zone, "class": name, "unit": f"{area} a year", "observed": known}
         )
@@ -137,6 +148,7 @@ def trend_rows(
             own.positions[None], own.doubtful[None], own.resolution, ("retreats", "advances")
         )
         unit = f"{length_unit(stack)} a year"
+        row.update(of_dates(tuple(own.reasons)))
         yield empty | row | {"zone": own.gauge.name, "class": FRONT, "unit": unit}
 
 
@@ -164,21 +176,26 @@ def length_unit(stack: Stack) -> str:
 def rate_in_words(row: Row) -> str:
     """Of a row of the trends."""
     if row["rate"] is None:
-        return f"no trend, since {row['dates']} of the dates can be used"
-    if row["low"] is None:
-        return f"{_figures(row)}, from two dates, which give no interval and no direction"
-    words = f"{_figures(row)}, from {row['dates']} dates"
-    if (row["observed"] or 1) < 1 - NEGLIGIBLE:
-        words += f", on the {percent(row['observed'])} of it that was ever observed"
-    words += f". {_verdict(row['direction']).capitalize()}"
+        words = f"no trend, since {row['dates']} of the dates can be used"
+    elif row["low"] is None:
+        words = f"{_figures(row)}, from two dates, which give no interval and no direction"
+    else:
+        words = f"{_figures(row)}, from {row['dates']} dates"
+        if (row["observed"] or 1) < 1 - NEGLIGIBLE:
+            words += f", on the {percent(row['observed'])} of it that was ever observed"
+        words += f". {_verdict(row['direction']).capitalize()}"
+        if row["direction"] == UNCHANGED and row["unused_dates"]:
+            words += f" on those, with {count(row['unused_dates'], 'date')} left out"
     if row["shape"]:
         words += f". The change is {BENT}, so the rate is an average"
-    if row["doubtful_dates"] and row["rate_without"] is not None:
+    if row["cloudy_dates"]:
+        words += f". Left out as cloud: {few(row['cloudy_dates'].split(', '))}"
+    if row["doubtful_dates"]:
         without = row | {name: row[f"{name}_without"] for name in RATE_COLUMNS}
-        words += (
-            f". Without {row['doubtful_dates']}, which may be cloud: {_figures(without)}, and "
-            f"{_verdict(without['direction'])}"
-        )
+        words += f". Without {few(row['doubtful_dates'].split(', '))}, which may be cloud: "
+        if without["rate"] is None:
+            return f"{words}too few dates for a trend"
+        words += f"{_figures(without)}, and {_verdict(without['direction'])}"
     return words
 
 
@@ -188,8 +205,11 @@ def of_zones(trends: Iterable[Row], name: str) -> list[Row]:
 
 def directions(trends: Iterable[Row], name: str) -> str:
     """How many zones go each way, such as "grows in 3, cannot be told in 9"."""
-    found = Counter(row["direction"] for row in of_zones(trends, name))
-    return ", ".join(f"{word} in {zones:,}" for word, zones in found.most_common())
+    rows = of_zones(trends, name)
+    found = Counter(row["direction"] for row in rows)
+    words = ", ".join(f"{word} in {zones:,}" for word, zones in found.most_common())
+    lacking = sum(bool(row["unused_dates"]) for row in rows)
+    return f"{words}; dates were left out in {lacking:,}" if lacking else words
 
 
 def _verdict(direction: str) -> str:
@@ -200,6 +220,8 @@ def _verdict(direction: str) -> str:
 
 def _figures(row: Row) -> str:
     sizes = [abs(row[name]) for name in ("rate", "low", "high") if row[name] is not None]
+    if not any(sizes):
+        return f"0 {row['unit']}"
     digits = significant_places(max(sizes))
     if row["direction"] not in (UNTOLD, UNCHANGED):
         # An interval that leaves out zero must not be rounded to it.
@@ -211,10 +233,13 @@ def _figures(row: Row) -> str:
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
-    def spelt(value: object) -> object:
+    @cache
+    def spelt(value: str | bool) -> object:
         return str(value).lower() if isinstance(value, bool) else inert(value)
 
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(columns)
-        writer.writerows([spelt(row.get(column)) for column in columns] for row in rows)
+        for row in rows:
+            cells = map(row.get, columns)
+            writer.writerow([spelt(c) if isinstance(c, (str, bool)) else c for c in cells])

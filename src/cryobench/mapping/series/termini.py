@@ -130,7 +130,8 @@ def terminus(
     ways = [way for points, step in gauge.ways for way in _both_ways(stack, points, step, front)]
     found = _followed(stack, gauge, ways, set_aside, least)
     pixel = SAMPLES_A_PIXEL * ways[0].step
-    [cloudy], [doubtful] = screen(found.positions[None], np.array([LEAST_CLOUD_PIXELS * pixel]))
+    smallest = np.array([LEAST_CLOUD_PIXELS * pixel])
+    [cloudy], [doubtful] = screen(found.positions[None], smallest, can_fill=False)
     reasons = [CLOUDY if is_odd else own for is_odd, own in zip(cloudy, set_aside, strict=True)]
     clear = _followed(stack, gauge, ways, reasons, least)
     return replace(clear, doubtful=doubtful, observed=found.observed)
