@@ -284,7 +284,7 @@ def test_maps_without_records_are_never_given_other_zones(predict, new_scene, ma
 
 @pytest.mark.parametrize("is_edited", [True, False])
 def test_a_series_tells_a_corrected_map_from_one_saved_again(predict, new_scene, maps, is_edited):
-    predict(*(new_scene(f"a_{year}-08-01") for year in (2019, 2020)))
+    predict(*(new_scene(f"a_{year}-08-01") for year in (2019, 2020)), "--areas")
     rasterio.shutil.copy(path := maps / "a_2020-08-01.tif", plain := maps / "plain", "GTiff")
     plain.replace(path)
     if is_edited:
@@ -292,6 +292,7 @@ def test_a_series_tells_a_corrected_map_from_one_saved_again(predict, new_scene,
     found = cryobench.series(maps)
     assert any("was edited" in warning for warning in found.warnings) == is_edited
     assert (found.areas[-1].get("bias_percent") is None) == is_edited
+    assert_tables_agree(maps, ["a_2019-08-01", "a_2020-08-01"])
 
 
 def test_what_a_gis_holds_beside_a_file_is_not_lost(predict, new_scene, maps):

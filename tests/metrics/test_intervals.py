@@ -109,7 +109,7 @@ def test_the_jackknife_over_groups_by_hand():
     expected = stats.t.interval(
         0.995, 2, plain_miou(a) - plain_miou(b), np.sqrt(5 * np.var(left_out))
     )
-    assert (found[1:3], found.covers) == (pytest.approx(expected), "groups")
+    assert (found[1:3], found.covers) == (pytest.approx(expected), "places")
 
 
 def test_one_seed_agrees_with_scipys_bootstrap_at_the_expanded_level():

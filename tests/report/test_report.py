@@ -15,6 +15,7 @@ from cryobench.config.protocols import FROZEN
 from cryobench.datasets.synthetic import write_lakes
 from cryobench.experiment.grid import Cell
 from cryobench.report.leaderboard import average_ranks, leaderboards
+from cryobench.report.page import _with_code
 from tests.support.studies import BACKBONE, LAKES
 
 
@@ -138,3 +139,7 @@ def test_users_text_stays_text(study):
     assert "<script>alert" not in page
     assert "&lt;script&gt;alert(1)" in page
     assert study.table("classes.csv")[1]["class"] == '\'=HYPERLINK("x"),[/b]'
+
+
+def test_a_setting_in_a_caution_is_set_as_code_and_the_rest_stays_text():
+    assert _with_code("<b> needs `group`") == "&lt;b&gt; needs <code>group</code>"

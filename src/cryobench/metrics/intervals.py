@@ -67,7 +67,7 @@ def interval(
     error /= len(model)
     p = 2 * special.stdtr(freedom, -abs(value) / error) if error else float(value == 0)
     reach = -float(special.stdtrit(freedom, ALPHA / 2 / comparisons)) * error
-    units = "scenes" if all(len(s.without_each) == s.scenes for s in model) else "groups"
+    units = "scenes" if all(len(s.without_each) == s.scenes for s in model) else "places"
     seeded = [len(side[0].by_seed) > 1 for side in (model, other) if side]
     seeds = " and seeds" if all(seeded) else " and one model's seeds" * any(seeded)
     corrected = min(1.0, float(p) * comparisons)

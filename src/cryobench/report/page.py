@@ -213,7 +213,7 @@ def _environment() -> Environment:
 
 def _with_code(text: str) -> Markup:
     """Messages put settings and commands in backticks."""
-    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escape(text)))
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _inline(figure: Drawn) -> Markup:

@@ -17,6 +17,7 @@ from cryobench.core.progress import few, log
 from cryobench.datasets.familiar import WARN_SHARE
 from cryobench.experiment.exports import AreaBias, File
 from cryobench.geo.products.names import date_in
+from cryobench.mapping.area_tables import update_tables
 from cryobench.mapping.caveats import percent
 from cryobench.mapping.series import doubts, tables
 from cryobench.mapping.series.areas import AreasThroughTime, AreaTally
@@ -209,6 +210,8 @@ def series(
             stack, name, areas, termini, lines, found.trends, thumbnails, changed, picture, warnings
         )
         (made / PAGE).write_bytes(page(shown, folder.resolve().name, min_observed).encode())
+    # She may have corrected a map since, and the folder's tables must not disagree.
+    update_tables(folder, ())
     for warning in found.warnings:
         log.warning("%s", warning)
     return found
