@@ -39,7 +39,6 @@ from cryobench.storage import Store
 from cryobench.storage.folder import FolderStore
 from cryobench.storage.guard import NOT_NOTED, Guard, Written, checksum
 from cryobench.storage.records import with_checksum
-from cryobench.storage.replacing import recover
 
 
 def export(
@@ -115,7 +114,6 @@ class _ModelGuard(Guard):
 
     def __init__(self, folder: Path, force: bool) -> None:
         super().__init__(folder, "model", force, unrecorded=self._of_release)
-        recover(folder)
         self.earlier: ModelRecord | None = None
         self._code: list[str] = []
         with suppress(DamagedError):

@@ -1,7 +1,6 @@
 """What a folder of maps notes of each: its areas, its zones, and the samples drawn from it."""
 
 import datetime
-import hashlib
 import json
 from contextlib import suppress
 from dataclasses import replace
@@ -10,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import rasterio
-import shapely
 from rasterio.errors import RasterioError
 
 from cryobench.core.errors import DataError, StoreError
-from cryobench.core.hashing import content_key, file_sha256
+from cryobench.core.hashing import file_sha256
 from cryobench.core.progress import log
 from cryobench.experiment.exports import AreaBias
 from cryobench.mapping import map_files
@@ -76,9 +74,7 @@ def note_sample(map_path: Path, points_path: Path) -> None:
 
 def store_zones(files: FolderStore, zones: Zones) -> str:
     """Once for all the maps that share them. Returns their key."""
-    digest = hashlib.sha256(b"".join(shapely.to_wkb(zones.polygons.shapes)))
-    facts = zones.names, zones.numbers.tolist(), str(zones.polygons.features.crs)
-    key = content_key(digest.hexdigest(), *facts, float(zones.buffer))
+    key = zones.key
     if files.size(zones_name(key)) is None:
         with replacing(files.local_path(zones_name(key)).parent) as (_, made):
             zones.keep(made / KEPT)

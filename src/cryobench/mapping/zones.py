@@ -1,9 +1,11 @@
 """The named polygons by which areas are split: glaciers, basins, or one box."""
 
+import hashlib
 import math
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -39,11 +41,12 @@ class Zones:
     def path(self) -> Path:
         return self.polygons.features.path
 
-    @property
+    @cached_property
     def key(self) -> str:
         """Tells these zones from others."""
-        sizes = np.bincount(self.numbers.clip(-1) + 1, shapely.area(self.polygons.shapes))
-        return content_key(self.names, [f"{size:.6g}" for size in sizes], float(self.buffer))
+        shapes = hashlib.sha256(b"".join(shapely.to_wkb(self.polygons.shapes))).hexdigest()
+        crs = str(self.polygons.features.crs)
+        return content_key(shapes, self.names, self.numbers.tolist(), crs, float(self.buffer))
 
     def keep(self, target: Path) -> None:
         crs = self.polygons.features.crs
