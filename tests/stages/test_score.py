@@ -121,7 +121,7 @@ def test_entered_masks_are_compared_with_each_other_and_with_every_model(fronts)
     assert [itself[key] for key in ("difference", "low", "high")] == ["0.0"] * 3
     assert float(against["difference"]) == pytest.approx(float(fronts.table()[0]["miou"]) - 100)
     assert (against["protocol_b"], against["covers"]) == ("external", "scenes")
-    assert "rest on 6 places" in against["warnings"]
+    assert "rest on 6 scenes" in against["warnings"]
     page = (fronts.store / "report/index.html").read_text()
     assert (
         f"Against unet, the masks entered as exact score {-float(against['difference']):+.2f}"
