@@ -139,6 +139,11 @@ class Manifest(Record):
         note = f"not directly comparable with the paper: {self.not_comparable}"
         return [*found, note] if self.not_comparable else found
 
+    @property
+    def has_groups(self) -> bool:
+        """Some scenes were given a group other than their own."""
+        return any(tile.group != tile.scene for tile in self.tiles)
+
     def class_shares(self, split: Split) -> list[float]:
         """In per cent."""
         pixels = np.sum([tile.class_pixels for tile in self.split(split)], axis=0)

@@ -88,6 +88,11 @@ class Data:
 
         return independent_groups(self.manifest)
 
+    @property
+    def test_places(self) -> int:
+        """How many independent groups the test scenes make."""
+        return len(set(self.test_groups.values()))
+
     def groups_of(self, scenes: Sequence[str]) -> np.ndarray:
         """For each of these test scenes, the number of its independent group."""
         return np.array([self.whole.test_groups[scene] for scene in scenes], int)
@@ -100,7 +105,7 @@ class Data:
     @property
     def few_places(self) -> str:
         """Why the test says nothing of other places. Empty if it has enough for an interval."""
-        scenes, groups = len(self.test_groups), len(set(self.test_groups.values()))
+        scenes, groups = len(self.test_groups), self.test_places
         if groups >= FEWEST_GROUPS:
             return ""
         if not self.manifest.scenes_known:

@@ -96,6 +96,11 @@ class MapFile:
         return date_in(self.path.name)
 
     @property
+    def warnings(self) -> list[str]:
+        """Its tag of warnings whole, since one warning may itself hold a semicolon."""
+        return list(filter(None, [self.tags.get(WARNINGS)]))
+
+    @property
     def bias(self) -> AreaBias | None:
         if BIAS not in self.tags:
             return None

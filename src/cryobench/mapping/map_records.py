@@ -130,7 +130,7 @@ def _from_tags(files: FolderStore, path: Path, of_file: str) -> MapRecord:
             zones=areas.by_zone,
             zones_key=key,
             bias=file.bias,
-            warnings=list(filter(None, [file.tags.get(map_files.WARNINGS)])),
+            warnings=file.warnings,
             settings=file.settings,
         )
 

@@ -40,11 +40,6 @@ class Interval(NamedTuple):
     p: float | None = None
     covers: str = ""
 
-    def __neg__(self) -> "Interval":
-        if self.low is None or self.high is None:
-            return Interval(0.0 - self.value)
-        return Interval(0.0 - self.value, 0.0 - self.high, 0.0 - self.low, self.p, self.covers)
-
 
 def interval(
     model: Sequence[Sampled], other: Sequence[Sampled] = (), comparisons: int = 1

@@ -209,8 +209,7 @@ class _Errors:
 
     def whitened(self, rows: np.ndarray) -> np.ndarray:
         """So that errors of each kind become independent, and equal in size."""
-        starts, roots = np.cumsum(self._sizes) - self._sizes, np.sqrt(self._sizes)
-        means = np.add.reduceat(rows, starts, axis=1) / self._sizes
+        means, roots = _means(rows, self._seasons), np.sqrt(self._sizes)
         white = means * roots / self._scales
         white[..., 1:] -= self._alike * white[..., :-1]
         white[..., 1:] /= np.sqrt(1 - self._alike**2)
@@ -239,7 +238,7 @@ def _bends(years: np.ndarray) -> np.ndarray:
     hinges = np.abs(x - np.linspace(x[2], x[-3], 9)[:, None])
     shapes = np.vstack([curves, s_curves, steps, hinges])
     shapes -= shapes.mean(axis=1, keepdims=True)
-    return shapes - np.outer(shapes @ years / (years @ years), years)
+    return shapes - np.outer(_slopes(years, shapes), years)
 
 
 class Bridge(NamedTuple):

@@ -261,7 +261,7 @@ class Methods:
         tested = {r.cell.dataset: r.data for r in self._results if r.evaluation and r.data}
         has_seeds = len(settings.grid.seeds) > 1
         if enough := [
-            f"{len(set(data.test_groups.values())):,} in {name}"
+            f"{data.test_places:,} in {name}"
             for name, data in tested.items()
             if not data.few_places
         ]:

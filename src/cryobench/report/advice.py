@@ -124,7 +124,7 @@ def _labels(analysis: Analysis, dataset: str) -> Iterator[Step]:
             )
     if manifest.validation_scenes < ENOUGH_TO_CHOOSE:
         reasons.append(f"a sound choice takes {ENOUGH_TO_CHOOSE} validation scenes")
-    if len(set(analysis.data[dataset].test_groups.values())) < ENOUGH_GROUPS:
+    if analysis.data[dataset].test_places < ENOUGH_GROUPS:
         reasons.append(f"a sound interval takes {ENOUGH_GROUPS} independent places in the test")
     if reasons:
         yield Step("more labels", ", and ".join(reasons))

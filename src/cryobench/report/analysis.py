@@ -81,15 +81,14 @@ class Analysis:
     def interval_doubts(self, dataset: str) -> list[str]:
         """Why this dataset has no verdicts or no intervals, or why they may be too narrow."""
         data = self.data[dataset]
-        groups, doubts = len(set(data.test_groups.values())), []
+        groups, doubts = data.test_places, []
         if data.has_leak:
             doubts.append("every verdict on its models is withheld, since its test has a leak")
         if data.few_places:
             doubts.append(f"its scores hold for these places only: {data.few_places}")
         elif groups < ENOUGH_GROUPS:
             units = "places"
-            is_grouped = any(tile.group != tile.scene for tile in data.manifest.tiles)
-            if not is_grouped and groups == len(data.test_groups):
+            if not data.manifest.has_groups and groups == len(data.test_groups):
                 units = "scenes, each taken for a place of its own unless `group` joins them"
             doubts.append(
                 f"its intervals rest on {groups} {units}, and miss any rare kind of place"

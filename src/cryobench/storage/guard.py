@@ -124,8 +124,12 @@ class Guard:
 
     def is_intact(self, name: str) -> bool:
         found = checksum(self._files, name)
-        is_open = self._files.size(f"{name}-wal")
+        is_open = self._is_open(name)
         return found is not None and found == self.written.checksums.get(name) and not is_open
+
+    def _is_open(self, name: str) -> bool:
+        """A GIS holds edits in SQLite's log, which would play onto whatever file takes the name."""
+        return bool(self._files.size(f"{name}-wal"))
 
     def check(self, names: Iterable[str]) -> list[str]:
         """Raises if one of these is hers, unless forced. Returns those that are to be kept."""
@@ -133,8 +137,7 @@ class Guard:
         for name in names:
             if (self.folder / name).is_dir():
                 raise DataError(f"{self.folder / name} is a folder. Move it away")
-            # SQLite would play this log onto whatever file takes the name.
-            if self._files.size(f"{name}-wal"):
+            if self._is_open(name):
                 raise DataError(f"{self.folder / name} is open, with edits. Close it in your GIS")
             if not _is_guarded(name) or (found := checksum(self._files, name)) is None:
                 continue
@@ -178,7 +181,7 @@ class Guard:
                     for name, noted in rest.items()
                     if (found := checksum(self._files, name))
                     and noted in (found, NOT_NOTED)
-                    and not self._files.size(f"{name}-wal")
+                    and not self._is_open(name)
                 ]
                 notes = (name + NOTES for name in (*new, *stale))
                 noted_on = [n for n in notes if checksum(self._files, n) not in (None, new.get(n))]

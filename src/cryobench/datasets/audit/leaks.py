@@ -102,5 +102,9 @@ def sketch(measures: Measures) -> np.ndarray:
     return np.frombuffer(bytes.fromhex(measures.sketch), np.uint8)
 
 
+def votes(labels: np.ndarray, classes: int) -> np.ndarray:
+    return np.array([(labels == index).sum(axis=0) for index in range(classes)])
+
+
 def commonest(labels: np.ndarray, classes: int) -> np.ndarray:
-    return np.argmax([(labels == index).sum(axis=0) for index in range(classes)], axis=0)
+    return votes(labels, classes).argmax(axis=0)

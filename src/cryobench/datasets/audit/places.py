@@ -8,7 +8,7 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from cryobench.datasets.audit.footprints import on_the_same_ground
-from cryobench.datasets.audit.leaks import LEAKY_GAIN, commonest, prefix, sketch
+from cryobench.datasets.audit.leaks import LEAKY_GAIN, commonest, prefix, sketch, votes
 from cryobench.datasets.inspection import Inspection
 from cryobench.datasets.manifest import Manifest, Source
 from cryobench.metrics.confusion import confusion, scores
@@ -44,8 +44,8 @@ def independent_groups(manifest: Manifest) -> dict[str, int]:
 
 
 def _words(source: Source) -> set[str]:
-    """What may name its place: the words of its name, with and without digits, and its tags. None
-    if its place is known."""
+    """What may name its place: the words of its name, with and without digits, and its tags.
+    Empty if its place is known."""
     if source.place or any(tag.lower() in PLACE_TAGS for tag in source.tags):
         return set()
     words = *re.findall(r"[^\W_]+", source.name), *re.findall(r"[^\W\d_]+", source.name)
@@ -54,7 +54,7 @@ def _words(source: Source) -> set[str]:
 
 def _suspected(manifest: Manifest) -> list[str]:
     """Without the labels to tell, any start that some of the names share may be a place."""
-    if any(tile.group != tile.scene for tile in manifest.tiles):
+    if manifest.has_groups:
         return []
     starts = Counter(map(prefix, manifest.sources))
     return [start for start, n in starts.items() if FEWEST_ALIKE <= n < starts.total()]
@@ -71,17 +71,15 @@ def places_by_name(inspections: Sequence[Inspection], classes: int) -> tuple[str
         return ()
     sketches = np.stack([sketch(found.measures) for found in inspections])
 
-    def votes(labels: np.ndarray) -> np.ndarray:
-        return np.array([(labels == index).sum(axis=0) for index in range(classes)])
-
     def miou(truth: np.ndarray, guess: np.ndarray) -> float:
         counts = confusion(truth, np.broadcast_to(guess, truth.shape), classes)
         return scores(counts, skip_absent=True).miou if counts.any() else 0.0
 
-    evidence, of_all = {}, votes(sketches)
+    evidence, of_all = {}, votes(sketches, classes)
     for word, files in sorted(shared.items()):
         own = sketches[files]
-        constant, of_others = commonest(own.ravel(), classes), (of_all - votes(own)).argmax(axis=0)
+        constant = commonest(own.ravel(), classes)
+        of_others = (of_all - votes(own, classes)).argmax(axis=0)
         # Neighbours in the list share more words than this one, so each is guessed from far ones.
         far = np.concatenate([np.roll(own, len(own) // part, axis=0) for part in (2, 3)])
         copied = miou(np.tile(own, (2, 1)), np.where(far < classes, far, constant))

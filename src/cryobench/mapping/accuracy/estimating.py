@@ -16,7 +16,7 @@ from cryobench.mapping.accuracy.reference import Truth
 from cryobench.mapping.accuracy.strata import Strata, read_strata
 from cryobench.mapping.areas import Areas, ZoneArea
 from cryobench.mapping.caveats import percent
-from cryobench.mapping.map_files import TRAINED_ON, WARNINGS, MapFile, by_tile, values_at
+from cryobench.mapping.map_files import TRAINED_ON, MapFile, by_tile, values_at
 from cryobench.mapping.trained_ground import trained_ground
 from cryobench.mapping.zoning import Member, Zoning, covered
 from cryobench.metrics.stratified import FEWEST_IN_PART, FEWEST_POINTS, Estimates, Stratified
@@ -85,7 +85,7 @@ class Tally:
         self._file, self._zoning, self._warnings = (
             file,
             zoning,
-            list(filter(None, [file.tags.get(WARNINGS)])),
+            file.warnings,
         )
         self._trained, self.key = trained_ground(file.tags.get(TRAINED_ON), file.surface), ""
         self._names = zoning.zones.names if zoning else []

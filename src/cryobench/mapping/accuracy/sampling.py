@@ -11,7 +11,7 @@ from cryobench.core.progress import count, log
 from cryobench.experiment.exports import File
 from cryobench.mapping.accuracy.points import write_points
 from cryobench.mapping.accuracy.strata import read_strata
-from cryobench.mapping.map_files import WARNINGS, MapFile, open_map
+from cryobench.mapping.map_files import MapFile, open_map
 from cryobench.mapping.map_records import note_sample
 from cryobench.metrics.stratified import ENOUGH_POINTS, FEWEST_POINTS, allocate
 from cryobench.storage.replacing import replacing
@@ -62,8 +62,8 @@ def sample(
                 _require_absent(out)
         except OSError as error:
             raise StoreError(f"cannot write in {out.parent}: {error.strerror or error}") from error
-        if warnings := file.tags.get(WARNINGS):
-            log.warning("%s: %s", map_file, warnings)
+        for warning in file.warnings:
+            log.warning("%s: %s", map_file, warning)
     note_sample(Path(map_file), out)
     return out
 
