@@ -18,10 +18,10 @@ from real_sets import arguments, kept, study_of, trained
 
 from cryobench import stages
 from cryobench.cli.output import print_table
-from cryobench.core.pixels import Pixels
+from cryobench.core.labels import Pixels
 from cryobench.datasets.declaration import Split
 from cryobench.datasets.patches import Patches
-from cryobench.experiment.evaluating import ensemble_counts
+from cryobench.evaluation.testing import ensemble_counts
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
 

@@ -13,11 +13,11 @@ from scipy.stats import spearmanr
 
 from cryobench import stages
 from cryobench.cli.output import print_table
+from cryobench.evaluation.results import result_of
 from cryobench.experiment.grid import cells
 from cryobench.experiment.ledger import Ledger
-from cryobench.experiment.results import result_of
 from cryobench.experiment.study import Study
-from cryobench.models.encoders.weights import fetch_weights
+from cryobench.models.weights import fetch_weights
 
 ENCODERS = [
     *("galileo_nano", "galileo_control", "hf:facebook/dinov2-small"),

@@ -23,7 +23,7 @@ from cryobench.inference.windows import window_offsets
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.layers import resize
 from cryobench.models.segmenter import build_head
-from cryobench.training.spec import TrainingSpec
+from cryobench.models.spec import TrainingSpec
 
 
 class Files:

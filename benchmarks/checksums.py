@@ -15,7 +15,8 @@ from typing import Any
 
 from cryobench import stages
 from cryobench.config.loading import settings_from_dict
-from cryobench.datasets import packs, patches
+from cryobench.datasets import patches
+from cryobench.datasets import patches as packs
 from cryobench.datasets.synthetic import write_lakes
 from cryobench.experiment.study import Study
 from cryobench.training import checkpoint

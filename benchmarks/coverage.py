@@ -15,10 +15,17 @@ from scipy.special import expit
 import cryobench
 from cryobench.cli.output import print_table
 from cryobench.metrics.area_bias import area_bias
-from cryobench.metrics.bootstrap import by_group, miou_draws
 from cryobench.metrics.confusion import scores
-from cryobench.metrics.intervals import Interval, Sampled, interval, scene_interval
-from cryobench.metrics.jackknife import miou_freedom, miou_without_each
+from cryobench.metrics.intervals import (
+    Interval,
+    Sampled,
+    by_group,
+    interval,
+    miou_draws,
+    miou_freedom,
+    miou_without_each,
+    scene_interval,
+)
 from cryobench.metrics.stratified import Stratified, allocate
 
 TRIALS = 2000

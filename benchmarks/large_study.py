@@ -13,22 +13,25 @@ from scipy.ndimage import gaussian_filter
 
 from cryobench import stages
 from cryobench.core.hashing import content_key
-from cryobench.datasets.packs import training_normalisation
-from cryobench.datasets.patches import Patches
+from cryobench.datasets.patches import Patches, training_normalisation
+from cryobench.evaluation.results import result_of
+from cryobench.evaluation.scores import measure as measure_masks
 from cryobench.experiment.data import Data
-from cryobench.experiment.evaluations import EvaluationRecord, SceneCounts, write_predictions
+from cryobench.experiment.evaluations import (
+    EvaluationRecord,
+    MeasuresRecord,
+    SceneCounts,
+    write_predictions,
+)
 from cryobench.experiment.grid import cells, trainings
-from cryobench.experiment.halving import rungs
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.ledger import Ledger
-from cryobench.experiment.measures import MeasuresRecord
-from cryobench.experiment.measuring import measure as measure_masks
-from cryobench.experiment.results import result_of
+from cryobench.experiment.selection import rungs
 from cryobench.experiment.study import Study
 from cryobench.inference.records import Profile
 from cryobench.metrics.confusion import scores
 from cryobench.models.encoders.catalogue import BUILT_IN
-from cryobench.models.encoders.weights import StoredWeights, weights_key
+from cryobench.models.weights import StoredWeights, weights_key
 from cryobench.storage.failures import record_failure
 from cryobench.training import records
 

@@ -10,7 +10,7 @@ from real_sets import BATCH, CROP, ENCODER, STEPS
 from torch import Tensor
 from torch.nn import functional as F
 
-from cryobench.core.pixels import Pixels
+from cryobench.core.labels import Pixels
 from cryobench.metrics.confusion import confusion
 
 RATE, WEIGHT_DECAY, BRIGHTNESS = 1e-3, 1e-2, 0.2

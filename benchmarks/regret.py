@@ -9,13 +9,12 @@ from real_sets import arguments, study_of
 
 from cryobench import stages
 from cryobench.cli.output import print_table
-from cryobench.experiment.evaluating import ensemble_counts
+from cryobench.evaluation.testing import ensemble_counts
 from cryobench.experiment.fitting import train_job
 from cryobench.experiment.grid import candidates, cells
-from cryobench.experiment.halving import Entrant, race, rung_scores, rungs
 from cryobench.experiment.jobs import Job, as_stored
 from cryobench.experiment.ledger import Ledger
-from cryobench.experiment.selection import choose
+from cryobench.experiment.selection import Entrant, choose, race, rung_scores, rungs
 from cryobench.experiment.study import Study
 
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from measuring import measure
 
-from cryobench.datasets.synthetic.drawing import write_raster
+from cryobench.datasets.synthetic import write_raster
 
 PAPER = Path(__file__).parents[1] / "params.yaml"
 SIDE = 512

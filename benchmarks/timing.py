@@ -15,18 +15,18 @@ from scipy.ndimage import gaussian_filter
 
 from cryobench import stages
 from cryobench.config import Settings
-from cryobench.datasets.packs import training_normalisation
-from cryobench.datasets.synthetic.drawing import write_raster
+from cryobench.datasets.patches import training_normalisation
+from cryobench.datasets.synthetic import write_raster
+from cryobench.evaluation.results import result_of
 from cryobench.experiment.fitting import make_trainer
 from cryobench.experiment.grid import cells, trainings
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.ledger import Ledger
-from cryobench.experiment.results import result_of
 from cryobench.experiment.study import Study
 from cryobench.inference.devices import Arithmetic, choose_device
-from cryobench.models.encoders.weights import fetch_weights
+from cryobench.models.weights import fetch_weights
 from cryobench.storage.tensors import read_tensors
-from cryobench.training.loop import Trainer
+from cryobench.training.trainer import Trainer
 
 SIDE = 512
 RGB = ["B4", "B3", "B2"]

@@ -12,9 +12,9 @@ from collections.abc import Callable
 import numpy as np
 from scipy import special
 
+from cryobench.analysis.timeseries.areas import LEAST_CLOUD_SHARE
+from cryobench.analysis.timeseries.cloud import Screen
 from cryobench.cli.output import print_table
-from cryobench.mapping.series.areas import LEAST_CLOUD_SHARE
-from cryobench.mapping.series.cloud import Screen
 from cryobench.metrics.trends import DAYS_A_YEAR, NEW_YEAR, trends
 
 CALENDARS, TRIALS, AUGUST = 20, 200, 213

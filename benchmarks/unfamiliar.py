@@ -11,12 +11,12 @@ import numpy as np
 
 from cryobench import stages
 from cryobench.core.labels import NO_DATA
-from cryobench.datasets.familiar import WARN_SHARE, FamiliarPixels, judged_bands, sample_pixels
 from cryobench.datasets.manifest import Manifest
-from cryobench.datasets.packs import training_normalisation
-from cryobench.datasets.patches import Patches
+from cryobench.datasets.patches import Patches, training_normalisation
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
+from cryobench.export.writing import sample_pixels
+from cryobench.inference.distribution import WARN_SHARE, TrainingDistribution, judged_bands
 
 
 def held_out_shares(study: Study, manifest: Manifest) -> list[float]:
@@ -24,7 +24,7 @@ def held_out_shares(study: Study, manifest: Manifest) -> list[float]:
     assert sample is not None
     deviations = training_normalisation(study.store, manifest).std
     bands = judged_bands(manifest.bands, range(len(manifest.bands)))
-    familiar = FamiliarPixels.of(sample, bands, deviations)
+    familiar = TrainingDistribution.of(sample, bands, deviations)
     scenes = defaultdict(list)
     for patches in (Patches(study.store, manifest, split) for split in ("val", "test")):
         for tile in patches.tiles:

@@ -13,12 +13,12 @@ import numpy as np
 from scipy import special
 
 import cryobench
+from cryobench.analysis.accuracy.estimating import open_reference
 from cryobench.cli.output import print_table
-from cryobench.core.boxes import Box
-from cryobench.mapping.accuracy.reference import open_reference
-from cryobench.mapping.map_files import open_map
-from cryobench.mapping.zoning import Zoning
+from cryobench.core.tiling import Box
 from cryobench.metrics.stratified import Stratified, allocate
+from cryobench.predict.map_files import open_map
+from cryobench.predict.zonal import Zoning
 
 DRAWS, ZONES = 300, 60
 # The share that is mapped as the class, the shares of the rest and of it that are wrong, and how

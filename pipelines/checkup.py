@@ -9,15 +9,15 @@ from typing import Any
 import kfp
 from kfp import dsl
 
-from cryobench import __version__
 from cryobench.components import doctor
 from cryobench.config import settings_to_json
 from cryobench.config.cluster import ClusterSettings, GpuPod
+from cryobench.core import __version__
 from cryobench.core.errors import SettingsError
 from cryobench.core.progress import busy, log
 from cryobench.experiment.grid import cells, shards
 from cryobench.experiment.study import Study
-from cryobench.stages.doctor import Diagnosis, Outcome, PodFindings, diagnose
+from cryobench.runtime.doctor import Diagnosis, Outcome, PodFindings, diagnose
 from cryobench.storage import in_bucket
 
 from .cluster import cluster_warnings, on_cpu, on_gpu, with_wandb

@@ -6,11 +6,11 @@ import kfp
 
 from cryobench.core.errors import StoreError
 from cryobench.core.progress import log
-from cryobench.experiment.activity import SUBMISSIONS, activities, mark_over
-from cryobench.experiment.claims import Owner, add_claim, work_used
 from cryobench.experiment.grid import cells, shards
+from cryobench.experiment.heartbeats import SUBMISSIONS, activities, mark_over
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
+from cryobench.runtime.cleaning import Owner, add_claim, work_used
 from cryobench.storage import Record
 
 from .server import END_STATES, ClusterError, get_run, run_url

@@ -9,7 +9,7 @@ from cryobench.config import Settings
 from cryobench.core.errors import SettingsError
 from cryobench.experiment.study import Study
 from cryobench.integrations.versioning.pins import Pin
-from cryobench.models.encoders import hugging_face, user_code
+from cryobench.models.encoders import hugging_face, plugins
 from cryobench.storage import in_bucket
 
 # A run is one Argo object of at most 1 MiB, which holds about this many pods.
@@ -58,7 +58,7 @@ def _encoders_for_pods(study: Study) -> dict[str, object]:
         base = (name in blocks and blocks[name].base) or name
         if base.startswith(hugging_face.PREFIX) and base not in resolved:
             resolved[base] = hugging_face.describe_repository(base)
-        if base.startswith(user_code.PREFIX):
+        if base.startswith(plugins.PREFIX):
             _refuse_absent_code(study, base)
     given = (setup.encoder.weights for setup in study.setups.values())
     resolved |= {weights.file: weights.sha256 for weights in given if weights and weights.sha256}
@@ -67,10 +67,10 @@ def _encoders_for_pods(study: Study) -> dict[str, object]:
 
 def _refuse_absent_code(study: Study, name: str) -> None:
     """An installed module, or an absolute path outside the study, may be in the image."""
-    file, has_volume = user_code.file_in_study(name, study.root), study.settings.cluster.volume
+    file, has_volume = plugins.file_in_study(name, study.root), study.settings.cluster.volume
     if file is None or not (has_volume or in_bucket(study.settings.store)):
         return
-    is_absolute = name.removeprefix(user_code.PREFIX).startswith("/")
+    is_absolute = name.removeprefix(plugins.PREFIX).startswith("/")
     is_inside = file.resolve().is_relative_to(study.root)
     if is_inside if is_absolute else not (is_inside and has_volume):
         raise SettingsError(

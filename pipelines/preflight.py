@@ -4,17 +4,16 @@ from dataclasses import replace
 
 from cryobench.config.cluster import image_fault
 from cryobench.core.errors import CryobenchError, DataError, SettingsError, StoreError, bullets
-from cryobench.experiment.claims import claim, work_used
+from cryobench.evaluation.results import result_of
 from cryobench.experiment.grid import cells, shards
-from cryobench.experiment.ledger import Ledger
-from cryobench.experiment.manifests import forget_own, ingested_from, write_ingested
-from cryobench.experiment.results import result_of
+from cryobench.experiment.ledger import Ledger, forget_own, ingested_from, write_ingested
 from cryobench.experiment.study import Study
 from cryobench.experiment.weights import provide_weights
 from cryobench.integrations.versioning.supply import Supply, refuse_unpinned_changes
-from cryobench.models.encoders.weights import weights_key
+from cryobench.models.weights import weights_key
+from cryobench.runtime.cleaning import claim, work_used
+from cryobench.runtime.doctor import probe
 from cryobench.storage import in_bucket
-from cryobench.storage.probe import probe
 
 from .pods import with_pin
 

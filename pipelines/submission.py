@@ -11,7 +11,7 @@ import kfp
 
 from cryobench.core.errors import StoreError
 from cryobench.core.progress import count, log
-from cryobench.experiment.activity import mark_over
+from cryobench.experiment.heartbeats import mark_over
 from cryobench.experiment.study import Study
 from cryobench.stages import Summary, aggregate
 

@@ -20,7 +20,7 @@ def test_caffe_256_is_split_by_glacier(real_data, tmp_path):
     study = example("caffe_256", tmp_path)
     (tmp_path / "data/caffe_256").symlink_to(real_data("caffe_256").resolve())
     manifest = patched(Study.from_file(study.params))
-    assert not [finding for finding in manifest.findings if "leak" in finding.summary]
+    assert not [finding for finding in manifest.findings if "leak" in finding.message]
     tiles = manifest.tiles
     glaciers = {(tile.name.split("_")[0], tile.split) for tile in tiles}
     assert sorted(split for _, split in glaciers) == ["test", "train", "train", "val"]
@@ -57,7 +57,7 @@ def test_a_random_split_of_caffe_256_is_called_a_leak(real_data, tmp_path):
     study = example("caffe_256", tmp_path)
     (tmp_path / "data/caffe_256").symlink_to(real_data("caffe_256").resolve())
     findings = patched(Study.from_file(study.params, ["datasets.caffe_256.group=null"])).findings
-    assert "same place" in [finding.kind for finding in findings]
+    assert "same place" in [finding.code for finding in findings]
 
 
 @pytest.mark.slow

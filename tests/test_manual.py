@@ -22,7 +22,7 @@ from cryobench.config import FolderSettings, Settings
 from cryobench.config.cluster import ClusterSettings
 from cryobench.config.schema import EncoderSettings, WandbSettings
 from cryobench.datasets.builtin import BUILT_IN
-from cryobench.datasets.synthetic.drawing import write_raster
+from cryobench.datasets.synthetic import write_raster
 from tests.fakes import publishers
 from tests.support.kfp_server import kfp_backend
 from tests.support.manual import blocks, commands, follow

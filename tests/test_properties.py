@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from cryobench.config import SplitSettings
 from cryobench.core import tiling
 from cryobench.core.hashing import content_key, seeded_order
-from cryobench.core.labels import IGNORED, NO_DATA
-from cryobench.core.pixels import Pixels
+from cryobench.core.labels import IGNORED, NO_DATA, Pixels
 from cryobench.datasets.splits import cut_splits
 from cryobench.inference import streaming
 from cryobench.inference.windows import window_offsets

@@ -6,6 +6,7 @@ The names exported here are the public Python interface. Every other module is i
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from cryobench.core import __version__
 from cryobench.core.errors import CryobenchError
 from cryobench.models.encoders.declaration import (
     Encoder,
@@ -16,17 +17,15 @@ from cryobench.models.encoders.declaration import (
 )
 
 if TYPE_CHECKING:
+    from cryobench.analysis.accuracy.assessing import Assessment, assess
+    from cryobench.analysis.accuracy.estimating import Reference
+    from cryobench.analysis.accuracy.sampling import sample
+    from cryobench.analysis.timeseries.building import Series, series
     from cryobench.api import Results, export, read_results, run
-    from cryobench.mapping.accuracy.assessing import Assessment, assess
-    from cryobench.mapping.accuracy.reference import Reference
-    from cryobench.mapping.accuracy.sampling import sample
-    from cryobench.mapping.loading import load_model
-    from cryobench.mapping.model import Model
-    from cryobench.mapping.series.building import Series, series
-    from cryobench.mapping.zones import read_zones
     from cryobench.pipelines import submit
+    from cryobench.predict.model import Model, load_model
+    from cryobench.predict.zonal import read_zones
 
-__version__ = "0.2.0"
 __all__ = [
     "Assessment",
     "CryobenchError",
@@ -54,13 +53,12 @@ __all__ = [
 # Imported on first use, because torch and kfp take seconds.
 _MODULES = {
     "submit": "pipelines",
-    "Model": "mapping.model",
-    "load_model": "mapping.loading",
-    "read_zones": "mapping.zones",
-    "sample": "mapping.accuracy.sampling",
-    "Reference": "mapping.accuracy.reference",
-    **dict.fromkeys(("assess", "Assessment"), "mapping.accuracy.assessing"),
-    **dict.fromkeys(("series", "Series"), "mapping.series.building"),
+    "read_zones": "predict.zonal",
+    "sample": "analysis.accuracy.sampling",
+    "Reference": "analysis.accuracy.estimating",
+    **dict.fromkeys(("load_model", "Model"), "predict.model"),
+    **dict.fromkeys(("assess", "Assessment"), "analysis.accuracy.assessing"),
+    **dict.fromkeys(("series", "Series"), "analysis.timeseries.building"),
 }
 
 

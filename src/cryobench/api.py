@@ -7,19 +7,18 @@ from typing import Any
 
 from cryobench import stages
 from cryobench.config.loading import settings_from_dict
+from cryobench.core.errors import File
 from cryobench.core.progress import display
-from cryobench.experiment.changes import note_changes
-from cryobench.experiment.exports import File
-from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.ledger import Ledger, note_changes
 from cryobench.experiment.study import Study
-from cryobench.mapping import exporting
-from cryobench.report.analysis import Analysis
-from cryobench.report.answers import answers
-from cryobench.report.efficiency import model_costs
-from cryobench.report.findings import findings
-from cryobench.report.glaciology import Glaciology
-from cryobench.report.tables import comparison_rows, result_rows
-from cryobench.stages.mending import mending
+from cryobench.export import writing
+from cryobench.report.stats.analysis import Analysis
+from cryobench.report.stats.glaciology import Glaciology
+from cryobench.report.text.answers import answers
+from cryobench.report.text.descriptions import model_costs
+from cryobench.report.text.exports import comparison_rows, result_rows
+from cryobench.report.text.findings import findings
+from cryobench.stages.patch import mending
 
 Params = File | Mapping[str, Any]
 
@@ -144,7 +143,7 @@ def export(
     study = _study(params, overrides)
     mending(
         study,
-        lambda: exporting.export(
+        lambda: writing.export(
             study, dataset, Path(folder), encoder, protocol, seed, ensemble, refit, by, force
         ),
     )

@@ -19,7 +19,7 @@ def folder(tmp_path):
 
 def findings(folder, **settings):
     return {
-        finding.kind: finding for finding in folder.manifest(**SPLIT_FOLDERS | settings).findings
+        finding.code: finding for finding in folder.manifest(**SPLIT_FOLDERS | settings).findings
     }
 
 
@@ -39,7 +39,7 @@ def test_a_copy_in_any_orientation(folder, shape, turns, flipped):
     folder.scenes(["original"], image=image, mask=image % 2, prefix="train/")
     folder.scenes(["renamed"], image=copy.astype(np.float32), mask=copy % 2, prefix="test/")
     [finding] = findings(folder).values()
-    assert finding.kind == ("flipped or rotated" if turns or flipped else "identical")
+    assert finding.code == ("flipped or rotated" if turns or flipped else "identical")
     assert finding.cases == ["test/images/renamed.tif = train/images/original.tif"]
     assert str(finding).startswith("leak: 1 of 3 test images")
 
@@ -86,7 +86,7 @@ def test_the_same_glacier_on_another_date(folder):
     folder.scenes(["Jorum_2009"], prefix="test/")
     [finding] = findings(folder, group="^[^_]+").values()
     assert finding.cases == ["test/images/Jorum_2009.tif and train/images/Jorum_2001.tif (Jorum)"]
-    assert (finding.kind, finding.taints_scores) == ("shared group", True)
+    assert (finding.code, finding.severity) == ("shared group", "misleading")
 
 
 def test_a_repeated_place_is_noticed_with_no_group_declared(folder):
@@ -124,7 +124,7 @@ def stack(folder, *bands):
 )
 def test_band_values_that_contradict_the_declaration(folder, settings, second, expected):
     stack(folder, (0, 1), second)
-    assert expected in findings(folder, **settings)["band values"].summary
+    assert expected in findings(folder, **settings)["band values"].message
 
 
 def test_true_elevation_beside_reflectance_is_fine(folder):

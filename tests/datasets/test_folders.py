@@ -11,7 +11,7 @@ from cryobench.core import parallel
 from cryobench.core.errors import DataError
 from cryobench.core.labels import IGNORED, NO_DATA
 from cryobench.datasets import inspection, pairs, survey
-from cryobench.datasets.synthetic.drawing import write_raster
+from cryobench.datasets.synthetic import write_raster
 from tests.support.folders import UserFolder
 
 UTM = {"crs": "EPSG:32645", "transform": from_origin(4e5, 3e6, 10, 10)}
@@ -115,7 +115,7 @@ def test_a_truncated_image_is_refused(folder, suffix):
 
 
 def test_statistics_are_of_valid_training_pixels_only(folder, monkeypatch):
-    monkeypatch.setattr("cryobench.datasets.packs.PACK_VALUES", 100)
+    monkeypatch.setattr("cryobench.datasets.patches.PACK_VALUES", 100)
     rng = np.random.default_rng(0)
     valid = []
     for split, number in [("train", 5), ("val", 1), ("test", 1)]:

@@ -8,12 +8,12 @@ import pytest
 from scipy.ndimage import binary_dilation
 
 from cryobench.config import SplitSettings
-from cryobench.core.boxes import Box
 from cryobench.core.errors import DataError
 from cryobench.core.labels import IGNORED
-from cryobench.datasets.folds import cut_folds
+from cryobench.core.tiling import Box
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
+from cryobench.datasets.splits import cut_folds
 from cryobench.datasets.synthetic import write_lakes
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study

@@ -14,7 +14,7 @@ from rasterio.warp import transform
 
 from cryobench.core.errors import DataError
 from cryobench.core.labels import IGNORED, NO_DATA
-from cryobench.geo.reading import regrid
+from cryobench.geo import rasters
 from tests.support.folders import UserFolder
 
 RNG = np.random.default_rng(0)
@@ -225,7 +225,7 @@ INVERTED_PALETTE = paletted(255 * MASK, [(255 - level,) * 3 for level in range(2
     ],
 )
 def test_masks(read, mask, settings, monkeypatch):
-    monkeypatch.setattr(regrid, "MOST_SOURCE_PIXELS", 2000)
+    monkeypatch.setattr(rasters, "MOST_SOURCE_PIXELS", 2000)
     np.testing.assert_array_equal(read(tiff(IMAGE), mask, **settings).labels, MASK)
 
 

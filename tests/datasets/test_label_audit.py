@@ -10,7 +10,7 @@ from rasterio.transform import from_origin
 from scipy import ndimage
 
 from cryobench.core.errors import DataError
-from cryobench.datasets.audit import shifts
+from cryobench.datasets import audit
 from cryobench.datasets.inspection import InspectionCache
 from cryobench.datasets.survey import survey
 from tests.support.folders import UserFolder
@@ -30,7 +30,7 @@ def surveyed(folder, cache=None, **settings):
 
 
 def warnings(folder, kind="shifted labels", **settings):
-    return [str(found) for found in surveyed(folder, **settings).findings if found.kind == kind]
+    return [str(found) for found in surveyed(folder, **settings).findings if found.code == kind]
 
 
 def moved(mask, down, right):
@@ -84,7 +84,7 @@ def test_an_old_cache_is_measured_again_and_then_only_once(folder, monkeypatch):
     cache = InspectionCache.model_validate(old)
     assert not any(entry.is_current for entry in cache.entries.values())
     assert surveyed(folder, cache, ignore=[255]) == first
-    monkeypatch.setattr(shifts, "edge_fit", None)
+    monkeypatch.setattr(audit, "edge_fit", None)
     assert surveyed(folder, cache, ignore=[255]) == first
 
 
@@ -93,7 +93,7 @@ def test_everest(folder, real_data):
     images = [files / f"LE71400412000304SGS00_{part}.tif" for part in ("RGB", "B4")]
     settings = {"masks": str(files / "15_rgi60_glacier_outlines.gpkg"), "bands": list("rgbn")}
     found = surveyed(folder, images=list(map(str, images)), **settings).findings
-    assert [finding.kind for finding in found] == ["lone scene"]
+    assert [finding.code for finding in found] == ["lone scene"]
     with rasterio.open(images[1]) as file:
         west = file.transform @ file.transform.translation(-4, 0)
         folder.write("nir.tif", file.read(), crs=file.crs, transform=west)

@@ -89,7 +89,7 @@ def test_loose_files_are_grouped(folder, images):
     assert_are_the_scenes(folder.pixels(**PRODUCTS | {"images": images}), names)
     numbered = {"images": images, "bands": ["SR_B3", "B2", "b01", "B4"]}
     assert_are_the_scenes(folder.pixels(**numbered), names)
-    assert not [f for f in folder.manifest(**numbered).findings if f.kind == "files"]
+    assert not [f for f in folder.manifest(**numbered).findings if f.code == "files"]
 
 
 def test_items_over_http(folder):

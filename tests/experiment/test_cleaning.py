@@ -8,7 +8,7 @@ import pytest
 import cryobench
 from cryobench.experiment.grid import cells
 from cryobench.experiment.study import Study
-from cryobench.stages.pulse import Pulse
+from cryobench.runtime.heartbeat import Heartbeat
 from tests.support.studies import TinyStudy, flip_one_label
 from tests.support.teams import table_in
 
@@ -146,7 +146,7 @@ def test_the_users_own_files_stay_even_by_force(finished):
 
 def test_nothing_is_removed_while_the_study_runs_with_its_earlier_settings(finished):
     running, before = Study.from_file(finished.params), trainings(finished)
-    with Pulse(running, "train", cells(running)):
+    with Heartbeat(running, "train", cells(running)):
         narrow(finished)
         assert "is at work" in finished.command("clean", "--delete", status=2).err
     assert trainings(finished) == before

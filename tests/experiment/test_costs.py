@@ -2,21 +2,21 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from cryobench.models.operations import model_size
-from cryobench.training import loop
+from cryobench.models.anatomy import model_size
+from cryobench.training import trainer
 from tests.support.folders import jobs_of
 
 
 def test_the_plan_foretells_operations_and_storage(study, monkeypatch):
     study.command("ingest")
-    plan, counted, fit = study.plan(), FlopCounterMode(display=False), loop.Trainer.fit
+    plan, counted, fit = study.plan(), FlopCounterMode(display=False), trainer.Trainer.fit
     assert plan["hours_left"] is None
 
     def counting(self, *arguments):
         with counted, torch.enable_grad():
             fit(self, *arguments)
 
-    monkeypatch.setattr(loop.Trainer, "fit", counting)
+    monkeypatch.setattr(trainer.Trainer, "fit", counting)
     study.run()
     assert plan["flop_left"] == pytest.approx(counted.get_total_flops(), rel=0.05)
     for key, pattern in [

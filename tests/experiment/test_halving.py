@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cryobench.experiment.halving import Course, Entrant, outlook, race, rungs
+from cryobench.experiment.selection import Course, Entrant, outlook, race, rungs
 
 
 def played(curves, steps=100, order=1):

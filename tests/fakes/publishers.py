@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from rasterio.transform import from_origin
 
-from cryobench.datasets.synthetic.drawing import write_raster
+from cryobench.datasets.synthetic import write_raster
 
 COUNTS = {"train": 4, "val": 1, "test": 2}
 

@@ -16,11 +16,10 @@ import pytest
 import cryobench
 from cryobench.core.errors import DamagedError
 from cryobench.datasets.synthetic import write_lakes
-from cryobench.experiment import measuring
-from cryobench.experiment.evaluations import EvaluationRecord
+from cryobench.evaluation import scores
+from cryobench.experiment.evaluations import EvaluationRecord, reading_masks
 from cryobench.storage.folder import FolderStore
-from cryobench.storage.masks import reading_masks
-from cryobench.storage.replacing import recover, replacing
+from cryobench.storage.guard import recover, replacing
 from tests.support.processes import Running, die_at_move, die_at_step, limit_file_size
 from tests.support.studies import TinyStudy, flip_one_label, run_cli
 from tests.support.teams import table_in
@@ -311,7 +310,7 @@ def test_an_edited_mask_is_noted_wherever_the_old_score_is_given(sound, intact):
 
 def test_glaciological_scores_that_fail_say_why(fresh, unbroken, monkeypatch):
     with monkeypatch.context() as patched:
-        patched.setattr(measuring, "boundary_counts", lambda *_: 1 / 0)
+        patched.setattr(scores, "boundary_counts", lambda *_: 1 / 0)
         fresh.run()
     why = "its glaciological scores could not be worked out: ZeroDivisionError"
     assert why in fresh.table()[0]["warnings"]

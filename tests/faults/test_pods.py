@@ -6,11 +6,11 @@ from functools import partial
 
 import pytest
 
-from cryobench.experiment.activity import STALLED_AFTER_SECONDS, ActivityRecord, Tries
 from cryobench.experiment.grid import cells
+from cryobench.experiment.heartbeats import STALLED_AFTER_SECONDS, HeartbeatRecord, Tries
 from cryobench.experiment.study import Study
-from cryobench.stages import pulse
-from cryobench.stages.pulse import Pulse
+from cryobench.runtime import heartbeat
+from cryobench.runtime.heartbeat import Heartbeat
 from tests.support import pods
 from tests.support.kfp_executor import VANISHED, Executor
 from tests.support.processes import Running, die_at_step
@@ -128,7 +128,7 @@ def test_a_training_that_kills_every_pod_is_given_up_so_that_the_rest_is_reporte
 def test_status_follows_a_run_on_this_machine(fresh):
     assert status_of(fresh) == {"waiting": 2}
     study = Study.from_file(fresh.params)
-    with Pulse(study, "ingest", cells(study)):
+    with Heartbeat(study, "ingest", cells(study)):
         assert status_of(fresh) == {"running": 2}
     assert Running("run", fresh.params, prepare=partial(die_at_step, 3)).wait() == -9
     said = fresh.command("status").out
@@ -140,7 +140,7 @@ def test_status_follows_a_run_on_this_machine(fresh):
 
 def test_status_does_not_count_an_evaluation_that_lost_its_masks(fresh, monkeypatch):
     # Nor does a disk that cannot be asked for its free space stop the run.
-    monkeypatch.setattr(pulse, "free_bytes", lambda _: (fresh.folder / "absent").stat())
+    monkeypatch.setattr(heartbeat, "free_bytes", lambda _: (fresh.folder / "absent").stat())
     fresh.run()
     for path in fresh.store.glob("evaluations/*/masks*.zip"):
         path.unlink()
@@ -151,7 +151,7 @@ def test_another_hosts_process_is_judged_by_its_silence():
     def record(age, **more):
         facts = {"stage": "train", "shards": [], "pipeline": "run", "pid": 1, "born": 0}
         sizes = {"memory_bytes": 10**9, "memory_limit": 32 * 10**9, "free_disk_bytes": 10**11}
-        return ActivityRecord(**facts | sizes | more, host="elsewhere", heard=time.time() - age)
+        return HeartbeatRecord(**facts | sizes | more, host="elsewhere", heard=time.time() - age)
 
     assert record(STALLED_AFTER_SECONDS - 10).is_alive
     assert not record(STALLED_AFTER_SECONDS + 10).is_alive

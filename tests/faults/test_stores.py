@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from cryobench.datasets.synthetic.drawing import write_raster
+from cryobench.datasets.synthetic import write_raster
 from cryobench.experiment import fitting
 from tests.support.outage import Relay
 from tests.support.processes import Running, limit_file_size, obey_permissions

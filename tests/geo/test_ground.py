@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from cryobench.core.boxes import Box
+from cryobench.core.tiling import Box
 from cryobench.geo.ground import Place, size_at
 
 PIXEL = Box(0, 0, 1, 1)

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from cryobench.core.documents import is_too_deep, parse_xml
 from cryobench.core.errors import DamagedError, DataError
-from cryobench.geo.products.catalogues import stac_items
 from cryobench.geo.products.landsat import Mtl
+from cryobench.geo.products.remote import stac_items
 from cryobench.geo.vectors.features import read_features
 from cryobench.storage.folder import FolderStore
-from cryobench.storage.records import Record
+from cryobench.storage.store import Record
 from tests.support.outlines import write_json
 from tests.support.servers import serving_ranges
 

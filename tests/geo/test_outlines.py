@@ -8,11 +8,11 @@ import pytest
 import shapely
 from numpy.testing import assert_array_equal
 
-from cryobench.core.boxes import Box
 from cryobench.core.errors import DataError
-from cryobench.geo.reading.layers import Grid
+from cryobench.core.tiling import Box
+from cryobench.geo.rasters import Grid
+from cryobench.geo.vectors.features import load_polygons
 from cryobench.geo.vectors.placing import place
-from cryobench.geo.vectors.polygons import load_polygons
 from tests.support.outlines import DEGREES, SHAPE, cells, labelled, painted
 from tests.support.outlines import write_polygons as write
 

@@ -10,10 +10,10 @@ import pytest
 import rasterio
 import shapely
 
-from cryobench.core.boxes import Box
 from cryobench.core.clouds import DEFAULT_FLAGS
 from cryobench.core.errors import DataError
-from cryobench.geo.footprint import Footprint
+from cryobench.core.tiling import Box
+from cryobench.geo.ground import Footprint
 from cryobench.geo.products.names import as_landsats, date_in, landsat_of
 from cryobench.geo.products.reading import open_product
 from cryobench.geo.sources import Unreadable, find_sources

@@ -16,12 +16,11 @@ import torch
 from cryobench.config.protocols import PROTOCOLS
 from cryobench.config.schema import HEAD_NAMES
 from cryobench.datasets.patches import Patches
-from cryobench.experiment.evaluating import trained_model
+from cryobench.evaluation.testing import trained_model
 from cryobench.experiment.study import Study
 from cryobench.inference.devices import Arithmetic, all_devices
-from cryobench.inference.inputs import Inputs
-from cryobench.inference.windows import Predictor
-from cryobench.training.loop import Trainer
+from cryobench.inference.windows import Inputs, Predictor
+from cryobench.training.trainer import Trainer
 from tests.support.studies import REPOSITORY, TinyStudy
 from tests.support.toys import add_transformer
 

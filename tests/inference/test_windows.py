@@ -5,11 +5,9 @@ from torch import nn
 
 from cryobench.core.bands import RGB, match_bands
 from cryobench.core.errors import DivergedError
-from cryobench.core.labels import IGNORED, NO_DATA
-from cryobench.core.pixels import Pixels
-from cryobench.datasets.statistics import Normalisation
-from cryobench.inference.inputs import Inputs
-from cryobench.inference.windows import window_offsets
+from cryobench.core.labels import IGNORED, NO_DATA, Pixels
+from cryobench.inference.records import Normalisation
+from cryobench.inference.windows import Inputs, window_offsets
 from tests.support.toys import predictor_of, unchanged
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from cryobench.config import WandbSettings
 from cryobench.experiment.study import Study
-from cryobench.integrations.tracking import dashboard
+from cryobench.integrations.tracking import mirror
 from cryobench.integrations.tracking.credentials import environment, sign_in
 from cryobench.integrations.tracking.runs import TrackedRun
 from cryobench.integrations.tracking.sender import Sender
@@ -123,7 +123,7 @@ def test_aggregate_logs_the_leaderboard_and_the_comparisons(tracked):
 
 
 def test_every_panel_names_a_key_that_is_logged(tracked):
-    workspace = dashboard.workspace(Study.from_file(tracked.params))
+    workspace = mirror.workspace(Study.from_file(tracked.params))
     keys = {
         key
         for run in offline_runs(tracked.folder)

@@ -14,11 +14,12 @@ from rasterio.features import rasterize
 from rasterio.transform import from_origin
 
 import cryobench
-from cryobench.core.boxes import Box
-from cryobench.datasets.synthetic.drawing import write_raster
+from cryobench.core.tiling import Box
+from cryobench.datasets.synthetic import write_raster
+from cryobench.export.writing import outlines_of
 from cryobench.geo.ground import Place
-from cryobench.mapping import trained_ground
-from cryobench.mapping.map_files import open_map
+from cryobench.inference import trained_ground
+from cryobench.predict.map_files import open_map
 from tests.mapping.test_predict import PLACES
 from tests.support.maps import CRS, GRID, PLACE, block, rows_of, write_classes
 from tests.support.outlines import write_polygons
@@ -208,7 +209,7 @@ def trained_on(path, *boxes, place=PLACE, withheld=()):
     source = SimpleNamespace(found_in="train", name="a", place=where)
     manifest = SimpleNamespace(sources=[source], withheld=lambda _: withheld)
     tiles = [SimpleNamespace(found_in="train", sample="a", box=Box(*box)) for box in boxes]
-    model = SimpleNamespace(trained_on=trained_ground.outlines_of([(manifest, tiles)]))
+    model = SimpleNamespace(trained_on=outlines_of([(manifest, tiles)]))
     with open_map(path) as file:
         tag = trained_ground.trained_on_tag(model, file.surface)
     tagged(path, TRAINED_ON=tag)
@@ -365,7 +366,7 @@ def test_a_map_that_was_edited_in_a_gis(tmp_path, cli):
 
 def test_intervals_cover_the_glaciers_of_everest(real_data, tmp_path):
     """The map is a threshold of brightness, which takes snow for ice and misses debris."""
-    from cryobench.mapping.accuracy.sampling import draw
+    from cryobench.analysis.accuracy.sampling import draw
     from cryobench.metrics.stratified import Stratified
 
     folder = real_data("everest_landsat_rgi")

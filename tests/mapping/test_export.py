@@ -10,12 +10,12 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import cryobench
-from cryobench.experiment.exports import AreaBias, open_export
-from cryobench.mapping import picking
-from cryobench.mapping.caveats import bias_columns, bias_in_words
-from cryobench.mapping.held_out import HeldOut
+from cryobench.experiment.evaluations import reading_masks
+from cryobench.export import choosing
+from cryobench.export.held_out import HeldOut
+from cryobench.inference.exports import AreaBias, open_export
+from cryobench.render.areas import bias_columns, bias_in_words
 from cryobench.storage.folder import FolderStore
-from cryobench.storage.masks import reading_masks
 from tests.support.studies import BACKBONE, LAKES, edit_raster, rewrite_record
 
 
@@ -105,7 +105,7 @@ def test_her_card_stops_an_export_before_any_work_and_is_kept_by_force(learned, 
     (model / "README.md").write_text("mine")
     export = "export", "--dataset", "lakes", "-o", model
     with monkeypatch.context() as patch:
-        patch.delattr(picking, "_matching")
+        patch.delattr(choosing, "_matching")
         assert "README.md was edited" in learned.command(*export, "--refit", status=2).err
     learned.command(*export, "--force")
     assert [path.read_text() for path in (model / "kept").iterdir()] == ["mine"]
@@ -131,7 +131,7 @@ def test_an_unfit_model_needs_force_and_then_says_so(learned, tmp_path, monkeypa
     for path in learned.data.glob("test/masks/*"):
         edit_raster(path, lambda values: np.subtract(1, values, out=values))
     learned.run()
-    monkeypatch.delattr(picking, "_refitted")
+    monkeypatch.delattr(choosing, "_refitted")
     for options in [], ["--refit"]:
         assert "not fit for use" in learned.command(*export, *options, status=2).err
     assert not model.exists()

@@ -8,9 +8,9 @@ import pytest
 import rasterio
 
 import cryobench
-from cryobench.experiment import evaluating
-from cryobench.experiment.criteria import FRONT_ERROR, LAKES_FOUND
-from cryobench.experiment.measures import MeasuresRecord
+from cryobench.evaluation import testing
+from cryobench.evaluation.criteria import FRONT_ERROR, LAKES_FOUND
+from cryobench.experiment.evaluations import MeasuresRecord
 
 
 def exported(study, *options):
@@ -38,7 +38,7 @@ def test_validation_chooses_by_the_measure(study, monkeypatch):
     assert found["seed"] != by_miou
     assert "chosen by area bias on validation" in (study.folder / "model/README.md").read_text()
 
-    monkeypatch.delattr(evaluating, "write_masks")
+    monkeypatch.delattr(testing, "write_masks")
     for path in study.store.glob("trainings/*/validation-*.json"):
         assert sum(size[0] for size in json.loads(path.read_text())["lakes"]) > 0
     assert exported(study, "--by", "Area bias")["seed"] == found["seed"]

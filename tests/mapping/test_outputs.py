@@ -18,9 +18,9 @@ from pyogrio.raw import read
 from rasterio.transform import from_origin
 
 import cryobench
-from cryobench.datasets.synthetic.drawing import write_raster
-from cryobench.mapping import area_tables
-from cryobench.mapping.areas import ZoneArea
+from cryobench.datasets.synthetic import write_raster
+from cryobench.predict import records
+from cryobench.predict.zonal import ZoneArea
 from tests.support.maps import CRS, block, rows_of
 from tests.support.outlines import write_polygons
 from tests.support.studies import rewrite_record, run_cli
@@ -170,10 +170,8 @@ def test_tables_follow_maps_that_are_deleted_renamed_or_copied(predict, new_scen
 def test_a_scene_does_not_work_out_the_others_rows_again(
     model, new_scene, maps, zones, monkeypatch
 ):
-    loaded, real, asked = cryobench.load_model(model), area_tables.record_of, []
-    monkeypatch.setattr(
-        area_tables, "record_of", lambda f, stem: asked.append(stem) or real(f, stem)
-    )
+    loaded, real, asked = cryobench.load_model(model), records.record_of, []
+    monkeypatch.setattr(records, "record_of", lambda f, stem: asked.append(stem) or real(f, stem))
     for shift, name in enumerate("abcbd"):
         asked.clear()
         loaded.write_map(new_scene(name, shift), maps, areas=True, zones=zones)

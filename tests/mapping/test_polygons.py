@@ -5,12 +5,12 @@ from pyogrio.raw import read
 from rasterio.crs import CRS
 from rasterio.transform import from_origin
 
-from cryobench.datasets.declaration import FrontClasses
-from cryobench.datasets.synthetic.drawing import write_raster
-from cryobench.geo.georeference import Georeference
-from cryobench.geo.vectors import tracing
-from cryobench.mapping import fronts
-from cryobench.mapping import polygons as vectors
+from cryobench.core.labels import FrontClasses
+from cryobench.datasets.synthetic import write_raster
+from cryobench.geo.surface import Georeference
+from cryobench.geo.vectors import writing
+from cryobench.predict import vectors
+from cryobench.predict import vectors as fronts
 
 
 def write(tmp_path, values, where, metres=None):
@@ -24,7 +24,7 @@ def write(tmp_path, values, where, metres=None):
 
 def test_a_slanting_front_by_hand(tmp_path, monkeypatch):
     monkeypatch.setattr(fronts, "ROWS_AT_ONCE", 7)
-    monkeypatch.setattr(tracing, "PIXELS_AT_ONCE", 200)
+    monkeypatch.setattr(writing, "PIXELS_AT_ONCE", 200)
     rows, cols = np.mgrid[:40, :60]
     values = (cols > rows + 10).astype(int)
     values[30:] = 2

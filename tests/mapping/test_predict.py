@@ -13,7 +13,7 @@ from rasterio.rpc import RPC
 from rasterio.transform import Affine, from_origin
 
 import cryobench
-from cryobench.datasets.synthetic.drawing import write_raster
+from cryobench.datasets.synthetic import write_raster
 from tests.support.studies import rewrite_record
 
 UTM = {"crs": "EPSG:32645", "transform": from_origin(5e5, 31e5, 10, 10)}

@@ -12,9 +12,9 @@ from rasterio import Affine
 from rasterio.warp import calculate_default_transform, reproject
 
 import cryobench
-from cryobench.datasets.synthetic.drawing import write_raster
-from cryobench.mapping.series import areas as series_areas
-from cryobench.mapping.series import tables
+from cryobench.analysis.timeseries import areas as series_areas
+from cryobench.analysis.timeseries import tables
+from cryobench.datasets.synthetic import write_raster
 from tests.support.maps import CRS, GRID, PLACE, block, on_grid, rows_of, write_classes
 from tests.support.outlines import write_polygons
 

@@ -9,7 +9,7 @@ import rasterio
 import shapely
 
 import cryobench
-from cryobench.mapping.series.cloud import Screen
+from cryobench.analysis.timeseries.cloud import Screen
 from tests.mapping.test_series import FJORD, LAKE, fjord, hidden, lake_areas, write_years
 from tests.support.maps import CRS, block, on_grid, rows_of
 from tests.support.outlines import write_polygons

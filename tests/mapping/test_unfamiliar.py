@@ -8,7 +8,7 @@ import pytest
 import rasterio
 
 import cryobench
-from cryobench.datasets.familiar import WARN_SHARE, FamiliarPixels, judged_bands
+from cryobench.inference.distribution import WARN_SHARE, TrainingDistribution, judged_bands
 from tests.fakes.products import write_band
 from tests.support.studies import rewrite_record
 
@@ -19,7 +19,7 @@ def test_a_pixel_within_each_bands_range_can_still_be_unfamiliar():
     rng = np.random.default_rng(0)
     snow, rock = rng.normal((9000, 500), 200, (5000, 2)), rng.normal((2000, 4000), 200, (5000, 2))
     sample = np.concatenate([snow, rock])
-    familiar = FamiliarPixels.of(sample, [0, 1], sample.std(axis=0))
+    familiar = TrainingDistribution.of(sample, [0, 1], sample.std(axis=0))
     cloud = np.tile((9000, 4000), (100, 1))
     assert familiar.unfamiliar_share(np.concatenate([snow[:150], rock[:150], cloud]).T) == 0.25
 
@@ -73,7 +73,7 @@ def test_real_cloud_over_greenland_is_unlike_its_clear_snow(real_data):
     values, is_clear = np.array(bands, float), quality & 0b11111 == 0
     is_learned = np.indices(quality.shape)[0] // 32 % 2 == 0
     sample = values[:, is_clear & is_learned].T
-    familiar = FamiliarPixels.of(sample, range(6), sample.std(axis=0))
+    familiar = TrainingDistribution.of(sample, range(6), sample.std(axis=0))
     assert familiar.unfamiliar_share(values[:, is_clear & ~is_learned]) < WARN_SHARE
     assert familiar.unfamiliar_share(values[:, quality & 0b1000 > 0]) > 0.5
     assert familiar.unfamiliar_share(values[:, is_clear & ~is_learned] + 1000 / 0.275) > WARN_SHARE

@@ -10,15 +10,13 @@ from rasterio.transform import from_origin
 from scipy import ndimage
 
 import cryobench
-from cryobench.core.boxes import Box
-from cryobench.core.labels import NO_DATA
-from cryobench.core.pixels import Pixels
-from cryobench.datasets.statistics import Normalisation
-from cryobench.datasets.synthetic.drawing import write_raster
-from cryobench.inference import rescaling
-from cryobench.inference.rescaling import Rescaled
-from cryobench.inference.streaming import Strip
-from cryobench.mapping.units import wrong_units
+from cryobench.core.labels import NO_DATA, Pixels
+from cryobench.core.tiling import Box
+from cryobench.datasets.synthetic import write_raster
+from cryobench.inference import streaming
+from cryobench.inference.records import Normalisation
+from cryobench.inference.streaming import Rescaled, Strip
+from cryobench.predict.bands import wrong_units
 
 RNG = np.random.default_rng(0)
 REFLECTANCE = RNG.gamma(3, 900, (3, 4000)).clip(1, 11_000).round()
@@ -118,7 +116,7 @@ def rescaled(image, factor):
 
 
 def test_smaller_pixels_are_averaged_over_what_has_data(monkeypatch):
-    monkeypatch.setattr(rescaling, "SIDE", 12)
+    monkeypatch.setattr(streaming, "SIDE", 12)
     image = RNG.random((2, 30, 42), np.float32)
     image[:, :3, :4] = np.nan
     found = rescaled(image, 1 / 3).read(Box(0, 0, 10, 14))
@@ -128,7 +126,7 @@ def test_smaller_pixels_are_averaged_over_what_has_data(monkeypatch):
 
 
 def test_larger_pixels_are_interpolated(monkeypatch):
-    monkeypatch.setattr(rescaling, "SIDE", 16)
+    monkeypatch.setattr(streaming, "SIDE", 16)
     image, box = RNG.random((1, 12, 20), np.float32), Box(3, 0, 27, 45)
     expected = ndimage.zoom(image[0], 2.5, order=1, mode="nearest", grid_mode=True)
     found = rescaled(image, 2.5).read(box).image[0]

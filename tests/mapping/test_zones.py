@@ -12,12 +12,10 @@ from scipy import ndimage
 
 import cryobench
 from cryobench.core.tiling import abutting
-from cryobench.datasets.synthetic.drawing import write_raster
-from cryobench.geo.georeference import Georeference
-from cryobench.geo.surface import Surface
-from cryobench.mapping import specks
-from cryobench.mapping.areas import Areas
-from cryobench.mapping.zoning import Zoning
+from cryobench.datasets.synthetic import write_raster
+from cryobench.geo.surface import Georeference, Surface
+from cryobench.predict import sieve
+from cryobench.predict.zonal import Areas, Zoning
 from tests.mapping.test_predict import PLACES
 from tests.support.maps import CRS, GRID, PLACE, block, on_grid, rows_of
 from tests.support.outlines import write_polygons
@@ -126,8 +124,8 @@ def test_zones_with_no_system_are_refused_on_a_placed_map(tmp_path):
 
 @pytest.mark.parametrize("tile", [16, 100])
 def test_specks_go_and_gaps_stay(tmp_path, monkeypatch, tile):
-    monkeypatch.setattr(specks, "TILE", tile)
-    monkeypatch.setattr(specks, "WIDEST_MARGIN", 6)
+    monkeypatch.setattr(sieve, "TILE", tile)
+    monkeypatch.setattr(sieve, "WIDEST_MARGIN", 6)
     kept = np.zeros((40, 50), np.uint8)
     kept[20:30, 20:30] = kept[2, 5:17] = 1
     kept[35, 35] = kept[30:, :10] = 255
@@ -136,7 +134,7 @@ def test_specks_go_and_gaps_stay(tmp_path, monkeypatch, tile):
     speckled[14:17, 14:17] = speckled[32, 10] = 1
     speckled[24, 24] = 0
     write_raster(tmp_path / "a.tif", speckled[None])
-    assert specks.remove_specks(tmp_path / "a.tif", 12) == 11
+    assert sieve.sieve(tmp_path / "a.tif", 12) == 11
     with rasterio.open(tmp_path / "a.tif") as file:
         np.testing.assert_array_equal(file.read(1), kept)
 
@@ -146,18 +144,18 @@ def test_a_scan_gap_does_not_turn_a_lake_into_specks(tmp_path):
     values[10:22, 10:22] = values[14, 40] = 1
     values[15:17] = 255
     write_raster(tmp_path / "a.tif", values[None])
-    assert specks.remove_specks(tmp_path / "a.tif", 100) == 1
+    assert sieve.sieve(tmp_path / "a.tif", 100) == 1
 
 
 @pytest.mark.parametrize("given", [0.05, "0.05", " 0.05 km²", "5ha", "50000 m2", "5e4m^2", "5PX"])
 def test_the_least_area_in_any_unit(given):
-    assert specks.least_area(given).pixels(SURFACE) == 5
+    assert sieve.least_area(given).pixels(SURFACE) == 5
 
 
 @pytest.mark.parametrize("given", ["0,05", "-1", "nan", "5 acres", "1e999", "5000"])
 def test_a_least_area_that_is_not_one(given):
     with pytest.raises(cryobench.CryobenchError, match="--min-area"):
-        specks.least_area(given).pixels(SURFACE)
+        sieve.least_area(given).pixels(SURFACE)
 
 
 def test_raster_polygons_and_tables_agree(predict, scene, tmp_path):

@@ -4,8 +4,8 @@ from scipy import stats
 
 from cryobench.metrics.area_bias import area_bias
 from cryobench.metrics.calibration import calibration_error, fit_temperature
+from cryobench.metrics.fronts import ice_ends
 from cryobench.metrics.stratified import Stratified, allocate
-from cryobench.metrics.transects import ice_ends
 
 
 def test_the_worked_example_of_olofsson():

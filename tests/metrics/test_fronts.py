@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cryobench.core.boxes import Box
+from cryobench.core.tiling import Box
 from cryobench.datasets.builtin.caffe import front_box
 from cryobench.geo.ground import PixelSize
 from cryobench.metrics.fronts import front_error, front_pixels

@@ -5,10 +5,16 @@ import pytest
 from scipy import stats
 
 from benchmarks.coverage import of_models
-from cryobench.metrics.bootstrap import by_group, miou_draws
-from cryobench.metrics.groups import letters
-from cryobench.metrics.intervals import Sampled, interval, scene_interval
-from cryobench.metrics.jackknife import miou_freedom, miou_without_each
+from cryobench.metrics.intervals import (
+    Sampled,
+    by_group,
+    interval,
+    letters,
+    miou_draws,
+    miou_freedom,
+    miou_without_each,
+    scene_interval,
+)
 
 
 def plain_miou(counts, skip_absent=False):

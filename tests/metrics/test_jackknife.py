@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from cryobench.metrics.area_bias import area_bias
-from cryobench.metrics.jackknife import pooled_mean, pooled_score, pooled_share
+from cryobench.metrics.intervals import pooled_mean, pooled_score, pooled_share
 
 TRIALS = 1000
 

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from cryobench.metrics.boundaries import boundary_counts, boundary_f1
-from cryobench.metrics.lakes import lake_counts
+from cryobench.metrics.objects import boundary_counts, boundary_f1, lake_counts
 
 
 def halves(edge):

@@ -21,7 +21,7 @@ from cryobench.models.anatomy import anatomy
 from cryobench.models.encoders.catalogue import BUILT_IN
 from cryobench.models.encoders.registry import find_encoder
 from cryobench.models.spec import AdapterSpec
-from cryobench.training import loop
+from cryobench.training import trainer as loop
 from tests.support.studies import BACKBONE, TinyStudy
 from tests.support.toys import add_transformer
 

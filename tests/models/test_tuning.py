@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from cryobench.models.heads import winograd
-from cryobench.models.tuning import WinogradConvolutions
+from cryobench.models import winograd
+from cryobench.models.winograd import WinogradConvolutions
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import cryobench
-from cryobench.models.widening import widen
+from cryobench.models.layers import widen
 from tests.support.studies import BACKBONE
 
 

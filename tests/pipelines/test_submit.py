@@ -13,14 +13,14 @@ import pytest
 import cryobench
 from cryobench.core.progress import display
 from cryobench.datasets.manifest import Ingested
-from cryobench.experiment.activity import ActivityRecord
 from cryobench.experiment.grid import cells
+from cryobench.experiment.heartbeats import HeartbeatRecord
 from cryobench.experiment.study import Study
 from cryobench.integrations.versioning.pins import Pin, object_name
 from cryobench.pipelines import checkup, connect, submission
 from cryobench.pipelines.server import ClusterError, for_this_backend
-from cryobench.stages.doctor import examine
-from cryobench.stages.pulse import Pulse
+from cryobench.runtime.doctor import examine
+from cryobench.runtime.heartbeat import Heartbeat
 from tests.support import pods
 from tests.support.buckets import CREDENTIALS, free_port
 from tests.support.kfp_executor import VANISHED, Executor, executors_of
@@ -287,7 +287,7 @@ def test_the_cause_of_each_failed_pod_is_shown_and_kept(cluster_study, backend, 
     killed = backend.add_pod(f"{loop}.train", "Failed", "main: OOMKilled (exit code 137)")
     backend.add_pod(f"{loop}.evaluate", "Error", "pod deleted")
     run = cryobench.submit(cluster_study.params, kfp.Client(host=backend.host))
-    record = ActivityRecord(
+    record = HeartbeatRecord(
         stage="train", shards=["lakes/unet"], pipeline=run.pipeline, host=killed, pid=1, born=0
     )
     run.study.store.write("activity/train.json", record)
@@ -385,7 +385,7 @@ def test_a_study_with_a_live_run_is_refused_unless_forced(cluster_study, backend
 
 def test_work_that_the_server_does_not_know_of_is_refused_too(cluster_study, backend):
     study = Study.from_file(cluster_study.params)
-    with Pulse(study, "train", cells(study)):
+    with Heartbeat(study, "train", cells(study)):
         assert "is at work on this study" in submit(cluster_study, backend, status=2).err
     submit(cluster_study, backend)
 

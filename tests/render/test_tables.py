@@ -9,10 +9,9 @@ from markupsafe import escape
 
 from cryobench.metrics.intervals import Interval
 from cryobench.render.figures import side_by_side
-from cryobench.render.latex import escaped
-from cryobench.render.tables import Shown, Table, marked
+from cryobench.render.tables import Shown, Table, escaped, marked
 from cryobench.render.words import duration, wrapped
-from cryobench.report import drawing
+from cryobench.report.html import drawing
 from tests.support.latex import assert_compiles_and_fits
 
 AWKWARD = r"=a|b <i>*c*</i> _d_ [e](f) $x^2$ 5% & \input{g} #~`h`"

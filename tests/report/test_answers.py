@@ -13,18 +13,16 @@ import rasterio
 from PIL import Image
 
 import cryobench
-from cryobench.datasets.synthetic import write_lakes
-from cryobench.datasets.synthetic.drawing import write_raster
-from cryobench.experiment.criteria import AREA_BIAS
-from cryobench.experiment.evaluations import EvaluationRecord, SceneCounts
+from cryobench.datasets.synthetic import write_lakes, write_raster
+from cryobench.evaluation.criteria import AREA_BIAS
+from cryobench.experiment.evaluations import EvaluationRecord, MeasuresRecord, SceneCounts
 from cryobench.experiment.ledger import Ledger
-from cryobench.experiment.measures import MeasuresRecord
 from cryobench.experiment.study import Study
 from cryobench.inference.records import Profile
 from cryobench.metrics.confusion import scores
-from cryobench.report.analysis import Analysis
-from cryobench.report.examples import examples
-from cryobench.report.glaciology import Glaciology, Key
+from cryobench.report.html.examples import examples
+from cryobench.report.stats.analysis import Analysis
+from cryobench.report.stats.glaciology import Glaciology, Key
 from cryobench.storage.folder import FolderStore
 from cryobench.training.records import Validation
 from tests.support.studies import BACKBONE, LAKES, TinyStudy, run_cli

@@ -7,8 +7,7 @@ import pytest
 from cryobench.datasets.builtin import BUILT_IN
 from cryobench.experiment import jobs
 from cryobench.models.spec import EncoderSpec
-from cryobench.report.paper import published_tables
-from cryobench.report.published import as_published
+from cryobench.report.text.published import as_published, published_tables
 from tests.fakes import publishers
 from tests.support.studies import TinyStudy
 

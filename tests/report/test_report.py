@@ -14,8 +14,8 @@ from scipy.stats import rankdata
 from cryobench.config.protocols import FROZEN
 from cryobench.datasets.synthetic import write_lakes
 from cryobench.experiment.grid import Cell
-from cryobench.report.leaderboard import average_ranks, leaderboards
-from cryobench.report.page import _with_code
+from cryobench.report.html.page import _with_code
+from cryobench.report.stats.leaderboard import average_ranks, leaderboards
 from tests.support.studies import BACKBONE, LAKES
 
 

@@ -13,16 +13,16 @@ from rasterio.transform import from_origin
 
 from benchmarks.coverage import visited
 from cryobench.config.protocols import FROZEN
-from cryobench.datasets.synthetic.drawing import write_raster
+from cryobench.datasets.synthetic import write_raster
 from cryobench.experiment.evaluations import SceneCounts
 from cryobench.experiment.grid import Cell
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
 from cryobench.metrics.confusion import scores
-from cryobench.report.comparisons import Contest, Resampled
-from cryobench.report.findings import _leader
-from cryobench.report.leaderboard import leaderboards
-from cryobench.report.pairs import _rounded
+from cryobench.report.html.page import _rounded
+from cryobench.report.stats.comparisons import Contest, Resampled
+from cryobench.report.stats.leaderboard import leaderboards
+from cryobench.report.text.findings import _leader
 from tests.support.studies import LAKES, rewrite_record
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from cryobench.stages.admission import HOST, Admission, Layout, Tenant, lay_out
+from cryobench.runtime.admission import HOST, Admission, Layout, Tenant, lay_out
 
 GB = 10**9
 GPUS = ["cuda:0", "cuda:1"]

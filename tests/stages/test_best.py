@@ -9,8 +9,8 @@ import torch
 
 from cryobench import load_model
 from cryobench.config.cluster import NEEDS_GPU
-from cryobench.config.departures import changed_settings
 from cryobench.config.loading import settings_from_dict, settings_from_json, settings_to_json
+from cryobench.config.schema import changed_settings
 from cryobench.core.errors import SettingsError
 from cryobench.core.labels import IGNORED, NO_DATA, class_edges
 from cryobench.experiment.grid import cells, trainings

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cryobench.experiment.selection import choose
-from cryobench.training import loop
+from cryobench.training import trainer
 from cryobench.training.records import History, Validation
 from tests.support.servers import QuietFiles, serving
 from tests.support.studies import BACKBONE, COMMAND, edit_raster
@@ -35,7 +35,7 @@ def test_a_cell_whose_only_training_diverged_has_no_score(study):
 
 def test_a_crash_stops_one_training_and_the_next_run_retries_it(study, monkeypatch):
     study.change(grid={"seeds": [0, 1]})
-    real = loop.Trainer.step
+    real = trainer.Trainer.step
 
     def crashing(self, batch):
         if self.spec.optimisation.seed == 0:
@@ -43,7 +43,7 @@ def test_a_crash_stops_one_training_and_the_next_run_retries_it(study, monkeypat
         real(self, batch)
 
     with monkeypatch.context() as patched:
-        patched.setattr(loop.Trainer, "step", crashing)
+        patched.setattr(trainer.Trainer, "step", crashing)
         printed = study.run(status=1).out
     assert [row["status"] for row in study.table()] == ["failed", "done"]
     assert "Lower train.batch_size" in printed
@@ -56,7 +56,7 @@ def test_a_search_with_a_crashed_rate_has_no_score_until_that_rate_has_run(study
     study.run()
     study.change(grid={"protocols": ["finetune", "lr_search"]})
     with monkeypatch.context() as patched:
-        patched.setattr(loop.Trainer, "step", lambda *arguments: 1 / 0)
+        patched.setattr(trainer.Trainer, "step", lambda *arguments: 1 / 0)
         study.run(status=1)
     assert [row["status"] for row in study.table()] == ["done", "failed"]
     assert study.work_done_by()[0] == 1

@@ -9,9 +9,9 @@ import pytest
 from cryobench.core.errors import DivergedError
 from cryobench.experiment import fitting
 from cryobench.experiment.grid import candidates, cells
-from cryobench.experiment.halving import Races
+from cryobench.experiment.selection import Races
 from cryobench.experiment.study import Study
-from cryobench.training.loop import Trainer
+from cryobench.training.trainer import Trainer
 from tests.support.processes import Running
 from tests.support.studies import TinyStudy
 

@@ -7,12 +7,11 @@ import rasterio
 import torch
 
 import cryobench
-from cryobench.core.boxes import Box
+from cryobench.core.tiling import Box, fixed_corners
 from cryobench.models.encoders.families import timm_backbone
 from cryobench.models.heads.catalogue import Shapes
 from cryobench.models.heads.linear import DampedLinearHead
-from cryobench.storage.cache import features_folder
-from cryobench.training.fixed_windows import fixed_corners
+from cryobench.storage.folder import features_folder
 from tests.support.studies import BACKBONE
 
 

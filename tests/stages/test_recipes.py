@@ -6,12 +6,11 @@ import pytest
 from cryobench import stages
 from cryobench.core.bands import describe
 from cryobench.core.labels import IGNORED
-from cryobench.datasets.packs import training_normalisation
-from cryobench.datasets.patches import Patches
+from cryobench.datasets.patches import Patches, training_normalisation
 from cryobench.datasets.synthetic import write_lakes
 from cryobench.experiment.study import Study
-from cryobench.inference.inputs import Inputs
-from cryobench.training.batches import Batches
+from cryobench.inference.windows import Inputs
+from cryobench.training.sampler import Batches
 from tests.fakes import publishers
 from tests.support.folders import jobs_of, patched
 from tests.support.studies import LAKES, REPOSITORY, TinyStudy

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from rasterio.transform import from_origin
 
-from cryobench.datasets.synthetic.drawing import write_raster
+from cryobench.datasets.synthetic import write_raster
 from tests.support.studies import TinyStudy
 
 GLACIER, OCEAN = 127, 254

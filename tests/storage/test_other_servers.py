@@ -4,8 +4,8 @@ import pytest
 
 from cryobench.config import S3Settings
 from cryobench.core.errors import StoreError
+from cryobench.runtime.doctor import probe
 from cryobench.storage.bucket import CHECKSUM_VARIABLES, BucketStore, checksum_settings
-from cryobench.storage.probe import probe
 from tests.support.buckets import CREDENTIALS, seaweed_server
 from tests.support.servers import QuietFiles, serving
 from tests.support.teams import add, table_in, use_remote

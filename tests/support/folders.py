@@ -5,9 +5,8 @@ import numpy as np
 from cryobench import stages
 from cryobench.config import Settings
 from cryobench.datasets.declaration import SPLITS
-from cryobench.datasets.packs import training_normalisation
-from cryobench.datasets.patches import Patches
-from cryobench.datasets.synthetic.drawing import write_raster
+from cryobench.datasets.patches import Patches, training_normalisation
+from cryobench.datasets.synthetic import write_raster
 from cryobench.experiment.grid import cells, trainings
 from cryobench.experiment.jobs import make_job
 from cryobench.experiment.ledger import Ledger

@@ -7,7 +7,7 @@ import rasterio
 import shapely
 from rasterio.transform import from_origin
 
-from cryobench.datasets.synthetic.drawing import write_raster
+from cryobench.datasets.synthetic import write_raster
 
 # An equal-area system at its centre, so that a pixel is 100 m by 100 m and 0.01 km2.
 CRS, GRID = "EPSG:6932", from_origin(1000, 9000, 100, 100)

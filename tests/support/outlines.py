@@ -9,11 +9,11 @@ import shapely
 from rasterio.crs import CRS
 from rasterio.transform import from_origin
 
-from cryobench.core.boxes import Box
 from cryobench.core.labels import Legend
+from cryobench.core.tiling import Box
+from cryobench.geo.images import LabelRules
 from cryobench.geo.labels.opening import shape_mask
-from cryobench.geo.reading.layers import Grid
-from cryobench.geo.reading.masks import LabelRules
+from cryobench.geo.rasters import Grid
 
 SHAPE = (24, 32)
 # A pixel is a thousandth of a degree, so that a box's pixels can be counted by hand.

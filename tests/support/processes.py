@@ -16,7 +16,7 @@ _context.set_forkserver_preload(
         "timm",
         "boto3",
         "cryobench.experiment.fitting",
-        "cryobench.experiment.evaluating",
+        "cryobench.evaluation.testing",
     ]
     + [f"cryobench.{name}" for name in ("api", "report.drawing", "report.page", "datasets.audit")]
 )
@@ -122,8 +122,8 @@ class Running:
 def die_at_step(step, seed=0, memory_limit=None):
     """Be killed without a word at a step of the training with this seed. With a `memory_limit`,
     the stage believes that to be all that it may use."""
-    from cryobench.stages import pulse
-    from cryobench.training.loop import Trainer
+    from cryobench.runtime import heartbeat
+    from cryobench.training.trainer import Trainer
 
     real = Trainer.step
 
@@ -134,12 +134,12 @@ def die_at_step(step, seed=0, memory_limit=None):
 
     Trainer.step = fatal
     if memory_limit:
-        pulse.memory_limit = lambda: memory_limit
+        heartbeat.memory_limit = lambda: memory_limit
 
 
 def die_once_tracked(step, store):
     """Wait at a step until W&B has the training's run, and then be killed."""
-    from cryobench.training.loop import Trainer
+    from cryobench.training.trainer import Trainer
 
     die_at_step(step)
     fatal = Trainer.step
@@ -160,13 +160,13 @@ def hide_gpus():
 
 def die_at_move(number):
     """Be killed while finished files take the place of old ones, after this many have moved."""
-    from cryobench.storage import replacing
+    from cryobench.storage import guard
 
-    real, moves = replacing._move, itertools.count()
+    real, moves = guard._move, itertools.count()
 
     def fatal(source, target):
         if next(moves) == number:
             os.kill(os.getpid(), signal.SIGKILL)
         real(source, target)
 
-    replacing._move = fatal
+    guard._move = fatal

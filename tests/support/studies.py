@@ -15,9 +15,9 @@ import rasterio
 
 from cryobench.cli import main
 from cryobench.datasets.synthetic import write_lakes
+from cryobench.evaluation.results import result_of
 from cryobench.experiment.grid import cells
 from cryobench.experiment.ledger import Ledger
-from cryobench.experiment.results import result_of
 from cryobench.experiment.study import Study
 from tests.support.kfp_executor import read_pipeline
 

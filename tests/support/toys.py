@@ -4,10 +4,9 @@ import torch
 from torch import nn
 
 from cryobench.core.bands import match_bands
-from cryobench.datasets.statistics import Normalisation
 from cryobench.inference.devices import Arithmetic
-from cryobench.inference.inputs import Inputs
-from cryobench.inference.windows import Predictor
+from cryobench.inference.records import Normalisation
+from cryobench.inference.windows import Inputs, Predictor
 from cryobench.models.segmenter import Segmenter
 
 CPU = Arithmetic(torch.device("cpu"))

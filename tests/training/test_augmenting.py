@@ -3,14 +3,13 @@ import pytest
 from scipy import ndimage
 
 from cryobench.config.training import AugmentSettings
-from cryobench.core.band_kinds import band_kind
-from cryobench.core.labels import IGNORED, NO_DATA
-from cryobench.core.pixels import Pixels
-from cryobench.datasets.statistics import Normalisation
-from cryobench.experiment.training_specs import augment_spec
-from cryobench.training import augmenting
-from cryobench.training.crops import Cropper
-from cryobench.training.spec import AugmentSpec, DataSpec
+from cryobench.core.bands import band_kind
+from cryobench.core.labels import IGNORED, NO_DATA, Pixels
+from cryobench.experiment.jobs import augment_spec
+from cryobench.inference.records import Normalisation
+from cryobench.models.spec import AugmentSpec, DataSpec
+from cryobench.training import transforms
+from cryobench.training.sampler import Cropper
 from tests.support.toys import unchanged
 
 EVERYTHING = AugmentSettings(flips=True, scale=0.3, gain=0.2, offset=0.5, speckle=0.25)
@@ -64,7 +63,7 @@ def test_gain_and_offset_are_shared_by_a_sensors_bands_and_leave_terrain_alone()
     crop = Pixels((mean + std * deviations).astype(np.float32), np.zeros((8, 8), np.uint8))
     fits = []
     for seed in range(200):
-        image = augmenting.relit(crop, spec, usual, np.random.default_rng(seed)).image
+        image = transforms.relit(crop, spec, usual, np.random.default_rng(seed)).image
         red, nir, _ = (image - mean) / std
         np.testing.assert_allclose(red, nir, atol=1e-5)
         np.testing.assert_array_equal(image[2], crop.image[2])
@@ -77,7 +76,7 @@ def test_gain_and_offset_are_shared_by_a_sensors_bands_and_leave_terrain_alone()
 def test_speckle_has_the_same_power_statistics_in_decibels(value):
     crop = Pixels(np.full((1, 300, 300), value, np.float32), np.zeros((300, 300), np.uint8))
     spec, usual = AugmentSpec(speckle=0.25, radar=(0,)), Normalisation(mean=[value], std=[1])
-    image = augmenting.relit(crop, spec, usual, np.random.default_rng(0)).image
+    image = transforms.relit(crop, spec, usual, np.random.default_rng(0)).image
     ratio = image / value if value > 0 else 10 ** ((image - value) / 10)
     assert (ratio.mean(), ratio.std()) == pytest.approx((1, 0.25), abs=0.005)
 

@@ -18,9 +18,10 @@ from cryobench.experiment.fitting import make_trainer
 from cryobench.experiment.study import Study
 from cryobench.inference.devices import choose_device
 from cryobench.models.segmenter import Segmenter
-from cryobench.training import checkpoint, loop
+from cryobench.training import checkpoint
+from cryobench.training import trainer as loop
 from cryobench.training.records import History, Validation
-from cryobench.training.schedule import learning_rate
+from cryobench.training.trainer import learning_rate
 from tests.support.studies import BACKBONE, COMMAND, TinyStudy
 
 

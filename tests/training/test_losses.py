@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional as F
 
 from cryobench.core.labels import IGNORED
-from cryobench.experiment.training_specs import class_weights
+from cryobench.experiment.jobs import class_weights
 from cryobench.inference.devices import Arithmetic
 from cryobench.training.losses import Loss, dice_loss
 

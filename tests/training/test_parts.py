@@ -6,7 +6,7 @@ import signal
 import pytest
 import torch
 
-from cryobench.training.schedule import learning_rate
+from cryobench.training.trainer import learning_rate
 from tests.support.studies import BACKBONE, LAKES, TinyStudy
 from tests.training.test_loop import interrupt_at, outcome, trainer_for
 

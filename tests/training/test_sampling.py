@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from cryobench.core.bands import match_bands
-from cryobench.core.pixels import Pixels
-from cryobench.datasets.few_shot import few_shot_subset, stratum
-from cryobench.datasets.statistics import Normalisation
-from cryobench.inference.inputs import Inputs
-from cryobench.training.batches import Batches
-from cryobench.training.spec import DataSpec, OptimisationSpec, TrainingSpec
+from cryobench.core.labels import Pixels
+from cryobench.datasets.splits import few_shot_subset, stratum
+from cryobench.inference.records import Normalisation
+from cryobench.inference.windows import Inputs
+from cryobench.models.spec import DataSpec, OptimisationSpec, TrainingSpec
+from cryobench.training.sampler import Batches
 
 
 def tiles(*strata):

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cryobench.config.schema import SpeedSettings
 from cryobench.core.errors import CryobenchError
-from cryobench.core.pixels import Pixels
+from cryobench.core.labels import Pixels
 from cryobench.experiment.fitting import make_trainer
 from cryobench.experiment.study import Study
 from cryobench.inference import features
@@ -25,7 +25,7 @@ from cryobench.inference.features import FeatureCache
 from cryobench.inference.windows import Predictor
 from cryobench.models.encoders.families.timm_backbone import TimmBackbone
 from cryobench.models.segmenter import Segmenter
-from cryobench.training import loop
+from cryobench.training import trainer as loop
 from tests.support.studies import BACKBONE, TinyStudy, edit_raster
 from tests.support.toys import CPU, FirstMap, OneMap, unchanged
 

@@ -6,20 +6,8 @@ from typing import Annotated
 
 import typer
 
-from cryobench import __version__
-from cryobench.cli import (
-    areas,
-    cluster,
-    datasets,
-    doctor,
-    encoders,
-    export,
-    maps,
-    series,
-    stages,
-    study,
-    tracking,
-)
+from cryobench.cli import analysis, datasets, encoders, maps, platform, stages, study
+from cryobench.core import __version__
 from cryobench.core.errors import CryobenchError, bounded
 
 BAD_INPUT = 2
@@ -33,11 +21,11 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(study.demo, study.init, doctor.doctor, study.plan, stages.run, study.status),
+    *(study.demo, study.init, platform.doctor, study.plan, stages.run, study.status),
     *(stages.ingest, stages.patch, stages.train, stages.evaluate, stages.aggregate),
-    *(stages.score, export.export, maps.predict),
-    *(areas.sample, areas.assess, series.series, study.clean),
-    *(cluster.compile_command, cluster.submit, encoders.check_encoder),
+    *(stages.score, maps.export, maps.predict),
+    *(analysis.sample, analysis.assess, analysis.series, study.clean),
+    *(platform.compile_command, platform.submit, encoders.check_encoder),
 ):
     verb = command.__name__.removesuffix("_command").replace("_", "-")
     # Given in full, because the default summary is cut at one line.
@@ -61,8 +49,8 @@ _group(
 _group(
     "wandb",
     "Mirror the store in Weights & Biases.",
-    replay=tracking.replay,
-    dashboard=tracking.dashboard,
+    replay=platform.replay,
+    dashboard=platform.dashboard,
 )
 _group("data", "Get, pin and push a dataset.", add=datasets.add)
 _group("weights", "Get an encoder's pretrained weights.", fetch=encoders.fetch)

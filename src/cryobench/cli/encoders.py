@@ -49,10 +49,10 @@ def fetch(
     params: ParamsOption = None,
 ) -> None:
     """Put an encoder's weights in the store. `run` does this for those that it lacks."""
-    from cryobench.experiment.claims import Owner, add_claim, weights_used
     from cryobench.experiment.weights import provide_weights
     from cryobench.models.encoders.registry import select_forms
-    from cryobench.models.encoders.weights import fetch_weights, stored_weights
+    from cryobench.models.weights import fetch_weights, stored_weights
+    from cryobench.runtime.cleaning import Owner, add_claim, weights_used
 
     store, encoder = store_of(params), _named(name, params)
     forms = select_forms(encoder, variant)
@@ -104,15 +104,15 @@ def check_encoder(
 def _named(name: str, params: Path | None) -> Encoder:
     """A user's function, or weights that the study names, are for the study's own bands."""
     from cryobench.config import EncoderSettings
+    from cryobench.experiment.setups import WEIGHT_WORDS
     from cryobench.experiment.study import Study
-    from cryobench.models.encoders import user_code
+    from cryobench.models.encoders import plugins
     from cryobench.models.encoders.registry import find_encoder
-    from cryobench.models.setup import WEIGHT_WORDS
 
     settings, root = settings_if_any(params), (params or DEFAULT_PARAMS).parent
     block = settings.encoders.get(name, EncoderSettings()) if settings else EncoderSettings()
     base = block.base or name
-    if settings and (base.startswith(user_code.PREFIX) or block.weights not in WEIGHT_WORDS):
+    if settings and (base.startswith(plugins.PREFIX) or block.weights not in WEIGHT_WORDS):
         grid = settings.grid.model_copy(update={"encoders": [name], "protocols": []})
         study = Study.from_settings(settings.model_copy(update={"grid": grid}), root)
         return next(iter(study.setups.values())).encoder
@@ -126,7 +126,7 @@ def _models(
     import torch
 
     from cryobench.models.encoders.checkpoints import load_strictly, load_variants
-    from cryobench.models.encoders.weights import stored_weights
+    from cryobench.models.weights import stored_weights
     from cryobench.storage.tensors import read_tensors
 
     torch.manual_seed(0)

@@ -1,27 +1,90 @@
-"""The command that makes maps with an exported model."""
+"""The commands that take a model out of a study, and make maps with it."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cryobench.cli.map_options import (
+from cryobench.cli.options import (
+    DEFAULT_PARAMS,
     Buffer,
     Folder,
+    Overrides,
+    Params,
     PixelSize,
     ZoneField,
     ZoneLayer,
     ZonesFile,
     ZoneWhere,
     flag,
+    open_study,
     open_zones,
 )
 from cryobench.core.errors import DataError, DivergedError, SettingsError
 
 if TYPE_CHECKING:
-    from cryobench.mapping.maps import Map
+    from cryobench.predict.records import Map
 
 SOME_FAILED, ALL_FAILED = 1, 2
+
+
+def export(
+    params: Params = DEFAULT_PARAMS,
+    overrides: Overrides = None,
+    *,
+    dataset: Annotated[str, typer.Option(help="The dataset that it was trained on.")],
+    out: Folder,
+    encoder: Annotated[str | None, typer.Option(help="Only among this encoder's cells.")] = None,
+    protocol: Annotated[str | None, typer.Option(help="Only among this protocol's.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Only among this seed's.")] = None,
+    ensemble: Annotated[bool, flag("ensemble", "Average the cell's seeds and folds.")] = False,
+    refit: Annotated[bool, flag("refit", "Train its settings again, on all labels.")] = False,
+    by: Annotated[
+        str,
+        typer.Option(
+            metavar="MEASURE",
+            help="Choose by miou, front_error, lakes_found, area_bias or boundary_f1.",
+        ),
+    ] = "miou",
+    force: Annotated[
+        bool,
+        flag(
+            "force",
+            "Export a model that is unfit or whose data has changed, and move files that you "
+            "edited to kept/.",
+        ),
+    ] = False,
+) -> None:
+    """Write the model that is best on validation as a self-contained folder."""
+    from cryobench.export import writing
+    from cryobench.render.areas import bias_in_words
+    from cryobench.stages.patch import mending
+
+    study = open_study(params, overrides)
+    record = mending(
+        study,
+        lambda: writing.export(
+            study, dataset, out, encoder, protocol, seed, ensemble, refit, by, force
+        ),
+    )
+    cell = "{dataset}/{encoder} {protocol}, seed {seed}".format_map(record.provenance)
+    members = f", as an ensemble of {1 + len(record.other_members)}" * ensemble
+    best = f"by {why}" if (why := record.provenance["chosen by"]) else "on validation"
+    print(f"Exported {cell}{members}{', refitted on all labels' * refit}: the best {best}.")
+    if record.unfit:
+        print("It is not fit for use, and its card and all its maps say so.")
+    if "test_miou" in record.scores:
+        print(f"Its test mIoU is {record.scores['test_miou']:.2f}.")
+    if "quoted_miou" in record.scores:
+        quoted = "For comparison, {quoted_miou:.2f} is the score of {quoted_from}."
+        print(quoted.format_map(record.scores))
+    print(bias_in_words(record.area_bias, record.classes))
+    if (fit := record.calibration) and fit.error_before is not None:
+        print(
+            f"Calibration error on test: {fit.error_before:.1f} points before, and "
+            f"{fit.error_after:.1f} after a temperature of {fit.temperature:g}."
+        )
+    print(f"Its card: {out / 'README.md'}")
 
 
 def predict(
@@ -89,8 +152,8 @@ def predict(
     """Map each image, product or array as DIR/<stem>.tif. A bad one is reported, and the rest
     are mapped."""
     from cryobench.core.progress import count, log
-    from cryobench.experiment.exports import open_export
-    from cryobench.mapping.finding import UnopenedMosaic, UnopenedScene, find_scenes, frames_in
+    from cryobench.inference.exports import open_export
+    from cryobench.predict.scenes import UnopenedMosaic, UnopenedScene, find_scenes, frames_in
 
     if stack and (mosaic or frames):
         other = "--mosaic" if mosaic else "--frames"
@@ -108,11 +171,10 @@ def predict(
     outlines = open_zones(zones, zone_field, zone_layer, zone_where, buffer)
 
     # Only now, since torch takes seconds to import and the errors above need not wait for it.
-    from cryobench.mapping.caveats import bias_in_words
-    from cryobench.mapping.loading import load_model
-    from cryobench.mapping.maps import MapFolder, OutputOptions
-    from cryobench.mapping.model import reading_of
-    from cryobench.mapping.specks import least_area
+    from cryobench.predict.model import load_model, reading_of
+    from cryobench.predict.outputs import MapFolder, OutputOptions
+    from cryobench.predict.sieve import least_area
+    from cryobench.render.areas import bias_in_words
 
     reading, least = reading_of(bands, nodata, clouds, cloud_mask), least_area(min_area)
     options = OutputOptions(
@@ -147,7 +209,7 @@ def predict(
 
 def _summary(made: "Map") -> str:
     from cryobench.core.progress import count
-    from cryobench.mapping.caveats import amount, percent
+    from cryobench.render.areas import amount, percent
 
     km2 = made.area_km2 or {}
     amounts = ", ".join(f"{name} {amount(km2.get(name), n)}" for name, n in made.pixels.items())

@@ -15,7 +15,7 @@ from rich.table import Table
 from cryobench.core.progress import count, few
 
 if TYPE_CHECKING:
-    from cryobench.experiment.cleaning import Usage
+    from cryobench.runtime.cleaning import Usage
     from cryobench.stages import Summary
 
 # In a log there is no edge to wrap at.
@@ -39,10 +39,9 @@ def print_table(
 
 
 def print_summary(summary: "Summary") -> None:
-    from cryobench.report.analysis import gaps_by_reason
-    from cryobench.report.cautions import SYNTHETIC
-    from cryobench.report.findings import findings
-    from cryobench.report.rankings import leaderboard_table
+    from cryobench.report.stats.analysis import gaps_by_reason
+    from cryobench.report.text.findings import SYNTHETIC, findings
+    from cryobench.report.text.rankings import leaderboard_table
 
     analysis, found = summary.analysis, findings(summary.analysis)
     for contest in analysis.contests:
@@ -148,8 +147,7 @@ def print_plan(plan: dict[str, Any]) -> None:
 
 
 def print_usage(store: str, usage: "Usage", was_removed: bool) -> None:
-    from cryobench.storage.cache import cache_folder
-    from cryobench.storage.folder import FolderStore
+    from cryobench.storage.folder import FolderStore, cache_folder
 
     def row(kind: str, total: int, prefix: str) -> list[str]:
         unused = {name: size for name, size in usage.unused.items() if name.startswith(prefix)}

@@ -111,7 +111,7 @@ def aggregate(
 ) -> None:
     """Stage 5: write the tables and the report, and list any gaps."""
     from cryobench import stages
-    from cryobench.report.artifacts import write_artifacts
+    from cryobench.report.text.exports import write_artifacts
 
     summary = stages.aggregate(open_study(params, overrides, settings_json, root))
     if kfp_outputs:
@@ -134,15 +134,15 @@ def score(
     """Enter masks made by another tool into the same tables and intervals."""
     from cryobench.cli.output import print_summary
     from cryobench.stages import aggregate
-    from cryobench.stages import score as scoring
+    from cryobench.stages.evaluate import score_masks, withdraw_masks
 
     if remove == (predictions is not None):
         raise SettingsError("give either --predictions DIR or --remove")
     study = open_study(params, overrides)
     if predictions is None:
-        scoring.withdraw(study, dataset, name)
+        withdraw_masks(study, dataset, name)
     else:
-        scoring.score(study, dataset, predictions, name)
+        score_masks(study, dataset, predictions, name)
     print_summary(aggregate(study))
 
 

@@ -16,14 +16,14 @@ def demo(
     overrides: Overrides = None,
 ) -> None:
     """Run all five stages on synthetic scenes, in a few minutes."""
-    from cryobench.cli.scaffold import demo_study
+    from cryobench.runtime.scaffold import demo_study
 
     stages.run(demo_study(out), overrides)
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
     """Write a commented params.yaml and a DVC project for a new study."""
-    from cryobench.cli.scaffold import new_study
+    from cryobench.runtime.scaffold import new_study
 
     params = new_study(folder)
     print(f"Wrote {params} and a DVC project. Describe your data there, then, in that folder:")
@@ -40,7 +40,7 @@ def plan(
     study = open_study(params, overrides)
 
     from cryobench.cli.output import print_plan
-    from cryobench.experiment import planning
+    from cryobench.runtime import plan as planning
 
     # A large grid is millions of small objects, which the collector would walk again and again.
     gc.disable()
@@ -61,7 +61,7 @@ def status(
 ) -> None:
     """Show which cells are done, running, stalled and failed, from the store alone."""
     from cryobench.cli.output import print_status
-    from cryobench.experiment.status import status as status_of
+    from cryobench.runtime.plan import status as status_of
 
     found = status_of(open_study(params, overrides))
     if as_json:
@@ -86,7 +86,7 @@ def clean(
 ) -> None:
     """Show what takes space in the store, and which of this study's work it no longer uses."""
     from cryobench.cli.output import print_usage
-    from cryobench.experiment import cleaning
+    from cryobench.runtime import cleaning
 
     study = open_study(params, overrides)
     found = cleaning.usage(study, [*map(open_study, keep or ())], forget or (), force)
@@ -98,8 +98,7 @@ def clean(
 def list_published() -> None:
     """Show the scores that the paper published, with averages and ranks worked out from them."""
     from cryobench.cli.output import print_table
-    from cryobench.report.paper import published_tables
-    from cryobench.report.published import as_published
+    from cryobench.report.text.published import as_published, published_tables
 
     for name, published in published_tables().items():
         table = as_published(name, published)

@@ -1,12 +1,13 @@
-"""Every key of params.yaml. The defaults are the `paper` recipe's."""
+"""Every key of params.yaml, with `paper`'s defaults, and where a study departs from its recipe."""
 
+import json
 import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from cryobench.config.cluster import ClusterSettings
-from cryobench.config.datasets import DatasetSettings
+from cryobench.config.datasets import BuiltInSettings, DatasetSettings
 from cryobench.config.protocols import PROTOCOLS
 from cryobench.config.recipes import RECIPES, Recipe, Rules, RuleSettings
 from cryobench.config.training import InferenceSettings, TrainSettings
@@ -30,6 +31,11 @@ HEAD_NAMES = ("upernet", "linear", "light", "unet")
 HeadName = Annotated[str, AfterValidator(one_of("head", HEAD_NAMES))]
 Fraction = Annotated[Number, Field(gt=0, le=1)]
 HardwareName = Literal["cpu", "small_gpu", "gpu"]
+
+_BLOCKS = {
+    *("rules", "train", "inference", "model", "encoders"),
+    *("few_shot", "lr_search", "lora", "probe"),
+}
 
 
 class GridSettings(Section):
@@ -191,3 +197,32 @@ class Settings(Section):
     def rules_in_force(self) -> Rules:
         given = self.rules.model_dump(exclude_none=True)
         return self.recipe_in_force.rules.model_copy(update=given)
+
+
+def changed_settings(settings: Settings) -> dict[str, object]:
+    """By dotted key."""
+    recipe = settings.recipe_in_force
+    # The paper's default is a change too, where the recipe would have chosen.
+    changed = settings.model_dump(
+        mode="json",
+        include=_BLOCKS,
+        exclude_unset=recipe.adapts,
+        exclude_defaults=not recipe.adapts,
+    )
+    changed["datasets"] = {
+        name: block.model_dump(mode="json", exclude_defaults=True)
+        for name, block in settings.datasets.items()
+        if isinstance(block, BuiltInSettings) and name in settings.grid.datasets
+    }
+    usual = {decision.setting: decision.value for decision in recipe.presets}
+    usual |= {f"rules.{name}": holds for name, holds in recipe.rules}
+    flat = {f"{block}.{k}": value for block, keys in changed.items() for k, value in keys.items()}
+    return {k: value for k, value in flat.items() if value != {} and usual.get(k, ...) != value}
+
+
+def changes_in_words(settings: Settings) -> str:
+    """Such as "train.epochs: 30, train.lr: 0.001". Empty if there are none."""
+    return ", ".join(
+        f"{key}: {json.dumps(value, ensure_ascii=False)}".replace('"', "")
+        for key, value in changed_settings(settings).items()
+    )

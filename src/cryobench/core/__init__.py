@@ -1,1 +1,3 @@
 """What every layer needs: errors, hashing, progress, bands, boxes and label codes."""
+
+__version__ = "0.2.0"

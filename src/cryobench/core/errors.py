@@ -3,10 +3,13 @@
 import difflib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from os import PathLike
 
 MOST_OF_A_KIND = 12
 # In characters.
 LONGEST_LINE, LONGEST_MESSAGE = 1_000, 8_000
+
+File = str | PathLike[str]
 
 
 class CryobenchError(Exception):

@@ -1,10 +1,11 @@
-"""The codes of labels, and how the values in a mask file become class indices."""
+"""Labels: their codes, how a mask's values become them, and a piece of an image with its own."""
 
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,8 @@ MOST_VALUES_SHOWN = 8
 
 # Whole words in the name of a class.
 _DENIAL = r"no|not|non|(non|not|no|un)(lake|pond|water|glaci|ice|snow|debris)\w*|free|off|outside"
+
+
 _DENIAL += r"|without|except|background|bg|bkg|surrounding\w*|hintergrund|fondo?"
 _REST = r"others?|rest|else|none|nothing|negative|absent|unlabell?ed|unclassified|unknown|nodata"
 _REST += r"|autres?|otros?|sonstige\w*"
@@ -147,3 +150,42 @@ def classes_of_interest(
     if wet or ice:
         return list(dict.fromkeys([*(wet or water), *ice]))
     return subjects if 0 < len(subjects) < len(classes) else list(classes[1:] or classes)
+
+
+class Pixels(NamedTuple):
+    """A piece of an image with its labels.
+
+    `image` is (bands, height, width). `labels` is (height, width), coded as in labels.py.
+    """
+
+    image: np.ndarray
+    labels: np.ndarray
+
+
+class Decoded(NamedTuple):
+    """As a reader gives it: `no_data` marks the pixels that the image lacks."""
+
+    image: np.ndarray
+    labels: np.ndarray
+    no_data: np.ndarray
+
+
+def combine(decoded: Decoded) -> Pixels:
+    """Mark the pixels where any band lacks a value, and blank them so that no NaN spreads."""
+    image, labels, no_data = decoded
+    if image.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            image = image.astype(np.float32, copy=False)
+        no_data = no_data | ~np.isfinite(image).all(axis=0)
+    if no_data.any():
+        image = np.where(no_data, image.dtype.type(0), image)
+        labels = np.where(no_data, np.uint8(NO_DATA), labels)
+    return Pixels(image, labels)
+
+
+class FrontClasses(NamedTuple):
+    """The classes that meet at a front. Unless it is `scored`, it is only drawn on maps."""
+
+    ice: str
+    water: str
+    scored: bool = True

@@ -1,13 +1,43 @@
-"""Cut an image into the tiles that are trained on and scored."""
+"""Rectangles of pixels, and how an image is cut into those that are trained on and scored."""
 
 import math
-from itertools import pairwise
-
-from cryobench.core.boxes import Box
+from itertools import pairwise, product
+from typing import NamedTuple
 
 LARGEST_WHOLE_SIDE = 2048
 TILE_SIDE = 512
 FEWEST_BLOCKS_A_SIDE = 4
+
+# Another row of windows is not worth its cost for a rim of less than this share of one.
+RIM = 0.3
+
+
+class Box(NamedTuple):
+    """A rectangle of pixels."""
+
+    row: int
+    col: int
+    height: int
+    width: int
+
+    @property
+    def slices(self) -> tuple[slice, slice]:
+        return slice(self.row, self.row + self.height), slice(self.col, self.col + self.width)
+
+    def overlap(self, other: "Box") -> "Box | None":
+        """The pixels that both hold, if there are any."""
+        top, left = max(self.row, other.row), max(self.col, other.col)
+        height = min(self.row + self.height, other.row + other.height) - top
+        width = min(self.col + self.width, other.col + other.width) - left
+        return Box(top, left, height, width) if height > 0 and width > 0 else None
+
+    def widened(self, margin: int) -> "Box":
+        sides = self.height + 2 * margin, self.width + 2 * margin
+        return Box(self.row - margin, self.col - margin, *sides)
+
+    def within(self, other: "Box") -> "Box":
+        """The same pixels, counted from the other's corner."""
+        return self._replace(row=self.row - other.row, col=self.col - other.col)
 
 
 def tiles(height: int, width: int) -> list[Box]:
@@ -66,3 +96,17 @@ def _boxes(rows: list[int], cols: list[int]) -> list[Box]:
         for top, bottom in pairwise(rows)
         for left, right in pairwise(cols)
     ]
+
+
+def fixed_corners(tile: Box, window: tuple[int, int]) -> list[tuple[int, int]]:
+    rows, cols = map(_offsets, (tile.height, tile.width), window)
+    return list(product(rows, cols))
+
+
+def _offsets(length: int, size: int) -> list[int]:
+    """Side by side in the middle, or overlapping evenly if they would not fit."""
+    number = max(1, math.ceil(length / size - RIM))
+    if number == 1 or number * size <= length:
+        margin = max(length - number * size, 0) // 2
+        return [margin + index * size for index in range(number)]
+    return [index * (length - size) // (number - 1) for index in range(number)]

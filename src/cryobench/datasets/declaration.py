@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from pydantic import BaseModel
 
 from cryobench.config import SplitSettings
 from cryobench.core.bands import common
-from cryobench.core.boxes import Box
-from cryobench.core.pixels import Decoded
+from cryobench.core.labels import Decoded, FrontClasses
+from cryobench.core.tiling import Box
 from cryobench.geo.ground import Place
 from cryobench.geo.values import Origin, ValueRules
 
@@ -123,14 +123,6 @@ class View:
     variants: Mapping[str, str] = field(default_factory=dict)
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
-
-
-class FrontClasses(NamedTuple):
-    """The classes that meet at a front. Unless it is `scored`, it is only drawn on maps."""
-
-    ice: str
-    water: str
-    scored: bool = True
 
 
 @dataclass(frozen=True)

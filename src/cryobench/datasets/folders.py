@@ -9,22 +9,19 @@ from pathlib import Path
 from cryobench.config import FolderSettings
 from cryobench.config.datasets import has_stem, mask_code
 from cryobench.core.errors import DataError
-from cryobench.core.labels import Legend
+from cryobench.core.labels import FrontClasses, Legend
 from cryobench.core.progress import count
 from cryobench.datasets import patterns
-from cryobench.datasets.declaration import (
-    Dataset,
-    FrontClasses,
-    Listing,
-    Sample,
-    SceneFiles,
-    Split,
-    View,
+from cryobench.datasets.declaration import Dataset, Listing, Sample, SceneFiles, Split, View
+from cryobench.datasets.imagery import (
+    ImageMatch,
+    ImageOpener,
+    Origins,
+    Partners,
+    files_behind,
+    find_images,
+    meanings_at_a_glance,
 )
-from cryobench.datasets.imagery import ImageMatch, ImageOpener, files_behind, find_images
-from cryobench.datasets.numbering import meanings_at_a_glance
-from cryobench.datasets.origins import Origins
-from cryobench.datasets.partners import Partners
 from cryobench.datasets.patterns import PLACEHOLDER
 from cryobench.geo.products.names import could_be_landsats, product_part
 from cryobench.geo.products.product import Product
@@ -221,7 +218,7 @@ def _samples(
     mask: Path,
 ) -> Iterator[Sample]:
     from cryobench.datasets.pairs import PairRules, open_pair
-    from cryobench.geo.reading.masks import LabelRules
+    from cryobench.geo.images import LabelRules
 
     rules = PairRules(
         settings.bands,
@@ -251,7 +248,7 @@ def _samples(
 
 def _frames(image: Path, mask: Path) -> list[int | None]:
     """Two .npy files are stacks of scenes if the mask's is three-dimensional and not RGB."""
-    from cryobench.geo.reading.layers import load_array
+    from cryobench.geo.rasters import load_array
 
     if {image.suffix.lower(), mask.suffix.lower()} != {".npy"}:
         return [None]

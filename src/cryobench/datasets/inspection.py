@@ -11,17 +11,15 @@ from pydantic import BaseModel, Field
 
 from cryobench.config.training import SMALLEST_CROP
 from cryobench.core import tiling
-from cryobench.core.boxes import Box
+from cryobench.core.diagnostics import FileNote
 from cryobench.core.hashing import content_key
-from cryobench.core.labels import UndeclaredValuesError, class_edges, class_pixels
+from cryobench.core.labels import UndeclaredValuesError, class_edges, class_pixels, combine
 from cryobench.core.parallel import cores, map_on_cores
-from cryobench.core.pixels import combine
 from cryobench.core.progress import task
+from cryobench.core.tiling import Box
 from cryobench.datasets.declaration import Dataset, Reader, Sample
-from cryobench.datasets.edges import EdgeFit
 from cryobench.datasets.manifest import READER_VERSION, Source, Tile, pixel_hashes
-from cryobench.datasets.measures import Gatherer, Measures
-from cryobench.geo.notes import FileNote
+from cryobench.datasets.measures import EdgeFit, Gatherer, Measures
 from cryobench.storage import Record
 
 # A file written within its file system's clock tick could change again without a new timestamp.

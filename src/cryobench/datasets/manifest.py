@@ -3,23 +3,22 @@
 import hashlib
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer
 
 from cryobench.core.bands import band_labels
-from cryobench.core.boxes import Box
+from cryobench.core.diagnostics import Diagnostic, Severity
 from cryobench.core.hashing import KEY_LENGTH, content_key
-from cryobench.core.labels import NO_DATA
-from cryobench.core.pixels import Pixels
+from cryobench.core.labels import NO_DATA, Pixels
 from cryobench.core.progress import count
+from cryobench.core.tiling import Box
 from cryobench.datasets.declaration import Front, SceneFiles, Split
 from cryobench.geo.ground import PixelSize, Place, size_at
 from cryobench.geo.values import Origin
 from cryobench.storage import Record
 
-CASES_SHOWN = 5
 # Raise this when the same files would now give other tiles.
 READER_VERSION = 2
 # With fewer scenes, which of them validate can matter more than which model is validated.
@@ -70,22 +69,21 @@ class Source(BaseModel, frozen=True):
         return size_at(self.place, box or Box(0, 0, *self.shape))
 
 
-class Finding(BaseModel, frozen=True):
-    """What the audit saw. `cases` name the files; `taints_scores` flags the dataset's scores."""
+def _read_diagnostic(stored: Diagnostic | dict[str, Any]) -> Diagnostic:
+    if isinstance(stored, Diagnostic):
+        return stored
+    severity: Severity = "misleading" if stored["taints_scores"] else "warning"
+    return Diagnostic(stored["kind"], stored["summary"], "", severity, stored["cases"])
 
-    kind: str
-    summary: str
-    cases: list[str] = []
-    taints_scores: bool = False
 
-    @property
-    def is_test_leak(self) -> bool:
-        return self.taints_scores and "leak: " in self.summary
+def _stored_diagnostic(found: Diagnostic) -> dict[str, Any]:
+    told = {"kind": found.code, "summary": found.message, "cases": found.cases}
+    return told | {"taints_scores": found.severity == "misleading"}
 
-    def __str__(self) -> str:
-        more = len(self.cases) - CASES_SHOWN
-        cases = [*self.cases[:CASES_SHOWN], *([f"and {more:,} more"] if more > 0 else [])]
-        return f"{self.summary}: {'; '.join(cases)}" if cases else self.summary
+
+StoredDiagnostic = Annotated[
+    Diagnostic, BeforeValidator(_read_diagnostic), PlainSerializer(_stored_diagnostic)
+]
 
 
 class Manifest(Record):
@@ -100,7 +98,7 @@ class Manifest(Record):
     scenes_known: bool
     not_comparable: str
     unpublished_bands: tuple[int, ...]
-    findings: list[Finding]
+    findings: list[StoredDiagnostic]
     # None if it was made before origins were recorded.
     origin: Origin | None = None
     # In pixels, around each fold's test blocks of a lone scene.
@@ -135,7 +133,7 @@ class Manifest(Record):
     @property
     def caveats(self) -> list[str]:
         """What a reader of any score on this data should know."""
-        found = [finding.summary for finding in self.findings if finding.taints_scores]
+        found = [found.message for found in self.findings if found.severity == "misleading"]
         note = f"not directly comparable with the paper: {self.not_comparable}"
         return [*found, note] if self.not_comparable else found
 

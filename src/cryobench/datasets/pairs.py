@@ -1,4 +1,4 @@
-"""Open a scene's image files with its labels."""
+"""Open a scene's image files with its labels, or with a mask that another tool made."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,19 +7,26 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from affine import Affine
 from rasterio.crs import CRS
 
-from cryobench.core.boxes import Box
 from cryobench.core.errors import DataError
-from cryobench.core.labels import Legend
-from cryobench.core.pixels import Decoded
+from cryobench.core.labels import Decoded, Legend
+from cryobench.core.tiling import Box
+from cryobench.datasets.manifest import Source
 from cryobench.geo.ground import Place
-from cryobench.geo.reading.images import Image
-from cryobench.geo.reading.layers import Layer, LayerSource, open_layer
-from cryobench.geo.reading.masks import MASK_BAND_COUNTS, LabelRules, RasterMask
+from cryobench.geo.images import (
+    CLASS_TAG,
+    MASK_BAND_COUNTS,
+    Image,
+    LabelRules,
+    LayerSource,
+    RasterMask,
+    open_layer,
+)
+from cryobench.geo.rasters import Grid, Layer, RasterLayer
 from cryobench.geo.values import ValueRules
-
-VECTOR_SUFFIXES = (".gpkg", ".shp", ".geojson", ".json", ".zip", ".kml", ".kmz")
+from cryobench.geo.vectors.sources import VECTOR_SUFFIXES
 
 
 class PairRules(NamedTuple):
@@ -109,3 +116,25 @@ def open_published(
     """A benchmark's files: the first bands by position, whatever their metadata says."""
     with open_layer(image, frame, [bands]) as pixels, open_layer(mask, frame, [1]) as labels:
         yield _PublishedPair(pixels, labels, bands, legend)
+
+
+class _Footprint(Layer):
+    """An image's size and place, for reading a mask on its grid when the image is not at hand."""
+
+    def __init__(self, source: Source) -> None:
+        self.path, self.shape = Path(source.file), source.shape
+        if place := source.place:
+            self.grid = Grid(CRS.from_user_input(place.crs), Affine(*place.transform))
+
+    def read(self, bands: Sequence[int], box: Box) -> tuple[np.ndarray, np.ndarray]:
+        return np.empty((0, box.height, box.width)), np.ones((box.height, box.width), bool)
+
+
+@contextmanager
+def open_prediction(path: Path, source: Source, legend: Legend) -> Iterator[RasterMask]:
+    with open_layer(path, None, MASK_BAND_COUNTS) as layer:
+        tags = layer.file.tags() if isinstance(layer, RasterLayer) else {}
+        named = {tags.get(CLASS_TAG.format(value)): [value] for value in range(len(legend.classes))}
+        if named.keys() == legend.classes.keys():
+            legend = Legend({name: named[name] for name in legend.classes}, palette="index")
+        yield RasterMask(layer, _Footprint(source), LabelRules(legend))

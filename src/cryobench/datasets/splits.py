@@ -1,17 +1,27 @@
-"""Cut the splits that a dataset lacks from its training data, keeping each group whole."""
+"""Cut splits, folds and few-shot subsets, keeping each group of scenes together."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from fractions import Fraction
+
+import numpy as np
 
 from cryobench.config import SplitSettings
 from cryobench.core.errors import DataError, unknown
 from cryobench.core.hashing import seeded_order
 from cryobench.core.progress import count
-from cryobench.datasets.declaration import Split
+from cryobench.datasets.declaration import SPLITS, Split
 from cryobench.datasets.manifest import Tile
 
 PERCENT: dict[Split, int] = {"test": 20, "val": 10}
 MOST_DRAWS = 50
+
+Roles = tuple[Split, ...]
+
+USUAL_GAP = 64
+
+BINS = 3
 
 
 def share_of(split: Split, groups: int) -> int:
@@ -73,3 +83,121 @@ def cut_splits(
             "`group`, or supply {split} folders"
         )
     return assigned | dict.fromkeys(free, "train")
+
+
+def cut_folds(tiles: Sequence[Tile], settings: SplitSettings, are_blocks: bool) -> list[Tile]:
+    """The tiles with their role in each fold, in the order in which they are tested.
+
+    It is the first seeded cut that leaves the fewest classes out of a fold's splits.
+    """
+    assert settings.folds
+    sizes, classes_of = Counter(tile.group for tile in tiles), classes_by_group(tiles)
+    _check(tiles, sorted(sizes), settings.folds, "block" if are_blocks else "group")
+    strips = _strips(tiles, settings.folds) if are_blocks else None
+    cuts = []
+    for draw in range(MOST_DRAWS):
+        order = seeded_order(set(sizes), settings.seed + (draw << 32))
+        roles = _roles(order, strips or _balanced(order, sizes, settings.folds), settings.folds)
+        found = {
+            (fold, split, index)
+            for group, own in roles.items()
+            for fold, split in enumerate(own)
+            for index in classes_of[group]
+            # The folds' tests are pooled, so one of them may lack a class.
+            if split != "test"
+        }
+        cuts.append((len(found), roles))
+        if len(found) == settings.folds * (len(SPLITS) - 1) * len(
+            set().union(*classes_of.values())
+        ):
+            break
+    roles = max(cuts, key=lambda cut: cut[0])[1]
+    cut = [tile.model_copy(update={"split": "test", "roles": roles[tile.group]}) for tile in tiles]
+    return sorted(cut, key=lambda tile: (tile.roles.index("test"), tile.sample, tile.box))
+
+
+def gap_between(blocks: Sequence[Tile], wanted: int | None) -> int:
+    """In pixels. Within it of a test block, no label is trained or validated on."""
+    side = min(min(block.box.height, block.box.width) for block in blocks)
+    if wanted is not None and 2 * wanted >= side:
+        raise DataError(
+            f"split.gap: {wanted} px from each side would leave nothing of a block of {side} px. "
+            f"Use at most {(side - 1) // 2}"
+        )
+    return min(USUAL_GAP, side // 4) if wanted is None else wanted
+
+
+def _check(tiles: Sequence[Tile], groups: Sequence[str], folds: int, unit: str) -> None:
+    # Beside those that it tests, a fold needs one to validate on and one to train on.
+    fewest = max(folds, 4) if folds == 2 else folds
+    if len(groups) < fewest:
+        raise DataError(
+            f"split.folds: {folds} folds take at least {count(fewest, unit)} with labels, and "
+            f"there are {len(groups)} ({', '.join(groups)}). Use another number of folds, add "
+            "scenes, or choose a finer `group`"
+        )
+    groups_of = defaultdict(set)
+    for tile in tiles:
+        groups_of[tile.scene].add(tile.group)
+    for scene, own in groups_of.items():
+        if len(own) > 1:
+            raise DataError(
+                f"split.folds: scene {scene} lies in the groups {' and '.join(sorted(own))}, so a "
+                "model would be tested on a scene that it trained on. Let `group` hold whole scenes"
+            )
+
+
+def _balanced(order: Sequence[str], sizes: Mapping[str, int], folds: int) -> dict[str, int]:
+    """The fold that tests each group. Folds are even in groups, and as far as can be in tiles."""
+    loads, fold_of = [(0, 0)] * folds, {}
+    for group in sorted(order, key=lambda group: -sizes[group]):
+        fold_of[group] = fold = loads.index(min(loads))
+        loads[fold] = loads[fold][0] + 1, loads[fold][1] + sizes[group]
+    return fold_of
+
+
+def _strips(blocks: Sequence[Tile], folds: int) -> dict[str, int]:
+    """Neighbours share a fold, in strips across the scene, so that few labels lie in a gap."""
+    corners = np.array([block.box[:2] for block in blocks])
+    along, across = corners.T if np.ptp(corners[:, 0]) >= np.ptp(corners[:, 1]) else corners.T[::-1]
+    line = np.unique(along, return_inverse=True)[1]
+    winding = np.lexsort([np.where(line % 2, -across, across), line])
+    return {
+        blocks[index].group: fold
+        for fold, strip in enumerate(np.array_split(winding, folds))
+        for index in strip
+    }
+
+
+def _roles(order: Sequence[str], fold_of: Mapping[str, int], folds: int) -> dict[str, Roles]:
+    roles: dict[str, list[Split]] = {group: ["train"] * folds for group in order}
+    for fold in range(folds):
+        rest = [group for group in order if fold_of[group] != fold]
+        # From the furthest fold. So a group validates at most once, and a block lies far from test.
+        far = [group for group in rest if fold_of[group] == (fold + folds // 2) % folds]
+        for group in far[: min(share_of("val", len(order)), len(rest) - 1)]:
+            roles[group][fold] = "val"
+    for group, fold in fold_of.items():
+        roles[group][fold] = "test"
+    return {group: tuple(own) for group, own in roles.items()}
+
+
+def stratum(class_pixels: Sequence[int]) -> tuple[int, ...]:
+    """For each class: -1 if absent, or else the third (closed on the right) of its share."""
+    total = max(sum(class_pixels), 1)
+    return tuple(-(-BINS * pixels // total) - 1 for pixels in class_pixels)
+
+
+def few_shot_subset(tiles: Sequence[Tile], fraction: float, seed: int) -> list[Tile]:
+    """A prefix of one seeded order in each stratum, so a smaller fraction lies within a larger."""
+    strata = defaultdict(list)
+    for tile in seeded_order(tiles, seed, lambda tile: tile.name):
+        strata[stratum(tile.class_pixels)].append(tile.name)
+    # Exact, because 0.29 * 100 is below 29 in floating point.
+    share = Fraction(str(fraction))
+    chosen = {
+        name
+        for names in strata.values()
+        for name in names[: max(1, math.floor(share * len(names)))]
+    }
+    return [tile for tile in tiles if tile.name in chosen]

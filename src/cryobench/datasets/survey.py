@@ -5,16 +5,16 @@ from functools import partial
 from pathlib import Path
 
 from cryobench.config import SplitSettings
+from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import DataError, bullets, reason_for
 from cryobench.core.labels import UndeclaredValuesError
 from cryobench.core.parallel import cores, map_on_cores
 from cryobench.core.progress import count
 from cryobench.datasets.declaration import SPLITS, Dataset, Listing, Sample
-from cryobench.datasets.folds import cut_folds, gap_between
+from cryobench.datasets.imagery import nothing_clear
 from cryobench.datasets.inspection import Inspection, InspectionCache, Inspector, cache_key
-from cryobench.datasets.manifest import Finding, Manifest, Tile
-from cryobench.datasets.origins import nothing_clear
-from cryobench.datasets.splits import classes_by_group, cut_with_every_class
+from cryobench.datasets.manifest import Manifest, Tile
+from cryobench.datasets.splits import classes_by_group, cut_folds, cut_with_every_class, gap_between
 
 
 def listed(dataset: Dataset, root: Path) -> Listing:
@@ -34,12 +34,12 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
 
     The audit changes no key, so a manifest that will not be stored can do without it.
     """
-    from cryobench.datasets.audit import audit, labels
-    from cryobench.datasets.audit.places import places_by_name
+    from cryobench.datasets.audit import audit, refusals, remarks
+    from cryobench.datasets.leaks import places_by_name
 
     listing = listed(dataset, root)
     inspections = _inspect_all(dataset, root, listing, cache)
-    if problems := labels.refusals(listing.samples, inspections):
+    if problems := refusals(listing.samples, inspections):
         raise refusal(dataset, problems)
     cloudy = nothing_clear(listing, [bool(i.measures.ranges) for i in inspections])
     listing.warnings += cloudy
@@ -49,7 +49,7 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
         gap = gap_between(tiles, dataset.split.gap) if has_gap else 0
     except DataError as error:
         # Cloud, or labels that were left out, may be why.
-        causes = [*cloudy, *map(str, labels.remarks(inspections, root))]
+        causes = [*cloudy, *map(str, remarks(inspections, root))]
         raise refusal(dataset, [str(error), *causes]) from error
 
     if dataset.split.gap and not has_gap:
@@ -61,8 +61,8 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
         (min(low for low, _ in band), max(high for _, high in band))
         for band in zip(*measured, strict=True)
     ]
-    findings = [Finding(kind="files", summary=warning) for warning in listing.warnings]
-    findings += labels.remarks(inspections, root)
+    findings = [Diagnostic("files", warning) for warning in listing.warnings]
+    findings += remarks(inspections, root)
     if audits:
         findings += audit(dataset, listing.samples, inspections, tiles, ranges, cache.edge_fits)
     reasons = [listing.not_comparable]

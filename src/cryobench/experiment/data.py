@@ -10,10 +10,9 @@ from cryobench.core.hashing import content_key
 from cryobench.core.labels import classes_of_interest
 from cryobench.core.progress import count
 from cryobench.datasets.declaration import Dataset, Split
-from cryobench.datasets.few_shot import few_shot_subset
 from cryobench.datasets.manifest import Manifest, Part, Source, Tile, tiles_key
-from cryobench.experiment.evaluations import EvaluationRecord
-from cryobench.experiment.measures import measures_key
+from cryobench.datasets.splits import few_shot_subset
+from cryobench.experiment.evaluations import EvaluationRecord, measures_key
 from cryobench.metrics.intervals import FEWEST_GROUPS
 
 
@@ -84,7 +83,7 @@ class Data:
     @cached_property
     def test_groups(self) -> dict[str, int]:
         """The number of each test scene's independent group."""
-        from cryobench.datasets.audit.places import independent_groups
+        from cryobench.datasets.leaks import independent_groups
 
         return independent_groups(self.manifest)
 
@@ -100,7 +99,9 @@ class Data:
     @property
     def has_leak(self) -> bool:
         """The audit found that the test shares images or ground with another split."""
-        return any(finding.is_test_leak for finding in self.manifest.findings)
+        return any(
+            f.severity == "misleading" and "leak: " in f.message for f in self.manifest.findings
+        )
 
     @property
     def few_places(self) -> str:

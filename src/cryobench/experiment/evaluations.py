@@ -1,27 +1,42 @@
-"""Store the masks of a test split and each scene's counts, whatever made them."""
+"""What is stored of a test: its masks, each scene's counts, and the glaciological measures."""
 
+import io
+import math
 import sys
+import zipfile
+import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import PlainSerializer, PlainValidator
+from PIL import Image
+from PIL.PngImagePlugin import PngImageFile
+from pydantic import BaseModel, Field, PlainSerializer, PlainValidator
 
-from cryobench.datasets.manifest import Tile
+from cryobench.core.errors import DamagedError
+from cryobench.core.hashing import content_key
+from cryobench.core.labels import NO_DATA, NOT_PREDICTED
+from cryobench.datasets.declaration import Dataset, Split
+from cryobench.datasets.manifest import Manifest, Tile
 from cryobench.inference.records import Machine
 from cryobench.metrics.confusion import confusion
 from cryobench.storage import Record
-from cryobench.storage.base import Store
-from cryobench.storage.masks import writing_masks
+from cryobench.storage.store import Store
 
 # Raise by hand when a change to the code alters what an evaluation gives.
 EVALUATION_METHOD = 1
 
 # A tile with its labels and its mask.
 Prediction = tuple[Tile, np.ndarray, np.ndarray]
+
+HEADER_ERRORS = (KeyError, ValueError, RuntimeError, EOFError, OSError, zlib.error)
+
+# Raise by hand when a change to the code alters one of these scores.
+MEASURING_METHOD = 1
 
 
 @dataclass(frozen=True)
@@ -92,3 +107,91 @@ def write_predictions(
 
     with writing_masks(store, name) as add_mask:
         return SceneCounts.of(written(), classes)
+
+
+def png(values: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(values).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+@contextmanager
+def writing_masks(
+    store: Store, name: str
+) -> Iterator[Callable[[str, np.ndarray, np.ndarray], None]]:
+    """Yields a function of a tile's name, its prediction and its labels."""
+    with store.writing(name) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+
+        def add(tile: str, mask: np.ndarray, labels: np.ndarray) -> None:
+            marked = np.where(labels == NO_DATA, np.uint8(NOT_PREDICTED), mask)
+            # A bare ZipInfo has a fixed date, so that equal masks give equal bytes.
+            archive.writestr(zipfile.ZipInfo(f"{tile}.png"), png(marked))
+
+        yield add
+
+
+@contextmanager
+def reading_masks(store: Store, name: str) -> Iterator[Callable[[str], np.ndarray]]:
+    """Yields a function of a tile's name."""
+
+    @contextmanager
+    def explained() -> Iterator[None]:
+        try:
+            yield
+        # Which error comes depends on the header that the damage is in.
+        except (zipfile.BadZipFile, *HEADER_ERRORS) as error:
+            raise DamagedError(
+                f"{store.address(name)} is damaged. Delete it, and the next run makes it anew"
+            ) from error
+
+    def read(tile: str) -> np.ndarray:
+        with explained():
+            content = archive.read(f"{tile}.png")
+        # Not Image.open, which takes a whole scene for a decompression bomb.
+        return np.asarray(PngImageFile(io.BytesIO(content)))
+
+    with store.reading(name) as path:
+        with explained():
+            archive = zipfile.ZipFile(path)
+        with archive:
+            yield read
+
+
+class MeasuresByScene(BaseModel):
+    """What each scene adds to the totals, as one flat row. Intervals are made from these."""
+
+    names: list[str]
+    boundaries: list[list[int]]
+    lakes: list[list[int]] | None = None
+
+
+class MeasuresRecord(Record):
+    """Totals over a split, and None for what does not apply.
+
+    `boundaries` and `lakes` are as their modules count them. `areas` are each class's labelled
+    and predicted km2. `fronts` has each scene's summed metres, distances, labelled fronts and
+    missed ones. `scenes` is None in a record of the first release. `class_areas` is kept for
+    validation, which stores no counts by scene: it has the classes of interest, as area bias counts
+    them.
+    """
+
+    boundaries: list[list[int]]
+    areas: list[list[float]] | None = None
+    lakes: list[list[int]] | None = None
+    lake_unit: Literal["km2", "px"]
+    fronts: dict[str, tuple[float, float, float, float]]
+    scenes: MeasuresByScene | None = None
+    class_areas: dict[str, tuple[float, float]] = Field(default_factory=dict)
+
+    def contradiction(self) -> str:
+        totals = [sum(column) for column in zip(*(self.areas or [[0, 0]]), strict=True)]
+        return "" if math.isclose(*totals) else "its predicted and labelled areas differ in all"
+
+
+def measures_key(dataset: Dataset, manifest: Manifest, split: Split = "test") -> str:
+    """A corrected pixel size or front line is measured again from the stored masks."""
+    places = [
+        source.model_dump(mode="json", include={"name", "place", "pixel_metres", "front"})
+        for source in manifest.sources_of(split).values()
+    ]
+    return content_key(MEASURING_METHOD, dataset.lakes, dataset.front, places)

@@ -1,4 +1,4 @@
-"""Run one job: from the store's patches and weights to its model and record."""
+"""Run one job: from the store's patches and weights to its model."""
 
 import time
 from collections.abc import Callable
@@ -9,23 +9,24 @@ from torch import Tensor
 from cryobench.config.schema import SpeedSettings
 from cryobench.core.errors import DivergedError, SettingsError, StoreError
 from cryobench.core.progress import count, log
-from cryobench.datasets.packs import training_normalisation
-from cryobench.datasets.patches import Patches
+from cryobench.datasets.patches import Patches, training_normalisation
 from cryobench.experiment.jobs import Job, stored_ending
-from cryobench.experiment.kept_features import window_recall
 from cryobench.experiment.weights import check_inheritance
-from cryobench.inference.devices import Arithmetic, describe_machine, explaining_memory
-from cryobench.inference.drivers import lack_of_compiler
-from cryobench.inference.features import FeatureCache, features_key
-from cryobench.inference.inputs import Inputs, check_units
-from cryobench.inference.windows import Predictor
-from cryobench.models.segmenter import build_model
+from cryobench.inference.devices import (
+    Arithmetic,
+    describe_machine,
+    explaining_memory,
+    lack_of_compiler,
+)
+from cryobench.inference.features import FeatureCache, Recall, features_key
+from cryobench.inference.windows import Inputs, Predictor, check_units
+from cryobench.models.segmenter import Segmenter, build_model
 from cryobench.storage import Store
 from cryobench.storage.tensors import read_tensors, write_tensors
-from cryobench.training.batches import Batches
 from cryobench.training.checkpoint import Checkpoint
-from cryobench.training.loop import Trainer
 from cryobench.training.records import History, RungRecord, TrainingRecord
+from cryobench.training.sampler import Batches
+from cryobench.training.trainer import Trainer
 
 LONGEST_WAIT_SECONDS = 1800
 SECONDS_BETWEEN_TRIES = 30
@@ -158,3 +159,14 @@ def _keep(store: Store, job: Job, record: TrainingRecord, weights: dict[str, Ten
     if record.status == "done":
         record.model_file, record.model_size = write_tensors(store, job.folder, weights)
     store.write(job.record_file, record)
+
+
+def window_recall(model: Segmenter, job: Job, device: torch.device, speed: SpeedSettings) -> Recall:
+    """For a model that is still on the CPU. Neither seed, rate nor share of labels is in the key,
+    unless the encoder's weights are random."""
+    spec, cache = job.spec, None
+    if speed.feature_cache_gb:
+        rounding = spec.optimisation.precision, describe_machine(device).model_dump()
+        key = features_key(model.encoder, spec.model, "windows", spec.data.statistics, rounding)
+        cache = FeatureCache(key, speed.feature_cache_gb * 1e9)
+    return Recall(cache)

@@ -1,41 +1,141 @@
 """Jobs: the grid's trainings, each bound to the content of its data and weights."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import cached_property
 from pathlib import PurePosixPath
 
+import numpy as np
+
+from cryobench.config import Settings
 from cryobench.config.recipes import Decision
 from cryobench.config.schema import ModelSettings
-from cryobench.config.training import SMALLEST_CROP, InferenceSettings
-from cryobench.core.band_kinds import may_flip
-from cryobench.core.bands import canonical
+from cryobench.config.training import (
+    SMALLEST_CROP,
+    WEIGHTINGS,
+    AugmentSettings,
+    InferenceSettings,
+    TrainSettings,
+)
+from cryobench.core.bands import SENSED, band_kind, canonical, may_flip, may_scale
 from cryobench.core.hashing import content_key
+from cryobench.core.tiling import fixed_corners
 from cryobench.datasets.manifest import Tile
 from cryobench.experiment import best
 from cryobench.experiment.data import Data
 from cryobench.experiment.evaluations import EVALUATION_METHOD
 from cryobench.experiment.grid import Training
-from cryobench.experiment.probing import KEPT, as_probe, probe_settings
+from cryobench.experiment.setups import RESOLUTION, Setup, encoder_width
 from cryobench.experiment.study import Study
-from cryobench.experiment.training_specs import (
-    augment_spec,
-    class_weights,
-    optimisation_spec,
-    with_equal_pixels,
-    with_steps,
-)
 from cryobench.models.encoders.declaration import Encoder
-from cryobench.models.encoders.weights import Ancestor, StoredWeights
-from cryobench.models.setup import RESOLUTION, Setup, encoder_width
-from cryobench.models.spec import AdapterSpec, EncoderSpec, HeadSpec, ModelSpec
+from cryobench.models.spec import (
+    TRAINING_METHOD,
+    AdapterSpec,
+    AugmentSpec,
+    DataSpec,
+    EncoderSpec,
+    HeadSpec,
+    ModelSpec,
+    OptimisationSpec,
+    TrainingSpec,
+    first_architecture_key,
+)
+from cryobench.models.weights import Ancestor, StoredWeights
 from cryobench.storage import Store
-from cryobench.training.flat import first_architecture_key
 from cryobench.training.records import Counts, RungRecord, TrainingRecord
-from cryobench.training.spec import TRAINING_METHOD, DataSpec, TrainingSpec
+
+# The rest of `train:` would vary the windows, or belongs to a long training.
+KEPT = ("batch_size", "crop", "precision", "weight_decay", "dice", "class_weights")
 
 # The input size of most encoders.
 EQUAL_CROP = 224
+
+
+def augment_spec(wanted: AugmentSettings, bands: Sequence[str]) -> AugmentSpec:
+    """What would change none of these bands is left at its default, and so stays out of the key."""
+    kinds = list(map(band_kind, bands))
+    sensed = {kind: tuple(i for i, own in enumerate(kinds) if own == kind) for kind in SENSED}
+    sensors = tuple(filter(None, sensed.values())) if wanted.gain or wanted.offset else ()
+    radar = sensed["radar"] if wanted.speckle else ()
+    return AugmentSpec(
+        flips=wanted.flips and may_flip(bands),
+        scale=wanted.scale if may_scale(bands) else 0,
+        gain=wanted.gain if sensors else 0,
+        offset=wanted.offset if sensors else 0,
+        speckle=wanted.speckle if radar else 0,
+        sensors=sensors,
+        radar=radar,
+    )
+
+
+def class_weights(
+    wanted: str | Mapping[str, float], classes: Sequence[str], tiles: Sequence[Tile]
+) -> tuple[float, ...]:
+    """Empty if all classes weigh the same. Shares are those of the tiles that are trained on."""
+    if wanted == "none":
+        return ()
+    if isinstance(wanted, str):
+        pixels = np.sum([tile.class_pixels for tile in tiles], axis=0)
+        found = np.where(pixels, pixels, pixels.max()) / pixels.max()
+        # Rounded, as they enter the key.
+        weights = [float(f"{share ** -WEIGHTINGS[wanted]:.4g}") for share in found]
+    else:
+        weights = [wanted.get(name, 1.0) for name in classes]
+    return tuple(weights) if len(set(weights)) > 1 else ()
+
+
+def optimisation_spec(
+    train: TrainSettings, seed: int, lr: float, weights: tuple[float, ...], has_own_rate: bool
+) -> OptimisationSpec:
+    """`has_own_rate` says that the encoder is pretrained, and is trained further."""
+    same = OptimisationSpec.model_fields.keys() - {"lr", "steps", "class_weights"}
+    fields = train.model_dump(include=same if has_own_rate else same - {"encoder_lr_factor"})
+    return OptimisationSpec(seed=seed, lr=lr, class_weights=weights, **fields)
+
+
+def with_equal_pixels(
+    spec: TrainingSpec, tiles: int, crop: int, tile: tuple[int, int]
+) -> TrainingSpec:
+    """An epoch with as many labelled pixels as crops of side `crop` would give: the fewest steps
+    that hold them, with labels on just enough of each window."""
+    usual, own = spec.steps_per_epoch(tiles), spec.model.window
+    wanted, seen = (math.prod(map(min, sides, tile)) for sides in ((crop, crop), own))
+    steps = math.ceil(Fraction(usual * wanted, seen))
+    share = usual * wanted / (steps * seen)
+    epoch = {"epoch_steps": None if steps == usual else steps, "label_share": share}
+    return spec.model_copy(update={"data": spec.data.model_copy(update=epoch)})
+
+
+def with_steps(spec: TrainingSpec, tiles: int, steps: int) -> TrainingSpec:
+    """As long as `steps` of an ordinary epoch: equal pixels may need more steps, or fewer.
+
+    A whole number of epochs has the same key as if it had been given as `epochs`.
+    """
+    usual, own = max(1, tiles // spec.optimisation.batch_size), spec.steps_per_epoch(tiles)
+    total = math.ceil(Fraction(steps * own, usual))
+    length = {"epochs": math.ceil(total / own), "steps": total if total % own else None}
+    return spec.model_copy(update={"optimisation": spec.optimisation.model_copy(update=length)})
+
+
+def probe_settings(settings: Settings) -> Settings:
+    train = TrainSettings(decay="cosine", **{name: getattr(settings.train, name) for name in KEPT})
+    return settings.model_copy(update={"train": train, "inference": InferenceSettings()})
+
+
+def as_probe(spec: TrainingSpec, tiles: Sequence[Tile], steps: int) -> TrainingSpec:
+    """An epoch is one pass over the fixed windows, and only the last is validated."""
+    windows = sum(len(fixed_corners(tile.box, spec.model.window)) for tile in tiles)
+    per_epoch = math.ceil(windows / spec.optimisation.batch_size)
+    epochs = math.ceil(steps / per_epoch)
+    length = {"steps": steps, "epochs": epochs, "eval_interval": epochs}
+    return spec.model_copy(
+        update={
+            "data": spec.data.model_copy(update={"fixed_windows": True, "epoch_steps": per_epoch}),
+            "optimisation": spec.optimisation.model_copy(update=length),
+        }
+    )
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,100 @@
-"""What the store holds of a study. Every stage and `plan` ask here."""
+"""What the store holds of a study. Every stage and `plan` ask here, so they cannot disagree.
 
-from collections.abc import Sequence
+Pods and laptops share a bucket, and may hold different data under one declaration. So there a
+manifest is filed under the pin whose files it was made from, or else under the machine's folder.
+"""
+
+import platform
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from cryobench.datasets.manifest import Ingested
-from cryobench.experiment.activity import ActivityRecord, Stage, activities
+from cryobench.core.errors import DataError, StoreError
+from cryobench.core.hashing import content_key
+from cryobench.core.progress import few, log
+from cryobench.datasets.declaration import Dataset
+from cryobench.datasets.inspection import InspectionCache, cache_name
+from cryobench.datasets.manifest import READER_VERSION, Ingested, Manifest
+from cryobench.datasets.pin import pinned_md5
+from cryobench.datasets.survey import survey
 from cryobench.experiment.data import Data
-from cryobench.experiment.evaluations import EvaluationRecord
+from cryobench.experiment.evaluations import EvaluationRecord, measures_key
 from cryobench.experiment.grid import Cell, Training
-from cryobench.experiment.halving import Course, Races
+from cryobench.experiment.heartbeats import HeartbeatRecord, Stage, activities
 from cryobench.experiment.jobs import Job, as_stored, make_job
-from cryobench.experiment.manifests import read_ingested
+from cryobench.experiment.selection import Course, Races
 from cryobench.experiment.study import Study
 from cryobench.models.encoders.declaration import Encoder
-from cryobench.models.encoders.weights import StoredWeights, stored_weights, weights_key
+from cryobench.models.weights import StoredWeights, stored_weights, weights_key
+from cryobench.storage import Store, in_bucket
 from cryobench.storage.failures import failure_reason
+from cryobench.storage.folder import FolderStore, cache_folder
 
 TrainingStatus = Literal["done", "diverged", "failed", "pending", "paused", "pruned"]
+
+
+class _Names(NamedTuple):
+    """In the order in which they are read. `latest` serves a folder that has ingested nothing."""
+
+    own: str | None
+    pinned: str | None = None
+    latest: str | None = None
+
+
+def _name(dataset: Dataset, *scope: str) -> str:
+    return f"manifests/{content_key(dataset.name, dataset.reading, *scope)}.json"
+
+
+def _names(study: Study, dataset: Dataset) -> _Names:
+    if study.settings.pin:
+        return _Names(None, _name(dataset, "pin", study.settings.pin.md5))
+    if in_bucket(study.settings.store) and (md5 := pinned_md5(study.root)):
+        own = _name(dataset, md5, platform.node(), str(study.root))
+        return _Names(own, _name(dataset, "pin", md5))
+    usual = _name(dataset, study.store.relative(study.root))
+    if in_bucket(study.settings.store):
+        return _Names(_name(dataset, "folder", str(study.root)), latest=usual)
+    return _Names(usual)
+
+
+def read_ingested(study: Study, dataset: Dataset, store: Store) -> Ingested:
+    for name in filter(None, _names(study, dataset)):
+        if found := store.read(name, Ingested):
+            return found
+    return Ingested()
+
+
+def write_ingested(study: Study, dataset: Dataset, ingested: Ingested) -> None:
+    own, pinned, latest = _names(study, dataset)
+    if pinned and (ingested.pin or not own):
+        study.store.write(pinned, ingested)
+        if ingested.pin:
+            study.store.write(_name(dataset, "files", ingested.pin), ingested)
+        forget_own(study, dataset)
+    else:
+        for name in filter(None, (own, latest)):
+            study.store.write(name, ingested)
+
+
+def forget_own(study: Study, dataset: Dataset) -> None:
+    """Once this machine's files are the pinned ones, its earlier edits must not hide the pin."""
+    own, pinned, _ = _names(study, dataset)
+    if own and pinned:
+        study.store.delete(own)
+
+
+def pinned_ingested(study: Study) -> dict[str, Ingested]:
+    """By dataset: what pods see, where that may differ from what this machine does."""
+    names = {name: _names(study, dataset).pinned for name, dataset in study.datasets.items()}
+    found = {name: file and study.store.read(file, Ingested) for name, file in names.items()}
+    return {name: ingested for name, ingested in found.items() if ingested and ingested.manifest}
+
+
+def ingested_from(study: Study, dataset: Dataset, version: str | None) -> Ingested:
+    """What these very files gave before, also under a pin that differs in other datasets."""
+    found = study.store.read(_name(dataset, "files", version or ""), Ingested)
+    return found if found and found.reader_version == READER_VERSION else Ingested()
 
 
 class Ledger:
@@ -49,7 +126,7 @@ class Ledger:
     def refresh(self) -> None:
         """Forget all but the manifests, which only ingest changes."""
         self.store = self.study.store.snapshot()
-        self._activities: list[ActivityRecord] | None = None
+        self._activities: list[HeartbeatRecord] | None = None
         self._jobs: dict[Training, Job | None] = {}
         self._evaluations: dict[str, EvaluationRecord | None] = {}
         self._weights: dict[str, StoredWeights | None] = {}
@@ -116,7 +193,7 @@ class Ledger:
             )
         return ("failed", failure) if failure else ("pending", waiting)
 
-    def activity(self, cell: Cell, stages: Sequence[Stage]) -> ActivityRecord | None:
+    def activity(self, cell: Cell, stages: Sequence[Stage]) -> HeartbeatRecord | None:
         """The latest process that has or had an unfinished cell in hand, if it did not end."""
         if self._activities is None:
             self._activities = list(activities(self.store).values())
@@ -137,3 +214,53 @@ class Ledger:
         if encoder.weights is None or (stored and self.store.size(stored.file) == stored.size):
             return None
         return failure_reason(self.store, "weights", weights_key(encoder))
+
+
+def note_changes(ledger: Ledger, datasets: Iterable[str]) -> None:
+    """Warn of each dataset that has changed since its ingest, and add that to its caveats."""
+    for name in datasets:
+        if (data := ledger.data(name)) and (change := change_in(ledger.study, data)):
+            caveat = (
+                f"its data has changed since it was ingested ({change}), and these scores are for "
+                "the earlier data. Run `cryobench run`"
+            )
+            log.warning("%s: %s", name, caveat)
+            data.caveats.append(caveat)
+
+
+def change_in(study: Study, data: Data) -> str:
+    """Where it has changed since its ingest. Empty also if the files are not on this machine.
+
+    Only files that were touched are read.
+    """
+    # With a pin in the settings, the scores are the pin's whatever lies here.
+    if study.is_just_ingested or study.settings.pin:
+        return ""
+    dataset, before = data.dataset, data.manifest
+    if not any((study.root / source.file).exists() for source in before.sources):
+        return ""
+    # The store's cache may be another machine's, and the store may be one that can only be read.
+    own = FolderStore(cache_folder() / "inspections")
+    name = content_key(str(study.root), dataset.name)
+    cache = (
+        study.store.read_unless_damaged(cache_name(dataset), InspectionCache) or InspectionCache()
+    )
+    if seen := own.read_unless_damaged(name, InspectionCache):
+        cache.entries |= {key: entry for key, entry in seen.entries.items() if entry.is_current}
+    known = dict(cache.entries)
+    try:
+        now = survey(dataset, study.root, cache, audits=False)
+    except DataError:
+        return "it can no longer be read; `cryobench ingest` says why"
+    finally:
+        if cache.entries != known:
+            with suppress(StoreError):
+                own.write(name, cache)
+    if now.version != data.version:
+        differing = sorted({sample for sample, *_ in _contents(before) ^ _contents(now)})
+        return f"in {few(differing, 3)}" if differing else "its splits differ"
+    return "" if measures_key(dataset, now) == data.measures_key else "in a place or a front"
+
+
+def _contents(manifest: Manifest) -> set[tuple[str, ...]]:
+    return {(t.sample, t.found_in, t.image_hash, t.label_hash) for t in manifest.tiles}

@@ -1,14 +1,28 @@
-"""Choose among trained models. Only validation has a say."""
+"""Choose among trained models, and race the rates of a search. Only validation has a say.
 
+Every rate keeps its full schedule and is only paused, so the one that wins is the very training
+that a full search would have run. Nothing here is stored but the scores: who leads is worked out
+from them anew, so a kill at any moment changes nothing.
+"""
+
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from cryobench.core.hashing import content_key
+from cryobench.experiment.grid import Training, candidates, cells
 from cryobench.experiment.jobs import Job
+from cryobench.experiment.study import Study
 from cryobench.metrics.confusion import predicts_one_class, scores
+
+K = TypeVar("K")
+
+# Of the schedule. A low rate starts slowly, so the first comes late and always spares two.
+RUNG_SHARES = (0.25, 0.5)
 
 
 @dataclass(frozen=True)
@@ -68,3 +82,111 @@ def choose(done: Sequence[Job]) -> Choice:
             for own in by_fold.values()
         )
     )
+
+
+class Course(NamedTuple):
+    """What is next for a training: to run up to `step`, to wait there, or nothing more."""
+
+    state: Literal["run", "paused", "pruned"]
+    step: int
+
+
+class Entrant(NamedTuple):
+    """`scores` are by rung, and None for one that it passed before there was a race. One that
+    `finishes` runs to its end whatever the race says, so no other waits for it."""
+
+    scores: Mapping[int, Any]
+    finishes: bool = False
+
+
+def rungs(steps: int) -> list[int]:
+    return sorted({round(share * steps) for share in RUNG_SHARES} - {0, steps})
+
+
+def rung_scores(job: Job) -> dict[int, Any]:
+    """Ordered as the final choice orders them."""
+    return {step: counts and merit(np.array(counts)) for step, counts in job.rungs.items()}
+
+
+def places(entrants: int, is_last: bool) -> int:
+    """How many go on from a rung."""
+    return max(math.ceil(entrants / 2), 1 if is_last else 2)
+
+
+def race(entrants: Mapping[K, Entrant], steps: int) -> dict[K, Course]:
+    """Those who tie with the last to go on, go on too."""
+    courses = dict.fromkeys(entrants, Course("run", steps))
+    alive, stops = dict(entrants), rungs(steps)
+    for rung in stops:
+        scores = {k: e.scores[rung] for k, e in alive.items() if e.scores.get(rung) is not None}
+        stoppable = [key for key, entrant in alive.items() if not entrant.finishes]
+        late = [key for key in stoppable if rung not in alive[key].scores]
+        kept = places(len(scores) + len(late), rung == stops[-1])
+        if len(scores) + len(late) <= kept:
+            continue
+        if late:
+            return courses | {k: Course("run" if k in late else "paused", rung) for k in stoppable}
+        bar = sorted(scores.values(), reverse=True)[kept - 1]
+        for key in (key for key, score in scores.items() if score < bar):
+            if not (loser := alive.pop(key)).finishes:
+                courses[key] = Course("pruned", max(loser.scores))
+    return courses
+
+
+def outlook(stood: Sequence[int], steps: int) -> tuple[int, int]:
+    """For a race whose entrants stand at these steps: the steps that it has yet to take, and how
+    many will finish. That is with no tie and no divergence."""
+    ends, stops = [steps] * len(stood), rungs(steps)
+    alive = len(stood)
+    for rung in stops:
+        kept = min(alive, places(alive, rung == stops[-1]))
+        ends[kept:alive], alive = [rung] * (alive - kept), kept
+    furthest = sorted(stood, reverse=True)
+    return sum(max(end - step, 0) for end, step in zip(ends, furthest, strict=True)), alive
+
+
+class Races:
+    """Which of a study's trainings race each other. Without `lr_search.halving`, none do."""
+
+    def __init__(self, study: Study) -> None:
+        self._rivals: dict[Training, list[Training]] = {}
+        self._needed_whole: set[Training] = set()
+        for cell in cells(study) if study.settings.lr_search.halving else ():
+            if not cell.protocol.searches_rate:
+                self._needed_whole.update(candidates(study, cell))
+                continue
+            by_fold = defaultdict(list)
+            for training in candidates(study, cell):
+                by_fold[training.part].append(training)
+                self._rivals[training] = by_fold[training.part]
+
+    def __bool__(self) -> bool:
+        return bool(self._rivals)
+
+    def rivals(self, training: Training) -> Sequence[Training]:
+        """With itself. Empty if it is in no race."""
+        return self._rivals.get(training, ())
+
+    def course(self, job: Job, job_of: Callable[[Training], Job | None]) -> Course:
+        """Of a job that has not ended. One that diverged has left the race."""
+        entrants = {
+            rival.training: Entrant(
+                rung_scores(rival),
+                rival.is_done or rival.training in self._needed_whole,
+            )
+            for rival in map(job_of, self.rivals(job.training))
+            if rival and (rival.is_done or not rival.ending)
+        }
+        return race(entrants, job.steps).get(job.training, Course("run", job.steps))
+
+    def expected(self, job: Job, job_of: Callable[[Training], Job | None]) -> tuple[float, float]:
+        """Of a job that is left: the share of its steps that it has yet to take, and the chance
+        that it finishes, as the means over those who are left in its race."""
+        whole = self._needed_whole
+        racing = [job_of(t) or job for t in self.rivals(job.training) if t not in whole]
+        racing = [j for j in racing if not j.ending or (j.is_done and j.rungs)]
+        left = sum(not j.ending and self.course(j, job_of).state != "pruned" for j in racing)
+        if job.training in whole or not left:
+            return 1.0, 1.0
+        steps, finishers = outlook([j.steps - j.steps_left for j in racing], job.steps)
+        return steps / left / job.steps, min(finishers / left, 1)

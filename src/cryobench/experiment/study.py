@@ -11,17 +11,22 @@ from numpy.typing import ArrayLike
 from cryobench.config import Settings, load_settings
 from cryobench.config.protocols import PROTOCOLS, Protocol
 from cryobench.config.training import TrainSettings
-from cryobench.core.band_kinds import FLIPS_FALSIFY, band_kind, may_flip, may_scale
-from cryobench.core.bands import WAVELENGTHS, canonical
+from cryobench.core.bands import (
+    FLIPS_FALSIFY,
+    WAVELENGTHS,
+    band_kind,
+    canonical,
+    may_flip,
+    may_scale,
+)
 from cryobench.core.errors import SettingsError, bullets, unknown
 from cryobench.datasets.declaration import Dataset
-from cryobench.datasets.numbering import with_meanings
-from cryobench.datasets.registry import available_datasets
-from cryobench.datasets.rules import under_rules
-from cryobench.experiment.hardware import Hardware, hardware_of
+from cryobench.datasets.imagery import with_meanings
+from cryobench.datasets.registry import available_datasets, under_rules
+from cryobench.experiment.best import Hardware, hardware_of
+from cryobench.experiment.setups import GridEncoder, Setup
 from cryobench.metrics.confusion import Scores, scores
 from cryobench.models.encoders.declaration import Encoder
-from cryobench.models.setup import GridEncoder, Setup
 from cryobench.storage import Store, open_store
 
 NO_ATTENTION = "adapters go on the linear layers of attention, and it has none"

@@ -4,9 +4,10 @@ from pathlib import Path
 
 from cryobench.core.bands import canonical
 from cryobench.core.errors import WeightsError
-from cryobench.experiment.exports import open_export, read_export_tensors
+from cryobench.inference.exports import open_export, read_export_tensors
 from cryobench.models.encoders.declaration import Encoder, Weights
-from cryobench.models.encoders.weights import (
+from cryobench.models.spec import ModelSpec
+from cryobench.models.weights import (
     Ancestor,
     StoredWeights,
     fetch_weights,
@@ -15,7 +16,6 @@ from cryobench.models.encoders.weights import (
     keep_record,
     weights_key,
 )
-from cryobench.models.spec import ModelSpec
 from cryobench.storage import Store
 
 

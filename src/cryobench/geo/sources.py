@@ -9,13 +9,11 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
 from cryobench.core.errors import DataError
-from cryobench.geo.arrays.cubes import NETCDF, Cube, cubes_in, is_cube
+from cryobench.geo.cubes import NETCDF, Cube, cubes_in, is_cube
 from cryobench.geo.products import landsat, sentinel2
-from cryobench.geo.products.catalogues import stac_items
 from cryobench.geo.products.names import PRODUCT_ID, date_in, product_part
-from cryobench.geo.products.packages import ARCHIVES, Package, is_archive
-from cryobench.geo.products.product import Product
-from cryobench.geo.products.remote import is_url, shown
+from cryobench.geo.products.product import ARCHIVES, Package, Product, is_archive
+from cryobench.geo.products.remote import is_url, shown, stac_items
 
 _NAMED_AS_PRODUCT = re.compile(rf"{PRODUCT_ID}|.*\.SAFE", re.IGNORECASE)
 
@@ -138,8 +136,7 @@ def _packaged(path: Path) -> Iterator[SceneSource]:
 
 
 def _stac(address: str) -> Iterator[SceneSource]:
-    from cryobench.geo.products.assets import RASTERS
-    from cryobench.geo.products.stac import stac_product
+    from cryobench.geo.products.stac import RASTERS, stac_product
 
     if is_url(address) and urlsplit(address).path.lower().endswith((*RASTERS, *ARCHIVES, *NETCDF)):
         raise DataError(f"{shown(address)} is not a STAC item or collection. Download it first")

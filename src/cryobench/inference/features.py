@@ -19,8 +19,7 @@ from cryobench.core.hashing import content_key
 from cryobench.core.progress import log
 from cryobench.models.segmenter import Segmenter
 from cryobench.models.spec import ModelSpec
-from cryobench.storage.cache import features_folder
-from cryobench.storage.folder import FolderStore
+from cryobench.storage.folder import FolderStore, features_folder
 from cryobench.storage.tensors import save_tensors
 
 # Left free for checkpoints and results, which matter more.

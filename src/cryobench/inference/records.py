@@ -1,4 +1,4 @@
-"""What is recorded of running a model: on which machine, and at what cost."""
+"""What is recorded of running a model: how its input is scaled, on which machine, at what cost."""
 
 from pydantic import BaseModel
 
@@ -19,3 +19,10 @@ class Profile(Record):
     multiply_adds: int | None
     seconds: float
     peak_bytes: int
+
+
+class Normalisation(BaseModel, frozen=True):
+    """For each band of the dataset."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]

@@ -4,9 +4,13 @@ import math
 
 import numpy as np
 
-from cryobench.metrics.bootstrap import by_group
-from cryobench.metrics.intervals import FEWEST_GROUPS, Interval, error_and_reach
-from cryobench.metrics.jackknife import variance_and_freedom
+from cryobench.metrics.intervals import (
+    FEWEST_GROUPS,
+    Interval,
+    by_group,
+    error_and_reach,
+    variance_and_freedom,
+)
 
 
 def area_bias(

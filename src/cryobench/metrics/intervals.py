@@ -1,16 +1,54 @@
-"""95 % intervals that cover the choice of test places and, given several seeds, the seed."""
+"""95 % intervals and tests that cover the choice of test places and, given several, of seeds.
+
+`rows` has the shape (seeds, groups, numbers). A score is made from a seed's totals, and the value
+is its mean over the seeds.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from string import ascii_letters
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
+VALUES_AT_ONCE = 2**22
+
 ALPHA = 0.05
 FEWEST_GROUPS = FEWEST_SCENES = 5
 ENOUGH_GROUPS = 30
+
+
+def by_group(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """The scenes' rows, added up within each group. Groups come in the order of their numbers."""
+    order = np.argsort(groups, kind="stable")
+    return np.add.reduceat(rows[order], np.unique(groups[order], return_index=True)[1])
+
+
+def miou_draws(
+    counts: Sequence[np.ndarray], draws: int, seed: int, skip_absent: bool = False
+) -> np.ndarray:
+    """A row for each model and a column for each draw. `counts` are each model's confusion
+    matrices, one for each scene, on the same scenes in the same order."""
+    scenes, classes, _ = counts[0].shape
+    hits = np.hstack([matrix.diagonal(axis1=1, axis2=2) for matrix in counts], dtype=float)
+    unions = np.hstack([matrix.sum(axis=1) + matrix.sum(axis=2) for matrix in counts]) - hits
+    labelled = counts[0].sum(axis=2).astype(float)
+
+    rng, result = np.random.default_rng(seed), []
+    # Of the scenes alone, so that another model in the grid never changes a draw.
+    at_once = max(1, VALUES_AT_ONCE // max(scenes, 4096))
+    for start in range(0, draws, at_once):
+        picks = rng.integers(scenes, size=(min(at_once, draws - start), scenes))
+        picks += scenes * np.arange(len(picks))[:, None]
+        # With how often each scene was drawn, all models' pooled counts are one product. It is
+        # exact, since float64 holds whole numbers up to 9e15.
+        times = np.bincount(picks.ravel(), minlength=picks.size).reshape(picks.shape).astype(float)
+        iou = 100 * (times @ hits) / np.maximum(times @ unions, 1)
+        counted = np.count_nonzero(times @ labelled, axis=1)[:, None] if skip_absent else classes
+        result.append(iou.reshape(len(times), -1, classes).sum(axis=2) / counted)
+    return np.vstack(result).T
 
 
 @dataclass(frozen=True)
@@ -143,3 +181,108 @@ def error_and_reach(parts: Sequence[tuple[float, float]]) -> tuple[float, float]
     reaches = special.stdtrit(freedoms, 1 - ALPHA / 2)
     reach = np.average(reaches, weights=variances) if variances.any() else reaches[0]
     return math.sqrt(variances.sum()), float(reach)
+
+
+def pooled_score(rows: np.ndarray, score: Callable[[np.ndarray], np.ndarray]) -> Interval:
+    """For a score from 0 to 100. `score` takes totals along the last axis."""
+    value, error, reach = _spread(rows, score)
+    if error is None:
+        return Interval(value)
+    return Interval(value, max(value - reach * error, 0), min(value + reach * error, 100))
+
+
+def pooled_mean(rows: np.ndarray) -> Interval | None:
+    """Of a sum over a count, such as metres over distances. None if a seed has no count.
+
+    The interval is even on a logarithmic scale, since a few bad scenes give most of an error.
+    """
+    if not rows[..., 1].any(axis=1).all():
+        return None
+    value, error, reach = _spread(rows, _ratio)
+    if error is None:
+        return Interval(value)
+    factor = math.exp(reach * error / value) if value else 1.0
+    return Interval(value, value / factor, value * factor)
+
+
+def pooled_share(rows: np.ndarray) -> Interval | None:
+    """In per cent, of a part over a whole, such as lakes found. None if there is no whole.
+
+    It is Wilson's interval, for as many independent objects as would vary this much, and never
+    more than there are. So finding all of ten lakes does not promise 100 %.
+    """
+    if not (objects := float(rows[0, :, 1].sum())):
+        return None
+    share, error, reach = _spread(rows, _ratio)
+    if error is None:
+        return Interval(100 * share)
+    size = min(objects, share * (1 - share) / error**2) if error and 0 < share < 1 else objects
+    centre = share + reach**2 / (2 * size)
+    half = reach * math.sqrt(share * (1 - share) / size + reach**2 / (4 * size**2))
+    low, high = (100 * (centre + side) / (1 + reach**2 / size) for side in (-half, half))
+    return Interval(100 * share, max(low, 0), min(high, 100))
+
+
+def miou_without_each(counts: np.ndarray, skip_absent: bool = False) -> np.ndarray:
+    """From each group's confusion matrix: the mIoU of all the others."""
+    rest = counts.sum(axis=0) - counts
+    hits, true = rest.diagonal(axis1=1, axis2=2), rest.sum(axis=2)
+    iou = 100 * hits / np.maximum(true + rest.sum(axis=1) - hits, 1)
+    counted = np.count_nonzero(true, axis=1) if skip_absent else true.shape[1]
+    return iou.sum(axis=1) / np.maximum(counted, 1)
+
+
+def miou_freedom(counts: np.ndarray) -> float:
+    """Every class weighs alike in mIoU, so a group's size is the sum of its shares of them."""
+    labelled = counts.sum(axis=2)
+    return degrees_of_freedom((labelled / np.maximum(labelled.sum(axis=0), 1)).sum(axis=1))
+
+
+def variance_and_freedom(without_each: np.ndarray) -> tuple[float, float]:
+    """Of a score, from its values with each group left out. A few groups give most of the error of
+    a front or an area, so each counts by its share of the variance."""
+    squares = np.square(without_each - without_each.mean())
+    return float((len(squares) - 1) * squares.mean()), degrees_of_freedom(squares)
+
+
+def _ratio(totals: np.ndarray) -> np.ndarray:
+    return totals[..., 0] / totals[..., 1]
+
+
+def _spread(
+    rows: np.ndarray, score: Callable[[np.ndarray], np.ndarray]
+) -> tuple[float, float | None, float]:
+    """The value, its standard error if it can be told, and how many of those an interval spans."""
+    rows = rows[:, rows.any(axis=(0, 2))]
+    totals, (seeds, groups, _) = rows.sum(axis=1), rows.shape
+    by_seed = score(totals)
+    with np.errstate(all="ignore"):
+        without_each = score(totals[:, None] - rows).mean(axis=0)
+    if groups < FEWEST_GROUPS or not np.isfinite(without_each).all():
+        return float(by_seed.mean()), None, 0.0
+    parts = [variance_and_freedom(without_each)]
+    if seeds > 1:
+        parts.append((float(by_seed.var(ddof=1) / seeds), seeds - 1))
+    return float(by_seed.mean()), *error_and_reach(parts)
+
+
+def letters(ranked: Sequence[str], apart: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Two models share a letter exactly when they are not `apart`."""
+    groups = {frozenset(ranked)}
+    for pair in apart:
+        split = {
+            part
+            for group in groups
+            for part in ([group - {name} for name in pair] if group >= set(pair) else [group])
+        }
+        groups = {group for group in split if not any(group < larger for larger in split)}
+    ordered = sorted(groups, key=lambda group: sorted(map(ranked.index, group)))
+
+    def mark(index: int) -> str:
+        turn, letter = divmod(index, len(ascii_letters))
+        return f"{ascii_letters[letter]}{turn or ''}"
+
+    return {
+        name: "".join(mark(index) for index, group in enumerate(ordered) if name in group)
+        for name in ranked
+    }

@@ -1,4 +1,4 @@
-"""Layers that the heads and the U-Net's encoder share."""
+"""Layers that heads and encoders share, and a stem that takes more bands than it was made for."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from cryobench.core.bands import RGB, canonical
+from cryobench.core.errors import CryobenchError
 
 Convolution = Callable[..., Tensor]
 # From a convolution's weight and bias to the function that applies them.
@@ -81,3 +84,28 @@ def resize(features: Tensor, size: Sequence[int]) -> Tensor:
     if tuple(features.shape[-2:]) == tuple(size):
         return features
     return F.interpolate(features, size=tuple(size), mode="bilinear", align_corners=False)
+
+
+@torch.no_grad()
+def widen(encoder: nn.Module, bands: Sequence[str]) -> None:
+    """Give the first layer an input for each band.
+
+    Red, green and blue keep their own kernels, and any other band gets the mean of the three.
+    Zeros would hide it from a frozen encoder. All are scaled by 3 / bands, so that the layer's
+    output stays as large as it was in pre-training.
+    """
+    found = [m for m in encoder.modules() if isinstance(m, nn.Conv2d) and m.in_channels == len(RGB)]
+    if len(found) != 1 or found[0].groups != 1:
+        raise CryobenchError(
+            f"`bands: all` widens the one convolution that takes 3 channels, and this encoder has "
+            f"{len(found)}. Set `bands: own` in its block under `encoders`"
+        )
+    [layer] = found
+    colours = dict(zip(RGB, layer.weight.unbind(1), strict=True))
+    kernels = [colours.get(canonical(band), layer.weight.mean(dim=1)) for band in bands]
+    layer.weight = nn.Parameter(torch.stack(kernels, dim=1) * (len(RGB) / len(bands)))
+    layer.in_channels = len(bands)
+    # transformers' embeddings check their input against this.
+    for module in encoder.modules():
+        if layer in module.modules() and hasattr(module, "num_channels"):
+            vars(module)["num_channels"] = len(bands)

@@ -11,14 +11,13 @@ from cryobench.config.protocols import Trained
 from cryobench.core.errors import CryobenchError, WeightsError
 from cryobench.core.hashing import content_key
 from cryobench.models.adapters import adapter_parameters, add_adapters
-from cryobench.models.encoders.blame import as_theirs
 from cryobench.models.encoders.checkpoints import load_strictly
 from cryobench.models.encoders.contract import shape_problem
 from cryobench.models.encoders.declaration import Encoder
+from cryobench.models.encoders.plugins import as_theirs
 from cryobench.models.heads.catalogue import HEAD_KINDS, Shapes
-from cryobench.models.layers import folded, resize
+from cryobench.models.layers import folded, resize, widen
 from cryobench.models.spec import ModelSpec
-from cryobench.models.widening import widen
 
 # What the head's tensors are called in stored and exported models.
 HEAD_TENSORS = "decoder"

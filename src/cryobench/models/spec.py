@@ -1,13 +1,42 @@
-"""What defines a model: an encoder, a head, and what is trained. It needs no torch."""
+"""What defines a trained model: its data, its network and its optimisation.
 
-from typing import Literal, Self
+A spec is stored and keyed as one flat record.
 
-from pydantic import BaseModel
+A field that format 1 has no name for goes by its path, as in `model.adapters`.
+"""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from cryobench.config.protocols import Trained
+from cryobench.config.training import Decay, Precision
 from cryobench.core.bands import RGB, Channel
 from cryobench.core.hashing import content_key
 from cryobench.models.encoders.declaration import EncoderConfig
+
+PARTS = ("data", "model", "model.encoder", "model.head", "optimisation")
+_SAME_NAME = {
+    "data": ("epoch_steps", "label_share"),
+    "model": ("window",),
+    "model.encoder": ("variant", "options", "weights_sha256", "tensors_sha256", "channels", "taps"),
+    "model.head": ("width", "classes"),
+    "optimisation": (
+        *("seed", "lr", "weight_decay", "epochs", "batch_size", "eval_interval", "precision"),
+    ),
+}
+NAMES = {f"{part}.{name}": name for part, names in _SAME_NAME.items() for name in names} | {
+    "data.train": "train_data",
+    "data.val": "val_data",
+    "data.statistics": "statistics_data",
+    "model.encoder.name": "encoder",
+    "model.encoder.version": "encoder_version",
+    "model.head.kind": "decoder",
+}
+PATHS = {name: path for path, name in NAMES.items()}
+
+# Raise by hand when a change to the code alters what a training gives.
+TRAINING_METHOD = 1
 
 
 class EncoderSpec(BaseModel, frozen=True):
@@ -88,3 +117,123 @@ class ModelSpec(BaseModel, frozen=True):
         encoder = self.encoder.model_dump(exclude={"weights_sha256", "tensors_sha256", "channels"})
         bands = [channel.name for channel in self.encoder.channels]
         return content_key(encoder, bands, self.head.model_dump(), self.window)
+
+
+def flattened(spec: dict[str, Any]) -> dict[str, Any]:
+    flat = dict(spec)
+    for part in PARTS:
+        flat |= {f"{part}.{name}": value for name, value in flat.pop(part).items()}
+    flat["frozen"] = flat.pop("model.trained") != "all"
+    if flat["model.encoder.width"] == flat["model.head.width"]:
+        del flat["model.encoder.width"]
+    return {NAMES.get(path, path): value for path, value in flat.items()}
+
+
+def nested(flat: dict[str, Any]) -> dict[str, Any]:
+    fields = {PATHS.get(name, name): value for name, value in flat.items()}
+    fixed = "adapters" if fields.get("model.adapters") else "head"
+    fields["model.trained"] = fixed if fields.pop("frozen") else "all"
+    fields.setdefault("model.encoder.width", fields["model.head.width"])
+    spec: dict[str, Any] = {}
+    for path, value in fields.items():
+        *parts, name = path.split(".")
+        place = spec
+        for part in parts:
+            place = place.setdefault(part, {})
+        place[name] = value
+    return spec
+
+
+def first_architecture_key(flat: dict[str, Any]) -> str:
+    """What the first release filed a model's profile under. It overlooked an encoder's options."""
+    names = "encoder", "encoder_version", "variant", "taps", "window", "decoder", "width"
+    return content_key({name: flat[name] for name in names}, flat["classes"], len(flat["channels"]))
+
+
+class AugmentSpec(BaseModel, frozen=True):
+    """How crops are varied, and on which of the dataset's bands.
+
+    The bands of each of `sensors` get one gain and one offset, and those of `radar` get speckle.
+    """
+
+    flips: bool = False
+    scale: float = 0.0
+    gain: float = 0.0
+    offset: float = 0.0
+    speckle: float = 0.0
+    sensors: tuple[tuple[int, ...], ...] = ()
+    radar: tuple[int, ...] = ()
+
+
+class DataSpec(BaseModel, frozen=True):
+    """The keys of the tiles that are trained on, validated on, and behind the band statistics,
+    and how crops are drawn from them. A refit has no `val`."""
+
+    train: str
+    val: str
+    statistics: str
+    # Set only where an epoch is not one crop of each tile: for equal pixels, and in a probe.
+    epoch_steps: int | None = None
+    label_share: float = 1.0
+    rare_crops: float = 0.0
+    augment: AugmentSpec = AugmentSpec()
+    # A probe's windows never move.
+    fixed_windows: bool = False
+
+
+class OptimisationSpec(BaseModel, frozen=True):
+    """How the weights are started, moved and checked.
+
+    `steps` is set where the schedule ends within its last epoch. `stop_after` cuts a training
+    short of its schedule, as validation did for the one that it repeats.
+    """
+
+    seed: int
+    lr: float
+    weight_decay: float
+    epochs: int
+    batch_size: int
+    eval_interval: int
+    precision: Precision = "fp32"
+    steps: int | None = None
+    stop_after: int | None = None
+    dice: float = 0.0
+    class_weights: tuple[float, ...] = ()
+    warmup: float = 0.0
+    decay: Decay = "stepped"
+    encoder_lr_factor: float = 1.0
+    average: float = 0.0
+    patience: int = 0
+
+
+class TrainingSpec(BaseModel, frozen=True):
+    """All that affects a trained model, and nothing else: no path, name of a dataset or device.
+
+    A field added later, to any part, needs a default that means the old behaviour. Defaults are
+    left out of the key, so stored work keeps its key.
+    """
+
+    method: int
+    data: DataSpec
+    model: ModelSpec
+    optimisation: OptimisationSpec
+
+    def steps_per_epoch(self, tiles: int) -> int:
+        return self.data.epoch_steps or max(1, tiles // self.optimisation.batch_size)
+
+    def scheduled_steps(self, tiles: int) -> int:
+        return self.optimisation.steps or self.optimisation.epochs * self.steps_per_epoch(tiles)
+
+    @property
+    def key(self) -> str:
+        """That of the training, which depends on all three parts."""
+        return content_key(self.model_dump(mode="json", exclude_defaults=True))
+
+    @model_serializer(mode="wrap")
+    def _stored_flat(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return flattened(dump(self))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_flat(cls, fields: Any) -> Any:
+        return nested(fields) if isinstance(fields, dict) and "model" not in fields else fields

@@ -6,8 +6,8 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from cryobench import __version__
-from cryobench.render.latex import escaped
+from cryobench.core import __version__
+from cryobench.render.tables import escaped
 from cryobench.render.words import listed
 
 NOT_CHECKED = "Not checked against its source"

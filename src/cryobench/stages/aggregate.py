@@ -7,20 +7,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cryobench.config.cluster import PIPELINE
-from cryobench.experiment.activity import mark_over
-from cryobench.experiment.changes import note_changes
-from cryobench.experiment.claims import claim, work_used
+from cryobench.evaluation.results import Result
 from cryobench.experiment.grid import cells
-from cryobench.experiment.ledger import Ledger
-from cryobench.experiment.results import Result
+from cryobench.experiment.heartbeats import mark_over
+from cryobench.experiment.ledger import Ledger, note_changes
 from cryobench.experiment.study import Study
 from cryobench.integrations.tracking.mirror import Mirror
-from cryobench.stages.mending import mending
+from cryobench.runtime.cleaning import claim, work_used
+from cryobench.stages.patch import mending
 from cryobench.storage.guard import write_views
 
 if TYPE_CHECKING:
-    from cryobench.report.analysis import Analysis
-    from cryobench.report.answers import Answer
+    from cryobench.report.stats.analysis import Analysis
+    from cryobench.report.text.answers import Answer
 
 
 @dataclass(frozen=True)
@@ -38,12 +37,12 @@ class Summary:
 
 
 def aggregate(study: Study) -> Summary:
-    from cryobench.report.analysis import Analysis
-    from cryobench.report.answers import answers
-    from cryobench.report.efficiency import model_costs
-    from cryobench.report.glaciology import Glaciology
-    from cryobench.report.page import Page
-    from cryobench.report.tables import csv_files
+    from cryobench.report.html.page import Page
+    from cryobench.report.stats.analysis import Analysis
+    from cryobench.report.stats.glaciology import Glaciology
+    from cryobench.report.text.answers import answers
+    from cryobench.report.text.descriptions import model_costs
+    from cryobench.report.text.exports import csv_files
 
     if pipeline := os.environ.get(PIPELINE):
         mark_over(study.store, pipeline)

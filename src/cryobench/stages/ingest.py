@@ -5,21 +5,21 @@ from cryobench.core.progress import busy, count, log
 from cryobench.datasets.declaration import SPLITS, Dataset, Split
 from cryobench.datasets.inspection import InspectionCache, cache_name
 from cryobench.datasets.manifest import Ingested, Manifest
-from cryobench.datasets.packs import is_patched
+from cryobench.datasets.patches import is_patched
 from cryobench.datasets.survey import survey
 from cryobench.experiment.grid import cells, dataset_names
-from cryobench.experiment.manifests import ingested_from, write_ingested
+from cryobench.experiment.ledger import ingested_from, write_ingested
 from cryobench.experiment.study import Study
 from cryobench.integrations.versioning.supply import Supply
-from cryobench.stages.guards import stop_unless
-from cryobench.stages.pulse import Pulse
+from cryobench.runtime.failures import stop_unless
+from cryobench.runtime.heartbeat import Heartbeat
 
 
 def ingest(study: Study, dataset: str | None = None, keep_going: bool = False) -> None:
     problems = []
     for name in dataset_names(study, dataset):
         declared = study.datasets[name]
-        with Pulse(study, "ingest", cells(study, name)), busy(f"ingest {name}"):
+        with Heartbeat(study, "ingest", cells(study, name)), busy(f"ingest {name}"):
             try:
                 ingested = _ingest(study, declared)
             except StoreError:

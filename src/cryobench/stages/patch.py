@@ -1,18 +1,25 @@
-"""Patch: decode each tile once into arrays that can be memory-mapped, with band statistics."""
+"""Patch: decode each tile once into arrays that can be memory-mapped, and repair damaged ones."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import TypeVar
 
 from cryobench.core.errors import StoreError, reason_for
 from cryobench.core.parallel import map_on_cores
 from cryobench.core.progress import count, log
+from cryobench.datasets.declaration import Split
 from cryobench.datasets.manifest import Manifest
-from cryobench.datasets.packs import packs, write_pack
-from cryobench.experiment.claims import claim, patches_used
+from cryobench.datasets.patches import IMAGES, DamagedPackError, Pack, open_pack, packs, write_pack
 from cryobench.experiment.grid import cells, dataset_names
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
 from cryobench.integrations.versioning.supply import Supply
-from cryobench.stages.guards import not_ingested, stop_unless
-from cryobench.stages.pulse import Pulse
+from cryobench.runtime.cleaning import claim, patches_used
+from cryobench.runtime.failures import not_ingested, stop_unless
+from cryobench.runtime.heartbeat import Heartbeat
 from cryobench.storage.failures import clear_failure, record_failure
+
+T = TypeVar("T")
 
 
 def patch(study: Study, dataset: str | None = None, keep_going: bool = False) -> None:
@@ -24,7 +31,7 @@ def patch(study: Study, dataset: str | None = None, keep_going: bool = False) ->
             continue
         claim(study, patches_used(ledger, [name]))
         clear_failure(study.store, "patch", data.version)
-        with Pulse(study, "patch", cells(study, name)):
+        with Heartbeat(study, "patch", cells(study, name)):
             try:
                 _patch(study, name, data.manifest)
             except StoreError:
@@ -54,3 +61,53 @@ def _patch(study: Study, name: str, manifest: Manifest) -> None:
     files = sum(len(own) for _, own in work)
     map_on_cores(lambda job: write_pack(store, job[0], bands, job[1]), work, f"patch {name}", files)
     log.info("patch %s: decoded %s", name, count(sum(len(p.tiles) for p in missing), "tile"))
+
+
+def with_patches(
+    ledger: Ledger, datasets: Iterable[str], splits: Sequence[Split], keep_going: bool
+) -> set[str]:
+    """Those of the datasets whose patches are ready and sound."""
+    ready, problems, study = set(), [], ledger.study
+    for name in dict.fromkeys(datasets):
+        if (data := ledger.data(name)) is None:
+            problems.append(not_ingested(ledger, name))
+            continue
+        needed = packs(data.manifest, splits)
+        # A pack that has lost only its record was found damaged, here or by another pod.
+        if not all(ledger.store.size(f"{pack.folder}/{IMAGES}") for pack in needed):
+            problems.append(f"{name} is not patched yet. Run `cryobench patch`, or `cryobench run`")
+            continue
+        look = partial(_is_sound, study, len(data.manifest.bands))
+        if not all(map_on_cores(look, needed, f"check the patches of {name}")):
+            patch(study, name, keep_going)
+            if not all(pack.record(study.store) for pack in needed):
+                continue
+        ready.add(name)
+    stop_unless(keep_going, problems)
+    return ready
+
+
+def _is_sound(study: Study, bands: int, pack: Pack) -> bool:
+    try:
+        return bool(pack.record(study.store) and open_pack(study.store, pack, bands))
+    except DamagedPackError as error:
+        _tell(error)
+        return False
+
+
+def mending(study: Study, work: Callable[[], T]) -> T:
+    """For work that reads a few packs only, and is done again if one of them proves damaged."""
+    met = set()
+    while True:
+        try:
+            return work()
+        except DamagedPackError as error:
+            if error.file in met:
+                raise
+            met.add(error.file)
+            _tell(error)
+            patch(study, keep_going=True)
+
+
+def _tell(error: DamagedPackError) -> None:
+    log.warning("%s is damaged, and is made again", error.file)

@@ -10,23 +10,22 @@ from cryobench.config.cluster import NEEDS_GPU
 from cryobench.core.errors import SettingsError
 from cryobench.core.parallel import cores
 from cryobench.core.progress import count, log, task
-from cryobench.experiment.agenda import Agenda, Turn
-from cryobench.experiment.claims import claim, work_used
+from cryobench.evaluation.results import standing
+from cryobench.experiment.best import remember_hardware
 from cryobench.experiment.grid import Training, cells, trainings
-from cryobench.experiment.hardware import remember_hardware
 from cryobench.experiment.ledger import Ledger
-from cryobench.experiment.results import standing
+from cryobench.experiment.scheduler import Scheduler, Task
 from cryobench.experiment.study import Study
 from cryobench.experiment.weights import provide_weights
 from cryobench.integrations.tracking.mirror import Mirror
-from cryobench.models.encoders.weights import has_weights, weights_key
-from cryobench.stages.admission import Layout, lay_out
-from cryobench.stages.guards import isolated
-from cryobench.stages.mending import with_patches
-from cryobench.stages.pool import Pool
-from cryobench.stages.pulse import Pulse
-from cryobench.stages.watchers import Watchers
-from cryobench.stages.worker import run_turn
+from cryobench.models.weights import has_weights, weights_key
+from cryobench.runtime.admission import Layout, lay_out
+from cryobench.runtime.cleaning import claim, work_used
+from cryobench.runtime.failures import isolated
+from cryobench.runtime.heartbeat import Heartbeat, Watchers
+from cryobench.runtime.pool import Pool
+from cryobench.runtime.worker import run_turn
+from cryobench.stages.patch import with_patches
 
 
 def train(
@@ -37,7 +36,7 @@ def train(
     for note in study.notes:
         log.warning("%s", note)
     ledger = Ledger(study)
-    with Pulse(study, "train", selected) as pulse:
+    with Heartbeat(study, "train", selected) as pulse:
         left = [t for t in trainings(study, selected) if ledger.is_left(t)]
         ready = with_patches(ledger, (t.dataset for t in left), ["train", "val"], keep_going)
         left = [training for training in left if training.dataset in ready]
@@ -48,7 +47,7 @@ def train(
         claim(study, work_used(ledger, selected))
         with Mirror(study) as mirror:
             watchers = Watchers(ledger, selected, pulse, mirror)
-            _run_agenda(study, Agenda(ledger, usable), watchers, keep_going)
+            _run_agenda(study, Scheduler(ledger, usable), watchers, keep_going)
 
     ledger.refresh()
     return all(standing(ledger, cell).chosen for cell in selected)
@@ -67,7 +66,7 @@ def _with_weights(study: Study, left: Sequence[Training], keep_going: bool) -> l
     ]
 
 
-def _run_agenda(study: Study, agenda: Agenda, watchers: Watchers, keep_going: bool) -> None:
+def _run_agenda(study: Study, agenda: Scheduler, watchers: Watchers, keep_going: bool) -> None:
     if not len(agenda):
         log.info("train: nothing to train")
         return
@@ -109,8 +108,8 @@ def _layout(settings: Settings, keep_going: bool) -> Layout | None:
 
 
 def _one_by_one(
-    study: Study, agenda: Agenda, watchers: Watchers, keep_going: bool
-) -> Generator[Turn, None, None]:
+    study: Study, agenda: Scheduler, watchers: Watchers, keep_going: bool
+) -> Generator[Task, None, None]:
     from cryobench.inference.devices import choose_device
 
     while turn := next(agenda.turns(), None):

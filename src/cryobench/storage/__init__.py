@@ -4,9 +4,8 @@ from pathlib import Path
 
 from cryobench.config import S3Settings
 from cryobench.core.errors import SettingsError
-from cryobench.storage.base import Store
 from cryobench.storage.folder import FolderStore
-from cryobench.storage.records import Record
+from cryobench.storage.store import Record, Store
 
 __all__ = ["Record", "Store", "in_bucket", "open_store"]
 

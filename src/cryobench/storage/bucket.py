@@ -13,9 +13,8 @@ from urllib.parse import urlparse
 from cryobench.config import S3Settings
 from cryobench.core.errors import StoreError
 from cryobench.core.hashing import content_key
-from cryobench.storage.base import Store
-from cryobench.storage.cache import cache_folder
-from cryobench.storage.folder import FolderStore
+from cryobench.storage.folder import FolderStore, cache_folder
+from cryobench.storage.store import Store
 
 ATTEMPTS = 6
 # Larger files go up in parts of this size, several at once.

@@ -4,8 +4,7 @@ import traceback
 from typing import Literal
 
 from cryobench.core.errors import reason_for
-from cryobench.storage.base import Store
-from cryobench.storage.records import Record
+from cryobench.storage import Record, Store
 
 Step = Literal["patch", "weights", "train", "evaluate", "measure"]
 

@@ -1,4 +1,4 @@
-"""A store in a folder, on a local or shared disk."""
+"""A store in a folder, on a local or shared disk, and this machine's cache."""
 
 import glob
 import os
@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from cryobench.core.errors import StoreError
-from cryobench.storage.base import Store
+from cryobench.storage.store import Store
 
 # No live writer leaves its scratch file untouched for this long.
 ABANDONED_AFTER_SECONDS = 3600
@@ -102,3 +102,12 @@ class FolderStore(Store):
         except OSError as error:
             cause = error.strerror or error
             raise StoreError(f"cannot {action} {self.address(name)}: {cause}") from error
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cryobench"
+    return Path(os.environ.get("CRYOBENCH_CACHE") or default)
+
+
+def features_folder() -> Path:
+    return cache_folder() / "features"

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from cryobench.core.errors import CryobenchError
-from cryobench.storage.base import Store
+from cryobench.storage.store import Store
 
 
 def save_tensors(

@@ -14,7 +14,7 @@ from cryobench.core.errors import StoreError
 from cryobench.core.progress import log
 from cryobench.models.segmenter import Segmenter
 from cryobench.storage import Store
-from cryobench.storage.records import CHECKSUM, FORMAT
+from cryobench.storage.store import CHECKSUM, FORMAT
 from cryobench.storage.tensors import quick_checksum, save_tensors
 from cryobench.training.records import CHECKPOINT_FILE, History
 

@@ -5,11 +5,10 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from cryobench.datasets.statistics import Normalisation
-from cryobench.inference.records import Machine
+from cryobench.inference.records import Machine, Normalisation
 from cryobench.metrics.confusion import scores
+from cryobench.models.spec import TrainingSpec
 from cryobench.storage import Record
-from cryobench.training.spec import TrainingSpec
 
 Counts = list[list[int]]
 

@@ -15,8 +15,8 @@ from cryobench.models.adapters import attention_weights
 from cryobench.models.encoders import hugging_face
 from cryobench.models.encoders.contract import check_contract
 from cryobench.models.encoders.registry import find_encoder
-from cryobench.models.encoders.weights import fetch_weights
-from cryobench.models.widening import widen
+from cryobench.models.layers import widen
+from cryobench.models.weights import fetch_weights
 from cryobench.storage.folder import FolderStore
 from cryobench.storage.tensors import read_tensors
 

@@ -13,7 +13,7 @@ from cryobench import Weights
 from cryobench.experiment.study import Study
 from cryobench.models.encoders.catalogue import BUILT_IN
 from cryobench.models.encoders.checkpoints import read_checkpoint
-from cryobench.models.encoders.weights import stored_weights
+from cryobench.models.weights import stored_weights
 from tests.support.servers import serving_folder
 from tests.support.stand_ins import nested, stand_in_state, write_stand_in
 

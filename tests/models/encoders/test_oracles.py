@@ -8,7 +8,7 @@ import torch
 
 from cryobench.experiment.study import Study
 from cryobench.models.encoders.catalogue import BUILT_IN, GALILEO
-from cryobench.models.encoders.weights import stored_weights
+from cryobench.models.weights import stored_weights
 from cryobench.storage.tensors import read_tensors
 from tests.support.stand_ins import LAYOUTS, ORACLES, filled, oracle, uniform, write_stand_in
 

@@ -8,11 +8,11 @@ import torch
 
 from cryobench.config import load_settings
 from cryobench.core.bands import canonical
-from cryobench.datasets.synthetic.drawing import write_raster
+from cryobench.datasets.synthetic import write_raster
 from cryobench.models.encoders.catalogue import BUILT_IN, GALILEO, S1, S2_L1C
 from cryobench.models.encoders.contract import check_contract
 from cryobench.models.encoders.facts import markdown_table
-from cryobench.training import loop
+from cryobench.training import trainer
 from tests.support.stand_ins import LAYOUTS, write_stand_in
 from tests.support.studies import LAKES, REPOSITORY
 
@@ -89,7 +89,7 @@ def test_from_ingest_to_report_frozen_and_fine_tuned(layout, study, cli, monkeyp
     assert cli("weights", "fetch", name, "--from", checkpoint, "--params", study.params).status == 0
     checkpoint.unlink()
 
-    moved, step = [], loop.Trainer.step
+    moved, step = [], trainer.Trainer.step
 
     def watched(self, batch):
         first = next(self.state.model.encoder.parameters())
@@ -98,7 +98,7 @@ def test_from_ingest_to_report_frozen_and_fine_tuned(layout, study, cli, monkeyp
         # Further than weight decay alone would take it.
         moved.append(bool((first - before).abs().max() > 5e-5))
 
-    monkeypatch.setattr(loop.Trainer, "step", watched)
+    monkeypatch.setattr(trainer.Trainer, "step", watched)
     study.run()
     assert moved == [False, True]
     assert [row["status"] for row in study.table()] == ["done", "done"]

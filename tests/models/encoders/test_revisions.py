@@ -6,8 +6,7 @@ from dataclasses import replace
 import huggingface_hub
 
 from cryobench.models.encoders.catalogue import BUILT_IN, DOFA
-from cryobench.models.encoders.sources import published
-from cryobench.models.encoders.weights import StoredWeights, stored_weights
+from cryobench.models.weights import StoredWeights, published, stored_weights
 from cryobench.storage.folder import FolderStore
 
 

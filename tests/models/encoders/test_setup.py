@@ -5,10 +5,10 @@ import pytest
 
 from cryobench.core.bands import describe
 from cryobench.core.errors import DataError, SettingsError
-from cryobench.core.pixels import Pixels
-from cryobench.datasets.statistics import Normalisation
+from cryobench.core.labels import Pixels
 from cryobench.experiment.study import Study
-from cryobench.inference.inputs import Inputs, check_units
+from cryobench.inference.records import Normalisation
+from cryobench.inference.windows import Inputs, check_units
 from cryobench.models.encoders.catalogue import S2_L2A
 from tests.support.studies import BACKBONE, LAKES
 

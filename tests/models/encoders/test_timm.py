@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from cryobench.core.errors import WeightsError
 from cryobench.experiment.jobs import window
 from cryobench.models.encoders.registry import find_encoder
-from cryobench.models.encoders.weights import fetch_weights, stored_weights
+from cryobench.models.weights import fetch_weights, stored_weights
 from cryobench.storage.folder import FolderStore
 from cryobench.storage.tensors import read_tensors
 from tests.support.studies import BACKBONE, write_timm_checkpoint

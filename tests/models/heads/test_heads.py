@@ -6,8 +6,8 @@ import torch
 from torch.nn import functional as F
 
 import cryobench
+from cryobench.models.anatomy import model_size
 from cryobench.models.heads.catalogue import HEADS, Shapes
-from cryobench.models.operations import model_size
 from tests.support.folders import jobs_of
 from tests.support.studies import BACKBONE
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from cryobench.models.heads import reordered, winograd
+from cryobench.models import winograd
+from cryobench.models.heads import reordered
 from cryobench.models.heads.reordered import ReorderedUPerNet
 from cryobench.models.heads.upernet import UPerNet
 from cryobench.models.layers import folded

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from cryobench.core.bands import RGB
-from cryobench.core.boxes import Box
 from cryobench.core.errors import DataError
-from cryobench.core.labels import Legend
+from cryobench.core.labels import FrontClasses, Legend
+from cryobench.core.tiling import Box
 from cryobench.datasets.builtin._layouts import (
     RADAR_VARIANTS,
     as_scene,
@@ -30,7 +30,6 @@ from cryobench.datasets.declaration import (
     Dataset,
     Download,
     Front,
-    FrontClasses,
     Listing,
     Sample,
     Split,
@@ -52,7 +51,7 @@ def _describe(scene: Sample) -> Sample:
 
 
 def _front(front: Path, box: Path) -> Front:
-    from cryobench.geo.reading.layers import open_layer
+    from cryobench.geo.images import open_layer
 
     with open_layer(front, None, [1]) as layer:
         rows, cols = np.nonzero(layer.read([0], Box(0, 0, *layer.shape))[0][0])

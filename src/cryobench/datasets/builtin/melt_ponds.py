@@ -23,7 +23,7 @@ LEGEND = Legend({"melt pond": [0], "sea ice": [1], "open water": [2]})
 
 
 def _find(root: Path) -> Listing:
-    from cryobench.geo.reading.layers import load_array
+    from cryobench.geo.rasters import load_array
 
     folder = root / "data" / "melt_ponds"
     if not all((folder / file).exists() for file in SHA256):

@@ -14,10 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from cryobench.core.bands import RGB
-from cryobench.core.boxes import Box
-from cryobench.core.labels import IGNORED, Legend
-from cryobench.core.pixels import Decoded
-from cryobench.core.tiling import abutting
+from cryobench.core.labels import IGNORED, Decoded, FrontClasses, Legend
+from cryobench.core.tiling import Box, abutting
 from cryobench.datasets.builtin._layouts import (
     RADAR_VARIANTS,
     in_split_folders,
@@ -27,16 +25,7 @@ from cryobench.datasets.builtin._layouts import (
     sample,
     tenth_for_validation,
 )
-from cryobench.datasets.declaration import (
-    Card,
-    Dataset,
-    FrontClasses,
-    Listing,
-    Reader,
-    Sample,
-    Split,
-    View,
-)
+from cryobench.datasets.declaration import Card, Dataset, Listing, Reader, Sample, Split, View
 
 LEGEND = Legend({"ocean": [0], "ice": range(1, 256)})
 PATCH = 256

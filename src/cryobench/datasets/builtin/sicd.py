@@ -15,10 +15,9 @@ import numpy as np
 
 from cryobench.config import SplitSettings
 from cryobench.core.bands import RGB
-from cryobench.core.boxes import Box
 from cryobench.core.errors import DataError
-from cryobench.core.labels import Legend
-from cryobench.core.pixels import Decoded
+from cryobench.core.labels import Decoded, Legend
+from cryobench.core.tiling import Box
 from cryobench.datasets.builtin._layouts import (
     as_scene,
     in_split_folders,

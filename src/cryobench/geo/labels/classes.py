@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from cryobench.core.boxes import Box
+from cryobench.core.diagnostics import FileNote
 from cryobench.core.errors import DataError
 from cryobench.core.labels import IGNORED, NO_DATA, Legend
-from cryobench.geo.notes import FileNote
-from cryobench.geo.reading.masks import LabelRules
+from cryobench.core.tiling import Box
+from cryobench.geo.images import LabelRules
 from cryobench.geo.vectors.placing import Placed
 
 # The label of a value that names no class.

@@ -6,12 +6,11 @@ from pathlib import Path
 
 from cryobench.core.documents import parse_json
 from cryobench.core.errors import DataError
+from cryobench.geo.images import LabelRules
 from cryobench.geo.labels.classes import ShapeMask
-from cryobench.geo.labels.coco import Coco
-from cryobench.geo.labels.labelme import LabelMe
+from cryobench.geo.labels.drawn import Coco, LabelMe
 from cryobench.geo.labels.outlines import Outlines
-from cryobench.geo.reading.layers import Layer
-from cryobench.geo.reading.masks import LabelRules
+from cryobench.geo.rasters import Layer
 from cryobench.geo.vectors.sources import files_of
 
 FILES_KEPT = 4

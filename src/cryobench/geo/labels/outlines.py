@@ -1,22 +1,196 @@
-"""Labels from georeferenced polygons, in any format and coordinate system."""
+"""Labels from georeferenced polygons, GLIMS's among them, in any format and coordinate system."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import shapely
 
+from cryobench.core.diagnostics import NOTHING_MATCHES, FileNote, noted
 from cryobench.core.errors import DataError
-from cryobench.geo.labels import glims
+from cryobench.geo.images import LabelRules
 from cryobench.geo.labels.classes import STRAY, ShapeMask, labels_of, refuse_strays
-from cryobench.geo.labels.nesting import nesting_notes
-from cryobench.geo.notes import NOTHING_MATCHES, FileNote, noted
-from cryobench.geo.reading.layers import Layer
-from cryobench.geo.reading.masks import LabelRules
-from cryobench.geo.vectors.features import FOLDER, Features, read_features
+from cryobench.geo.rasters import Layer
+from cryobench.geo.vectors.features import (
+    FOLDER,
+    Features,
+    Polygons,
+    fields_in,
+    matching,
+    nothing_matches,
+    polygons_of,
+    read_features,
+)
+from cryobench.geo.vectors.globe import Wrap, moved, offsets, polygons_in, without, wrap_of
 from cryobench.geo.vectors.placing import place
-from cryobench.geo.vectors.polygons import Polygons, polygons_of
 from cryobench.geo.vectors.sources import files_of
-from cryobench.geo.vectors.where import matching, nothing_matches
+
+LINE_TYPE = "line_type"
+GLACIER, ROCK, DEBRIS = "glac_bound", "intrnl_rock", "debris_cov"
+# What tells one outline of a glacier from another, the surer first.
+SURVEY_FIELDS = ("src_date", "anlys_id")
+
+# An outcrop's outline may stray a little over its glacier's.
+LEAST_INSIDE = 0.95
+MOST_FIELDS_NAMED = 3
+
+
+def line_types(features: Features) -> np.ndarray | None:
+    """None unless the file has GLIMS's glaciers."""
+    column = features.column(LINE_TYPE)
+    types = np.array([str(value).strip().lower() for value in (() if column is None else column)])
+    return types if GLACIER in types.tolist() else None
+
+
+def glims_polygons(
+    features: Features, types: np.ndarray, chosen: np.ndarray, labels: np.ndarray, where: str | None
+) -> tuple[Polygons, np.ndarray, np.ndarray]:
+    """The polygons to draw, with the rock cut out of the ice. Then, for each feature, its label
+    and whether it is drawn over the glaciers whatever the order of the classes."""
+    labels, is_glacier = labels.copy(), types == GLACIER
+    of_glaciers = np.unique(labels[is_glacier])
+    has_own_class = ~is_glacier & (labels != STRAY) & ~np.isin(labels, of_glaciers)
+    if len(of_glaciers) == 1:
+        labels[(types == DEBRIS) & (labels == STRAY)] = of_glaciers[0]
+    is_ice = chosen & (is_glacier | (types == DEBRIS))
+    is_hole = (types == ROCK) & ~(has_own_class & chosen) & is_ice.any()
+    asked_for = LINE_TYPE in map(str.lower, fields_in(where, features))
+    drawn = chosen & ~is_hole & (is_ice | has_own_class | asked_for)
+
+    polygons = polygons_of(features, np.flatnonzero(drawn))
+    rock = polygons_of(features, np.flatnonzero(is_hole))
+    left_out = np.flatnonzero(chosen & ~drawn & ~is_hole)
+    fact = (
+        f"left out as neither glacier nor its rock ({LINE_TYPE} "
+        f"{', '.join(np.unique(types[left_out]))}). To use any, set `field: {LINE_TYPE}` or `where`"
+    )
+    notes = [
+        *polygons.notes,
+        *(note for note in rock.notes if note not in polygons.notes),
+        *noted(features.path, "labels left out", "feature", fact, features.named(left_out)),
+        *_several_dates(features, np.flatnonzero(chosen & is_glacier)),
+    ]
+    shapes = _without_rock(polygons, is_ice, rock, chosen, _surveys(features, where))
+    shapes, index = polygons_in(shapes)
+    polygons = replace(polygons, shapes=shapes, rows=polygons.rows[index], notes=notes)
+    return polygons, labels, has_own_class & (types != "basin_bound")
+
+
+def _surveys(features: Features, where: str | None) -> np.ndarray:
+    """For each feature, what its rock has in common with it."""
+    columns = [found for name in SURVEY_FIELDS if (found := features.column(name)) is not None]
+    # Without GLIMS's own dates, the filter may name the user's. An area is no date.
+    named = [features.columns[k] for k in fields_in(where, features) if k.lower() != LINE_TYPE]
+    columns = columns[:1] or [column for column in named if column.dtype.kind != "f"]
+    return np.array([str([str(c[row]) for c in columns]) for row in range(len(features.ids))])
+
+
+def _without_rock(
+    polygons: Polygons, is_ice: np.ndarray, rock: Polygons, chosen: np.ndarray, surveys: np.ndarray
+) -> np.ndarray:
+    """Rock is matched by place and date, because it may carry a neighbouring glacier's id."""
+    wrap, shapes = wrap_of(polygons.features.crs), polygons.shapes.copy()
+    stones, hosts = np.concatenate(
+        [polygons.tree.query(moved(rock.shapes, east), "intersects") for east in offsets(wrap)], 1
+    )
+    # A small glacier may lie on a large outcrop.
+    fits = shapely.area(rock.shapes)[stones] < shapely.area(shapely.convex_hull(shapes))[hosts]
+    fits &= is_ice[polygons.rows[hosts]]
+    stones, hosts = stones[fits], hosts[fits]
+    same = surveys[rock.rows[stones]] == surveys[polygons.rows[hosts]]
+    has_no_match = chosen[rock.rows[stones]] & ~np.isin(stones, stones[same])
+    holes = defaultdict(list)
+    for stone, host in zip(stones[same | has_no_match], hosts[same | has_no_match], strict=True):
+        holes[host].append(stone)
+    for host, found in holes.items():
+        shapes[host] = without(shapes[host], rock.shapes[found], wrap)
+    return shapes
+
+
+def _several_dates(features: Features, rows: np.ndarray) -> list[FileNote]:
+    if (glaciers := features.column("glac_id")) is None:
+        return []
+    for name in SURVEY_FIELDS:
+        if (column := features.column(name)) is None:
+            continue
+        found = defaultdict(set)
+        for row in rows:
+            found[glaciers[row]].add(str(column[row]).partition("T")[0])
+        cases = [f"{k} ({', '.join(sorted(v))})" for k, v in found.items() if k and len(v) > 1]
+        if cases:
+            fact = (
+                f"outlined more than once, so ice in any of the outlines counts. Choose those of "
+                f"your images' date with `where`, by `{name}`"
+            )
+            return noted(features.path, "several dates", "glacier", fact, cases)
+    return []
+
+
+def nested(shapes: np.ndarray, wrap: Wrap | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of each shape that lies inside a larger one, and of that one."""
+    areas, points = shapely.area(shapes), shapely.point_on_surface(shapes)
+    inners, outers = [], []
+    for east in offsets(wrap):
+        outer, inner = shapely.STRtree(moved(points, east)).query(shapes, "intersects")
+        smaller = areas[inner] < LEAST_INSIDE * areas[outer]
+        inner, outer = inner[smaller], outer[smaller]
+        hosts, index = np.unique(outer, return_inverse=True)
+        shared = shapely.intersection(
+            shapely.make_valid(moved(shapes[inner], east)), shapely.make_valid(shapes[hosts])[index]
+        )
+        inside = shapely.area(shared) >= LEAST_INSIDE * areas[inner]
+        inners.append(inner[inside])
+        outers.append(outer[inside])
+    return np.concatenate(inners), np.concatenate(outers)
+
+
+def nesting_notes(polygons: Polygons, labels: np.ndarray, classes: Sequence[str]) -> list[FileNote]:
+    """The inner polygons that leave no mark on the labels. `labels` are by feature."""
+    features = polygons.features
+    inner, outer = (polygons.rows[i] for i in nested(polygons.shapes, wrap_of(features.crs)))
+    alike = (labels[inner] == labels[outer]) & (inner != outer)
+    facts = {}
+    if fields := _telling_fields(features, inner[alike], outer[alike]):
+        name, *others = fields
+        inside, around = (features.columns[name][rows[alike][0]] for rows in (inner, outer))
+        also = f" (and by {', '.join(f'`{other}`' for other in others)})" if others else ""
+        facts[
+            f"inside another and given its class, but told apart by the field `{name}`{also}: "
+            f"'{inside}' inside '{around}'. If they are holes or another class, set `field: {name}`"
+            " and list the inner class later under `classes`. If not, choose with `where`"
+        ] = inner[alike]
+    else:
+        facts[
+            "inside another and given its class, with no attribute to tell them apart. If they "
+            "are holes, cut them out in a GIS"
+        ] = inner[alike]
+    hidden = (labels[inner] < labels[outer]) & (labels[outer] < len(classes))
+    for low, high in sorted(set(zip(labels[inner[hidden]], labels[outer[hidden]], strict=True))):
+        facts[
+            f"of '{classes[low]}' hidden inside one of '{classes[high]}', because a later class "
+            f"wins an overlap. List '{classes[low]}' later under `classes`, and set `outside`"
+        ] = inner[(labels[inner] == low) & (labels[outer] == high)]
+    return [
+        note
+        for fact, rows in facts.items()
+        for note in noted(
+            features.path, "nested labels", "polygon", fact, features.named(np.unique(rows))
+        )
+    ]
+
+
+def _telling_fields(features: Features, inner: np.ndarray, outer: np.ndarray) -> list[str]:
+    """The fields that best part inner polygons from outer ones: kinds, rather than names."""
+    ranks = {}
+    for name, column in features.columns.items() if len(inner) else ():
+        values = np.array([str(value) for value in column])
+        if (share := np.mean(values[inner] != values[outer])) > 0:
+            kinds = len(set(values))
+            ranks[name] = (kinds > max(2, len(values) / 2), -round(share, 1), kinds)
+    best = [name for name, rank in ranks.items() if rank == min(ranks.values())]
+    return sorted(best, key=lambda name: features.columns[name].dtype != object)[:MOST_FIELDS_NAMED]
 
 
 class Outlines:
@@ -25,10 +199,8 @@ class Outlines:
     def __init__(self, path: Path, rules: LabelRules) -> None:
         features = read_features(path, rules.layer)
         chosen, labels = matching(features, rules.where), _labels(features, rules)
-        if (types := glims.line_types(features)) is not None:
-            polygons, labels, on_top = glims.glims_polygons(
-                features, types, chosen, labels, rules.where
-            )
+        if (types := line_types(features)) is not None:
+            polygons, labels, on_top = glims_polygons(features, types, chosen, labels, rules.where)
         else:
             polygons, on_top = polygons_of(features, np.flatnonzero(chosen)), np.zeros_like(chosen)
         if rules.field is not None:

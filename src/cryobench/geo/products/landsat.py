@@ -9,8 +9,14 @@ from cryobench.core.bands import common
 from cryobench.core.documents import parse_json, parse_xml
 from cryobench.core.errors import DataError
 from cryobench.geo.products.names import band_number, date_in, landsat_of, product_part
-from cryobench.geo.products.packages import Package
-from cryobench.geo.products.product import REFLECTANCE, Asset, Product, ProductBand, QualityBand
+from cryobench.geo.products.product import (
+    REFLECTANCE,
+    Asset,
+    Package,
+    Product,
+    ProductBand,
+    QualityBand,
+)
 
 # The same for every Level 2 product of Collection 2.
 SURFACE_REFLECTANCE = 2.75e-5, -0.2

@@ -1,10 +1,16 @@
-"""A product as its metadata describes it, whichever publisher made it. No raster is open yet."""
+"""A product as its metadata describes it, whoever published it: its files, bands and flags."""
 
-from collections.abc import Mapping, Sequence
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import date
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple, Self
+
+import numpy as np
 
 from cryobench.core.bands import common, in_words
 from cryobench.core.errors import DataError
@@ -12,6 +18,15 @@ from cryobench.geo.values import Units
 
 # Optical bands are read as reflectance times this.
 REFLECTANCE = 10_000
+
+QA_PIXEL_FILL = 1
+QA_PIXEL_BITS = {"dilated": 1, "cirrus": 2, "cloud": 3, "shadow": 4, "snow": 5}
+SCL_FILL, SCL_DEFECTIVE = 0, 1
+SCL_CLASSES = {"shadow": (3,), "cloud": (8, 9), "cirrus": (10,), "snow": (11,)}
+MSK_CLASSI_BANDS = ("cloud", "cirrus", "snow")
+
+ARCHIVES = (".tar", ".tar.gz", ".tgz", ".zip")
+MOST_METADATA_BYTES = 2**25
 
 
 class Asset(NamedTuple):
@@ -107,3 +122,74 @@ class Product:
         """With the values that its files store."""
         bands = {key: band._replace(scale=1.0, offset=0.0) for key, band in self.bands.items()}
         return replace(self, bands=bands, units="digital numbers", notes=())
+
+
+def flagged(kind: str, values: np.ndarray, flags: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """From the band's (bands, height, width): where it marks fill, and where one of `flags`."""
+    first = np.nan_to_num(values[0]).astype(np.uint16)
+    if kind == "QA_PIXEL":
+        bits = sum(1 << QA_PIXEL_BITS[flag] for flag in flags)
+        return first & QA_PIXEL_FILL > 0, first & bits > 0
+    if kind == "SCL":
+        classes = [SCL_DEFECTIVE, *(n for flag in flags for n in SCL_CLASSES.get(flag, ()))]
+        return first == SCL_FILL, np.isin(first, classes)
+    chosen = [n for n, name in enumerate(MSK_CLASSI_BANDS[: len(values)]) if name in flags]
+    return np.zeros(first.shape, bool), (values[chosen] != 0).any(axis=0)
+
+
+def is_archive(path: Path) -> bool:
+    return path.name.lower().endswith(ARCHIVES)
+
+
+class Package:
+    """`names` are relative, with forward slashes. A folder's are those `depth` levels down."""
+
+    def __init__(self, path: Path, depth: int = 1) -> None:
+        self.path = path
+        self._system = "" if path.is_dir() else "zip" if path.suffix.lower() == ".zip" else "tar"
+        with self._explained():
+            stored = {PurePosixPath(name).as_posix(): name for name in self._list(depth)}
+        self._stored = {n: s for n, s in stored.items() if not n.rpartition("/")[2].startswith(".")}
+        self.names = sorted(self._stored)
+
+    def _list(self, depth: int) -> list[str]:
+        if self._system == "zip":
+            with zipfile.ZipFile(self.path) as zipped:
+                return [entry.filename for entry in zipped.infolist() if not entry.is_dir()]
+        if self._system == "tar":
+            with tarfile.open(self.path) as tar:
+                return [entry.name for entry in tar if entry.isfile()]
+        found = (path for n in range(1, depth + 1) for path in self.path.glob("/".join("*" * n)))
+        return [path.relative_to(self.path).as_posix() for path in found if path.is_file()]
+
+    def asset(self, name: str) -> Asset:
+        shown = self.path / name
+        if not self._system:
+            return Asset(str(shown.absolute()), str(shown), shown)
+        return Asset(f"/vsi{self._system}/{self.path.absolute()}/{name}", str(shown), self.path)
+
+    def file(self, name: str) -> Path:
+        """What holds it on disk."""
+        return self.path if self._system else self.path / name
+
+    def read(self, name: str) -> bytes:
+        """A file of metadata."""
+        with self._explained():
+            if self._system == "zip":
+                with zipfile.ZipFile(self.path) as zipped, zipped.open(self._stored[name]) as file:
+                    return file.read(MOST_METADATA_BYTES)
+            if self._system == "tar":
+                with tarfile.open(self.path) as tar:
+                    member = tar.extractfile(self._stored[name])
+                    return member.read(MOST_METADATA_BYTES) if member else b""
+            return (self.path / name).read_bytes()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
+            cause = str(error).splitlines()[0].rstrip(":")
+            raise DataError(
+                f"{self.path} cannot be read ({cause}). If it was cut short, download it again"
+            ) from error

@@ -9,8 +9,7 @@ from cryobench.core.bands import canonical
 from cryobench.core.documents import parse_xml
 from cryobench.core.errors import DataError
 from cryobench.geo.products.names import date_in
-from cryobench.geo.products.packages import Package
-from cryobench.geo.products.product import REFLECTANCE, Product, ProductBand, QualityBand
+from cryobench.geo.products.product import REFLECTANCE, Package, Product, ProductBand, QualityBand
 
 SENSOR = "Sentinel-2"
 LEVELS = {"MTD_MSIL1C.xml": 1, "MTD_MSIL2A.xml": 2}

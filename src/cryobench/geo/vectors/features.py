@@ -1,17 +1,22 @@
-"""Read a vector file's features, with their attributes, through GDAL."""
+"""A vector file's features and polygons: read through GDAL, chosen by `where`, and checked."""
 
+import io
+import re
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import shapely
 from rasterio.crs import CRS
 
+from cryobench.core.diagnostics import NO_AREA, UNCLOSED, UNREADABLE, FileNote, noted
 from cryobench.core.errors import DataError, unknown
+from cryobench.geo.vectors.globe import polygons_in, unwrapped, wrap_of
 from cryobench.geo.vectors.sources import VectorLayer, chosen_layers, ogr
 from cryobench.geo.vectors.validation import feature_name, naming_fields, refuse_broken
 
@@ -21,6 +26,9 @@ KML_DISPLAY_FIELDS = ("altitudeMode", "tessellate", "extrude", "visibility", "dr
 
 # Warning filters belong to the process, not to a thread.
 _filtering = threading.RLock()
+
+KINDS = {"O": "text", "M": "date"}
+MOST_VALUES_SHOWN = 6
 
 
 @dataclass(frozen=True)
@@ -150,3 +158,148 @@ def _without_overlays(folders: list[Features]) -> Features:
     keep = np.array([not icon for icon in columns["icon"]], bool)
     kept = {key: values[keep] for key, values in columns.items() if key not in KML_DISPLAY_FIELDS}
     return Features(folders[0].path, folders[0].crs, shapes[keep], ids[keep], kept, True)
+
+
+def fields_in(where: str | None, features: Features) -> list[str]:
+    """The file's fields that the filter names."""
+    text = re.sub("'[^']*'", "", where or "")
+    return [
+        key for key in features.columns if re.search(rf"(?i)(?<!\w){re.escape(key)}(?!\w)", text)
+    ]
+
+
+def matching(features: Features, where: str | None) -> np.ndarray:
+    """Whether each feature passes the filter."""
+    chosen = np.full(len(features.ids), where is None)
+    if where is None or not len(chosen):
+        return chosen
+    # Each driver has a dialect of its own, and a GeoPackage's takes a misspelt "field" for text.
+    # A copy of the attributes in one format means the same whatever the file was.
+    columns = {key: features.columns[key] for key in fields_in(where, features)}
+    for key, values in columns.items():
+        # A date that one format keeps as text is a date in another, and LIKE takes only text.
+        if values.dtype.kind == "M" and re.search(rf"(?i){re.escape(key)}\W+(not )?i?like", where):
+            columns[key] = values.astype(str).astype(object)
+    if features.column("fid") is None:
+        columns["fid"] = features.ids
+    columns["cryobench_row"] = np.arange(len(chosen))
+    shapes = features.shapes if "ogr_geom" in where.lower() else np.full(len(chosen), None)
+    with quietly():
+        ogr().raw.write(
+            table := io.BytesIO(),
+            shapely.to_wkb(shapes),
+            list(columns.values()),
+            list(columns),
+            layer="features",
+            driver="FlatGeobuf",
+            geometry_type="Unknown",
+            promote_to_multi=False,
+            layer_options={"SPATIAL_INDEX": "NO"},
+        )
+        try:
+            *_, (rows,) = ogr().raw.read(
+                table.getvalue(),
+                sql=f"SELECT cryobench_row FROM features WHERE ({where})",
+                read_geometry=False,
+            )
+        except RuntimeError as error:
+            raise DataError(_explained(features, where, str(error))) from error
+    chosen[rows] = True
+    return chosen
+
+
+def nothing_matches(features: Features, where: str) -> str:
+    """The message for a filter that leaves nothing, with what its fields do hold."""
+    held = []
+    for key in fields_in(where, features):
+        values = sorted(set(map(str, features.columns[key])))
+        more = ", ..." if len(values) > MOST_VALUES_SHOWN else ""
+        held.append(f" {key} holds {', '.join(values[:MOST_VALUES_SHOWN])}{more}.")
+    return (
+        f"{features.path}: `where: {where}` matches none of its {len(features.ids):,} features."
+        f"{''.join(held)} Correct the filter"
+    )
+
+
+def _explained(features: Features, where: str, reason: str) -> str:
+    start = f"{features.path}: `where: {where}`"
+    if not features.columns:
+        return f"{start} needs attributes, and it has none. Remove `where`, or restore them"
+    if name := re.search(r'"?([^"]+?)"? not recognised as an available field', reason):
+        return (
+            f"{start} has an {unknown('field', name[1], features.columns)}. "
+            "Text goes in 'single quotes'"
+        )
+    kinds = [f"{k} ({KINDS.get(v.dtype.kind, 'number')})" for k, v in features.columns.items()]
+    return (
+        f"{start} is not valid OGR SQL ({reason.partition('. Occurred')[0].strip(' .')}). The "
+        f"fields are {', '.join(kinds)}. Write it like: kind = 'lake' AND area > 0.1"
+    )
+
+
+@dataclass(frozen=True)
+class Polygons:
+    """Single polygons in the file's own system. `rows` has each one's row in `features`."""
+
+    features: Features
+    shapes: np.ndarray
+    rows: np.ndarray
+    notes: list[FileNote]
+
+    @cached_property
+    def tree(self) -> shapely.STRtree:
+        return shapely.STRtree(self.shapes)
+
+
+def load_polygons(path: Path, layer: str | None = None, where: str | None = None) -> Polygons:
+    """Read a polygon file of any format. The caller passes its `notes` on to the user."""
+    features = read_features(path, layer)
+    chosen = matching(features, where)
+    if where is not None and not chosen.any():
+        raise DataError(nothing_matches(features, where))
+    return polygons_of(features, np.flatnonzero(chosen))
+
+
+def polygons_of(features: Features, rows: np.ndarray) -> Polygons:
+    """The polygons of these rows, with a note of the rows that have none."""
+    path, shapes = features.path, features.shapes[rows]
+    flat = rows[np.isin(shapely.get_dimensions(shapes), (0, 1)) & ~shapely.is_empty(shapes)]
+    # Pins and paths share a KML file with its outlines as a matter of course.
+    if len(flat) and (not features.is_kml or len(flat) == len(rows)):
+        raise DataError(
+            f"{path} holds lines or points, which cover no area, such as "
+            f"{features.named(flat[:1])[0]}. Keep only polygons, or choose them with `where`"
+        )
+    parts, owners = polygons_in(shapes)
+    _refuse_unless_on_earth(features, parts, rows[owners])
+    parts, index = polygons_in(unwrapped(parts, wrap_of(features.crs)))
+    owners = rows[owners][index]
+    # The halves of a figure of eight cancel out, so no area is not enough to go by.
+    has_inside = shapely.area(parts) > 0
+    has_inside[~has_inside] = shapely.area(shapely.convex_hull(parts[~has_inside])) > 0
+    parts, owners = parts[has_inside], owners[has_inside]
+    unreadable = np.setdiff1d(rows, np.union1d(owners, flat))
+    notes = [
+        *noted(path, "unreadable labels", "polygon", UNREADABLE, features.named(unreadable)),
+        *noted(path, "labels left out", "placemark", NO_AREA, features.named(flat)),
+        *noted(path, "unreadable labels", "polygon", UNCLOSED, features.unclosed),
+    ]
+    return Polygons(features, parts, owners, notes)
+
+
+def _refuse_unless_on_earth(features: Features, polygons: np.ndarray, rows: np.ndarray) -> None:
+    if not (features.crs.is_geographic and (wrap := wrap_of(features.crs))):
+        return
+    bounds = shapely.bounds(polygons)
+    is_far = (np.abs(bounds) > 1.5 * wrap.period).any(axis=1)
+    if is_far.any():
+        raise DataError(
+            f"{features.path} says that it is in degrees, but its coordinates are not, as in "
+            f"{features.named(rows[is_far][:1])[0]}. Export it with its true coordinate system"
+        )
+    beyond = (bounds[:, 1] > wrap.north) | (bounds[:, 3] < wrap.south)
+    if beyond.any():
+        raise DataError(
+            f"{features.path} has latitudes beyond 90 degrees, as in "
+            f"{features.named(rows[beyond][:1])[0]}. Export it with longitude first"
+        )

@@ -23,6 +23,8 @@ SHP_HEADER_BYTES = 100
 MOST_MEMBERS, MOST_BYTES = 10_000, 10**10
 MOST_EXPANSION, ALWAYS_ALLOWED_BYTES = 200, 10**8
 
+VECTOR_SUFFIXES = (".gpkg", ".shp", ".geojson", ".json", ".zip", ".kml", ".kmz")
+
 
 class VectorLayer(NamedTuple):
     """`member` is its file's path in the zip, if any."""

@@ -1,31 +1,40 @@
 """What W&B is shown of a training, an evaluation and the whole grid. Plain data, no wandb."""
 
 import base64
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import BaseModel
 
 from cryobench.core.bands import describe
 from cryobench.core.hashing import content_key
-from cryobench.experiment.evaluations import EvaluationRecord
+from cryobench.core.labels import Pixels
+from cryobench.datasets.manifest import Manifest, Tile
+from cryobench.datasets.patches import Patches, is_patched
+from cryobench.evaluation.results import Result
+from cryobench.experiment.evaluations import EvaluationRecord, png, reading_masks
 from cryobench.experiment.grid import Cell
 from cryobench.experiment.jobs import Job
-from cryobench.experiment.results import Result
 from cryobench.experiment.selection import Choice
 from cryobench.experiment.study import Study
 from cryobench.models.heads.catalogue import HEAD_KINDS
-from cryobench.render.pictures import previews
-from cryobench.report.analysis import Analysis
-from cryobench.report.leaderboard import Leaderboard, Row
-from cryobench.report.rankings import PROBE_CAVEAT
-from cryobench.storage.masks import png
+from cryobench.render.pictures import shown_bands, stretched
+from cryobench.report.stats.analysis import Analysis
+from cryobench.report.stats.leaderboard import Leaderboard, Row
+from cryobench.report.text.rankings import PROBE_CAVEAT
+from cryobench.storage import Store
 from cryobench.training.records import History
 
 LONGEST_TAG = 64
 LONGEST_NAME = 128
+
+TILES_SHOWN = 3
+LONGEST_SIDE = 256
 
 
 class Overlay(BaseModel):
@@ -283,3 +292,38 @@ def _dated(run: TrackedRun) -> TrackedRun:
         for name, table in run.tables.items()
     }
     return run.model_copy(update={"name": f"leaderboard, {now}", "tables": tables})
+
+
+@dataclass(frozen=True)
+class Preview:
+    """A test tile at a small size: an RGB picture, its labels, and a model's mask."""
+
+    tile: str
+    image: np.ndarray
+    truth: np.ndarray
+    mask: np.ndarray
+
+
+def previews(store: Store, manifest: Manifest, masks_file: str) -> list[Preview]:
+    """Of a sample of the test tiles. Empty if the patches were deleted."""
+    if not is_patched(store, manifest, ["test"]):
+        return []
+    patches, result = Patches(store, manifest, "test"), []
+    with reading_masks(store, masks_file) as read_mask:
+        for tile in _sample(patches.tiles):
+            pixels = Pixels(*map(_thinned, patches.read(tile)))
+            image = stretched(pixels, shown_bands(manifest.meanings))
+            result.append(Preview(tile.name, image, pixels.labels, _thinned(read_mask(tile.name))))
+    return result
+
+
+def _thinned(values: np.ndarray) -> np.ndarray:
+    step = math.ceil(max(values.shape[-2:]) / LONGEST_SIDE)
+    return np.array(values[..., ::step, ::step])
+
+
+def _sample(tiles: list[Tile]) -> list[Tile]:
+    """Evenly spaced among those with a boundary to find, whatever the models made of them."""
+    mixed = [tile for tile in tiles if np.count_nonzero(tile.class_pixels) > 1] or tiles
+    places = np.linspace(0, len(mixed) - 1, min(TILES_SHOWN, len(mixed)))
+    return [mixed[round(place)] for place in places]

@@ -18,8 +18,7 @@ from cryobench.datasets.survey import listed
 from cryobench.experiment.study import Study
 from cryobench.integrations.versioning.pins import Entries, Pin, file_md5, pinnable, under
 from cryobench.storage import in_bucket
-from cryobench.storage.cache import cache_folder
-from cryobench.storage.folder import FolderStore
+from cryobench.storage.folder import FolderStore, cache_folder
 
 
 def pin_of(study: Study) -> Pin | None:

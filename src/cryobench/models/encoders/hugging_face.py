@@ -14,7 +14,6 @@ from cryobench.core.errors import SettingsError
 from cryobench.core.hashing import content_key
 from cryobench.models.encoders.catalogue import EIGHT_BIT
 from cryobench.models.encoders.declaration import Encoder, Statistics, Weights, lazy, usual_taps
-from cryobench.models.encoders.sources import from_hub
 from cryobench.storage.downloads import DownloadError
 
 PREFIX = "hf:"
@@ -133,3 +132,19 @@ def _read(repository: str, revision: str, file: str) -> dict[str, Any]:
         raise DownloadError(f"{repository} has no {file}")
     path = Path(cached) if cached else from_hub(Weights(file, hub=repository, revision=revision))
     return json.loads(path.read_bytes())
+
+
+def from_hub(weights: Weights) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    for file in filter(None, (weights.file, weights.fallback_file)):
+        try:
+            return Path(hf_hub_download(weights.hub, file, revision=weights.revision or None))
+        except RemoteEntryNotFoundError:
+            continue
+        # The Hub's client lets the errors of its HTTP library through.
+        except Exception as error:
+            cause = str(error).strip().split("\n")[0].split(". ")[0].rstrip(".")
+            raise DownloadError(cause or type(error).__name__) from error
+    raise DownloadError(f"{weights.hub} has no {weights.file}")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cryobench.core.bands import RGB
 from cryobench.core.errors import SettingsError, unknown
-from cryobench.models.encoders import hugging_face, user_code
+from cryobench.models.encoders import hugging_face, plugins
 from cryobench.models.encoders.catalogue import BUILT_IN, EIGHT_BIT
 from cryobench.models.encoders.declaration import Encoder, Statistics, Weights, lazy
 from cryobench.models.encoders.plugins import load_plugin, plugin_names
@@ -35,8 +35,8 @@ def find_encoder(
 ) -> Encoder:
     """The declaration behind a name. `root` and `options` are for a `python:` encoder, which
     takes any option, and `description` spares an `hf:` one the Hub."""
-    if name.startswith(user_code.PREFIX):
-        return user_code.python_encoder(name, root, options or {})
+    if name.startswith(plugins.PREFIX):
+        return plugins.python_encoder(name, root, options or {})
     if name.startswith(hugging_face.PREFIX):
         return hugging_face.hub_encoder(name, description)
     if name.startswith(TIMM_PREFIX):

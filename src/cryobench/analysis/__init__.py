@@ -1,0 +1,1 @@
+"""What is made of finished maps: their accuracy, and their change through time."""

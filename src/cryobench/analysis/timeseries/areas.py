@@ -1,0 +1,281 @@
+"""Each class's area on each date, on ground that is the same for all of them.
+
+A gap is filled from the dates before and after it, so that it shows no change of its own.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+import shapely
+
+from cryobench.analysis.timeseries.cloud import CLOUDY, OddDates, Screen
+from cryobench.analysis.timeseries.stack import Stack
+from cryobench.core.labels import NOT_PREDICTED, classes_of_interest
+from cryobench.core.progress import task
+from cryobench.core.tiling import Box, abutting
+from cryobench.geo.vectors.globe import polygons_in
+from cryobench.metrics.trends import bridge
+from cryobench.predict.zonal import NEGLIGIBLE, Member, Zoning, covered
+from cryobench.render.areas import percent
+
+VALUES_AT_ONCE = 2**23
+# With fewer pixels of outline, the share that was seen says nothing.
+SHORTEST_OUTLINE = 10
+# Of the share that may be hidden. Before a pixel's first sight or after its last, no change shows.
+OPEN_ENDED_SHARE = 0.1
+# Cloud is looked for where it changes a class by this share of its area, and by as many pixels.
+LEAST_CLOUD_SHARE, LEAST_CLOUD_PIXELS = 0.02, 10
+
+
+@dataclass(frozen=True)
+class AreasThroughTime:
+    """Of one zone. `seen` and `filled` are by date and class, in the unit of `pixel_areas`: what
+    the date's map shows, and what other dates show in its gaps. `known` is the share of the zone
+    that some date saw. `reasons` say why a date is not used, and a `doubtful` one is used though
+    it stands out."""
+
+    seen: np.ndarray
+    filled: np.ndarray
+    observed: np.ndarray
+    known: float
+    reasons: list[str]
+    doubtful: np.ndarray
+
+    @cached_property
+    def used(self) -> np.ndarray:
+        return np.array([not reason for reason in self.reasons])
+
+    @property
+    def areas(self) -> np.ndarray:
+        """On the ground that is known. NaN on a date that is not used."""
+        return np.where(self.used[:, None], self.seen + self.filled, np.nan)
+
+    @property
+    def whole_areas(self) -> np.ndarray:
+        """In all of the zone. NaN also where the ground that no date saw could change one."""
+        areas = self.areas
+        unknown = areas.sum(axis=1, keepdims=True) * (1 / (self.known or 1) - 1 - 1e-9)
+        return np.where(unknown <= NEGLIGIBLE * areas, areas, np.nan)
+
+
+class AreaTally:
+    """Its arrays are by zone, with the whole as the last. `set_aside` has, for each date, a reason
+    not to believe it at all or an empty one."""
+
+    def __init__(self, stack: Stack, zoning: Zoning | None, set_aside: Sequence[str]) -> None:
+        self._stack, self._zoning, self._set_aside = stack, zoning, set_aside
+        self._trusted = np.array([not reason for reason in set_aside])
+        trusted = np.flatnonzero(self._trusted).tolist()
+        self._ground = _common_ground(list(map(stack.footprint, trusted)))
+        # Each tile's zones are drawn once, and kept at a bit for each pixel.
+        self._masks: dict[Box, list[tuple[int, tuple[slice, slice], np.ndarray, tuple]]] = {}
+        shape = len(zoning.zones.names) + 1 if zoning else 1, len(stack.dates)
+        self._start(np.zeros(shape, bool))
+
+    def _start(self, cloudy: np.ndarray) -> None:
+        """Zones that are `cloudy` on a date count as hidden."""
+        self._cloudy, shape = cloudy, cloudy.shape
+        self._seen, self._filled = np.zeros((2, *shape, len(self._stack.classes)))
+        # `_passing` has another class than both before and after.
+        self._hidden, self._passing = np.zeros((2, *shape))
+        # In pixels: all of the outlines, those seen, and those hidden with no sight on one side.
+        self._outlines = np.zeros((3, *shape))
+        self.ever_seen = self.compared = 0.0
+
+    def _members(self, box: Box) -> Iterator[Member]:
+        if box not in self._masks:
+            found = self._zoning.members(box) if self._zoning else ()
+            self._masks[box] = [(zone, at, np.packbits(own), own.shape) for zone, at, own in found]
+        for zone, slices, bits, shape in self._masks[box]:
+            mask = np.unpackbits(bits, count=math.prod(shape)).view(bool).reshape(shape)
+            yield Member(zone, slices, mask)
+
+    def _hide_cloud(self, wide: Box, values: np.ndarray) -> None:
+        """The whole's own cloud is on the ground that is in no zone."""
+        rest = np.ones(values.shape[1:], bool)
+        for zone, slices, mask in self._members(wide):
+            rest[slices] &= ~mask
+            for date in np.flatnonzero(self._cloudy[zone]):
+                values[date][slices][mask] = NOT_PREDICTED
+        values[self._cloudy[-1, :, None, None] & rest] = NOT_PREDICTED
+
+    def add_all(self) -> Iterator[tuple[Box, np.ndarray]]:
+        """Yields each tile as it is counted, with its classes by date."""
+        stack, whole = self._stack, Box(0, 0, *self._stack.surface.shape)
+        side = 2 ** max(int(math.log2(VALUES_AT_ONCE / len(stack.dates)) / 2), 6)
+        with task(f"compare {len(stack.dates)} dates", whole.height * whole.width) as advance:
+            for box in abutting(whole.height, whole.width, side):
+                # One more pixel down and across, for the outlines that run along a tile's edge.
+                wide = box._replace(height=box.height + 1, width=box.width + 1)
+                values = np.stack([stack.read(index, wide) for index in range(len(stack.dates))])
+                if self._cloudy.any():
+                    self._hide_cloud(wide, values)
+                self._add(box, values, self._members(wide))
+                yield box, values[:, :-1, :-1]
+                advance(box.height * box.width)
+
+    def screened(self, least_observed: float, screen: Screen) -> list[AreasThroughTime]:
+        """Each zone and then the whole, less the dates that cloud has spoilt."""
+        zones = [self._of_zone(zone, least_observed) for zone in range(len(self._seen))]
+        cloudy, doubtful = np.zeros((2, *self._hidden.shape), bool)
+        tally = self
+        # The zones come first, since their cloud would make the whole's clear dates stand out.
+        for part in np.s_[:-1], np.s_[-1:]:
+            if not zones[part]:
+                continue
+            cloudy_now, doubtful[part] = self._odd(zones[part], tally._passing[part], screen)
+            cloudy[part] |= cloudy_now
+            # A cloud's pixels must fill no other date's gap, nor count in a larger zone.
+            if cloudy_now.any() and (part.stop or tally._filled.any()):
+                tally = copy(self)
+                tally._start(cloudy.copy())
+                for _ in tally.add_all():
+                    pass
+                changed = (tally._hidden != self._hidden) | (tally._filled != self._filled).any(2)
+                for zone in np.flatnonzero(changed.any(axis=1)).tolist():
+                    own, clear = zones[zone], tally._of_zone(zone, least_observed)
+                    cloudy[zone] |= own.used & ~clear.used
+                    zones[zone] = _where(own.used & ~cloudy[zone], clear, own)
+                    zones[zone] = _without(zones[zone], cloudy[zone])
+        return [
+            replace(_without(own, out), doubtful=named & ~out) if (out | named).any() else own
+            for own, out, named in zip(zones, cloudy, doubtful, strict=True)
+        ]
+
+    def _odd(
+        self, zones: Sequence[AreasThroughTime], passing: np.ndarray, screen: Screen
+    ) -> OddDates:
+        names = self._stack.classes
+        first = names.index(classes_of_interest(names)[0])
+        areas = np.roll([own.areas.T for own in zones], -first, axis=1)
+        typical = np.ma.median(np.ma.masked_invalid(areas), axis=2).filled(0)
+        pixels = LEAST_CLOUD_PIXELS * self._stack.surface.central_size[2]
+        return screen(areas, np.maximum(LEAST_CLOUD_SHARE * typical, pixels), passing)
+
+    def _of_zone(self, zone: int, least_observed: float) -> AreasThroughTime:
+        is_zone = zone < len(self._seen) - 1
+        beyond = self._zoning.beyond[zone] if self._zoning and is_zone else 0
+        seen, filled = self._seen[zone], self._filled[zone]
+        total = seen.sum(axis=1)
+        ground = max(total[0] + self._hidden[zone, 0] + beyond, 1e-9)
+        observed = total / np.where(total > 0, total + self._hidden[zone] + beyond, 1)
+        known = float((total + filled.sum(axis=1))[self._trusted].max() / ground)
+
+        def reason(index: int) -> str:
+            outline, visible, open_ended = self._outlines[:, zone, index]
+            if not observed[index] or observed[index] < least_observed:
+                return f"{percent(observed[index])} observed"
+            if outline >= SHORTEST_OUTLINE and visible < least_observed * outline:
+                return f"{percent(visible / outline)} of the outlines observed"
+            if open_ended > max(OPEN_ENDED_SHARE * (1 - least_observed) * outline, 1):
+                share = percent(open_ended / outline)
+                return f"{share} of the outlines hidden, with no clear date on one side"
+            return ""
+
+        reasons = [own or reason(index) for index, own in enumerate(self._set_aside)]
+        return AreasThroughTime(seen, filled, observed, known, reasons, np.zeros(len(seen), bool))
+
+    def _add(self, box: Box, wide: np.ndarray, zones: Iterator[Member]) -> None:
+        is_seen = wide != NOT_PREDICTED
+        is_known = is_seen[self._trusted].any(axis=0)
+        before, after, weight = self._bridged(wide, is_seen, is_known)
+        likelier = np.where(weight > 0.5, after, before)
+        sights = is_seen & self._trusted[:, None, None]
+        is_flanked = np.logical_or.accumulate(sights) & np.logical_or.accumulate(sights[::-1])[::-1]
+        edges = _outlines(likelier, is_known, is_seen, is_flanked)
+        wide, before, after, weight = (a[:, :-1, :-1] for a in (wide, before, after, weight))
+        is_known, sizes = is_known[:-1, :-1], self._stack.surface.pixel_areas(box)
+        shared = is_known & covered(self._ground, box)
+        self.ever_seen += sizes[is_known].sum()
+        self.compared += sizes[shared].sum()
+
+        is_passing = (wide[1:-1] != wide[2:]) & (wide[:-2] == wide[2:])
+        is_passing &= np.maximum(wide[1:-1], wide[2:]) != NOT_PREDICTED
+
+        for zone, slices, wide_mask in ((-1, np.s_[:, :], shared), *zones):
+            height, width = sizes[slices].shape
+            mask = wide_mask[:height, :width]
+            values, own = wide[:, *slices][:, mask], sizes[slices][mask]
+            self._seen[zone] += self._by_class(np.arange(len(values))[:, None], values, own)
+            self._passing[zone, 1:-1] += is_passing[:, *slices][:, mask] @ own
+            self._outlines[:, zone] += np.count_nonzero(edges[..., *slices] & mask, axis=(2, 3))
+            dates, pixels = np.nonzero(values == NOT_PREDICTED)
+            if not len(dates):
+                continue
+            self._hidden[zone] += np.bincount(dates, own[pixels], len(values))
+            rows, cols = (places[pixels] for places in np.nonzero(mask))
+            earlier, later, share = (
+                a[:, *slices][dates, rows, cols] for a in (before, after, weight)
+            )
+            self._filled[zone] += self._by_class(dates, earlier, own[pixels] * (1 - share))
+            self._filled[zone] += self._by_class(dates, later, own[pixels] * share)
+
+    def _bridged(
+        self, values: np.ndarray, is_seen: np.ndarray, is_known: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each pixel's class at the sights before and after each date, and the later's weight."""
+        before, after, weight = values.copy(), values.copy(), np.zeros(values.shape, np.float32)
+        has_gap = is_known & ~is_seen.all(axis=0)
+        found = bridge(self._stack.days, is_seen[:, has_gap] & self._trusted[:, None])
+        for classes, dates in (before, found.before), (after, found.after):
+            classes[:, has_gap] = np.take_along_axis(values[:, has_gap], dates, axis=0)
+        weight[:, has_gap] = found.weight
+        return before, after, weight
+
+    def _by_class(self, dates: np.ndarray, values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        number, classes = self._seen.shape[1:]
+        keys = dates * (classes + 1) + np.minimum(values, classes)
+        weights = np.broadcast_to(sizes, keys.shape).ravel()
+        return np.bincount(keys.ravel(), weights, number * (classes + 1)).reshape(number, -1)[
+            :, :-1
+        ]
+
+
+def _without(own: AreasThroughTime, cloudy: np.ndarray) -> AreasThroughTime:
+    reasons = [CLOUDY if is_out else why for is_out, why in zip(cloudy, own.reasons, strict=True)]
+    return replace(own, reasons=reasons)
+
+
+def _where(dates: np.ndarray, own: AreasThroughTime, rest: AreasThroughTime) -> AreasThroughTime:
+    """`rest`, with the areas that `own` has on some dates."""
+    return replace(
+        rest,
+        seen=np.where(dates[:, None], own.seen, rest.seen),
+        filled=np.where(dates[:, None], own.filled, rest.filled),
+        observed=np.where(dates, own.observed, rest.observed),
+        known=own.known,
+    )
+
+
+def _common_ground(footprints: Sequence[shapely.Geometry]) -> shapely.Geometry:
+    """What the footprints of most dates share. An odd one narrows it only if the date that is
+    gained is worth more than the ground that is lost."""
+    typical = shapely.box(*np.median(shapely.bounds(footprints), axis=0))
+    ordered = sorted(footprints, key=lambda own: -(own & typical).area)
+    shared = list(enumerate(accumulate(ordered, shapely.intersection), 1))
+    _, ground = max(shared[len(shared) // 2 :], key=lambda pair: pair[0] * pair[1].area)
+    return (
+        shapely.multipolygons(polygons_in(np.array([ground]))[0])
+        if ground.area
+        else shapely.Polygon()
+    )
+
+
+def _outlines(
+    classes: np.ndarray, is_known: np.ndarray, is_seen: np.ndarray, is_flanked: np.ndarray
+) -> np.ndarray:
+    """The pixels with another class below or to the right, those of them where that was seen, and
+    those where it was not seen both on or before and on or after that date."""
+    here = np.s_[..., :-1, :-1]
+    edges = np.zeros((3, *classes[here].shape), bool)
+    for there in np.s_[..., 1:, :-1], np.s_[..., :-1, 1:]:
+        differs = (classes[here] != classes[there]) & is_known[here] & is_known[there]
+        edges[0] |= differs
+        edges[1] |= differs & is_seen[here] & is_seen[there]
+        edges[2] |= differs & ~(is_flanked[here] & is_flanked[there])
+    return edges

@@ -1,0 +1,255 @@
+"""The commands that give a map's areas their intervals, and follow dated maps through time."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from cryobench.cli.options import (
+    Buffer,
+    Folder,
+    Force,
+    PixelSize,
+    ZoneField,
+    ZoneLayer,
+    ZonesFile,
+    ZoneWhere,
+    names_in,
+    open_zones,
+    text_option,
+)
+from cryobench.core.errors import SettingsError
+
+if TYPE_CHECKING:
+    from cryobench.analysis.accuracy.estimating import Assessment
+
+MapPath = Annotated[Path, typer.Argument(metavar="MAP")]
+Classes = Annotated[
+    str, typer.Option(metavar="A,B", help="The names of its values, for a map that has lost them.")
+]
+
+MOST_PRINTED = 10
+
+
+def sample(
+    map_file: MapPath,
+    points: Annotated[int, typer.Option("-n", "--points", help="How many. 300 is a fair start.")],
+    out: Annotated[Path, typer.Option("-o", "--out", metavar="POINTS.gpkg", help="A new file.")],
+    seed: Annotated[int, typer.Option(help="Another seed gives other points.")] = 0,
+    classes: Classes = "",
+) -> None:
+    """Draw random points in each class of a map, to label in a GIS and give to `assess`."""
+    import shlex
+
+    from cryobench.analysis.accuracy import sampling
+
+    sampling.sample(map_file, points, out, seed=seed, classes=names_in(classes))
+    print(f"Open {out} over the imagery, with the map hidden, and set `reference` at each point.")
+    again = ["--classes", classes] if classes else []
+    command = "cryobench", "assess", str(map_file), str(out), *again, "-o", "assessment"
+    print(f"Then run: {shlex.join(command)}")
+
+
+def assess(
+    map_file: MapPath,
+    points: Annotated[Path, typer.Argument(metavar="POINTS")],
+    out: Folder,
+    reference: Annotated[
+        Path | None, text_option("FILE", "Polygons or a raster that label the points.")
+    ] = None,
+    field: Annotated[str | None, text_option("F", "The field that holds the true class.")] = None,
+    inside: Annotated[
+        str | None, text_option("CLASS", "That of all polygons, if not the last.")
+    ] = None,
+    outside: Annotated[
+        str | None, text_option("CLASS", "The class around them, or ignore.")
+    ] = None,
+    layer: Annotated[str | None, text_option("L", "The layer that holds it.")] = None,
+    where: Annotated[str | None, text_option("SQL", "Only some of the polygons.")] = None,
+    values: Annotated[
+        str | None, text_option("A=0,B=255", "Each class's value in the raster.")
+    ] = None,
+    skip_unlabelled: Annotated[
+        bool, typer.Option("--skip-unlabelled", help="Leave out the points with no label.")
+    ] = False,
+    zones: ZonesFile = None,
+    zone_field: ZoneField = None,
+    zone_layer: ZoneLayer = None,
+    zone_where: ZoneWhere = None,
+    buffer: Buffer = 0,
+    classes: Classes = "",
+    pixel_size: PixelSize = None,
+    force: Force = False,
+) -> None:
+    """Correct a map's areas by labelled points, with 95 % intervals. POINTS may also be reference
+    polygons or a raster, which are compared with every pixel."""
+    from cryobench.analysis.accuracy import assessing
+    from cryobench.analysis.accuracy.estimating import Reference
+
+    described = Reference(reference or points, field, inside, outside, layer, where, _codes(values))
+    found = assessing.assess(
+        map_file,
+        points if reference else described,
+        out,
+        reference=described if reference else None,
+        zones=open_zones(zones, zone_field, zone_layer, zone_where, buffer),
+        skip_unlabelled=skip_unlabelled,
+        classes=names_in(classes),
+        pixel_size=pixel_size,
+        force=force,
+    )
+    _print_assessment(found)
+    print(f"Table: {out / 'assessment.csv'}")
+    if found.zones:
+        corrected = {row["zone"] for row in found.zones if row["share"] is not None}
+        print(
+            f"By zone: {out / 'assessment.zones.csv'}. Zones with a corrected area: "
+            f"{len(corrected):,} of {len(found.zones) // len(found.classes):,}. Its column `note` "
+            "says why an area is empty."
+        )
+
+
+def _codes(text: str | None) -> dict[str, int] | None:
+    pairs = (pair.rpartition("=") for pair in names_in(text))
+    try:
+        return {name.strip(): int(value) for name, _, value in pairs} or None
+    except ValueError as error:
+        raise SettingsError(f"--values is like land=0,lake=255, and not '{text}'") from error
+
+
+def _print_assessment(found: "Assessment") -> None:
+    from cryobench.cli.output import print_table
+    from cryobench.render.areas import percent, significant_places
+
+    def ranged(numbers: Any, scale: float, places: int) -> str:
+        if numbers[0] is None:
+            return "–"
+        value, *ends = (f"{scale * number:,.{places}f}" for number in numbers)
+        return value if found.is_census or not ends else f"{value} ({' to '.join(ends)})"
+
+    def accuracies(row: dict[str, Any], of: str = "") -> list[str]:
+        return [
+            ranged([row[f"{of}{kind}_{end}"] for end in ("accuracy", "low", "high")], 100, 1)
+            for kind in ("users", "producers")
+        ]
+
+    def line(row: dict[str, Any]) -> list[str]:
+        km2 = [row[key] for key in ("area_km2", "low_km2", "high_km2")]
+        places = max(significant_places(km2[-1] or 0), 1)
+        share = ranged([row[key] for key in ("share", "share_low", "share_high")], 100, 1)
+        areas = ranged([row["mapped_km2"]], 1, places), ranged(km2, 1, places)
+        return [row["class"], f"{row['points']:,}", *areas, share, *accuracies(row)]
+
+    counted = "pixels" if found.is_census else "points"
+    header = [
+        "class",
+        counted,
+        "mapped, km2",
+        "area, km2",
+        "share, %",
+        "user's, %",
+        "producer's, %",
+    ]
+    title = f"Areas on the observed ground, which is {percent(found.observed)} of the scene"
+    print_table(title, header, map(line, found.classes))
+    print(
+        f"\nOverall accuracy: {ranged(found.overall, 100, 1)} %. User's accuracy is the share of a "
+        "mapped class that is right, and producer's the share of a true class that was found."
+    )
+    print(f"{found.classes[0]['note']}.")
+    if found.trained_on and any(row["untrained_users_high"] is not None for row in found.classes):
+        lines = (
+            [row["class"], f"{row['untrained_points']:,}", *accuracies(row, "untrained_")]
+            for row in found.classes
+        )
+        print_table("On the ground that was not trained on", [*header[:2], *header[-2:]], lines)
+        if found.untrained_overall:
+            print(f"\nOverall accuracy there: {ranged(found.untrained_overall, 100, 1)} %.")
+    exact = "Every pixel was compared, so there is no sampling error"
+    print(
+        exact if found.is_census else "Brackets are 95 % intervals for the choice of points",
+        "Errors in the reference itself are not counted.",
+        sep=". ",
+    )
+
+
+def series(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    zones: ZonesFile = None,
+    zone_field: ZoneField = None,
+    zone_layer: ZoneLayer = None,
+    zone_where: ZoneWhere = None,
+    buffer: Buffer = 0,
+    of_class: Annotated[
+        str | None, typer.Option("--class", help="The one to show, if not the ice or the lakes.")
+    ] = None,
+    centre_line: Annotated[
+        Path | None, text_option("FILE", "Follow the front along these lines.")
+    ] = None,
+    box: Annotated[
+        Path | None, text_option("FILE", "Follow the front in these rectangles.")
+    ] = None,
+    front: Annotated[
+        str | None, text_option("ICE,WATER", "Its classes, if the maps lack them.")
+    ] = None,
+    change: Annotated[
+        tuple[str, str] | None,
+        text_option("DATE DATE", "Of the map of change, if not first and last."),
+    ] = None,
+    skip: Annotated[
+        list[str] | None, text_option("DATE", "A date not to use. Repeat it for more.")
+    ] = None,
+    keep: Annotated[
+        list[str] | None, text_option("DATE", "A date to use though it looks cloudy, or all.")
+    ] = None,
+    min_observed: Annotated[float, text_option("SHARE", "How much a date must have seen.")] = 0.8,
+    max_unfamiliar: Annotated[
+        float, text_option("SHARE", "How much more of a date than usual may be unlike training.")
+    ] = 0.03,
+    pixel_size: PixelSize = None,
+    force: Force = False,
+) -> None:
+    """Turn the dated maps in DIR into a table and a page of areas and fronts through time."""
+    from cryobench.analysis.timeseries import building, tables
+    from cryobench.core.progress import count, few
+    from cryobench.render.areas import bias_in_words
+
+    found = building.series(
+        folder,
+        zones=open_zones(zones, zone_field, zone_layer, zone_where, buffer),
+        of_class=of_class,
+        centre_line=centre_line,
+        box=box,
+        front=names_in(front),
+        change=change,
+        skip=skip or (),
+        keep=keep or (),
+        min_observed=min_observed,
+        max_unfamiliar=max_unfamiliar,
+        pixel_size=pixel_size,
+        force=force,
+    )
+    whole = next(row for row in found.trends if row["class"] == found.of_class)
+    print(f"Area of {found.of_class}: {tables.rate_in_words(whole)}.")
+    zoned = tables.of_zones(found.trends, found.of_class)
+    # Those first that need a look, and then those that change.
+    still = tables.UNTOLD, tables.UNCHANGED
+    zoned.sort(
+        key=lambda row: (
+            not (row["doubtful_dates"] or row["cloudy_dates"]),
+            row["direction"] in still,
+        )
+    )
+    for row in zoned[:MOST_PRINTED]:
+        print(f"  {row['zone']}: {tables.rate_in_words(row)}.")
+    if len(zoned) > MOST_PRINTED:
+        told = tables.directions(zoned, found.of_class)
+        print(f"  Of all {len(zoned):,} zones: {told}. {building.TREND_TABLE} has each.")
+    for row in [row for row in found.trends if row["class"] == tables.FRONT][:MOST_PRINTED]:
+        print(f"Front at {row['zone']}: {tables.rate_in_words(row)}.")
+    if unused := [f"{day} ({reason})" for day, reason in found.unused.items()]:
+        print(f"{count(len(unused), 'date')} not used for the whole area: {few(unused)}.")
+    if changed := found.change:
+        print(f"{changed.path}: {changed.in_words()}")
+    print(bias_in_words(found.bias, [found.of_class]))
+    print(f"Page: {found.page}")

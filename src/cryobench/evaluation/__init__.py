@@ -1,0 +1,1 @@
+"""Test the chosen models, score their masks, and say where each cell stands."""

@@ -1,0 +1,1 @@
+"""From a study to a folder that maps by itself: the choice of model, its scores and its card."""

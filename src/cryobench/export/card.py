@@ -1,0 +1,106 @@
+"""An exported model's README, and the commands that a reader can paste to export and use it."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from cryobench.core import __version__
+from cryobench.core.bands import describe_in_words
+from cryobench.core.clouds import flags_in_force
+from cryobench.datasets.declaration import SceneFiles
+from cryobench.experiment.data import Data
+from cryobench.experiment.grid import Cell
+from cryobench.experiment.study import Study
+from cryobench.export.choosing import Pick
+from cryobench.export.methods import Methods
+from cryobench.geo.products.remote import is_url
+from cryobench.inference.exports import ModelRecord
+from cryobench.models.encoders import plugins
+from cryobench.render.areas import bias_of_class
+from cryobench.render.tables import markdown
+
+_PLAIN_RASTERS = (".tif", ".tiff", ".png", ".jpg", ".jpeg", ".npy")
+
+
+def model_folder(dataset: str, ending: str = "") -> str:
+    return re.sub(r"[^\w.-]+", "-", f"model-{dataset}-{ending}").strip("-")
+
+
+def export_command(study: Study, dataset: str, folder: str, *options: str) -> str:
+    changes = (word for change in study.overrides for word in ("--set", change))
+    params = _as_argument(study.params or Path("params.yaml"))
+    words = "export", params, *changes, "--dataset", dataset, *options, "-o", folder
+    return shlex.join(["cryobench", *words])
+
+
+def options_for(study: Study, cell: Cell) -> list[str]:
+    """Those with which `export` gives this cell's model. Of folds, it averages all."""
+    options = ["--encoder", cell.encoder, "--protocol", cell.protocol.name]
+    options += ["--seed", str(cell.seed)] * (len(study.settings.grid.seeds) > 1)
+    return options + ["--ensemble"] * bool(study.datasets[cell.dataset].split.folds)
+
+
+def predict_command(study: Study, data: Data, folder: str | Path, has_code: bool) -> str:
+    """On a file that the model was trained on, where `predict` can read those."""
+    manifest, start = data.manifest, study.params.parent if study.params else Path()
+    source = manifest.sources[0]
+    is_plain = source.file.lower().endswith(_PLAIN_RASTERS)
+    files = manifest.example or (SceneFiles(images=(source.file,)) if is_plain else None)
+
+    def located(file: str) -> str:
+        return file if is_url(file) else _as_argument(start / file)
+
+    words = list(map(located, files.images)) if files else ["YOUR_SCENE.tif"]
+    words += ["--stack"] * (len(words) > 1)
+    if files and source.file.lower().endswith(".npy"):
+        words += ["--frames"] * (sum(other.file == source.file for other in manifest.sources) > 1)
+    if not (files and files.is_product):
+        words += ["--bands", ",".join(manifest.bands)]
+    if files and files.cloud_mask:
+        words += ["--cloud-mask", located(files.cloud_mask)]
+    if source.pixel_metres:
+        words += ["--pixel-size", f"{source.pixel_metres:g}"]
+    words += ["--trust-code"] * has_code
+    # Two datasets may have scenes of one name.
+    maps = model_folder(data.dataset.name).replace("model", "maps", 1)
+    model = _as_argument(Path(folder))
+    return shlex.join(["cryobench", "predict", model, *words, "--areas", "-o", maps])
+
+
+def _as_argument(path: Path) -> str:
+    """A name that starts with a dash would be read as an option."""
+    return f"{os.curdir}/{path}" if str(path).startswith("-") else str(path)
+
+
+class _Verbatim(str):
+    """Text for a block of code, where Markdown escapes nothing."""
+
+
+def model_card(study: Study, picked: Pick, record: ModelRecord, folder: Path) -> str:
+    environment = Environment(
+        loader=PackageLoader("cryobench"),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+        finalize=lambda value: value if isinstance(value, _Verbatim) else markdown(str(value)),
+    )
+    has_code = record.spec.model.encoder.name.startswith(plugins.PREFIX)
+    methods = Methods(study, picked.results)
+    paragraph = methods.of_export(picked.jobs, picked.by, picked.among, bool(record.calibration))
+    command = predict_command(study, picked.jobs[0].data.whole, folder, has_code)
+    return environment.get_template("model_card.md").render(
+        model=record,
+        biases=[bias_of_class(record.area_bias, name) for name in record.classes],
+        seen=describe_in_words(record.spec.model.encoder.channels, record.band_labels),
+        flags=flags_in_force(record.origin.clouds if record.origin else None, has_own_mask=False),
+        has_code=has_code,
+        is_synthetic=study.settings.report.synthetic,
+        command=_Verbatim(command),
+        methods=paragraph,
+        references=_Verbatim(methods.cited.bibtex()),
+        unchecked=methods.cited.unchecked_note(),
+        version=__version__,
+    )

@@ -1,0 +1,167 @@
+"""What an exported model may claim: its scores and calibration, on labels that it never met."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy.special import log_softmax
+
+from cryobench.core.progress import count, log
+from cryobench.datasets.declaration import Split
+from cryobench.datasets.patches import is_patched, packs
+from cryobench.experiment.evaluations import SceneCounts
+from cryobench.experiment.jobs import Job
+from cryobench.experiment.study import Study
+from cryobench.export.choosing import Pick
+from cryobench.inference.exports import AreaBias, Calibration
+from cryobench.metrics.area_bias import area_bias
+from cryobench.metrics.calibration import calibration_error, fit_temperature
+
+
+class HeldOut:
+    """What is known of a pick's models from labels that they were kept from."""
+
+    def __init__(self, study: Study, pick: Pick) -> None:
+        self._study, self._pick, self._whole = study, pick, pick.jobs[0].data.whole.manifest
+        self._own = _own_test(study, pick) if pick.is_tested else None
+
+    @property
+    def scores(self) -> dict[str, Any]:
+        """Keys that start with `test_` are its own. `quoted_miou` is that of other models, and
+        `quoted_from` says which."""
+        study, pick, manifest = self._study, self._pick, self._whole
+        counts = [job.record.history.best.counts for job in pick.validated]
+        found: dict[str, Any] = {"val_miou": study.scores(np.sum(counts, axis=0)).miou}
+        if self._own is not None:
+            own = study.scores(self._own.counts.sum(axis=0))
+            iou = zip(manifest.classes, own.iou.tolist(), own.counted, strict=True)
+            found |= {
+                "test_miou": own.miou,
+                "test_iou": {name: value for name, value, is_counted in iou if is_counted},
+                "test_scenes": len(self._own),
+                "tested_on": manifest.in_words(len(self._own)),
+            }
+        if pick.is_tested and (manifest.folds or pick.is_refit or len(pick.jobs) > 1):
+            mious = [result.scores.miou for result in pick.results if result.scores]
+            found |= {"quoted_miou": statistics.fmean(mious), "quoted_from": self._whose()}
+        return found
+
+    @property
+    def area_bias(self) -> AreaBias | None:
+        """Its own if it has a test. Otherwise that of the models that it stands for."""
+        if not self._pick.is_tested:
+            return None
+        others = [result.evaluation.scenes for result in self._pick.results if result.evaluation]
+        tests = [self._own] if self._own is not None else others
+        data, names = self._pick.jobs[0].data.whole, tests[0].names
+        sizes, groups = data.pixel_areas(names), data.groups_of(names)
+        counts = np.mean([test.counts for test in tests], axis=0) * sizes[:, None, None]
+        labelled, mapped, classes = counts.sum(axis=2), counts.sum(axis=1), self._whole.classes
+        found = {
+            name: area_bias(labelled[:, index], mapped[:, index], groups)
+            for index, name in enumerate(classes)
+            if name in data.classes_of_interest
+        }
+        whose = "the folds' models" if self._whole.folds else "the model before its refit"
+        whose = whose if self._whole.folds or self._pick.is_refit else "its members"
+        scenes = self._whole.in_words(len(sizes))
+        places, is_one_scene = len(set(groups)), len(self._whole.sources) == 1
+        if places < len(sizes) and self._whole.scenes_known and not is_one_scene:
+            scenes += f" of {count(places, 'place')}"
+        scenes += " (with a leak between splits)" * data.has_leak
+        return AreaBias(
+            classes={
+                name: (bias.value, None, None) if data.has_leak else bias[:3]
+                for name, bias in found.items()
+                if bias
+            },
+            background=tuple(name for name in classes if name not in found),
+            measured_on=scenes if self._own is not None else f"{scenes}, with {whose}",
+        )
+
+    def _whose(self) -> str:
+        manifest, results = self._whole, self._pick.results
+        scenes = manifest.in_words(len({tile.scene for tile in manifest.split("test")}))
+        seeds = ", ".join(str(result.cell.seed) for result in results)
+        of_seeds = f"the mean of seeds {seeds}" if len(results) > 1 else f"seed {seeds}"
+        if manifest.folds:
+            return (
+                f"the models of the {manifest.folds} folds ({of_seeds}), each tested alone on "
+                f"labels that it never met, over all {scenes}"
+            )
+        return (
+            f"the single model ({of_seeds}) that learnt from the training split, tested on {scenes}"
+        )
+
+
+def _own_test(study: Study, pick: Pick) -> SceneCounts | None:
+    from cryobench.evaluation.testing import ensemble_scenes
+    from cryobench.inference.devices import choose_device
+
+    manifest, evaluation = pick.jobs[0].data.manifest, pick.results[0].evaluation
+    if pick.is_refit or not evaluation or len({job.training.part for job in pick.jobs}) > 1:
+        return None
+    if len(pick.jobs) == 1:
+        scenes, own = evaluation.scenes, {tile.scene for tile in manifest.split("test")}
+        names = tuple(name for name in scenes.names if name in own)
+        return SceneCounts(names, scenes.counts[[name in own for name in scenes.names]])
+    if not is_patched(study.store, manifest, ["test"]):
+        log.warning("to test the ensemble, run `cryobench patch` and export again")
+        return None
+    return ensemble_scenes(study.store, pick.jobs, choose_device(study.settings.device))
+
+
+def calibrate(study: Study, pick: Pick, tests: bool) -> Calibration | None:
+    """A refit, or an ensemble of folds, has met every label. It takes the temperature of the
+    models that it stands for, each run on the labels that it was kept from. If it `tests`, the
+    errors on test are measured too."""
+    by_split = defaultdict(list)
+    for job in pick.validated:
+        by_split[job.training.part].append(job)
+    groups = list(by_split.values())
+    if (validation := _sample(study, groups, "val")) is None:
+        log.warning(
+            "the validation patches are gone, so its probabilities are not calibrated. For that, "
+            "run `cryobench patch` and export again"
+        )
+        return None
+    if not carries_over(*validation):
+        log.info(
+            "no temperature suits both halves of validation, so it keeps its own probabilities"
+        )
+        return None
+    temperature = fit_temperature(*validation)
+    test = _sample(study, groups, "test") if tests and pick.is_tested else None
+    return Calibration(
+        temperature=temperature,
+        error_before=test and calibration_error(*test),
+        error_after=test and calibration_error(*test, temperature),
+        is_borrowed=pick.is_refit or len(groups) > 1,
+    )
+
+
+def carries_over(logits: np.ndarray, truth: np.ndarray) -> bool:
+    """Whether the temperature of each half of the pixels, which come tile by tile, makes the other
+    half's labels likelier. If not, it describes those tiles rather than the model."""
+    halves, gain = list(zip(np.array_split(logits, 2), np.array_split(truth, 2), strict=True)), 0.0
+    for fitted, (own, labels) in zip(halves, halves[::-1], strict=True):
+        change = log_softmax(own / fit_temperature(*fitted), axis=1) - log_softmax(own, axis=1)
+        gain += change[np.arange(len(labels)), labels].sum()
+    return gain > 0
+
+
+def _sample(
+    study: Study, groups: Sequence[Sequence[Job]], split: Split
+) -> tuple[np.ndarray, np.ndarray] | None:
+    from cryobench.evaluation.testing import sampled_logits
+    from cryobench.inference.devices import choose_device
+
+    needed = (pack for jobs in groups for pack in packs(jobs[0].data.manifest, [split]))
+    if not all(pack.record(study.store) for pack in needed):
+        return None
+    device = choose_device(study.settings.device)
+    parts = [sampled_logits(study.store, jobs, device, split, 1 / len(groups)) for jobs in groups]
+    logits, truth = map(np.concatenate, zip(*parts, strict=True))
+    return (logits, truth) if len(truth) > 1 else None

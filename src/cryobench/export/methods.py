@@ -1,0 +1,410 @@
+"""A paragraph for a paper's methods, made from the records of what was run."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from cryobench.config.protocols import Protocol
+from cryobench.config.schema import changes_in_words
+from cryobench.core.bands import describe_in_words
+from cryobench.core.progress import count
+from cryobench.datasets.declaration import SPLITS
+from cryobench.datasets.manifest import Manifest
+from cryobench.evaluation.criteria import LAKES_FOUND, Criterion
+from cryobench.evaluation.results import Result
+from cryobench.experiment.data import Data
+from cryobench.experiment.jobs import Job
+from cryobench.experiment.setups import Setup
+from cryobench.experiment.study import Study
+from cryobench.metrics.intervals import FEWEST_GROUPS, FEWEST_SCENES
+from cryobench.metrics.objects import counted_size
+from cryobench.models.heads.catalogue import HEAD_KINDS
+from cryobench.render.references import Citations
+from cryobench.render.words import distinct, listed
+
+_TRAINED = {
+    "head": "the encoder is kept as published and only its head is trained",
+    "adapters": "only the head and small adapters in the encoder are trained",
+    "all": "every weight is trained",
+    None: "the masks are made by another tool",
+}
+_DECAYS = {
+    "stepped": "fell tenfold at 60 % and at 90 % of the steps",
+    "cosine": "fell along a cosine",
+}
+
+_FAMILIES = ("resnet", "dinov2", "convnext", "swin", "vit")
+FOLDS_FLATTER = (
+    "One fold's validation scenes are another's test, so the score of a model that was picked "
+    "among several is slightly optimistic."
+)
+_LAKES_COUNTED = (
+    "A lake was found if a predicted one overlapped it with an IoU over a half, and the share "
+    f"found is of lakes of {counted_size('km2')} ({counted_size('px')} with no pixel size)."
+)
+_LIBRARIES = {"timm": "library:timm", "hf": "library:transformers"}
+
+
+def how_trained(protocol: Protocol) -> str:
+    if protocol.probes:
+        return "a small head is fitted to the fixed encoder's features"
+    return _TRAINED[protocol.trained]
+
+
+def protocol_gloss(protocol: Protocol) -> str:
+    """A few words that follow its name, for a reader who has not yet met encoders and heads."""
+    if protocol.probes:
+        return "fits one small layer, for a quick screening"
+    part = {"head": "only the last layers", "adapters": "small add-ons"}
+    few = " on a few of the labels" * protocol.few_labels
+    search = " at the best of several learning rates" * protocol.searches_rate
+    return f"trains {part.get(str(protocol.trained), 'all layers')}{few}{search}"
+
+
+def protocol_in_words(protocol: Protocol, fraction: float, is_pretrained: bool = True) -> str:
+    """What a newcomer needs to know of a leaderboard's protocol."""
+    what = (
+        how_trained(protocol)
+        if is_pretrained
+        else "it has no pretrained weights, so all of it learns from your labels"
+    )
+    few = f", from {100 * fraction:g} % of the training tiles" * (fraction < 1)
+    search = ", at the best of several learning rates" * protocol.searches_rate
+    return what + few + search
+
+
+def training_sentences(results: Sequence[Result], cited: Citations) -> Iterator[str]:
+    """One account for each set of trainings that shared their settings."""
+    accounts: dict[str, list[Job]] = {}
+    by_kind: dict[tuple[str, bool], list[Job]] = {}
+    for job in (job for result in results if result.choice for job in result.choice.jobs):
+        by_kind.setdefault((job.training.dataset, job.training.probes), []).append(job)
+    for jobs in by_kind.values():
+        accounts.setdefault(_account(jobs, cited), []).extend(jobs)
+    for account, jobs in accounts.items():
+        kinds = distinct("probes" if job.training.probes else "training" for job in jobs)
+        where = f" on {listed(distinct(j.training.dataset for j in jobs))}" * (len(accounts) > 1)
+        yield f"{listed(kinds).capitalize()}{where} {account}"
+    seeds = distinct(str(result.cell.seed) for result in results)
+    yield f"The random {'seeds were' if len(seeds) > 1 else 'seed was'} {listed(seeds)}."
+
+
+def _account(jobs: Sequence[Job], cited: Citations) -> str:
+    def either(fact: Callable[[Job], float]) -> str:
+        """Empty if it is zero for all."""
+        values = [f"{value:,g}" for value in sorted(set(map(fact, jobs)))]
+        if values == ["0"]:
+            return ""
+        return f"{values[0]} to {values[-1]}" if len(values) > 2 else listed(values, "or")
+
+    def part(text: str, fact: Callable[[Job], float]) -> str:
+        return text.format(value) if (value := either(fact)) else ""
+
+    first = jobs[0].spec.optimisation
+    length = f"{either(lambda job: job.spec.optimisation.epochs)} epochs"
+    length += f" ({either(lambda job: job.steps)} steps)"
+    loss = "cross-entropy" + " weighted by class" * bool(first.class_weights)
+    if first.dice:
+        loss += f" plus {first.dice:g} times the Dice loss{cited.of('method:dice')}"
+    schedule = part("rose over {} % of the steps and ", lambda j: 100 * j.spec.optimisation.warmup)
+    if (factor := either(lambda job: job.spec.optimisation.encoder_lr_factor)) != "1":
+        schedule = f"was {factor} times as high in the encoder, {schedule or 'and '}"
+    varied = distinct(
+        [
+            "flips and quarter turns" * any(job.spec.data.augment.flips for job in jobs),
+            part("scaling by up to {} %", lambda job: 100 * job.spec.data.augment.scale),
+            part("a gain of up to {} %", lambda job: 100 * job.spec.data.augment.gain),
+            part("offsets of up to {} deviations", lambda job: job.spec.data.augment.offset),
+            part("speckle of up to {} %", lambda job: 100 * job.spec.data.augment.speckle),
+        ]
+    )
+    crops = "fixed windows" if jobs[0].spec.data.fixed_windows else "random crops"
+    crops += part(" ({} % aimed at rare classes)", lambda job: 100 * job.spec.data.rare_crops)
+    interval = either(lambda job: job.spec.optimisation.eval_interval)
+    kept = f"Validation came every {interval} epochs, and the weights with its best mIoU were kept"
+    kept += part(
+        ", from a moving average over {} % of the steps",
+        lambda job: 100 * job.spec.optimisation.average,
+    )
+    kept += part(
+        ", stopping after {} validations with no gain", lambda job: job.spec.optimisation.patience
+    )
+    inference = jobs[0].inference
+    mapped = distinct(
+        [
+            f"overlapped by {100 * inference.overlap:g} %" * bool(inference.overlap),
+            "were averaged over flips and turns" * inference.flips,
+        ]
+    )
+    return (
+        f"took {length} in batches of {either(lambda job: job.spec.optimisation.batch_size)} "
+        f"{crops}, with {listed(varied) if varied else 'no augmentation'}. It minimised {loss} "
+        f"with AdamW{cited.of('method:adamw')} and a weight decay of {first.weight_decay:g}, in "
+        f"{first.precision}. The rate {schedule}{_DECAYS[first.decay]}. {kept}."
+        + (f" In prediction, windows {listed(mapped)}." if mapped else "")
+    )
+
+
+def pixel_size_in_words(data: Data) -> str:
+    """Such as "10 m" or "20 to 30 m". Empty if it is not known."""
+    sides = [side for side in data.pixel_sides if side]
+    if not data.pixel_metres:
+        return ""
+    if max(sides) <= 1.02 * min(sides):
+        return f"{data.pixel_metres:g} m"
+    return f"{float(f'{min(sides):.3g}'):g} to {float(f'{max(sides):.3g}'):g} m"
+
+
+def bands_seen(setup: Setup, manifest: Manifest) -> str:
+    """What an encoder gets, by the dataset's own bands, as in "red (B3), blue as zeros"."""
+    # A manifest with no origin does not know that its numbers are Landsat's.
+    labels = (not manifest.origin and setup.band_labels) or manifest.band_labels
+    return describe_in_words(setup.channels, labels) + "; first layer widened" * setup.is_widened
+
+
+class Methods:
+    """The methods behind some results. `cited` has the works that its paragraph has cited."""
+
+    def __init__(self, study: Study, results: Sequence[Result]) -> None:
+        self._study, self._results, self.cited = study, results, Citations()
+        self._data = {r.cell.dataset: r.data for r in results if r.data}
+        self._trained = [result for result in results if result.choice]
+        self._jobs = [job for r in results if r.choice for job in r.choice.jobs]
+
+    def of_study(self) -> str:
+        if not self._jobs:
+            return "No model has been trained yet."
+        return " ".join([*self._common(), *self._scores(), *self._closing()])
+
+    def of_export(
+        self, jobs: Sequence[Job], by: Criterion | None, among: int, is_calibrated: bool
+    ) -> str:
+        """`jobs` are the exported models, chosen `among` that many candidates."""
+        measure = by.words if by else "mIoU"
+        sentences = [
+            *self._common(),
+            f"This model was the best of {among:,} by {measure} on validation."
+            if among > 1
+            else "This model was the only one considered for export.",
+            *[_LAKES_COUNTED] * (by is LAKES_FOUND),
+            *[FOLDS_FLATTER] * bool(among > 1 and jobs[0].data.manifest.folds),
+        ]
+        if jobs[0].training.part == "all":
+            steps = listed([f"{n:,}" for n in sorted({job.steps for job in jobs})], "or")
+            sentences.append(f"It was then trained again on all labels, for {steps} steps.")
+        elif len(jobs) == 1 and isinstance(fold := jobs[0].training.part, int):
+            sentences.append(f"It is the model of fold {fold + 1} alone.")
+        if len(jobs) > 1:
+            sentences.append(f"It averages the probabilities of {len(jobs)} models.")
+        if is_calibrated:
+            source = self.cited.of("method:calibration")
+            sentences.append(f"Its probabilities were calibrated by temperature scaling{source}.")
+        sentences.append(
+            "The 95 % intervals of its area bias are from a jackknife over independent groups of "
+            f"held-out scenes, and need {FEWEST_GROUPS} with the class."
+        )
+        return " ".join([*sentences, *self._closing()])
+
+    def _common(self) -> Iterator[str]:
+        settings = self._study.settings
+        changes = changes_in_words(settings)
+        recipe = "that benchmark's protocol" if settings.recipe == "paper" else None
+        yield (
+            f"Models were trained and scored with cryobench{self.cited.of('software')}, an "
+            f"independent implementation of Cryo-Bench{self.cited.of('benchmark')}. The settings "
+            f"{'started from' if changes else 'were those of'} "
+            f"{recipe or f'its {settings.recipe} recipe'}"
+            + (f", and departed from it in these: {changes}." if changes else ", unchanged.")
+        )
+        if rules := settings.rules_in_force.names:
+            yield f"The published protocol was altered by the rules {listed(rules)}."
+        if settings.report.synthetic:
+            yield "All scenes were synthetic."
+        for name, data in self._data.items():
+            yield from self._dataset(name, data)
+        if self._jobs:
+            yield from self._models()
+            yield from self._protocols()
+            yield from training_sentences(self._trained, self.cited)
+
+    def _dataset(self, name: str, data: Data) -> Iterator[str]:
+        manifest, pixel = data.manifest, pixel_size_in_words(data)
+        source = self.cited.of(f"dataset:{name}") if data.dataset.card else ""
+        sensors = manifest.origin.sensors if manifest.origin else ()
+        yield (
+            f"The dataset {name}{source} has the classes {listed(manifest.classes)}, in "
+            f"{f'{listed(sensors)} ' if sensors else ''}images with the "
+            f"{'band' if len(manifest.bands) == 1 else 'bands'} {listed(manifest.band_labels)}"
+            f"{f' and pixels of {pixel}' if pixel else ''} (data version {data.version[:10]})."
+        )
+        scenes = [len({tile.scene for tile in manifest.split(split)}) for split in SPLITS]
+        if manifest.folds:
+            gap = f", with a gap of {manifest.gap} px around test blocks" * bool(manifest.gap)
+            yield (
+                f"Its {manifest.in_words(scenes[2])} were cross-validated in {manifest.folds} "
+                f"folds{gap}, and the folds' tests were pooled."
+            )
+        else:
+            cut = {tile.split for tile in manifest.tiles if tile.split != tile.found_in}
+            given = data.dataset.split
+            hows = [
+                f"for {word} {'by name' if named else f'at random with seed {given.seed}'}"
+                for s, word, named in (
+                    ("val", "validation", given.val),
+                    ("test", "testing", given.test),
+                )
+                if s in cut
+            ]
+            yield (
+                f"Of its {manifest.in_words(sum(scenes))}, {scenes[0]:,} were for training, "
+                f"{scenes[1]:,} for validation and {scenes[2]:,} for testing"
+                + (f"; whole groups were set aside {listed(hows)}." if hows else ".")
+            )
+        yield from (f"A caveat for {name}: {caveat.rstrip('.')}." for caveat in data.caveats)
+
+    def _models(self) -> Iterator[str]:
+        by_encoder: dict[str, list[Job]] = {}
+        for job in self._jobs:
+            by_encoder.setdefault(job.training.encoder, []).append(job)
+        described = [self._model(name, jobs) for name, jobs in by_encoder.items()]
+        yield f"The {'models were' if len(described) > 1 else 'model was'} {'; '.join(described)}."
+        by_view: dict[str, list[str]] = {}
+        for dataset, data in self._data.items():
+            by_bands: dict[str, list[str]] = {}
+            for name in by_encoder:
+                bands = bands_seen(self._study.setups[dataset, name], data.manifest)
+                by_bands.setdefault(bands.replace("; ", ", with its "), []).append(name)
+            seen = "; ".join(f"{listed(names)} saw {bands}" for bands, names in by_bands.items())
+            by_view.setdefault(seen, []).append(dataset)
+        yield from (f"Of {listed(datasets)}, {seen}." for seen, datasets in by_view.items())
+        theirs = [n for n, [job, *_] in by_encoder.items() if self._has_own_statistics(job)]
+        given = [name for name, data in self._data.items() if data.dataset.view.mean]
+        yield (
+            "Bands were standardised with the mean and standard deviation of the training split"
+            + (f", or the published ones for {listed(given)}" if given else "")
+            + (
+                f", but with the statistics of pre-training for {listed(theirs)}."
+                if theirs
+                else "."
+            )
+        )
+
+    def _has_own_statistics(self, job: Job) -> bool:
+        return self._study.setups[job.training.dataset, job.training.encoder].normalisation == (
+            "pretraining"
+        )
+
+    def _model(self, name: str, jobs: Sequence[Job]) -> str:
+        encoder, weights = jobs[0].encoder, jobs[0].weights
+        library, _, own = encoder.name.partition(":")
+        subjects = [f"encoder:{encoder.name}"] * (not encoder.package)
+        if library in _LIBRARIES:
+            # "vit" must not take in MobileViT, nor "swin" its second version.
+            families = (f for f in _FAMILIES if re.search(rf"(^|/){f}(\d|[_-]|$)", own.lower()))
+            subjects = [*(f"family:{family}" for family in families), _LIBRARIES[library]]
+        source = self.cited.of(*subjects) or self.cited.as_declared(encoder.citation)
+        start = "pretrained" if weights else "from random weights"
+        if weights and weights.ancestor:
+            start = f"from a model trained on {weights.ancestor.dataset}"
+        kinds = distinct(HEAD_KINDS[job.spec.model.head.kind].name for job in jobs)
+        heads = listed([f"{kind} head{self.cited.once(f'head:{kind}')}" for kind in kinds], "or")
+        windows = listed(distinct("{} x {}".format(*j.spec.model.window) for j in jobs), "or")
+        return f"{name}{source}, {start}, with the {heads} and windows of {windows} px"
+
+    def _protocols(self) -> Iterator[str]:
+        cells: dict[Protocol, list[Result]] = {}
+        for result in self._trained:
+            cells.setdefault(result.cell.protocol, []).append(result)
+        for protocol, own in cells.items():
+            rates = [f"{lr:g}" for lr in dict.fromkeys(t.lr for r in own for t in r.candidates)]
+            shares = sorted({result.cell.fraction for result in own})
+            rate = f"a learning rate of {rates[0]}"
+            if len(rates) > 1:
+                rate = f"the best on validation of the learning rates {listed(rates)}"
+            if any(result.pruned for result in own):
+                rate += f", found by successive halving{self.cited.of('method:halving')}"
+            if shares != [1]:
+                percent = listed([f"{100 * share:g} %" for share in shares], "or")
+                rate += f", on a stratified {percent} of the training tiles"
+            jobs = [job for result in own if result.choice for job in result.choice.jobs]
+            what = "every weight was trained"
+            if any(job.training.trained != "all" for job in jobs):
+                what = how_trained(protocol).replace(" is ", " was ").replace(" are ", " were ")
+            if adapters := next(filter(None, (job.spec.model.adapters for job in jobs)), None):
+                source = self.cited.of("method:lora")
+                what += f", at rank {adapters.rank} and alpha {adapters.alpha:g}{source}"
+            yield f"Under the {protocol} protocol, {what}, with {rate}."
+        in_full = {
+            result.cell.encoder: None
+            for result in self._trained
+            if result.chosen and result.chosen.training.trained != result.cell.protocol.trained
+        }
+        if in_full:
+            yield f"With no pretrained weights, {listed(list(in_full))} always trained in full."
+
+    def _scores(self) -> Iterator[str]:
+        settings, results = self._study.settings, self._results
+        absent = " that the split has" * settings.rules_in_force.skip_absent_classes
+        yield (
+            "Only a chosen model is tested. The score is the mean intersection over union "
+            f"(mIoU) of the classes{absent}, from pixel counts pooled over the test scenes."
+        )
+        if any(d.dataset.scores_fronts and d.pixel_metres for d in self._data.values()):
+            source = self.cited.of("method:fronts")
+            yield (
+                f"Calving fronts were scored by their mean distance error{source}, together with "
+                "the number of missed fronts, which that error leaves out."
+            )
+        if len(self._trained) > len(self._data) and any(
+            d.manifest.folds for d in self._data.values()
+        ):
+            yield FOLDS_FLATTER
+        if any(data.dataset.lakes for data in self._data.values()):
+            yield _LAKES_COUNTED
+        yield from self._intervals()
+        if entered := distinct(r.cell.encoder for r in results if not r.cell.protocol.trained):
+            yield f"The masks of {listed(entered)} were made elsewhere, and scored in the same way."
+        if missing := sum(result.status != "done" for result in results):
+            yield f"Of {count(len(results), 'cell')} in the grid, {missing:,} had no score."
+
+    def _intervals(self) -> Iterator[str]:
+        settings = self._study.settings
+        tested = {r.cell.dataset: r.data for r in self._results if r.evaluation and r.data}
+        has_seeds = len(settings.grid.seeds) > 1
+        if enough := [
+            f"{data.test_places:,} in {name}"
+            for name, data in tested.items()
+            if not data.few_places
+        ]:
+            yield (
+                "The 95 % intervals are from a jackknife over the independent groups of test "
+                f"scenes ({listed(enough)}), with Student's t"
+                f"{' and the variance between seeds added' * has_seeds}. Those of differences "
+                "between models are paired, and allow for the number of comparisons by "
+                f"Bonferroni's method{self.cited.of('method:bonferroni')}."
+            )
+        if any(len(data.test_groups) >= FEWEST_SCENES for data in tested.values()):
+            how = "and Student's t with the variance between seeds added"
+            if not has_seeds:
+                how = f"as expanded percentiles{self.cited.of('method:bootstrap')}"
+            yield (
+                "The benchmark's own interval, which takes scenes as independent and gives no "
+                f"verdict here, is from a paired bootstrap with {settings.report.draws:,} draws, "
+                f"{how}."
+            )
+        for name, data in tested.items():
+            if data.few_places:
+                yield f"The results on {name} hold for these places only: {data.few_places}."
+            if data.has_leak:
+                yield f"Because of its leak, no difference on {name} was tested for significance."
+
+    def _closing(self) -> Iterator[str]:
+        if not self._jobs:
+            return
+        machines = [job.record.machine for job in self._jobs]
+        versions = [
+            f"{name} {listed(distinct(machine.versions.get(name) for machine in machines), 'or')}"
+            + (self.cited.of("library:torch") if name == "torch" else "")
+            for name in distinct(name for machine in machines for name in machine.versions)
+        ]
+        devices = listed(distinct(machine.device for machine in machines))
+        yield f"Training ran on {devices}{f', with {listed(versions)}' if versions else ''}."

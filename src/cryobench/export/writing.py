@@ -1,0 +1,349 @@
+"""Write a cell's model as a folder that needs neither the store nor the network."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import shapely
+from rasterio.crs import CRS
+
+from cryobench.core.errors import DamagedError, DataError, StoreError
+from cryobench.core.progress import log
+from cryobench.datasets.manifest import Manifest, Tile
+from cryobench.datasets.patches import IMAGES, DamagedPackError, Patches, packs
+from cryobench.evaluation.results import unfit_reasons
+from cryobench.experiment.grid import dataset_names
+from cryobench.experiment.jobs import Job
+from cryobench.experiment.ledger import Ledger, change_in
+from cryobench.experiment.study import Study
+from cryobench.export.card import model_card
+from cryobench.export.choosing import Pick, pick, refitted
+from cryobench.export.held_out import HeldOut, calibrate
+from cryobench.geo.ground import Place, affine_map, to_degrees
+from cryobench.inference.distribution import TrainingDistribution, judged_bands
+from cryobench.inference.exports import (
+    CARD,
+    CODE,
+    RECORD,
+    TENSORS,
+    Ground,
+    ModelRecord,
+    joined,
+    open_export,
+)
+from cryobench.inference.trained_ground import (
+    PLACES_OF_DEGREES,
+    PLACES_OF_METRES,
+    packed,
+    rectangle,
+)
+from cryobench.models.encoders import plugins
+from cryobench.models.heads.catalogue import HEAD_KINDS
+from cryobench.models.weights import given_sha256
+from cryobench.storage import Store
+from cryobench.storage.folder import FolderStore
+from cryobench.storage.guard import NOT_NOTED, Guard, Written, checksum
+from cryobench.storage.store import with_checksum
+
+T = TypeVar("T")
+PIXELS_SAMPLED = 50_000
+# From a bucket, each pack that is looked at must be downloaded.
+MOST_PACKS, MOST_TILES = 16, 256
+
+
+def export(
+    study: Study,
+    dataset: str,
+    folder: Path,
+    encoder: str | None = None,
+    protocol: str | None = None,
+    seed: int | None = None,
+    ensemble: bool = False,
+    refit: bool = False,
+    by: str = "miou",
+    force: bool = False,
+) -> ModelRecord:
+    """The best on validation among the cells that match."""
+    from cryobench.evaluation.testing import trained_model
+    from cryobench.inference.exports import UNFIT
+    from cryobench.storage.tensors import save_tensors, tensors_sha256
+
+    guard = _ModelGuard(folder, force)
+    guard.check([RECORD, TENSORS, CARD])
+    ledger = Ledger(study)
+    wanted: dict[str, object] = {"encoder": encoder, "protocol": protocol, "seed": seed}
+    change = _change(ledger, dataset, force)
+    picked = pick(ledger, dataset, wanted, ensemble, refit, by)
+    code = {f"{CODE}/{name}": text for name, text in picked.jobs[0].encoder.source_files.items()}
+    guard.expect(code)
+    cell = picked.results[0].cell
+    if (unfit := unfit_reasons(picked.results)) and not force:
+        # No other is offered in its place, since the test would then have chosen.
+        raise DataError(
+            f"{cell.shard} under {cell.protocol.name} is not fit for use: {'; '.join(unfit)}. "
+            "Train longer or on more labels. --force exports it all the same, and its card and "
+            "maps then say so"
+        )
+    picked = refitted(ledger, picked) if refit else picked
+    _require_whole_patches(study.store, picked)
+    tensors = joined(trained_model(study.store, job).state_dict() for job in picked.jobs)
+    record = _record(ledger, picked, tensors_sha256(tensors), change)
+    card, replaced = model_card(ledger.study, picked, record, folder), guard.earlier
+    try:
+        # The record first, since it marks the folder as ours.
+        with guard.replacing(first=RECORD) as (_, made):
+            staged = FolderStore(made)
+            staged.write_bytes(RECORD, with_checksum(record, for_people=True))
+            save_tensors(staged, TENSORS, tensors)
+            for name, source in code.items():
+                staged.write_bytes(name, source)
+            staged.write_bytes(CARD, card.encode())
+    except (OSError, StoreError) as error:
+        cause = error.__cause__ or error
+        kept = ". The model that was there is unchanged" * bool(replaced)
+        raise StoreError(
+            f"cannot write in {folder}: {getattr(cause, 'strerror', None) or cause}{kept}"
+        ) from error
+    if replaced and replaced.tensors_sha256 != record.tensors_sha256:
+        log.warning("this replaces the model of %(encoder)s for %(dataset)s", replaced.provenance)
+    for warning in (*map(UNFIT.format, record.unfit), *record.warnings):
+        log.warning("%s: %s", cell.shard, warning)
+    return record
+
+
+def _require_whole_patches(store: Store, picked: Pick) -> None:
+    """Deleted ones only cost the calibration, but damaged ones must not pass for deleted."""
+    for pack in packs(picked.jobs[0].data.whole.manifest):
+        if store.size(f"{pack.folder}/{IMAGES}") is not None and not pack.record(store):
+            raise DamagedPackError(store.address(pack.folder))
+
+
+class _ModelGuard(Guard):
+    """Exporting again is how a damaged model is mended. An edit to its record or its tensors cannot
+    be told from damage, so those go to kept/ and stop nothing."""
+
+    def __init__(self, folder: Path, force: bool) -> None:
+        super().__init__(folder, "model", force, unrecorded=self._of_release)
+        self.earlier: ModelRecord | None = None
+        self._code: list[str] = []
+        with suppress(DamagedError):
+            self.earlier = self._files.read(RECORD, ModelRecord)
+
+    def expect(self, code: Iterable[str]) -> None:
+        """Check the files of code that are to be written."""
+        self._code = list(code)
+        self.check(self._code)
+
+    @property
+    def written(self) -> Written:
+        noted = super().written.checksums
+        damaged = [
+            n for n in (RECORD, TENSORS) if noted.get(n) not in (None, checksum(self._files, n))
+        ]
+        return Written(checksums=noted | dict.fromkeys(damaged, NOT_NOTED))
+
+    def _of_release(self) -> Written | None:
+        """Version 0.1 noted no checksum of its card or its code."""
+        content = self._files.read_bytes(RECORD) or b""
+        if not re.search(rb'"(tensors_sha256|spec|provenance)":', content):
+            return None
+        has_code = f'"{plugins.PREFIX}'.encode() in content
+        checksums = dict.fromkeys([RECORD, TENSORS, CARD, *self._code * has_code], NOT_NOTED)
+        if self._is_sound:
+            checksums |= {n: checksum(self._files, n) or NOT_NOTED for n in (RECORD, TENSORS)}
+        return Written(checksums=checksums)
+
+    @cached_property
+    def _is_sound(self) -> bool:
+        from cryobench.storage.tensors import sound_tensors
+
+        return bool(
+            self.earlier and sound_tensors(self.folder / TENSORS, self.earlier.tensors_sha256)
+        )
+
+
+def _change(ledger: Ledger, dataset: str, force: bool) -> str:
+    """What to say of data that has changed since it was scored. Empty if it has not."""
+    [name] = dataset_names(ledger.study, dataset)
+    if not ((data := ledger.data(name)) and (where := change_in(ledger.study, data))):
+        return ""
+    change = f"its data has changed since it was ingested ({where})"
+    if not force:
+        raise DataError(
+            f"{name}: {change}, so its models and scores are those of the earlier data. Run "
+            "`cryobench run` again. --force exports the earlier model, without scores"
+        )
+    return f"{change}, so it has no scores and no area bias. Run `cryobench run`, and export again"
+
+
+def _record(ledger: Ledger, picked: Pick, sha256: str, change: str) -> ModelRecord:
+    cell, settings, job = picked.results[0].cell, ledger.study.settings, picked.jobs[0]
+    dataset, manifest, whole = job.data.dataset, job.data.manifest, job.data.whole
+    sides = list(filter(None, job.data.pixel_sides))
+
+    def of_each(fact: Callable[[Job], object]) -> object:
+        facts = list(dict.fromkeys(map(fact, picked.jobs)))
+        return facts[0] if len(facts) == 1 else ", ".join(map(str, facts))
+
+    weights = job.encoder.licence or "not known" if job.weights else "none: trained from scratch"
+    card, held_out = dataset.card, None if change else HeldOut(ledger.study, picked)
+    return ModelRecord(
+        spec=job.spec,
+        tensors_sha256=sha256,
+        bands=manifest.bands,
+        classes=manifest.classes,
+        values=dataset.values,
+        normalisation=job.record.normalisation,
+        other_members=tuple(other.record.normalisation for other in picked.jobs[1:]),
+        band_ranges=manifest.band_ranges,
+        pixel_metres=(min(sides), max(sides)) if sides else None,
+        front=dataset.front,
+        package=job.encoder.package,
+        origin=manifest.origin,
+        familiar=_familiar(ledger.store, job),
+        inference=job.inference,
+        calibration=calibrate(ledger.study, picked, tests=not change),
+        unfit=_unfit(picked, has_scores=not change),
+        trained_on=None if change else _trained_on(picked),
+        scores=held_out.scores if held_out else {},
+        area_bias=held_out.area_bias if held_out else None,
+        provenance={
+            "dataset": cell.dataset,
+            "encoder": cell.encoder,
+            "head": HEAD_KINDS[job.spec.model.head.kind].name,
+            "protocol": cell.protocol.name,
+            "chosen by": f"{picked.by.words} on validation" if picked.by else None,
+            "share of labels": cell.fraction if cell.fraction < 1 else None,
+            "seed": of_each(lambda own: own.training.seed),
+            "fold": of_each(_fold),
+            "refit": "trained on all labels" if picked.is_refit else None,
+            "started from": job.weights.source if job.weights and job.weights.ancestor else None,
+            "recipe": settings.recipe,
+            "precision": job.spec.optimisation.precision,
+            "rate": of_each(lambda own: own.training.lr),
+            "epoch": None
+            if picked.is_refit
+            else of_each(lambda own: own.record.history.best.epoch),
+            "steps": of_each(lambda own: own.steps) if picked.is_refit else None,
+            "training tiles": of_each(lambda own: len(own.tiles)),
+            # That of a fold or a refit is its own, since it has met other labels.
+            "data version": job.data.version if len(picked.jobs) == 1 else whole.version,
+            "data pin": job.data.pin,
+            "weights SHA-256": job.spec.model.encoder.weights_sha256,
+            "training": of_each(lambda own: own.folder),
+            "device": job.record.machine.device,
+            **job.record.machine.versions,
+        },
+        licence={
+            "Pretrained weights": weights,
+            "Encoder": job.encoder.citation or job.encoder.summary,
+            "Data": f"{card.licence}. {card.credit}" if card else "as its owner says",
+        },
+        warnings=[change] * bool(change) + _warnings(picked),
+    )
+
+
+def _fold(job: Job) -> int | None:
+    return job.training.part + 1 if isinstance(job.training.part, int) else None
+
+
+def _unfit(picked: Pick, has_scores: bool) -> tuple[str, ...]:
+    """A refit or an ensemble takes the verdict on the models that it stands for."""
+    reasons = unfit_reasons(picked.results)
+    return tuple(reasons if has_scores else (own.partition(" (")[0] for own in reasons))
+
+
+def _trained_on(picked: Pick) -> tuple[Ground, ...] | None:
+    """With the ground of the model that it started from, if it did."""
+    views = ((job.data.manifest, job.tiles) for job in picked.jobs)
+    own = outlines_of((view, [*tiles, *view.split("val")]) for view, tiles in views)
+    stored, given = picked.jobs[0].weights, picked.jobs[0].encoder.weights
+    if not (own and given and stored and stored.ancestor):
+        return own
+    is_here = given_sha256(Path(given.path)) == given.sha256
+    inherited = open_export(given.path)[1].trained_on if is_here else None
+    return inherited and (*own, *inherited)
+
+
+def _warnings(picked: Pick) -> list[str]:
+    whole, several = picked.jobs[0].data.whole, len(picked.results) > 1
+    found = [
+        f"with seed {result.cell.seed}, {warning}" if several else warning
+        for result in picked.results
+        for warning in result.warnings
+        if warning != result.failing
+    ]
+    if len(picked.jobs) == 1 and (fold := _fold(picked.jobs[0])):
+        found.append(
+            f"this is the model of fold {fold} alone. `export --ensemble` averages all folds, and "
+            "`export --refit` trains on all labels"
+        )
+    return list(filter(None, (*found, *whole.caveats, whole.manifest.thin_validation)))
+
+
+def _familiar(store: Store, job: Job) -> TrainingDistribution | None:
+    manifest, channels = job.data.manifest, job.spec.model.encoder.channels
+    bands = judged_bands(manifest.bands, (c.index for c in channels if c.index is not None))
+    if (sample := sample_pixels(store, manifest, job.tiles)) is None:
+        log.warning(
+            "the training patches are gone, so this model cannot tell which pixels are unlike "
+            "them. For that, run `cryobench patch` and export again"
+        )
+        return None
+    return TrainingDistribution.of(sample, bands, job.record.normalisation.std) if bands else None
+
+
+def sample_pixels(store: Store, manifest: Manifest, tiles: Sequence[Tile]) -> np.ndarray | None:
+    """Labelled pixels of these training tiles, as (pixels, bands). None if their patches are gone.
+
+    Each class gives as many, so that a scene full of a rare one does not seem strange.
+    """
+    names = {tile.name for tile in tiles}
+    used = [pack for pack in packs(manifest, ["train"]) if names & {t.name for t in pack.tiles}]
+    chosen = _spread(used, MOST_PACKS)
+    if not all(pack.record(store) for pack in chosen):
+        return None
+    at_hand = [tile for pack in chosen for tile in pack.tiles if tile.name in names]
+    patches, rng, found = Patches(store, manifest, "train"), np.random.default_rng(0), []
+    for index in range(len(manifest.classes)):
+        having = _spread([tile for tile in at_hand if tile.class_pixels[index]], MOST_TILES)
+        for image, labels in map(patches.read, having):
+            each = max(PIXELS_SAMPLED // len(manifest.classes) // len(having), 1)
+            places = rng.choice(np.flatnonzero(labels == index), each)
+            found.append(image.reshape(len(image), -1)[:, places].T)
+    return np.concatenate(found)
+
+
+def _spread(items: Sequence[T], most: int) -> Sequence[T]:
+    return items[:: max(-(-len(items) // most), 1)]
+
+
+def outlines_of(used: Iterable[tuple[Manifest, Iterable[Tile]]]) -> tuple[Ground, ...] | None:
+    """Of some tiles, each set with the fold that used it. None if one has no place on Earth."""
+    by_place: dict[Place, list[shapely.Geometry]] = defaultdict(list)
+    seen = set()
+    for manifest, tiles in used:
+        places = {(source.found_in, source.name): source.place for source in manifest.sources}
+        for tile in tiles:
+            if not (place := places[tile.found_in, tile.sample]) or not to_degrees(place.crs):
+                return None
+            gaps = tuple(rectangle(gap, tile.box) for gap in manifest.withheld(tile))
+            if (place, tile.box, gaps) not in seen:
+                seen.add((place, tile.box, gaps))
+                whole = rectangle(tile.box)
+                by_place[place].append(whole - shapely.union_all(gaps) if gaps else whole)
+    by_crs = defaultdict(list)
+    for place, shapes in by_place.items():
+        to_map = partial(affine_map, place.transform)
+        by_crs[place.crs].extend(shapely.transform(shapes, to_map, interleaved=False))
+    return tuple(
+        Ground(crs=crs, shapes=packed(shapes, 10.0**-places))
+        for crs, shapes in by_crs.items()
+        for is_degrees in [CRS.from_user_input(crs).is_geographic]
+        for places in [PLACES_OF_DEGREES if is_degrees else PLACES_OF_METRES]
+    )

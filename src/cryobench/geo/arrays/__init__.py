@@ -1,1 +1,0 @@
-"""Labelled arrays: NetCDF, Zarr and xarray's own objects."""

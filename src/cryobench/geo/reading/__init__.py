@@ -1,1 +1,0 @@
-"""Readers for images, masks and polygons, as people really save them."""

@@ -1,0 +1,179 @@
+"""The folder of an exported model: its files, and how they are read."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from cryobench.config.training import InferenceSettings
+from cryobench.core.bands import band_labels
+from cryobench.core.errors import File, WeightsError
+from cryobench.core.labels import FrontClasses, classes_of_interest
+from cryobench.geo.values import Origin, ValueRules
+from cryobench.inference.distribution import TrainingDistribution
+from cryobench.inference.records import Normalisation
+from cryobench.models.spec import TrainingSpec
+from cryobench.models.weights import EXPORTED_TENSORS
+from cryobench.storage import Record
+from cryobench.storage.folder import FolderStore
+from cryobench.storage.guard import recover
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+RECORD, TENSORS, CARD = "model.json", EXPORTED_TENSORS, "README.md"
+# Holds the source of an encoder that was named as python:FILE:FUNCTION.
+CODE = "code"
+MEMBERS = "members."
+# How version 0.1 said in a model's warnings that it was unfit.
+_FAILING = re.compile(r"(with seed -?\d+, )?((predicts one class|scores no better than) .*)")
+
+UNFIT = "the model is not fit for use: {}"
+
+
+class AreaBias(BaseModel, frozen=True):
+    """By how much a model's areas exceeded the labelled ones, on labels that it never met.
+
+    `classes` has per cent of the labelled area, and the ends of its 95 % interval. Those are None
+    with too few independent groups, and a class that no held-out scene has is left out. So are
+    those of the `background`, whose bias only mirrors that of the lakes or the ice.
+    """
+
+    classes: dict[str, tuple[float, float | None, float | None]]
+    measured_on: str
+    background: tuple[str, ...] | None = None
+
+    def up_to_date(self, classes: Sequence[str], front: FrontClasses | None) -> Self:
+        """Version 0.1 gave it for every class."""
+        if self.background is not None:
+            return self
+        wanted = classes_of_interest(classes, front and front[:2])
+        kept = {name: bias for name, bias in self.classes.items() if name in wanted}
+        background = tuple(name for name in classes if name not in wanted)
+        return self.model_copy(update={"classes": kept, "background": background})
+
+
+class Calibration(BaseModel, frozen=True):
+    """`temperature` divides the logits, which changes no class. The errors are on test, in
+    percentage points. One that `is_borrowed` is that of the models which this one stands for."""
+
+    temperature: float = Field(gt=0)
+    error_before: float | None
+    error_after: float | None
+    is_borrowed: bool
+
+
+class Ground(BaseModel, frozen=True):
+    """Polygons in one coordinate system, as WKT that is compressed by zlib and then in Base64."""
+
+    crs: str
+    shapes: str
+
+
+class ModelRecord(Record):
+    """All that an exported model needs beside its tensors.
+
+    `bands` are the dataset's, and the channels in `spec` say which of them the encoder takes.
+    `band_ranges` and `pixel_metres` are the least and the most that it has seen. `package` is what
+    must be installed for its encoder, if anything. `origin`, `familiar`, `calibration` and
+    `area_bias` are None if they were not recorded. `inference` is how it was run for its test
+    score, and how it maps by default. `unfit` says why it should not be used, if it was exported
+    by force. `trained_on` is where its training and validation labels lie, if that is known.
+    In an ensemble, `spec` and `normalisation` are the first member's, and `other_members` has the
+    normalisation of each of the rest.
+    """
+
+    spec: TrainingSpec
+    tensors_sha256: str
+    bands: tuple[str, ...]
+    classes: tuple[str, ...]
+    values: ValueRules
+    normalisation: Normalisation
+    band_ranges: list[tuple[float, float]]
+    pixel_metres: tuple[float, float] | None
+    front: FrontClasses | None
+    package: str = ""
+    origin: Origin | None = None
+    familiar: TrainingDistribution | None = None
+    inference: InferenceSettings = InferenceSettings()
+    other_members: tuple[Normalisation, ...] = ()
+    calibration: Calibration | None = None
+    unfit: tuple[str, ...] = ()
+    trained_on: tuple[Ground, ...] | None = None
+    # For people: no map depends on these.
+    scores: dict[str, Any]
+    area_bias: AreaBias | None = None
+    provenance: dict[str, Any]
+    licence: dict[str, str]
+    warnings: list[str]
+
+    @model_validator(mode="after")
+    def _up_to_date(self) -> Self:
+        if self.area_bias:
+            self.area_bias = self.area_bias.up_to_date(self.classes, self.front)
+        if failings := list(filter(None, map(_FAILING.fullmatch, self.warnings))):
+            self.unfit = self.unfit or tuple(f"{one[1] or ''}it {one[2]}" for one in failings)
+            self.warnings = [text for text in self.warnings if not _FAILING.fullmatch(text)]
+        return self
+
+    def contradiction(self) -> str:
+        trained_as = str(self.provenance["training"]).partition(",")[0]
+        scored = self.scores.get("test_iou")
+        faults = {
+            "its settings are not those of its training": not trained_as.endswith(self.spec.key),
+            "its classes are not its head's": len(self.classes) != self.spec.model.head.classes,
+            "a band lacks its statistics": any(
+                not len(own.mean) == len(own.std) == len(self.bands) or min(own.std) <= 0
+                for own in (self.normalisation, *self.other_members)
+            ),
+            "its test mIoU is not the mean of its classes'": bool(scored)
+            and not math.isclose(fmean(self.scores["test_iou"].values()), self.scores["test_miou"]),
+        }
+        return next((fault for fault, holds in faults.items() if holds), "")
+
+    @property
+    def meanings(self) -> tuple[str, ...]:
+        """The bands, with common names in place of Landsat's numbers."""
+        return (self.origin and self.origin.meanings) or self.bands
+
+    @property
+    def band_labels(self) -> list[str]:
+        return band_labels(self.bands, self.meanings, self.origin.own_names if self.origin else ())
+
+
+def open_export(folder: File) -> tuple[FolderStore, ModelRecord]:
+    files = FolderStore(Path(folder), if_damaged="Export the model again")
+    recover(files.folder)
+    record = files.read(RECORD, ModelRecord) if files.folder.is_dir() else None
+    if record is None:
+        raise WeightsError(f"{folder} holds no {RECORD}. Name a folder made by `cryobench export`")
+    return files, record
+
+
+def read_export_tensors(files: FolderStore, record: ModelRecord) -> dict[str, "Tensor"]:
+    from cryobench.storage.tensors import sound_tensors
+
+    if (tensors := sound_tensors(files.local_path(TENSORS), record.tensors_sha256)) is None:
+        raise WeightsError(f"{files.address(TENSORS)} is absent or damaged. Export the model again")
+    return tensors
+
+
+def joined(members: Iterable[dict[str, "Tensor"]]) -> dict[str, "Tensor"]:
+    """The first's tensors, and those of each other that differ: a frozen encoder is kept once."""
+    members = iter(members)
+    tensors = next(members)
+    for number, own in enumerate(members, 1):
+        tensors |= {f"{MEMBERS}{number}.{k}": v for k, v in own.items() if not v.equal(tensors[k])}
+    return tensors
+
+
+def of_member(tensors: Mapping[str, "Tensor"], number: int) -> dict[str, "Tensor"]:
+    return {
+        name: tensors.get(f"{MEMBERS}{number}.{name}", tensor)
+        for name, tensor in tensors.items()
+        if not name.startswith(MEMBERS)
+    }

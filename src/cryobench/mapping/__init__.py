@@ -1,1 +1,0 @@
-"""From a chosen model to maps: export, load and predict."""

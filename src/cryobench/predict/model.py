@@ -1,0 +1,397 @@
+"""An exported model: open it, and predict with it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, cast, get_args
+
+import numpy as np
+import torch
+
+from cryobench.config.training import MOST_OVERLAP, Precision
+from cryobench.core.bands import FLIPS_FALSIFY, may_flip
+from cryobench.core.clouds import parse_flags
+from cryobench.core.errors import DataError, File, SettingsError, WeightsError, unknown
+from cryobench.core.progress import log
+from cryobench.geo.cubes import is_xarray
+from cryobench.inference.devices import Arithmetic, choose_device
+from cryobench.inference.ensemble import together
+from cryobench.inference.exports import (
+    CODE,
+    TENSORS,
+    UNFIT,
+    ModelRecord,
+    of_member,
+    open_export,
+    read_export_tensors,
+)
+from cryobench.inference.windows import Inputs, Predictor
+from cryobench.models.encoders import plugins
+from cryobench.models.encoders.declaration import Encoder
+from cryobench.models.encoders.registry import find_encoder, select_forms
+from cryobench.models.segmenter import Segmenter, build_model
+from cryobench.predict.mapper import PassOptions, ScenePass
+from cryobench.predict.mosaic import Mosaic, open_mosaic
+from cryobench.predict.scenes import (
+    MOSAIC,
+    Imagery,
+    Labelled,
+    ReadOptions,
+    Scene,
+    UnopenedMosaic,
+    UnopenedScene,
+    open_scene,
+    scenes_of,
+    scenes_to_join,
+)
+from cryobench.predict.sieve import least_area
+from cryobench.predict.zonal import Zones, as_zones
+from cryobench.storage.folder import FolderStore
+
+# On a CPU a larger batch is no quicker, and would take most of the memory.
+CPU_PIXELS_AT_ONCE = 2**18
+
+
+class Model:
+    """A trained model that maps new scenes. Get one from `load_model`.
+
+    `write_map` writes a map and its tables to a folder, as `cryobench predict` does. `predict`
+    returns the classes or their probabilities as an array, and writes nothing.
+
+    Example:
+        model = cryobench.load_model("model")
+        print(model.bands, model.classes)
+        made = model.write_map("scenes/new.tif", "maps", polygons=True)
+    """
+
+    def __init__(self, record: ModelRecord, predictor: Predictor, temperature: float = 1) -> None:
+        self._record, self._predictor, self._temperature = record, predictor, temperature
+
+    @property
+    def bands(self) -> tuple[str, ...]:
+        """The bands that a scene must have: those of the dataset that it was trained on."""
+        return self._record.bands
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The names of the classes. A pixel's value in a map is its class's index here."""
+        return self._record.classes
+
+    @property
+    def record(self) -> ModelRecord:
+        """What the folder's model.json holds, such as the model's `scores` and `area_bias`."""
+        return self._record
+
+    def predict(
+        self,
+        image: Imagery,
+        bands: Sequence[str] | None = None,
+        *,
+        probabilities: bool = False,
+        nodata: Sequence[float] | float | None = None,
+        overlap: float | None = None,
+        clouds: Sequence[str] | None = None,
+        cloud_mask: File | None = None,
+        force: bool = False,
+    ) -> Any:
+        """Give each pixel of a scene a class, and return the result as an array.
+
+        The result is held in memory whole. For a very large scene, use `write_map`.
+
+        Args:
+            image: A path or URL as for `cryobench predict`, a list of paths whose bands make one
+                scene, an xarray DataArray or Dataset, or an array of (bands, height, width). A
+                bare array has no scale tags, so apply a file's to it first.
+            bands: The names of the image's bands, in its order. Needed if it has several and
+                does not name them.
+            probabilities: Return each class's probability instead of the likeliest class.
+            nodata: Values that mean no data, where the image does not tag them.
+            overlap: The least share of a window that blends into the next, from 0 to 0.75. By
+                default, the share with which the model was tested.
+            clouds: The quality flags that hide a product's pixels, such as ["cloud", "cirrus"],
+                or [] for none. By default, those of training.
+            cloud_mask: A raster of your own that is 0 where the scene is clear. It replaces the
+                flags, unless `clouds` is given too.
+            force: Map an image whose values seem to be in other units than the model's.
+
+        Returns:
+            An array of (height, width) with each pixel's index in `classes`, and 255 for no
+            data. With `probabilities`, an array of (classes, height, width), with NaN for no
+            data. An xarray object gives a DataArray on its own coordinates, with its time
+            dimension.
+
+        Raises:
+            CryobenchError: If the image cannot be read, lacks one of the model's bands or is in
+                other units, if it holds several scenes and is not an xarray object, or if an
+                option is invalid.
+
+        Example:
+            indices = model.predict("scenes/new.tif")
+            is_lake = indices == model.classes.index("lake")
+        """
+        scenes, results = scenes_of(image, self._record), []
+        if len(scenes) > 1 and not is_xarray(image):
+            raise DataError(
+                f"{scenes[0]} is one of {len(scenes)} scenes. Use write_map, which maps each, or "
+                "open an array with xarray and pass that"
+            )
+        reading = reading_of(bands, nodata, clouds, cloud_mask)
+        for scene in scenes:
+            with self.scene_pass(scene, reading, overlap, None, force) as mapping:
+                shape = (len(self.classes),) * probabilities + mapping.scene.shape
+                result = np.empty(shape, np.float32 if probabilities else np.uint8)
+                for strip, classes in mapping:
+                    found = strip.probabilities(self._temperature) if probabilities else classes
+                    result[..., *strip.box.slices] = found
+            results.append(result)
+        if not is_xarray(image):
+            return results[0]
+
+        from cryobench.geo.arrays import on_coordinates_of
+
+        return on_coordinates_of(cast("Labelled", image), results, self.classes)
+
+    def write_map(
+        self,
+        image: "Imagery | Sequence[Imagery]",
+        folder: File,
+        bands: Sequence[str] | None = None,
+        *,
+        probabilities: bool = False,
+        polygons: bool = False,
+        areas: bool = False,
+        quicklook: bool = False,
+        nodata: Sequence[float] | float | None = None,
+        overlap: float | None = None,
+        pixel_size: float | None = None,
+        clouds: Sequence[str] | None = None,
+        cloud_mask: File | None = None,
+        name: str | None = None,
+        mosaic: bool = False,
+        doubt: bool = False,
+        zones: "Zones | File | None" = None,
+        zone_field: str | None = None,
+        min_area: float | str | None = None,
+        force: bool = False,
+    ) -> Any:
+        """Map a scene to `<folder>/<stem>.tif`, with any other files that are asked for.
+
+        This is what `cryobench predict` does, and docs/maps.md describes the files. Mapping a
+        scene again replaces its map, unless you edited that or drew points from it.
+
+        Args:
+            image: As for `predict`. It may hold several scenes, such as the steps of a time
+                dimension or the items of a STAC collection, and each then gets a map.
+            folder: Where the files are written.
+            bands: As for `predict`.
+            probabilities: Also write `<stem>.probabilities.tif`, with a band for each class.
+            polygons: Also write `<stem>.gpkg`, with the polygons and any calving fronts.
+            areas: Also write the scene's rows in `areas.csv`.
+            quicklook: Also write `<stem>.quicklook.png`, the image beside the map.
+            nodata: As for `predict`.
+            overlap: As for `predict`.
+            pixel_size: In metres, for the areas of an image with no georeferencing.
+            clouds: As for `predict`.
+            cloud_mask: As for `predict`. `{stem}` in the path stands for each scene's.
+            name: Replaces the stem in the files' names.
+            mosaic: Join the scenes into one map, by default `mosaic.tif`. A list in `image` then
+                holds scenes, the best first, and not the bands of one scene.
+            doubt: Also write `<stem>.doubt.tif`, the chance that each pixel's class is wrong.
+            zones: A file of polygons, or what `read_zones` gives. Each zone's areas are written
+                in `zones.csv`.
+            zone_field: The field that names the zones, if `zones` is a file.
+            min_area: The smallest piece of a class to keep, in km2, or with a unit, as in
+                "5000m2" or "20px". Smaller ones take the class of their largest neighbour.
+            force: As for `predict`. Also replace files that you made or edited, which then go to
+                the folder kept/.
+
+        Returns:
+            A `Map`, or a list of them if several were made. It has the map's `path` and `date`,
+            `pixels` and `area_km2` by class, the shares `observed` and `unfamiliar`, the model's
+            area `bias`, the areas of the `zones` by name, `settings` and `warnings`.
+
+        Raises:
+            CryobenchError: If a scene cannot be read, lacks one of the model's bands or is in other
+                units, or if an option is invalid. Also if it would replace the map of another
+                scene, a file that was edited, or a map that sample points belong to.
+
+        Example:
+            made = model.write_map("scenes/new.tif", "maps", polygons=True, min_area=0.01)
+            print(made.path, made.area_km2, made.observed)
+        """
+        from cryobench.predict.outputs import MapFolder, OutputOptions
+
+        reading, made = reading_of(bands, nodata, clouds, cloud_mask), []
+        zones, least = as_zones(zones, zone_field), least_area(min_area)
+        options = OutputOptions(
+            probabilities, polygons, areas, quicklook, doubt, zones, least, force
+        )
+        if name is not None and (not name or name != Path(name).name):
+            raise DataError(f"'{name}' cannot name a map. Give a name with no folder in it")
+        scenes: Sequence[UnopenedScene | UnopenedMosaic]
+        if mosaic:
+            scenes = [UnopenedMosaic(scenes_to_join(image, self._record), name or MOSAIC)]
+        else:
+            scenes = scenes_of(cast("Imagery", image), self._record, name)
+        with MapFolder(Path(folder), options) as maps:
+            for scene in scenes:
+                with self.scene_pass(scene, reading, overlap, pixel_size, force) as mapping:
+                    made.append(maps.write(mapping))
+        return made if len(made) > 1 else made[0]
+
+    @contextmanager
+    def scene_pass(
+        self,
+        listed: UnopenedScene | UnopenedMosaic,
+        reading: ReadOptions,
+        overlap: float | None,
+        pixel_size: float | None,
+        force: bool,
+    ) -> Iterator[ScenePass]:
+        """What `predict`, `write_map` and the command line are built on. Use one of those."""
+        record = self._record
+        overlap = record.inference.overlap if overlap is None else overlap
+        if not 0 <= overlap <= MOST_OVERLAP:
+            raise SettingsError(f"--overlap is a share from 0 to {MOST_OVERLAP}, not {overlap:g}")
+        if pixel_size is not None and not 0 < pixel_size < np.inf:
+            raise SettingsError(f"--pixel-size is a length in metres, not {pixel_size:g}")
+        opened: AbstractContextManager[Scene | Mosaic]
+        if isinstance(listed, UnopenedMosaic):
+            opened = open_mosaic(*listed, record, reading)
+        else:
+            opened = open_scene(listed, record, reading)
+        with opened as scene, self._predictor.arithmetic.in_force():
+            options = PassOptions(overlap, pixel_size, self._temperature, force)
+            mapping = ScenePass(record, self._predictor, scene, options)
+            mapping.settings |= _recorded(record, reading)
+            yield mapping
+
+
+def _recorded(record: ModelRecord, reading: ReadOptions) -> dict[str, Any]:
+    """Files go by name alone, because maps are shared."""
+    settings = {
+        "bands": reading.bands,
+        "nodata": list(map(str, reading.nodata or ())) or None,
+        "clouds": list(reading.flags(record)),
+        "cloud_mask": reading.cloud_mask and Path(reading.cloud_mask).name,
+    }
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def reading_of(
+    bands: Sequence[str] | None,
+    nodata: Sequence[float] | float | None,
+    clouds: Sequence[str] | None,
+    cloud_mask: File | None,
+) -> ReadOptions:
+    """From the options as a user may spell them."""
+    given = bands.split(",") if isinstance(bands, str) else () if bands is None else bands
+    # rasterio gives None for each band that has no name.
+    names = [str(name or "").strip() for name in given]
+    try:
+        flags = parse_flags(clouds)
+    except ValueError as error:
+        raise SettingsError(f"--clouds: {error}") from error
+    fills = None if nodata is None else np.ravel(nodata).tolist()
+    return ReadOptions(names if any(names) else None, fills, flags, cloud_mask)
+
+
+def load_model(
+    folder: File,
+    device: str = "auto",
+    precision: str | None = None,
+    *,
+    trust_code: bool = False,
+    flips: bool | None = None,
+    calibrated: bool = True,
+) -> Model:
+    """Open a folder that `export` wrote, ready to predict.
+
+    Args:
+        folder: The exported model.
+        device: "cpu", "cuda", "cuda:<number>" or "mps". "auto" takes a GPU if there is one.
+        precision: "fp32", "tf32" or "bf16". By default, that of its training.
+        trust_code: Allow a model whose encoder is `python:FILE:FUNCTION`. Building it runs the
+            Python files in its folder, so read them first.
+        flips: Predict each window in every flip and quarter turn, and average them. By default
+            that is done if it was for the model's test score.
+        calibrated: Give calibrated probabilities, if the export has a calibration. False gives the
+            network's own. The classes are the same either way.
+
+    Returns:
+        A `Model`, whose `predict` gives arrays and whose `write_map` writes files.
+
+    Raises:
+        CryobenchError: The folder holds no model or a damaged one, the encoder's package is not
+            installed, or the device is absent.
+
+    Example:
+        model = cryobench.load_model("model", device="cpu")
+        made = model.write_map("scenes/new.tif", "maps", areas=True)
+        print(made.area_km2)
+    """
+    if precision not in (None, *get_args(Precision)):
+        raise SettingsError(unknown("precision", precision, get_args(Precision)))
+    files, record = open_export(folder)
+    if flips and not may_flip(record.meanings):
+        raise SettingsError(f"--flips: {FLIPS_FALSIFY}")
+    spec, trained_with, chosen = record.spec.model, record.spec.optimisation, choose_device(device)
+    arithmetic = Arithmetic(chosen, cast(Precision, precision or trained_with.precision))
+    batch_size = trained_with.batch_size
+    if chosen.type == "cpu":
+        batch_size = min(batch_size, max(1, CPU_PIXELS_AT_ONCE // math.prod(spec.window)))
+    encoder, tensors = _encoder(files, record, trust_code), read_export_tensors(files, record)
+    members = [
+        Predictor(
+            _network(files, record, encoder, of_member(tensors, number)).to(chosen),
+            Inputs(spec.encoder.channels, normalisation, spec.window),
+            batch_size,
+            arithmetic,
+        )
+        for number, normalisation in enumerate([record.normalisation, *record.other_members])
+    ]
+    for reason in record.unfit:
+        log.warning("%s", UNFIT.format(reason))
+    predictor = together(members, record.inference.flips if flips is None else flips)
+    calibration = record.calibration if calibrated else None
+    return Model(record, predictor, calibration.temperature if calibration else 1.0)
+
+
+def _encoder(files: FolderStore, record: ModelRecord, trust_code: bool) -> Encoder:
+    spec = record.spec.model.encoder
+    if spec.name.startswith(plugins.PREFIX):
+        if not trust_code:
+            raise SettingsError(
+                f"this model is built by the Python code in {files.address(CODE)}, which could do "
+                "anything. Read it, and then give --trust-code, or trust_code=True in Python"
+            )
+        encoder = plugins.exported_encoder(spec.name, files.folder / CODE)
+    else:
+        try:
+            found = find_encoder(spec.name, description=spec.architecture)
+            [encoder] = select_forms(found, spec.variant or None)
+        except SettingsError as error:
+            package = record.package or "the package of the model's encoder"
+            raise SettingsError(f"install {package}: {error}") from error
+    if encoder.version != spec.version:
+        is_here = spec.name.startswith(plugins.PREFIX)
+        code = f"{encoder.name} in {files.address(CODE)}" if is_here else encoder.name
+        log.warning("the code of %s has changed since training, and its maps may too", code)
+    return encoder
+
+
+def _network(
+    files: FolderStore, record: ModelRecord, encoder: Encoder, tensors: dict[str, torch.Tensor]
+) -> Segmenter:
+    # Building seeds torch, which is the caller's to do.
+    with torch.random.fork_rng(devices=[]):
+        network = build_model(encoder, record.spec.model.merged, seed=0, first_weights=None)
+    try:
+        network.load_state_dict(tensors)
+    except RuntimeError as error:
+        advice = f". It was exported with {record.package}" if record.package else ""
+        raise WeightsError(
+            f"{files.address(TENSORS)} no longer fits {encoder.title}{advice}"
+        ) from error
+    return network

@@ -1,0 +1,430 @@
+"""What a folder of maps notes of each map, and areas.csv and zones.csv, which are views of that.
+
+Neither is ever parsed. An index notes how many bytes each map has in each, so a new map only adds
+its own rows, and a changed one does not have the others' worked out again.
+"""
+
+import datetime
+import json
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from itertools import compress
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import rasterio
+from pydantic import BaseModel
+from rasterio.errors import RasterioError
+
+from cryobench.core.errors import DataError, StoreError
+from cryobench.core.hashing import file_sha256
+from cryobench.core.progress import few, log
+from cryobench.inference.exports import AreaBias
+from cryobench.predict import map_files
+from cryobench.predict.map_files import MapFile, open_map
+from cryobench.predict.zonal import ZONES_USED, Areas, ZoneArea, Zones, Zoning, kept_zones
+from cryobench.render.areas import BIAS_COLUMNS, bias_columns, bias_in_words, percent
+from cryobench.render.tables import CsvRow, csv_text
+from cryobench.storage import Record
+from cryobench.storage.folder import FolderStore
+from cryobench.storage.guard import (
+    KEPT,
+    NOT_NOTED,
+    RECORDS,
+    Written,
+    checksum,
+    folder_lock,
+    keep,
+    replacing,
+)
+
+POLYGONS, QUICKLOOK = ".gpkg", ".quicklook.png"
+PROBABILITIES, DOUBT = ".probabilities.tif", ".doubt.tif"
+EXTRAS = POLYGONS, QUICKLOOK, PROBABILITIES, DOUBT
+
+INDEX = f"{RECORDS}/tables.json"
+# A name that is not UTF-8 has surrogates, and no table could hold it.
+_RASTER = re.compile(r"[^\ud800-\udfff]+\.tif")
+
+
+class MapRecord(Record):
+    """A map's rows in the tables. `of_file` is the checksum of the raster that they are true of,
+    and `zones_key` names its zones among the folder's records."""
+
+    of_file: str
+    date: datetime.date | None
+    whole: ZoneArea
+    zones: dict[str, ZoneArea]
+    zones_key: str | None
+    bias: AreaBias | None
+    warnings: list[str]
+    settings: dict[str, Any]
+
+
+class Samples(Record):
+    """The files of points that were drawn from a map, by name."""
+
+    points: list[str]
+
+
+def record_name(stem: str) -> str:
+    return f"{RECORDS}/areas/{stem}.json"
+
+
+def samples_name(stem: str) -> str:
+    return f"{RECORDS}/samples/{stem}.json"
+
+
+def zones_name(key: str) -> str:
+    return f"{RECORDS}/zones/{key}/{ZONES_USED}"
+
+
+def note_sample(map_path: Path, points_path: Path) -> None:
+    """Labels are of no use without the very map that their points were drawn from."""
+    map_path = map_path.resolve()
+    files, name = FolderStore(map_path.parent), samples_name(map_path.stem)
+    # Where nothing can be written, the map cannot be replaced either.
+    with suppress(StoreError):
+        earlier = files.read_unless_damaged(name, Samples) or Samples(points=[])
+        files.write(name, Samples(points=sorted({*earlier.points, points_path.name})))
+
+
+def store_zones(files: FolderStore, zones: Zones) -> str:
+    """Once for all the maps that share them. Returns their key."""
+    key = zones.key
+    if files.size(zones_name(key)) is None:
+        with replacing(files.local_path(zones_name(key)).parent) as (_, made):
+            zones.keep(made / ZONES_USED)
+    return key
+
+
+def stored_zones(files: FolderStore, key: str | None) -> Zones | None:
+    return kept_zones(files.local_path(zones_name(key)).parent) if key else None
+
+
+def are_zones_mixed(files: FolderStore, key: str) -> bool:
+    """Whether any map of the folder has other zones than these."""
+    stems = (path.stem for path in files.folder.glob("*.tif"))
+    records = (files.read_unless_damaged(record_name(stem), MapRecord) for stem in stems)
+    return any(record and record.zones_key not in (None, key) for record in records)
+
+
+def record_of(files: FolderStore, stem: str) -> MapRecord | None:
+    """Of the map as it is now: one that was edited, or has no record, is measured. None if the file
+    is no map."""
+    name, found = record_name(stem), checksum(files, f"{stem}.tif")
+    noted = files.read_unless_damaged(name, MapRecord)
+    if found is None or (noted and noted.of_file == found):
+        return noted if found else None
+    path = files.local_path(f"{stem}.tif")
+    has_tags = map_files.MODEL in _described(path)[0]
+    if not (noted or has_tags):
+        return None
+    try:
+        if noted and not has_tags:
+            record = _as_edited(files, path, found, noted)
+        else:
+            record = _from_tags(files, path, found)
+    except DataError as error:
+        log.warning("%s. So the tables leave it out", error)
+        return None
+    files.write(name, record)
+    return record
+
+
+def _from_tags(files: FolderStore, path: Path, of_file: str) -> MapRecord:
+    with open_map(path) as file:
+        key = file.tags.get(map_files.ZONES)
+        zones = stored_zones(files, key)
+        if not zones and "zones" in file.settings:
+            zones = _only_zones(files.folder, checksum(files, ZONES_USED))
+            key = store_zones(files, zones) if zones else None
+        areas = _areas(file, zones)
+        return MapRecord(
+            of_file=of_file,
+            date=file.date,
+            whole=replace(areas.whole, observed=file.observed(sum(areas.whole.pixels.values()))),
+            zones=areas.by_zone,
+            zones_key=key,
+            bias=file.bias,
+            warnings=file.warnings,
+            settings=file.settings,
+        )
+
+
+@lru_cache(1)
+def _only_zones(folder: Path, _checksum: str | None) -> Zones | None:
+    """Maps without a record name only the file of their zones, and the folder has only the latest.
+    Those are theirs if no map shows that there were others."""
+    tags = [_described(path)[0] for path in folder.glob("*.tif")]
+    settings = [json.loads(own.get(map_files.SETTINGS, "{}")) for own in tags]
+    kinds = {(own["zones"], own.get("buffer")) for own in settings if "zones" in own}
+    keys = {own[map_files.ZONES] for own in tags if map_files.ZONES in own}
+    was_warned = any("zones or buffer are not" in own.get(map_files.WARNINGS, "") for own in tags)
+    if len(kinds) > 1 or len(keys) > 1 or was_warned or not (zones := kept_zones(folder)):
+        log.warning(
+            "the zones of some earlier maps in %s are not known, so zones.csv leaves those out. "
+            "Map them again with --zones",
+            folder,
+        )
+        return None
+    return zones
+
+
+def _as_edited(files: FolderStore, path: Path, of_file: str, noted: MapRecord) -> MapRecord:
+    """For a map that a GIS saved without its tags. All but the areas is as `noted`."""
+    with open_map(path, tuple(noted.whole.pixels), noted.settings.get("pixel_size")) as file:
+        areas = _areas(file, stored_zones(files, noted.zones_key))
+    whole, zones = areas.whole, areas.by_zone
+    if before := sum(noted.whole.pixels.values()):
+        observed = noted.whole.observed * sum(whole.pixels.values()) / before
+        whole = replace(whole, observed=min(observed, 1))
+    changes: dict[str, Any] = {"of_file": of_file, "whole": whole, "zones": zones}
+    if (whole.pixels, zones) != (noted.whole.pixels, noted.zones):
+        changes |= {"bias": None, "warnings": [*dict.fromkeys([*noted.warnings, map_files.EDITED])]}
+    return noted.model_copy(update=changes)
+
+
+def _areas(file: MapFile, zones: Zones | None) -> Areas:
+    areas = Areas(file.surface, file.classes, Zoning(zones, file.surface) if zones else None)
+    for box in file.tiles:
+        areas.add(box, file.read(box))
+    return areas
+
+
+def written_by_tags(path: Path) -> Written | None:
+    """What the guard would have noted of a map of version 0.1, or of one that was copied alone."""
+    tags, is_intact = _described(path)
+    if map_files.SCENE not in tags:
+        return None
+    checksums = {path.name: NOT_NOTED if is_intact else "edited"}
+    hashes, files = json.loads(tags.get("EXTRAS_SHA256", "{}")), FolderStore(path.parent)
+    for name in (path.stem + ending for ending in EXTRAS):
+        if name in hashes and (found := checksum(files, name)):
+            is_intact = file_sha256(path.with_name(name)) == hashes[name]
+            checksums[name] = found if is_intact else "edited"
+        elif map_files.PIXELS in tags:
+            checksums[name] = NOT_NOTED
+    return Written(source=tags[map_files.SCENE], checksums=checksums)
+
+
+def _described(path: Path) -> tuple[dict[str, str], bool]:
+    """A raster's tags, and whether it is as it was published."""
+    with suppress(RasterioError), rasterio.open(path) as file:
+        return file.tags(), map_files.is_as_published(file)
+    return {}, False
+
+
+class AreaTable(NamedTuple):
+    """`parts` gives the pieces of a map that get rows, by the name of their zone."""
+
+    name: str
+    columns: tuple[str, ...]
+    parts: Callable[[MapRecord], dict[str, ZoneArea]]
+
+    @property
+    def header(self) -> bytes:
+        return csv_text(self.columns, ()).encode()
+
+    def rows(self, stem: str, record: MapRecord | None) -> bytes:
+        found = _rows(stem, record, self.parts(record)) if record else ()
+        return csv_text(self.columns, found).encode().removeprefix(self.header)
+
+
+AREAS = AreaTable(
+    "areas.csv",
+    (
+        *("scene", "class", "pixels", "share", "area_km2", "warnings", "date", "observed"),
+        *(*BIAS_COLUMNS, "settings", "seen_km2"),
+    ),
+    lambda record: {"": record.whole},
+)
+ZONES = AreaTable(
+    "zones.csv",
+    (
+        *("scene", "date", "zone", "class", "area_km2", "observed", "pixels"),
+        *(*BIAS_COLUMNS, "seen_km2", "warnings"),
+    ),
+    lambda record: record.zones,
+)
+
+
+class _Written(BaseModel):
+    """A table as it was left. `lengths` are in bytes, one for each map of the index."""
+
+    stamp: str
+    checksum: int
+    lengths: list[int]
+
+
+class _Index(Record):
+    """`maps` has the stamp of each raster by its stem, in the order of the tables."""
+
+    maps: dict[str, str]
+    tables: dict[str, _Written]
+
+
+def check_tables(folder: Path, wanted: Sequence[AreaTable]) -> None:
+    """A file of a table's name that never was that table is hers, and stays where it is."""
+    files = FolderStore(folder)
+    for table in wanted:
+        if files.size(table.name) and not _is_ours(files, table, _read_index(files)):
+            raise DataError(
+                f"{folder / table.name} has other columns than cryobench's. Name another folder, "
+                f"move it away, or give --force, which moves it to {folder / KEPT}"
+            )
+
+
+def update_tables(folder: Path, wanted: Sequence[AreaTable]) -> None:
+    """Make these tables, and those that the folder already has, agree with its maps."""
+    files = FolderStore(folder)
+    with folder_lock(folder):
+        before = _read_index(files)
+        tables = [one for one in (AREAS, ZONES) if one in wanted or _is_ours(files, one, before)]
+        if not tables:
+            return
+        rasters = [entry for entry in os.scandir(folder) if _RASTER.fullmatch(entry.name)]
+        now = {entry.name.removesuffix(".tif"): _stamp(entry) for entry in rasters}
+        same = [stem for stem, stamp in before.maps.items() if now.get(stem) == stamp]
+        fresh = sorted(now.keys() - {*same}, key=lambda stem: (now[stem].partition(" ")[0], stem))
+        view = _View(files, before, same, fresh)
+        written = {table.name: view.write(table) for table in tables}
+        files.write(INDEX, _Index(maps={s: now[s] for s in (*same, *fresh)}, tables=written))
+
+
+class _View:
+    """Writes tables, for maps that are the `same` as in the index `before` and `fresh` ones."""
+
+    def __init__(
+        self, files: FolderStore, before: _Index, same: list[str], fresh: list[str]
+    ) -> None:
+        self._files, self._before, self._same, self._fresh = files, before, same, fresh
+
+    def write(self, table: AreaTable) -> _Written:
+        files, name, noted = self._files, table.name, self._before.tables.get(table.name)
+        path = files.local_path(name)
+        is_intact = noted and (
+            noted.stamp == _stamp(path) or str(noted.checksum) == checksum(files, name)
+        )
+        if noted and is_intact and len(self._same) == len(self._before.maps):
+            with files.explained("write", name), path.open("ab", buffering=0) as file:
+                length = file.tell()
+                try:
+                    crc, lengths = _add(file, self._made(table, self._fresh), noted.checksum)
+                except BaseException:
+                    file.truncate(length)
+                    raise
+            return _Written(stamp=_stamp(path), checksum=crc, lengths=noted.lengths + lengths)
+
+        with files.writing(name) as scratch:
+            with scratch.open("wb") as file:
+                same = self._copied(table, noted) if noted and is_intact else None
+                crc, _ = _add(file, iter([table.header]), 0)
+                crc, lengths = _add(file, same or self._made(table, self._same), crc)
+                crc, more = _add(file, self._made(table, self._fresh), crc)
+            before = compress(self._before.maps, noted.lengths if noted else ())
+            present = {*self._same, *compress(self._fresh, more)}
+            if gone := [stem for stem in before if stem not in present]:
+                log.warning("%s no longer has rows for %s", name, few(gone))
+            if path.exists() and (gone or not is_intact):
+                keep(files, [name])
+        return _Written(stamp=_stamp(path), checksum=crc, lengths=lengths + more)
+
+    def _made(self, table: AreaTable, stems: Sequence[str]) -> Iterator[bytes]:
+        return (table.rows(stem, record_of(self._files, stem)) for stem in stems)
+
+    def _copied(self, table: AreaTable, noted: _Written) -> Iterator[bytes]:
+        same = {*self._same}
+        with self._files.local_path(table.name).open("rb") as file:
+            file.seek(len(table.header))
+            for stem, length in zip(self._before.maps, noted.lengths, strict=True):
+                rows = file.read(length)
+                if stem in same:
+                    yield rows
+
+
+def _add(file: BinaryIO, blocks: Iterator[bytes], crc: int) -> tuple[int, list[int]]:
+    """Returns the file's checksum after them, and their lengths."""
+    lengths = []
+    for block in blocks:
+        if file.write(block) != len(block):
+            raise OSError("the disk is full")
+        crc = zlib.crc32(block, crc)
+        lengths.append(len(block))
+    return crc, lengths
+
+
+def _rows(stem: str, record: MapRecord, parts: dict[str, ZoneArea]) -> Iterator[CsvRow]:
+    of_map = {
+        "scene": stem,
+        "date": record.date,
+        "warnings": "; ".join(record.warnings),
+        "settings": json.dumps(record.settings),
+    }
+    of_class = {name: of_map | bias_columns(record.bias, name) for name in record.whole.pixels}
+    for zone, area in parts.items():
+        total = sum(area.pixels.values())
+        for name, pixels in area.pixels.items():
+            yield of_class[name] | {
+                "zone": zone,
+                "class": name,
+                "pixels": pixels,
+                "share": pixels / total if total else None,
+                "area_km2": area.whole_km2(name),
+                "seen_km2": area.area_km2[name] if area.area_km2 else None,
+                "observed": area.observed,
+            }
+
+
+def _read_index(files: FolderStore) -> _Index:
+    return files.read_unless_damaged(INDEX, _Index) or _Index(maps={}, tables={})
+
+
+def _is_ours(files: FolderStore, table: AreaTable, index: _Index) -> bool:
+    """One from version 0.1 is in no index, and goes by the names in its first line."""
+    with suppress(FileNotFoundError), files.local_path(table.name).open("rb") as file:
+        first = file.readline(1000)
+        return table.name in index.tables or all(n.encode() in first for n in table.columns[:6])
+    return False
+
+
+def _stamp(file: Path | os.DirEntry[str]) -> str:
+    """Changes whenever it is written, and starts with when."""
+    with suppress(FileNotFoundError):
+        found = file.stat()
+        return f"{found.st_mtime_ns:020} {found.st_size}"
+    return ""
+
+
+@dataclass(frozen=True)
+class Map:
+    """`pixels` and `area_km2` are by class, and count the ground that was observed. `area_km2` is
+    None if none was, or if the pixel size is not known.
+
+    `observed` is the share of the scene's footprint that got a class, from 0 to 1.
+    `unfamiliar` is the share of that which is unlike any pixel in training, if the model can tell.
+    `bias` is the model's error in each class's area on held-out labels, if it was measured.
+    `zones` has the areas of each zone by its name, and `settings` are those that made the map.
+    """
+
+    path: Path
+    pixels: dict[str, int]
+    area_km2: dict[str, float] | None
+    warnings: list[str]
+    date: datetime.date | None = None
+    observed: float = 1.0
+    unfamiliar: float | None = None
+    bias: AreaBias | None = None
+    zones: dict[str, ZoneArea] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def caption(self, classes: Sequence[str]) -> str:
+        """What a reader of the areas must know."""
+        seen = f"{percent(self.observed)} of the scene was observed."
+        warnings = (f"Warning: {warning}." for warning in self.warnings)
+        return " ".join([seen, bias_in_words(self.bias, classes), *warnings])

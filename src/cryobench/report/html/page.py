@@ -1,0 +1,303 @@
+"""index.html, one file that opens offline, with its tables and figures beside it."""
+
+import base64
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
+
+from cryobench.config.schema import changed_settings, changes_in_words
+from cryobench.core import __version__
+from cryobench.core.hashing import content_key
+from cryobench.datasets.declaration import Dataset
+from cryobench.datasets.manifest import Manifest
+from cryobench.export.methods import Methods, pixel_size_in_words, protocol_gloss, protocol_in_words
+from cryobench.metrics.confusion import scene_scores
+from cryobench.render.figures import in_page_colours, inline_svg, side_by_side
+from cryobench.render.pictures import class_colours, shown_bands
+from cryobench.render.tables import Table, markdown, shown
+from cryobench.report.html import examples, figures
+from cryobench.report.html.figures import Drawn, training_curves
+from cryobench.report.stats.analysis import Analysis, gaps_by_reason
+from cryobench.report.stats.comparisons import AVERAGE, OVER_SCENES, Contest, Gap, signed
+from cryobench.report.stats.glaciology import Glaciology
+from cryobench.report.stats.leaderboard import Entry
+from cryobench.report.text import rankings
+from cryobench.report.text.answers import Answer
+from cryobench.report.text.descriptions import (
+    Cost,
+    class_table,
+    cost_table,
+    halving_table,
+    inputs_table,
+    mean_per_megapixel,
+    provenance_table,
+    split_table,
+)
+from cryobench.report.text.field_scores import field_tables
+from cryobench.report.text.findings import SYNTHETIC, Caution, cautions, findings, for_caption
+from cryobench.report.text.published import beside_published
+from cryobench.report.text.rankings import standings_table
+
+Exhibit = Table | Drawn
+
+
+@dataclass(frozen=True)
+class BoardSection:
+    """A leaderboard. `protocol` says in words how its models were trained."""
+
+    title: str
+    protocol: str
+    main: list[Exhibit]
+    further: list[Exhibit]
+
+
+@dataclass(frozen=True)
+class DatasetSection:
+    """All that the page shows of one dataset. `confusions` are by model."""
+
+    dataset: Dataset
+    manifest: Manifest
+    pixel_size: str
+    colours: list[str]
+    picture_bands: list[str]
+    cautions: list[Caution]
+    examples: list[examples.Example]
+    main: list[Exhibit]
+    tables: list[Exhibit]
+    confusions: dict[str, np.ndarray]
+
+
+class Page:
+    """`files` gives the page and all that it links to, by their names in the report's folder."""
+
+    def __init__(
+        self,
+        analysis: Analysis,
+        glaciology: Glaciology,
+        costs: list[Cost],
+        answers: Sequence[Answer],
+    ) -> None:
+        self._analysis, self._glaciology, self._costs = analysis, glaciology, costs
+        self._answers, self._cautions = answers, cautions(analysis)
+        self._files: dict[str, str] = {}
+
+    def files(self) -> dict[str, str]:
+        analysis, settings, scored = self._analysis, self._analysis.study.settings, self._scored
+        published, unlike_published = beside_published(analysis)
+        methods = Methods(analysis.study, analysis.results)
+        paragraph, unchecked = methods.of_study(), methods.cited.unchecked_note()
+        self._files |= {
+            "methods.md": "\n\n".join(map(markdown, filter(None, [paragraph, unchecked]))) + "\n",
+            "references.bib": methods.cited.bibtex(),
+        }
+        template = _environment().get_template("report.html")
+        self._files["index.html"] = template.render(
+            study=analysis.study,
+            settings=settings,
+            changes=changed_settings(settings),
+            synthetic=SYNTHETIC if settings.report.synthetic else "",
+            version=__version__,
+            results=analysis.results,
+            answers={answer.dataset: answer for answer in self._answers},
+            cautions=self._cautions,
+            findings=findings(analysis),
+            gaps=gaps_by_reason(analysis.results),
+            boards=list(map(self._board, analysis.contests)),
+            labels=scored(figures.label_curves(analysis), rankings.retention_table(analysis)),
+            rates=scored(
+                figures.rate_curves(analysis),
+                halving_table(analysis),
+                rankings.gain_table(analysis),
+            ),
+            costs=self._filed(cost_table(self._costs)),
+            published=[
+                *scored(*(table for table in published if table.name == "beside-published")),
+                *self._filed(*(table for table in published if table.name != "beside-published")),
+            ],
+            unlike_published=unlike_published,
+            sections={name: self._dataset(name) for name in analysis.data},
+            pairs=pair_data(analysis),
+            provenance=scored(provenance_table(analysis)),
+            inks={
+                "right": examples.RIGHT,
+                "labelled": examples.LABELLED_FRONT,
+                "predicted": examples.PREDICTED_FRONT,
+            },
+        )
+        return self._files
+
+    def _filed(self, *exhibits: Exhibit | None) -> list[Exhibit]:
+        found = [own for own in exhibits if own and (isinstance(own, Drawn) or own.rows)]
+        for exhibit in found:
+            if isinstance(exhibit, Table):
+                self._files |= exhibit.files()
+            else:
+                notes = [exhibit.caption, *exhibit.cautions]
+                self._files[f"figures/{exhibit.name}.svg"] = side_by_side(
+                    exhibit.panels, notes=notes
+                )
+        return found
+
+    def _scored(
+        self, *exhibits: Exhibit | None, dataset: str | None = None, board: str | None = None
+    ) -> list[Exhibit]:
+        """A table or figure of scores is filed with what its reader must be told."""
+        settings = self._analysis.study.settings
+        changes = changes_in_words(settings)
+        notes = [f"The {settings.recipe} recipe was changed by {changes}."] * bool(changes)
+        notes += for_caption(self._analysis, self._cautions, dataset, board)
+        for_figures = notes[bool(changes) :]
+        return self._filed(
+            *(
+                replace(own, cautions=notes if isinstance(own, Table) else for_figures)
+                for own in exhibits
+                if own
+            )
+        )
+
+    def _board(self, contest: Contest) -> BoardSection:
+        analysis, board = self._analysis, contest.board
+        further = (
+            *figures.forests(analysis, contest),
+            rankings.against_unet_table(analysis, contest),
+            rankings.left_out_table(board),
+            figures.heat_map(contest),
+            figures.against_cost(contest, mean_per_megapixel(self._costs, board.protocol)),
+        )
+        return BoardSection(
+            board.title,
+            protocol_in_words(board.protocol, board.fraction),
+            self._scored(rankings.leaderboard_table(analysis, contest), board=board.title),
+            self._scored(*further, board=board.title),
+        )
+
+    def _dataset(self, name: str) -> DatasetSection:
+        analysis, glaciology, data = self._analysis, self._glaciology, self._analysis.data[name]
+        manifest, scored = data.manifest, [c for c in analysis.contenders[name] if c.entry.values]
+        standings = standings_table(analysis, glaciology, self._costs, name)
+        tables = *field_tables(analysis, glaciology, name), class_table(analysis, name)
+        return DatasetSection(
+            dataset=analysis.study.datasets[name],
+            manifest=manifest,
+            pixel_size=pixel_size_in_words(data),
+            colours=class_colours(len(manifest.classes)),
+            picture_bands=[manifest.band_labels[index] for index in shown_bands(manifest.meanings)],
+            cautions=[own for own in self._cautions if name in own.datasets],
+            examples=examples.examples(analysis, name),
+            main=self._scored(standings, figures.training(analysis, name), dataset=name),
+            tables=[
+                *self._scored(*tables, dataset=name),
+                *self._filed(split_table(name, manifest), inputs_table(analysis, name)),
+            ],
+            confusions={
+                own.name: np.sum(
+                    [r.evaluation.counts for r in own.entry.results if r.evaluation], 0
+                )
+                for own in scored
+            },
+        )
+
+
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("cryobench"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        shown=shown, gloss=protocol_gloss, with_code=_with_code, inline=_inline
+    )
+    environment.tests["table"] = lambda exhibit: isinstance(exhibit, Table)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment
+
+
+def _with_code(text: str) -> Markup:
+    """Messages put settings and commands in backticks."""
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+
+
+def _inline(figure: Drawn) -> Markup:
+    # A dataset's name may have brackets or spaces, which an id in `url()` may not.
+    name = content_key(figure.name)[:6]
+    panels = enumerate(map(in_page_colours, figure.panels))
+    return Markup().join(inline_svg(panel, f"f{name}-{number}") for number, panel in panels)
+
+
+def pair_data(analysis: Analysis) -> dict[str, Any] | None:
+    """`gaps` has, for each pair of places in `models`, a difference for each of `datasets` and then
+    for the average. None if there are not two models with a score."""
+    placed = [
+        (contest, row)
+        for contest in analysis.contests
+        for row in contest.board.rows.values()
+        if any(entry.values for entry in row.entries.values())
+    ]
+    if len(rows := [row for _, row in placed]) < 2:
+        return None
+    names = [next(r for e in row.entries.values() for r in e.results).cell.model for row in rows]
+    datasets = list(analysis.resampled.scenes)
+    sampled = [analysis.resampled.of(row) for row in rows]
+
+    def gap(a: int, b: int, dataset: str) -> Gap | None:
+        """On one leaderboard it is that board's, and else one of a model against all others."""
+        if (contest := placed[a][0]) is placed[b][0]:
+            return contest.between(rows[a].encoder, rows[b].encoder, dataset)
+        if dataset not in sampled[a] or dataset not in sampled[b]:
+            return None
+        limit = analysis.resampled.limit(dataset)
+        return Gap(sampled[a][dataset], sampled[b][dataset], len(rows) - 1, limit)
+
+    gaps = {
+        f"{a} {b}": [_rounded(gap(a, b, name)) for name in (*datasets, AVERAGE)]
+        for a, b in combinations(range(len(rows)), 2)
+    }
+    # The page starts with the first dataset's choice and the next best.
+    leading = (own.name for found in analysis.contenders.values() for own in found)
+    first = dict.fromkeys([*(name for name in leading if name in names), *names])
+    return {
+        "models": names,
+        "first": [names.index(name) for name in first][:2],
+        "gaps": gaps,
+        "limits": list(map(analysis.resampled.limit, (*datasets, AVERAGE))),
+        "overScenes": OVER_SCENES,
+        "datasets": [
+            {
+                "name": name,
+                "scenes": analysis.resampled.scenes[name],
+                "models": [_model(analysis, row.entries[name]) for row in rows],
+            }
+            for name in datasets
+        ],
+    }
+
+
+def _rounded(gap: Gap | None) -> list[list[float]] | None:
+    """The difference with its ends, and then the same over scenes if that is shown."""
+    intervals = filter(None, (gap.difference, gap.beside)) if gap else ()
+    return [list(map(float, signed(found, 2))) for found in intervals] or None
+
+
+def _model(analysis: Analysis, entry: Entry) -> dict[str, Any] | None:
+    if entry.mean is None:
+        return None
+    cell = entry.results[0].cell
+    [own] = (c for c in analysis.contenders[cell.dataset] if c.stands_for(cell))
+    by_scene = np.mean([scene_scores(analysis.resampled.counts(r)) for r in entry.results], axis=0)
+    curves = training_curves(analysis.study, own.best)
+    return {
+        "miou": round(entry.mean, 2),
+        "flagged": entry.flagged,
+        # Hundredths in two bytes each: a large grid has a million of them.
+        "scenes": base64.b64encode(np.rint(100 * by_scene).astype("<u2").tobytes()).decode(),
+        "pictured": own.name,
+        "curves": curves and [list(curve.items()) for curve in curves],
+    }

@@ -1,0 +1,1 @@
+"""The report's numbers: ranks, comparisons and intervals."""

@@ -1,0 +1,265 @@
+"""What would help next on a dataset, and the reasons to consider another model."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cryobench.config.protocols import FINETUNE, LR_SEARCH
+from cryobench.core.progress import count
+from cryobench.datasets.manifest import ENOUGH_TO_CHOOSE
+from cryobench.evaluation.criteria import AREA_BIAS, FRONT_ERROR, LAKES_FOUND
+from cryobench.evaluation.results import Result
+from cryobench.experiment.jobs import Job
+from cryobench.experiment.selection import merit
+from cryobench.export.card import export_command, model_folder, options_for
+from cryobench.metrics.intervals import ENOUGH_GROUPS
+from cryobench.render.words import duration
+from cryobench.report.stats.analysis import Analysis
+from cryobench.report.stats.comparisons import LOCAL, WITHHELD
+from cryobench.report.stats.glaciology import Glaciology
+from cryobench.report.stats.leaderboard import Contender
+from cryobench.report.text.descriptions import Cost, cost_of
+from cryobench.report.text.field_scores import figure_for
+from cryobench.report.text.rankings import validation_miou
+from cryobench.report.text.verdict import gap_on_test, validated
+
+# In points of validation mIoU, between the largest share of the labels and all of them.
+NOTABLE_GAIN = 2.0
+
+# A cheaper model takes at most this share of the arithmetic.
+CHEAPER = 2 / 3
+# In points of validation mIoU. Noisy seeds widen the first, but never beyond the second.
+AS_GOOD, FURTHEST_BEHIND = 2.0, 4.0
+
+
+class Step(NamedTuple):
+    """Something to try, the evidence for it, and a `--set` that does it, if there is one."""
+
+    title: str
+    reason: str
+    change: str = ""
+
+
+def next_steps(analysis: Analysis, dataset: str) -> list[Step]:
+    results = [r for r in analysis.results if r.cell.dataset == dataset and r.choice]
+    if not results:
+        return []
+    return [
+        *_longer(analysis, [result for result in results if not result.cell.protocol.probes]),
+        *_rates(analysis, results),
+        *_seeds(analysis),
+        *_labels(analysis, dataset),
+    ]
+
+
+def _was_still_gaining(job: Job) -> bool:
+    history = job.record.history
+    # With none on the way, the last is the best whenever anything was learnt.
+    return len(history.validations) > 2 and history.best is history.validations[-1]
+
+
+def _longer(analysis: Analysis, results: Sequence[Result]) -> Iterator[Step]:
+    # Protocols may share a training.
+    jobs = {job.key: job for result in results if result.choice for job in result.choice.jobs}
+    gaining = {key: job for key, job in jobs.items() if _was_still_gaining(job)}
+    best = analysis.contenders[results[0].cell.dataset][0].best.chosen if results else None
+    if gaining and (2 * len(gaining) >= len(jobs) or (best and best.key in gaining)):
+        # A recipe that adapts may have set the length in steps.
+        decisions = (own for job in gaining.values() for own in job.decisions)
+        decided = [own.value for own in decisions if own.setting == "train.steps" and own.value]
+        train = analysis.study.settings.train
+        steps, epochs = max(decided, default=train.steps), train.epochs
+        yield Step(
+            "longer training",
+            f"the last epoch (a round of training) was the best in {len(gaining):,} of "
+            f"{count(len(jobs), 'training')}",
+            f"train.steps={2 * steps}" if steps else f"train.epochs={2 * epochs}",
+        )
+
+
+def _winning_rates(result: Result) -> Iterator[float]:
+    """Of each fold. A tie, as between models that learnt nothing, has no winner."""
+    done = [job for job in result.candidates.values() if job and job.is_done]
+    for job in result.choice.jobs if result.choice else ():
+        own = [o.record.history.best.miou for o in done if o.training.part == job.training.part]
+        if own.count(job.record.history.best.miou) == 1:
+            yield job.training.lr
+
+
+def _rates(analysis: Analysis, results: Sequence[Result]) -> Iterator[Step]:
+    protocols, rates = analysis.study.protocols, analysis.study.settings.lr_search.rates
+    searches = (result for result in results if result.cell.protocol.searches_rate)
+    winners = [rate for result in searches for rate in _winning_rates(result)]
+    for end, rate, further in (("highest", max(rates), 3), ("lowest", min(rates), 1 / 3)):
+        if len(rates) > 1 and 2 * (wins := winners.count(rate)) > len(winners):
+            often = "every time" if wins == len(winners) else f"{wins} times of {len(winners)}"
+            wider = ",".join(f"{one:g}" for one in (*rates, float(f"{rate * further:.1g}")))
+            yield Step(
+                "a wider search",
+                f"the {end} learning rate, {rate:g}, won {often}",
+                f"lr_search.rates=[{wider}]",
+            )
+    is_pretrained = any(job.weights for result in results if (job := result.chosen))
+    if is_pretrained and not any(protocol.trained == "all" for protocol in protocols):
+        wanted = FINETUNE if analysis.study.settings.recipe_in_force.adapts else LR_SEARCH
+        yield Step(
+            "fine-tuning",
+            "no pretrained encoder was trained in full",
+            f"grid.protocols=[{','.join(map(str, (*protocols, wanted)))}]",
+        )
+
+
+def _seeds(analysis: Analysis) -> Iterator[Step]:
+    if len(seeds := analysis.study.settings.grid.seeds) < 3:
+        more = [*seeds, *(seed for seed in range(3) if seed not in seeds)][:3]
+        yield Step(
+            "more seeds",
+            "three would show how much of a gap is the luck of one training",
+            f"grid.seeds=[{','.join(map(str, more))}]",
+        )
+
+
+def _labels(analysis: Analysis, dataset: str) -> Iterator[Step]:
+    manifest, reasons = analysis.data[dataset].manifest, []
+    contenders = analysis.contenders[dataset]
+    few = [own for own in contenders if own.best.cell.protocol.few_labels and own.best.choice]
+    most = max((own.best.cell.fraction for own in few), default=1)
+    # The best model that had few labels, against itself with all of them.
+    if part := next((own for own in few if own.best.cell.fraction == most < 1), None):
+        cell = part.best.cell
+        wholes = (
+            own
+            for own in contenders
+            if own.best.cell.encoder == cell.encoder and str(cell.protocol.plain) in own.boards
+        )
+        after = next((validation_miou(analysis, own) for own in wholes), None)
+        if after and (gain := after - (validation_miou(analysis, part) or 0)) > NOTABLE_GAIN:
+            reasons.append(
+                f"going from {100 * most:g} % of them to all gained {cell.encoder} {gain:.0f} "
+                "points on validation"
+            )
+    if manifest.validation_scenes < ENOUGH_TO_CHOOSE:
+        reasons.append(f"a sound choice takes {ENOUGH_TO_CHOOSE} validation scenes")
+    if analysis.data[dataset].test_places < ENOUGH_GROUPS:
+        reasons.append(f"a sound interval takes {ENOUGH_GROUPS} independent places in the test")
+    if reasons:
+        yield Step("more labels", ", and ".join(reasons))
+
+
+@dataclass(frozen=True)
+class Remark:
+    """One line of an answer, the same in fewer words, and a command that acts on it."""
+
+    heading: str
+    text: str
+    gist: str = ""
+    command: str = ""
+
+
+def disagreement(
+    analysis: Analysis, glaciology: Glaciology, chosen: Contender, rivals: Sequence[Contender]
+) -> Iterator[Remark]:
+    """Of the first glaciological measure by which another model is notably better on test."""
+    ours, dataset = chosen.best, chosen.best.cell.dataset
+    data, sound = analysis.data[dataset], [own.best for own in rivals if not own.best.cautions]
+    for criterion in (FRONT_ERROR, LAKES_FOUND, AREA_BIAS):
+        ranked = [
+            (demerit, result)
+            for result in (ours, *sound)
+            if (found := glaciology.measured(result)) and (demerit := criterion.demerit(found))
+        ]
+        if not ranked or ranked[0][1] is not ours:
+            continue
+        least, rival = min(ranked, key=lambda pair: pair[0])
+        if not (criterion.matters(ranked[0][0], least) and rival.scores and ours.scores):
+            continue
+        opening = f"mIoU and {criterion.words} disagree"
+        if rival.scores.miou >= ours.scores.miou:
+            opening = f"Validation's mIoU and the test's {criterion.words} disagree"
+        figures = " against ".join(
+            figure_for(criterion, data, glaciology.of(r)) for r in (rival, ours)
+        )
+        facts = (
+            f"{opening}. On test, {rival.cell.model} has {figures}, with an mIoU of "
+            f"{rival.scores.miou:.1f}."
+        )
+        options = ["--by", criterion.name] + ["--ensemble"] * bool(data.manifest.folds)
+        yield Remark(
+            "But",
+            f"{facts} If that matters most to you, let validation choose by it. It may then pick "
+            "either, or a third:",
+            f"{facts} Export with --by {criterion.name} to choose by that on validation.",
+            export_command(
+                analysis.study, dataset, model_folder(dataset, criterion.name), *options
+            ),
+        )
+        return
+
+
+def entered_masks(analysis: Analysis, chosen: Contender) -> Iterator[Remark]:
+    """If some score higher: another tool may then serve better than any model."""
+    others = analysis.contenders[chosen.best.cell.dataset]
+    entered = [(own.entry.mean, own.name) for own in others if not own.best.choice]
+    score, name = max(((mean, n) for mean, n in entered if mean is not None), default=(0.0, ""))
+    if chosen.best.scores and score > chosen.best.scores.miou:
+        text = f"The masks entered as {name} score higher on test: {score:.1f}."
+        yield Remark("Entered", text, text)
+
+
+def cheaper(
+    analysis: Analysis, costs: list[Cost], chosen: Contender, rivals: Sequence[Contender]
+) -> Iterator[Remark]:
+    ours, study = cost_of(costs, chosen.best.cell), analysis.study
+    offers = [
+        (share, rival, cost)
+        for rival in rivals
+        if ours
+        and (cost := cost_of(costs, rival.best.cell))
+        and (share := _share_of_cost(cost, ours))
+        and _is_as_good(analysis, chosen, rival)
+    ]
+    if not offers:
+        return
+    share, rival, cost = min(offers, key=lambda offer: offer[0])
+    cell, folds = rival.best.cell, analysis.data[cost.dataset].manifest.folds or 1
+    behind = validated(analysis, chosen.best) - validated(analysis, rival.best)
+    text = (
+        f"{rival.name}{'†' * bool(rival.best.cautions)} is only {behind:.1f} behind on validation, "
+        f"needs {100 * share:.2g} % of the arithmetic, and maps {cost.extent} in about "
+        f"{duration(folds * (cost.mapping_seconds or 0))}."
+    )
+    if (gap := gap_on_test(analysis, rival, chosen)) and gap.limit != WITHHELD:
+        opening = {
+            "behind": "On test, though, it is clearly behind",
+            "not apart": "On test the two cannot be told apart",
+            "ahead": "On test it is even ahead",
+            LOCAL: f"On test, {LOCAL}, it differs by this much",
+        }
+        text += f" {opening[gap.verdict]}: {gap.in_words(1)}."
+    folder = model_folder(cell.dataset, "cheaper")
+    command = export_command(study, cell.dataset, folder, *options_for(study, cell))
+    yield Remark("Cheaper", text, f"Cheaper: {text}", command)
+
+
+def _is_as_good(analysis: Analysis, chosen: Contender, rival: Contender) -> bool:
+    choice = rival.best.choice
+    if not (choice and merit(choice.val_counts)[0]) or choice.epoch == 0:
+        return False
+    by_seed = (
+        [validated(analysis, result) for result in own.entry.results if result.choice]
+        for own in (chosen, rival)
+    )
+    noise = sum(statistics.variance(own) / len(own) for own in by_seed if len(own) > 1)
+    behind = validated(analysis, chosen.best) - validated(analysis, rival.best)
+    return behind <= min(max(AS_GOOD, 2 * math.sqrt(noise)), FURTHEST_BEHIND)
+
+
+def _share_of_cost(cost: Cost, other: Cost) -> float | None:
+    """None unless it is cheaper by the count, and not slower by the clock."""
+    if not (cost.per_megapixel and other.per_megapixel):
+        return None
+    share = cost.per_megapixel * cost.passes / (other.per_megapixel * other.passes)
+    is_slower = (cost.mapping_seconds or 0) > (other.mapping_seconds or 0)
+    return None if share > CHEAPER or (is_slower and cost.device == other.device) else share

@@ -1,0 +1,289 @@
+"""The tables that say what was run on what, at which rates, and what each model costs to run."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from cryobench.config.protocols import Protocol
+from cryobench.datasets.declaration import SPLITS
+from cryobench.datasets.manifest import Manifest
+from cryobench.evaluation.results import Result
+from cryobench.experiment.grid import Cell
+from cryobench.experiment.jobs import Job
+from cryobench.export.methods import bands_seen
+from cryobench.inference.records import Profile
+from cryobench.render.tables import CsvRow, Shown, Table, Value, formatted, marked, shown
+from cryobench.report.stats.analysis import Analysis
+
+HASH_SHOWN = 10
+
+CANDIDATE_COLUMNS = ("fold", "lr", "status", "steps", "val_miou", "chosen")
+
+
+def split_table(dataset: str, manifest: Manifest) -> Table:
+    rows: list[list[Value]] = []
+    views = {f"fold {fold + 1}: ": manifest.seen_as(fold) for fold in range(manifest.folds)}
+    for (fold, view), split in product((views or {"": manifest}).items(), SPLITS):
+        tiles = view.split(split)
+        scenes, groups = {t.scene for t in tiles}, sorted({t.group for t in tiles})
+        cell = shown(len(groups))
+        if len(groups) < min(len(scenes), 4):
+            cell = Shown(len(groups), ", ".join(groups), {"named": ", ".join(groups)})
+        shares = (formatted(share, ".1f") for share in view.class_shares(split))
+        rows.append([fold + split, len(tiles), len(scenes), cell, *shares])
+    ranges = (
+        f"{band} {low:.5g} to {high:.5g}"
+        for band, (low, high) in zip(manifest.band_labels, manifest.band_ranges, strict=True)
+    )
+    notes = [f"Band values: {'; '.join(ranges)}."]
+    if views:
+        notes.append("Scores pool the folds' tests, so each scene counts once.")
+    if manifest.gap:
+        notes.append(f"A fold uses no label within {manifest.gap} px of its test blocks.")
+    return Table(
+        f"{dataset}-splits",
+        f"{dataset}: splits",
+        ["split", "tiles", "scenes", "groups", *(f"{name}, %" for name in manifest.classes)],
+        rows,
+        " ".join(notes),
+    )
+
+
+def inputs_table(analysis: Analysis, dataset: str) -> Table:
+    rows, manifest = [], analysis.data[dataset].manifest
+    for name in analysis.study.encoders:
+        setup = analysis.study.setups[dataset, name]
+        variant = f"{setup.encoder.variant}: " if setup.encoder.variant else ""
+        seen = variant + bands_seen(setup, manifest)
+        if setup.left_out:
+            seen += f"; left out for lack of a wavelength: {', '.join(setup.left_out)}"
+        licence = setup.encoder.licence if setup.encoder.weights else None
+        given = (
+            setup.encoder.weights.file
+            if setup.encoder.weights and setup.encoder.weights.path
+            else None
+        )
+        heads = {
+            setup.head_for(protocol.probes).name: None
+            for protocol in analysis.study.protocols
+            if not analysis.study.reason_to_leave_out(name, protocol)
+        }
+        rows.append([name, seen, setup.normalisation, licence, ", ".join(heads), given])
+    columns = ["encoder", "bands", "statistics", "licence of the weights", "head", "starts from"]
+    return Table(f"{dataset}-inputs", f"{dataset}: what each encoder saw", columns, rows, labels=6)
+
+
+def class_table(analysis: Analysis, dataset: str) -> Table:
+    rows: list[list[Value]] = []
+    for board in analysis.boards:
+        for name, row in board.rows.items():
+            entry = row.entries[dataset]
+            if entry.values and (found := [r.scores for r in entry.results if r.scores]):
+                iou = zip(np.mean([s.iou for s in found], axis=0), found[0].counted, strict=True)
+                miou = marked(shown(entry.mean), entry.flagged)
+                rows.append([board.title, name, miou, *(v if ok else None for v, ok in iou)])
+    columns = ["protocol", "encoder", "mIoU", *analysis.data[dataset].manifest.classes]
+    note = "IoU is the overlap of map and labels for one class, and mIoU is its mean."
+    return Table(f"{dataset}-classes", f"{dataset}: IoU by class", columns, rows, note, labels=2)
+
+
+def provenance_table(analysis: Analysis) -> Table:
+    def short(text: str | None) -> Shown:
+        return Shown(text, (text or "").rpartition("/")[2][:HASH_SHOWN])
+
+    rows: list[list[Value]] = []
+    for result in analysis.results:
+        if not (result.evaluation and result.data and result.scores):
+            continue
+        cell, choice = result.cell, result.choice
+        trained: list[Value] = [None] * 7
+        if choice:
+            chosen, folders = choice.jobs[0], [short(job.folder) for job in choice.jobs]
+            machine = chosen.record.machine
+            trained = [
+                Shown(cell.seed, str(cell.seed)),
+                formatted(choice.rate, "g") if choice.rate else None,
+                choice.epoch,
+                short(chosen.spec.model.encoder.weights_sha256),
+                Shown(
+                    " ".join(job.folder for job in choice.jobs), " ".join(f.text for f in folders)
+                ),
+                machine.device,
+                " ".join(machine.versions.get(name, "") for name in ("cryobench", "torch")),
+            ]
+        data = short(result.data.version), short(result.data.pin)
+        labels = cell.dataset, cell.encoder, cell.board
+        miou = marked(shown(result.scores.miou), bool(result.cautions))
+        rows.append([*labels, miou, *data, short(result.folder), *trained])
+    return Table(
+        "provenance",
+        "Where each score comes from",
+        [
+            *("dataset", "encoder", "protocol", "mIoU", "data", "pin", "evaluation"),
+            *("seed", "rate", "epoch", "weights", "training", "device", "cryobench, torch"),
+        ],
+        rows,
+        "Hashes and the store's folders are cut short here, and whole in the CSV file.",
+        labels=3,
+    )
+
+
+def candidate_rows(analysis: Analysis, result: Result) -> Iterator[CsvRow]:
+    """None for a cell that had no rates to choose from."""
+    if len({training.lr for training in result.candidates}) < 2:
+        return
+    chosen = {job.training for job in result.choice.jobs} if result.choice else set()
+    for training, job in result.candidates.items():
+        steps, counts = _reached(job)
+        yield {
+            "fold": training.part + 1 if isinstance(training.part, int) else None,
+            "lr": training.lr,
+            "status": analysis.ledger.status(training)[0],
+            "steps": steps,
+            "val_miou": analysis.study.scores(counts).miou if counts else None,
+            "chosen": training in chosen,
+        }
+
+
+def _reached(job: Job | None) -> tuple[int, list[list[int]] | None]:
+    if job and job.ending:
+        return job.record.history.steps, job.record.history.best.counts if job.is_done else None
+    return max(job.rungs.items(), default=(0, None)) if job else (0, None)
+
+
+def halving_table(analysis: Analysis) -> Table | None:
+    board = analysis.search_board
+    if not (board and any(result.pruned for result in analysis.results)):
+        return None
+    rates = analysis.study.settings.lr_search.rates
+    rows: list[list[Value]] = []
+    for name, row in board.rows.items():
+        for dataset, entry in row.entries.items():
+            found = [own for result in entry.results for own in candidate_rows(analysis, result)]
+            fates = (Counter(_fate(own) for own in found if own["lr"] == lr) for lr in rates)
+            rows.append([name, dataset, *map(_in_words, fates)])
+    return Table(
+        "halving",
+        "What became of each rate",
+        ["encoder", "dataset", *(f"{rate:g}" for rate in rates)],
+        rows,
+        "A pruned rate was behind on validation, and was stopped early. It might have caught up: "
+        "set lr_search.halving to false and run again, and it goes on from where it stopped.",
+        labels=2 + len(rates),
+    )
+
+
+def _fate(row: CsvRow) -> str:
+    if row["status"] == "pruned":
+        return f"pruned at step {row['steps']}"
+    return "chosen" if row["chosen"] else str(row["status"])
+
+
+def _in_words(fates: Counter[str]) -> str:
+    return ", ".join(fate + f" ({n})" * (fates.total() > 1) for fate, n in fates.most_common())
+
+
+class Cost(NamedTuple):
+    """What one model takes to run on one window of a dataset.
+
+    `passes` is how often a map runs it for each window's worth of ground, given overlap and flips.
+    """
+
+    dataset: str
+    encoder: str
+    window: tuple[int, int]
+    device: str
+    parameters: int
+    profile: Profile | None
+    probes: bool
+    passes: float
+    pixel_metres: float | None
+
+    @property
+    def extent(self) -> str:
+        """What `mapping_seconds` is for."""
+        return "100 km2" if self.pixel_metres else "100 megapixels"
+
+    @property
+    def mapping_seconds(self) -> float | None:
+        """The model's own work, without reading or writing files."""
+        windows = 1e8 / (self.pixel_metres or 1) ** 2 / (self.window[0] * self.window[1])
+        return self.profile.seconds * windows * self.passes if self.profile else None
+
+    @property
+    def per_megapixel(self) -> float | None:
+        """In G multiply-adds. Unlike the count for a window, it can be compared between models."""
+        operations = self.profile and self.profile.multiply_adds
+        return operations / 1e3 / (self.window[0] * self.window[1]) if operations else None
+
+
+def model_costs(analysis: Analysis) -> list[Cost]:
+    found = {}
+    for result in analysis.results:
+        cell = result.cell
+        key = cell.dataset, cell.encoder, cell.protocol.probes
+        if key not in found and result.chosen and result.evaluation:
+            job, device = result.chosen, result.evaluation.machine.device
+            stored = (analysis.ledger.store.read(n, Profile) for n in job.profile_names(device))
+            profile = next(filter(None, stored), None)
+            found[key] = Cost(
+                *(*key[:2], job.spec.model.window, device, job.record.parameters, profile, key[2]),
+                passes=_passes(job),
+                pixel_metres=job.data.pixel_metres,
+            )
+    return list(found.values())
+
+
+def _passes(job: Job) -> float:
+    height, width = job.spec.model.window
+    views = (8 if height == width else 4) if job.inference.flips else 1
+    return views / (1 - job.inference.overlap) ** 2
+
+
+def cost_of(costs: list[Cost], cell: Cell) -> Cost | None:
+    wanted = cell.dataset, cell.encoder, cell.protocol.probes
+    return next((c for c in costs if (c.dataset, c.encoder, c.probes) == wanted), None)
+
+
+def mean_per_megapixel(costs: list[Cost], protocol: Protocol) -> dict[str, float]:
+    by_encoder = defaultdict(list)
+    for cost in costs:
+        if cost.per_megapixel and cost.probes == protocol.probes:
+            by_encoder[cost.encoder].append(cost.per_megapixel)
+    return {name: statistics.fmean(values) for name, values in by_encoder.items()}
+
+
+def cost_table(costs: list[Cost]) -> Table | None:
+    def figure(value: float | None, unit: float) -> Value:
+        scaled = None if value is None else value / unit
+        return formatted(scaled, ",.0f" if scaled and scaled >= 100 else ".3g")
+
+    rows: list[list[Value]] = [
+        [
+            *(c.dataset, c.encoder + " (probe)" * c.probes, c.device, "{}x{}".format(*c.window)),
+            figure(c.parameters, 1e6),
+            figure(c.profile.multiply_adds if c.profile else None, 1e9),
+            figure(c.per_megapixel, 1),
+            figure(c.profile.seconds if c.profile else None, 1e-3),
+            figure(c.profile.peak_bytes if c.profile else None, 1e6),
+        ]
+        for c in costs
+    ]
+    figures = "parameters, M", "multiply-adds, G", "G a megapixel", "latency, ms", "memory, MB"
+    table = Table(
+        "costs",
+        "Cost of one window",
+        ["dataset", "encoder", "device", "window", *figures],
+        rows,
+        "A window is the piece of an image that a model takes at once. Lower is cheaper. "
+        "Parameters include frozen ones. Multiply-adds are counted as the layers were published. "
+        "Latency and peak memory are for a batch of one as cryobench runs it on that device, which "
+        "keeps rearranged copies of the head's weights.",
+        labels=4,
+        best=dict.fromkeys(figures, "lowest"),
+    )
+    return table if rows else None

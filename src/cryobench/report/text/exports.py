@@ -1,0 +1,218 @@
+"""The results as files for programs: the public CSV files, and Kubeflow's artifacts."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from cryobench.core.errors import SettingsError
+from cryobench.evaluation.results import Result
+from cryobench.export.methods import bands_seen
+from cryobench.metrics.intervals import interval
+from cryobench.render.tables import CsvRow, csv_text
+from cryobench.render.words import distinct
+from cryobench.report.stats.analysis import Analysis
+from cryobench.report.stats.comparisons import AVERAGE
+from cryobench.report.stats.glaciology import Glaciology, Key, note_on
+from cryobench.report.stats.leaderboard import leaderboards
+from cryobench.report.text.descriptions import CANDIDATE_COLUMNS, candidate_rows
+from cryobench.storage.folder import FolderStore
+
+CELL_COLUMNS = ("dataset", "encoder", "protocol", "seed", "fraction")
+HEADLINE_MEASURES = ("boundary_f1", "front_error_m", "missed_fronts")
+RESULT_COLUMNS = (
+    *CELL_COLUMNS,
+    *("lr", "status", "miou", "f1", "precision", "recall", "val_miou", "best_epoch"),
+    *("train_tiles", "test_scenes", "window", "bands", "parameters", "recipe"),
+    *("variant", "taps", "normalisation", "data_version", "data_pin", "weights_sha256"),
+    *("training", "evaluation", "reason", "warnings", "data_warnings"),
+    *("rules", "baseline_miou", *HEADLINE_MEASURES, "arithmetic", "head", "train_seconds"),
+    *("fronts", "test_groups", "unfit"),
+)
+WARNINGS = ("warnings", "data_warnings")
+CLASS_COLUMNS = (*CELL_COLUMNS, "class", "pixels", "iou", "f1", "precision", "recall", *WARNINGS)
+MEASURE_COLUMNS = (*CELL_COLUMNS, *Key._fields, "value", "low", "high", "note", *WARNINGS)
+COMPARISON_COLUMNS = (
+    *("protocol", "dataset", "encoder_a", "encoder_b", "difference", "low", "high"),
+    *("fraction", "protocol_b", "covers", "p", "corrected_p", "told_apart", "warnings"),
+    *("verdict", "comparisons", "scenes_low", "scenes_high", "data_warnings"),
+)
+
+
+def csv_files(analysis: Analysis, glaciology: Glaciology) -> dict[str, str]:
+    results = analysis.results
+    measures = (
+        cell
+        | key._asdict()
+        | (found._asdict() if found else {})
+        | {"note": note_on(key, glaciology.of(result))}
+        for result, cell in zip(results, map(_cell_columns, results), strict=True)
+        for key, found in glaciology.of(result).items()
+    )
+    audit = (
+        {"dataset": name, "kind": finding.code, "summary": finding.message, "files": case}
+        for name, data in analysis.data.items()
+        for finding in data.manifest.findings
+        for case in finding.cases or [""]
+    )
+    tried = (_cell_columns(r) | row for r in results for row in candidate_rows(analysis, r))
+    return {
+        "candidates.csv": csv_text((*CELL_COLUMNS, *CANDIDATE_COLUMNS, *WARNINGS), tried),
+        "results.csv": csv_text(RESULT_COLUMNS, result_rows(analysis, glaciology)),
+        "comparisons.csv": csv_text(COMPARISON_COLUMNS, comparison_rows(analysis)),
+        "classes.csv": csv_text(CLASS_COLUMNS, (row for r in results for row in _class_rows(r))),
+        "measures.csv": csv_text(MEASURE_COLUMNS, measures),
+        "audit.csv": csv_text(("dataset", "kind", "summary", "files"), audit),
+    }
+
+
+def result_rows(analysis: Analysis, glaciology: Glaciology) -> Iterator[CsvRow]:
+    settings = analysis.study.settings
+    for result in analysis.results:
+        row = (
+            dict.fromkeys(RESULT_COLUMNS) | _cell_columns(result) | _model_columns(analysis, result)
+        )
+        row |= {
+            "status": result.status,
+            "recipe": settings.recipe,
+            "rules": " ".join(settings.rules_in_force.names),
+            "reason": result.reason,
+            "warnings": "; ".join(result.warnings),
+            "unfit": result.failing,
+        }
+        if data := result.data:
+            row |= {
+                "data_version": data.version,
+                "data_pin": data.pin,
+                "baseline_miou": analysis.baselines[result.cell.dataset],
+            }
+        if result.evaluation and (found := result.scores):
+            row |= {name: found.mean(name) for name in ("f1", "precision", "recall")}
+            headline = {
+                name: glaciology.of(result).get(Key(name))
+                for name in (*HEADLINE_MEASURES, "fronts")
+            }
+            row |= {name: own.value for name, own in headline.items() if own}
+            row |= {
+                "miou": found.miou,
+                "test_scenes": len(result.evaluation.scenes),
+                "test_groups": len(set(analysis.resampled.groups[result.cell.dataset])),
+                "evaluation": result.folder,
+            }
+        yield row
+
+
+def _model_columns(analysis: Analysis, result: Result) -> CsvRow:
+    if not result.cell.protocol.trained:
+        return {}
+    setup = analysis.study.setups[result.cell.dataset, result.cell.encoder]
+    row: CsvRow = {
+        "bands": setup.seen,
+        "head": setup.head_for(result.cell.protocol.probes).name,
+        "variant": setup.encoder.variant,
+        "taps": " ".join(map(str, setup.encoder.taps)),
+        "normalisation": setup.normalisation,
+        "arithmetic": analysis.study.settings.train.precision,
+    }
+    # `seen` has the encoder's names, which are Sentinel-2's, and may be other bands in this data.
+    if result.data and any(c.how == "matched" and c.name != c.source for c in setup.channels):
+        row["bands"] = bands_seen(setup, result.data.manifest)
+    if len({training.lr for training in result.candidates}) == 1:
+        row["lr"] = next(iter(result.candidates)).lr
+    if choice := result.choice:
+        job = choice.jobs[0]
+        row |= {
+            "lr": choice.rate,
+            "val_miou": analysis.study.scores(choice.val_counts).miou,
+            "best_epoch": choice.epoch,
+            "train_seconds": result.train_seconds,
+            "train_tiles": min(len(own.tiles) for own in choice.jobs),
+            "window": "{}x{}".format(*job.spec.model.window),
+            "parameters": job.record.parameters,
+            "weights_sha256": job.spec.model.encoder.weights_sha256,
+            "training": " ".join(own.folder for own in choice.jobs),
+        }
+    return row
+
+
+def comparison_rows(analysis: Analysis) -> Iterator[CsvRow]:
+    def by_dataset(texts: dict[str, list[str]]) -> dict[str, list[str]]:
+        return texts | {AVERAGE: [f"{name}: {t}" for name, own in texts.items() for t in own]}
+
+    doubts = by_dataset({name: analysis.interval_doubts(name) for name in analysis.data})
+    caveats = by_dataset({name: data.caveats for name, data in analysis.data.items()})
+    for contest in analysis.contests:
+        board = contest.board
+        rows = board.rows | {name: guest.row for name, guest in contest.guests.items()}
+        for found in contest.comparisons:
+            cautions = distinct(
+                f"{name}: {caution}"
+                for name in (found.a, found.b)
+                for dataset, entry in rows[name].entries.items()
+                if found.dataset in (dataset, AVERAGE)
+                for result in entry.results
+                for caution in result.cautions
+            )
+            values = (
+                *(board.protocol.name, found.dataset, found.a, found.b, *found.difference[:3]),
+                *(board.fraction, found.protocol_b, found.difference.covers or "no interval"),
+                None if found.limit else interval(found.ours, found.theirs).p,
+                *(found.difference.p, None if found.limit else found.told_apart),
+                "; ".join([*doubts[found.dataset], *cautions]),
+                *(found.verdict, found.family, *found.over_scenes[1:3]),
+                "; ".join(caveats[found.dataset]),
+            )
+            yield dict(zip(COMPARISON_COLUMNS, values, strict=True))
+
+
+def _class_rows(result: Result) -> Iterator[CsvRow]:
+    if not (result.data and result.evaluation and (found := result.scores)):
+        return
+    pixels = result.evaluation.counts.sum(axis=1)
+    for index, name in enumerate(result.data.manifest.classes):
+        values = {
+            score: float(v[index]) for score, v in found.by_class.items() if found.counted[index]
+        }
+        yield _cell_columns(result) | {"class": name, "pixels": int(pixels[index])} | values
+
+
+def _cell_columns(result: Result) -> CsvRow:
+    """Which cell a row is of, and what a reader of its numbers must know."""
+    row = {column: getattr(result.cell, column) for column in CELL_COLUMNS}
+    protocol, row["warnings"] = result.cell.protocol, "; ".join(result.cautions)
+    if result.data:
+        row["data_warnings"] = "; ".join(result.data.caveats)
+    return row | {"protocol": protocol.name} | ({} if protocol.trained else {"seed": None})
+
+
+def headline_metrics(results: Sequence[Result]) -> dict[str, float]:
+    done = sum(result.status == "done" for result in results)
+    flagged = sum(bool(r.cautions or r.data.caveats) for r in results if r.data)
+    return {
+        "cells done": done,
+        "cells missing": len(results) - done,
+        "cells with warnings": flagged,
+    } | {
+        f"average mIoU, {board.title}, {name}": round(average, 2)
+        for board in leaderboards(results)
+        for name, average in board.averages.items()
+    }
+
+
+def write_artifacts(
+    results: Sequence[Result], page: Path, report: Path, metrics: Path, executor_input: str
+) -> None:
+    """KFP takes an artifact's metrics from a file that its executor input names."""
+    values = headline_metrics(results)
+    try:
+        outputs = json.loads(executor_input)["outputs"]
+        answer = Path(outputs["outputFile"])
+        artifacts = outputs["artifacts"]
+        artifacts["metrics"]["artifacts"][0]["metadata"] = values
+    except (ValueError, LookupError, TypeError) as error:
+        raise SettingsError("--kfp-outputs must end with KFP's executor input") from error
+    for path, content in [
+        (report, page.read_bytes()),
+        (metrics, json.dumps(values).encode()),
+        (answer, json.dumps({"artifacts": artifacts}).encode()),
+    ]:
+        FolderStore(path.parent).write_bytes(path.name, content)

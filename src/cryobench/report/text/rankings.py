@@ -1,0 +1,282 @@
+"""The tables that rank and compare models: on each leaderboard, and on each dataset."""
+
+import statistics
+from typing import Literal
+
+from cryobench.config.schema import changed_settings
+from cryobench.core.progress import count
+from cryobench.metrics.intervals import Interval, interval
+from cryobench.render.tables import UNKNOWN, Shown, Table, Value, estimate, formatted, marked, shown
+from cryobench.render.words import duration
+from cryobench.report.stats.analysis import Analysis
+from cryobench.report.stats.comparisons import LOCAL, OVER_SCENES, WITHHELD, Contest, signed
+from cryobench.report.stats.glaciology import Glaciology, Key, lakes_counted
+from cryobench.report.stats.leaderboard import Contender, Entry, Leaderboard
+from cryobench.report.text.descriptions import Cost, cost_of
+from cryobench.report.text.field_scores import BEST, BRACKETS, measure_cell
+
+# benchmarks/agreement.py measures this, and docs/results.md has its table.
+PROBE_CAVEAT = (
+    "A probe is for screening. In our trial of five encoders on three real sets, it put 27 of 30 "
+    "pairs in the same order as frozen, and its scores were up to 11 points off."
+)
+SCENE_COLUMNS = ["scenes low", "scenes high"]
+SCENES_NOTE = f"From scenes low to scenes high is {OVER_SCENES}."
+
+FIELD_COLUMNS = {
+    "front error, m": Key("front_error_m"),
+    "lakes found, %": Key("lakes_found_percent"),
+}
+
+
+def entry_cell(entry: Entry) -> Shown:
+    if entry.mean is None:
+        return Shown(None, str(entry), {"note": str(entry)})
+    more = {} if entry.deviation is None else {"sd": entry.deviation}
+    return marked(Shown(entry.mean, str(entry), more), entry.flagged)
+
+
+def _ends(found: Interval | None) -> list[float | None]:
+    span = (found.low, found.high) if found else (None, None)
+    return [None if end is None else min(max(end, 0.0), 100.0) for end in span]
+
+
+def leaderboard_table(analysis: Analysis, contest: Contest) -> Table:
+    board, rows = contest.board, []
+    is_grouped = any(len(set(own)) < len(own) for own in analysis.resampled.groups.values())
+    is_beside = is_grouped and any(own.low is not None for own in contest.over_scenes.values())
+    for name, row in board.rows.items():
+        cells, within = map(entry_cell, row.entries.values()), _ends(contest.averages.get(name))
+        rows.append([name, *cells, row.average, *within, row.rank, contest.letters.get(name)])
+        rows[-1] += _ends(contest.over_scenes.get(name)) * is_beside
+    constant = [analysis.baselines.get(dataset) for dataset in board.datasets]
+    mean = None if None in constant else statistics.fmean(value or 0 for value in constant)
+    flagged = {name for name, data in analysis.data.items() if data.caveats}
+    datasets = [name + "‡" * (name in flagged) for name in board.datasets]
+    covers = {found.covers for found in contest.averages.values()} - {""}
+    notes = [f"From low to high, the average's 95 % interval covers {what}." for what in covers]
+    if any(
+        entry.deviation is not None for r in board.rows.values() for entry in r.entries.values()
+    ):
+        notes.append("A score is the mean over seeds ± their standard deviation.")
+    if contest.letters and len(board.rows) > 1:
+        notes.append("Models that share a letter cannot be told apart.")
+    if contest.averages and not covers:
+        notes.append(f"There is no interval: the scores hold {LOCAL}.")
+    if contest.limit == WITHHELD:
+        notes.append("There are no letters: a leak withholds every verdict.")
+    if is_beside:
+        notes.append(SCENES_NOTE)
+    if board.protocol.searches_rate:
+        rates = ", ".join(f"{rate:g}" for rate in analysis.study.settings.lr_search.rates)
+        notes.append(
+            f"The rate is the best on validation of {rates}: our choice, as the paper gives none."
+        )
+        if pruned := sum(len(result.pruned) for result in analysis.results):
+            notes.append(f"Halving pruned {count(pruned, 'training')}.")
+    if board.protocol.probes:
+        notes.append(PROBE_CAVEAT)
+    if not board.protocol.trained:
+        notes.append("Masks are ranked among themselves, on the datasets that they are for.")
+    settings = analysis.study.settings
+    recipe = "own settings" if changed_settings(settings) else f"recipe {settings.recipe}"
+    return Table(
+        f"leaderboard-{board.name}",
+        f"{board.title}: test mIoU, {recipe}",
+        [
+            "encoder",
+            *datasets,
+            "average",
+            "low",
+            "high",
+            "rank",
+            "group",
+            *SCENE_COLUMNS * is_beside,
+        ],
+        rows,
+        " ".join(filter(None, [*notes, board.note])),
+        footer=[["best constant", *constant, mean, *[None] * (4 + 2 * is_beside)]],
+        best={"rank": "lowest", "group": "lowest"},
+    )
+
+
+def left_out_table(board: Leaderboard) -> Table | None:
+    if len(board.datasets) < 2 or len(board.averages) < 2:
+        return None
+    rankings = [board.averages, *map(board.averages_without, board.datasets)]
+
+    def place(averages: dict[str, float], name: str) -> Shown:
+        number = 1 + sum(other > averages[name] for other in averages.values())
+        return Shown(number, f"{number} ({averages[name]:.2f})", {"mIoU": averages[name]})
+
+    columns = ["encoder", "all", *(f"without {dataset}" for dataset in board.datasets)]
+    return Table(
+        f"left-out-{board.name}",
+        f"{board.title}: the ranking with each dataset left out",
+        columns,
+        [[name, *(place(averages, name) for averages in rankings)] for name in board.averages],
+        "The place, and the average mIoU that gives it.",
+        best=dict.fromkeys(columns, "lowest"),
+    )
+
+
+def against_unet_table(analysis: Analysis, contest: Contest) -> Table | None:
+    board = contest.board
+    gaps = [
+        found
+        for reference in analysis.references(contest)
+        for name in (*board.rows, *contest.guests)
+        if (found := contest.between(name, reference))
+    ]
+    is_beside = any(gap.beside for gap in gaps)
+
+    def cells(found: Interval) -> list[Shown]:
+        texts = [*signed(found, 2), UNKNOWN, UNKNOWN]
+        return list(map(Shown, found[:3], texts))
+
+    rows: list[list[Value]] = [
+        [
+            *(gap.a, gap.b, gap.verdict),
+            *cells(gap.difference),
+            formatted(gap.difference.p, ".2g"),
+            *(cells(gap.over_scenes)[1:] if is_beside else ()),
+        ]
+        for gap in gaps
+    ]
+    columns = ["encoder", "against", "verdict", "difference", "low", "high", "corrected p"]
+    table = Table(
+        f"against-unet-{board.name}",
+        f"{board.title}: average mIoU against U-Net",
+        columns + SCENE_COLUMNS * is_beside,
+        rows,
+        "The difference is the model's score minus U-Net's. Its 95 % interval, from low to high, "
+        "allows for all the comparisons that were made, and gives the verdict."
+        + f" {SCENES_NOTE}"
+        * is_beside,
+        labels=3,
+        best={"corrected p": "lowest"},
+    )
+    return table if rows else None
+
+
+def retention_table(analysis: Analysis) -> Table | None:
+    whole, boards = analysis.all_labels_board, analysis.few_shot_boards
+    if not (whole and boards):
+        return None
+    rows: list[list[Value]] = []
+    for name, row in whole.rows.items():
+        few = (v for b in boards for v in (b.averages.get(name), analysis.retention(b, [name])))
+        rows.append([name, row.average, *few])
+    together = [v for b in boards for v in (None, analysis.retention(b, analysis.pretrained))]
+    shares = [f"{100 * board.fraction:g} %" for board in boards]
+    return Table(
+        "retention",
+        "Few-shot retention",
+        ["encoder", "all labels"]
+        + [name for share in shares for name in (f"{share} of labels", f"retention at {share}")],
+        rows,
+        "Retention is 100 x the few-shot average mIoU / the frozen average mIoU. For several "
+        "models it is the ratio of their means.",
+        footer=[["pretrained models", None, *together]] if len(analysis.pretrained) > 1 else [],
+    )
+
+
+def search_gains(analysis: Analysis) -> dict[str, list[float | None]]:
+    """For each model: lr_search minus finetune on each dataset, and then on the average."""
+    searched = analysis.search_board
+    fixed = searched and analysis.board(searched.protocol.plain)
+    if not (searched and fixed):
+        return {}
+
+    def scores(board: Leaderboard, name: str) -> list[float | None]:
+        row = board.rows[name]
+        return [*(entry.mean for entry in row.entries.values()), row.average]
+
+    return {
+        name: [
+            None if after is None or before is None else after - before
+            for after, before in zip(scores(searched, name), scores(fixed, name), strict=True)
+        ]
+        for name in searched.rows
+    }
+
+
+def gain_table(analysis: Analysis) -> Table | None:
+    gains = search_gains(analysis)
+    table = Table(
+        "search-gain",
+        "Gain from the rate search",
+        ["encoder", *analysis.study.datasets, "average"],
+        [[name, *(formatted(gain, "+.2f") for gain in row)] for name, row in gains.items()],
+        f"Test mIoU under lr_search minus that under finetune, whose rate is "
+        f"{analysis.study.settings.train.lr:g}. Validation picks the rate, so it can be negative.",
+    )
+    return table if gains else None
+
+
+def miou_interval(analysis: Analysis, entry: Entry) -> Interval | None:
+    if not (sampled := analysis.resampled.of_entry(entry)):
+        return None
+    found = interval(sampled)
+    if found.low is None or found.high is None:
+        return found
+    return found._replace(low=max(found.low, 0), high=min(found.high, 100))
+
+
+def validation_miou(analysis: Analysis, contender: Contender) -> float | None:
+    """The mean over its seeds that have a model."""
+    choices = [result.choice for result in contender.entry.results if result.choice]
+    found = [analysis.study.scores(choice.val_counts).miou for choice in choices]
+    return statistics.fmean(found) if found else None
+
+
+def standings_table(
+    analysis: Analysis, glaciology: Glaciology, costs: list[Cost], dataset: str
+) -> Table:
+    scored = [own for own in analysis.contenders[dataset] if own.entry.values]
+    scored.sort(key=lambda own: -(own.entry.mean or 0))
+    measures = [glaciology.over_seeds(own.entry) for own in scored]
+    fields = {name: key for name, key in FIELD_COLUMNS.items() if any(key in m for m in measures)}
+    extent = next((cost.extent for cost in costs if cost.dataset == dataset), "100 km2")
+    rows: list[list[Value]] = []
+    for own, found in zip(scored, measures, strict=True):
+        cell, entry = own.best.cell, own.entry
+        cost = cost_of(costs, cell) if own.best.choice else None
+        seconds = [result.train_seconds for result in entry.results if result.train_seconds]
+        rows.append(
+            [
+                *(cell.encoder, " = ".join(own.boards)),
+                1 + sum((other.entry.mean or 0) > (entry.mean or 0) for other in scored),
+                marked(estimate(miou_interval(analysis, entry), ".2f"), entry.flagged),
+                validation_miou(analysis, own),
+                *(measure_cell(key, found) for key in fields.values()),
+                _time(statistics.fmean(seconds) if seconds else None),
+                _time(cost.mapping_seconds if cost else None),
+            ]
+        )
+    times = ["time to train", f"time to map {extent}"]
+    columns = ["encoder", "protocol", "rank", "test mIoU", "validation mIoU", *fields, *times]
+    best: dict[str, Literal["lowest", "zero"]] = dict.fromkeys(["rank", *times], "lowest")
+    constant = ["best constant", "", None, analysis.baselines[dataset]]
+    lakes = next((lakes_counted(m) for m in measures if Key("lakes_found_percent") in m), None)
+    return Table(
+        f"{dataset}-models",
+        f"{dataset}: all models",
+        columns,
+        rows,
+        "Each figure is a mean over the seeds. The rank is by test mIoU, but only validation may "
+        f"choose a model. {BRACKETS} The best constant answers with one class everywhere. The time "
+        "to train is for the chosen rate alone. The time to map is an estimate from one window on "
+        "the device that tested it, without reading files. In the CSV file, times are in seconds."
+        + (" Lakes found are of the {:,.0f} of {}.".format(*lakes) if lakes else "")
+        + " The time to map is that of one fold's model."
+        * bool(analysis.data[dataset].manifest.folds),
+        labels=2,
+        footer=[[*constant, *[None] * (len(columns) - len(constant))]],
+        best=best
+        | {name: BEST[key.measure] for name, key in fields.items() if key.measure in BEST},
+    )
+
+
+def _time(seconds: float | None) -> Shown:
+    return shown(None) if seconds is None else Shown(seconds, duration(seconds))

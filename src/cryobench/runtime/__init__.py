@@ -1,0 +1,1 @@
+"""What runs a study on a machine: workers, heartbeats and failures; plans, checks and cleaning."""

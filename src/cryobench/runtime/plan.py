@@ -1,0 +1,344 @@
+"""What a run would do and cost, and how far a study has come, without doing or writing anything."""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from cryobench.config.recipes import Decision
+from cryobench.core import __version__
+from cryobench.core.errors import DataError, StoreError
+from cryobench.core.hashing import content_key
+from cryobench.core.parallel import cores
+from cryobench.datasets.declaration import Dataset
+from cryobench.datasets.inspection import InspectionCache, cache_name
+from cryobench.datasets.manifest import Ingested
+from cryobench.datasets.survey import listed, refusal, survey
+from cryobench.evaluation.results import Result, standing
+from cryobench.experiment.grid import Training, cells, shards, trainings
+from cryobench.experiment.heartbeats import activities
+from cryobench.experiment.jobs import Job, make_job
+from cryobench.experiment.ledger import Ledger, read_ingested
+from cryobench.experiment.study import Study
+from cryobench.storage import Record
+from cryobench.storage.folder import FolderStore, cache_folder
+
+QUICKLY_READ_BYTES = 500e6
+
+# A backward pass takes about twice the operations of a forward one.
+TRAINING_PASSES = 3
+# With adapters, only the attention, a third of a transformer, needs its weights' gradients.
+ENCODER_PASSES = {"head": 1, "adapters": 7 / 3, "all": TRAINING_PASSES}
+BYTES_A_PARAMETER = 4
+# A pruned training keeps its weights, its best weights and Adam's two moments.
+CHECKPOINT_MODELS = 4
+
+STATES = ("done", "running", "stalled", "failed", "waiting")
+
+
+def plan(study: Study) -> dict[str, Any]:
+    """As JSON-ready values. A cost is None until the data is ingested."""
+    surveyed, notes = _current_data(study)
+    ledger = Ledger(study, surveyed)
+    notes += [
+        f"{name}: {warning}"
+        for name in study.datasets
+        if (data := ledger.data(name)) and (warning := data.manifest.thin_validation)
+    ]
+    grid = cells(study)
+    results = [standing(ledger, cell) for cell in grid]
+    estimator = Estimator(ledger, trainings(study, grid))
+
+    def part(own: list[Result]) -> dict[str, Any]:
+        needed = trainings(study, [result.cell for result in own])
+        costs = [estimator.cost(training) for training in needed if ledger.is_left(training)]
+        statuses = [ledger.status(training)[0] for training in needed]
+        pruned = {"pruned": statuses.count("pruned")} if ledger.races else {}
+        return {
+            "cells": _tally(result.status for result in own),
+            "trainings": _tally(statuses) | pruned,
+            "steps_left": _total([cost and cost.steps for cost in costs]),
+            "flop_left": _total([cost and cost.flop for cost in costs]),
+            "model_bytes_left": _total([cost and cost.model_bytes for cost in costs]),
+            "hours_left": _total([cost and cost.hours for cost in costs]),
+        }
+
+    return part(results) | {
+        "timed_on": estimator.device,
+        "patch_bytes": _total([estimator.patch_bytes(name) for name in study.datasets]),
+        "shards": [
+            {"shard": shard} | part([result for result in results if result.cell.shard == shard])
+            for shard in shards(grid)
+        ],
+        "failures": [
+            {"cell": str(r.cell), "reason": r.reason} for r in results if r.status == "failed"
+        ],
+        "choices": explained(ledger, trainings(study, grid)),
+        "notes": study.notes + notes,
+    }
+
+
+def _current_data(study: Study) -> tuple[dict[str, Ingested], list[str]]:
+    """Look again at datasets that were ingested here before, so that edits show in the plan.
+    That decodes only the files that have changed."""
+
+    def is_known(name: str) -> bool:
+        return read_ingested(study, study.datasets[name], study.store).manifest is not None
+
+    surveyed, notes = {}, []
+    undecided = ", nor the recipe's choices for it" * study.settings.recipe_in_force.adapts
+    for name, dataset in study.datasets.items():
+        cache = study.store.read_unless_damaged(cache_name(dataset), InspectionCache)
+        try:
+            if cache or is_known(name) or _is_worth_a_look(study, dataset):
+                manifest = survey(dataset, study.root, cache or InspectionCache(), audits=False)
+                surveyed[name] = Ingested(manifest=manifest)
+            else:
+                notes.append(f"{name} is not ingested yet, so its cost is not known{undecided}")
+        except DataError as error:
+            notes.append(
+                f"{name} is planned from its last ingest. Here, {error}"
+                if is_known(name)
+                else str(error)
+            )
+    return surveyed, notes
+
+
+def _is_worth_a_look(study: Study, dataset: Dataset) -> bool:
+    """Before any ingest: if the recipe decides by the data, and reading it is quick."""
+    listing = listed(dataset, study.root)
+    if listing.problems:
+        raise refusal(dataset, listing.problems)
+    if not study.settings.recipe_in_force.adapts:
+        return False
+    files = {path for sample in listing.samples for path in sample.files if path.exists()}
+    return sum(path.stat().st_size for path in files) <= QUICKLY_READ_BYTES
+
+
+def _tally(statuses: Iterable[str]) -> dict[str, int]:
+    found = Counter(statuses)
+    return {
+        "total": found.total(),
+        "done": found["done"],
+        "failed": found["failed"] + found["diverged"],
+        "left": found["pending"] + found["paused"],
+    }
+
+
+def _total(values: list[Any]) -> float | None:
+    return None if None in values else sum(values)
+
+
+class Estimate(NamedTuple):
+    """What one training would take. `hours` is None until a training has been timed."""
+
+    steps: int
+    flop: float
+    model_bytes: int
+    hours: float | None
+
+
+class Timed(NamedTuple):
+    """A finished training, by which others are foretold."""
+
+    training: Training
+    flop: float
+    seconds: float
+    threads: int
+
+
+class Estimator:
+    """Foretells what a grid's trainings cost, with the work that halving and kept features save.
+
+    Hours come from the speed of finished trainings on `device`, the fastest kind so far. Those
+    most like the one to be foretold count, since each way of training has speed-ups of its own.
+    """
+
+    def __init__(self, ledger: Ledger, among: Sequence[Training]) -> None:
+        self._ledger, self._settings = ledger, ledger.study.settings
+        self._windows: dict[tuple[str, tuple[int, int]], int] = {}
+        self._timed: dict[str, list[Timed]] = defaultdict(list)
+        self._sharers = Counter(training.encoding for training in among)
+        for job in map(ledger.job, among) if any(map(ledger.is_left, among)) else ():
+            if job and job.is_done and (work := self._work(job)):
+                machine, seconds = job.record.machine, job.record.history.seconds
+                timed = Timed(job.training, work[0], seconds, machine.threads)
+                self._timed[machine.device].append(timed)
+        self.device = max(self._timed, key=lambda d: _speed(self._timed[d]), default=None)
+
+    def cost(self, training: Training) -> Estimate | None:
+        """None if the data is not ingested yet, or the model cannot be counted."""
+        data = self._ledger.data(training.dataset)
+        job = self._ledger.job(training)
+        if data and not job:
+            job = make_job(self._ledger.study, training, data, None)
+        if not job or not (work := self._work(job)):
+            return None
+        share, finishes = self._ledger.races.expected(job, self._ledger.job)
+        flop, size = share * work[0], work[1]
+        size = round(size * (finishes + (1 - finishes) * CHECKPOINT_MODELS))
+        return Estimate(round(share * job.steps), flop, size, self._hours(training, flop))
+
+    def _hours(self, training: Training, flop: float) -> float | None:
+        if self.device is None:
+            return None
+
+        def likeness(timed: Timed) -> tuple[bool, bool, bool]:
+            other = timed.training
+            same_way = other.trained == training.trained
+            return other.probes == training.probes, other.encoder == training.encoder, same_way
+
+        most = max(map(likeness, self._timed[self.device]))
+        alike = [timed for timed in self._timed[self.device] if likeness(timed) == most]
+        hours = flop / _speed(alike) / 3600
+        if self.device == "cpu" and self._settings.workers not in (None, 1):
+            # Workers fill every core, however many the timed ones had.
+            return hours * min(statistics.fmean(timed.threads for timed in alike) / cores(), 1)
+        return hours
+
+    def patch_bytes(self, dataset: str) -> int | None:
+        if (data := self._ledger.data(dataset)) is None:
+            return None
+        bands, width = len(data.manifest.bands), {"uint8": 1, "int8": 1, "uint16": 2, "int16": 2}
+        tiles = data.manifest.tiles
+        return sum(t.box.height * t.box.width * (1 + bands * width.get(t.dtype, 4)) for t in tiles)
+
+    def _work(self, job: Job) -> tuple[float, int] | None:
+        """The operations of its steps and validations, and the size of the model that it stores."""
+        if (size := _model_size(job)) is None:
+            return None
+        encoder, head, encoder_parameters, head_parameters, adapter_parameters = size
+        spec = job.spec
+        validations = math.ceil(spec.optimisation.epochs / spec.optimisation.eval_interval) + 1
+        crops, windows = job.steps * spec.optimisation.batch_size, self._validation_windows(job)
+        # How often the encoder runs, for training and for validation.
+        passes = [crops * ENCODER_PASSES[spec.model.trained], validations * windows]
+        if spec.model.trained == "head" and self._settings.speed.feature_cache_gb:
+            sharers = self._sharers[job.training.encoding] or 1
+            passes[1] = windows / sharers
+            if spec.data.fixed_windows:
+                fixed = spec.steps_per_epoch(len(job.tiles)) * spec.optimisation.batch_size
+                passes[0] = min(crops, fixed / sharers)
+        flop = encoder * sum(passes) + head * (crops * TRAINING_PASSES + validations * windows)
+        is_borrowed = spec.model.trained != "all" and job.encoder.weights is not None
+        stored = head_parameters + (0 if is_borrowed else encoder_parameters)
+        stored += adapter_parameters * spec.model.adapters.rank if spec.model.adapters else 0
+        return flop, stored * BYTES_A_PARAMETER
+
+    def _validation_windows(self, job: Job) -> int:
+        key = job.spec.data.val, job.spec.model.window
+        if key not in self._windows:
+            height, width = job.spec.model.window
+            boxes = (tile.box for tile in job.data.manifest.split("val"))
+            self._windows[key] = sum(
+                math.ceil(b.height / height) * math.ceil(b.width / width) for b in boxes
+            )
+        return self._windows[key]
+
+
+def _speed(timed: Sequence[Timed]) -> float:
+    return sum(one.flop for one in timed) / max(sum(one.seconds for one in timed), 1e-9)
+
+
+class _ModelSize(Record):
+    size: list[int]
+
+
+def _model_size(job: Job) -> Sequence[int] | None:
+    """Remembered in the user's cache, because counting needs torch and takes seconds."""
+    key = content_key(__version__, job.spec.model.architecture_key)
+    cache = FolderStore(cache_folder() / "model-sizes")
+    with suppress(StoreError):
+        if known := cache.read(key, _ModelSize):
+            return known.size
+    from cryobench.models.anatomy import model_size
+
+    if size := model_size(job.encoder, job.spec.model):
+        with suppress(StoreError):
+            cache.write(key, _ModelSize(size=list(size)))
+    return size
+
+
+def explained(ledger: Ledger, among: Sequence[Training]) -> list[dict[str, Any]]:
+    """As JSON-ready values. `dataset` is None for a choice that holds for the whole study."""
+    study = ledger.study
+    if not study.settings.recipe_in_force.adapts:
+        return []
+    presets = [d.unless_given(study.settings) for d in study.settings.recipe_in_force.presets]
+    hardware = Decision("hardware", *study.hardware)
+    found = [{"dataset": None, "only_for": "", **d._asdict()} for d in (hardware, *presets)]
+    for name in study.datasets:
+        own = [training for training in among if training.dataset == name]
+        found += [{"dataset": name, **row} for row in _of_dataset(ledger, own)]
+    return found
+
+
+def _of_dataset(ledger: Ledger, own: Sequence[Training]) -> Iterator[dict[str, Any]]:
+    """Folds and shares of the labels often agree, and then share a row with the first reason."""
+    takers: dict[str, dict[Any, list[tuple[Training, Decision]]]] = defaultdict(dict)
+    for training in own:
+        data = ledger.data(training.dataset)
+        made = make_job(ledger.study, training, data, None).decisions if data else ()
+        for decision in (*made, *_bands(ledger.study, training)):
+            takers[decision.setting].setdefault(decision.value, []).append((training, decision))
+    for by_value in takers.values():
+        for pairs in by_value.values():
+            yield {"only_for": _in_common([t for t, _ in pairs], own), **pairs[0][1]._asdict()}
+
+
+def _bands(study: Study, training: Training) -> Iterator[Decision]:
+    setup = study.setups[training.dataset, training.encoder]
+    if setup.is_widened:
+        yield Decision("bands", "all", "an encoder of red, green and blue would miss the others")
+
+
+def _in_common(some: Sequence[Training], every: Sequence[Training]) -> str:
+    """What sets these trainings apart from the rest, in words."""
+
+    def traits(training: Training) -> tuple[str, ...]:
+        fold = f"fold {training.part + 1}" if isinstance(training.part, int) else ""
+        return training.encoder, f"{100 * training.fraction:g} % of tiles", fold
+
+    theirs, anyones = (zip(*map(traits, group), strict=True) for group in (some, every))
+    return "; ".join(
+        ", ".join(dict.fromkeys(values))
+        for values, all_values in zip(theirs, anyones, strict=True)
+        if set(values) != set(all_values)
+    )
+
+
+def state_of(result: Result) -> str:
+    if result.status != "pending":
+        return result.status
+    if result.activity is None:
+        return "waiting"
+    return "running" if result.activity.is_alive else "stalled"
+
+
+def status(study: Study) -> dict[str, Any]:
+    """As JSON-ready values. A cell is running if a live process has it in hand."""
+    ledger, grid = Ledger(study), cells(study)
+    results = [standing(ledger, cell) for cell in grid]
+    tallies = {shard: Counter[str]() for shard in shards(grid)}
+    for result in results:
+        tallies[result.cell.shard][state_of(result)] += 1
+
+    def by_state(tally: Counter[str]) -> dict[str, int]:
+        return {state: tally[state] for state in STATES}
+
+    return {
+        "cells": by_state(sum(tallies.values(), Counter())),
+        "shards": [{"shard": shard} | by_state(tally) for shard, tally in tallies.items()],
+        "running": [
+            {"process": record.title, "shards": record.shards, "last_heard": record.last_heard}
+            for record in activities(study.store).values()
+            if record.is_alive and tallies.keys() & record.shards
+        ],
+        "problems": [
+            {"cell": str(result.cell), "state": state, "reason": result.reason}
+            for result in results
+            if (state := state_of(result)) in ("stalled", "failed")
+        ],
+    }

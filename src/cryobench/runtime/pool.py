@@ -1,0 +1,211 @@
+"""Run an agenda's turns in several worker processes at once."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Generator, Hashable, Iterator
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Pipe, wait
+
+from cryobench.core.errors import CryobenchError
+from cryobench.core.progress import log, task
+from cryobench.experiment.grid import Training
+from cryobench.experiment.jobs import Job
+from cryobench.experiment.scheduler import Scheduler, Task
+from cryobench.experiment.study import Study
+from cryobench.runtime.admission import HOST, Admission, Layout, Tenant, free_host_bytes, own_bytes
+from cryobench.runtime.heartbeat import Watchers
+from cryobench.runtime.worker import Brief, Ended, News, Order, Said, Stepped
+from cryobench.storage.failures import clear_failure, record_failure
+from cryobench.training.records import History
+from cryobench.training.trainer import deferred_stop
+
+SECONDS_BETWEEN_LOOKS = 0.1
+# The optimiser takes its memory in the first step, and the second is like all the rest.
+REPORTS_UNTIL_MEASURED = 2
+
+
+class _Process:
+    """One worker, bound to a device, and the turn that it is on."""
+
+    def __init__(self, brief: Brief, threads: int) -> None:
+        self.line, theirs = Pipe()
+        self.device = brief.device
+        program = "from cryobench.stages.worker import main; main()"
+        with theirs:
+            self.popen = subprocess.Popen(
+                [sys.executable, "-P", "-c", program, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env={"OMP_NUM_THREADS": str(threads), **os.environ}
+                | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                # A terminal's Ctrl-C is for the stage, which then stops its workers in order.
+                start_new_session=True,
+            )
+        self.send(brief)
+
+    def send(self, message: Brief | Order) -> None:
+        # If it has died, reading will say so.
+        with suppress(OSError):
+            self.line.send(message)
+
+    def receive(self) -> News:
+        try:
+            return self.line.recv()
+        except (EOFError, OSError):
+            status = self.popen.wait()
+        if status == -signal.SIGKILL:
+            return Ended("its process was killed, most likely for lack of memory")
+        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        return Ended(f"its process died ({how})")
+
+    def close(self) -> None:
+        self.popen.kill()
+        self.popen.wait()
+        self.line.close()
+
+
+class _Running:
+    """A turn in a worker, with its memory and its progress bar."""
+
+    def __init__(self, turn: Task, process: _Process, is_alone: bool) -> None:
+        self.turn, self.process, self.is_alone = turn, process, is_alone
+        self.tenant = Tenant(_kind(turn.job), process.device)
+        self.reports, self._done, self.bar = 0, 0, ExitStack()
+        self._advance: Callable[[int], None] | None = None
+
+    def show(self, news: Stepped) -> None:
+        if self._advance:
+            self._advance(news.done - self._done)
+        else:
+            self._advance = self.bar.enter_context(task(self.turn.label, news.total, news.done))
+        self._done, self.reports = news.done, self.reports + 1
+
+
+def _kind(job: Job) -> Hashable:
+    model, optimisation = job.spec.model, job.spec.optimisation
+    return model.architecture_key, model.trained, optimisation.batch_size, optimisation.precision
+
+
+class Pool:
+    """Keeps the workers busy. A turn that fails is tried once more at the end, alone, since
+    another may have taken its memory."""
+
+    def __init__(self, study: Study, layout: Layout, watchers: Watchers, keep_going: bool) -> None:
+        self._watchers = watchers
+        self._study, self._layout, self._keep_going = study, layout, keep_going
+        self._admission = Admission(layout)
+        self._running: list[_Running] = []
+        self._idle: list[_Process] = []
+        self._to_retry: dict[str, Task] = {}
+        self._encoded: set[Training] = set()
+        self._free: dict[str, int] = {}
+
+    def run(self, agenda: Scheduler) -> Generator[Task, None, None]:
+        """Yields each turn once it is over. The caller settles it before asking for the next."""
+        with deferred_stop() as stop:
+            try:
+                waiting = list(agenda.turns())
+                while not stop and self._fill(waiting):
+                    for turn in self._hear():
+                        yield turn
+                        waiting = list(agenda.turns())
+            finally:
+                self._stop()
+
+    def _fill(self, waiting: list[Task]) -> bool:
+        """Start what has room. Returns whether anything runs."""
+        if any(running.is_alone for running in self._running):
+            return True
+        taken = {running.turn.job.key for running in self._running} | self._to_retry.keys()
+        self._free[HOST] = free_host_bytes()
+        for turn in (turn for turn in waiting if turn.job.key not in taken):
+            if self._waits_for_features(turn.job.training):
+                continue
+            tenants = [running.tenant for running in self._running]
+            if not (device := self._admission.device_for(_kind(turn.job), tenants, self._free)):
+                break
+            self._start(turn, device, is_alone=False)
+        # One that has nothing to do would only hold memory.
+        if self._to_retry or len(self._idle) + len(self._running) > self._layout.workers:
+            while self._idle:
+                self._idle.pop().close()
+        if self._to_retry and not self._running:
+            turn = self._to_retry.pop(next(iter(self._to_retry)))
+            self._start(turn, self._layout.devices[0], is_alone=True)
+        return bool(self._running)
+
+    def _waits_for_features(self, training: Training) -> bool:
+        """Probes that start together would each encode the same windows."""
+        if not training.probes or training.encoding in self._encoded:
+            return False
+        return any(r.turn.job.training.encoding == training.encoding for r in self._running)
+
+    def _start(self, turn: Task, device: str, is_alone: bool) -> None:
+        study, job = self._study, turn.job
+        clear_failure(study.store, "train", job.key)
+        # A second try within the stage is no death of its pod.
+        if not is_alone:
+            self._watchers.began(turn)
+        if process := next((idle for idle in self._idle if idle.device == device), None):
+            self._idle.remove(process)
+        else:
+            brief = Brief(study.settings, study.root, device, self._keep_going)
+            process = _Process(brief, self._layout.threads)
+        self._running.append(_Running(turn, process, is_alone))
+        process.send(Order(job.training, job.key, turn.pause, turn.label, is_alone))
+
+    def _hear(self) -> Iterator[Task]:
+        """Yields the turns that are over."""
+        ready = wait([running.process.line for running in self._running], SECONDS_BETWEEN_LOOKS)
+        for running in list(self._running):
+            tenant = running.tenant
+            tenant.note(HOST, own_bytes(running.process.popen.pid))
+            news = running.process.receive() if running.process.line in ready else None
+            if isinstance(news, Said):
+                log.log(news.level, "%s", news.text)
+            elif isinstance(news, History):
+                self._watchers.learned(running.turn, news)
+            elif isinstance(news, Stepped):
+                running.show(news)
+                if news.gpu:
+                    taken, self._free[tenant.device] = news.gpu
+                    tenant.note(tenant.device, taken)
+            if running.reports >= REPORTS_UNTIL_MEASURED or news == Ended():
+                self._admission.measure(tenant)
+            if isinstance(news, Ended) and self._is_over(running, news):
+                yield running.turn
+
+    def _is_over(self, running: _Running, news: Ended) -> bool:
+        turn = running.turn
+        self._running.remove(running)
+        self._encoded.add(turn.job.training.encoding)
+        running.bar.close()
+        # After an error on a GPU, a process cannot be trusted with another training.
+        if news == Ended() and not running.is_alone:
+            self._idle.append(running.process)
+        else:
+            running.process.close()
+        if news.fatal:
+            raise news.fatal
+        if news.trouble and not running.is_alone:
+            log.warning("%s: %s. It will be tried again alone", turn.label, news.trouble)
+            self._to_retry[turn.job.key] = turn
+            return False
+        if news.trouble:
+            record_failure(self._study.store, "train", turn.job.key, CryobenchError(news.trouble))
+            log.error("%s: %s", turn.label, news.trouble)
+        return True
+
+    def _stop(self) -> None:
+        """Wait for each to save its training. A second Ctrl-C does not wait."""
+        with ExitStack() as closing:
+            for process in (*self._idle, *(running.process for running in self._running)):
+                closing.callback(process.close)
+                process.popen.terminate()
+            for running in self._running:
+                closing.callback(running.bar.close)
+                while not isinstance(news := running.process.receive(), Ended):
+                    if isinstance(news, Said):
+                        log.log(news.level, "%s", news.text)

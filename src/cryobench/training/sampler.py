@@ -1,0 +1,119 @@
+"""The batches of an epoch: a crop of each training tile, or each of its fixed windows."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from cryobench.core.labels import IGNORED, Pixels
+from cryobench.core.tiling import Box, fixed_corners
+from cryobench.datasets.manifest import Tile
+from cryobench.datasets.patches import Patches
+from cryobench.inference.windows import Inputs
+from cryobench.models.spec import AugmentSpec, DataSpec, TrainingSpec
+from cryobench.training import transforms
+
+
+class Cropper:
+    """Cuts one crop at a time, no larger than the window. All its chance comes from `rng`."""
+
+    def __init__(
+        self, patches: Patches, tiles: Sequence[Tile], inputs: Inputs, spec: DataSpec
+    ) -> None:
+        self._patches, self._tiles, self._inputs, self._spec = patches, tiles, inputs, spec
+        self._pixels = np.array([tile.class_pixels for tile in tiles], np.float64)
+        totals = self._pixels.sum(axis=0)
+        self._rare = np.flatnonzero((totals > 0) & (totals < totals[totals > 0].mean()))
+
+    def crop(self, tile: Tile, rng: np.random.Generator) -> Pixels:
+        """Of `tile`, unless it is one of those that seek a rare class wherever that is."""
+        spec, window, spot = self._spec.augment, self._inputs.window, None
+        if len(self._rare) and rng.random() < self._spec.rare_crops:
+            pixels, spot = self._rare_pixel(rng)
+        else:
+            pixels = self._patches.read(tile)
+        size = np.array(pixels.labels.shape)
+        shape = np.minimum(window, size)
+        # It cannot zoom out beyond the tile.
+        zoom = min(transforms.log_uniform(spec.scale, rng), *(size / shape))
+        span = np.maximum(np.rint(shape * zoom).astype(int), 1)
+        if spot is None:
+            corner = rng.integers(size - span + 1)
+        else:
+            corner = np.clip(spot - rng.integers(span), 0, size - span)
+        rows, cols = Box(*corner, *span).slices
+        crop = Pixels(pixels.image[:, rows, cols], pixels.labels[rows, cols])
+        crop = transforms.resized(crop, (int(shape[0]), int(shape[1])))
+        if spec.flips:
+            crop = transforms.turned(crop, rng, may_transpose=max(shape) <= min(window))
+        return transforms.relit(crop, spec, self._inputs.normalisation, rng)
+
+    def _rare_pixel(self, rng: np.random.Generator) -> tuple[Pixels, np.ndarray | None]:
+        """Each rare class is as likely as another, and so is each of its pixels."""
+        wanted = rng.choice(self._rare)
+        chances = self._pixels[:, wanted] / self._pixels[:, wanted].sum()
+        pixels = self._patches.read(self._tiles[rng.choice(len(self._tiles), p=chances)])
+        # A fold's gap may have cut them off.
+        if not len(places := np.flatnonzero(pixels.labels == wanted)):
+            return pixels, None
+        return pixels, np.array(divmod(rng.choice(places), pixels.labels.shape[1]))
+
+
+class Batches:
+    """The batches of each epoch. They depend only on the seed and the step's place, so a
+    training can resume at any step."""
+
+    def __init__(
+        self, patches: Patches, tiles: Sequence[Tile], inputs: Inputs, spec: TrainingSpec
+    ) -> None:
+        self._patches, self._tiles, self._inputs, self._spec = patches, tiles, inputs, spec
+        self.steps_per_epoch = spec.steps_per_epoch(len(tiles))
+        self.scheduled_steps = spec.scheduled_steps(len(tiles))
+        is_plain = not spec.data.rare_crops and spec.data.augment == AugmentSpec()
+        self._cropper = None if is_plain else Cropper(patches, tiles, inputs, spec.data)
+
+    def epoch(self, number: int, first_step: int = 0) -> Iterator[Pixels]:
+        rng = np.random.RandomState([self._spec.optimisation.seed, number])
+        batches = self._fixed if self._spec.data.fixed_windows else self._random
+        return batches(rng, number, first_step)
+
+    def _order(self, rng: np.random.RandomState, items: int) -> np.ndarray:
+        """This drops a last partial batch, or repeats items to fill the steps."""
+        shape = self.steps_per_epoch, self._spec.optimisation.batch_size
+        return np.resize(rng.permutation(items), shape)
+
+    @cached_property
+    def _windows(self) -> list[tuple[Tile, tuple[int, int]]]:
+        window = self._inputs.window
+        return [(tile, at) for tile in self._tiles for at in fixed_corners(tile.box, window)]
+
+    def _fixed(self, rng: np.random.RandomState, number: int, first_step: int) -> Iterator[Pixels]:
+        for indices in self._order(rng, len(self._windows))[first_step:]:
+            chosen = (self._windows[index] for index in indices)
+            yield self._inputs.batch([(self._patches.read(tile), at) for tile, at in chosen])
+
+    def _random(self, rng: np.random.RandomState, number: int, first_step: int) -> Iterator[Pixels]:
+        order = self._order(rng, len(self._tiles))
+        places = rng.random_sample((*order.shape, 2))
+        starts = rng.random_sample(order.shape)
+        for step in range(first_step, self.steps_per_epoch):
+            chosen = [self._tiles[index] for index in order[step]]
+            if self._cropper:
+                own = np.random.default_rng([self._spec.optimisation.seed, number, step])
+                tiles = [self._cropper.crop(tile, own) for tile in chosen]
+            else:
+                tiles = list(map(self._patches.read, chosen))
+            shapes = [tile.labels.shape for tile in tiles]
+            spare = np.maximum(np.subtract(shapes, self._inputs.window), 0)
+            corners = (places[step] * (spare + 1)).astype(int).tolist()
+            batch = self._inputs.batch(list(zip(tiles, corners, strict=True)))
+            if self._spec.data.label_share < 1:
+                for labels, shape, start in zip(batch.labels, shapes, starts[step], strict=True):
+                    _withhold(labels[: shape[0], : shape[1]], self._spec.data.label_share, start)
+            yield batch
+
+
+def _withhold(labels: np.ndarray, share: float, start: float) -> None:
+    """Keep one run of rows. Scattered pixels would tell nearly as much as all of them."""
+    position = (np.arange(labels.size) - int(start * labels.size)) % labels.size
+    labels[position.reshape(labels.shape) >= round(share * labels.size)] = IGNORED
