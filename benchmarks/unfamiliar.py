@@ -15,7 +15,7 @@ from cryobench.datasets.manifest import Manifest
 from cryobench.datasets.patches import Patches, training_normalisation
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
-from cryobench.export.writing import sample_pixels
+from cryobench.exporting.writing import sample_pixels
 from cryobench.inference.distribution import WARN_SHARE, TrainingDistribution, judged_bands
 
 

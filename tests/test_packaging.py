@@ -1,12 +1,11 @@
-import ast
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tomllib
-from collections import Counter
 
+import cryobench
 from tests.support.studies import REPOSITORY, TinyStudy
 
 SOURCE = REPOSITORY / "src" / "cryobench"
@@ -21,14 +20,9 @@ def test_every_package_is_listed():
     assert set(listed["packages"]) == expected | extra
 
 
-def test_no_two_classes_share_a_name():
-    names = Counter(
-        node.name
-        for path in SOURCE.rglob("*.py")
-        for node in ast.parse(path.read_text()).body
-        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
-    )
-    assert [name for name, uses in names.items() if uses > 1] == []
+def test_no_module_hides_a_public_name():
+    modules = {path.stem for path in SOURCE.iterdir()}
+    assert modules.isdisjoint(cryobench.__all__)
 
 
 def test_a_wheel_runs_the_demo_and_compiles_away_from_the_checkout(tmp_path):

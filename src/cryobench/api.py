@@ -11,7 +11,7 @@ from cryobench.core.errors import File
 from cryobench.core.progress import display
 from cryobench.experiment.ledger import Ledger, note_changes
 from cryobench.experiment.study import Study
-from cryobench.export import writing
+from cryobench.exporting import writing
 from cryobench.report.stats.analysis import Analysis
 from cryobench.report.stats.glaciology import Glaciology
 from cryobench.report.text.answers import answers

@@ -16,7 +16,7 @@ from rasterio.transform import from_origin
 import cryobench
 from cryobench.core.tiling import Box
 from cryobench.datasets.synthetic import write_raster
-from cryobench.export.writing import outlines_of
+from cryobench.exporting.writing import outlines_of
 from cryobench.geo.ground import Place
 from cryobench.inference import trained_ground
 from cryobench.predict.map_files import open_map

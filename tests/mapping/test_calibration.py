@@ -6,7 +6,7 @@ import rasterio
 from sklearn.metrics import log_loss
 
 import cryobench
-from cryobench.export.held_out import carries_over
+from cryobench.exporting.held_out import carries_over
 from tests.support.studies import edit_raster, rewrite_record
 
 

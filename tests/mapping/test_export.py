@@ -11,8 +11,8 @@ from safetensors.numpy import load_file
 
 import cryobench
 from cryobench.experiment.evaluations import reading_masks
-from cryobench.export import choosing
-from cryobench.export.held_out import HeldOut
+from cryobench.exporting import choosing
+from cryobench.exporting.held_out import HeldOut
 from cryobench.inference.exports import AreaBias, open_export
 from cryobench.render.areas import bias_columns, bias_in_words
 from cryobench.storage.folder import FolderStore

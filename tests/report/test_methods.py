@@ -7,7 +7,7 @@ import pytest
 
 from cryobench.core.bands import RGB, band_labels, match_bands
 from cryobench.datasets.builtin import BUILT_IN as DATASETS
-from cryobench.export.methods import bands_seen
+from cryobench.exporting.methods import bands_seen
 from cryobench.models.encoders.catalogue import BUILT_IN as ENCODERS
 from cryobench.render.references import NOT_CHECKED, Citations, known_works
 from tests.support.latex import compiled, run_tex

@@ -56,7 +56,7 @@ def export(
     ] = False,
 ) -> None:
     """Write the model that is best on validation as a self-contained folder."""
-    from cryobench.export import writing
+    from cryobench.exporting import writing
     from cryobench.render.areas import bias_in_words
     from cryobench.stages.patch import mending
 

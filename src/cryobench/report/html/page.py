@@ -16,7 +16,12 @@ from cryobench.core import __version__
 from cryobench.core.hashing import content_key
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.manifest import Manifest
-from cryobench.export.methods import Methods, pixel_size_in_words, protocol_gloss, protocol_in_words
+from cryobench.exporting.methods import (
+    Methods,
+    pixel_size_in_words,
+    protocol_gloss,
+    protocol_in_words,
+)
 from cryobench.metrics.confusion import scene_scores
 from cryobench.render.figures import in_page_colours, inline_svg, side_by_side
 from cryobench.render.pictures import class_colours, shown_bands

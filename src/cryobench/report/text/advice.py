@@ -13,7 +13,7 @@ from cryobench.evaluation.criteria import AREA_BIAS, FRONT_ERROR, LAKES_FOUND
 from cryobench.evaluation.results import Result
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.selection import merit
-from cryobench.export.card import export_command, model_folder, options_for
+from cryobench.exporting.card import export_command, model_folder, options_for
 from cryobench.metrics.intervals import ENOUGH_GROUPS
 from cryobench.render.words import duration
 from cryobench.report.stats.analysis import Analysis

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from cryobench.evaluation.results import Result
-from cryobench.export.card import export_command, model_folder, options_for, predict_command
-from cryobench.export.methods import FOLDS_FLATTER, protocol_in_words
+from cryobench.exporting.card import export_command, model_folder, options_for, predict_command
+from cryobench.exporting.methods import FOLDS_FLATTER, protocol_in_words
 from cryobench.metrics.intervals import scene_interval
 from cryobench.models.encoders import plugins
 from cryobench.render.words import duration, listed, with_interval

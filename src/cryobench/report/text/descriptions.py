@@ -14,7 +14,7 @@ from cryobench.datasets.manifest import Manifest
 from cryobench.evaluation.results import Result
 from cryobench.experiment.grid import Cell
 from cryobench.experiment.jobs import Job
-from cryobench.export.methods import bands_seen
+from cryobench.exporting.methods import bands_seen
 from cryobench.inference.records import Profile
 from cryobench.render.tables import CsvRow, Shown, Table, Value, formatted, marked, shown
 from cryobench.report.stats.analysis import Analysis

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cryobench.core.errors import SettingsError
 from cryobench.evaluation.results import Result
-from cryobench.export.methods import bands_seen
+from cryobench.exporting.methods import bands_seen
 from cryobench.metrics.intervals import interval
 from cryobench.render.tables import CsvRow, csv_text
 from cryobench.render.words import distinct

@@ -6,7 +6,7 @@ from typing import Literal
 
 from cryobench.evaluation.criteria import FRONT_ERROR, LAKES_FOUND, Criterion
 from cryobench.experiment.data import Data
-from cryobench.export.methods import pixel_size_in_words
+from cryobench.exporting.methods import pixel_size_in_words
 from cryobench.metrics.intervals import Interval
 from cryobench.metrics.objects import TOLERANCE_PIXELS
 from cryobench.render.tables import Shown, Table, Value, estimate, marked

@@ -21,9 +21,9 @@ from cryobench.experiment.grid import dataset_names
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.ledger import Ledger, change_in
 from cryobench.experiment.study import Study
-from cryobench.export.card import model_card
-from cryobench.export.choosing import Pick, pick, refitted
-from cryobench.export.held_out import HeldOut, calibrate
+from cryobench.exporting.card import model_card
+from cryobench.exporting.choosing import Pick, pick, refitted
+from cryobench.exporting.held_out import HeldOut, calibrate
 from cryobench.geo.ground import Place, affine_map, to_degrees
 from cryobench.inference.distribution import TrainingDistribution, judged_bands
 from cryobench.inference.exports import (

@@ -14,8 +14,8 @@ from cryobench.datasets.declaration import SceneFiles
 from cryobench.experiment.data import Data
 from cryobench.experiment.grid import Cell
 from cryobench.experiment.study import Study
-from cryobench.export.choosing import Pick
-from cryobench.export.methods import Methods
+from cryobench.exporting.choosing import Pick
+from cryobench.exporting.methods import Methods
 from cryobench.geo.products.remote import is_url
 from cryobench.inference.exports import ModelRecord
 from cryobench.models.encoders import plugins

@@ -14,7 +14,7 @@ from cryobench.datasets.patches import is_patched, packs
 from cryobench.experiment.evaluations import SceneCounts
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.study import Study
-from cryobench.export.choosing import Pick
+from cryobench.exporting.choosing import Pick
 from cryobench.inference.exports import AreaBias, Calibration
 from cryobench.metrics.area_bias import area_bias
 from cryobench.metrics.calibration import calibration_error, fit_temperature
