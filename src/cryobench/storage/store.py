@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from cryobench.core.documents import TOO_DEEP, is_too_deep
 from cryobench.core.errors import DamagedError, StoreError
 from cryobench.core.progress import log
+from cryobench.storage.migrations import up_to_date
 
 FORMAT = 1
 CHECKSUM = "checksum"
@@ -143,7 +144,7 @@ class Store(ABC):
             self.check_format(name, data["format"])
             if CHECKSUM in data and not matches_checksum(content, data):
                 raise self.damaged(name, "it has changed since it was written")
-            record = kind.model_validate(data)
+            record = kind.model_validate(up_to_date(kind.__name__, data))
             fault = CHECKSUM not in data and (record.contradiction() or (check and check(record)))
         except (ValueError, LookupError, TypeError, OverflowError) as error:
             raise self.damaged(name, "it cannot be parsed") from error
