@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from cryobench.config import SplitSettings
 from cryobench.core.bands import common
+from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.labels import Decoded, FrontClasses
 from cryobench.core.tiling import Box
 from cryobench.geo.ground import Place
@@ -84,6 +85,13 @@ class Listing:
     unpublished_bands: tuple[int, ...] = ()
     origin: Origin = field(default_factory=Origin)
     example: SceneFiles | None = None
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        return [Diagnostic("files", message) for message in self.warnings]
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import numpy as np
 
 from cryobench.core.bands import canonical
 from cryobench.core.clouds import flags_in_force
+from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import DataError, File
 from cryobench.core.labels import Decoded, Pixels, combine
 from cryobench.core.tiling import Box
@@ -207,6 +208,10 @@ class Scene:
             offset=by_file_band(values.offset, 0.0),
         )
         self._image = Image(layers, naming.names, rules)
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        return [Diagnostic("scene", message, self.name) for message in self.warnings]
 
     def read(self, box: Box) -> Pixels:
         """Its labels are 0, or NO_DATA."""
