@@ -32,7 +32,7 @@ class _Process:
     def __init__(self, brief: Brief, threads: int) -> None:
         self.line, theirs = Pipe()
         self.device = brief.device
-        program = "from cryobench.stages.worker import main; main()"
+        program = "from cryobench.runtime.worker import main; main()"
         with theirs:
             self.popen = subprocess.Popen(
                 [sys.executable, "-P", "-c", program, str(theirs.fileno())],
