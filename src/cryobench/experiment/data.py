@@ -2,10 +2,12 @@
 
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
+from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.hashing import content_key
 from cryobench.core.labels import classes_of_interest
 from cryobench.core.progress import count
@@ -49,11 +51,21 @@ class Data:
         return measures_key(self.dataset, self.manifest)
 
     @cached_property
+    def diagnostics(self) -> list[Diagnostic]:
+        """What may mislead a reader of any score on this data. Each has the dataset as subject."""
+        found = [own for own in self.manifest.findings if own.severity == "misleading"]
+        if reason := self.manifest.not_comparable:
+            message = f"not directly comparable with the paper: {reason}"
+            found.append(Diagnostic("not-comparable", message, severity="misleading"))
+        return [replace(own, subject=self.dataset.name) for own in found]
+
+    @property
     def caveats(self) -> list[str]:
-        return self.manifest.caveats
+        return [own.message for own in self.diagnostics]
 
     @cached_property
-    def _test_pixels(self) -> dict[str, np.ndarray]:
+    def test_pixels(self) -> dict[str, np.ndarray]:
+        """Each test scene's labelled pixels, by class."""
         found: dict[str, np.ndarray] = {}
         for tile in self.manifest.split("test"):
             found[tile.scene] = np.add(found.get(tile.scene, 0), tile.class_pixels)
@@ -61,7 +73,7 @@ class Data:
 
     def miscount(self, evaluation: EvaluationRecord) -> str:
         """Empty if it counts every labelled pixel of every test scene once."""
-        scenes, labelled = evaluation.scenes, self._test_pixels
+        scenes, labelled = evaluation.scenes, self.test_pixels
         is_right = sorted(scenes.names) == sorted(labelled) and np.array_equal(
             scenes.counts.sum(axis=2), [labelled[name] for name in scenes.names]
         )
@@ -123,7 +135,7 @@ class Data:
     @cached_property
     def constant_counts(self) -> np.ndarray:
         """The test's confusion matrix for the best constant answer: its commonest class."""
-        labelled = np.sum(list(self._test_pixels.values()), axis=0)
+        labelled = np.sum(list(self.test_pixels.values()), axis=0)
         return np.outer(labelled, np.arange(len(labelled)) == labelled.argmax())
 
     @cached_property

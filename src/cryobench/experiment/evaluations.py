@@ -1,7 +1,6 @@
 """What is stored of a test: its masks, each scene's counts, and the glaciological measures."""
 
 import io
-import math
 import sys
 import zipfile
 import zlib
@@ -182,10 +181,6 @@ class MeasuresRecord(Record):
     fronts: dict[str, tuple[float, float, float, float]]
     scenes: MeasuresByScene | None = None
     class_areas: dict[str, tuple[float, float]] = Field(default_factory=dict)
-
-    def contradiction(self) -> str:
-        totals = [sum(column) for column in zip(*(self.areas or [[0, 0]]), strict=True)]
-        return "" if math.isclose(*totals) else "its predicted and labelled areas differ in all"
 
 
 def measures_key(dataset: Dataset, manifest: Manifest, split: Split = "test") -> str:
