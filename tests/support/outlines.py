@@ -51,9 +51,9 @@ def write_json(path, document):
 def labelled(
     path, classes=("land", "lake"), grid=("EPSG:4326", DEGREES), shape=SHAPE, image="a.tif", **rules
 ):
-    """The labels, and the reader's notes by kind."""
+    """The labels, and the reader's diagnostics by code."""
     grid = grid and Grid(CRS.from_user_input(grid[0]), grid[1])
     layer = SimpleNamespace(path=path.parent / image, shape=shape, grid=grid)
     legend = Legend({name: [index] for index, name in enumerate(classes)})
     mask = shape_mask(path, layer, LabelRules(legend, **rules))
-    return mask.read(Box(0, 0, *shape)), {note.kind: note for note in mask.notes}
+    return mask.read(Box(0, 0, *shape)), {found.code: found for found in mask.diagnostics}

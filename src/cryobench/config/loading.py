@@ -16,7 +16,8 @@ from ruamel.yaml.scanner import Scanner
 
 from cryobench.config.schema import Settings
 from cryobench.core.documents import MOST_LEVELS, TOO_DEEP, is_too_deep, not_utf8
-from cryobench.core.errors import SettingsError, bullets, shortened, unknown
+from cryobench.core.errors import SettingsError, bullets, unknown
+from cryobench.core.text import shortened
 
 # With every alias written out. Keys count as values.
 MOST_VALUES, MOST_CHARACTERS = 20_000, 2_000_000

@@ -4,19 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import BaseModel
+from cryobench.core.text import count
 
 # A note only informs, and a warning asks for a look. A misleading one marks every number that it
 # concerns. An error stops the work.
 Severity = Literal["note", "warning", "misleading", "error"]
 CASES_SHOWN = 5
-# Each image that a file labels keeps a copy of its notes.
-MOST_NAMED = 25
-UNREADABLE = "left out, with no geometry or with one that covers no ground"
-UNCLOSED = "closed with a straight line, because a ring does not end where it starts"
-NO_AREA = "left out, because a point or a line covers no area"
-# The kind of a note whose `fact` is a whole message.
-NOTHING_MATCHES = "nothing matches"
+# Each image that a file labels keeps a copy of that file's diagnostics.
+MOST_CASES_KEPT = 25
 
 
 @dataclass(frozen=True)
@@ -24,7 +19,7 @@ class Diagnostic:
     """One thing to know. Programs go by its `code`, and people by its `message`.
 
     `subject` is the file, scene, dataset or model that it concerns, or empty for the whole of the
-    work. `cases` name the examples.
+    work. `cases` name the examples. One that is `counted` has their `number` and their `noun`.
     """
 
     code: str
@@ -32,6 +27,13 @@ class Diagnostic:
     subject: str = ""
     severity: Severity = "warning"
     cases: Sequence[str] = ()
+    number: int = 0
+    noun: str = ""
+
+    @property
+    def fact(self) -> str:
+        """The message without its count, so that those of several subjects can be added up."""
+        return self.message.removeprefix(f"{count(self.number, self.noun)} ")
 
     def __str__(self) -> str:
         more = len(self.cases) - CASES_SHOWN
@@ -39,22 +41,10 @@ class Diagnostic:
         return f"{self.message}: {'; '.join(cases)}" if cases else self.message
 
 
-class FileNote(BaseModel, frozen=True):
-    """Reads as "`number` `noun`s `fact`". `cases` name the first few of them."""
-
-    file: str
-    kind: str
-    number: int
-    noun: str
-    fact: str
-    cases: list[str]
-
-
-def noted(file: object, kind: str, noun: str, fact: str, cases: Sequence[str]) -> list[FileNote]:
-    """Nothing if there are no cases."""
-    if not cases:
-        return []
-    named = list(cases[:MOST_NAMED])
-    return [
-        FileNote(file=str(file), kind=kind, number=len(cases), noun=noun, fact=fact, cases=named)
-    ]
+def counted(
+    subject: object, code: str, noun: str, fact: str, cases: Sequence[str]
+) -> list[Diagnostic]:
+    """One that reads like "3 polygons left out", or none if there are no cases."""
+    message, kept = f"{count(len(cases), noun)} {fact}", list(cases[:MOST_CASES_KEPT])
+    found = Diagnostic(code, message, str(subject), cases=kept, number=len(cases), noun=noun)
+    return [found] if cases else []

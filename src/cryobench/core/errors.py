@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from os import PathLike
 
+from cryobench.core.text import bounded, shortened  # noqa: F401
+
 MOST_OF_A_KIND = 12
-# In characters.
-LONGEST_LINE, LONGEST_MESSAGE = 1_000, 8_000
 
 File = str | PathLike[str]
 
@@ -51,17 +51,6 @@ class DamagedError(StoreError):
 
 class DivergedError(CryobenchError):
     """A model produced numbers that are not finite."""
-
-
-def shortened(text: str, most: int) -> str:
-    """Without its middle, if it is too long. A message starts with the file and ends in the fix."""
-    return text if len(text) <= most else f"{text[: most * 2 // 3]} ... {text[5 - most // 3 :]}"
-
-
-def bounded(message: str) -> str:
-    """A message whose length does not grow with the input that it quotes."""
-    lines = (shortened(line, LONGEST_LINE) for line in message.split("\n"))
-    return shortened("\n".join(lines), LONGEST_MESSAGE)
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> str:

@@ -4,21 +4,15 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    Progress,
-    TaskProgressColumn,
-    TextColumn,
-    TimeRemainingColumn,
-)
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from cryobench.core.errors import bounded
+from cryobench.core.text import bounded, count, few  # noqa: F401
 
 log = logging.getLogger("cryobench")
 
@@ -77,6 +71,7 @@ def display() -> Iterator[None]:
     handler = _Handler(console)
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    ended = threading.Event()
     if console:
         _bars = Progress(
             TextColumn("{task.description}", markup=False),
@@ -89,8 +84,7 @@ def display() -> Iterator[None]:
             redirect_stdout=False,
             speed_estimate_period=3600,
         )
-    ended = threading.Event()
-    if not console:
+    else:
         threading.Thread(target=handler.break_silences, args=[ended], daemon=True).start()
     try:
         yield
@@ -112,22 +106,9 @@ def relayed(report: Callable[[int, int], None]) -> Iterator[None]:
 
 
 @contextmanager
-def task(description: str, total: int, completed: int = 0) -> Iterator[Callable[[int], None]]:
-    """Follow `total` units of work. Call the yielded function with the units just done."""
-    with busy(description) as state, _shown(description, total, completed) as show:
-        state.done, state.total = completed, total
-
-        def advance(units: int) -> None:
-            state.done += units
-            show(units)
-
-        yield advance
-
-
-@contextmanager
-def busy(description: str) -> Iterator[OpenTask]:
+def busy(description: str, done: int = 0, total: int = 0) -> Iterator[OpenTask]:
     """Name what the block does, for a log that would otherwise be silent."""
-    open_tasks.append(state := OpenTask(description, 0, 0))
+    open_tasks.append(state := OpenTask(description, done, total))
     try:
         yield state
     finally:
@@ -135,54 +116,31 @@ def busy(description: str) -> Iterator[OpenTask]:
 
 
 @contextmanager
-def _shown(description: str, total: int, completed: int) -> Iterator[Callable[[int], None]]:
-    bars = _bars
-    if bars is None:
-        yield (
-            _reporter(_relay, total, completed)
-            if _relay
-            else _line_writer(description, total, completed)
-        )
-        return
-    bars.start()
-    identity = bars.add_task(description, total=total, completed=completed)
-    try:
-        yield lambda units: bars.advance(identity, units)
-    finally:
-        bars.remove_task(identity)
-        if not bars.tasks:
-            bars.stop()
-
-
-def _reporter(report: Callable[[int, int], None], total: int, done: int) -> Callable[[int], None]:
-    def advance(units: int) -> None:
-        nonlocal done
-        done += units
-        report(done, total)
-
-    return advance
-
-
-def _line_writer(description: str, total: int, completed: int) -> Callable[[int], None]:
+def task(description: str, total: int, completed: int = 0) -> Iterator[Callable[[int], None]]:
+    """Follow `total` units of work. Call the yielded function with the units just done."""
+    bars, relay = _bars, _relay
     started = last_line = time.monotonic()
-    done = completed
 
     def advance(units: int) -> None:
-        nonlocal done, last_line
-        done += units
-        now = time.monotonic()
-        if now - last_line >= SECONDS_BETWEEN_LINES and completed < done < total:
-            last_line = now
-            left = timedelta(seconds=round((now - started) * (total - done) / (done - completed)))
-            log.info("%s: %d%%, ETA %s", description, 100 * done // total, left)
+        nonlocal last_line
+        state.done += units
+        done, now = state.done, time.monotonic()
+        if bars:
+            bars.advance(bar, units)
+        elif relay:
+            relay(done, total)
+        elif now - last_line >= SECONDS_BETWEEN_LINES and completed < done < total:
+            last_line, left = now, (now - started) * (total - done) / (done - completed)
+            log.info("%s, ETA %s", str(state), timedelta(seconds=round(left)))
 
-    return advance
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def few(names: Sequence[str], most: int = 5, between: str = ", ") -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return between.join(names[:most]) + more
+    with busy(description, completed, total) as state:
+        if bars:
+            bars.start()
+            bar = bars.add_task(description, total=total, completed=completed)
+        try:
+            yield advance
+        finally:
+            if bars:
+                bars.remove_task(bar)
+                if not bars.tasks:
+                    bars.stop()

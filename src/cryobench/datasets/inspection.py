@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from cryobench.config.training import SMALLEST_CROP
 from cryobench.core import tiling
-from cryobench.core.diagnostics import FileNote
+from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.hashing import content_key
 from cryobench.core.labels import UndeclaredValuesError, class_edges, class_pixels, combine
 from cryobench.core.parallel import cores, map_on_cores
@@ -28,7 +28,7 @@ SETTLED_AFTER_NS = 2 * 10**9
 SIDECARS = (".aux.xml", ".msk")
 WORLD_FILES = (".wld", ".tfw", ".pgw", ".jgw", ".j2w")
 # Raise this when an inspection learns more: older ones are then made again, and no key moves.
-INSPECTION_VERSION = 3
+INSPECTION_VERSION = 4
 
 
 class Inspection(BaseModel):
@@ -38,7 +38,7 @@ class Inspection(BaseModel):
     tiles: list[Tile]
     measures: Measures
     version: int = 0
-    label_notes: list[FileNote] = []
+    diagnostics: list[Diagnostic] = []
     # The part of a label file that is this sample's alone, such as its image in a COCO file.
     label_entry: str = ""
 
@@ -90,9 +90,7 @@ class Inspector:
             source = Source(
                 name=sample.name,
                 found_in=sample.split,
-                file=str(
-                    first.relative_to(self._root) if first.is_relative_to(self._root) else first
-                ),
+                file=from_study(first, self._root),
                 shape=reader.shape,
                 place=reader.place,
                 pixel_metres=sample.pixel_metres,
@@ -107,7 +105,7 @@ class Inspector:
             measures=measures,
             version=INSPECTION_VERSION,
             # Only labels that are shapes have these.
-            label_notes=list(getattr(reader, "label_notes", ())),
+            diagnostics=list(getattr(reader, "diagnostics", getattr(reader, "label_notes", ()))),
             label_entry=getattr(reader, "label_entry", ""),
         )
 
@@ -184,6 +182,11 @@ class Inspector:
             raise UndeclaredValuesError(faults[0].path, found, faults[0].legend)
         gathered = reduce(Gatherer.merge, (gatherer for _, gatherer in outcomes))
         return [tile for tiles, _ in outcomes for tile in tiles], gathered.measures()
+
+
+def from_study(path: Path, root: Path) -> str:
+    """As the settings name it: from the study's folder, if it lies there."""
+    return str(path.relative_to(root) if path.is_relative_to(root) else path)
 
 
 def stamp(files: Iterable[str]) -> str:

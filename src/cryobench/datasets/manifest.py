@@ -3,16 +3,19 @@
 import hashlib
 import statistics
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer
 
+from cryobench.config.loading import parse_yaml
 from cryobench.core.bands import band_labels
 from cryobench.core.diagnostics import Diagnostic, Severity
+from cryobench.core.errors import DataError, SettingsError
 from cryobench.core.hashing import KEY_LENGTH, content_key
 from cryobench.core.labels import NO_DATA, Pixels
-from cryobench.core.progress import count
+from cryobench.core.text import count
 from cryobench.core.tiling import Box
 from cryobench.datasets.declaration import Front, SceneFiles, Split
 from cryobench.geo.ground import PixelSize, Place, size_at
@@ -23,6 +26,9 @@ from cryobench.storage import Record
 READER_VERSION = 2
 # With fewer scenes, which of them validate can matter more than which model is validated.
 ENOUGH_TO_CHOOSE = 5
+THIN_VALIDATION = "thin validation"
+
+PIN_FILE = "data.dvc"
 
 # How a training sees a manifest: as one of its folds, or with every label to train on.
 Part = int | Literal["all"]
@@ -104,9 +110,11 @@ class Manifest(Record):
     # In pixels, around each fold's test blocks of a lone scene.
     gap: int = 0
     example: SceneFiles | None = None
-    # With no `group`: the words of names whose files seem to show one place. None in the
-    # manifests of version 0.1, which did not look.
+    # With no `group`: the words of names whose files seem to show one place. None if the labels
+    # were not looked at.
     places_by_name: tuple[str, ...] | None = None
+    # In their stead, for a manifest that was stored without them.
+    guessed_places: tuple[str, ...] = Field(default=(), exclude=True)
     part: Part | None = Field(default=None, exclude=True)
 
     @property
@@ -129,6 +137,17 @@ class Manifest(Record):
     @property
     def band_labels(self) -> list[str]:
         return band_labels(self.bands, self.meanings, self.origin.own_names if self.origin else ())
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        """All that is known against this data. The misleading ones go with every score on it."""
+        found = list(self.findings)
+        if self.validation_scenes < ENOUGH_TO_CHOOSE:
+            found.append(Diagnostic(THIN_VALIDATION, self.thin_validation))
+        if self.not_comparable:
+            message = f"not directly comparable with the paper: {self.not_comparable}"
+            found.append(Diagnostic("not comparable", message, severity="misleading"))
+        return found
 
     @property
     def caveats(self) -> list[str]:
@@ -231,6 +250,21 @@ class Ingested(Record):
     # The hash of its files' entries in data.dvc, if they were exactly the pinned ones.
     pin: str | None = None
     reader_version: int = READER_VERSION
+
+
+def pinned_md5(root: Path) -> str | None:
+    """Which data a study's folder has pinned. Reading that needs no DVC."""
+    if not (root / PIN_FILE).exists():
+        return None
+    try:
+        [output] = parse_yaml((root / PIN_FILE).read_text("utf-8"), PIN_FILE)["outs"]
+        if output["path"] == "data" and output["hash"] == "md5" and output["md5"].endswith(".dir"):
+            return output["md5"]
+    except (SettingsError, KeyError, TypeError, ValueError):
+        pass
+    raise DataError(
+        f"{root / PIN_FILE} is not DVC 3's pin of the folder data/. Restore it from git"
+    )
 
 
 def pixel_hashes(pixels: Pixels) -> tuple[str, str]:

@@ -15,6 +15,8 @@ from cryobench.core.tiling import Box
 
 SKETCH_SIDE = 16
 
+# Raise this when the same tile would give another fit: stored ones are then measured again.
+EDGE_FIT_VERSION = 3
 # In pixels, each way.
 REACH = 32
 SIDE = 2 * REACH + 1

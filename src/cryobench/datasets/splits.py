@@ -10,7 +10,7 @@ import numpy as np
 from cryobench.config import SplitSettings
 from cryobench.core.errors import DataError, unknown
 from cryobench.core.hashing import seeded_order
-from cryobench.core.progress import count
+from cryobench.core.text import count
 from cryobench.datasets.declaration import SPLITS, Split
 from cryobench.datasets.manifest import Tile
 

@@ -1,6 +1,7 @@
 """From a dataset's files to its manifest: check everything, split, and audit."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,10 +10,16 @@ from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import DataError, bullets, reason_for
 from cryobench.core.labels import UndeclaredValuesError
 from cryobench.core.parallel import cores, map_on_cores
-from cryobench.core.progress import count
+from cryobench.core.text import count
 from cryobench.datasets.declaration import SPLITS, Dataset, Listing, Sample
 from cryobench.datasets.imagery import nothing_clear
-from cryobench.datasets.inspection import Inspection, InspectionCache, Inspector, cache_key
+from cryobench.datasets.inspection import (
+    Inspection,
+    InspectionCache,
+    Inspector,
+    cache_key,
+    from_study,
+)
 from cryobench.datasets.manifest import Manifest, Tile
 from cryobench.datasets.splits import classes_by_group, cut_folds, cut_with_every_class, gap_between
 
@@ -34,26 +41,27 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
 
     The audit changes no key, so a manifest that will not be stored can do without it.
     """
-    from cryobench.datasets.audit import audit, refusals, remarks
+    from cryobench.datasets.audit import audit
     from cryobench.datasets.leaks import places_by_name
 
     listing = listed(dataset, root)
     inspections = _inspect_all(dataset, root, listing, cache)
-    if problems := refusals(listing.samples, inspections):
+    if problems := _label_problems(listing.samples, inspections):
         raise refusal(dataset, problems)
     cloudy = nothing_clear(listing, [bool(i.measures.ranges) for i in inspections])
-    listing.warnings += cloudy
+    for message in cloudy:
+        listing.warn(message)
     try:
         tiles = _split(dataset, listing, [t for i in inspections for t in i.tiles])
         has_gap = dataset.split.folds and len(listing.samples) == 1
         gap = gap_between(tiles, dataset.split.gap) if has_gap else 0
     except DataError as error:
         # Cloud, or labels that were left out, may be why.
-        causes = [*cloudy, *map(str, remarks(inspections, root))]
+        causes = [*cloudy, *map(str, _label_diagnostics(inspections, root))]
         raise refusal(dataset, [str(error), *causes]) from error
 
     if dataset.split.gap and not has_gap:
-        listing.warnings.append("split.gap is not used: it is for the blocks of a lone scene")
+        listing.warn("split.gap is not used: it is for the blocks of a lone scene")
     measured = [
         inspection.measures.ranges for inspection in inspections if inspection.measures.ranges
     ]
@@ -61,8 +69,7 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
         (min(low for low, _ in band), max(high for _, high in band))
         for band in zip(*measured, strict=True)
     ]
-    findings = [Diagnostic("files", warning) for warning in listing.warnings]
-    findings += remarks(inspections, root)
+    findings = [*listing.diagnostics, *_label_diagnostics(inspections, root)]
     if audits:
         findings += audit(dataset, listing.samples, inspections, tiles, ranges, cache.edge_fits)
     reasons = [listing.not_comparable]
@@ -143,6 +150,46 @@ def _in_all_masks(errors: list[DataError]) -> list[str]:
         Path(f"the whole of these {len(strays)} masks"), total, strays[0].legend
     )
     return [str(whole).split(";")[0]]
+
+
+def _label_problems(samples: Sequence[Sample], inspections: Sequence[Inspection]) -> list[str]:
+    """The faults of labels that no one image shows."""
+    problems = []
+    users: dict[str, Path] = {}
+    for sample, found in zip(samples, inspections, strict=True):
+        image = sample.files[0]
+        if found.label_entry and (twin := users.setdefault(found.label_entry, image)) != image:
+            problems.append(
+                f"{twin} and {image} would share the labels of {found.label_entry}. List each "
+                "there, with its folder in its `file_name`"
+            )
+    told = (found for inspection in inspections for found in inspection.diagnostics)
+    unmatched = {found.subject: found.message for found in told if found.severity == "error"}
+    # A file for each image need not hold every kind of polygon, but some file must.
+    files = {sample.files[-1] for sample in samples}
+    if unmatched and (len(unmatched) == len(files) or len(files) < len(samples)):
+        problems += unmatched.values()
+    return problems
+
+
+def _label_diagnostics(inspections: Sequence[Inspection], root: Path) -> list[Diagnostic]:
+    """One for each fact, however many files and images it concerns."""
+    by_fact: dict[object, dict[object, Diagnostic]] = defaultdict(dict)
+    for found in (found for inspection in inspections for found in inspection.diagnostics):
+        if found.severity != "error":
+            by_fact[found.code, found.noun, found.fact][found.subject, *found.cases] = found
+    return [_added_up(list(alike.values()), root) for alike in by_fact.values()]
+
+
+def _added_up(alike: list[Diagnostic], root: Path) -> Diagnostic:
+    first, number = alike[0], sum(found.number for found in alike)
+    files = {found.subject: from_study(Path(found.subject), root) for found in alike}
+    is_one = len(files) == 1
+    where = files[first.subject] if is_one else count(len(files), "label file")
+    cases = [case if is_one else f"{case} in {files[x.subject]}" for x in alike for case in x.cases]
+    some = f" (the first {len(cases):,})" if len(cases) < number else ""
+    message = f"{where}: {count(number, first.noun)} {first.fact}{some}"
+    return Diagnostic(first.code, message, cases=cases)
 
 
 def _split(dataset: Dataset, listing: Listing, all_tiles: list[Tile]) -> list[Tile]:

@@ -1,7 +1,8 @@
 """Ingest: get the files, check every one, split, audit, and write the manifest."""
 
 from cryobench.core.errors import StoreError, reason_for
-from cryobench.core.progress import busy, count, log
+from cryobench.core.progress import busy, log
+from cryobench.core.text import count
 from cryobench.datasets.declaration import SPLITS, Dataset, Split
 from cryobench.datasets.inspection import InspectionCache, cache_name
 from cryobench.datasets.manifest import Ingested, Manifest
@@ -68,10 +69,8 @@ def _announce(name: str, manifest: Manifest) -> None:
     else:
         for split in SPLITS:
             log.info("    %-5s %s", split, _contents(manifest, split))
-    for warning in filter(None, (*manifest.findings, manifest.thin_validation)):
-        log.warning("%s: %s", name, warning)
-    if manifest.not_comparable:
-        log.warning("%s: not directly comparable with the paper: %s", name, manifest.not_comparable)
+    for found in manifest.diagnostics:
+        log.warning("%s: %s", name, found)
 
 
 def _contents(manifest: Manifest, split: Split) -> str:

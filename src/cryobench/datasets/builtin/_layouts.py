@@ -65,17 +65,15 @@ def paired(
     if len(pictures) == len(labels) and not pictures.keys() & labels.keys():
         numbers = [[re.findall(r"\d+", name) for name in names] for names in (pictures, labels)]
         if numbers[0] != numbers[1]:
-            listing.warnings.append(f"{images} and {masks} are paired by position, not by name")
+            listing.warn(f"{images} and {masks} are paired by position, not by name")
         labels = dict(zip(pictures, labels.values(), strict=True))
     if orphans := sorted(labels.keys() - pictures.keys()):
-        listing.warnings.append(
-            f"{len(orphans):,} masks have no image, such as {labels[orphans[0]]}"
-        )
+        listing.warn(f"{len(orphans):,} masks have no image, such as {labels[orphans[0]]}")
     for name, image in pictures.items():
         if name in labels:
             yield name, image, labels[name]
         elif skip_unlabelled and labels:
-            listing.warnings.append(f"{image} has no mask, and is left out as its makers do")
+            listing.warn(f"{image} has no mask, and is left out as its makers do")
         else:
             listing.problems.append(f"{image} has no mask in {masks}. Get the dataset again")
 

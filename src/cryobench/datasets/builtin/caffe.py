@@ -105,9 +105,7 @@ def _find(root: Path) -> Listing:
                 )
             listing.samples.append(_describe(scene))
     if lacking := [s.name for s in listing.samples if s.split == "test" and s.front is None]:
-        listing.warnings.append(
-            f"{len(lacking)} test scenes lack a front or its box, such as {lacking[0]}"
-        )
+        listing.warn(f"{len(lacking)} test scenes lack a front or its box, such as {lacking[0]}")
     return listing
 
 

@@ -99,7 +99,7 @@ def _find(root: Path) -> Listing:
     )
     for sensor, base in bases.items():
         if base is None:
-            listing.warnings.append(f"it has no {sensor} scenes")
+            listing.warn(f"it has no {sensor} scenes")
             continue
         folders: dict[Split, Path] = {
             "train": base / sensor,

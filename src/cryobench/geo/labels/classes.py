@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cryobench.core.diagnostics import FileNote
+from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import DataError
 from cryobench.core.labels import IGNORED, NO_DATA, Legend
 from cryobench.core.tiling import Box
@@ -61,8 +61,9 @@ class ShapeMask:
     labels: np.ndarray
     rules: LabelRules
     has_first_class: bool
-    notes: Sequence[FileNote]
+    diagnostics: Sequence[Diagnostic]
     entry: str = ""
+    notes = property(lambda self: self.diagnostics)
 
     def read(self, box: Box) -> np.ndarray:
         labels = np.full((box.height, box.width), UNCOVERED, np.uint8)

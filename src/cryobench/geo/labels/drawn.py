@@ -17,13 +17,14 @@ from affine import Affine
 from numpy.typing import ArrayLike
 from rasterio.features import shapes as traced
 
-from cryobench.core.diagnostics import NO_AREA, UNREADABLE, FileNote, noted
+from cryobench.core.diagnostics import Diagnostic, counted
 from cryobench.core.errors import DataError
 from cryobench.core.labels import IGNORED, Legend
 from cryobench.geo.images import LabelRules
 from cryobench.geo.labels.classes import STRAY, UNCOVERED, ShapeMask, labels_of, refuse_strays
 from cryobench.geo.labels.outlines import nested
 from cryobench.geo.rasters import Layer
+from cryobench.geo.vectors.features import NO_AREA, UNREADABLE
 from cryobench.geo.vectors.globe import polygons_in
 from cryobench.geo.vectors.placing import Placed
 from cryobench.geo.vectors.validation import refuse_broken
@@ -114,9 +115,9 @@ class LabelMe:
         refuse_broken(path, broken, "shape")
         self._labels = labels_by_name(path, "shapes have labels", names, rules.legend)
         self._placed = in_pixels(shapes)
-        self._notes = [
-            *noted(path, "unreadable labels", "shape", UNREADABLE, empty),
-            *noted(path, "labels left out", "shape", NO_AREA, flat),
+        self._diagnostics = [
+            *counted(path, "unreadable labels", "shape", UNREADABLE, empty),
+            *counted(path, "labels left out", "shape", NO_AREA, flat),
             *self._hidden(cases),
         ]
 
@@ -126,16 +127,16 @@ class LabelMe:
         is_its_own = any(name in str(image.path) for name in (self._drawn_on, self._path.stem))
         cases = [] if is_its_own else [f"{image.path.name} (drawn on {self._drawn_on})"]
         fact = "labelled with shapes that were drawn on another. Check `masks`"
-        notes = [*self._notes, *noted(self._path, "files", "image", fact, cases)]
+        diagnostics = [*self._diagnostics, *counted(self._path, "files", "image", fact, cases)]
         return ShapeMask(
-            [self._path], self._placed, self._labels, self._rules, 0 in self._labels, notes
+            [self._path], self._placed, self._labels, self._rules, 0 in self._labels, diagnostics
         )
 
-    def _hidden(self, cases: list[str]) -> list[FileNote]:
+    def _hidden(self, cases: list[str]) -> list[Diagnostic]:
         inner, outer = (self._placed.owners[index] for index in nested(self._placed.shapes))
         hidden = np.unique(inner[(inner < outer) & (self._labels[inner] != self._labels[outer])])
         fact = "hidden inside a later one of another class. Move them down LabelMe's list"
-        return noted(self._path, "nested labels", "shape", fact, [cases[i] for i in hidden])
+        return counted(self._path, "nested labels", "shape", fact, [cases[i] for i in hidden])
 
 
 def _geometry(kind: str, shape: dict[str, Any]) -> shapely.Geometry:
@@ -186,7 +187,7 @@ class Coco:
             self._of_image[str(annotation["image_id"])].append((labels[index], annotation))
         lost = [f"annotation {x.get('id')}" for x in annotations if str(x["image_id"]) not in ids]
         fact = "left out, with an `image_id` that the file does not list"
-        self._notes = noted(path, "unreadable labels", "annotation", fact, lost)
+        self._diagnostics = counted(path, "unreadable labels", "annotation", fact, lost)
 
     def on(self, image: Layer) -> ShapeMask:
         entry = self._entry(image.path)
@@ -210,7 +211,8 @@ class Coco:
             np.array(labels, np.uint8),
             self._rules,
             self._has_first_class,
-            self._notes + noted(self._path, "unreadable labels", "shape", UNREADABLE, empty),
+            self._diagnostics
+            + counted(self._path, "unreadable labels", "shape", UNREADABLE, empty),
             entry=f"'{entry['file_name']}' in {self._path}",
         )
 

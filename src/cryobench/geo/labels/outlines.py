@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import shapely
 
-from cryobench.core.diagnostics import NOTHING_MATCHES, FileNote, noted
+from cryobench.core.diagnostics import Diagnostic, counted
 from cryobench.core.errors import DataError
 from cryobench.geo.images import LabelRules
 from cryobench.geo.labels.classes import STRAY, ShapeMask, labels_of, refuse_strays
@@ -66,15 +66,15 @@ def glims_polygons(
         f"left out as neither glacier nor its rock ({LINE_TYPE} "
         f"{', '.join(np.unique(types[left_out]))}). To use any, set `field: {LINE_TYPE}` or `where`"
     )
-    notes = [
-        *polygons.notes,
-        *(note for note in rock.notes if note not in polygons.notes),
-        *noted(features.path, "labels left out", "feature", fact, features.named(left_out)),
+    diagnostics = [
+        *polygons.diagnostics,
+        *(found for found in rock.diagnostics if found not in polygons.diagnostics),
+        *counted(features.path, "labels left out", "feature", fact, features.named(left_out)),
         *_several_dates(features, np.flatnonzero(chosen & is_glacier)),
     ]
     shapes = _without_rock(polygons, is_ice, rock, chosen, _surveys(features, where))
     shapes, index = polygons_in(shapes)
-    polygons = replace(polygons, shapes=shapes, rows=polygons.rows[index], notes=notes)
+    polygons = replace(polygons, shapes=shapes, rows=polygons.rows[index], diagnostics=diagnostics)
     return polygons, labels, has_own_class & (types != "basin_bound")
 
 
@@ -109,7 +109,7 @@ def _without_rock(
     return shapes
 
 
-def _several_dates(features: Features, rows: np.ndarray) -> list[FileNote]:
+def _several_dates(features: Features, rows: np.ndarray) -> list[Diagnostic]:
     if (glaciers := features.column("glac_id")) is None:
         return []
     for name in SURVEY_FIELDS:
@@ -124,7 +124,7 @@ def _several_dates(features: Features, rows: np.ndarray) -> list[FileNote]:
                 f"outlined more than once, so ice in any of the outlines counts. Choose those of "
                 f"your images' date with `where`, by `{name}`"
             )
-            return noted(features.path, "several dates", "glacier", fact, cases)
+            return counted(features.path, "several dates", "glacier", fact, cases)
     return []
 
 
@@ -146,7 +146,7 @@ def nested(shapes: np.ndarray, wrap: Wrap | None = None) -> tuple[np.ndarray, np
     return np.concatenate(inners), np.concatenate(outers)
 
 
-def nesting_notes(polygons: Polygons, labels: np.ndarray, classes: Sequence[str]) -> list[FileNote]:
+def _nesting(polygons: Polygons, labels: np.ndarray, classes: Sequence[str]) -> list[Diagnostic]:
     """The inner polygons that leave no mark on the labels. `labels` are by feature."""
     features = polygons.features
     inner, outer = (polygons.rows[i] for i in nested(polygons.shapes, wrap_of(features.crs)))
@@ -173,9 +173,9 @@ def nesting_notes(polygons: Polygons, labels: np.ndarray, classes: Sequence[str]
             f"wins an overlap. List '{classes[low]}' later under `classes`, and set `outside`"
         ] = inner[(labels[inner] == low) & (labels[outer] == high)]
     return [
-        note
+        found
         for fact, rows in facts.items()
-        for note in noted(
+        for found in counted(
             features.path, "nested labels", "polygon", fact, features.named(np.unique(rows))
         )
     ]
@@ -208,13 +208,13 @@ class Outlines:
             strays = features.values(rules.field)[rows[labels[rows] == STRAY]]
             refuse_strays(path, f"polygons have {rules.field} values", strays, rules.legend)
 
-        self._notes = [*polygons.notes, *_folders_as_one(polygons, rules)]
+        self._diagnostics = [*polygons.diagnostics, *_folders_as_one(polygons, rules)]
         if types is None:
-            self._notes += nesting_notes(polygons, labels, list(rules.legend.classes))
+            self._diagnostics += _nesting(polygons, labels, list(rules.legend.classes))
         if rules.where is not None and len(chosen) and not chosen.any():
             # One image's own file may well have nothing of the kind, so the survey decides.
-            fact = nothing_matches(features, rules.where)
-            self._notes += noted(path, NOTHING_MATCHES, "file", fact, [str(path)])
+            message = nothing_matches(features, rules.where)
+            self._diagnostics.append(Diagnostic("nothing matches", message, str(path), "error"))
         order = np.lexsort((labels[polygons.rows], on_top[polygons.rows]))
         self._polygons = replace(polygons, shapes=polygons.shapes[order], rows=polygons.rows[order])
         self._labels, self._rules = labels[self._polygons.rows].astype(np.uint8), rules
@@ -229,7 +229,12 @@ class Outlines:
             )
         placed = place(self._polygons, image.grid, image.shape)
         return ShapeMask(
-            files_of(path), placed, self._labels, self._rules, self._has_first_class, self._notes
+            files_of(path),
+            placed,
+            self._labels,
+            self._rules,
+            self._has_first_class,
+            self._diagnostics,
         )
 
 
@@ -246,7 +251,7 @@ def _labels(features: Features, rules: LabelRules) -> np.ndarray:
     return np.full(len(features.ids), len(legend.classes) - 1)
 
 
-def _folders_as_one(polygons: Polygons, rules: LabelRules) -> list[FileNote]:
+def _folders_as_one(polygons: Polygons, rules: LabelRules) -> list[Diagnostic]:
     features = polygons.features
     if not features.is_kml or rules.field or rules.where:
         return []
@@ -255,4 +260,6 @@ def _folders_as_one(polygons: Polygons, rules: LabelRules) -> list[FileNote]:
         f"read as one class, '{list(rules.legend.classes)[-1]}'. If they differ, choose with "
         f"`layer` or `where`, or set `field: {FOLDER}`"
     )
-    return noted(features.path, "KML folders", "folder", fact, folders) if len(folders) > 1 else []
+    return (
+        counted(features.path, "KML folders", "folder", fact, folders) if len(folders) > 1 else []
+    )

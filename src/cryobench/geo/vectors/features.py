@@ -14,7 +14,7 @@ import numpy as np
 import shapely
 from rasterio.crs import CRS
 
-from cryobench.core.diagnostics import NO_AREA, UNCLOSED, UNREADABLE, FileNote, noted
+from cryobench.core.diagnostics import Diagnostic, counted
 from cryobench.core.errors import DataError, unknown
 from cryobench.geo.vectors.globe import polygons_in, unwrapped, wrap_of
 from cryobench.geo.vectors.sources import VectorLayer, chosen_layers, ogr
@@ -29,6 +29,10 @@ _filtering = threading.RLock()
 
 KINDS = {"O": "text", "M": "date"}
 MOST_VALUES_SHOWN = 6
+
+UNREADABLE = "left out, with no geometry or with one that covers no ground"
+UNCLOSED = "closed with a straight line, because a ring does not end where it starts"
+NO_AREA = "left out, because a point or a line covers no area"
 
 
 @dataclass(frozen=True)
@@ -244,7 +248,8 @@ class Polygons:
     features: Features
     shapes: np.ndarray
     rows: np.ndarray
-    notes: list[FileNote]
+    diagnostics: list[Diagnostic]
+    notes = property(lambda self: self.diagnostics)
 
     @cached_property
     def tree(self) -> shapely.STRtree:
@@ -252,7 +257,7 @@ class Polygons:
 
 
 def load_polygons(path: Path, layer: str | None = None, where: str | None = None) -> Polygons:
-    """Read a polygon file of any format. The caller passes its `notes` on to the user."""
+    """Read a polygon file of any format. The caller passes its `diagnostics` on to the user."""
     features = read_features(path, layer)
     chosen = matching(features, where)
     if where is not None and not chosen.any():
@@ -261,7 +266,7 @@ def load_polygons(path: Path, layer: str | None = None, where: str | None = None
 
 
 def polygons_of(features: Features, rows: np.ndarray) -> Polygons:
-    """The polygons of these rows, with a note of the rows that have none."""
+    """The polygons of these rows, with a diagnostic of the rows that have none."""
     path, shapes = features.path, features.shapes[rows]
     flat = rows[np.isin(shapely.get_dimensions(shapes), (0, 1)) & ~shapely.is_empty(shapes)]
     # Pins and paths share a KML file with its outlines as a matter of course.
@@ -279,12 +284,12 @@ def polygons_of(features: Features, rows: np.ndarray) -> Polygons:
     has_inside[~has_inside] = shapely.area(shapely.convex_hull(parts[~has_inside])) > 0
     parts, owners = parts[has_inside], owners[has_inside]
     unreadable = np.setdiff1d(rows, np.union1d(owners, flat))
-    notes = [
-        *noted(path, "unreadable labels", "polygon", UNREADABLE, features.named(unreadable)),
-        *noted(path, "labels left out", "placemark", NO_AREA, features.named(flat)),
-        *noted(path, "unreadable labels", "polygon", UNCLOSED, features.unclosed),
+    diagnostics = [
+        *counted(path, "unreadable labels", "polygon", UNREADABLE, features.named(unreadable)),
+        *counted(path, "labels left out", "placemark", NO_AREA, features.named(flat)),
+        *counted(path, "unreadable labels", "polygon", UNCLOSED, features.unclosed),
     ]
-    return Polygons(features, parts, owners, notes)
+    return Polygons(features, parts, owners, diagnostics)
 
 
 def _refuse_unless_on_earth(features: Features, polygons: np.ndarray, rows: np.ndarray) -> None:

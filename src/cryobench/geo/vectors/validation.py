@@ -14,8 +14,8 @@ from typing import Any
 from xml.etree.ElementTree import Element
 
 from cryobench.core.documents import parse_xml, parsing_json
-from cryobench.core.errors import DataError, shortened
-from cryobench.core.progress import count, few
+from cryobench.core.errors import DataError
+from cryobench.core.text import count, few, shortened
 
 # What each level of a geometry's coordinates is a list of. LinearRing is Earth Engine's.
 LEVELS: dict[str, tuple[str, ...]] = {
