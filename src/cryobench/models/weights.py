@@ -86,7 +86,6 @@ def fetch_weights(
 
     Returns them by title. Nothing from a file is put to use unless all that it holds is sound.
     """
-
     if any(form.weights is None for form in forms):
         raise WeightsError(f"{forms[0].name} is trained from scratch and has no weights to fetch")
     if file is not None:

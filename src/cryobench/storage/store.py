@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from cryobench.core.documents import TOO_DEEP, is_too_deep
 from cryobench.core.errors import DamagedError, StoreError
 from cryobench.core.progress import log
-from cryobench.storage.migrations import up_to_date
+from cryobench.storage.migrations import contradiction, up_to_date
 
 FORMAT = 1
 CHECKSUM = "checksum"
@@ -28,11 +28,6 @@ class Record(BaseModel):
     """A stored JSON document. It is written after the files that it describes."""
 
     format: int = FORMAT
-
-    def contradiction(self) -> str:
-        """What is impossible in it, if anything. This is all that can be checked of one that was
-        written without a checksum."""
-        return ""
 
 
 def _compact(data: dict[str, Any]) -> bytes:
@@ -145,7 +140,7 @@ class Store(ABC):
             if CHECKSUM in data and not matches_checksum(content, data):
                 raise self.damaged(name, "it has changed since it was written")
             record = kind.model_validate(up_to_date(kind.__name__, data))
-            fault = CHECKSUM not in data and (record.contradiction() or (check and check(record)))
+            fault = CHECKSUM not in data and (contradiction(record) or (check and check(record)))
         except (ValueError, LookupError, TypeError, OverflowError) as error:
             raise self.damaged(name, "it cannot be parsed") from error
         if fault:

@@ -1,6 +1,6 @@
 """Encoders that users bring: from other packages' entry points, or as `python:FILE:FUNCTION`.
 
-Declaring one only reads its source. That is run when a model is built, and not before.
+Declaring a `python:` encoder only reads its source, which is run when a model is built.
 """
 
 import ast
@@ -25,12 +25,10 @@ from cryobench.models.encoders.declaration import Encoder, EncoderConfig
 if TYPE_CHECKING:
     from torch import nn
 
-# The frames between the call and their code.
-_NOT_THEIRS = re.compile(r"^<|/cryobench/models/|/torch/nn/|/importlib/")
-
 GROUP = "cryobench.encoders"
-
 PREFIX = "python:"
+# The frames between the call and the user's code.
+_OUR_FRAMES = re.compile(r"^<|/cryobench/models/|/torch/nn/|/importlib/")
 
 
 class EncoderCodeError(CryobenchError):
@@ -47,7 +45,7 @@ def as_theirs(function: Callable[..., Any], role: str, encoder: str) -> Callable
             raise
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
-            theirs = [frame for frame in frames if not _NOT_THEIRS.search(frame.filename)]
+            theirs = [frame for frame in frames if not _OUR_FRAMES.search(frame.filename)]
             # The deepest line in their own file, and not one inside a library that it calls.
             lines = [frame for frame in theirs if frame.filename == theirs[0].filename]
             place = f" at {lines[-1].filename}, line {lines[-1].lineno}" if lines else ""

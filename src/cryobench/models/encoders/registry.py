@@ -10,7 +10,6 @@ from cryobench.core.errors import SettingsError, unknown
 from cryobench.models.encoders import hugging_face, plugins
 from cryobench.models.encoders.catalogue import BUILT_IN, EIGHT_BIT
 from cryobench.models.encoders.declaration import Encoder, Statistics, Weights, lazy
-from cryobench.models.encoders.plugins import load_plugin, plugin_names
 
 TIMM_PREFIX = "timm:"
 # The names that stand for many encoders.
@@ -24,7 +23,7 @@ FAMILIES = {
 
 
 def encoder_names() -> list[str]:
-    return list(dict.fromkeys([*BUILT_IN, *plugin_names()]))
+    return list(dict.fromkeys([*BUILT_IN, *plugins.plugin_names()]))
 
 
 def find_encoder(
@@ -41,12 +40,12 @@ def find_encoder(
         return hugging_face.hub_encoder(name, description)
     if name.startswith(TIMM_PREFIX):
         return _timm_encoder(name)
-    if name in plugin_names():
+    if name in plugins.plugin_names():
         if name in BUILT_IN:
             raise SettingsError(
                 f"a plug-in takes the name of the built-in encoder {name}; rename it"
             )
-        return load_plugin(name)
+        return plugins.load_plugin(name)
     if name not in BUILT_IN:
         valid = [*encoder_names(), *FAMILIES]
         raise SettingsError(unknown("encoder", name, valid))

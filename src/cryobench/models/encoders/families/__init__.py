@@ -1,1 +1,1 @@
-"""One module for each family: `build` and, if it is pretrained, `convert`."""
+"""The networks: for each encoder a `build` and, if it is pretrained, a `convert`."""

@@ -8,18 +8,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cryobench.models.encoders.declaration import EncoderConfig, VariantAbsentError
-from cryobench.models.encoders.families._layouts import (
+from cryobench.models.encoders.families.parts import (
     State,
-    prefixed,
-    renamed,
-    tensors_in,
-)
-from cryobench.models.encoders.families._transformer import (
     as_map,
     blocks,
     grid_positions,
     layer_norm,
+    prefixed,
+    renamed,
     tapped,
+    tensors_in,
 )
 
 WIDTH, HEADS, PATCH, SIDE = 1024, 16, 8, 15

@@ -7,19 +7,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cryobench.models.encoders.declaration import EncoderConfig
-from cryobench.models.encoders.families._layouts import (
+from cryobench.models.encoders.families.parts import (
     VIT_PARTS,
     State,
-    encoder_parts,
-    renamed,
-    tensors_in,
-)
-from cryobench.models.encoders.families._transformer import (
     as_map,
     blocks,
+    encoder_parts,
     layer_norm,
+    renamed,
     sincos,
     tapped,
+    tensors_in,
 )
 
 WIDTH, PATCH = 768, 16

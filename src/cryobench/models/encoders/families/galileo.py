@@ -10,14 +10,16 @@ from torch.nn import functional as F
 
 from cryobench.models.encoders.catalogue import GALILEO_GROUPS
 from cryobench.models.encoders.declaration import EncoderConfig
-from cryobench.models.encoders.families._layouts import (
+from cryobench.models.encoders.families.parts import (
     State,
     fused_attention,
+    layer_norm,
     renamed,
+    tapped,
     tensors_in,
+    whole_patches,
     without,
 )
-from cryobench.models.encoders.families._transformer import layer_norm, tapped, whole_patches
 
 # Width, blocks and heads.
 SIZES = {"galileo_nano": (128, 4, 8), "galileo_tiny": (192, 12, 3), "galileo_base": (768, 12, 12)}

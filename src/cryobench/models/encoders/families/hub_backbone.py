@@ -13,8 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from cryobench.core.errors import SettingsError, WeightsError
 from cryobench.models.encoders.declaration import EncoderConfig
-from cryobench.models.encoders.families._layouts import State, tensors_in
-from cryobench.models.encoders.families._transformer import whole_patches
+from cryobench.models.encoders.families.parts import State, tensors_in, whole_patches
 from cryobench.models.layers import resize
 
 LEVELS = 4

@@ -7,18 +7,16 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from cryobench.models.encoders.declaration import EncoderConfig
-from cryobench.models.encoders.families._layouts import (
+from cryobench.models.encoders.families.parts import (
     MAE_EXTRAS,
     State,
+    as_map,
     encoder_parts,
     fused_attention,
-    renamed,
-    tensors_in,
-)
-from cryobench.models.encoders.families._transformer import (
-    as_map,
     layer_norm,
+    renamed,
     tapped,
+    tensors_in,
 )
 
 WIDTH, DEPTH, GROUPS, POSITIONS = 768, 12, 4, 16 * 16

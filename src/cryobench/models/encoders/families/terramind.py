@@ -8,20 +8,18 @@ from torch import Tensor, nn
 
 from cryobench.core.errors import WeightsError
 from cryobench.models.encoders.declaration import EncoderConfig, VariantAbsentError
-from cryobench.models.encoders.families._layouts import (
+from cryobench.models.encoders.families.parts import (
     State,
+    as_map,
+    blocks,
     encoder_parts,
+    layer_norm,
     prefixed,
     renamed,
+    tapped,
     tensors_in,
     under,
     without,
-)
-from cryobench.models.encoders.families._transformer import (
-    as_map,
-    blocks,
-    layer_norm,
-    tapped,
 )
 
 WIDTH, HIDDEN, PATCH, TOKENS = 1024, 2730, 16, 14 * 14
