@@ -5,7 +5,9 @@ store can still read it. This module lies beneath the records' classes, and so g
 """
 
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from statistics import fmean
 from typing import Any
 
@@ -70,8 +72,46 @@ def _model_faults(model: Any) -> dict[str, bool]:
     }
 
 
+def _guess_places(ingested: Fields) -> None:
+    """Version 0.1 did not look at the labels, so any start that some names share may be a place."""
+    manifest = ingested.get("manifest")
+    if not manifest or manifest.get("places_by_name") is not None:
+        return
+    if all(tile["group"] == tile["scene"] for tile in manifest["tiles"]):
+        starts = Counter(re.split(r"[_\- .]", source["name"])[0] for source in manifest["sources"])
+        manifest["guessed_places"] = [word for word, n in starts.items() if 3 <= n < starts.total()]
+
+
+def _keep_inspections(cache: Fields) -> None:
+    """Version 4 changed only the form of what label files tell, so the rest need no decoding."""
+    for entry in cache.get("entries", {}).values():
+        if entry.get("version") == 3 and not entry.get("label_notes"):
+            entry["version"] = 4
+
+
+def _measures_by_scene(fields: Fields) -> None:
+    """The first measures had only totals. They become one row of no scene, which gives no
+    interval, until `evaluate` measures the stored masks again."""
+    if fields.get("scenes") is None:
+        totals = {name: fields.get(name) for name in ("boundaries", "lakes")}
+        rows = {name: own and [np.ravel(own).tolist()] for name, own in totals.items()}
+        fields["scenes"] = {"names": [], **rows}
+
+
+def unrecorded_model(record: bytes, code: Iterable[str]) -> list[str]:
+    """The files that version 0.1 exported, without noting their checksums, beside a model.json
+    of this content. Empty if it is not ours. `code` names those that a plug-in would have."""
+    if not re.search(rb'"(tensors_sha256|spec|provenance)":', record):
+        return []
+    has_code = b'"python:' in record
+    return ["model.json", "model.safetensors", "README.md", *(code if has_code else ())]
+
+
 # Each changes a record's fields in place, and leaves today's alone.
-MIGRATIONS: dict[str, list[Callable[[Fields], None]]] = {}
+MIGRATIONS: dict[str, list[Callable[[Fields], None]]] = {
+    "InspectionCache": [_keep_inspections],
+    "Ingested": [_guess_places],
+}
 CHECKS_WITHOUT_CHECKSUM: dict[str, Callable[[Any], dict[str, bool]]] = {
     "TrainingRecord": _training_faults,
     "MeasuresRecord": _measures_faults,
