@@ -7,11 +7,14 @@ store can still read it. This module lies beneath the records' classes, and so g
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+
+from cryobench.core.bands import USUAL_NUMBERING, covers, in_words, renumbered
+from cryobench.core.labels import classes_of_interest
 
 Fields = dict[str, Any]
 
@@ -107,8 +110,71 @@ def unrecorded_model(record: bytes, code: Iterable[str]) -> list[str]:
     return ["model.json", "model.safetensors", "README.md", *(code if has_code else ())]
 
 
+# How version 0.1 said in a model's warnings that it was unfit.
+_FAILING = re.compile(r"(with seed -?\d+, )?((predicts one class|scores no better than) .*)")
+
+
+def _unfit_in_warnings(model: Fields) -> None:
+    if failings := list(filter(None, map(_FAILING.fullmatch, model["warnings"]))):
+        model["unfit"] = model.get("unfit") or [f"{one[1] or ''}it {one[2]}" for one in failings]
+        model["warnings"] = [text for text in model["warnings"] if not _FAILING.fullmatch(text)]
+
+
+def _model_bias(model: Fields) -> None:
+    if bias := model.get("area_bias"):
+        model["area_bias"] = bias_without_background(bias, model["classes"], model["front"])
+
+
+def bias_without_background(
+    bias: Fields, classes: Sequence[str], front: Sequence[Any] | None
+) -> Fields:
+    """An area bias, of a model or in a map's tags. Version 0.1 gave it for every class."""
+    if bias.get("background") is not None:
+        return bias
+    wanted = classes_of_interest(classes, front and front[:2])
+    kept = {name: figures for name, figures in dict(bias["classes"]).items() if name in wanted}
+    return bias | {"classes": kept, "background": [name for name in classes if name not in wanted]}
+
+
+def numbering_without_origin(
+    bands: Sequence[str],
+    given: Sequence[str] | None,
+    own: Sequence[str],
+    sensor: str,
+    meant: tuple[Sequence[str], Sequence[str]],
+) -> tuple[bool, list[str]]:
+    """A model that recorded no origin may number its `bands` as a file's `sensor` does, or not.
+
+    `given` is --bands, `own` are the file's names, and `meant` is what `bands` and `own` are on
+    that sensor. Returns whether numbers are to be matched as they are written, and the warnings.
+    """
+    messages = []
+    if covers(given or own, bands):
+        if changed := renumbered(bands, meant[0]):
+            messages.append(
+                f"in {sensor}, {', '.join(f'{b} is {m}' for b, m in changed)}, and the model "
+                "does not say whose numbers it was trained on. Check that, or export it again"
+            )
+        if given or list(meant[0]) != list(bands):
+            return True, messages
+    if changed := renumbered(own, meant[1]):
+        messages.append(
+            f"its band numbers are read as {sensor}'s: "
+            f"{', '.join(f'{b} is {m}' for b, m in changed)}. If the model was trained on such "
+            "files by an earlier version, which took them for Sentinel-2's, train it again"
+        )
+    return False, messages
+
+
+def product_numbering_without_origin(bands: Sequence[str]) -> str:
+    """The warning that such a model gets with a product that numbers its bands in its own way."""
+    pairs = ", ".join(f"{band} is {in_words(band)}" for band in bands)
+    return f"the model's band numbers are taken for {USUAL_NUMBERING}'s: {pairs}"
+
+
 # Each changes a record's fields in place, and leaves today's alone.
 MIGRATIONS: dict[str, list[Callable[[Fields], None]]] = {
+    "ModelRecord": [_model_bias, _unfit_in_warnings],
     "InspectionCache": [_keep_inspections],
     "Ingested": [_guess_places],
 }
