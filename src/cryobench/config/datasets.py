@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from cryobench.config.values import Integer, Number, Rate, Section, Seed, Several, Text, as_list
-from cryobench.core.bands import canonical
-from cryobench.core.clouds import parse_flags
+from cryobench.core.bands import canonical, parse_flags
 from cryobench.core.errors import unknown
 from cryobench.core.labels import COLOUR, TRANSPARENT
 

@@ -1,48 +1,62 @@
-"""Bands: what each measures, and how those that an encoder asks for meet those of a dataset."""
+"""Bands: their names, what each measures, how those that an encoder asks for meet those of a
+dataset, and the flags of a quality band."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-RGB = ("B4", "B3", "B2")
+from cryobench.core.errors import unknown
 
-# Numbered bands are Sentinel-2's.
-_ALIASES = {
-    "R": "B4",
-    "RED": "B4",
-    "G": "B3",
-    "GREEN": "B3",
-    "B": "B2",
-    "BLUE": "B2",
-    "NIR": "B8",
-    "SWIR1": "B11",
-    "SWIR2": "B12",
-    "DEM": "ELEVATION",
-    "THERMAL": "TIR",
+
+class _Band(NamedTuple):
+    """Its common name, its wavelength in micrometres, and what else it is called."""
+
+    word: str
+    wavelength: float
+    aliases: tuple[str, ...] = ()
+
+
+# Whose band numbers are meant, unless a file is named after another sensor.
+USUAL_NUMBERING = "Sentinel-2"
+# Radar's 3.75 is the value that DOFA was trained with, not a true wavelength, and 0.49 for derived
+# layers is the paper's choice. A band with no word is shown as the user spells it.
+_BANDS = {
+    "B1": _Band("coastal", 0.44),
+    "B2": _Band("blue", 0.49, ("b",)),
+    "B3": _Band("green", 0.56, ("g",)),
+    "B4": _Band("red", 0.665, ("r",)),
+    "B5": _Band("rededge1", 0.705),
+    "B6": _Band("rededge2", 0.74),
+    "B7": _Band("rededge3", 0.783),
+    "B8": _Band("nir", 0.832),
+    "B8A": _Band("nir08", 0.864),
+    "B9": _Band("nir09", 0.945),
+    "B10": _Band("cirrus", 1.373),
+    "B11": _Band("swir1", 1.61, ("swir16",)),
+    "B12": _Band("swir2", 2.2, ("swir22",)),
+    "PAN": _Band("pan", 0.59),
+    "TIR": _Band("", 10.9, ("thermal", "lwir", "lwir11")),
+    "TIR2": _Band("", 12.0, ("lwir12",)),
+    **dict.fromkeys(("VV", "VH", "HH", "HV", "SAR"), _Band("", 3.75)),
+    **dict.fromkeys(("NDWI", "SLOPE"), _Band("", 0.49)),
+    "ELEVATION": _Band("", 0.49, ("dem",)),
 }
-# What products and STAC call bands. They are not among the aliases, which enter keys.
-_PRODUCT_NAMES = {"COASTAL": "B1", "NIR08": "B8A", "NIR09": "B9", "CIRRUS": "B10"} | {
-    **{"REDEDGE1": "B5", "REDEDGE2": "B6", "REDEDGE3": "B7", "SWIR16": "B11", "SWIR22": "B12"},
-    **{"LWIR": "TIR", "LWIR11": "TIR", "LWIR12": "TIR2"},
-}
-_WORDS = {"B1": "coastal", "B2": "blue", "B3": "green", "B4": "red", "B8": "nir"} | {
-    **{"B5": "rededge1", "B6": "rededge2", "B7": "rededge3", "B8A": "nir08", "B9": "nir09"},
-    **{"B10": "cirrus", "B11": "swir1", "B12": "swir2", "PAN": "pan"},
-}
+_CALLED = {n.upper(): key for key, band in _BANDS.items() for n in (band.word, *band.aliases) if n}
+# The names by which encoders find their bands. They enter keys, so none may be added.
+_IN_KEYS = {"R", "RED", "G", "GREEN", "B", "BLUE", "NIR", "SWIR1", "SWIR2", "DEM", "THERMAL"}
+# Those that a name alone gives. The two others differ too much between sensors.
+WAVELENGTHS = {key: band.wavelength for key, band in _BANDS.items() if key not in ("PAN", "TIR2")}
+
+RGB = ("B4", "B3", "B2")
 # Polar radar is mostly HH and HV, which play the parts of the VV and VH that models know.
 _STAND_INS = {"VV": "HH", "VH": "HV"}
 
-# In micrometres. Radar's 3.75 is the value that DOFA was trained with, not a true wavelength,
-# and 0.49 for derived layers is the paper's choice. TIR is the centre of Landsat 8's band 10.
-WAVELENGTHS = (
-    {"B1": 0.44, "B2": 0.49, "B3": 0.56, "B4": 0.665, "B5": 0.705, "B6": 0.74, "B7": 0.783}
-    | {"B8": 0.832, "B8A": 0.864, "B9": 0.945, "B10": 1.373, "B11": 1.61, "B12": 2.2, "TIR": 10.9}
-    | dict.fromkeys(("VV", "VH", "HH", "HV", "SAR"), 3.75)
-    | dict.fromkeys(("NDWI", "SLOPE", "ELEVATION"), 0.49)
-)
+# What a product's quality band can flag.
+FLAGS = ("cloud", "dilated", "cirrus", "shadow", "snow")
+DEFAULT_FLAGS = ("cloud", "dilated", "cirrus", "shadow")
 
 Kind = Literal["optical", "thermal", "radar", "terrain", "direction", "other"]
 
@@ -82,17 +96,31 @@ class Channel(BaseModel, frozen=True):
 def canonical(name: str) -> str:
     """One spelling for each band: `b02`, `B2` and `Blue` all give `B2`."""
     upper = re.sub(r"^B0+(?=\d)", "B", name.strip().upper())
-    return _ALIASES.get(upper, upper)
+    return _CALLED[upper] if upper in _IN_KEYS else upper
 
 
 def common(name: str) -> str:
     """As `canonical`, and also for the names that only products use, such as `swir16`."""
-    return _PRODUCT_NAMES.get(canonical(name), canonical(name))
+    return _CALLED.get(canonical(name), canonical(name))
+
+
+def covers(names: Iterable[str], wanted: Iterable[str]) -> bool:
+    return {*map(canonical, wanted)} <= {*map(canonical, names)}
+
+
+def renumbered(bands: Sequence[str], meanings: Sequence[str]) -> list[tuple[str, str]]:
+    """The bands that the usual numbering would take for others, each with its meaning."""
+    return [(b, m) for b, m in zip(bands, meanings, strict=True) if common(b) != common(m)]
+
+
+def wavelength_of(name: str) -> float | None:
+    return _BANDS[common(name)].wavelength if common(name) in _BANDS else None
 
 
 def in_words(meaning: str, own: str = "") -> str:
     """A band as no reader can mistake it: its common name, then the file's, as in `red (B3)`."""
-    word = _WORDS.get(common(meaning), meaning)
+    band = _BANDS.get(common(meaning))
+    word = (band and band.word) or meaning
     return word if own.lower() in ("", word.lower()) else f"{word} ({own})"
 
 
@@ -215,3 +243,24 @@ def may_flip(bands: Iterable[str]) -> bool:
 def may_scale(bands: Iterable[str]) -> bool:
     """Stretching the ground would change every slope, and no band would show it."""
     return {"terrain", "direction"}.isdisjoint(map(band_kind, bands))
+
+
+def parse_flags(given: object) -> tuple[str, ...] | None:
+    """From a list, or from text such as `cloud,cirrus` or `none`. None is no choice."""
+    if given is None or isinstance(given, bool):
+        return () if given is False else None
+    words = given if isinstance(given, list | tuple | set) else str(given).split(",")
+    names = [str(word).strip().lower() for word in words]
+    if names in (["none"], ["off"]):
+        return ()
+    for name in names:
+        if name not in FLAGS:
+            raise ValueError(f"{unknown('flag', name, FLAGS)}; or none")
+    return tuple(flag for flag in FLAGS if flag in names)
+
+
+def flags_in_force(chosen: Sequence[str] | None, has_own_mask: bool) -> tuple[str, ...]:
+    """A mask of the user's replaces the flags, unless she chose some as well."""
+    if chosen is None:
+        return () if has_own_mask else DEFAULT_FLAGS
+    return tuple(chosen)

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from pydantic import BaseModel
 
 from cryobench.config import SplitSettings
-from cryobench.core.bands import common
+from cryobench.core.bands import RGB, WAVELENGTHS, canonical, common, renumbered, wavelength_of
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.labels import Decoded, FrontClasses
 from cryobench.core.tiling import Box
@@ -143,7 +143,7 @@ class Dataset:
     name them (`cut_from_scenes`) or `scenes_known` is false. `legend` has the masks' values in
     every layout, and `lakes` is the class whose pieces are counted as objects.
 
-    `meanings` are the bands' common names where they are numbered as Landsat does. A dataset for
+    `meanings` are the bands' common names where their numbers are a sensor's own. A dataset for
     which that is possible has `glance`, to tell them from its files' names before any ingest.
     """
 
@@ -178,9 +178,26 @@ class Dataset:
 
     @property
     def common_bands(self) -> tuple[str, ...]:
-        """The bands, with a common name for each that Sentinel-2's numbering would mistake."""
+        """The bands, with a common name for each whose number would mislead."""
         pairs = zip(self.bands, self.meanings or self.bands, strict=True)
         return tuple(band if common(band) == common(meant) else meant for band, meant in pairs)
+
+    def view_under(self, recipe: str) -> View:
+        """With each numbered band offered as what it means. The user's own `band_map` and
+        `wavelengths` still win."""
+        view = self.recipes.get(recipe, self.view)
+        changed = renumbered(self.bands, self.meanings or self.bands)
+        # A lone band fills red, green and blue whatever it is.
+        spared = RGB if len(self.bands) == 1 else ()
+        offered: dict[str, str | None] = {canonical(b): None for b, _ in changed if b not in spared}
+        offered |= {common(meaning): band for band, meaning in changed}
+        band_map = {name: band for name, band in offered.items() if name in WAVELENGTHS}
+        wavelengths = {band: found for band, meant in changed if (found := wavelength_of(meant))}
+        return replace(
+            view,
+            band_map={**band_map, **view.band_map},
+            wavelengths={**wavelengths, **view.wavelengths},
+        )
 
     @property
     def under_data(self) -> bool:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from cryobench.config import FolderSettings
 from cryobench.config.datasets import has_stem
 from cryobench.core.bands import RGB, WAVELENGTHS, canonical, common
-from cryobench.core.clouds import flags_in_force
+from cryobench.core.bands import flags_in_force
 from cryobench.core.errors import DataError
 from cryobench.core.progress import count
 from cryobench.datasets import patterns

@@ -56,7 +56,7 @@ class Setup:
     left_out: tuple[str, ...]
     awaits_resolution: bool
     is_widened: bool
-    # Each band of the dataset in words, if Landsat's numbers would mislead.
+    # Each band of the dataset in words, if its sensor's numbers would mislead.
     band_labels: tuple[str, ...] = ()
 
     def head_for(self, probes: bool) -> Head:
@@ -131,7 +131,7 @@ class GridEncoder:
         return cls(label, forms, width, head, settings, departure, study.recipe, true_resolution)
 
     def set_up(self, dataset: Dataset) -> Setup:
-        view = dataset.recipes.get(self.recipe, dataset.view)
+        view = dataset.view_under(self.recipe)
         preferred = [form for form in self.forms if form.variant == view.variants.get(form.name)]
         form, channels = max(
             ((form, self._channels(form, dataset, view)) for form in preferred or self.forms),

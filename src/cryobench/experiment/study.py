@@ -1,8 +1,9 @@
 """A study: checked settings, the folder that their paths start at, and the store."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Self
 
@@ -21,7 +22,7 @@ from cryobench.core.bands import (
 )
 from cryobench.core.errors import SettingsError, bullets, unknown
 from cryobench.datasets.declaration import Dataset
-from cryobench.datasets.imagery import with_meanings
+from cryobench.datasets.manifest import Manifest
 from cryobench.datasets.registry import available_datasets, under_rules
 from cryobench.experiment.best import Hardware, hardware_of
 from cryobench.experiment.setups import GridEncoder, Setup
@@ -35,23 +36,25 @@ NOT_FROZEN = (
     "it trains in full under every protocol, since its `weights` names no checkpoint to freeze"
 )
 
+Setups = dict[tuple[str, str], Setup]
+
 
 @dataclass(frozen=True)
 class Study:
     """What every stage is given: the settings, with each name resolved, and the store.
 
-    `datasets` and `encoders` are the grid's, and `setups` are by dataset and encoder. An encoder
-    is known by its label in the tables, which says so if its weights are random. `unadaptable`
-    are the pretrained ones that the grid would give adapters, but that have no attention. `params`
-    and `overrides` are as the user typed them, for the commands that the report suggests.
+    `datasets` and `entries` are those of grid.datasets and grid.encoders, and `setups` are by
+    dataset and encoder. `unadaptable` are the pretrained encoders that the grid would give
+    adapters, but that have no attention. `params` and `overrides` are as the user typed them, for
+    the commands that the report suggests.
     """
 
     settings: Settings
     root: Path
     store: Store
     datasets: dict[str, Dataset]
-    encoders: list[str]
-    setups: dict[tuple[str, str], Setup]
+    entries: list[GridEncoder]
+    setups: Setups
     unadaptable: list[str]
     # Within `run`, where the later stages need not look at the files again.
     is_just_ingested: bool = False
@@ -64,81 +67,37 @@ class Study:
         return replace(study, params=params, overrides=tuple(overrides))
 
     @classmethod
-    def from_settings(
-        cls, settings: Settings, root: Path, meanings: Mapping[str, tuple[str, ...]] | None = None
-    ) -> Self:
-        """Check every name and pairing, without reading pixels or touching the store.
-
-        `meanings` are what ingest found the bands of some datasets to be.
-        """
-        available, root = available_datasets(settings), root.resolve()
-        datasets = {
-            name: under_rules(available[name], settings.rules_in_force)
-            for name in settings.grid.datasets
-            if name in available
-        }
-        for name, dataset in datasets.items():
-            if dataset.glance:
-                found = meanings[name] if meanings and name in meanings else dataset.glance(root)
-                datasets[name] = with_meanings(dataset, found)
-        problems = [
-            f"grid.datasets: {unknown('dataset', name, available)}"
-            for name in settings.grid.datasets
-            if name not in available
-        ]
-        labels, setups = [], {}
-        # Blocks outside the grid are checked too: a misspelt name would otherwise do nothing.
-        classed = [name for c in settings.cluster.gpu_classes.values() for name in c.encoders]
-        for name in dict.fromkeys([*settings.grid.encoders, *settings.encoders, *classed]):
-            try:
-                entry = GridEncoder.of(name, settings, root)
-            except SettingsError as error:
-                where = "grid.encoders" if name in settings.grid.encoders else "cluster.gpu_classes"
-                where = f"encoders.{name}" if name in settings.encoders else where
-                problems.append(f"{where}: {error}")
-                continue
-            if name in settings.grid.encoders:
-                labels.append(entry.label)
-                for dataset in datasets.values():
-                    try:
-                        setups[dataset.name, entry.label] = entry.set_up(dataset)
-                    except SettingsError as error:
-                        problems.append(str(error))
-
-        taken = {canonical(c.name) for setup in setups.values() for c in setup.channels}
-        problems += [
-            f"datasets.{name}.band_map: {unknown('band', band, sorted(WAVELENGTHS.keys() | taken))}"
-            for name, dataset in datasets.items()
-            for band in dataset.view.band_map
-            if canonical(band) not in WAVELENGTHS.keys() | taken
-        ]
-        problems += [
-            f"train.batch_size: the {head.name} head needs at least {head.smallest_batch}, found "
-            f"{settings.train.batch_size}"
-            for head in (
-                setup.head_for(PROTOCOLS[name].probes)
-                for setup in setups.values()
-                for name in settings.grid.protocols
-            )
-            if settings.train.batch_size < head.smallest_batch
-        ]
-        problems += [
-            f"grid.protocols: {name} needs a pretrained encoder, and grid.encoders has none"
-            for name in settings.grid.protocols
-            if PROTOCOLS[name].probes and setups and not any(s.freezable for s in setups.values())
-        ]
-        if isinstance(weighted := settings.train.class_weights, dict):
-            classes = {name: None for dataset in datasets.values() for name in dataset.classes}
-            problems += [
-                f"train.class_weights: {unknown('class', name, classes)}"
-                for name in weighted
-                if name not in classes
-            ]
+    def from_settings(cls, settings: Settings, root: Path) -> Self:
+        """Check every name and pairing, without reading pixels or touching the store."""
+        root = root.resolve()
+        problems: list[str] = []
+        datasets = _datasets(settings, root, problems)
+        entries = _entries(settings, root, problems)
+        setups = _setups(entries, datasets, problems)
+        problems += _mismatches(settings, datasets, setups)
         unadaptable = [] if problems else _unadaptable(settings, setups, problems)
-        if problems:
-            raise SettingsError(bullets("the settings cannot be used", problems))
+        _refuse(problems)
         store = open_store(settings.store, root, settings.s3)
-        return cls(settings, root, store, datasets, labels, setups, unadaptable)
+        return cls(settings, root, store, datasets, entries, setups, unadaptable)
+
+    def as_ingested(self, manifest_of: Callable[[str], Manifest | None]) -> Self:
+        """With each band meaning what ingest found. Until then it is told from the first file's
+        name, and a pod has no files."""
+        datasets = dict(self.datasets)
+        for name, dataset in self.datasets.items():
+            if dataset.glance and (manifest := manifest_of(name)) and manifest.origin:
+                datasets[name] = replace(dataset, meanings=manifest.origin.meanings)
+        if datasets == self.datasets:
+            return self
+        problems: list[str] = []
+        setups = _setups(self.entries, datasets, problems)
+        _refuse(problems)
+        return replace(self, datasets=datasets, setups=setups)
+
+    @cached_property
+    def encoders(self) -> list[str]:
+        """Each one's label in the tables, which says so if its weights are random."""
+        return [entry.label for entry in self.entries]
 
     @cached_property
     def hardware(self) -> Hardware:
@@ -210,9 +169,74 @@ class Study:
                 )
 
 
-def _unadaptable(
-    settings: Settings, setups: dict[tuple[str, str], Setup], problems: list[str]
-) -> list[str]:
+def _refuse(problems: list[str]) -> None:
+    if problems:
+        raise SettingsError(bullets("the settings cannot be used", problems))
+
+
+def _datasets(settings: Settings, root: Path, problems: list[str]) -> dict[str, Dataset]:
+    available, found = available_datasets(settings), {}
+    for name in settings.grid.datasets:
+        if name not in available:
+            problems.append(f"grid.datasets: {unknown('dataset', name, available)}")
+            continue
+        dataset = under_rules(available[name], settings.rules_in_force)
+        found[name] = replace(dataset, meanings=dataset.glance(root)) if dataset.glance else dataset
+    return found
+
+
+def _entries(settings: Settings, root: Path, problems: list[str]) -> list[GridEncoder]:
+    """Blocks outside the grid are checked too: a misspelt name would otherwise do nothing."""
+    classed = [name for c in settings.cluster.gpu_classes.values() for name in c.encoders]
+    found = {}
+    for name in dict.fromkeys([*settings.grid.encoders, *settings.encoders, *classed]):
+        try:
+            found[name] = GridEncoder.of(name, settings, root)
+        except SettingsError as error:
+            where = "grid.encoders" if name in settings.grid.encoders else "cluster.gpu_classes"
+            where = f"encoders.{name}" if name in settings.encoders else where
+            problems.append(f"{where}: {error}")
+    return [entry for name, entry in found.items() if name in settings.grid.encoders]
+
+
+def _setups(
+    entries: list[GridEncoder], datasets: dict[str, Dataset], problems: list[str]
+) -> Setups:
+    found = {}
+    for entry, dataset in product(entries, datasets.values()):
+        try:
+            found[dataset.name, entry.label] = entry.set_up(dataset)
+        except SettingsError as error:
+            problems.append(str(error))
+    return found
+
+
+def _mismatches(settings: Settings, datasets: dict[str, Dataset], setups: Setups) -> Iterator[str]:
+    """Settings that do not suit the grid's datasets and encoders."""
+    known = {canonical(c.name) for setup in setups.values() for c in setup.channels}
+    known |= WAVELENGTHS.keys()
+    for name, dataset in datasets.items():
+        for band in dataset.view.band_map:
+            if canonical(band) not in known:
+                yield f"datasets.{name}.band_map: {unknown('band', band, sorted(known))}"
+    for setup, name in product(setups.values(), settings.grid.protocols):
+        head = setup.head_for(PROTOCOLS[name].probes)
+        if settings.train.batch_size < head.smallest_batch:
+            yield (
+                f"train.batch_size: the {head.name} head needs at least {head.smallest_batch}, "
+                f"found {settings.train.batch_size}"
+            )
+    for name in settings.grid.protocols:
+        if PROTOCOLS[name].probes and setups and not any(s.freezable for s in setups.values()):
+            yield f"grid.protocols: {name} needs a pretrained encoder, and grid.encoders has none"
+    if isinstance(weighted := settings.train.class_weights, dict):
+        classes = {name: None for dataset in datasets.values() for name in dataset.classes}
+        for name in weighted:
+            if name not in classes:
+                yield f"train.class_weights: {unknown('class', name, classes)}"
+
+
+def _unadaptable(settings: Settings, setups: Setups, problems: list[str]) -> list[str]:
     """A protocol with adapters that no encoder can take is added to `problems`."""
     adapting = [name for name in settings.grid.protocols if PROTOCOLS[name].trained == "adapters"]
     if not adapting:
