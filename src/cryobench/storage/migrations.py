@@ -4,16 +4,20 @@ A record is brought up to date as it is read. Nothing is written back, so the ve
 store can still read it. This module lies beneath the records' classes, and so goes by their names.
 """
 
+import json
 import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from cryobench.core.bands import USUAL_NUMBERING, covers, in_words, renumbered
+from cryobench.core.hashing import file_sha256
 from cryobench.core.labels import classes_of_interest
 
 Fields = dict[str, Any]
@@ -170,6 +174,85 @@ def product_numbering_without_origin(bands: Sequence[str]) -> str:
     """The warning that such a model gets with a product that numbers its bands in its own way."""
     pairs = ", ".join(f"{band} is {in_words(band)}" for band in bands)
     return f"the model's band numbers are taken for {USUAL_NUMBERING}'s: {pairs}"
+
+
+# For the overwrite guard, the checksum of a file from a version that noted none. The file goes to
+# kept/ when it is replaced, and stops nothing.
+NOT_NOTED = ""
+
+
+def unnoted(names: Iterable[str], source: str = "") -> Fields:
+    """What the overwrite guard takes for the record of some files that were written without one."""
+    return {"source": source, "checksums": dict.fromkeys(names, NOT_NOTED)}
+
+
+def unrecorded_map(
+    path: Path,
+    tags: Mapping[str, str],
+    is_intact: bool,
+    extras: Iterable[str],
+    checksum: Callable[[str], str | None],
+) -> Fields | None:
+    """Of a map of version 0.1, whose tags hold hashes of its other files, or one copied alone."""
+    if "SCENE_KEY" not in tags:
+        return None
+    checksums = {path.name: NOT_NOTED if is_intact else "edited"}
+    hashes = json.loads(tags.get("EXTRAS_SHA256", "{}"))
+    for name in extras:
+        if name in hashes and (found := checksum(name)):
+            is_same = file_sha256(path.with_name(name)) == hashes[name]
+            checksums[name] = found if is_same else "edited"
+        elif "PIXELS_CRC" in tags:
+            checksums[name] = NOT_NOTED
+    return {"source": tags["SCENE_KEY"], "checksums": checksums}
+
+
+def unrecorded_series(folder: Path) -> Fields | None:
+    """Version 0.1 kept a checksum of the front lines alone."""
+    marks = {
+        "series.html": b"Made by cryobench",
+        "series.csv": b"date,zone,class,area_km2,observed,used,",
+    }
+    if not any((folder / n).is_file() and m in (folder / n).read_bytes() for n, m in marks.items()):
+        return None
+    names, lines = [*marks, "series.trends.csv", "series.fronts.csv"], "series.fronts.gpkg"
+    with suppress(FileNotFoundError):
+        if (folder / f".{lines}.sha256").read_text() == file_sha256(folder / lines):
+            names.append(lines)
+    return unnoted(names)
+
+
+def unrecorded_assessment(earlier: Fields, facts: Fields, source: str) -> Fields | None:
+    """From the earlier assessment.json and the new one. Version 0.1 noted only names, and a map of
+    the same name would have had other counts."""
+    if not earlier:
+        return None
+    is_same = False
+    with suppress(LookupError, TypeError):
+        is_same = all(
+            earlier.get(k) == facts.get(k) for k in ("map", "points", "reference")
+        ) and all(
+            earlier["counts"][mapped][true] <= number
+            for mapped, row in facts["counts"].items()
+            for true, number in row.items()
+        )
+    names = "assessment.csv", "assessment.json", "assessment.zones.csv"
+    return unnoted(names, source if is_same else "another")
+
+
+def have_same_zones(maps: Sequence[Mapping[str, str]]) -> bool:
+    """Given each map's tags. Version 0.1 named only the file of a map's zones, and kept only the
+    folder's latest. Those are every map's if none shows that there were others."""
+    settings = [json.loads(tags.get("SETTINGS", "{}")) for tags in maps]
+    kinds = {(own["zones"], own.get("buffer")) for own in settings if "zones" in own}
+    keys = {tags["ZONES_KEY"] for tags in maps if "ZONES_KEY" in tags}
+    was_warned = any("zones or buffer are not" in tags.get("WARNINGS", "") for tags in maps)
+    return len(kinds) <= 1 and len(keys) <= 1 and not was_warned
+
+
+def is_unindexed_table(first_line: bytes, columns: Sequence[str]) -> bool:
+    """An areas.csv or zones.csv of version 0.1 is in no index, and had the same first columns."""
+    return all(name.encode() in first_line for name in columns[:6])
 
 
 # Each changes a record's fields in place, and leaves today's alone.
