@@ -15,6 +15,7 @@ from cryobench.experiment.grid import cells, trainings
 from cryobench.experiment.jobs import make_job
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
+from cryobench.storage.migrations import first_profile_file
 from tests.released import inputs
 from tests.support.studies import TinyStudy, run_cli
 
@@ -137,5 +138,5 @@ def test_every_built_in_encoder_keeps_its_keys(stored, number):
     for training in trainings(study, cells(study)):
         pretrained = study.setups["lakes", training.encoder].encoder.weights
         job = make_job(study, training, data, pretrained and weights)
-        found.append(f"{training}: {job.folder} {job.profile_names('cpu')[-1]}")
+        found.append(f"{training}: {job.folder} {first_profile_file(job.spec.model_dump(), 'cpu')}")
     assert found == RECORDED["keys"][number]

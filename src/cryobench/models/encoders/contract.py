@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from cryobench.config.heads import UPERNET
 from cryobench.core.errors import reason_for
 from cryobench.models.encoders.declaration import Encoder
-from cryobench.models.heads.catalogue import UPERNET
 
 SIZE_IF_FREE = 128
 # One quarter of a map has clearly moved more than another at this ratio.
