@@ -3,17 +3,26 @@ IMAGE ?= localhost/cryobench:test
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 export AWS_EC2_METADATA_DISABLED := true
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: demo test test-slow test-gpu test-image lint install constraints demo-remote
+.PHONY: demo test test-fast test-slow test-gpu test-image lint install constraints demo-remote compiled
 
 demo: $(INSTALLED)
 	$(BIN)/cryobench demo
 
-test: $(INSTALLED)
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+test: compiled
+	$(PYTEST)
+
+# The tests that need no training, server, browser, LaTeX or network.
+test-fast: compiled
+	$(PYTEST) --fast
+
+# The tests start many processes, which would each compile the source if they may not save it.
+compiled: $(INSTALLED)
+	$(BIN)/python -m compileall -q src components pipelines
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow

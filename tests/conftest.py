@@ -1,5 +1,8 @@
+import gc
 import os
 import shutil
+import uuid
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -19,8 +22,40 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 
-from tests.support import buckets
+# The libraries are a million objects that never die, which the collector would keep visiting.
+gc.disable()
+
+from tests.support import savings
+
+savings.apply()
+
+from tests.support import buckets, needs, processes
+from tests.support.sharing import made_once
 from tests.support.studies import REPOSITORY, TinyStudy, run_cli
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="only the tests that need nothing")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        needs.mark(item)
+    if config.option.fast:
+        config.hook.pytest_deselected(items=[item for item in items if not needs.is_fast(item)])
+        items[:] = filter(needs.is_fast, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    with needs.nothing_needed() if item.config.option.fast else nullcontext():
+        return (yield)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,13 +66,24 @@ def _session_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _private_download_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("DVC_SITE_CACHE_DIR", str(tmp_path_factory.mktemp("dvc")))
-    monkeypatch.setenv("CRYOBENCH_CACHE", str(tmp_path_factory.mktemp("cache")))
+    # Not `mktemp`, which lists all the folders that it has made so far.
+    folder = tmp_path_factory.getbasetemp() / "caches" / uuid.uuid4().hex
+    for variable in ("DVC_SITE_CACHE_DIR", "CRYOBENCH_CACHE"):
+        (folder / variable).mkdir(parents=True)
+        monkeypatch.setenv(variable, str(folder / variable))
+    yield
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture
 def cli():
     return run_cli
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """A study's workers are still processes of their own, but need not load torch."""
+    monkeypatch.setattr("cryobench.runtime.pool.subprocess", processes.FORKING)
 
 
 @pytest.fixture
@@ -48,10 +94,12 @@ def study(tmp_path):
 
 @pytest.fixture(scope="session")
 def _finished(tmp_path_factory):
-    study = TinyStudy.create(tmp_path_factory.mktemp("finished") / "study")
-    study.use_every_protocol()
-    study.run()
-    return study
+    def make(folder):
+        study = TinyStudy.create(folder / "study")
+        study.use_every_protocol()
+        study.run()
+
+    return TinyStudy(made_once(tmp_path_factory, "finished", make) / "study")
 
 
 @pytest.fixture

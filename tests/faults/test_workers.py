@@ -83,6 +83,7 @@ def two_at_work(study):
     return list(map(psutil.Process, pids))
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_a_crash_and_a_full_memory_are_retried_alone(study, alone):
     (study.folder / "fault-kill").touch()
     (study.folder / "fault-memory").touch()
@@ -92,6 +93,7 @@ def test_a_crash_and_a_full_memory_are_retried_alone(study, alone):
     assert study.table() == alone[1]
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_a_training_that_dies_alone_too_is_recorded_and_stops_no_other(study, alone):
     study.run("--set", "grid.seeds=[0, 1]")
     study.change(grid={"seeds": [0, 1, 2, 3]})
@@ -121,6 +123,7 @@ def test_a_stop_saves_them_all(study, alone, number, status):
     assert study.table() == alone[1]
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_workers_race_as_one_process_does(study, tmp_path):
     study.change(
         grid={"protocols": ["lr_search"], "seeds": [0]},

@@ -2,25 +2,82 @@
 
 import ctypes
 import itertools
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import resource
 import signal
+import subprocess
+import sys
 import time
+from contextlib import chdir
+from functools import cache
 from importlib import import_module
+from multiprocessing.reduction import DupFd
+from pathlib import Path
+from types import SimpleNamespace
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "torch._dynamo",
-        "timm",
-        "boto3",
-        "cryobench.experiment.fitting",
-        "cryobench.evaluation.testing",
-    ]
-    + [f"cryobench.{name}" for name in ("api", "report.drawing", "report.page", "datasets.audit")]
-)
 STAGES = ("ingest", "patch", "train", "evaluate", "aggregate")
+
+
+@cache
+def _server():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.support.preloaded"])
+    # It looks for that module in its working folder.
+    with chdir(Path(__file__).parents[2]):
+        multiprocessing.forkserver.ensure_running()
+    return context
+
+
+def _fork(environment, function, *arguments):
+    process = _server().Process(
+        target=_call, args=(dict(environment), function, arguments), daemon=True
+    )
+    process.start()
+    return process
+
+
+def _call(environment, function, arguments):
+    os.environ.clear()
+    os.environ.update(environment)
+    function(*arguments)
+
+
+def dvc(folder, *arguments):
+    """DVC's own command line, which must succeed."""
+    process = _fork(os.environ, _dvc, folder, arguments)
+    process.join()
+    assert process.exitcode == 0
+
+
+def _dvc(folder, arguments):
+    from dvc.cli import main
+
+    os.chdir(folder)
+    sys.exit(main(list(arguments)))
+
+
+class _Worker:
+    """Takes the place of the `Popen` of `python -c PROGRAM DESCRIPTOR`."""
+
+    def __init__(self, command, *, pass_fds, env, **_):
+        program = command[command.index("-c") + 1]
+        self._process = process = _fork(env, _work, program, DupFd(*pass_fds))
+        self.pid, self.kill, self.terminate = process.pid, process.kill, process.terminate
+
+    def wait(self):
+        self._process.join()
+        return self._process.exitcode
+
+
+def _work(program, line):
+    os.setsid()
+    sys.argv = ["-c", str(line.detach())]
+    exec(program, {})
+
+
+# For the pool's module, in place of `subprocess`.
+FORKING = SimpleNamespace(**vars(subprocess) | {"Popen": _Worker})
 
 
 def limit_file_size(size):
@@ -39,10 +96,10 @@ def pause_in(stage):
     """Wait for a second in the midst of a stage's work, so that a signal arrives there."""
     place, name = {
         "ingest": ("datasets.inspection", "pixel_hashes"),
-        "patch": ("datasets.packs", "pixel_hashes"),
-        "train": ("training.loop", "learning_rate"),
-        "evaluate": ("storage.masks", "png"),
-        "aggregate": ("report.page", "findings"),
+        "patch": ("datasets.patches", "pixel_hashes"),
+        "train": ("training.trainer", "learning_rate"),
+        "evaluate": ("experiment.evaluations", "png"),
+        "aggregate": ("report.html.page", "findings"),
     }[stage]
     module = import_module(f"cryobench.{place}")
     real = getattr(module, name)
@@ -56,13 +113,11 @@ def pause_in(stage):
     setattr(module, name, paused)
 
 
-def _child(arguments, environment, output, progress, prepare):
+def _command(arguments, output, progress, prepare):
     from cryobench import stages
     from cryobench.cli import main
     from cryobench.training import checkpoint
 
-    os.environ.clear()
-    os.environ.update(environment)
     # A pipe, since a limit on file sizes would also cut a log.
     os.dup2(output.fileno(), 1)
     os.dup2(output.fileno(), 2)
@@ -84,14 +139,10 @@ class Running:
     """`prepare` is called in the process before the command."""
 
     def __init__(self, *arguments, prepare=None, environment=None):
-        (self._output, output), (self._progress, progress) = (_context.Pipe(False) for _ in "ab")
+        self._output, output = multiprocessing.Pipe(duplex=False)
+        self._progress, progress = multiprocessing.Pipe(duplex=False)
         words = list(map(str, arguments))
-        self.process = _context.Process(
-            target=_child,
-            args=(words, environment or dict(os.environ), output, progress, prepare),
-            daemon=True,
-        )
-        self.process.start()
+        self.process = _fork(environment or os.environ, _command, words, output, progress, prepare)
         output.close()
         progress.close()
         self.said = ""

@@ -6,7 +6,9 @@ import io
 import json
 import shutil
 import sys
+import tempfile
 from contextlib import redirect_stderr, redirect_stdout
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -85,6 +87,15 @@ def without_timing(rows):
     return [{key: value for key, value in row.items() if key != "train_seconds"} for row in rows]
 
 
+@cache
+def _lakes():
+    """The files of a tiny study's data, by name."""
+    with tempfile.TemporaryDirectory() as scratch:
+        write_lakes(Path(scratch), {"train": 8, "val": 2, "test": 3}, side=48)
+        files = (path for path in Path(scratch).rglob("*") if path.is_file())
+        return {path.relative_to(scratch): path.read_bytes() for path in files}
+
+
 class TinyStudy:
     def __init__(self, folder):
         self.folder = folder
@@ -95,7 +106,9 @@ class TinyStudy:
     @classmethod
     def create(cls, folder):
         study = cls(folder)
-        write_lakes(study.data, {"train": 8, "val": 2, "test": 3}, side=48)
+        for name, content in _lakes().items():
+            (study.data / name).parent.mkdir(parents=True, exist_ok=True)
+            (study.data / name).write_bytes(content)
         settings = {
             "device": "cpu",
             "grid": {"datasets": ["lakes"], "encoders": ["unet"], "seeds": [0]},
