@@ -11,7 +11,7 @@ from real_sets import ENCODER, STEPS, arguments, kept, study_of, trained
 
 from cryobench.cli.output import print_table
 from cryobench.core.hashing import content_key
-from cryobench.evaluation.testing import ensemble_counts
+from cryobench.evaluation.testing import ensemble_scenes
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.study import Study
 
@@ -40,7 +40,7 @@ VARIANTS = {
 
 
 def validated(study: Study, job: Job) -> dict[str, float]:
-    counts = ensemble_counts(study.store, [job], torch.device("cpu"), "val")
+    counts = ensemble_scenes(study.store, [job], torch.device("cpu"), "val").counts.sum(axis=0)
     return {"miou": study.scores(counts).miou}
 
 

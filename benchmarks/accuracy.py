@@ -21,7 +21,7 @@ from cryobench.cli.output import print_table
 from cryobench.core.labels import Pixels
 from cryobench.datasets.declaration import Split
 from cryobench.datasets.patches import Patches
-from cryobench.evaluation.testing import ensemble_counts
+from cryobench.evaluation.testing import ensemble_scenes
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
 
@@ -31,7 +31,8 @@ Counter = Callable[[Split], np.ndarray]
 
 
 def ours(study: Study, seed: int) -> Counter:
-    return partial(ensemble_counts, study.store, trained(study), CPU)
+    jobs = trained(study)
+    return lambda: ensemble_scenes(study.store, jobs, CPU).counts.sum(axis=0)
 
 
 def the_peers(study: Study, seed: int) -> Counter:
@@ -61,7 +62,8 @@ def timed(train: Callable[[Study, int], Counter], study: Study, seed: int) -> di
 
 
 def of_ensemble(study: Study) -> dict[str, float]:
-    return {"miou": study.scores(ensemble_counts(study.store, trained(study), CPU)).miou}
+    counts = ensemble_scenes(study.store, trained(study), CPU).counts.sum(axis=0)
+    return {"miou": study.scores(counts).miou}
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from scipy.stats import spearmanr
 
 from cryobench import stages
 from cryobench.cli.output import print_table
+from cryobench.config.protocols import PROBE
 from cryobench.evaluation.results import result_of
 from cryobench.experiment.grid import cells
 from cryobench.experiment.ledger import Ledger
@@ -41,7 +42,7 @@ def mean_scores(study: Study) -> dict[str, tuple[float, float]]:
     ledger, found = Ledger(study), defaultdict(list)
     for result in (result_of(ledger, cell) for cell in cells(study)):
         if result.scores:
-            found[result.cell.encoder, result.cell.protocol.probes].append(result.scores.miou)
+            found[result.cell.encoder, result.cell.protocol is PROBE].append(result.scores.miou)
     return {
         name: (statistics.fmean(found[name, True]), statistics.fmean(found[name, False]))
         for name in study.encoders

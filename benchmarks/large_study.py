@@ -165,7 +165,7 @@ def write_trainings(study: Study) -> None:
         store.write(f"{job.folder}/training.json", record)
         operations = int(1e6 * size * np.prod(job.spec.model.window))
         profile = Profile(multiply_adds=operations, seconds=size, peak_bytes=int(5e8 * size))
-        store.write(job.profile_names(MACHINE.device)[0], profile)
+        store.write(job.profile_file(MACHINE.device), profile)
 
 
 def write_masks(study: Study, data: Data) -> tuple[str, SceneCounts, MeasuresRecord]:

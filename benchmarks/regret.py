@@ -4,17 +4,19 @@ the rungs, and the race is then replayed from them.
 python benchmarks/regret.py DATA WORK --seeds 0
 """
 
+from dataclasses import replace
+
 import torch
 from real_sets import arguments, study_of
 
 from cryobench import stages
 from cryobench.cli.output import print_table
-from cryobench.evaluation.testing import ensemble_counts
+from cryobench.evaluation.testing import ensemble_scenes
 from cryobench.experiment.fitting import train_job
 from cryobench.experiment.grid import candidates, cells
 from cryobench.experiment.jobs import Job, as_stored
 from cryobench.experiment.ledger import Ledger
-from cryobench.experiment.selection import Entrant, choose, race, rung_scores, rungs
+from cryobench.experiment.selection import Entrant, best_of_each_fold, race, rung_scores, rungs
 from cryobench.experiment.study import Study
 
 CPU = torch.device("cpu")
@@ -25,9 +27,9 @@ RECIPES = {"best": [], "paper": ["recipe=paper", "model.decoder_channels=64"]}
 
 def finished(study: Study, job: Job) -> Job:
     for pause in *rungs(job.steps), None:
-        job = as_stored(study.store, job, with_rungs=True)
+        job = as_stored(study.store, replace(job, pause=pause), with_rungs=True)
         if not job.ending and pause not in job.rungs:
-            train_job(study.store, job, CPU, study.settings.speed, str(job.training), pause)
+            train_job(study.store, job, CPU, study.settings.speed, str(job.training))
     return as_stored(study.store, job, with_rungs=True)
 
 
@@ -37,12 +39,16 @@ def compared(study: Study) -> list[str]:
     ledger, [cell] = Ledger(study), cells(study)
     raced = filter(None, map(ledger.job, candidates(study, cell)))
     jobs = [job for job in (finished(study, job) for job in raced) if job.is_done]
-    courses = race({job.key: Entrant(rung_scores(job)) for job in jobs}, jobs[0].steps)
-    full, halved = choose(jobs), choose([j for j in jobs if courses[j.key].state == "run"])
-    val = [study.scores(choice.val_counts).miou for choice in (full, halved)]
-    test = [study.scores(ensemble_counts(study.store, c.jobs, CPU)).miou for c in (full, halved)]
-    regrets = (f"{pair[0] - pair[1]:.1f}" for pair in (val, test))
-    return [f"{full.rate:g}", f"{halved.rate:g}", *regrets]
+    _, pruned = race({job.key: Entrant(rung_scores(job)) for job in jobs}, jobs[0].steps)
+    chosen = [
+        *best_of_each_fold(jobs),
+        *best_of_each_fold([j for j in jobs if j.key not in pruned]),
+    ]
+    val = [study.scores(job.record.history.best.counts).miou for job in chosen]
+    tested = (ensemble_scenes(study.store, [job], CPU) for job in chosen)
+    test = [study.scores(scenes.counts.sum(axis=0)).miou for scenes in tested]
+    regrets = (f"{full - halved:.1f}" for full, halved in (val, test))
+    return [*(f"{job.training.lr:g}" for job in chosen), *regrets]
 
 
 def main() -> None:

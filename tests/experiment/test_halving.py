@@ -2,18 +2,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cryobench.experiment.selection import Course, Entrant, outlook, race, rungs
+from cryobench.experiment.selection import Entrant, outlook, race, rungs
 
 
 def played(curves, steps=100, order=1):
-    """Follow the race one turn at a time. `curves` give each entrant's score at each rung."""
+    """Follow the race one task at a time. `curves` give each entrant's score at each rung."""
     scores, ended = {name: {} for name in curves}, set()
     while True:
-        courses = race({n: Entrant(scores[n], n in ended) for n in curves}, steps)
-        due = [n for n, c in courses.items() if c.state == "run" and n not in ended][::order]
+        pauses, _ = race({n: Entrant(scores[n], n in ended) for n in curves}, steps)
+        goals = {name: pauses.get(name, steps) for name in curves}
+        due = [n for n in curves if goals[n] not in scores[n] and n not in ended][::order]
         if not due:
-            return {name: course.step for name, course in courses.items()}
-        if (step := courses[due[0]].step) == steps:
+            return goals
+        if (step := goals[due[0]]) == steps:
             ended.add(due[0])
         else:
             scores[due[0]][step] = curves[due[0]][rungs(steps).index(step)]
@@ -41,23 +42,19 @@ def test_rungs_lie_within_the_schedule(steps, expected):
 
 def test_nobody_waits_for_one_that_finishes_anyway():
     entrants = {"a": Entrant({25: 1}), "b": Entrant({25: 2}), "c": Entrant({25: 3})}
-    assert race(entrants | {"whole": Entrant({}, finishes=True)}, 100) == {
-        "a": Course("pruned", 25),
-        "b": Course("run", 50),
-        "c": Course("run", 50),
-        "whole": Course("run", 100),
-    }
+    pauses, pruned = race(entrants | {"whole": Entrant({}, finishes=True)}, 100)
+    assert (pauses, pruned) == ({"a": 25, "b": 50, "c": 50}, {"a"})
 
 
 def test_one_that_passed_a_rung_unscored_is_not_cut_there():
     entrants = {
         name: Entrant({25: score}) for name, score in zip("abcd", (1, 2, 3, None), strict=True)
     }
-    assert [name for name, c in race(entrants, 100).items() if c.state == "pruned"] == ["a"]
+    assert race(entrants, 100)[1] == {"a"}
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=9))
-def test_the_order_of_turns_changes_nothing_and_a_leader_finishes(pairs):
+def test_the_order_of_tasks_changes_nothing_and_a_leader_finishes(pairs):
     curves = dict(enumerate(pairs))
     reached = played(curves)
     assert reached == played(curves, order=-1)

@@ -23,7 +23,7 @@ def start_from(study, base, protocol="finetune", **block):
 
 def first_tensors(study):
     job, store = study.results()[0].chosen, Study.from_file(study.params).store
-    return make_trainer(store, job, torch.device("cpu"), SpeedSettings()).state.model.state_dict()
+    return make_trainer(store, job, torch.device("cpu"), SpeedSettings()).model.state_dict()
 
 
 @pytest.mark.parametrize(("base", "protocol"), [("unet", "finetune"), (BACKBONE, "frozen")])

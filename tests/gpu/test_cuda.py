@@ -13,8 +13,8 @@ import sys
 import pytest
 import torch
 
+from cryobench.config.heads import HEADS
 from cryobench.config.protocols import PROTOCOLS
-from cryobench.config.schema import HEAD_NAMES
 from cryobench.datasets.patches import Patches
 from cryobench.evaluation.testing import trained_model
 from cryobench.experiment.study import Study
@@ -79,7 +79,7 @@ def on_the_cpu(study, tmp_path):
     return twin
 
 
-@pytest.mark.parametrize("head", HEAD_NAMES)
+@pytest.mark.parametrize("head", HEADS)
 def test_every_head_under_every_protocol(study, head):
     add_transformer(study, head=head)
     study.change(grid={"protocols": list(PROTOCOLS)}, lr_search={"halving": True})
@@ -129,7 +129,7 @@ def test_a_training_stops_and_resumes(study, monkeypatch):
 
     def interrupted(trainer, batch):
         step(trainer, batch)
-        if trainer.state.history.steps == 5:
+        if trainer.history.steps == 5:
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(Trainer, "step", interrupted)

@@ -97,10 +97,10 @@ def test_only_adapters_and_head_are_kept_and_an_export_merges_them(adapted):
     trainer = make_trainer(
         Study.from_file(adapted.params).store, job, torch.device("cpu"), SpeedSettings()
     )
-    trainer.state.model.load_learned(stored)
+    trainer.model.load_learned(stored)
     pixels = trainer.validation.read(trainer.validation.tiles[0])
     window = trainer.predictor.inputs.batch([(pixels, (0, 0))]).image
-    unmerged = trainer.state.model.eval()(torch.tensor(window))[0].softmax(dim=0).detach()
+    unmerged = trainer.model.eval()(torch.tensor(window))[0].softmax(dim=0).detach()
     model = cryobench.load_model(folder, trust_code=True, calibrated=False)
     found = model.predict(pixels.image[:, :32, :32], model.bands, probabilities=True)
     np.testing.assert_allclose(found, unmerged, atol=1e-5)
@@ -115,7 +115,7 @@ def test_a_resumed_training_equals_an_unbroken_one(adapted, monkeypatch):
 
     def stopping(self, batch):
         step(self, batch)
-        if self.state.history.steps == 7:
+        if self.history.steps == 7:
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(loop.Trainer, "step", stopping)

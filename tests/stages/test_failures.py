@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from cryobench.experiment.selection import choose
+from cryobench.experiment.selection import best_of_each_fold
 from cryobench.training import trainer
 from cryobench.training.records import History, Validation
 from tests.support.servers import QuietFiles, serving
@@ -71,8 +71,8 @@ def candidate(miou, counts):
 
 def test_a_one_class_model_is_chosen_only_when_there_is_no_other():
     constant, poor = candidate(45, [[9, 0], [1, 0]]), candidate(30, [[5, 4], [0, 1]])
-    assert choose([constant, poor]).jobs == (poor,)
-    assert choose([constant]).jobs == (constant,)
+    assert best_of_each_fold([constant, poor]) == (poor,)
+    assert best_of_each_fold([constant]) == (constant,)
 
 
 def test_a_one_class_model_is_flagged_but_done(study):

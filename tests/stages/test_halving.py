@@ -101,7 +101,7 @@ def test_the_next_best_resumes_if_the_leader_diverges(racing, searched, monkeypa
     step, doomed = Trainer.step, []
 
     def diverging(trainer, batch):
-        if trainer.state.history.steps == 40 and not doomed:
+        if trainer.history.steps == 40 and not doomed:
             doomed.append(trainer.spec.optimisation.lr)
             raise DivergedError("the loss became nan")
         step(trainer, batch)

@@ -9,8 +9,8 @@ import torch
 import cryobench
 from cryobench.core.tiling import Box, fixed_corners
 from cryobench.models.encoders.families import timm_backbone
-from cryobench.models.heads.catalogue import Shapes
-from cryobench.models.heads.linear import DampedLinearHead
+from cryobench.models.heads import Shapes
+from cryobench.models.heads.small import DampedLinearHead
 from cryobench.storage.folder import features_folder
 from tests.support.studies import BACKBONE
 

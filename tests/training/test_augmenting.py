@@ -1,13 +1,15 @@
+from types import SimpleNamespace
+from typing import Annotated
+
 import numpy as np
 import pytest
 from scipy import ndimage
 
-from cryobench.config.training import AugmentSettings
+from cryobench.config.training import Augmentation, AugmentSettings, AugmentSpec
 from cryobench.core.bands import band_kind
 from cryobench.core.labels import IGNORED, NO_DATA, Pixels
-from cryobench.experiment.jobs import augment_spec
 from cryobench.inference.records import Normalisation
-from cryobench.models.spec import AugmentSpec, DataSpec
+from cryobench.models.spec import DataSpec
 from cryobench.training import transforms
 from cryobench.training.sampler import Cropper
 from tests.support.toys import unchanged
@@ -34,6 +36,11 @@ def crops_of(tiles, window, number, **spec):
     return [cropper.crop(tiles[0], rng) for _ in range(number)]
 
 
+def augmented(crop, spec, usual, seed=0):
+    inputs = SimpleNamespace(normalisation=usual)
+    return transforms.augmented(crop, spec, inputs, np.random.default_rng(seed)).image
+
+
 @pytest.mark.parametrize(
     ("kind", "names"),
     [
@@ -50,20 +57,20 @@ def test_a_bands_name_says_what_it_measures(kind, names):
 
 
 def test_each_change_goes_only_to_the_bands_that_it_suits():
-    spec = augment_spec(EVERYTHING, ["red", "VV", "DEM", "nir", "ndwi"])
+    spec = AugmentSpec.of(EVERYTHING, ["red", "VV", "DEM", "nir", "ndwi"])
     assert (spec.sensors, spec.radar, spec.flips, spec.scale) == (((0, 3), (1,)), (1,), True, 0)
-    assert augment_spec(EVERYTHING, ["aspect", "DEM"]) == AugmentSpec()
+    assert AugmentSpec.of(EVERYTHING, ["aspect", "DEM"]) == AugmentSpec()
 
 
 def test_gain_and_offset_are_shared_by_a_sensors_bands_and_leave_terrain_alone():
-    spec = augment_spec(EVERYTHING, ["red", "nir", "DEM"])
+    spec = AugmentSpec.of(EVERYTHING.model_copy(update={"flips": False}), ["red", "nir", "DEM"])
     usual = Normalisation(mean=[100, 3000, 5000], std=[10, 500, 800])
     deviations = np.random.default_rng(0).normal(size=(1, 8, 8))
     mean, std = (np.reshape(values, (3, 1, 1)) for values in (usual.mean, usual.std))
     crop = Pixels((mean + std * deviations).astype(np.float32), np.zeros((8, 8), np.uint8))
     fits = []
     for seed in range(200):
-        image = transforms.relit(crop, spec, usual, np.random.default_rng(seed)).image
+        image = augmented(crop, spec, usual, seed)
         red, nir, _ = (image - mean) / std
         np.testing.assert_allclose(red, nir, atol=1e-5)
         np.testing.assert_array_equal(image[2], crop.image[2])
@@ -76,7 +83,7 @@ def test_gain_and_offset_are_shared_by_a_sensors_bands_and_leave_terrain_alone()
 def test_speckle_has_the_same_power_statistics_in_decibels(value):
     crop = Pixels(np.full((1, 300, 300), value, np.float32), np.zeros((300, 300), np.uint8))
     spec, usual = AugmentSpec(speckle=0.25, radar=(0,)), Normalisation(mean=[value], std=[1])
-    image = transforms.relit(crop, spec, usual, np.random.default_rng(0)).image
+    image = augmented(crop, spec, usual)
     ratio = image / value if value > 0 else 10 ** ((image - value) / 10)
     assert (ratio.mean(), ratio.std()) == pytest.approx((1, 0.25), abs=0.005)
 
@@ -121,3 +128,37 @@ def test_the_asked_share_of_crops_finds_a_pond_in_another_tile(share):
     crops = crops_of(tiles, (16, 16), 1000, rare_crops=share)
     assert np.mean([crop.labels.any() for crop in crops]) == pytest.approx(share, abs=0.04)
     assert {crop.labels.shape for crop in crops} == {(16, 16)}
+
+
+def test_a_new_augmentation_moves_no_key_and_no_random_stream_until_it_is_used(monkeypatch):
+    class Extended(AugmentSpec):
+        noise: Annotated[float, Augmentation("noise of {} %", changes="radar")] = 0
+
+    def noise(crop, spec, inputs, rng):
+        crop.image[list(spec.radar)] += rng.normal(0, spec.noise, crop.labels.shape)
+        return crop
+
+    def outcome(spec):
+        tile = Held(np.random.default_rng(0).random((2, 40, 40)), np.zeros((40, 40)))
+        images = [crop.image for crop in crops_of([tile], (32, 32), 3, augment=spec)]
+        return spec.model_dump(mode="json", exclude_defaults=True), np.stack(images)
+
+    bands = ["red", "VV"]
+    keyed, images = outcome(AugmentSpec.of(EVERYTHING, bands))
+    monkeypatch.setitem(transforms.TRANSFORMS, noise, ("noise",))
+    for amount, own_bands in (0, bands), (0.1, ["red", "nir"]):
+        wanted = Extended(**dict(EVERYTHING), noise=amount)
+        assert "noise" not in outcome(Extended.of(wanted, own_bands))[0]
+    idle = outcome(Extended.of(Extended(**dict(EVERYTHING)), bands))
+    assert idle[0] == keyed
+    np.testing.assert_array_equal(idle[1], images)
+
+    used = outcome(Extended.of(Extended(**dict(EVERYTHING), noise=0.1), bands))
+    assert used[0] == keyed | {"noise": 0.1}
+    assert (used[1] - images)[0].std(axis=(1, 2)) == pytest.approx([0, 0.1], abs=0.01)
+
+
+def test_every_declared_augmentation_is_carried_out():
+    done = {name for settings in transforms.TRANSFORMS.values() for name in settings}
+    # The sampler zooms as it cuts.
+    assert done | {"scale"} == set(AugmentSettings.model_fields) == set(AugmentSpec.declared())

@@ -44,7 +44,7 @@ def test_the_schedule_equals_torchs(total):
 def test_training_equals_a_plain_loop(finished):
     trainer, scratch = trainer_for(finished, finished.results()[0])
     # In float64, because Adam amplifies the rounding noise in gradients that are truly zero.
-    model = trainer.state.model.double()
+    model = trainer.model.double()
     model.encoder.register_forward_pre_hook(lambda _, arguments: arguments[0].double())
     plain = copy.deepcopy(model)
     trainer.fit(scratch, "test")
@@ -62,7 +62,7 @@ def test_training_equals_a_plain_loop(finished):
             losses.append(loss.item())
 
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), atol=1e-6, rtol=1e-6)
-    assert trainer.state.history.losses == pytest.approx(np.reshape(losses, (6, 2)).mean(axis=1))
+    assert trainer.history.losses == pytest.approx(np.reshape(losses, (6, 2)).mean(axis=1))
 
 
 def test_validation_comes_before_every_fifth_epoch_and_after_the_last(study):
@@ -97,10 +97,10 @@ def test_a_frozen_encoder_never_changes_and_a_fine_tuned_one_does(finished):
     results = {r.cell.protocol.name: r for r in finished.results() if r.cell.encoder == BACKBONE}
     for protocol, changes in [("frozen", False), ("few_shot", False), ("finetune", True)]:
         trainer, scratch = trainer_for(finished, results[protocol])
-        before = copy.deepcopy(trainer.state.model.encoder.state_dict())
+        before = copy.deepcopy(trainer.model.encoder.state_dict())
         trainer.fit(scratch, "test")
         scratch.discard()
-        after = trainer.state.model.encoder.state_dict()
+        after = trainer.model.encoder.state_dict()
         assert {not torch.equal(before[key], after[key]) for key in before} == {changes}
     stored = load_file(finished.store / results["frozen"].chosen.record.model_file)
     assert not any("features" in key for key in stored)
@@ -118,7 +118,7 @@ def test_a_batch_without_a_label_is_no_divergence(finished):
     batch.labels[:] = 255
     trainer.step(batch)
     trainer.step(batch)
-    assert trainer.state.history.losses == [0]
+    assert trainer.history.losses == [0]
 
 
 def interrupt_at(monkeypatch, step, stop):
@@ -126,7 +126,7 @@ def interrupt_at(monkeypatch, step, stop):
 
     def stepping(self, batch):
         real(self, batch)
-        if self.state.history.steps == step:
+        if self.history.steps == step:
             stop()
 
     monkeypatch.setattr(loop.Trainer, "step", stepping)

@@ -84,16 +84,16 @@ def test_patience_stops_a_training_that_does_not_improve(study):
 def test_the_kept_weights_are_the_running_mean(study):
     trainer, _ = prepared(study, epochs=3, average=0.5)
     mean = 0
-    name = next(key for key in trainer.state.model.learned() if key.startswith("decoder"))
+    name = next(key for key in trainer.model.learned() if key.startswith("decoder"))
     batches = [batch for epoch in range(3) for batch in trainer.batches.epoch(epoch)]
     for batch, memory in zip(batches, [1, 2, 3, 3, 3, 3], strict=True):
         trainer.step(batch)
-        mean += (trainer.state.model.learned()[name] - mean) / memory
-    last = trainer.state.model.learned()[name].clone()
+        mean += (trainer.model.learned()[name] - mean) / memory
+    last = trainer.model.learned()[name].clone()
     trainer.validate(3)
-    torch.testing.assert_close(trainer.state.best_weights[name], mean)
+    torch.testing.assert_close(trainer.best_weights[name], mean)
     assert not torch.allclose(last, mean)
-    assert torch.equal(trainer.state.model.learned()[name], last)
+    assert torch.equal(trainer.model.learned()[name], last)
 
 
 def test_the_encoder_moves_by_its_share_of_the_rate(study):
@@ -101,7 +101,7 @@ def test_the_encoder_moves_by_its_share_of_the_rate(study):
     study.change(grid={"encoders": [BACKBONE], "protocols": ["finetune"]})
     study.run()
     trainer, _ = prepared(study, encoder_lr_factor=0.1, weight_decay=0)
-    model = trainer.state.model
+    model = trainer.model
     before = {name: values.clone() for name, values in model.named_parameters()}
     trainer.step(next(trainer.batches.epoch(0)))
     # Adam's first step moves a weight by the rate itself.

@@ -259,5 +259,5 @@ def test_a_compiled_step_is_one_graph_with_the_same_loss(finished, monkeypatch):
         trainer = frozen_trainer(finished, compile=compiled)
         for batch in trainer.batches.epoch(0):
             trainer.step(batch)
-        losses.append(trainer.state.history.losses)
+        losses.append(trainer.history.losses)
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)

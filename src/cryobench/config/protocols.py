@@ -1,31 +1,101 @@
-"""A protocol says what of a model is trained, on how many labels, and at which rates."""
+"""A protocol says what of a model is trained, on how many labels, at which rates, and by which
+way of fitting."""
 
 from dataclasses import dataclass
 from typing import Literal
+
+from cryobench.config.heads import DAMPED_LINEAR, HEAD_KINDS, LIGHT, Head
+from cryobench.config.training import Decay
 
 # The head alone, the head and adapters inside the encoder, or every weight.
 Trained = Literal["head", "adapters", "all"]
 
 
 @dataclass(frozen=True)
+class Fitting:
+    """A way of fitting a model to labels. At its defaults, it is as `train:` and `model:` say.
+
+    Attributes:
+        noun: What a paper's methods call its trainings.
+        fitter: `module:function` that puts a job's trainer together.
+        tag: The word that sets its trainings apart from the usual ones, in logs and tables.
+        steps: The setting that gives its length, if it has a schedule of its own. It then falls by
+            `decay`, takes only `obeys` from `train:`, and nothing from `inference:`.
+        heads: The kinds of head that it allows, if not all. The first stands in for any other.
+        fixed_windows: It learns from windows that never move, and so encodes each only once.
+        needs_pretraining: Why it leaves out an encoder with no pretrained weights, if it does.
+        description: What it does, where the protocol's `trained` does not say it.
+        gloss: The same for a reader who has not yet met encoders and heads.
+        warning: What a reader of its leaderboards must know.
+    """
+
+    noun: str
+    fitter: str
+    tag: str = ""
+    steps: str = ""
+    decay: Decay = "stepped"
+    obeys: tuple[str, ...] = ()
+    heads: tuple[str, ...] = ()
+    fixed_windows: bool = False
+    needs_pretraining: str = ""
+    description: str = ""
+    gloss: str = ""
+    warning: str = ""
+
+    def head(self, wanted: Head) -> Head:
+        """The one that it uses where the settings name this."""
+        is_allowed = not self.heads or wanted.kind in self.heads
+        return wanted if is_allowed else HEAD_KINDS[self.heads[0]]
+
+
+ON_CROPS = Fitting("training", "cryobench.experiment.fitting:on_crops")
+ON_FEATURES = Fitting(
+    "probes",
+    "cryobench.experiment.fitting:on_features",
+    tag="probe",
+    steps="probe.steps",
+    decay="cosine",
+    # The rest would vary the windows, or belongs to a long training.
+    obeys=("batch_size", "crop", "precision", "weight_decay", "dice", "class_weights"),
+    # Small, or the head and not the encoder would be what is ranked.
+    heads=(DAMPED_LINEAR.kind, LIGHT.kind),
+    fixed_windows=True,
+    needs_pretraining="it has no pretrained features to probe",
+    description="a small head is fitted to the fixed encoder's features",
+    gloss="fits one small layer, for a quick screening",
+    # benchmarks/agreement.py measures this, and docs/results.md has its table.
+    warning=(
+        "A probe is for screening. In our trial of five encoders on three real sets, it put 27 of "
+        "30 pairs in the same order as frozen, and its scores were up to 11 points off."
+    ),
+)
+
+
+@dataclass(frozen=True)
 class Protocol:
     """One way of training a model. Each gets a leaderboard of its own.
 
-    With `few_labels` it trains on each of `few_shot.fractions` of the tiles. With `searches_rate`
-    it tries each of `lr_search.rates`. `plain` is the same protocol without those, against which
-    the report measures it. One that `probes` fits a small head on features that are computed once,
-    as the `probe:` block says. Where `trained` is None, no model is trained here at all.
+    `rates` names the setting with the rates that validation chooses among, and `fractions` that
+    with the shares of the tiles; without them it has `train.lr` and every tile. `few_labels` and
+    `searches_rate` say that this is its very point, and `plain` is then the same protocol without
+    it, against which the report measures it. Where `trained` is None, nothing is trained here.
     """
 
     name: str
     trained: Trained | None
+    fitting: Fitting = ON_CROPS
+    rates: str = ""
+    fractions: str = ""
     few_labels: bool = False
     searches_rate: bool = False
     plain: "Protocol | None" = None
-    probes: bool = False
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def probes(self) -> bool:
+        return self.fitting.fixed_windows
 
     def names_share(self, fraction: float) -> bool:
         """Whether a leaderboard's name must say how much of the labels it had."""
@@ -33,11 +103,15 @@ class Protocol:
 
 
 FROZEN = Protocol("frozen", "head")
-FEW_SHOT = Protocol("few_shot", "head", few_labels=True, plain=FROZEN)
+FEW_SHOT = Protocol(
+    "few_shot", "head", fractions="few_shot.fractions", few_labels=True, plain=FROZEN
+)
 FINETUNE = Protocol("finetune", "all")
-LR_SEARCH = Protocol("lr_search", "all", searches_rate=True, plain=FINETUNE)
+LR_SEARCH = Protocol(
+    "lr_search", "all", rates="lr_search.rates", searches_rate=True, plain=FINETUNE
+)
 LORA = Protocol("lora", "adapters")
-PROBE = Protocol("probe", "head", probes=True)
+PROBE = Protocol("probe", "head", ON_FEATURES, rates="probe.rates", fractions="probe.fractions")
 # That of the masks which `score` enters. A grid cannot name it.
 EXTERNAL = Protocol("external", None)
 

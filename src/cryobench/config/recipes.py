@@ -9,6 +9,8 @@ from pydantic import BaseModel
 
 from cryobench.config.values import Section
 
+SET_BY_USER = "you set it"
+
 
 class Rules(Section):
     """Each removes one bias of the published protocol. docs/protocol.md explains them."""
@@ -60,16 +62,24 @@ class Decision(NamedTuple):
         return typed | {key: self._replace(setting=rest).filled_into(typed.get(key))}
 
 
-SET_BY_USER = "you set it"
-
-
 @dataclass(frozen=True)
 class Recipe:
-    """`presets` replace the paper's defaults. One that `adapts` decides more from the data."""
+    """`rules` remove biases of the published protocol, and `presets` replace its defaults.
+
+    `data_rules` is `module:name` of the functions that decide more settings for each training; see
+    experiment/decisions.py. One that `widens` shows an RGB encoder every band, unless it is told
+    which to show.
+    """
 
     rules: Rules
     presets: tuple[Decision, ...] = ()
-    adapts: bool = False
+    data_rules: str = ""
+    widens: bool = False
+
+    @property
+    def adapts(self) -> bool:
+        """What the user leaves unset is decided later, and so differs from a default."""
+        return bool(self.data_rules)
 
 
 _FAIR = Rules(**dict.fromkeys(Rules.model_fields, True))
@@ -87,6 +97,11 @@ _STRONG = (
 RECIPES = {
     "paper": Recipe(Rules()),
     "fair": Recipe(_FAIR),
-    # Equal pixels would withhold labels from the models with a large window.
-    "best": Recipe(_FAIR.model_copy(update={"equal_pixels": False}), _STRONG, adapts=True),
+    "best": Recipe(
+        # Equal pixels would withhold labels from the models with a large window.
+        _FAIR.model_copy(update={"equal_pixels": False}),
+        _STRONG,
+        data_rules="cryobench.experiment.best:RULES",
+        widens=True,
+    ),
 }

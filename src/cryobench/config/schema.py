@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from cryobench.config.cluster import ClusterSettings
 from cryobench.config.datasets import BuiltInSettings, DatasetSettings
+from cryobench.config.heads import HEADS, HeadName, ModelSettings
 from cryobench.config.protocols import PROTOCOLS
 from cryobench.config.recipes import RECIPES, Recipe, Rules, RuleSettings
 from cryobench.config.training import InferenceSettings, TrainSettings
@@ -27,8 +28,7 @@ from cryobench.core.errors import unknown
 
 MOST_WORKERS = 256
 CHECKPOINT_MINUTES = 3.0
-HEAD_NAMES = ("upernet", "linear", "light", "unet")
-HeadName = Annotated[str, AfterValidator(one_of("head", HEAD_NAMES))]
+HEAD_NAMES = tuple(HEADS)
 Fraction = Annotated[Number, Field(gt=0, le=1)]
 HardwareName = Literal["cpu", "small_gpu", "gpu"]
 
@@ -75,12 +75,6 @@ class LoraSettings(Section):
 
     rank: Count = 8
     alpha: Rate = 16
-
-
-class ModelSettings(Section):
-    head: HeadName = "upernet"
-    decoder_channels: Count = 512
-    unet_width: Count = 64
 
 
 class EncoderSettings(Section):

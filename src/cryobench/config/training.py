@@ -1,10 +1,14 @@
 """The `train:` and `inference:` blocks. At their defaults they are the paper's protocol."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter
 
 from cryobench.config.values import Count, Integer, Number, Rate, Section, Text, one_of
+from cryobench.core.bands import SENSED, band_kind, may_flip, may_scale
 
 Precision = Literal["fp32", "tf32", "bf16"]
 Decay = Literal["stepped", "cosine"]
@@ -17,14 +21,67 @@ MOST_OVERLAP = 0.75
 WEIGHTINGS = {"none": 0.0, "sqrt": 0.5, "balanced": 1.0}
 
 
-class AugmentSettings(Section):
-    """How training crops are varied. Each number is the most that a crop is changed by."""
+@dataclass(frozen=True)
+class Augmentation:
+    """What is known of a field of `AugmentSettings`. training/transforms.py carries it out.
 
-    flips: bool = False
-    scale: Share = 0
-    gain: Share = 0
-    offset: Annotated[Number, Field(ge=0, le=3)] = 0
-    speckle: Share = 0
+    `words` are for a paper's methods, with its amount at {}. It is used only on bands that it
+    `suits`. One that `changes` only some of them names the field of `AugmentSpec` that lists those.
+    """
+
+    words: str
+    suits: Callable[[Sequence[str]], bool] = lambda _bands: True
+    changes: Literal["sensors", "radar"] | None = None
+
+    def as_shown(self, amount: float) -> float:
+        return 100 * amount if "%" in self.words else amount
+
+
+class AugmentSettings(Section):
+    """How training crops are varied. Each number is the most that a crop is changed by.
+
+    Zero, the default, turns one off: it is then in no key, and draws no random number.
+    """
+
+    flips: Annotated[bool, Augmentation("flips and quarter turns", may_flip)] = False
+    scale: Annotated[Share, Augmentation("scaling by up to {} %", may_scale)] = 0
+    gain: Annotated[Share, Augmentation("a gain of up to {} %", changes="sensors")] = 0
+    offset: Annotated[
+        Number, Field(ge=0, le=3), Augmentation("offsets of up to {} deviations", changes="sensors")
+    ] = 0
+    speckle: Annotated[Share, Augmentation("speckle of up to {} %", changes="radar")] = 0
+
+    @classmethod
+    @cache
+    def declared(cls) -> dict[str, Augmentation]:
+        """By the name of the setting."""
+        fields = cls.model_fields.items()
+        return {
+            name: a for name, own in fields for a in own.metadata if isinstance(a, Augmentation)
+        }
+
+
+class AugmentSpec(AugmentSettings, extra="ignore"):
+    """The augmentations of one training, and which of its dataset's bands they change.
+
+    The bands of each of `sensors` get one gain and one offset, and those of `radar` get speckle.
+    """
+
+    sensors: tuple[tuple[int, ...], ...] = ()
+    radar: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, wanted: AugmentSettings, bands: Sequence[str]) -> Self:
+        """What would change none of these bands is left at its default, and so out of the key."""
+        kinds = list(map(band_kind, bands))
+        sensed = {kind: tuple(i for i, own in enumerate(kinds) if own == kind) for kind in SENSED}
+        groups = {"sensors": tuple(filter(None, sensed.values())), "radar": sensed["radar"]}
+        fields = {}
+        for name, own in wanted.declared().items():
+            changed = {own.changes: groups[own.changes]} if own.changes else {}
+            if (amount := getattr(wanted, name)) and own.suits(bands) and all(changed.values()):
+                fields |= {name: amount, **changed}
+        return cls(**fields)
 
 
 def _weighting(value: Any) -> Any:

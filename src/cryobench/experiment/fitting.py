@@ -1,7 +1,9 @@
 """Run one job: from the store's patches and weights to its model."""
 
+import pkgutil
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,9 +20,9 @@ from cryobench.inference.devices import (
     explaining_memory,
     lack_of_compiler,
 )
-from cryobench.inference.features import FeatureCache, Recall, features_key
+from cryobench.inference.features import FeatureCache, features_key, recalled
 from cryobench.inference.windows import Inputs, Predictor, check_units
-from cryobench.models.segmenter import Segmenter, build_model
+from cryobench.models.segmenter import Recall, Segmenter, build_model
 from cryobench.storage import Store
 from cryobench.storage.tensors import read_tensors, write_tensors
 from cryobench.training.checkpoint import Checkpoint
@@ -32,92 +34,40 @@ LONGEST_WAIT_SECONDS = 1800
 SECONDS_BETWEEN_TRIES = 30
 
 
-def make_trainer(store: Store, job: Job, device: torch.device, speed: SpeedSettings) -> Trainer:
-    """Put together the job's model, batches and validation tiles."""
-    spec, manifest = job.spec, job.data.manifest
-    if speed.compile and not spec.data.fixed_windows and (lack := lack_of_compiler(device.type)):
-        raise SettingsError(lack)
-    normalisation = training_normalisation(store, manifest)
-    if job.encoder.statistics:
-        check_units(spec.model.encoder.channels, normalisation, job.encoder.statistics.units)
-    inputs = Inputs(spec.model.encoder.channels, normalisation, spec.model.window)
-    if job.weights:
-        check_inheritance(job.encoder, spec.model, job.weights)
-    first_weights = read_tensors(store, job.weights.file, keep_copy=True) if job.weights else None
-    model = build_model(job.encoder, spec.model, spec.optimisation.seed, first_weights)
-    features = None
-    if spec.data.fixed_windows:
-        model.recall = window_recall(model, job, device, speed)
-    elif spec.model.trained == "head" and speed.feature_cache_gb:
-        rounding = spec.optimisation.model_dump(include={"batch_size", "precision"})
-        rounding |= describe_machine(device).model_dump()
-        tiles = spec.data.val, normalisation.model_dump()
-        key = features_key(model.encoder, spec.model, tiles, rounding)
-        features = FeatureCache(key, speed.feature_cache_gb * 1e9)
-    return Trainer(
-        Predictor(
-            model,
-            inputs,
-            spec.optimisation.batch_size,
-            Arithmetic(device, spec.optimisation.precision),
-        ),
-        spec,
-        Batches(Patches(store, manifest, "train"), job.tiles, inputs, spec),
-        Patches(store, manifest, "val"),
-        features,
-        speed.compile and not spec.data.fixed_windows,
-        speed.winograd and not spec.data.fixed_windows,
-    )
-
-
 def train_job(
     store: Store,
     job: Job,
     device: torch.device,
     speed: SpeedSettings,
     label: str,
-    pause: int | None = None,
-    watch: Callable[[History], None] | None = None,
+    watch: Callable[[History], None] = lambda _: None,
 ) -> None:
     """Train or resume, and store the best weights with the record. `label` names it in the log.
 
-    With `pause`, it stops at that step and stores its checkpoint and its score so far. `watch` is
-    given the history after each epoch.
+    At the job's `pause`, it stores its checkpoint and its score so far instead. `watch` is given
+    the history after each epoch.
     """
-    spec, checkpoint, reason = (
-        job.spec,
-        Checkpoint(store, job.folder, 60 * speed.checkpoint_minutes),
-        "",
-    )
-    crop = (
-        ""
-        if job.encoder.fixed_size and job.encoder.input_size
-        else f" or train.crop ({max(spec.model.window)})"
-    )
-    half = "" if spec.optimisation.precision == "bf16" else ", or set train.precision to bf16"
-    with explaining_memory(
-        device, f"Lower train.batch_size ({spec.optimisation.batch_size}){crop}{half}"
-    ):
+    checkpoint, reason = Checkpoint(store, job.folder, 60 * speed.checkpoint_minutes), ""
+    with explaining_memory(device, _to_save_memory(job)):
         trainer = make_trainer(store, job, device, speed)
-        trainer.watch = watch
         try:
             with trainer.arithmetic.in_force():
-                trainer.fit(checkpoint, label, pause)
-                if pause is not None and not trainer.has_ended:
-                    _keep_rung(store, job, trainer, pause, label)
+                trainer.fit(checkpoint, label, job.pause, watch)
+                if job.pause is not None and not trainer.has_ended:
+                    _keep_rung(store, job, trainer, job.pause, label)
                     return
         except DivergedError as error:
             reason = str(error)
 
-    history = trainer.state.history
+    history = trainer.history
     record = TrainingRecord(
-        spec=spec,
+        spec=job.spec,
         status="diverged" if reason else "done",
         reason=reason,
         history=history,
         normalisation=trainer.predictor.inputs.normalisation,
         subset=[tile.name for tile in job.tiles] if job.training.fraction < 1 else None,
-        parameters=trainer.state.model.parameter_count,
+        parameters=trainer.model.parameter_count,
         machine=describe_machine(device),
         compiled=trainer.is_compiled,
         winograd=trainer.uses_winograd,
@@ -126,7 +76,7 @@ def train_job(
     deadline = time.monotonic() + min(history.seconds, LONGEST_WAIT_SECONDS)
     while True:
         try:
-            _keep(store, job, record, trainer.state.best_weights)
+            _keep(store, job, record, trainer.best_weights)
             break
         except StoreError as error:
             if time.monotonic() > deadline:
@@ -143,8 +93,74 @@ def train_job(
         log.info("%s: %s (%.0f s on %s)", label, outcome, history.seconds, device.type)
 
 
+def make_trainer(store: Store, job: Job, device: torch.device, speed: SpeedSettings) -> Trainer:
+    """By the fitter that the job's way of fitting declares."""
+    return pkgutil.resolve_name(job.training.fitting.fitter)(store, job, device, speed)
+
+
+def on_crops(store: Store, job: Job, device: torch.device, speed: SpeedSettings) -> Trainer:
+    """The whole model runs in each step. A frozen encoder keeps its features for validation."""
+    if speed.compile and (lack := lack_of_compiler(device.type)):
+        raise SettingsError(lack)
+    spec, features = job.spec, None
+    predictor, batches, validation = _parts(store, job, device)
+    if spec.model.trained == "head" and speed.feature_cache_gb:
+        rounding = spec.optimisation.model_dump(include={"batch_size", "precision"})
+        rounding |= describe_machine(device).model_dump()
+        tiles = spec.data.val, predictor.inputs.normalisation.model_dump()
+        key = features_key(predictor.model.encoder, spec.model, tiles, rounding)
+        features = FeatureCache(key, speed.feature_cache_gb * 1e9)
+    return Trainer(predictor, spec, batches, validation, features, speed.compile, speed.winograd)
+
+
+def on_features(store: Store, job: Job, device: torch.device, speed: SpeedSettings) -> Trainer:
+    """Only the head runs in each step, on features that are computed once."""
+    predictor, batches, validation = _parts(store, job, device)
+    predictor.model.recall = window_recall(predictor.model, job, device, speed)
+    return Trainer(predictor, job.spec, batches, validation)
+
+
+def window_recall(model: Segmenter, job: Job, device: torch.device, speed: SpeedSettings) -> Recall:
+    """For a model that is still on the CPU. Neither seed, rate nor share of labels is in the key,
+    unless the encoder's weights are random."""
+    spec, cache = job.spec, None
+    if speed.feature_cache_gb:
+        rounding = spec.optimisation.precision, describe_machine(device).model_dump()
+        key = features_key(model.encoder, spec.model, "windows", spec.data.statistics, rounding)
+        cache = FeatureCache(key, speed.feature_cache_gb * 1e9)
+    return partial(recalled, cache)
+
+
+def _parts(store: Store, job: Job, device: torch.device) -> tuple[Predictor, Batches, Patches]:
+    """The job's untrained model, its batches and its validation tiles."""
+    spec, manifest = job.spec, job.data.manifest
+    normalisation = training_normalisation(store, manifest)
+    if job.encoder.statistics:
+        check_units(spec.model.encoder.channels, normalisation, job.encoder.statistics.units)
+    inputs = Inputs(spec.model.encoder.channels, normalisation, spec.model.window)
+    if job.weights:
+        check_inheritance(job.encoder, spec.model, job.weights)
+    first_weights = read_tensors(store, job.weights.file, keep_copy=True) if job.weights else None
+    model = build_model(job.encoder, spec.model, spec.optimisation.seed, first_weights)
+    arithmetic = Arithmetic(device, spec.optimisation.precision)
+    return (
+        Predictor(model, inputs, spec.optimisation.batch_size, arithmetic),
+        Batches(Patches(store, manifest, "train"), job.tiles, inputs, spec),
+        Patches(store, manifest, "val"),
+    )
+
+
+def _to_save_memory(job: Job) -> str:
+    advice = f"Lower train.batch_size ({job.spec.optimisation.batch_size})"
+    if not (job.encoder.fixed_size and job.encoder.input_size):
+        advice += f" or train.crop ({max(job.spec.model.window)})"
+    if job.spec.optimisation.precision != "bf16":
+        advice += ", or set train.precision to bf16"
+    return advice
+
+
 def _keep_rung(store: Store, job: Job, trainer: Trainer, step: int, label: str) -> None:
-    best = trainer.best_so_far() if trainer.state.history.steps == step else None
+    best = trainer.best_so_far() if trainer.history.steps == step else None
     store.write(
         job.rungs_file, RungRecord(counts={**job.rungs, step: best.counts if best else None})
     )
@@ -159,14 +175,3 @@ def _keep(store: Store, job: Job, record: TrainingRecord, weights: dict[str, Ten
     if record.status == "done":
         record.model_file, record.model_size = write_tensors(store, job.folder, weights)
     store.write(job.record_file, record)
-
-
-def window_recall(model: Segmenter, job: Job, device: torch.device, speed: SpeedSettings) -> Recall:
-    """For a model that is still on the CPU. Neither seed, rate nor share of labels is in the key,
-    unless the encoder's weights are random."""
-    spec, cache = job.spec, None
-    if speed.feature_cache_gb:
-        rounding = spec.optimisation.precision, describe_machine(device).model_dump()
-        key = features_key(model.encoder, spec.model, "windows", spec.data.statistics, rounding)
-        cache = FeatureCache(key, speed.feature_cache_gb * 1e9)
-    return Recall(cache)

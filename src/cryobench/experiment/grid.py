@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from operator import attrgetter
 
 from cryobench.config import Settings
-from cryobench.config.protocols import Protocol, Trained
+from cryobench.config.protocols import Fitting, Protocol, Trained
 from cryobench.core.errors import SettingsError, unknown
 from cryobench.datasets.manifest import Part
 from cryobench.experiment.study import Study
@@ -51,15 +52,20 @@ class Training:
     lr: float
     trained: Trained
     fraction: float
+    fitting: Fitting
     part: Part | None = None
-    probes: bool = False
+
+    @property
+    def probes(self) -> bool:
+        return self.fitting.fixed_windows
 
     def __str__(self) -> str:
         how = {"head": " frozen", "adapters": " with adapters", "all": ""}[self.trained]
-        how = " probe" if self.probes else how
+        how = f" {self.fitting.tag}" if self.fitting.tag else how
         few = f", {100 * self.fraction:g} % of tiles" if self.fraction < 1 else ""
         rate = f", lr {self.lr:g}" if self.lr else ""
-        return f"{self.dataset}/{self.encoder}{how}{few}{rate}, seed {self.seed}{self._of_labels}"
+        part = f", fold {self.fold}" if self.fold else ", on all labels" if self.part else ""
+        return f"{self.dataset}/{self.encoder}{how}{few}{rate}, seed {self.seed}{part}"
 
     @property
     def encoding(self) -> "Training":
@@ -67,10 +73,9 @@ class Training:
         return replace(self, seed=0, lr=0, fraction=1)
 
     @property
-    def _of_labels(self) -> str:
-        if isinstance(self.part, int):
-            return f", fold {self.part + 1}"
-        return ", on all labels" if self.part else ""
+    def fold(self) -> int | None:
+        """As people count them, from 1."""
+        return self.part + 1 if isinstance(self.part, int) else None
 
 
 def cells(study: Study, dataset: str | None = None, shard: str | None = None) -> list[Cell]:
@@ -82,7 +87,7 @@ def cells(study: Study, dataset: str | None = None, shard: str | None = None) ->
             dataset_names(study, dataset), study.encoders, study.protocols, grid.seeds
         )
         if not study.reason_to_leave_out(encoder, protocol)
-        for fraction in _fractions(study.settings, protocol)
+        for fraction in _values(study.settings, protocol.fractions, 1.0)
     ]
     if shard is None:
         return result
@@ -90,18 +95,6 @@ def cells(study: Study, dataset: str | None = None, shard: str | None = None) ->
         if name not in shards(result):
             raise SettingsError(f"--shard: {unknown('shard', name, shards(result))}")
     return [cell for cell in result if cell.shard in shard.split(",")]
-
-
-def _fractions(settings: Settings, protocol: Protocol) -> Sequence[float]:
-    if protocol.probes:
-        return settings.probe.fractions
-    return settings.few_shot.fractions if protocol.few_labels else [1.0]
-
-
-def _rates(settings: Settings, protocol: Protocol) -> Sequence[float]:
-    if protocol.probes:
-        return settings.probe.rates
-    return settings.lr_search.rates if protocol.searches_rate else [settings.train.lr]
 
 
 def dataset_names(study: Study, only: str | None = None) -> list[str]:
@@ -116,19 +109,21 @@ def shards(among: Sequence[Cell]) -> list[str]:
 
 def candidates(study: Study, cell: Cell) -> list[Training]:
     """The trainings from which validation picks the cell's model, or that of each fold."""
-    settings, protocol = study.settings, cell.protocol
+    settings, protocol, fitting = study.settings, cell.protocol, cell.protocol.fitting
     # A model with no pretrained weights has nothing worth freezing, and always trains in full.
     is_pretrained = study.setups[cell.dataset, cell.encoder].freezable
     trained = protocol.trained if is_pretrained and protocol.trained else "all"
     folds = study.datasets[cell.dataset].split.folds
     return [
-        Training(
-            cell.dataset, cell.encoder, cell.seed, lr, trained, cell.fraction, part, protocol.probes
-        )
+        Training(cell.dataset, cell.encoder, cell.seed, lr, trained, cell.fraction, fitting, part)
         for part in (range(folds) if folds else [None])
-        for lr in _rates(settings, protocol)
+        for lr in _values(settings, protocol.rates, settings.train.lr)
     ]
 
 
 def trainings(study: Study, among: Sequence[Cell]) -> list[Training]:
     return list(dict.fromkeys(t for cell in among for t in candidates(study, cell)))
+
+
+def _values(settings: Settings, setting: str, otherwise: float) -> Sequence[float]:
+    return attrgetter(setting)(settings) if setting else [otherwise]

@@ -128,7 +128,7 @@ class HeartbeatRecord(Record):
         return f"{lower} train.batch_size or workers"
 
 
-def activities(store: Store) -> dict[str, HeartbeatRecord]:
+def read_heartbeats(store: Store) -> dict[str, HeartbeatRecord]:
     """By file, the most recently heard first."""
     names = [name for name in store.sizes(FOLDER) if name.endswith(".json")]
     found = {n: record for n in names if (record := store.read_unless_damaged(n, HeartbeatRecord))}
@@ -138,9 +138,12 @@ def activities(store: Store) -> dict[str, HeartbeatRecord]:
 def mark_over(store: Store, pipeline: str, causes: dict[str, str] | None = None) -> None:
     """Once a run has no pod at work, its last to die need not be waited for. `causes` are what
     the backend says, by the number that ends a pod's name."""
-    for name, record in activities(store).items():
+    for name, record in read_heartbeats(store).items():
         if record.pipeline == pipeline:
             said = (causes or {}).get(record.host.rpartition("-")[2])
             cause = record.cause or (record.explain(said) if said else "")
             store.write(name, record.model_copy(update={"is_over": True, "cause": cause}))
     store.delete(f"{SUBMISSIONS}/{pipeline}.json")
+
+
+activities = read_heartbeats

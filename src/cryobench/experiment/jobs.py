@@ -5,26 +5,29 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
+from operator import attrgetter
 from pathlib import PurePosixPath
+from typing import Literal
 
 import numpy as np
 
 from cryobench.config import Settings
+from cryobench.config.heads import ModelSettings
+from cryobench.config.protocols import Fitting
 from cryobench.config.recipes import Decision
-from cryobench.config.schema import ModelSettings
 from cryobench.config.training import (
     SMALLEST_CROP,
     WEIGHTINGS,
-    AugmentSettings,
+    AugmentSpec,
     InferenceSettings,
     TrainSettings,
 )
-from cryobench.core.bands import SENSED, band_kind, canonical, may_flip, may_scale
+from cryobench.core.bands import canonical, may_flip
 from cryobench.core.hashing import content_key
 from cryobench.core.tiling import fixed_corners
 from cryobench.datasets.manifest import Tile
-from cryobench.experiment import best
 from cryobench.experiment.data import Data
+from cryobench.experiment.decisions import Facts, applied, decide
 from cryobench.experiment.evaluations import EVALUATION_METHOD
 from cryobench.experiment.grid import Training
 from cryobench.experiment.setups import RESOLUTION, Setup, encoder_width
@@ -33,7 +36,6 @@ from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.spec import (
     TRAINING_METHOD,
     AdapterSpec,
-    AugmentSpec,
     DataSpec,
     EncoderSpec,
     HeadSpec,
@@ -46,96 +48,10 @@ from cryobench.models.weights import Ancestor, StoredWeights
 from cryobench.storage import Store
 from cryobench.training.records import Counts, RungRecord, TrainingRecord
 
-# The rest of `train:` would vary the windows, or belongs to a long training.
-KEPT = ("batch_size", "crop", "precision", "weight_decay", "dice", "class_weights")
-
 # The input size of most encoders.
 EQUAL_CROP = 224
 
-
-def augment_spec(wanted: AugmentSettings, bands: Sequence[str]) -> AugmentSpec:
-    """What would change none of these bands is left at its default, and so stays out of the key."""
-    kinds = list(map(band_kind, bands))
-    sensed = {kind: tuple(i for i, own in enumerate(kinds) if own == kind) for kind in SENSED}
-    sensors = tuple(filter(None, sensed.values())) if wanted.gain or wanted.offset else ()
-    radar = sensed["radar"] if wanted.speckle else ()
-    return AugmentSpec(
-        flips=wanted.flips and may_flip(bands),
-        scale=wanted.scale if may_scale(bands) else 0,
-        gain=wanted.gain if sensors else 0,
-        offset=wanted.offset if sensors else 0,
-        speckle=wanted.speckle if radar else 0,
-        sensors=sensors,
-        radar=radar,
-    )
-
-
-def class_weights(
-    wanted: str | Mapping[str, float], classes: Sequence[str], tiles: Sequence[Tile]
-) -> tuple[float, ...]:
-    """Empty if all classes weigh the same. Shares are those of the tiles that are trained on."""
-    if wanted == "none":
-        return ()
-    if isinstance(wanted, str):
-        pixels = np.sum([tile.class_pixels for tile in tiles], axis=0)
-        found = np.where(pixels, pixels, pixels.max()) / pixels.max()
-        # Rounded, as they enter the key.
-        weights = [float(f"{share ** -WEIGHTINGS[wanted]:.4g}") for share in found]
-    else:
-        weights = [wanted.get(name, 1.0) for name in classes]
-    return tuple(weights) if len(set(weights)) > 1 else ()
-
-
-def optimisation_spec(
-    train: TrainSettings, seed: int, lr: float, weights: tuple[float, ...], has_own_rate: bool
-) -> OptimisationSpec:
-    """`has_own_rate` says that the encoder is pretrained, and is trained further."""
-    same = OptimisationSpec.model_fields.keys() - {"lr", "steps", "class_weights"}
-    fields = train.model_dump(include=same if has_own_rate else same - {"encoder_lr_factor"})
-    return OptimisationSpec(seed=seed, lr=lr, class_weights=weights, **fields)
-
-
-def with_equal_pixels(
-    spec: TrainingSpec, tiles: int, crop: int, tile: tuple[int, int]
-) -> TrainingSpec:
-    """An epoch with as many labelled pixels as crops of side `crop` would give: the fewest steps
-    that hold them, with labels on just enough of each window."""
-    usual, own = spec.steps_per_epoch(tiles), spec.model.window
-    wanted, seen = (math.prod(map(min, sides, tile)) for sides in ((crop, crop), own))
-    steps = math.ceil(Fraction(usual * wanted, seen))
-    share = usual * wanted / (steps * seen)
-    epoch = {"epoch_steps": None if steps == usual else steps, "label_share": share}
-    return spec.model_copy(update={"data": spec.data.model_copy(update=epoch)})
-
-
-def with_steps(spec: TrainingSpec, tiles: int, steps: int) -> TrainingSpec:
-    """As long as `steps` of an ordinary epoch: equal pixels may need more steps, or fewer.
-
-    A whole number of epochs has the same key as if it had been given as `epochs`.
-    """
-    usual, own = max(1, tiles // spec.optimisation.batch_size), spec.steps_per_epoch(tiles)
-    total = math.ceil(Fraction(steps * own, usual))
-    length = {"epochs": math.ceil(total / own), "steps": total if total % own else None}
-    return spec.model_copy(update={"optimisation": spec.optimisation.model_copy(update=length)})
-
-
-def probe_settings(settings: Settings) -> Settings:
-    train = TrainSettings(decay="cosine", **{name: getattr(settings.train, name) for name in KEPT})
-    return settings.model_copy(update={"train": train, "inference": InferenceSettings()})
-
-
-def as_probe(spec: TrainingSpec, tiles: Sequence[Tile], steps: int) -> TrainingSpec:
-    """An epoch is one pass over the fixed windows, and only the last is validated."""
-    windows = sum(len(fixed_corners(tile.box, spec.model.window)) for tile in tiles)
-    per_epoch = math.ceil(windows / spec.optimisation.batch_size)
-    epochs = math.ceil(steps / per_epoch)
-    length = {"steps": steps, "epochs": epochs, "eval_interval": epochs}
-    return spec.model_copy(
-        update={
-            "data": spec.data.model_copy(update={"fixed_windows": True, "epoch_steps": per_epoch}),
-            "optimisation": spec.optimisation.model_copy(update=length),
-        }
-    )
+Status = Literal["done", "diverged", "failed", "pending", "paused", "pruned"]
 
 
 @dataclass(frozen=True)
@@ -143,7 +59,8 @@ class Job:
     """A training bound to the content of its data and weights, which gives it a key.
 
     `ending` is what the store has under that key: None until it is done or has diverged.
-    `decisions` are those of a recipe that adapts to the data. `rungs` are its scores in a race.
+    `decisions` are those of its recipe's rules. In a race, `rungs` are its scores so far, and
+    `pause` is the step beyond which it may not go yet, or at all if it `is_pruned`.
     """
 
     training: Training
@@ -156,6 +73,8 @@ class Job:
     ending: TrainingRecord | None = None
     decisions: tuple[Decision, ...] = ()
     rungs: Mapping[int, Counts | None] = field(default_factory=dict)
+    pause: int | None = None
+    is_pruned: bool = False
 
     @cached_property
     def key(self) -> str:
@@ -182,13 +101,18 @@ class Job:
     def rungs_file(self) -> str:
         return f"{self.folder}/rungs.json"
 
-    def like(self, twin: "Job") -> "Job":
-        """As far on as another job with the same key."""
-        return replace(self, ending=twin.ending, rungs=twin.rungs)
+    @property
+    def status(self) -> Status:
+        """A pending one can be run. Only the ledger knows whether it has failed before."""
+        if self.ending:
+            return self.ending.status
+        if self.is_pruned:
+            return "pruned"
+        return "paused" if self.pause in self.rungs else "pending"
 
     @property
     def is_done(self) -> bool:
-        return self.ending is not None and self.ending.status == "done"
+        return self.status == "done"
 
     @property
     def record(self) -> TrainingRecord:
@@ -203,6 +127,10 @@ class Job:
         parts = EVALUATION_METHOD, self.record.model_file, self.data.test_key
         how = self.inference.model_dump(exclude_defaults=True)
         return content_key(*parts, how) if how else content_key(*parts)
+
+    def profile_file(self, device: str) -> str:
+        parts = self.spec.model.architecture_key, self.spec.optimisation.precision, device
+        return f"profiles/{content_key(*parts)}.json"
 
     def profile_names(self, device: str) -> list[str]:
         """Where its profile is written, and then where the first release wrote it."""
@@ -223,9 +151,9 @@ def make_job(
     data = data.seen_as(training.part)
     tiles, train_key = data.training_tiles(training.fraction, training.seed)
     decisions = decisions or _decisions(study, training, data, tiles)
-    settings = best.applied(study.settings, decisions)
-    settings = probe_settings(settings) if training.probes else settings
-    head = setup.head_for(training.probes)
+    fitting = training.fitting
+    settings = _as_fitted(applied(study.settings, decisions), fitting)
+    head = fitting.head(setup.head)
     train, equal_pixels = settings.train, settings.rules_in_force.equal_pixels
     crop = train.crop or (EQUAL_CROP if equal_pixels else None)
     model = ModelSpec(
@@ -236,7 +164,7 @@ def make_job(
             classes=len(data.manifest.classes),
         ),
         trained=training.trained,
-        window=window(setup.encoder, crop, data.tile_shape),
+        window=_window(setup.encoder, crop, data.tile_shape),
         adapters=AdapterSpec(**dict(settings.lora)) if training.trained == "adapters" else None,
     )
     if weights and weights.ancestor:
@@ -249,7 +177,7 @@ def make_job(
             val=data.val_key,
             statistics=data.statistics_key,
             rare_crops=train.rare_crops,
-            augment=augment_spec(train.augment, bands),
+            augment=AugmentSpec.of(train.augment, bands),
         ),
         model=model,
         optimisation=optimisation_spec(
@@ -260,29 +188,55 @@ def make_job(
             has_own_rate=training.trained != "head" and weights is not None,
         ),
     )
-    if training.probes:
-        spec = as_probe(spec, tiles, settings.probe.steps)
-    elif equal_pixels and crop:
-        spec = with_equal_pixels(spec, len(tiles), crop, data.tile_shape)
-    if train.steps:
-        spec = with_steps(spec, len(tiles), train.steps)
+    if fitting.fixed_windows and train.steps:
+        spec = _with_fixed_windows(spec, tiles, train.steps)
+    else:
+        if equal_pixels and crop:
+            spec = _with_equal_pixels(spec, len(tiles), crop, data.tile_shape)
+        if train.steps:
+            spec = _with_steps(spec, len(tiles), train.steps)
     flips = settings.inference.flips and may_flip(bands)
     inference = settings.inference.model_copy(update={"flips": flips})
     return Job(training, setup.encoder, data, tiles, weights, spec, inference, decisions=decisions)
 
 
+def as_stored(store: Store, job: Job, with_rungs: bool) -> Job:
+    """With what the store has under its key."""
+    rungs = store.read(job.rungs_file, RungRecord) if with_rungs else None
+    return replace(job, ending=stored_ending(store, job), rungs=rungs.counts if rungs else {})
+
+
+def stored_ending(store: Store, job: Job) -> TrainingRecord | None:
+    """None unless the training diverged, or its model is there and whole."""
+    record = store.read(job.record_file, TrainingRecord)
+    if record and (
+        record.status == "diverged" or store.size(record.model_file) == record.model_size
+    ):
+        return record
+    return None
+
+
 def _decisions(
     study: Study, training: Training, data: Data, tiles: list[Tile]
 ) -> tuple[Decision, ...]:
-    settings, setup = study.settings, study.setups[training.dataset, training.encoder]
-    if not settings.recipe_in_force.adapts:
+    """Those of the recipe's that the way of fitting obeys."""
+    if not study.settings.recipe_in_force.adapts:
         return ()
-    found = best.from_data(settings, study.hardware.budget, data.manifest, tiles)
-    if training.trained != "head" and setup.encoder.weights:
-        found.append(best.for_encoder(settings, setup, training.trained))
-    if training.probes:
-        found = [decision for decision in found if decision.setting.removeprefix("train.") in KEPT]
-    return tuple(found)
+    setup, fitting = study.setups[training.dataset, training.encoder], training.fitting
+    facts = Facts(
+        study.settings, study.hardware.name, data.manifest, tiles, setup, training.trained
+    )
+    obeyed = [f"train.{name}" for name in fitting.obeys]
+    return tuple(own for own in decide(facts) if not fitting.steps or own.setting in obeyed)
+
+
+def _as_fitted(settings: Settings, fitting: Fitting) -> Settings:
+    """With the schedule of a way of fitting that has its own."""
+    if not fitting.steps:
+        return settings
+    obeyed = {name: getattr(settings.train, name) for name in fitting.obeys}
+    train = TrainSettings(steps=attrgetter(fitting.steps)(settings), decay=fitting.decay, **obeyed)
+    return settings.model_copy(update={"train": train, "inference": InferenceSettings()})
 
 
 def _encoder_spec(
@@ -322,7 +276,7 @@ def _inheriting(model: ModelSpec, ancestor: Ancestor, classes: tuple[str, ...]) 
     return model.model_copy(update={"inherits": "encoder and head" if fits else "encoder"})
 
 
-def window(encoder: Encoder, crop: int | None, tile: tuple[int, int]) -> tuple[int, int]:
+def _window(encoder: Encoder, crop: int | None, tile: tuple[int, int]) -> tuple[int, int]:
     """The size of training crops and of inference windows."""
     if encoder.fixed_size and encoder.input_size:
         return encoder.input_size, encoder.input_size
@@ -332,17 +286,64 @@ def window(encoder: Encoder, crop: int | None, tile: tuple[int, int]) -> tuple[i
     return height, width
 
 
-def as_stored(store: Store, job: Job, with_rungs: bool) -> Job:
-    """With what the store has under its key."""
-    rungs = store.read(job.rungs_file, RungRecord) if with_rungs else None
-    return replace(job, ending=stored_ending(store, job), rungs=rungs.counts if rungs else {})
+def class_weights(
+    wanted: str | Mapping[str, float], classes: Sequence[str], tiles: Sequence[Tile]
+) -> tuple[float, ...]:
+    """Empty if all classes weigh the same. Shares are those of the tiles that are trained on."""
+    if wanted == "none":
+        return ()
+    if isinstance(wanted, str):
+        pixels = np.sum([tile.class_pixels for tile in tiles], axis=0)
+        found = np.where(pixels, pixels, pixels.max()) / pixels.max()
+        # Rounded, as they enter the key.
+        weights = [float(f"{share ** -WEIGHTINGS[wanted]:.4g}") for share in found]
+    else:
+        weights = [wanted.get(name, 1.0) for name in classes]
+    return tuple(weights) if len(set(weights)) > 1 else ()
 
 
-def stored_ending(store: Store, job: Job) -> TrainingRecord | None:
-    """None unless the training diverged, or its model is there and whole."""
-    record = store.read(job.record_file, TrainingRecord)
-    if record and (
-        record.status == "diverged" or store.size(record.model_file) == record.model_size
-    ):
-        return record
-    return None
+def optimisation_spec(
+    train: TrainSettings, seed: int, lr: float, weights: tuple[float, ...], has_own_rate: bool
+) -> OptimisationSpec:
+    """`has_own_rate` says that the encoder is pretrained, and is trained further."""
+    same = OptimisationSpec.model_fields.keys() - {"lr", "steps", "class_weights"}
+    fields = train.model_dump(include=same if has_own_rate else same - {"encoder_lr_factor"})
+    return OptimisationSpec(seed=seed, lr=lr, class_weights=weights, **fields)
+
+
+def _with_equal_pixels(
+    spec: TrainingSpec, tiles: int, crop: int, tile: tuple[int, int]
+) -> TrainingSpec:
+    """An epoch with as many labelled pixels as crops of side `crop` would give: the fewest steps
+    that hold them, with labels on just enough of each window."""
+    usual, own = spec.steps_per_epoch(tiles), spec.model.window
+    wanted, seen = (math.prod(map(min, sides, tile)) for sides in ((crop, crop), own))
+    steps = math.ceil(Fraction(usual * wanted, seen))
+    share = usual * wanted / (steps * seen)
+    epoch = {"epoch_steps": None if steps == usual else steps, "label_share": share}
+    return spec.model_copy(update={"data": spec.data.model_copy(update=epoch)})
+
+
+def _with_steps(spec: TrainingSpec, tiles: int, steps: int) -> TrainingSpec:
+    """As long as `steps` of an ordinary epoch: equal pixels may need more steps, or fewer.
+
+    A whole number of epochs has the same key as if it had been given as `epochs`.
+    """
+    usual, own = max(1, tiles // spec.optimisation.batch_size), spec.steps_per_epoch(tiles)
+    total = math.ceil(Fraction(steps * own, usual))
+    length = {"epochs": math.ceil(total / own), "steps": total if total % own else None}
+    return spec.model_copy(update={"optimisation": spec.optimisation.model_copy(update=length)})
+
+
+def _with_fixed_windows(spec: TrainingSpec, tiles: Sequence[Tile], steps: int) -> TrainingSpec:
+    """An epoch is one pass over the fixed windows, and only the last is validated."""
+    windows = sum(len(fixed_corners(tile.box, spec.model.window)) for tile in tiles)
+    per_epoch = math.ceil(windows / spec.optimisation.batch_size)
+    epochs = math.ceil(steps / per_epoch)
+    length = {"steps": steps, "epochs": epochs, "eval_interval": epochs}
+    return spec.model_copy(
+        update={
+            "data": spec.data.model_copy(update={"fixed_windows": True, "epoch_steps": per_epoch}),
+            "optimisation": spec.optimisation.model_copy(update=length),
+        }
+    )

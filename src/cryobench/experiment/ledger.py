@@ -7,9 +7,10 @@ manifest is filed under the pin whose files it was made from, or else under the 
 import platform
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
+from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import DataError, StoreError
 from cryobench.core.hashing import content_key
 from cryobench.core.progress import few, log
@@ -21,17 +22,16 @@ from cryobench.datasets.survey import survey
 from cryobench.experiment.data import Data
 from cryobench.experiment.evaluations import EvaluationRecord, measures_key
 from cryobench.experiment.grid import Cell, Training
-from cryobench.experiment.heartbeats import HeartbeatRecord, Stage, activities
-from cryobench.experiment.jobs import Job, as_stored, make_job
-from cryobench.experiment.selection import Course, Races
+from cryobench.experiment.heartbeats import HeartbeatRecord, Stage, read_heartbeats
+from cryobench.experiment.jobs import Job, Status, as_stored, make_job
+from cryobench.experiment.selection import Races, refit_job
 from cryobench.experiment.study import Study
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.weights import StoredWeights, stored_weights, weights_key
 from cryobench.storage import Store, in_bucket
 from cryobench.storage.failures import failure_reason
 from cryobench.storage.folder import FolderStore, cache_folder
-
-TrainingStatus = Literal["done", "diverged", "failed", "pending", "paused", "pruned"]
+from cryobench.storage.migrations import miscount
 
 
 class _Names(NamedTuple):
@@ -106,27 +106,14 @@ class Ledger:
         self._ingested = dict(surveyed or {})
         self._data: dict[str, Data] = {}
         self.refresh()
-        # Without the files, as in a pod, only the manifest knows that band numbers are Landsat's.
-        meanings = {
-            name: manifest.origin.meanings
-            for name, dataset in study.datasets.items()
-            if dataset.glance and (manifest := self.ingested(name).manifest) and manifest.origin
-        }
-        if any(found != study.datasets[name].meanings for name, found in meanings.items()):
-            corrected = Study.from_settings(study.settings, study.root, meanings)
-            self.study = replace(
-                study,
-                datasets=corrected.datasets,
-                encoders=corrected.encoders,
-                setups=corrected.setups,
-                unadaptable=corrected.unadaptable,
-            )
+        self.study = study.as_ingested(lambda name: self.ingested(name).manifest)
         self.races = Races(self.study)
 
     def refresh(self) -> None:
         """Forget all but the manifests, which only ingest changes."""
         self.store = self.study.store.snapshot()
-        self._activities: list[HeartbeatRecord] | None = None
+        self._heartbeats: list[HeartbeatRecord] | None = None
+        self._stored_jobs: dict[Training, Job | None] = {}
         self._jobs: dict[Training, Job | None] = {}
         self._evaluations: dict[str, EvaluationRecord | None] = {}
         self._weights: dict[str, StoredWeights | None] = {}
@@ -149,37 +136,40 @@ class Ledger:
         return self._weights[weights_key(encoder)] if encoder.weights else None
 
     def job(self, training: Training) -> Job | None:
-        """None until the data is ingested and the weights are fetched."""
+        """As it stands in its race. None until the data is ingested and the weights are fetched."""
         if training not in self._jobs:
+            job = self.stored_job(training)
+            self._jobs[training] = job and self.races.placed(job, self.stored_job)
+        return self._jobs[training]
+
+    def stored_job(self, training: Training) -> Job | None:
+        """The same without a look at its rivals, and so with no pause."""
+        if training not in self._stored_jobs:
             encoder, job = self.study.encoder_of(training.dataset, training.encoder), None
             data, weights = self.data(training.dataset), self.weights(encoder)
             if data and (weights or not encoder.weights):
                 job = make_job(self.study, training, data, weights)
                 job = as_stored(self.store, job, with_rungs=bool(self.races.rivals(training)))
-            self._jobs[training] = job
-        return self._jobs[training]
+            self._stored_jobs[training] = job
+        return self._stored_jobs[training]
 
-    def has_ended(self, training: Training) -> bool:
-        """Running it again would give nothing new."""
-        return bool((job := self.job(training)) and job.ending)
-
-    def course(self, training: Training) -> Course | None:
-        """None if it has no job yet, or has ended."""
-        job = self.job(training)
-        return self.races.course(job, self.job) if job and not job.ending else None
+    def refit(self, chosen: Sequence[Job]) -> Job | None:
+        """The job that trains a cell's chosen model on all labels, if there is one to repeat."""
+        job = refit_job(self.study, chosen) if chosen else None
+        return job and as_stored(self.store, job, with_rungs=False)
 
     def is_left(self, training: Training) -> bool:
         """It has neither ended nor been pruned."""
-        course = self.course(training)
-        return course.state != "pruned" if course else not self.has_ended(training)
+        job = self.job(training)
+        return job is None or job.status in ("pending", "paused")
 
-    def status(self, training: Training) -> tuple[TrainingStatus, str]:
+    def status(self, training: Training) -> tuple[Status, str]:
         """With the reason, unless it is done."""
         job, data = self.job(training), self.data(training.dataset)
         if job and job.ending:
             return job.ending.status, job.ending.reason
-        if job and (course := self.course(training)) and course.state != "run":
-            return course.state, f"{course.state} at step {course.step} of {job.steps}"
+        if job and job.status != "pending":
+            return job.status, f"{job.status} at step {job.pause} of {job.steps}"
         if data is None:
             failure, waiting = self.ingested(training.dataset).failure, "not ingested yet"
         elif job is None:
@@ -193,17 +183,20 @@ class Ledger:
             )
         return ("failed", failure) if failure else ("pending", waiting)
 
-    def activity(self, cell: Cell, stages: Sequence[Stage]) -> HeartbeatRecord | None:
+    def heartbeat(self, cell: Cell, stages: Sequence[Stage]) -> HeartbeatRecord | None:
         """The latest process that has or had an unfinished cell in hand, if it did not end."""
-        if self._activities is None:
-            self._activities = list(activities(self.store).values())
-        own = (a for a in self._activities if a.stage in stages and cell.shard in a.shards)
+        if self._heartbeats is None:
+            self._heartbeats = list(read_heartbeats(self.store).values())
+        own = (a for a in self._heartbeats if a.stage in stages and cell.shard in a.shards)
         return next(own, None)
+
+    activity = heartbeat
 
     def evaluation(self, folder: str, data: Data) -> EvaluationRecord | None:
         """None unless its masks are there too."""
         if folder not in self._evaluations:
-            record = self.store.read(f"{folder}/evaluation.json", EvaluationRecord, data.miscount)
+            check = partial(miscount, data.test_pixels)
+            record = self.store.read(f"{folder}/evaluation.json", EvaluationRecord, check)
             is_whole = record and self.store.size(record.masks_file)
             self._evaluations[folder] = record if is_whole else None
         return self._evaluations[folder]
@@ -217,15 +210,15 @@ class Ledger:
 
 
 def note_changes(ledger: Ledger, datasets: Iterable[str]) -> None:
-    """Warn of each dataset that has changed since its ingest, and add that to its caveats."""
+    """Warn of each dataset that has changed since its ingest, and add that to its diagnostics."""
     for name in datasets:
         if (data := ledger.data(name)) and (change := change_in(ledger.study, data)):
-            caveat = (
+            message = (
                 f"its data has changed since it was ingested ({change}), and these scores are for "
                 "the earlier data. Run `cryobench run`"
             )
-            log.warning("%s: %s", name, caveat)
-            data.caveats.append(caveat)
+            log.warning("%s: %s", name, message)
+            data.diagnostics.append(Diagnostic("changed", message, name, "misleading"))
 
 
 def change_in(study: Study, data: Data) -> str:

@@ -1,27 +1,18 @@
 """What the train stage has left to run, in the order in which to start it."""
 
-import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from cryobench.experiment.grid import Training
-from cryobench.experiment.jobs import Job, as_stored, make_job, stored_ending
+from cryobench.experiment.jobs import Job, as_stored
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.selection import Choice
 
 
-class Task(NamedTuple):
-    """A job's run to its end, or up to the step `pause`. `label` names it in the log."""
-
-    job: Job
-    pause: int | None
-    label: str
-
-
 class Scheduler:
-    """Hands out turns. In a race, the outcome of one decides which come next."""
+    """Hands out jobs, each to be run to its end or to its pause. That run is a task. In a race, the
+    outcome of one task decides which come next."""
 
     def __init__(self, ledger: Ledger, among: Sequence[Training]) -> None:
         self._store, self._races = ledger.study.store, ledger.races
@@ -31,14 +22,8 @@ class Scheduler:
         self._sharing: dict[str, list[Training]] = defaultdict(list)
         for training, job in self._jobs.items():
             self._sharing[job.key].append(training)
-        self._courses = {
-            training: self._races.course(job, self._jobs.get)
-            for training, job in self._jobs.items()
-            if not job.ending
-        }
-        # A pruned one is left too, as long as the leader may yet diverge.
-        keys = {self._jobs[t].key: t for t in reversed(self._courses) if self._is_open(t)}
-        self._numbers = {key: number for number, key in enumerate(reversed(keys), 1)}
+        keys = dict.fromkeys(job.key for job in self._jobs.values() if self._is_open(job))
+        self._numbers = {key: number for number, key in enumerate(keys, 1)}
         self._failed: set[str] = set()
 
     def __len__(self) -> int:
@@ -47,67 +32,47 @@ class Scheduler:
     @property
     def steps_left(self) -> int:
         """At most: pruning makes it less."""
-        jobs = (self._jobs[t] for t, course in self._courses.items() if course.state != "pruned")
-        return sum({j.key: j.steps_left for j in jobs if j.key not in self._failed}.values())
+        jobs = (j for j in self._jobs.values() if not (j.is_pruned or j.key in self._failed))
+        return sum({job.key: job.steps_left for job in jobs}.values())
 
-    def turns(self) -> Iterator[Task]:
+    def ready(self) -> list[Job]:
         """Those that could start now."""
-        offered = set(self._failed)
-        for training, course in list(self._courses.items()):
-            job = self._jobs[training]
-            if course.state == "run" and job.key not in offered:
-                offered.add(job.key)
-                number = self._numbers.setdefault(job.key, len(self) + 1)
-                pause = course.step if course.step < job.steps else None
-                yield Task(job, pause, f"[{number}/{len(self)}] {training}")
+        found: dict[str, Job] = {}
+        for job in self._jobs.values():
+            if job.status == "pending" and job.key not in self._failed:
+                found.setdefault(job.key, job)
+        return list(found.values())
 
-    def give_up(self, turn: Task) -> None:
-        """Hand out no turn of its job."""
-        self._failed.add(turn.job.key)
+    def label(self, job: Job) -> str:
+        """What the log calls it."""
+        number = self._numbers.setdefault(job.key, len(self) + 1)
+        return f"[{number}/{len(self)}] {job.training}"
 
-    def settle(self, turn: Task) -> list[tuple[Training, int]]:
-        """Read what a turn left in the store. Returns those that are pruned now, with the step."""
-        after = as_stored(self._store, turn.job, with_rungs=bool(self._races))
-        if not after.ending and turn.pause not in after.rungs:
-            self._failed.add(after.key)
-        twins = self._sharing[after.key]
+    def give_up(self, job: Job) -> None:
+        self._failed.add(job.key)
+
+    def settle(self, job: Job) -> list[Job]:
+        """Read what a task left in the store. Returns those that it has led to be pruned."""
+        after = as_stored(self._store, job, with_rungs=bool(self._races))
+        if after.status == "pending":
+            self.give_up(job)
+        jobs, twins, pruned = self._jobs, self._sharing[job.key], []
         for training in twins:
-            self._jobs[training] = self._jobs[training].like(after)
-        pruned = []
-        for training in dict.fromkeys(r for t in twins for r in (t, *self._races.rivals(t))):
-            if (job := self._jobs[training]).ending:
-                self._courses.pop(training, None)
-                continue
-            course = self._races.course(job, self._jobs.get)
-            if course.state == "pruned" and self._courses[training].state != "pruned":
-                pruned.append((training, course.step))
-            self._courses[training] = course
+            jobs[training] = replace(jobs[training], ending=after.ending, rungs=after.rungs)
+        for rival in dict.fromkeys(r for training in twins for r in self._races.rivals(training)):
+            was_pruned, jobs[rival] = (
+                jobs[rival].is_pruned,
+                self._races.placed(jobs[rival], jobs.get),
+            )
+            if jobs[rival].is_pruned and not was_pruned:
+                pruned.append(jobs[rival])
         return pruned
 
-    def _is_open(self, training: Training) -> bool:
-        rivals = (self._courses.get(rival) for rival in (training, *self._races.rivals(training)))
-        return any(course and course.state == "run" for course in rivals)
+    def _is_open(self, job: Job) -> bool:
+        """A pruned one is open too, as long as the leader may yet diverge."""
+        rivals = filter(None, map(self._jobs.get, self._races.rivals(job.training)))
+        return not job.ending and any(one.status == "pending" for one in (job, *rivals))
 
 
 def refit_job(ledger: Ledger, choice: Choice) -> Job | None:
-    """None if validation preferred the untrained model.
-
-    It has nothing to validate on, so it stops at the share of its schedule at which the chosen
-    model was best. With folds, that is the median among those that chose the commonest rate.
-    """
-    rate = statistics.mode(job.training.lr for job in choice.jobs)
-    alike = [job for job in choice.jobs if job.training.lr == rate]
-    if not (share := statistics.median_high(map(_best_share, alike))):
-        return None
-    like = alike[0]
-    training = replace(like.training, part="all")
-    job = make_job(ledger.study, training, like.data.whole, like.weights, like.decisions)
-    if (steps := max(1, round(share * job.steps))) < job.steps:
-        shorter = job.spec.optimisation.model_copy(update={"stop_after": steps})
-        job = replace(job, spec=job.spec.model_copy(update={"optimisation": shorter}))
-    return replace(job, ending=stored_ending(ledger.store, job))
-
-
-def _best_share(job: Job) -> float:
-    steps = job.record.history.best.epoch * job.spec.steps_per_epoch(len(job.tiles))
-    return min(1, steps / job.steps)
+    return ledger.refit(choice.jobs)

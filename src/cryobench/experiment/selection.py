@@ -6,16 +6,17 @@ from them anew, so a kill at any moment changes nothing.
 """
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from cryobench.core.hashing import content_key
 from cryobench.experiment.grid import Training, candidates, cells
-from cryobench.experiment.jobs import Job
+from cryobench.experiment.jobs import Job, make_job
 from cryobench.experiment.study import Study
 from cryobench.metrics.confusion import predicts_one_class, scores
 
@@ -68,27 +69,46 @@ def merit(val_counts: np.ndarray) -> tuple[bool, float]:
     return not predicts_one_class(val_counts), scores(val_counts).miou
 
 
-def choose(done: Sequence[Job]) -> Choice:
-    """The best on validation, and the first listed in a tie.
+def best_of_each_fold(done: Sequence[Job]) -> tuple[Job, ...]:
+    """The best on validation, and the first listed in a tie. Without folds, that is one job.
 
     Each fold chooses for itself, since another fold may validate on the scenes that it tests.
     """
     by_fold = defaultdict(list)
     for job in sorted(done, key=lambda job: job.training.part or 0):
         by_fold[job.training.part].append(job)
-    return Choice(
-        tuple(
-            max(own, key=lambda job: merit(np.array(job.record.history.best.counts)))
-            for own in by_fold.values()
-        )
+    return tuple(
+        max(own, key=lambda job: merit(np.array(job.record.history.best.counts)))
+        for own in by_fold.values()
     )
 
 
-class Course(NamedTuple):
-    """What is next for a training: to run up to `step`, to wait there, or nothing more."""
+def choose(done: Sequence[Job]) -> Choice:
+    return Choice(best_of_each_fold(done))
 
-    state: Literal["run", "paused", "pruned"]
-    step: int
+
+def refit_job(study: Study, chosen: Sequence[Job]) -> Job | None:
+    """The chosen training again, on all labels. None if validation preferred the untrained model.
+
+    It has nothing to validate on, so it stops at the share of its schedule at which the chosen
+    model was best. With folds, that is the median among those that chose the commonest rate.
+    """
+    rate = statistics.mode(job.training.lr for job in chosen)
+    alike = [job for job in chosen if job.training.lr == rate]
+    if not (share := statistics.median_high(map(_best_share, alike))):
+        return None
+    like = alike[0]
+    training = replace(like.training, part="all")
+    job = make_job(study, training, like.data.whole, like.weights, like.decisions)
+    if (steps := max(1, round(share * job.steps))) < job.steps:
+        shorter = job.spec.optimisation.model_copy(update={"stop_after": steps})
+        job = replace(job, spec=job.spec.model_copy(update={"optimisation": shorter}))
+    return job
+
+
+def _best_share(job: Job) -> float:
+    steps = job.record.history.best.epoch * job.spec.steps_per_epoch(len(job.tiles))
+    return min(1, steps / job.steps)
 
 
 class Entrant(NamedTuple):
@@ -108,29 +128,30 @@ def rung_scores(job: Job) -> dict[int, Any]:
     return {step: counts and merit(np.array(counts)) for step, counts in job.rungs.items()}
 
 
-def places(entrants: int, is_last: bool) -> int:
+def _places(entrants: int, is_last: bool) -> int:
     """How many go on from a rung."""
     return max(math.ceil(entrants / 2), 1 if is_last else 2)
 
 
-def race(entrants: Mapping[K, Entrant], steps: int) -> dict[K, Course]:
-    """Those who tie with the last to go on, go on too."""
-    courses = dict.fromkeys(entrants, Course("run", steps))
+def race(entrants: Mapping[K, Entrant], steps: int) -> tuple[dict[K, int], set[K]]:
+    """The step at which each must pause, unless it may run to its end, and which of those are
+    pruned there. Those who tie with the last to go on, go on too."""
+    pruned: dict[K, int] = {}
     alive, stops = dict(entrants), rungs(steps)
     for rung in stops:
         scores = {k: e.scores[rung] for k, e in alive.items() if e.scores.get(rung) is not None}
         stoppable = [key for key, entrant in alive.items() if not entrant.finishes]
         late = [key for key in stoppable if rung not in alive[key].scores]
-        kept = places(len(scores) + len(late), rung == stops[-1])
+        kept = _places(len(scores) + len(late), rung == stops[-1])
         if len(scores) + len(late) <= kept:
             continue
         if late:
-            return courses | {k: Course("run" if k in late else "paused", rung) for k in stoppable}
+            return pruned | dict.fromkeys(stoppable, rung), set(pruned)
         bar = sorted(scores.values(), reverse=True)[kept - 1]
         for key in (key for key, score in scores.items() if score < bar):
             if not (loser := alive.pop(key)).finishes:
-                courses[key] = Course("pruned", max(loser.scores))
-    return courses
+                pruned[key] = max(loser.scores)
+    return pruned, set(pruned)
 
 
 def outlook(stood: Sequence[int], steps: int) -> tuple[int, int]:
@@ -139,7 +160,7 @@ def outlook(stood: Sequence[int], steps: int) -> tuple[int, int]:
     ends, stops = [steps] * len(stood), rungs(steps)
     alive = len(stood)
     for rung in stops:
-        kept = min(alive, places(alive, rung == stops[-1]))
+        kept = min(alive, _places(alive, rung == stops[-1]))
         ends[kept:alive], alive = [rung] * (alive - kept), kept
     furthest = sorted(stood, reverse=True)
     return sum(max(end - step, 0) for end, step in zip(ends, furthest, strict=True)), alive
@@ -167,17 +188,19 @@ class Races:
         """With itself. Empty if it is in no race."""
         return self._rivals.get(training, ())
 
-    def course(self, job: Job, job_of: Callable[[Training], Job | None]) -> Course:
-        """Of a job that has not ended. One that diverged has left the race."""
+    def placed(self, job: Job, job_of: Callable[[Training], Job | None]) -> Job:
+        """With its `pause` as the race stands. One that diverged has left the race."""
+        if job.ending or not self.rivals(job.training):
+            return job
         entrants = {
             rival.training: Entrant(
-                rung_scores(rival),
-                rival.is_done or rival.training in self._needed_whole,
+                rung_scores(rival), rival.is_done or rival.training in self._needed_whole
             )
             for rival in map(job_of, self.rivals(job.training))
-            if rival and (rival.is_done or not rival.ending)
+            if rival and rival.status != "diverged"
         }
-        return race(entrants, job.steps).get(job.training, Course("run", job.steps))
+        pauses, pruned = race(entrants, job.steps)
+        return replace(job, pause=pauses.get(job.training), is_pruned=job.training in pruned)
 
     def expected(self, job: Job, job_of: Callable[[Training], Job | None]) -> tuple[float, float]:
         """Of a job that is left: the share of its steps that it has yet to take, and the chance
@@ -185,7 +208,7 @@ class Races:
         whole = self._needed_whole
         racing = [job_of(t) or job for t in self.rivals(job.training) if t not in whole]
         racing = [j for j in racing if not j.ending or (j.is_done and j.rungs)]
-        left = sum(not j.ending and self.course(j, job_of).state != "pruned" for j in racing)
+        left = sum(not j.ending and not j.is_pruned for j in racing)
         if job.training in whole or not left:
             return 1.0, 1.0
         steps, finishers = outlook([j.steps - j.steps_left for j in racing], job.steps)

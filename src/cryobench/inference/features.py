@@ -1,7 +1,7 @@
 """A frozen encoder's features, kept on this machine's disk.
 
 The windows of validation are fixed, so all of a training's passes can share them, and so can other
-seeds and protocols. Those of training are random crops and are not kept, except in a probe.
+seeds and protocols. Those of training are kept only where they are fixed too.
 """
 
 import hashlib
@@ -35,9 +35,9 @@ def features_key(encoder: nn.Module, spec: ModelSpec, *conditions: object) -> st
     # What it makes of one fixed input stands for its code and for any random weights. This cache
     # outlives a store, so a version that someone forgot to raise would not be enough.
     generator = torch.Generator().manual_seed(0)
-    probe = encoder(torch.randn(1, len(spec.encoder.channels), *spec.window, generator=generator))
+    trial = encoder(torch.randn(1, len(spec.encoder.channels), *spec.window, generator=generator))
     own = spec.encoder.model_dump(mode="json", exclude={"width"})
-    return content_key(own, spec.window, _checksum(probe), conditions)
+    return content_key(own, spec.window, _checksum(trial), conditions)
 
 
 def _checksum(maps: Sequence[Tensor]) -> str:
@@ -98,25 +98,20 @@ class FeatureCache:
         return room
 
 
-class Recall:
-    """Encodes each window once, and knows it again by its pixels.
+@torch.no_grad()
+def recalled(cache: FeatureCache | None, model: Segmenter, images: Tensor) -> list[Tensor]:
+    """The encoder's maps. It encodes each window once, and knows it again by its pixels.
 
     It encodes one at a time, since rounding would otherwise depend on the rest of the batch, and so
     on which training came first.
     """
-
-    def __init__(self, cache: FeatureCache | None) -> None:
-        self._cache = cache
-
-    @torch.no_grad()
-    def __call__(self, model: Segmenter, images: Tensor) -> list[Tensor]:
-        windows = []
-        for image, pixels in zip(images.split(1), images.cpu().numpy(), strict=True):
-            # Inference folds batch norm, and so rounds differently.
-            name = f"{hashlib.sha256(pixels).hexdigest()[:32]}-{int(model.training)}"
-            if not (maps := self._cache.read(name) if self._cache else []):
-                maps = [features.contiguous() for features in model.encoder(image)]
-                if self._cache:
-                    self._cache.write(name, maps)
-            windows.append([features.to(images.device) for features in maps])
-        return [torch.cat(level) for level in zip(*windows, strict=True)]
+    windows = []
+    for image, pixels in zip(images.split(1), images.cpu().numpy(), strict=True):
+        # Inference folds batch norm, and so rounds differently.
+        name = f"{hashlib.sha256(pixels).hexdigest()[:32]}-{int(model.training)}"
+        if not (maps := cache.read(name) if cache else []):
+            maps = [features.contiguous() for features in model.encoder(image)]
+            if cache:
+                cache.write(name, maps)
+        windows.append([features.to(images.device) for features in maps])
+    return [torch.cat(level) for level in zip(*windows, strict=True)]

@@ -57,7 +57,7 @@ def _count(encoder: Encoder, spec: ModelSpec) -> ModelSize:
         images = torch.zeros(1, len(spec.encoder.channels), *spec.window)
         with FlopCounterMode(display=False) as encoding:
             maps = [features.detach() for features in network(images)]
-        head = build_head(images, maps, spec, plainly=True)
+        head = build_head(images, maps, spec, as_published=True)
         with FlopCounterMode(display=False) as decoding:
             Segmenter(network, head, "all").eval().decode(maps, images)
     return ModelSize(

@@ -1,5 +1,6 @@
 """An encoder and a head as one network, built from a `ModelSpec`."""
 
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Self
@@ -7,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from cryobench.config.heads import HEAD_KINDS
 from cryobench.config.protocols import Trained
 from cryobench.core.errors import CryobenchError, WeightsError
 from cryobench.core.hashing import content_key
@@ -15,12 +17,14 @@ from cryobench.models.encoders.checkpoints import load_strictly
 from cryobench.models.encoders.contract import shape_problem
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.encoders.plugins import as_theirs
-from cryobench.models.heads.catalogue import HEAD_KINDS, Shapes
+from cryobench.models.heads import Shapes
 from cryobench.models.layers import folded, resize, widen
 from cryobench.models.spec import ModelSpec
 
 # What the head's tensors are called in stored and exported models.
 HEAD_TENSORS = "decoder"
+
+Recall = Callable[["Segmenter", Tensor], Sequence[Tensor]]
 
 
 class Segmenter(nn.Module):
@@ -38,7 +42,7 @@ class Segmenter(nn.Module):
         self.encoder, self.trained, self.borrowed = encoder, trained, borrowed
         self.add_module(HEAD_TENSORS, head)
         self.reads_image: bool = getattr(head, "reads_image", False)
-        self.recall: Callable[[Segmenter, Tensor], Sequence[Tensor]] | None = None
+        self.recall: Recall | None = None
         if trained != "all":
             encoder.requires_grad_(False)
             for parameter in adapter_parameters(encoder).values():
@@ -141,10 +145,13 @@ def build_encoder(
 
 
 def build_head(
-    images: Tensor, maps: Sequence[Tensor], spec: ModelSpec, plainly: bool = False
+    images: Tensor, maps: Sequence[Tensor], spec: ModelSpec, as_published: bool = False
 ) -> nn.Module:
     shapes = Shapes(images.shape[1:], [features.shape[1:] for features in maps])
-    return HEAD_KINDS[spec.head.kind].build(shapes, spec.head.width, spec.head.classes, plainly)
+    head = HEAD_KINDS[spec.head.kind]
+    builder = (as_published and head.as_published) or head.builder
+    build = pkgutil.resolve_name(f"cryobench.models.heads.{builder}")
+    return build(shapes, spec.head.width, spec.head.classes)
 
 
 def _part(tensors: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:

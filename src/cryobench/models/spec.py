@@ -1,8 +1,7 @@
 """What defines a trained model: its data, its network and its optimisation.
 
-A spec is stored and keyed as one flat record.
-
-A field that format 1 has no name for goes by its path, as in `model.adapters`.
+A spec is stored and keyed as one flat record. There, a field that `_NAMES` lacks goes by its path,
+as in `model.adapters`.
 """
 
 from typing import Any, Literal, Self
@@ -10,12 +9,12 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from cryobench.config.protocols import Trained
-from cryobench.config.training import Decay, Precision
+from cryobench.config.training import AugmentSpec, Decay, Precision
 from cryobench.core.bands import RGB, Channel
 from cryobench.core.hashing import content_key
 from cryobench.models.encoders.declaration import EncoderConfig
 
-PARTS = ("data", "model", "model.encoder", "model.head", "optimisation")
+_PARTS = ("data", "model", "model.encoder", "model.head", "optimisation")
 _SAME_NAME = {
     "data": ("epoch_steps", "label_share"),
     "model": ("window",),
@@ -25,7 +24,7 @@ _SAME_NAME = {
         *("seed", "lr", "weight_decay", "epochs", "batch_size", "eval_interval", "precision"),
     ),
 }
-NAMES = {f"{part}.{name}": name for part, names in _SAME_NAME.items() for name in names} | {
+_NAMES = {f"{part}.{name}": name for part, names in _SAME_NAME.items() for name in names} | {
     "data.train": "train_data",
     "data.val": "val_data",
     "data.statistics": "statistics_data",
@@ -33,7 +32,7 @@ NAMES = {f"{part}.{name}": name for part, names in _SAME_NAME.items() for name i
     "model.encoder.version": "encoder_version",
     "model.head.kind": "decoder",
 }
-PATHS = {name: path for path, name in NAMES.items()}
+_PATHS = {name: path for path, name in _NAMES.items()}
 
 # Raise by hand when a change to the code alters what a training gives.
 TRAINING_METHOD = 1
@@ -70,10 +69,7 @@ class EncoderSpec(BaseModel, frozen=True):
 
 
 class HeadSpec(BaseModel, frozen=True):
-    """A head as one model uses it.
-
-    `kind` is that of a declaration in models/heads/catalogue.py.
-    """
+    """A head as one model uses it. `kind` is that of a declaration in config/heads.py."""
 
     kind: str
     width: int
@@ -119,52 +115,6 @@ class ModelSpec(BaseModel, frozen=True):
         return content_key(encoder, bands, self.head.model_dump(), self.window)
 
 
-def flattened(spec: dict[str, Any]) -> dict[str, Any]:
-    flat = dict(spec)
-    for part in PARTS:
-        flat |= {f"{part}.{name}": value for name, value in flat.pop(part).items()}
-    flat["frozen"] = flat.pop("model.trained") != "all"
-    if flat["model.encoder.width"] == flat["model.head.width"]:
-        del flat["model.encoder.width"]
-    return {NAMES.get(path, path): value for path, value in flat.items()}
-
-
-def nested(flat: dict[str, Any]) -> dict[str, Any]:
-    fields = {PATHS.get(name, name): value for name, value in flat.items()}
-    fixed = "adapters" if fields.get("model.adapters") else "head"
-    fields["model.trained"] = fixed if fields.pop("frozen") else "all"
-    fields.setdefault("model.encoder.width", fields["model.head.width"])
-    spec: dict[str, Any] = {}
-    for path, value in fields.items():
-        *parts, name = path.split(".")
-        place = spec
-        for part in parts:
-            place = place.setdefault(part, {})
-        place[name] = value
-    return spec
-
-
-def first_architecture_key(flat: dict[str, Any]) -> str:
-    """What the first release filed a model's profile under. It overlooked an encoder's options."""
-    names = "encoder", "encoder_version", "variant", "taps", "window", "decoder", "width"
-    return content_key({name: flat[name] for name in names}, flat["classes"], len(flat["channels"]))
-
-
-class AugmentSpec(BaseModel, frozen=True):
-    """How crops are varied, and on which of the dataset's bands.
-
-    The bands of each of `sensors` get one gain and one offset, and those of `radar` get speckle.
-    """
-
-    flips: bool = False
-    scale: float = 0.0
-    gain: float = 0.0
-    offset: float = 0.0
-    speckle: float = 0.0
-    sensors: tuple[tuple[int, ...], ...] = ()
-    radar: tuple[int, ...] = ()
-
-
 class DataSpec(BaseModel, frozen=True):
     """The keys of the tiles that are trained on, validated on, and behind the band statistics,
     and how crops are drawn from them. A refit has no `val`."""
@@ -172,12 +122,11 @@ class DataSpec(BaseModel, frozen=True):
     train: str
     val: str
     statistics: str
-    # Set only where an epoch is not one crop of each tile: for equal pixels, and in a probe.
+    # Set only where an epoch is not one crop of each tile: for equal pixels, or fixed windows.
     epoch_steps: int | None = None
     label_share: float = 1.0
     rare_crops: float = 0.0
     augment: AugmentSpec = AugmentSpec()
-    # A probe's windows never move.
     fixed_windows: bool = False
 
 
@@ -231,9 +180,40 @@ class TrainingSpec(BaseModel, frozen=True):
 
     @model_serializer(mode="wrap")
     def _stored_flat(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return flattened(dump(self))
+        return _flattened(dump(self))
 
     @model_validator(mode="before")
     @classmethod
     def _read_flat(cls, fields: Any) -> Any:
-        return nested(fields) if isinstance(fields, dict) and "model" not in fields else fields
+        return _nested(fields) if isinstance(fields, dict) and "model" not in fields else fields
+
+
+def _flattened(spec: dict[str, Any]) -> dict[str, Any]:
+    flat = dict(spec)
+    for part in _PARTS:
+        flat |= {f"{part}.{name}": value for name, value in flat.pop(part).items()}
+    flat["frozen"] = flat.pop("model.trained") != "all"
+    if flat["model.encoder.width"] == flat["model.head.width"]:
+        del flat["model.encoder.width"]
+    return {_NAMES.get(path, path): value for path, value in flat.items()}
+
+
+def _nested(flat: dict[str, Any]) -> dict[str, Any]:
+    fields = {_PATHS.get(name, name): value for name, value in flat.items()}
+    fixed = "adapters" if fields.get("model.adapters") else "head"
+    fields["model.trained"] = fixed if fields.pop("frozen") else "all"
+    fields.setdefault("model.encoder.width", fields["model.head.width"])
+    spec: dict[str, Any] = {}
+    for path, value in fields.items():
+        *parts, name = path.split(".")
+        place = spec
+        for part in parts:
+            place = place.setdefault(part, {})
+        place[name] = value
+    return spec
+
+
+def first_architecture_key(flat: dict[str, Any]) -> str:
+    """What the first release filed a model's profile under. It overlooked an encoder's options."""
+    names = "encoder", "encoder_version", "variant", "taps", "window", "decoder", "width"
+    return content_key({name: flat[name] for name in names}, flat["classes"], len(flat["channels"]))

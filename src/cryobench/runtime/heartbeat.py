@@ -19,10 +19,10 @@ from cryobench.core.hashing import content_key
 from cryobench.core.progress import log, open_tasks
 from cryobench.experiment import heartbeats
 from cryobench.experiment.grid import Cell, candidates, cells, shards
-from cryobench.experiment.heartbeats import HeartbeatRecord, Stage, Tries, activities
+from cryobench.experiment.heartbeats import HeartbeatRecord, Stage, Tries, read_heartbeats
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.ledger import Ledger
-from cryobench.experiment.scheduler import Scheduler, Task
+from cryobench.experiment.scheduler import Scheduler
 from cryobench.experiment.study import Study
 from cryobench.integrations.tracking.mirror import Mirror
 from cryobench.runtime.admission import memory_limit, own_bytes
@@ -60,7 +60,7 @@ class Heartbeat:
 
     def __enter__(self) -> Self:
         own = self._record
-        for name, other in activities(self._store).items():
+        for name, other in read_heartbeats(self._store).items():
             is_retry = own.pipeline and other.pipeline == own.pipeline and not other.is_over
             if name == self._name and is_retry:
                 own.tries, own.deaths_before = other.tries, other.deaths_before + 1
@@ -149,34 +149,36 @@ class Heartbeat:
 
 
 class Watchers:
-    """They are in the stage's process, wherever the turns run."""
+    """Those who follow each task: the heartbeat and W&B. They are in the stage's process, wherever
+    the tasks run."""
 
     def __init__(
-        self, ledger: Ledger, selected: Sequence[Cell], pulse: Heartbeat, mirror: Mirror
+        self, ledger: Ledger, selected: Sequence[Cell], heartbeat: Heartbeat, mirror: Mirror
     ) -> None:
-        self._ledger, self._selected, self._pulse, self._mirror = ledger, selected, pulse, mirror
+        self._ledger, self._selected = ledger, selected
+        self._heartbeat, self._mirror = heartbeat, mirror
 
-    def drop_fatal_turns(self, agenda: Scheduler) -> None:
-        for turn in list(agenda.turns()):
-            if reason := self._pulse.reason_to_give_up(turn.job):
-                agenda.give_up(turn)
+    def drop_fatal_jobs(self, scheduler: Scheduler) -> None:
+        for job in scheduler.ready():
+            if reason := self._heartbeat.reason_to_give_up(job):
+                scheduler.give_up(job)
                 store = self._ledger.study.store
-                record_failure(store, "train", turn.job.key, CryobenchError(reason))
-                log.error("%s: %s", turn.label, reason)
+                record_failure(store, "train", job.key, CryobenchError(reason))
+                log.error("%s: %s", scheduler.label(job), reason)
 
-    def began(self, turn: Task) -> None:
-        self._pulse.begin(turn.job)
+    def began(self, job: Job) -> None:
+        self._heartbeat.begin(job)
 
-    def learned(self, turn: Task, history: History) -> None:
+    def learned(self, job: Job, history: History) -> None:
         if self._mirror.is_on:
-            self._mirror.follow(turn.job, self._cells_by_key[turn.job.key], history)
+            self._mirror.follow(job, self._cells_by_key[job.key], history)
 
-    def ended(self, turn: Task) -> None:
-        training = turn.job.training
-        self._pulse.end(turn.job)
+    def ended(self, job: Job) -> None:
+        training = job.training
+        self._heartbeat.end(job)
         shard = cells(self._ledger.study, shard=f"{training.dataset}/{training.encoder}")
         self._mirror.catch_up(shard)
-        self._mirror.leave(turn.job, is_paused=turn.pause is not None)
+        self._mirror.leave(job, is_paused=job.pause is not None)
 
     @cached_property
     def _cells_by_key(self) -> dict[str, list[Cell]]:

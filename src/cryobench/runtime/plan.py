@@ -14,11 +14,11 @@ from cryobench.core.hashing import content_key
 from cryobench.core.parallel import cores
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.inspection import InspectionCache, cache_name
-from cryobench.datasets.manifest import Ingested
+from cryobench.datasets.manifest import THIN_VALIDATION, Ingested
 from cryobench.datasets.survey import listed, refusal, survey
 from cryobench.evaluation.results import Result, standing
 from cryobench.experiment.grid import Training, cells, shards, trainings
-from cryobench.experiment.heartbeats import activities
+from cryobench.experiment.heartbeats import read_heartbeats
 from cryobench.experiment.jobs import Job, make_job
 from cryobench.experiment.ledger import Ledger, read_ingested
 from cryobench.experiment.study import Study
@@ -43,9 +43,11 @@ def plan(study: Study) -> dict[str, Any]:
     surveyed, notes = _current_data(study)
     ledger = Ledger(study, surveyed)
     notes += [
-        f"{name}: {warning}"
+        f"{name}: {found.message}"
         for name in study.datasets
-        if (data := ledger.data(name)) and (warning := data.manifest.thin_validation)
+        if (data := ledger.data(name))
+        for found in data.manifest.diagnostics
+        if found.code == THIN_VALIDATION
     ]
     grid = cells(study)
     results = [standing(ledger, cell) for cell in grid]
@@ -188,7 +190,7 @@ class Estimator:
         def likeness(timed: Timed) -> tuple[bool, bool, bool]:
             other = timed.training
             same_way = other.trained == training.trained
-            return other.probes == training.probes, other.encoder == training.encoder, same_way
+            return other.fitting == training.fitting, other.encoder == training.encoder, same_way
 
         most = max(map(likeness, self._timed[self.device]))
         alike = [timed for timed in self._timed[self.device] if likeness(timed) == most]
@@ -298,7 +300,7 @@ def _in_common(some: Sequence[Training], every: Sequence[Training]) -> str:
     """What sets these trainings apart from the rest, in words."""
 
     def traits(training: Training) -> tuple[str, ...]:
-        fold = f"fold {training.part + 1}" if isinstance(training.part, int) else ""
+        fold = f"fold {training.fold}" if training.fold else ""
         return training.encoder, f"{100 * training.fraction:g} % of tiles", fold
 
     theirs, anyones = (zip(*map(traits, group), strict=True) for group in (some, every))
@@ -333,7 +335,7 @@ def status(study: Study) -> dict[str, Any]:
         "shards": [{"shard": shard} | by_state(tally) for shard, tally in tallies.items()],
         "running": [
             {"process": record.title, "shards": record.shards, "last_heard": record.last_heard}
-            for record in activities(study.store).values()
+            for record in read_heartbeats(study.store).values()
             if record.is_alive and tallies.keys() & record.shards
         ],
         "problems": [

@@ -1,4 +1,4 @@
-"""Run an agenda's turns in several worker processes at once."""
+"""Run a scheduler's tasks in several worker processes at once."""
 
 import os
 import signal
@@ -12,14 +12,14 @@ from cryobench.core.errors import CryobenchError
 from cryobench.core.progress import log, task
 from cryobench.experiment.grid import Training
 from cryobench.experiment.jobs import Job
-from cryobench.experiment.scheduler import Scheduler, Task
+from cryobench.experiment.scheduler import Scheduler
 from cryobench.experiment.study import Study
 from cryobench.runtime.admission import HOST, Admission, Layout, Tenant, free_host_bytes, own_bytes
 from cryobench.runtime.heartbeat import Watchers
-from cryobench.runtime.worker import Brief, Ended, News, Order, Said, Stepped
+from cryobench.runtime.worker import Brief, Ended, News, Said, Stepped, Task
 from cryobench.storage.failures import clear_failure, record_failure
+from cryobench.training.checkpoint import deferred_stop
 from cryobench.training.records import History
-from cryobench.training.trainer import deferred_stop
 
 SECONDS_BETWEEN_LOOKS = 0.1
 # The optimiser takes its memory in the first step, and the second is like all the rest.
@@ -27,7 +27,7 @@ REPORTS_UNTIL_MEASURED = 2
 
 
 class _Process:
-    """One worker, bound to a device, and the turn that it is on."""
+    """One worker, bound to a device."""
 
     def __init__(self, brief: Brief, threads: int) -> None:
         self.line, theirs = Pipe()
@@ -45,7 +45,7 @@ class _Process:
             )
         self.send(brief)
 
-    def send(self, message: Brief | Order) -> None:
+    def send(self, message: Brief | Task) -> None:
         # If it has died, reading will say so.
         with suppress(OSError):
             self.line.send(message)
@@ -67,11 +67,11 @@ class _Process:
 
 
 class _Running:
-    """A turn in a worker, with its memory and its progress bar."""
+    """A task in a worker, with its memory and its progress bar."""
 
-    def __init__(self, turn: Task, process: _Process, is_alone: bool) -> None:
-        self.turn, self.process, self.is_alone = turn, process, is_alone
-        self.tenant = Tenant(_kind(turn.job), process.device)
+    def __init__(self, job: Job, label: str, process: _Process, is_alone: bool) -> None:
+        self.job, self.label, self.process, self.is_alone = job, label, process, is_alone
+        self.tenant = Tenant(_kind(job), process.device)
         self.reports, self._done, self.bar = 0, 0, ExitStack()
         self._advance: Callable[[int], None] | None = None
 
@@ -79,7 +79,7 @@ class _Running:
         if self._advance:
             self._advance(news.done - self._done)
         else:
-            self._advance = self.bar.enter_context(task(self.turn.label, news.total, news.done))
+            self._advance = self.bar.enter_context(task(self.label, news.total, news.done))
         self._done, self.reports = news.done, self.reports + 1
 
 
@@ -89,75 +89,83 @@ def _kind(job: Job) -> Hashable:
 
 
 class Pool:
-    """Keeps the workers busy. A turn that fails is tried once more at the end, alone, since
+    """Keeps the workers busy. A task that fails is tried once more at the end, alone, since
     another may have taken its memory."""
 
-    def __init__(self, study: Study, layout: Layout, watchers: Watchers, keep_going: bool) -> None:
-        self._watchers = watchers
+    def __init__(
+        self,
+        study: Study,
+        scheduler: Scheduler,
+        layout: Layout,
+        watchers: Watchers,
+        keep_going: bool,
+    ) -> None:
+        self._scheduler, self._watchers = scheduler, watchers
         self._study, self._layout, self._keep_going = study, layout, keep_going
         self._admission = Admission(layout)
         self._running: list[_Running] = []
         self._idle: list[_Process] = []
-        self._to_retry: dict[str, Task] = {}
+        self._to_retry: dict[str, Job] = {}
         self._encoded: set[Training] = set()
         self._free: dict[str, int] = {}
 
-    def run(self, agenda: Scheduler) -> Generator[Task, None, None]:
-        """Yields each turn once it is over. The caller settles it before asking for the next."""
+    def run(self) -> Generator[Job, None, None]:
+        """Yields each job once its task is over. The caller settles it before the next."""
         with deferred_stop() as stop:
             try:
-                waiting = list(agenda.turns())
+                waiting = self._scheduler.ready()
                 while not stop and self._fill(waiting):
-                    for turn in self._hear():
-                        yield turn
-                        waiting = list(agenda.turns())
+                    for job in self._hear():
+                        yield job
+                        waiting = self._scheduler.ready()
             finally:
                 self._stop()
 
-    def _fill(self, waiting: list[Task]) -> bool:
+    def _fill(self, waiting: list[Job]) -> bool:
         """Start what has room. Returns whether anything runs."""
         if any(running.is_alone for running in self._running):
             return True
-        taken = {running.turn.job.key for running in self._running} | self._to_retry.keys()
+        taken = {running.job.key for running in self._running} | self._to_retry.keys()
         self._free[HOST] = free_host_bytes()
-        for turn in (turn for turn in waiting if turn.job.key not in taken):
-            if self._waits_for_features(turn.job.training):
+        for job in (job for job in waiting if job.key not in taken):
+            if self._waits_for_features(job):
                 continue
             tenants = [running.tenant for running in self._running]
-            if not (device := self._admission.device_for(_kind(turn.job), tenants, self._free)):
+            if not (device := self._admission.device_for(_kind(job), tenants, self._free)):
                 break
-            self._start(turn, device, is_alone=False)
+            self._start(job, device, is_alone=False)
         # One that has nothing to do would only hold memory.
         if self._to_retry or len(self._idle) + len(self._running) > self._layout.workers:
             while self._idle:
                 self._idle.pop().close()
         if self._to_retry and not self._running:
-            turn = self._to_retry.pop(next(iter(self._to_retry)))
-            self._start(turn, self._layout.devices[0], is_alone=True)
+            job = self._to_retry.pop(next(iter(self._to_retry)))
+            self._start(job, self._layout.devices[0], is_alone=True)
         return bool(self._running)
 
-    def _waits_for_features(self, training: Training) -> bool:
-        """Probes that start together would each encode the same windows."""
-        if not training.probes or training.encoding in self._encoded:
+    def _waits_for_features(self, job: Job) -> bool:
+        """Those with fixed windows would each encode the same ones, if they started together."""
+        encoding = job.training.encoding
+        if not job.spec.data.fixed_windows or encoding in self._encoded:
             return False
-        return any(r.turn.job.training.encoding == training.encoding for r in self._running)
+        return any(r.job.training.encoding == encoding for r in self._running)
 
-    def _start(self, turn: Task, device: str, is_alone: bool) -> None:
-        study, job = self._study, turn.job
+    def _start(self, job: Job, device: str, is_alone: bool) -> None:
+        study, label = self._study, self._scheduler.label(job)
         clear_failure(study.store, "train", job.key)
         # A second try within the stage is no death of its pod.
         if not is_alone:
-            self._watchers.began(turn)
+            self._watchers.began(job)
         if process := next((idle for idle in self._idle if idle.device == device), None):
             self._idle.remove(process)
         else:
             brief = Brief(study.settings, study.root, device, self._keep_going)
             process = _Process(brief, self._layout.threads)
-        self._running.append(_Running(turn, process, is_alone))
-        process.send(Order(job.training, job.key, turn.pause, turn.label, is_alone))
+        self._running.append(_Running(job, label, process, is_alone))
+        process.send(Task(job.training, job.key, job.pause, label, is_alone))
 
-    def _hear(self) -> Iterator[Task]:
-        """Yields the turns that are over."""
+    def _hear(self) -> Iterator[Job]:
+        """Yields the jobs whose tasks are over."""
         ready = wait([running.process.line for running in self._running], SECONDS_BETWEEN_LOOKS)
         for running in list(self._running):
             tenant = running.tenant
@@ -166,7 +174,7 @@ class Pool:
             if isinstance(news, Said):
                 log.log(news.level, "%s", news.text)
             elif isinstance(news, History):
-                self._watchers.learned(running.turn, news)
+                self._watchers.learned(running.job, news)
             elif isinstance(news, Stepped):
                 running.show(news)
                 if news.gpu:
@@ -175,12 +183,12 @@ class Pool:
             if running.reports >= REPORTS_UNTIL_MEASURED or news == Ended():
                 self._admission.measure(tenant)
             if isinstance(news, Ended) and self._is_over(running, news):
-                yield running.turn
+                yield running.job
 
     def _is_over(self, running: _Running, news: Ended) -> bool:
-        turn = running.turn
+        job = running.job
         self._running.remove(running)
-        self._encoded.add(turn.job.training.encoding)
+        self._encoded.add(job.training.encoding)
         running.bar.close()
         # After an error on a GPU, a process cannot be trusted with another training.
         if news == Ended() and not running.is_alone:
@@ -190,12 +198,12 @@ class Pool:
         if news.fatal:
             raise news.fatal
         if news.trouble and not running.is_alone:
-            log.warning("%s: %s. It will be tried again alone", turn.label, news.trouble)
-            self._to_retry[turn.job.key] = turn
+            log.warning("%s: %s. It will be tried again alone", running.label, news.trouble)
+            self._to_retry[job.key] = job
             return False
         if news.trouble:
-            record_failure(self._study.store, "train", turn.job.key, CryobenchError(news.trouble))
-            log.error("%s: %s", turn.label, news.trouble)
+            record_failure(self._study.store, "train", job.key, CryobenchError(news.trouble))
+            log.error("%s: %s", running.label, news.trouble)
         return True
 
     def _stop(self) -> None:

@@ -1,4 +1,4 @@
-"""A worker process: it runs the turns that the train stage sends it, one at a time."""
+"""A worker process: it runs the tasks that the train stage sends it, one at a time."""
 
 import logging
 import os
@@ -8,7 +8,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
@@ -17,13 +18,12 @@ from cryobench.config import Settings
 from cryobench.core.errors import SettingsError, reason_for
 from cryobench.core.progress import log, relayed
 from cryobench.experiment.grid import Training
-from cryobench.experiment.jobs import as_stored
+from cryobench.experiment.jobs import Job, as_stored
 from cryobench.experiment.ledger import Ledger
-from cryobench.experiment.scheduler import Task
 from cryobench.experiment.study import Study
 from cryobench.runtime.failures import isolated, strikes_all
+from cryobench.training.checkpoint import hold_every_signal
 from cryobench.training.records import History
-from cryobench.training.trainer import hold_every_signal
 
 SECONDS_BETWEEN_REPORTS = 0.25
 
@@ -37,8 +37,8 @@ class Brief(NamedTuple):
     keep_going: bool
 
 
-class Order(NamedTuple):
-    """A turn. A failure is recorded only if this is its last try."""
+class Task(NamedTuple):
+    """A job to run, as it is sent to a worker. A failure is recorded only on its last try."""
 
     training: Training
     key: str
@@ -71,15 +71,17 @@ class Ended(NamedTuple):
 News = Said | Stepped | History | Ended
 
 
-def run_turn(study: Study, turn: Task, device: str, watch: Callable[[History], None]) -> None:
+def run_task(
+    study: Study, job: Job, label: str, device: str, watch: Callable[[History], None]
+) -> None:
+    """Train a job up to its pause, in a worker or in the stage's own process."""
     from cryobench.experiment.fitting import train_job
     from cryobench.inference.devices import choose_device
 
     # A rival run may have done it in the meantime.
-    job = as_stored(study.store, turn.job, with_rungs=turn.pause is not None)
-    if not job.ending and turn.pause not in job.rungs:
-        speed = study.settings.speed
-        train_job(study.store, job, choose_device(device), speed, turn.label, turn.pause, watch)
+    job = as_stored(study.store, job, with_rungs=job.pause is not None)
+    if job.status == "pending":
+        train_job(study.store, job, choose_device(device), study.settings.speed, label, watch)
 
 
 class _Worker(logging.Handler):
@@ -93,38 +95,35 @@ class _Worker(logging.Handler):
         self._send(Said(record.levelno, record.getMessage()))
 
     def serve(self) -> None:
-        orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, args=[orders], daemon=True).start()
+        tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, args=[tasks], daemon=True).start()
         with relayed(self._report):
             while True:
-                self._send(self._carry_out(orders.get()))
+                self._send(self._carry_out(tasks.get()))
 
-    def _listen(self, orders: queue.SimpleQueue[Order]) -> None:
+    def _listen(self, tasks: queue.SimpleQueue[Task]) -> None:
         with suppress(EOFError, OSError):
             while True:
-                orders.put(self._line.recv())
+                tasks.put(self._line.recv())
         # The stage is gone, perhaps killed. This makes a training save itself and stop.
         os.kill(os.getpid(), signal.SIGTERM)
 
-    def _carry_out(self, order: Order) -> Ended:
+    def _carry_out(self, task: Task) -> Ended:
         from cryobench.inference.devices import keep_to, release_memory
 
         settings, root, device, keep_going = self._brief
         try:
             keep_to(device)
             self._ledger = self._ledger or Ledger(Study.from_settings(settings, root))
-            study, job = self._ledger.study, self._ledger.job(order.training)
-            if job is None or job.key != order.key:
+            study, job = self._ledger.study, self._ledger.stored_job(task.training)
+            if job is None or job.key != task.key:
                 raise SettingsError(
-                    f"the data, weights or code of {order.training} changed while the grid ran. "
+                    f"the data, weights or code of {task.training} changed while the grid ran. "
                     "Run it again"
                 )
-            turn = Task(job, order.pause, order.label)
-            if order.is_last_try:
-                with isolated(study.store, "train", job.key, order.label, keep_going):
-                    run_turn(study, turn, device, self._send)
-            else:
-                run_turn(study, turn, device, self._send)
+            recording = isolated(study.store, "train", job.key, task.label, keep_going)
+            with recording if task.is_last_try else nullcontext():
+                run_task(study, replace(job, pause=task.pause), task.label, device, self._send)
         except Exception as error:
             return (
                 Ended(fatal=error) if strikes_all(error, keep_going) else Ended(reason_for(error))

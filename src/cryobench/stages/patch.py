@@ -95,7 +95,7 @@ def _is_sound(study: Study, bands: int, pack: Pack) -> bool:
         return False
 
 
-def mending(study: Study, work: Callable[[], T]) -> T:
+def repairing(study: Study, work: Callable[[], T]) -> T:
     """For work that reads a few packs only, and is done again if one of them proves damaged."""
     met = set()
     while True:
@@ -111,3 +111,6 @@ def mending(study: Study, work: Callable[[], T]) -> T:
 
 def _tell(error: DamagedPackError) -> None:
     log.warning("%s is damaged, and is made again", error.file)
+
+
+mending = repairing

@@ -11,10 +11,11 @@ from cryobench.core.errors import SettingsError
 from cryobench.core.parallel import cores
 from cryobench.core.progress import count, log, task
 from cryobench.evaluation.results import standing
-from cryobench.experiment.best import remember_hardware
+from cryobench.experiment.decisions import remember_hardware
 from cryobench.experiment.grid import Training, cells, trainings
+from cryobench.experiment.jobs import Job
 from cryobench.experiment.ledger import Ledger
-from cryobench.experiment.scheduler import Scheduler, Task
+from cryobench.experiment.scheduler import Scheduler
 from cryobench.experiment.study import Study
 from cryobench.experiment.weights import provide_weights
 from cryobench.integrations.tracking.mirror import Mirror
@@ -24,7 +25,7 @@ from cryobench.runtime.cleaning import claim, work_used
 from cryobench.runtime.failures import isolated
 from cryobench.runtime.heartbeat import Heartbeat, Watchers
 from cryobench.runtime.pool import Pool
-from cryobench.runtime.worker import run_turn
+from cryobench.runtime.worker import run_task
 from cryobench.stages.patch import with_patches
 
 
@@ -36,7 +37,7 @@ def train(
     for note in study.notes:
         log.warning("%s", note)
     ledger = Ledger(study)
-    with Heartbeat(study, "train", selected) as pulse:
+    with Heartbeat(study, "train", selected) as heartbeat:
         left = [t for t in trainings(study, selected) if ledger.is_left(t)]
         ready = with_patches(ledger, (t.dataset for t in left), ["train", "val"], keep_going)
         left = [training for training in left if training.dataset in ready]
@@ -46,8 +47,8 @@ def train(
         ledger.refresh()
         claim(study, work_used(ledger, selected))
         with Mirror(study) as mirror:
-            watchers = Watchers(ledger, selected, pulse, mirror)
-            _run_agenda(study, Scheduler(ledger, usable), watchers, keep_going)
+            watchers = Watchers(ledger, selected, heartbeat, mirror)
+            _run_all(study, Scheduler(ledger, usable), watchers, keep_going)
 
     ledger.refresh()
     return all(standing(ledger, cell).chosen for cell in selected)
@@ -66,28 +67,28 @@ def _with_weights(study: Study, left: Sequence[Training], keep_going: bool) -> l
     ]
 
 
-def _run_agenda(study: Study, agenda: Scheduler, watchers: Watchers, keep_going: bool) -> None:
-    if not len(agenda):
+def _run_all(study: Study, scheduler: Scheduler, watchers: Watchers, keep_going: bool) -> None:
+    if not len(scheduler):
         log.info("train: nothing to train")
         return
-    log.info("train: %s to run", count(len(agenda), "training"))
-    watchers.drop_fatal_turns(agenda)
-    layout = _layout(study.settings, keep_going) if len(agenda) > 1 else None
+    log.info("train: %s to run", count(len(scheduler), "training"))
+    watchers.drop_fatal_jobs(scheduler)
+    layout = _layout(study.settings, keep_going) if len(scheduler) > 1 else None
     if layout:
         where = f"{', '.join(layout.devices)}, with {count(layout.threads, 'thread')} each"
         log.info("train: up to %d at once on %s", layout.workers, where)
         _remember_hardware(study)
-        turns = Pool(study, layout, watchers, keep_going).run(agenda)
+        finished = Pool(study, scheduler, layout, watchers, keep_going).run()
     else:
-        turns = _one_by_one(study, agenda, watchers, keep_going)
-    left = agenda.steps_left
-    with closing(turns), task("all trainings", left) as advance:
-        for turn in turns:
-            for training, step in agenda.settle(turn):
-                log.info("%s: pruned at step %d", training, step)
-            before, left = left, agenda.steps_left
+        finished = _one_by_one(study, scheduler, watchers, keep_going)
+    left = scheduler.steps_left
+    with closing(finished), task("all trainings", left) as advance:
+        for job in finished:
+            for pruned in scheduler.settle(job):
+                log.info("%s: pruned at step %d", pruned.training, pruned.pause)
+            before, left = left, scheduler.steps_left
             advance(before - left)
-            watchers.ended(turn)
+            watchers.ended(job)
 
 
 def _layout(settings: Settings, keep_going: bool) -> Layout | None:
@@ -108,17 +109,18 @@ def _layout(settings: Settings, keep_going: bool) -> Layout | None:
 
 
 def _one_by_one(
-    study: Study, agenda: Scheduler, watchers: Watchers, keep_going: bool
-) -> Generator[Task, None, None]:
+    study: Study, scheduler: Scheduler, watchers: Watchers, keep_going: bool
+) -> Generator[Job, None, None]:
     from cryobench.inference.devices import choose_device
 
-    while turn := next(agenda.turns(), None):
-        watchers.began(turn)
-        with isolated(study.store, "train", turn.job.key, turn.label, keep_going):
+    while ready := scheduler.ready():
+        job, label = ready[0], scheduler.label(ready[0])
+        watchers.began(job)
+        with isolated(study.store, "train", job.key, label, keep_going):
             choose_device(study.settings.device)
             _remember_hardware(study)
-            run_turn(study, turn, study.settings.device, partial(watchers.learned, turn))
-        yield turn
+            run_task(study, job, label, study.settings.device, partial(watchers.learned, job))
+        yield job
 
 
 def _remember_hardware(study: Study) -> None:

@@ -1,9 +1,14 @@
-"""The state of an unfinished training, in one file so that its parts always belong together."""
+"""Stop a training at a safe point, and keep its state in one file, so that its parts always belong
+together."""
 
 import re
+import signal
+import threading
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,7 +17,6 @@ from torch import Tensor
 from cryobench.config.schema import CHECKPOINT_MINUTES
 from cryobench.core.errors import StoreError
 from cryobench.core.progress import log
-from cryobench.models.segmenter import Segmenter
 from cryobench.storage import Store
 from cryobench.storage.store import CHECKSUM, FORMAT
 from cryobench.storage.tensors import quick_checksum, save_tensors
@@ -24,23 +28,14 @@ WORK_PER_SAVE = 50
 PARAMETERS_SAVED_A_SECOND = 10**7
 SHORTEST_SECONDS_UNSAVED = 1.0
 
+Tensors = dict[str, Tensor]
 
-@dataclass
-class TrainingState:
-    """All that a training needs in order to go on as if it had never stopped."""
-
-    model: Segmenter
-    optimiser: torch.optim.Optimizer
-    device: torch.device
-    history: History = field(default_factory=History)
-    best_weights: dict[str, Tensor] = field(default_factory=dict)
-    average: dict[str, Tensor] = field(default_factory=dict)
-    epoch_loss: Tensor = field(default_factory=lambda: torch.zeros(()))
+_holds_every_signal = False
 
 
 class Checkpoint:
-    """Saves and restores one training's state, as often as is cheap. Whatever it costs, no more
-    than `longest_seconds` of training go unsaved: a pod gets no warning before it is killed."""
+    """Saves and loads one training's history and tensors, as often as is cheap. Whatever it costs,
+    no more than `longest_seconds` of training go unsaved: a pod gets no warning of its end."""
 
     def __init__(
         self, store: Store, folder: str, longest_seconds: float = 60 * CHECKPOINT_MINUTES
@@ -53,23 +48,16 @@ class Checkpoint:
     def due(self) -> bool:
         return time.monotonic() >= self._next_save
 
-    def save(self, state: TrainingState) -> None:
+    def save(self, history: History, parts: dict[str, Tensors]) -> None:
         started = time.monotonic()
-        parts = {
-            "model": state.model.learned(),
-            "best": state.best_weights,
-            "average": state.average,
-            "random": _random_states(state.device),
-            "progress": {"epoch_loss": state.epoch_loss},
-        } | {f"adam.{i}": moments for i, moments in state.optimiser.state_dict()["state"].items()}
         tensors = {
             f"{part}/{key}": tensor.cpu()
             for part, own in parts.items()
             for key, tensor in own.items()
         }
-        history = state.history.model_dump_json()
-        checksum = quick_checksum(tensors, f"{FORMAT}{history}")
-        metadata = {"format": str(FORMAT), "history": history, CHECKSUM: checksum}
+        text = history.model_dump_json()
+        checksum = quick_checksum(tensors, f"{FORMAT}{text}")
+        metadata = {"format": str(FORMAT), "history": text, CHECKSUM: checksum}
         try:
             save_tensors(self._store, self._name, tensors, metadata)
         except StoreError as error:
@@ -77,58 +65,41 @@ class Checkpoint:
             log.warning("no checkpoint was saved: %s", error)
         self._plan_next(time.monotonic() - started)
 
-    def _plan_next(self, cost: float) -> None:
-        wait = min(max(WORK_PER_SAVE * cost, SHORTEST_SECONDS_UNSAVED), self._longest_seconds)
-        self._next_save = time.monotonic() + wait
-
-    def restore(self, state: TrainingState) -> None:
-        """Leaves `state` as it is if there is no usable checkpoint."""
-        parameters = sum(tensor.numel() for tensor in state.model.learned().values())
-        self._plan_next(parameters / PARAMETERS_SAVED_A_SECOND)
+    def load(self, learned: Tensors) -> tuple[History, dict[str, Tensors]] | None:
+        """What was saved of a model with these tensors. None if nothing usable was."""
+        self._plan_next(sum(map(Tensor.numel, learned.values())) / PARAMETERS_SAVED_A_SECOND)
         if self._store.size(self._name) is None:
-            return
+            return None
         try:
-            state.history, parts = self._read(state.model)
+            return self._read(learned)
         except (SafetensorError, FileNotFoundError, ValueError, KeyError, TypeError):
             log.warning("%s is damaged; training starts again", self._store.address(self._name))
-            return
-
-        state.best_weights = parts["best"]
-        state.average = {name: t.to(state.device) for name, t in parts["average"].items()}
-        state.epoch_loss = parts["progress"]["epoch_loss"]
-        state.model.load_learned(parts["model"])
-        moments = {int(p.removeprefix("adam.")): v for p, v in parts.items() if "adam." in p}
-        state.optimiser.load_state_dict(state.optimiser.state_dict() | {"state": moments})
-        torch.set_rng_state(parts["random"]["cpu"])
-        if state.device.type != "cpu" and state.device.type in parts["random"]:
-            module = torch.get_device_module(state.device)
-            module.set_rng_state(parts["random"][state.device.type], state.device)
-
-    def _read(self, model: Segmenter) -> tuple[History, dict[str, dict[str, Tensor]]]:
-        with self._store.reading(self._name) as path, safe_open(path, "pt") as file:
-            metadata = file.metadata()
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        # If the checksum is that of this format, another number there is only a changed digit.
-        is_sound = metadata.get(CHECKSUM) == quick_checksum(
-            tensors, f"{FORMAT}{metadata.get('history')}"
-        )
-        if not is_sound:
-            self._store.check_format(self._name, int(metadata["format"]))
-        if CHECKSUM in metadata and not is_sound:
-            raise ValueError("it has changed")
-        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for name, tensor in tensors.items():
-            part, _, key = name.partition("/")
-            parts[part][key] = tensor
-        if CHECKSUM not in metadata and not _is_plausible(parts, model):
-            raise ValueError("it does not fit the model")
-        return History.model_validate_json(metadata["history"]), parts
+            return None
 
     def discard(self) -> None:
         self._store.delete(self._name)
 
+    def _plan_next(self, cost: float) -> None:
+        wait = min(max(WORK_PER_SAVE * cost, SHORTEST_SECONDS_UNSAVED), self._longest_seconds)
+        self._next_save = time.monotonic() + wait
 
-def _is_plausible(parts: dict[str, dict[str, Tensor]], model: Segmenter) -> bool:
+    def _read(self, learned: Tensors) -> tuple[History, dict[str, Tensors]]:
+        with self._store.reading(self._name) as path, safe_open(path, "pt") as file:
+            metadata = file.metadata()
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        parts: dict[str, Tensors] = defaultdict(dict)
+        for name, tensor in tensors.items():
+            part, _, key = name.partition("/")
+            parts[part][key] = tensor
+        # If the checksum is that of this format, another number there is only a changed digit.
+        if metadata.get(CHECKSUM) != quick_checksum(tensors, f"{FORMAT}{metadata.get('history')}"):
+            self._store.check_format(self._name, int(metadata["format"]))
+            if CHECKSUM in metadata or not checkpoint_fits(parts, learned):
+                raise ValueError("it has changed")
+        return History.model_validate_json(metadata["history"]), parts
+
+
+def checkpoint_fits(parts: dict[str, Tensors], learned: Tensors) -> bool:
     """All that can be checked of a checkpoint that was saved without a checksum."""
 
     def shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
@@ -143,14 +114,46 @@ def _is_plausible(parts: dict[str, dict[str, Tensor]], model: Segmenter) -> bool
     return (
         len(parts) == len(moments) + len(others)
         and "epoch_loss" in parts["progress"]
-        and shapes(parts["model"]) == shapes(model.learned())
+        and shapes(parts["model"]) == shapes(learned)
         and shapes(parts["best"]) in ({}, shapes(parts["model"]))
         and all(own.keys() == {"step", "exp_avg", "exp_avg_sq"} for own in moments)
     )
 
 
-def _random_states(device: torch.device) -> dict[str, Tensor]:
-    states = {"cpu": torch.get_rng_state()}
-    if device.type != "cpu":
-        states[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return states
+def hold_every_signal() -> None:
+    """For a worker, which both a scheduler and the train stage may signal. The stage ends it if
+    the user will not wait."""
+    global _holds_every_signal
+    _holds_every_signal = True
+
+
+@contextmanager
+def deferred_stop() -> Iterator[list[int]]:
+    """Yields a list that gains the signal. It is raised again when the block ends, and a second
+    signal is not held back."""
+    received: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield received
+        return
+    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+    def note(number: int, _frame: FrameType | None) -> None:
+        received.append(number)
+        if not _holds_every_signal:
+            restore()
+
+    for number, handler in previous.items():
+        if handler != signal.SIG_IGN:
+            signal.signal(number, note)
+    try:
+        yield received
+    finally:
+        restore()
+        if received:
+            signal.raise_signal(received[0])
+            # Reached when the signal has no effect, as for process 1 in a container.
+            raise SystemExit(128 + received[0])

@@ -1,12 +1,10 @@
 """What a training leaves in the store."""
 
-import math
 from typing import Literal
 
 from pydantic import BaseModel
 
 from cryobench.inference.records import Machine, Normalisation
-from cryobench.metrics.confusion import scores
 from cryobench.models.spec import TrainingSpec
 from cryobench.storage import Record
 
@@ -63,11 +61,3 @@ class TrainingRecord(Record):
     machine: Machine
     compiled: bool = False
     winograd: bool = False
-
-    def contradiction(self) -> str:
-        validations = self.history.validations
-        if any(not math.isclose(v.miou, scores(v.counts).miou) for v in validations):
-            return "a validation's score is not that of its counts"
-        if len({tuple(map(sum, v.counts)) for v in validations}) > 1:
-            return "its validations count different pixels"
-        return ""

@@ -5,12 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
+from cryobench.config.training import AugmentSpec
 from cryobench.core.labels import IGNORED, Pixels
 from cryobench.core.tiling import Box, fixed_corners
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
 from cryobench.inference.windows import Inputs
-from cryobench.models.spec import AugmentSpec, DataSpec, TrainingSpec
+from cryobench.models.spec import DataSpec, TrainingSpec
 from cryobench.training import transforms
 
 
@@ -44,9 +45,7 @@ class Cropper:
         rows, cols = Box(*corner, *span).slices
         crop = Pixels(pixels.image[:, rows, cols], pixels.labels[rows, cols])
         crop = transforms.resized(crop, (int(shape[0]), int(shape[1])))
-        if spec.flips:
-            crop = transforms.turned(crop, rng, may_transpose=max(shape) <= min(window))
-        return transforms.relit(crop, spec, self._inputs.normalisation, rng)
+        return transforms.augmented(crop, spec, self._inputs, rng)
 
     def _rare_pixel(self, rng: np.random.Generator) -> tuple[Pixels, np.ndarray | None]:
         """Each rare class is as likely as another, and so is each of its pixels."""

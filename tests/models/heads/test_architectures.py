@@ -6,7 +6,8 @@ from torch.nn import functional as F
 
 from cryobench.models.encoders.catalogue import VIT
 from cryobench.models.encoders.families.unet import UNetEncoder
-from cryobench.models.heads.mirror import MirrorHead
+from cryobench.models.heads import Shapes
+from cryobench.models.heads.unet import MirrorHead
 from cryobench.models.heads.upernet import UPerNet, average_into_bins
 
 
@@ -20,7 +21,7 @@ def parameters(*modules):
 )
 def test_unet_parameters(bands, classes, expected):
     with torch.device("meta"):
-        decoder = MirrorHead([64, 128, 256, 512, 512], classes)
+        decoder = MirrorHead(Shapes((), [[n] for n in (64, 128, 256, 512, 512)]), 64, classes)
         assert parameters(UNetEncoder(bands, 64), decoder) == expected
 
 
@@ -89,4 +90,5 @@ def test_upernet_equals_the_published_order_of_layers():
 
 def test_unet_keeps_an_odd_size():
     maps = UNetEncoder(2, 4)(torch.randn(2, 2, 37, 53))
-    assert MirrorHead([m.shape[1] for m in maps], 3)(maps).shape == (2, 3, 37, 53)
+    head = MirrorHead(Shapes((2, 37, 53), [m.shape[1:] for m in maps]), 4, 3)
+    assert head(maps).shape == (2, 3, 37, 53)

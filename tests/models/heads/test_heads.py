@@ -6,8 +6,10 @@ import torch
 from torch.nn import functional as F
 
 import cryobench
+from cryobench.config.heads import HEADS
 from cryobench.models.anatomy import model_size
-from cryobench.models.heads.catalogue import HEADS, Shapes
+from cryobench.models.segmenter import build_head
+from cryobench.models.spec import HeadSpec, ModelSpec
 from tests.support.folders import jobs_of
 from tests.support.studies import BACKBONE
 
@@ -21,11 +23,16 @@ MAPS = {
 }
 
 
+def built(name, images, maps, classes):
+    head = HeadSpec(kind=HEADS[name].kind, width=4, classes=classes)
+    return build_head(images, maps, ModelSpec.model_construct(head=head))
+
+
 def run_head(name, kind):
     torch.manual_seed(0)
     images = torch.randn(2, 3, 70, 98, requires_grad=True)
     maps = [torch.randn(2, *shape, requires_grad=True) for shape in MAPS[kind]]
-    head = HEADS[name].build(Shapes(images.shape[1:], MAPS[kind]), 4, 3)
+    head = built(name, images, maps, 3)
     return head, images, maps, head(maps, images) if name == "unet" else head(maps)
 
 
@@ -50,7 +57,7 @@ def test_linear_is_one_classifier_over_the_resized_and_joined_maps():
 
 def test_the_unet_head_learns_lines_that_are_finer_than_any_map():
     torch.manual_seed(0)
-    head = HEADS["unet"].build(Shapes((1, 32, 32), [(4, 2, 2)]), 4, 2)
+    head = built("unet", torch.zeros(1, 1, 32, 32), [torch.zeros(1, 4, 2, 2)], 2)
     optimiser = torch.optim.Adam(head.parameters(), 0.03)
     for _ in range(60):
         lines = (torch.rand(4, 32, 1) < 0.2).expand(-1, -1, 32)

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cryobench.models import winograd
-from cryobench.models.heads.catalogue import Shapes
+from cryobench.models.heads import Shapes
 from cryobench.models.heads.upernet import POOL_BINS, UPerNet, average_into_bins
 from cryobench.models.layers import Convolution, plain_convolution, quick_layout, resize
 

@@ -1,4 +1,4 @@
-"""A U-Net's expanding half for any encoder, with skip connections down to full resolution."""
+"""The expanding half of a U-Net: one for any encoder, and one for the U-Net baseline's own."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cryobench.models.heads.catalogue import Shapes
-from cryobench.models.layers import ConvBnRelu, double_conv, quick_layout, resize
+from cryobench.models.heads import Shapes
+from cryobench.models.layers import ConvBnRelu, double_conv, doubling, quick_layout, resize
 
 # Levels double in width as they halve in size, this many times.
 MOST_DOUBLINGS = 4
@@ -70,3 +70,29 @@ class UNetHead(nn.Module):
             features = self.blocks[level](torch.cat([skip, resize(features, size)], dim=1))
             logits = resize(logits, size) + self.classifiers[level](features)
         return logits
+
+
+class MirrorHead(nn.Module):
+    """Doubles the deepest map step by step, and joins it with the encoder's map of each size."""
+
+    def __init__(self, shapes: Shapes, width: int, classes: int) -> None:
+        super().__init__()
+        self.ups, self.blocks = nn.ModuleList(), nn.ModuleList()
+        widths, width = shapes.widths, shapes.widths[-1]
+        for level in reversed(range(len(widths) - 1)):
+            narrower = widths[max(level - 1, 0)]
+            self.ups.append(doubling(width))
+            self.blocks.append(double_conv(widths[level] + width, narrower))
+            width = narrower
+        self.classifier = nn.Conv2d(width, classes, 1)
+
+    def forward(self, maps: Sequence[Tensor]) -> Tensor:
+        features = maps[-1]
+        for up, block, skip in zip(self.ups, self.blocks, reversed(maps[:-1]), strict=True):
+            features = up(features)
+            # Pooling an odd size dropped its last row or column.
+            rows, cols = skip.shape[2] - features.shape[2], skip.shape[3] - features.shape[3]
+            if rows or cols:
+                features = F.pad(features, (0, cols, 0, rows))
+            features = block(torch.cat([skip, features], dim=1))
+        return self.classifier(features)

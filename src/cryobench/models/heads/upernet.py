@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from cryobench.models.heads.catalogue import Shapes
+from cryobench.models.heads import Shapes
 from cryobench.models.layers import ConvBnRelu, doubling, resize
 
 POOL_BINS = (1, 2, 3, 6)

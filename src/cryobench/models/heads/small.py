@@ -1,4 +1,5 @@
-"""The linear head, which shows what an encoder's features hold without any help."""
+"""The small heads: a linear one, which shows what an encoder's features hold without any help,
+and a narrow feature pyramid."""
 
 from collections.abc import Sequence
 
@@ -6,10 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cryobench.models.heads.catalogue import Shapes
-from cryobench.models.layers import resize
+from cryobench.models.heads import Shapes
+from cryobench.models.layers import ConvBnRelu, resize
 
 TINY_VARIANCE = 1e-12
+# Maps of one size are made a pyramid by these factors, shallow to deep.
+PLAIN_SCALES = (4, 2, 1)
+# No level is made finer than this stride.
+FINEST_STRIDE = 2
 
 
 class LinearHead(nn.Module):
@@ -69,8 +74,30 @@ class _DampedClassifier(nn.Conv2d):
 
 
 class DampedLinearHead(LinearHead):
-    """A probe's linear head."""
+    """The linear head for features that are computed once."""
 
     def __init__(self, shapes: Shapes, width: int, classes: int) -> None:
         super().__init__(shapes, width, classes)
         self.levels = nn.ModuleList(_DampedClassifier(n, classes) for n in shapes.widths)
+
+
+class LightHead(nn.Module):
+    """A feature pyramid (Lin et al., 2017), for a small share of UPerNet's operations. From the
+    deepest map to the finest, it narrows each, adds what came before, and convolves."""
+
+    def __init__(self, shapes: Shapes, width: int, classes: int) -> None:
+        super().__init__()
+        self.laterals = nn.ModuleList(ConvBnRelu(channels, width, 1) for channels in shapes.widths)
+        self.smoothing = nn.ModuleList(ConvBnRelu(width, width, 3) for _ in shapes.widths)
+        self.classifier = nn.Conv2d(width, classes, 1)
+        most = max(shapes.image[1] // shapes.maps[0][1] // FINEST_STRIDE, 1)
+        scales = PLAIN_SCALES if shapes.is_plain else ()
+        self.scales = [min(scale, most) for scale in scales] + [1] * len(shapes.maps)
+
+    def forward(self, maps: Sequence[Tensor]) -> Tensor:
+        above: list[Tensor] = []
+        for level in reversed(range(len(maps))):
+            size = [side * self.scales[level] for side in maps[level].shape[-2:]]
+            total = resize(self.laterals[level](maps[level]), size)
+            above = [self.smoothing[level](sum((resize(part, size) for part in above), total))]
+        return self.classifier(above[0])

@@ -1,0 +1,63 @@
+"""The heads that a study can name, and the `model:` block. The networks are in models/heads/."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from cryobench.config.values import Count, Section, one_of
+
+NARROWEST_LIGHT = 4
+
+
+@dataclass(frozen=True)
+class Head:
+    """A way from an encoder's maps to logits, which are then resized to the image.
+
+    Settings and tables call it `name`, and keys `kind`. `builder` is `module:function` in
+    models/heads/, and takes the shapes, the width and the number of classes. `as_published` builds
+    it with its layers in their published order, for counting.
+    """
+
+    name: str
+    kind: str
+    builder: str
+    width: Callable[["ModelSettings"], int]
+    as_published: str = ""
+    smallest_batch: int = 1
+    most_plain_maps: int | None = None
+
+
+UPERNET = Head(
+    "upernet",
+    "upernet",
+    "reordered:build",
+    lambda model: model.decoder_channels,
+    as_published="upernet:build",
+    # Its batch norm sees one pooled value of each image.
+    smallest_batch=2,
+    most_plain_maps=4,
+)
+LINEAR = Head("linear", "linear", "small:LinearHead", lambda _: 0)
+# What `linear` means over features that are computed once.
+DAMPED_LINEAR = Head("linear", "damped linear", "small:DampedLinearHead", lambda _: 0)
+LIGHT = Head(
+    "light",
+    "light",
+    "small:LightHead",
+    lambda model: max(model.decoder_channels // 4, NARROWEST_LIGHT),
+)
+UNET_WITH_STEM = Head("unet", "unet with stem", "unet:UNetHead", lambda model: model.unet_width)
+# What `unet` means for an encoder that is itself the first half of a U-Net.
+MIRROR = Head("unet", "unet", "unet:MirrorHead", lambda model: model.unet_width)
+
+HEADS = {head.name: head for head in (UPERNET, LINEAR, LIGHT, UNET_WITH_STEM)}
+HEAD_KINDS = {head.kind: head for head in (*HEADS.values(), MIRROR, DAMPED_LINEAR)}
+HeadName = Annotated[str, AfterValidator(one_of("head", HEADS))]
+
+
+class ModelSettings(Section):
+    head: HeadName = "upernet"
+    decoder_channels: Count = 512
+    unet_width: Count = 64
