@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from cryobench.core.bands import USUAL_NUMBERING, covers, in_words, renumbered
-from cryobench.core.hashing import file_sha256
+from cryobench.core.hashing import content_key, file_sha256
 from cryobench.core.labels import classes_of_interest
 
 Fields = dict[str, Any]
@@ -255,8 +255,39 @@ def is_unindexed_table(first_line: bytes, columns: Sequence[str]) -> bool:
     return all(name.encode() in first_line for name in columns[:6])
 
 
+def first_profile_file(spec: Fields, device: str) -> str:
+    """Where the first release filed the profile of a training with this stored spec. Its key
+    overlooked an encoder's options."""
+    names = "encoder", "encoder_version", "variant", "taps", "window", "decoder", "width"
+    key = content_key({name: spec[name] for name in names}, spec["classes"], len(spec["channels"]))
+    return f"profiles/{content_key(key, spec['precision'], device)}.json"
+
+
+def checkpoint_fits(parts: Mapping[str, Fields], learned: Fields) -> bool:
+    """All that can be checked of a checkpoint that has no checksum, given its model's tensors."""
+    import torch
+
+    def shapes(tensors: Fields) -> Fields:
+        return {name: tensor.shape for name, tensor in tensors.items()}
+
+    try:
+        torch.Generator().set_state(parts["random"]["cpu"])
+    except RuntimeError:
+        return False
+    moments = [own for part, own in parts.items() if re.fullmatch(r"adam\.\d+", part)]
+    others = {"model", "best", "average", "random", "progress"} & parts.keys()
+    return (
+        len(parts) == len(moments) + len(others)
+        and "epoch_loss" in parts["progress"]
+        and shapes(parts["model"]) == shapes(learned)
+        and shapes(parts["best"]) in ({}, shapes(learned))
+        and all(own.keys() == {"step", "exp_avg", "exp_avg_sq"} for own in moments)
+    )
+
+
 # Each changes a record's fields in place, and leaves today's alone.
 MIGRATIONS: dict[str, list[Callable[[Fields], None]]] = {
+    "MeasuresRecord": [_measures_by_scene],
     "ModelRecord": [_model_bias, _unfit_in_warnings],
     "InspectionCache": [_keep_inspections],
     "Ingested": [_guess_places],
