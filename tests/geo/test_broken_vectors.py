@@ -118,6 +118,8 @@ FORMS = {
     "feature.geojson": lambda g: json.dumps(feature(g)),
     "lines.geojson": lambda g: f"{json.dumps(feature(lake()))}\n{json.dumps(feature(g))}\n",
     "records.geojsons": lambda g: f"\x1e{json.dumps(feature(g))}\n" * 2,
+    "lines.json": lambda g: f"\x1e{json.dumps(feature(g))}\n" * 2,
+    "shapes.json": lambda g: json.dumps(collection(feature(g, properties={"shapes": [1]}))),
     "bom.txt": lambda g: "\ufeff" + json.dumps(collection(feature(g))),
     "twins.geojson": lambda g: json.dumps(collection(feature(None, id=1), feature(g, id=1))),
     "a.geojson.zip": lambda g: json.dumps(collection(feature(g))),

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 from itertools import groupby
 
 import numpy as np
@@ -97,6 +98,13 @@ def test_labelme_refuses_a_broken_shape(tmp_path, broken):
 def test_labelme_refusals(tmp_path, settings, message):
     with pytest.raises(DataError, match=message):
         labelme(tmp_path, RECTANGLE, **settings)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_labelme_as_an_editor_saves_it(tmp_path, encoding):
+    document = {"flags": {"features": True}, "shapes": [RECTANGLE]}
+    (tmp_path / "a.json").write_text(f"\r\n{json.dumps(document)}", encoding)
+    assert_array_equal(labelled(tmp_path / "a.json")[0], LAKE)
 
 
 def coco(tmp_path, segmentations):

@@ -1,9 +1,12 @@
 """Polygon files as inventories and Google Earth give them."""
 
+import os
+import re
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pyogrio
 import pytest
 import shapely
 from numpy.testing import assert_array_equal
@@ -11,13 +14,18 @@ from numpy.testing import assert_array_equal
 from cryobench.core.errors import DataError
 from cryobench.core.tiling import Box
 from cryobench.geo.rasters import Grid
-from cryobench.geo.vectors.features import load_polygons
+from cryobench.geo.vectors.features import matching, polygons_of, read_features
 from cryobench.geo.vectors.placing import place
 from tests.support.outlines import DEGREES, SHAPE, cells, labelled, painted
 from tests.support.outlines import write_polygons as write
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 A, B, INNER = (2, 4, 10, 20), (14, 2, 20, 8), (4, 8, 6, 11)
+
+
+def chosen(path, where):
+    features = read_features(path, None)
+    return polygons_of(features, np.flatnonzero(matching(features, where)))
 
 
 def zipped(folder, path):
@@ -77,8 +85,8 @@ def test_every_format_takes_a_field_and_the_same_filter(tmp_path, suffix):
     ]:
         with pytest.raises(DataError, match=message):
             labelled(path, where=where)
-    with pytest.raises(DataError, match=r"matches none of .* kind holds .*bog, lake"):
-        load_polygons(path, where="kind = 'pond'")
+    nothing = labelled(path, where="kind = 'pond'")[1]["nothing matches"]
+    assert re.search(r"matches none of .* kind holds .*bog, lake", nothing.message)
 
 
 @FORMATS
@@ -102,6 +110,7 @@ def test_gdal_prints_nothing_from_another_thread(tmp_path, capfd):
     with ThreadPoolExecutor(1) as pool, pytest.raises(DataError, match="unknown field"):
         pool.submit(labelled, two_kinds(tmp_path, "gpkg"), where="knd = 1").result()
     assert capfd.readouterr() == ("", "")
+    assert pyogrio.get_gdal_config_option("CPL_LOG") == os.environ.get("CPL_LOG")
 
 
 def test_the_layers_of_a_zip(tmp_path):
@@ -189,7 +198,7 @@ def test_nested_polygons_name_the_field_that_tells_them_apart(tmp_path):
 
 
 def test_zones_are_numbered_on_a_grid(tmp_path):
-    zones = load_polygons(two_kinds(tmp_path, "zip"), where="year > 2005")
+    zones = chosen(two_kinds(tmp_path, "zip"), "year > 2005")
     placed = place(zones, Grid(zones.features.crs, DEGREES), SHAPE)
     index = placed.burn(Box(0, 0, *SHAPE), zones.rows, np.full(SHAPE, -1, np.int32))
     assert_array_equal(index, 2 * painted((*B, 1)).astype(int) - 1)

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, get_args
@@ -15,38 +14,34 @@ from ruamel.yaml.nodes import MappingNode, Node
 from ruamel.yaml.scanner import Scanner
 
 from cryobench.config.schema import Settings
-from cryobench.core.documents import MOST_LEVELS, TOO_DEEP, is_too_deep, not_utf8
+from cryobench.core.documents import MOST_LEVELS, TOO_DEEP, decoded, is_too_deep, not_utf8
 from cryobench.core.errors import SettingsError, bullets, unknown
 from cryobench.core.text import shortened
 
 # With every alias written out. Keys count as values.
 MOST_VALUES, MOST_CHARACTERS = 20_000, 2_000_000
+# For text that is pasted from a web page or a word processor.
+AS_TYPED = str.maketrans("“”\N{NO-BREAK SPACE}", '"" ')
 
 
 def load_settings(path: Path, overrides: Sequence[str] = ()) -> Settings:
     try:
-        content = path.read_bytes()
+        text = decoded(path.read_bytes()).translate(AS_TYPED)
+    except UnicodeDecodeError as error:
+        raise SettingsError(not_utf8(path, error)) from error
     except FileNotFoundError:
         raise SettingsError(
             f"{path} does not exist. Name your settings file, or write one with `cryobench init`"
         ) from None
     except OSError as error:
         raise SettingsError(f"cannot read the settings in {path}: {error.strerror}") from error
-    return _validate(parse_yaml(_decode(content, path), str(path)), overrides, str(path))
+    return _validate(parse_yaml(text, str(path)), overrides, str(path))
 
 
 def settings_from_dict(data: Mapping[str, Any], overrides: Sequence[str] = ()) -> Settings:
     """`data` is what params.yaml would hold. It is not changed."""
     _refuse_past_limits(data, origin := "the dict of settings")
     return _validate(_plain(data), overrides, origin)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _plain(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(inner) for inner in value]
-    return value.as_posix() if isinstance(value, PurePath) else value
 
 
 def settings_to_json(settings: Settings) -> str:
@@ -65,18 +60,41 @@ def settings_from_json(text: str, overrides: Sequence[str] = ()) -> Settings:
         data = json.loads(text)
     except ValueError as error:
         raise SettingsError(f"--settings-json is not JSON: {error}") from error
+    _refuse_past_limits(data, "--settings-json")
     return _validate(data, overrides, "--settings-json")
 
 
-def _decode(content: bytes, path: Path) -> str:
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+def parse_yaml(text: str, origin: str) -> Any:
+    # YAML 1.2: `1e-4` is a number, `no` is a word, and a repeated key is an error.
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Scanner = _ShallowScanner
     try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise SettingsError(not_utf8(path, error)) from error
-    # Text pasted from a web page or a word processor.
-    text = text.replace("\N{NO-BREAK SPACE}", " ")
-    return re.sub(r"(?m)(?<=[\s\[{,])[“”]([^“”\n]*)[”“](?=[\s\]},]|$)", r'"\1"', text)
+        # Before anything is built, because merge keys are expanded then.
+        _refuse_past_limits(root := yaml.compose(text), origin)
+        return root and yaml.constructor.construct_document(root)
+    except RecursionError:
+        raise _too_deep(origin) from None
+    except MarkedYAMLError as error:
+        number = error.problem_mark.line
+        line = [*text.splitlines(), ""][min(number, len(text.splitlines()))]
+        raise SettingsError(
+            f"{origin}, line {number + 1}: {error.problem}.{_yaml_hint(line)}\n"
+            f"    {shortened(line.strip(), 200)}"
+        ) from error
+    except (YAMLError, TypeError, ValueError, KeyError) as error:
+        raise SettingsError(f"{origin} is not valid YAML: {error}") from error
+
+
+def _yaml_hint(line: str) -> str:
+    if "#" in line and "{" in line:
+        return " Put colours in quotes: an unquoted # starts a comment."
+    if "\t" in line:
+        return " Use spaces, not tabs."
+    if "\\" in line and '"' in line:
+        return " Put text that has backslashes in single quotes."
+    if "*" in line or "{split}" in line or "{stem}" in line:
+        return " Put file patterns in quotes."
+    return ""
 
 
 class _ShallowScanner(Scanner):
@@ -116,37 +134,12 @@ def _refuse_past_limits(root: Any, origin: str) -> None:
             )
 
 
-def parse_yaml(text: str, origin: str) -> Any:
-    # YAML 1.2: `1e-4` is a number, `no` is a word, and a repeated key is an error.
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Scanner = _ShallowScanner
-    try:
-        # Before anything is built, because merge keys are expanded then.
-        _refuse_past_limits(root := yaml.compose(text), origin)
-        return root and yaml.constructor.construct_document(root)
-    except RecursionError:
-        raise _too_deep(origin) from None
-    except MarkedYAMLError as error:
-        number = error.problem_mark.line
-        line = [*text.splitlines(), ""][min(number, len(text.splitlines()))]
-        raise SettingsError(
-            f"{origin}, line {number + 1}: {error.problem}.{_yaml_hint(line)}\n"
-            f"    {shortened(line.strip(), 200)}"
-        ) from error
-    except (YAMLError, TypeError, ValueError, KeyError) as error:
-        raise SettingsError(f"{origin} is not valid YAML: {error}") from error
-
-
-def _yaml_hint(line: str) -> str:
-    if "#" in line and "{" in line:
-        return " Put colours in quotes: an unquoted # starts a comment."
-    if "\t" in line:
-        return " Use spaces, not tabs."
-    if "\\" in line and '"' in line:
-        return " Put text that has backslashes in single quotes."
-    if "*" in line or "{split}" in line or "{stem}" in line:
-        return " Put file patterns in quotes."
-    return ""
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    return value.as_posix() if isinstance(value, PurePath) else value
 
 
 def _override(data: dict[str, Any], assignment: str) -> None:
@@ -175,7 +168,8 @@ def _validate(data: Any, overrides: Sequence[str], origin: str) -> Settings:
         )
     for assignment in overrides:
         _override(data, assignment)
-    _refuse_past_limits(data, origin)
+    if overrides:
+        _refuse_past_limits(data, origin)
     try:
         return Settings.model_validate(data)
     except ValidationError as error:

@@ -1,3 +1,3 @@
-"""What every layer needs: errors, hashing, progress, bands, boxes and label codes."""
+"""What every layer needs: errors, diagnostics, hashing, progress, bands, boxes and labels."""
 
 __version__ = "0.2.0"

@@ -41,6 +41,16 @@ class Diagnostic:
         return f"{self.message}: {'; '.join(cases)}" if cases else self.message
 
 
+class Diagnosed:
+    """A result that has diagnostics. The public interface shows their messages as `warnings`."""
+
+    diagnostics: list[Diagnostic]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [found.message for found in self.diagnostics]
+
+
 def counted(
     subject: object, code: str, noun: str, fact: str, cases: Sequence[str]
 ) -> list[Diagnostic]:

@@ -1,4 +1,4 @@
-"""Parse the JSON and XML that users give, within the limit on nesting."""
+"""Parse the JSON and XML that users give, and the limits on what a small file may turn into."""
 
 import json
 import re
@@ -13,8 +13,16 @@ from cryobench.core.errors import DataError
 # GDAL reads no GeoJSON feature that is much deeper. A MultiPolygon in a collection needs 8.
 MOST_LEVELS = 30
 TOO_DEEP = f"is nested more than {MOST_LEVELS} levels deep, which is the limit"
+# Of an archive, over its own size.
+MOST_EXPANSION = 200
+
 _BRACES_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+
+
+def most_unpacked(size: int, always: int, never_above: int) -> int:
+    """The bytes to which an archive of this size may unpack."""
+    return min(never_above, max(always, MOST_EXPANSION * size))
 
 
 def is_too_deep(content: bytes) -> bool:
@@ -47,6 +55,19 @@ def parse_json(content: bytes, shown: object) -> Any:
     """`shown` names the document in an error."""
     with parsing_json(content, shown):
         return json.loads(content)
+
+
+def json_keys(content: bytes, shown: object) -> set[str]:
+    """Those at the top of the first document. Its values would take many times its size."""
+    decoder = json.JSONDecoder(object_hook=set, parse_float=bool, strict=False)
+    with parsing_json(content, shown):
+        found, _ = decoder.raw_decode(decoded(content).lstrip())
+    return found if isinstance(found, set) else set()
+
+
+def decoded(content: bytes) -> str:
+    """UTF-8 or UTF-16, as `json.loads` reads them."""
+    return content.decode(json.detect_encoding(content))
 
 
 def not_utf8(shown: object, error: UnicodeDecodeError) -> str:

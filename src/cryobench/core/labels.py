@@ -24,8 +24,6 @@ MOST_VALUES_SHOWN = 8
 
 # Whole words in the name of a class.
 _DENIAL = r"no|not|non|(non|not|no|un)(lake|pond|water|glaci|ice|snow|debris)\w*|free|off|outside"
-
-
 _DENIAL += r"|without|except|background|bg|bkg|surrounding\w*|hintergrund|fondo?"
 _REST = r"others?|rest|else|none|nothing|negative|absent|unlabell?ed|unclassified|unknown|nodata"
 _REST += r"|autres?|otros?|sonstige\w*"
@@ -34,36 +32,31 @@ _LAKE = r"\w*(lake|pond)s?|tarns?|meltwater|lacs?|lagos?|lagunas?|\w*seen?"
 _ICE = r"(sea|land|shelf)?ice(bergs?)?|glaciers?|glaciar(es)?|gletscher|snow|firn|debris|shelf"
 
 
-class UndeclaredValuesError(DataError):
-    """A mask holds values that belong to no class.
+class Pixels(NamedTuple):
+    """A piece of an image with its labels.
 
-    Keeps its counts, so that those of a file's windows can be added up.
+    `image` is (bands, height, width). `labels` is (height, width): a class's index, or NO_DATA or
+    IGNORED.
     """
 
-    def __init__(self, path: Path, found: Counter[float], legend: "Legend") -> None:
-        self.path, self.found, self.legend = path, found, legend
-        shown = [f"{_spelt(v)} ({n:,} px)" for v, n in found.most_common(MOST_VALUES_SHOWN)]
-        if len(found) > MOST_VALUES_SHOWN:
-            shown.append(f"and {len(found) - MOST_VALUES_SHOWN} more (was it smoothed, or a JPEG?)")
-        declared = ", ".join(
-            f"{name}: {'/'.join(map(_spelt, values[:4]))}"
-            for name, values in legend.classes.items()
-        )
-        self.fact = (
-            f"{path} holds undeclared mask values {', '.join(shown)}; the classes are {declared}"
-        )
-        super().__init__(
-            f"{self.fact}. Add each value to a class under `classes`, or list it under `ignore`"
-        )
-
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return type(self), (self.path, self.found, self.legend)
+    image: np.ndarray
+    labels: np.ndarray
 
 
-def _spelt(code: float) -> str:
-    if code == TRANSPARENT:
-        return "transparent"
-    return f'"#{int(code) - COLOUR:06x}"' if COLOUR <= code < 2 * COLOUR else f"{code:g}"
+class Decoded(NamedTuple):
+    """As a reader gives it: `no_data` marks the pixels that the image lacks."""
+
+    image: np.ndarray
+    labels: np.ndarray
+    no_data: np.ndarray
+
+
+class FrontClasses(NamedTuple):
+    """The classes that meet at a front. Unless it is `scored`, it is only drawn on maps."""
+
+    ice: str
+    water: str
+    scored: bool = True
 
 
 @dataclass(frozen=True)
@@ -98,6 +91,51 @@ class Legend:
         return labels
 
 
+class UndeclaredValuesError(DataError):
+    """A mask holds values that belong to no class.
+
+    Keeps its counts, so that those of a file's windows can be added up.
+    """
+
+    def __init__(self, path: Path, found: Counter[float], legend: Legend) -> None:
+        self.path, self.found, self.legend = path, found, legend
+        shown = [f"{_spelt(v)} ({n:,} px)" for v, n in found.most_common(MOST_VALUES_SHOWN)]
+        if len(found) > MOST_VALUES_SHOWN:
+            shown.append(f"and {len(found) - MOST_VALUES_SHOWN} more (was it smoothed, or a JPEG?)")
+        declared = ", ".join(
+            f"{name}: {'/'.join(map(_spelt, values[:4]))}"
+            for name, values in legend.classes.items()
+        )
+        self.fact = (
+            f"{path} holds undeclared mask values {', '.join(shown)}; the classes are {declared}"
+        )
+        super().__init__(
+            f"{self.fact}. Add each value to a class under `classes`, or list it under `ignore`"
+        )
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self.path, self.found, self.legend)
+
+
+def _spelt(code: float) -> str:
+    if code == TRANSPARENT:
+        return "transparent"
+    return f'"#{int(code) - COLOUR:06x}"' if COLOUR <= code < 2 * COLOUR else f"{code:g}"
+
+
+def combine(decoded: Decoded) -> Pixels:
+    """Mark the pixels where any band lacks a value, and blank them so that no NaN spreads."""
+    image, labels, no_data = decoded
+    if image.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            image = image.astype(np.float32, copy=False)
+        no_data = no_data | ~np.isfinite(image).all(axis=0)
+    if no_data.any():
+        image = np.where(no_data, image.dtype.type(0), image)
+        labels = np.where(no_data, np.uint8(NO_DATA), labels)
+    return Pixels(image, labels)
+
+
 def class_edges(labels: np.ndarray, classes: int) -> tuple[int, ...]:
     """The length of each class's border with the others, in sides of a pixel."""
     found = np.zeros(classes, np.int64)
@@ -110,13 +148,6 @@ def class_edges(labels: np.ndarray, classes: int) -> tuple[int, ...]:
 
 def class_pixels(labels: np.ndarray, classes: int) -> tuple[int, ...]:
     return tuple(int(np.count_nonzero(labels == index)) for index in range(classes))
-
-
-def _called(classes: Sequence[str], words: str) -> list[str]:
-    """Those whose name has one of these words, as `GlacialLake` and `lake_2020` have `lake`."""
-    spaced = (re.sub(r"(?<=[a-z])(?=[A-Z])|[\W\d_]+", " ", name).lower() for name in classes)
-    found = (re.search(rf"\b({words})\b", name) for name in spaced)
-    return [name for name, match in zip(classes, found, strict=True) if match]
 
 
 def classes_of_interest(
@@ -152,40 +183,8 @@ def classes_of_interest(
     return subjects if 0 < len(subjects) < len(classes) else list(classes[1:] or classes)
 
 
-class Pixels(NamedTuple):
-    """A piece of an image with its labels.
-
-    `image` is (bands, height, width). `labels` is (height, width), coded as in labels.py.
-    """
-
-    image: np.ndarray
-    labels: np.ndarray
-
-
-class Decoded(NamedTuple):
-    """As a reader gives it: `no_data` marks the pixels that the image lacks."""
-
-    image: np.ndarray
-    labels: np.ndarray
-    no_data: np.ndarray
-
-
-def combine(decoded: Decoded) -> Pixels:
-    """Mark the pixels where any band lacks a value, and blank them so that no NaN spreads."""
-    image, labels, no_data = decoded
-    if image.dtype.kind == "f":
-        with np.errstate(over="ignore"):
-            image = image.astype(np.float32, copy=False)
-        no_data = no_data | ~np.isfinite(image).all(axis=0)
-    if no_data.any():
-        image = np.where(no_data, image.dtype.type(0), image)
-        labels = np.where(no_data, np.uint8(NO_DATA), labels)
-    return Pixels(image, labels)
-
-
-class FrontClasses(NamedTuple):
-    """The classes that meet at a front. Unless it is `scored`, it is only drawn on maps."""
-
-    ice: str
-    water: str
-    scored: bool = True
+def _called(classes: Sequence[str], words: str) -> list[str]:
+    """Those whose name has one of these words, as `GlacialLake` and `lake_2020` have `lake`."""
+    spaced = (re.sub(r"(?<=[a-z])(?=[A-Z])|[\W\d_]+", " ", name).lower() for name in classes)
+    found = (re.search(rf"\b({words})\b", name) for name in spaced)
+    return [name for name, match in zip(classes, found, strict=True) if match]

@@ -43,7 +43,7 @@ class Box(NamedTuple):
 def tiles(height: int, width: int) -> list[Box]:
     """The whole image, or 512 px tiles of a large one. Each pixel lies in exactly one."""
     if max(height, width) <= LARGEST_WHOLE_SIDE:
-        return [Box(0, 0, height, width)]
+        return whole(height, width)
     return abutting(height, width, TILE_SIDE)
 
 
@@ -99,6 +99,7 @@ def _boxes(rows: list[int], cols: list[int]) -> list[Box]:
 
 
 def fixed_corners(tile: Box, window: tuple[int, int]) -> list[tuple[int, int]]:
+    """Of the windows that cover a tile when none is drawn at random."""
     rows, cols = map(_offsets, (tile.height, tile.width), window)
     return list(product(rows, cols))
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+from cryobench.core.documents import most_unpacked
 from cryobench.core.errors import DataError
 from cryobench.core.progress import task
 from cryobench.storage.downloads import require_space
@@ -18,16 +19,22 @@ from cryobench.storage.downloads import require_space
 # The largest real archive holds 40,000 files and 60 GB, and barely shrinks.
 MOST_FILES = 2_000_000
 MOST_BYTES = 10**12
-MOST_EXPANSION = 200
 ALWAYS_ALLOWED_BYTES = 10**9
+# zipfile raises RuntimeError for a password, or for a compression that it lacks.
+DAMAGE = (
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    gzip.BadGzipFile,
+    RuntimeError,
+)
 
 
 def unpack(parts: Sequence[Path], folder: Path) -> None:
     """`parts` are one archive, or the pieces of one tar file in their order."""
     size = sum(part.stat().st_size for part in parts)
-    target = _Target(
-        parts[0], folder, min(MOST_BYTES, max(ALWAYS_ALLOWED_BYTES, MOST_EXPANSION * size))
-    )
+    target = _Target(parts[0], folder, most_unpacked(size, ALWAYS_ALLOWED_BYTES, MOST_BYTES))
     with parts[0].open("rb") as file:
         head = file.read(4)
     if head == b"Rar!":
@@ -38,21 +45,15 @@ def unpack(parts: Sequence[Path], folder: Path) -> None:
                 _unzip(parts[0], target, advance)
             else:
                 _untar(parts, target, advance)
-    except (
-        tarfile.TarError,
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        gzip.BadGzipFile,
-        NotImplementedError,
-        RuntimeError,
-    ) as error:
+    except DAMAGE as error:
         raise DataError(
             f"{parts[0]} is not a whole ZIP or tar archive ({error}). Get it again"
         ) from error
 
 
 class _Target:
+    """Refuses what zipfile would rename in silence, and the links that tarfile's filter keeps."""
+
     def __init__(self, archive: Path, folder: Path, most_bytes: int) -> None:
         self.archive, self.folder = archive, folder
         self._most_bytes, self._bytes, self._files = most_bytes, 0, 0

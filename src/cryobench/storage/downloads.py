@@ -11,6 +11,7 @@ from filelock import FileLock
 from cryobench.core.errors import CryobenchError
 from cryobench.core.hashing import content_key
 from cryobench.core.progress import log, task
+from cryobench.storage.folder import free_bytes
 
 CHUNK = 2**16
 TIMEOUT_SECONDS = 60
@@ -23,8 +24,7 @@ class DownloadError(CryobenchError):
 
 
 def require_space(folder: Path, needed: int, purpose: str) -> None:
-    free = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
-    if free < needed:
+    if (free := free_bytes(folder)) < needed:
         raise DownloadError(
             f"{purpose} needs {needed / 1e9:.1f} GB in {folder}, and {free / 1e9:.1f} GB is free"
         )
@@ -70,10 +70,8 @@ def _continue(url: str, partial: Path, description: str) -> None:
     if _size(partial) and _size(version):
         headers |= {"Range": f"bytes={_size(partial)}-", "If-Range": version.read_text()}
     with requests.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS) as response:
-        if (
-            response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
-            and "Range" in headers
-        ):
+        is_past_the_end = response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
+        if is_past_the_end and "Range" in headers:
             partial.unlink()
             return _continue(url, partial, description)
         response.raise_for_status()

@@ -1,1 +1,1 @@
-"""Labels from outlines and from drawing tools. Raster masks are in `reading.masks`."""
+"""Labels from shapes: georeferenced outlines, and what drawing tools save."""

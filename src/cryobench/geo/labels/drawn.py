@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike
 from rasterio.features import shapes as traced
 
 from cryobench.core.diagnostics import Diagnostic, counted
+from cryobench.core.documents import parse_json
 from cryobench.core.errors import DataError
 from cryobench.core.labels import IGNORED, Legend
 from cryobench.geo.images import LabelRules
@@ -39,52 +40,24 @@ WITHOUT_AREA = ("point", "points", "line", "linestrip")
 SIDES_A_QUARTER = 128
 
 
-def labels_by_name(path: Path, what: str, names: Sequence[object], legend: Legend) -> np.ndarray:
-    labels = labels_of(names, legend)
-    for index in np.flatnonzero(labels == STRAY).tolist():
-        labels[index] = RESERVED.get(str(names[index]), STRAY)
-    refuse_strays(path, what, compress(names, labels == STRAY), legend)
-    return labels.astype(np.uint8)
-
-
-def refuse_another_size(path: Path, height: object, width: object, image: Layer) -> None:
-    """Whether the image was since resized or cropped cannot be told, so neither is guessed."""
-    stated = [str(side).removesuffix(".0") for side in (height, width)]
-    if None not in (height, width) and stated != [str(side) for side in image.shape]:
+def read_drawn(path: Path, keys: set[str], rules: LabelRules) -> "LabelMe | Coco":
+    """`keys` are those at the top of the file, which is JSON."""
+    if not keys & {"shapes", "annotations", "images"}:
         raise DataError(
-            f"{path} was drawn on an image of {width} x {height} px, but {image.path} is "
-            f"{image.shape[1]} x {image.shape[0]}. Use the image that it was drawn on, or scale "
-            "its points and its stated size to this one"
+            f"{path} is not GeoJSON, LabelMe or COCO: it has no `features`, `shapes` or "
+            "`annotations`. Export the labels as one of those"
         )
-
-
-def points_of(numbers: ArrayLike) -> np.ndarray:
-    """From pairs of x and y, or a flat list of them."""
-    points = np.array(numbers, float)
-    if points.shape[1:] not in ((), (2,)) or points.size % 2:
-        raise ValueError("its points are not pairs of x and y")
-    if not np.isfinite(points).all():
-        raise ValueError("a coordinate is not a number")
-    return points.reshape(-1, 2)
-
-
-def polygon_of(points: np.ndarray) -> shapely.Polygon:
-    """Empty if it has no inside, as after a stray click."""
-    return shapely.Polygon(points if shapely.MultiPoint(points).convex_hull.area else None)
-
-
-def fault_in(case: str, error: Exception) -> str:
-    return f"{case}: {f'{error} is missing' if isinstance(error, KeyError) else error}"
-
-
-def outline_of(bitmap: np.ndarray, left: int, top: int) -> shapely.Geometry:
-    """A shape that covers exactly the centres of a bitmap's true pixels."""
-    pieces = traced(bitmap.astype(np.uint8), bitmap, transform=Affine.translation(left, top))
-    return shapely.MultiPolygon([shapely.geometry.shape(piece) for piece, _ in pieces])
-
-
-def in_pixels(shapes: Sequence[shapely.Geometry | None]) -> Placed:
-    return Placed(*polygons_in(np.array(shapes, object)), Affine.identity())
+    name, reader = ("LabelMe", LabelMe) if "shapes" in keys else ("COCO", Coco)
+    for key, value in {"where": rules.where, "field": rules.field, "layer": rules.layer}.items():
+        if value is not None:
+            raise DataError(
+                f"{path} is {name}, whose shapes have a class's name and no attributes or layers. "
+                f"Remove `{key}`"
+            )
+    try:
+        return reader(path, parse_json(path.read_bytes(), path), rules)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise DataError(f"{path} is not whole {name} ({_fault(error)}). Export it again") from error
 
 
 class LabelMe:
@@ -104,7 +77,7 @@ class LabelMe:
             try:
                 geometry = _geometry(kind, entry)
             except MALFORMED as error:
-                broken.append(fault_in(case, error))
+                broken.append(f"{case}: {_fault(error)}")
                 continue
             if geometry.is_empty:
                 empty.append(case)
@@ -113,8 +86,8 @@ class LabelMe:
             names.append(entry.get("label"))
             cases.append(case)
         refuse_broken(path, broken, "shape")
-        self._labels = labels_by_name(path, "shapes have labels", names, rules.legend)
-        self._placed = in_pixels(shapes)
+        self._labels = _labels_by_name(path, "shapes have labels", names, rules.legend)
+        self._placed = _in_pixels(shapes)
         self._diagnostics = [
             *counted(path, "unreadable labels", "shape", UNREADABLE, empty),
             *counted(path, "labels left out", "shape", NO_AREA, flat),
@@ -122,15 +95,14 @@ class LabelMe:
         ]
 
     def on(self, image: Layer) -> ShapeMask:
-        refuse_another_size(self._path, *self._size, image)
+        _refuse_another_size(self._path, *self._size, image)
         # A renamed pair keeps its old imagePath, so either name will do.
         is_its_own = any(name in str(image.path) for name in (self._drawn_on, self._path.stem))
         cases = [] if is_its_own else [f"{image.path.name} (drawn on {self._drawn_on})"]
         fact = "labelled with shapes that were drawn on another. Check `masks`"
-        diagnostics = [*self._diagnostics, *counted(self._path, "files", "image", fact, cases)]
-        return ShapeMask(
-            [self._path], self._placed, self._labels, self._rules, 0 in self._labels, diagnostics
-        )
+        told = self._diagnostics + counted(self._path, "files", "image", fact, cases)
+        labels = self._labels
+        return ShapeMask([self._path], self._placed, labels, self._rules, 0 in labels, told)
 
     def _hidden(self, cases: list[str]) -> list[Diagnostic]:
         inner, outer = (self._placed.owners[index] for index in nested(self._placed.shapes))
@@ -140,21 +112,21 @@ class LabelMe:
 
 
 def _geometry(kind: str, shape: dict[str, Any]) -> shapely.Geometry:
-    points = points_of(shape["points"])
+    points = _points_of(shape["points"])
     match kind:
         case "polygon" | "oriented_rectangle":
-            return polygon_of(points)
+            return _polygon_of(points)
         case "rectangle":
             corners = shapely.box(*points.min(axis=0), *points.max(axis=0))
-            return polygon_of(shapely.get_coordinates(corners))
+            return _polygon_of(shapely.get_coordinates(corners))
         case "circle":
             centre, rim = points
             circle = shapely.Point(centre).buffer(math.dist(centre, rim), SIDES_A_QUARTER)
-            return polygon_of(shapely.get_coordinates(circle))
+            return _polygon_of(shapely.get_coordinates(circle))
         case "mask":
             with PIL.Image.open(io.BytesIO(base64.b64decode(shape["mask"]))) as picture:
                 bitmap = np.array(picture if picture.mode == "P" else picture.convert("L")) > 0
-            return outline_of(bitmap, *points.min(axis=0).astype(int))
+            return _outline_of(bitmap, *points.min(axis=0).astype(int))
         case other:
             raise ValueError(f"{other} is not a type of shape")
 
@@ -179,7 +151,7 @@ class Coco:
         categories = {str(found["id"]): found["name"] for found in document["categories"]}
         kinds = [str(annotation["category_id"]) for annotation in annotations]
         names = [categories.get(kind, f"unlisted category {kind}") for kind in kinds]
-        labels = labels_by_name(path, "annotations have categories", names, rules.legend)
+        labels = _labels_by_name(path, "annotations have categories", names, rules.legend)
         self._has_first_class = 0 in labels
         self._of_image = defaultdict(list)
         for index in np.argsort(labels, kind="stable"):
@@ -191,14 +163,14 @@ class Coco:
 
     def on(self, image: Layer) -> ShapeMask:
         entry = self._entry(image.path)
-        refuse_another_size(self._path, entry.get("height"), entry.get("width"), image)
+        _refuse_another_size(self._path, entry.get("height"), entry.get("width"), image)
         shapes, labels, empty, broken = [], [], [], []
         for label, annotation in self._of_image.get(str(entry["id"]), ()):
             case = f"annotation {annotation.get('id')} of {entry['file_name']}"
             try:
                 parts = self._parts(annotation.get("segmentation") or [], image)
             except MALFORMED as error:
-                broken.append(fault_in(case, error))
+                broken.append(f"{case}: {_fault(error)}")
                 continue
             lost = [f"part {n} of {case}" for n, part in enumerate(parts, 1) if part.is_empty]
             empty += [case] if len(lost) == len(parts) else lost
@@ -207,7 +179,7 @@ class Coco:
         refuse_broken(self._path, broken, "shape")
         return ShapeMask(
             [self._path],
-            in_pixels(shapes),
+            _in_pixels(shapes),
             np.array(labels, np.uint8),
             self._rules,
             self._has_first_class,
@@ -243,13 +215,13 @@ class Coco:
     def _parts(self, segmentation: Any, image: Layer) -> list[shapely.Geometry]:
         if isinstance(segmentation, dict):
             height, width = segmentation["size"]
-            refuse_another_size(self._path, height, width, image)
+            _refuse_another_size(self._path, height, width, image)
             counts = segmentation["counts"]
             runs = _unpacked(counts) if isinstance(counts, str) else counts
             return [_from_runs(runs, image.shape)]
         is_flat = segmentation and not any(isinstance(ring, list) for ring in segmentation)
         rings = [segmentation] if is_flat else segmentation
-        return [polygon_of(points_of(ring)) for ring in rings]
+        return [_polygon_of(_points_of(ring)) for ring in rings]
 
 
 def _plain(name: str) -> PurePath:
@@ -288,4 +260,52 @@ def _from_runs(runs: list[int], shape: tuple[int, int]) -> shapely.Geometry:
     if len(runs) % 2:
         runs[-1] %= height
     bitmap = np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(-1, height).T
-    return outline_of(np.ascontiguousarray(bitmap), left, 0)
+    return _outline_of(np.ascontiguousarray(bitmap), left, 0)
+
+
+def _labels_by_name(path: Path, what: str, names: Sequence[object], legend: Legend) -> np.ndarray:
+    labels = labels_of(names, legend)
+    for index in np.flatnonzero(labels == STRAY).tolist():
+        labels[index] = RESERVED.get(str(names[index]), STRAY)
+    refuse_strays(path, what, compress(names, labels == STRAY), legend)
+    return labels.astype(np.uint8)
+
+
+def _refuse_another_size(path: Path, height: object, width: object, image: Layer) -> None:
+    """Whether the image was since resized or cropped cannot be told, so neither is guessed."""
+    stated = [str(side).removesuffix(".0") for side in (height, width)]
+    if None not in (height, width) and stated != [str(side) for side in image.shape]:
+        raise DataError(
+            f"{path} was drawn on an image of {width} x {height} px, but {image.path} is "
+            f"{image.shape[1]} x {image.shape[0]}. Use the image that it was drawn on, or scale "
+            "its points and its stated size to this one"
+        )
+
+
+def _points_of(numbers: ArrayLike) -> np.ndarray:
+    """From pairs of x and y, or a flat list of them."""
+    points = np.array(numbers, float)
+    if points.shape[1:] not in ((), (2,)) or points.size % 2:
+        raise ValueError("its points are not pairs of x and y")
+    if not np.isfinite(points).all():
+        raise ValueError("a coordinate is not a number")
+    return points.reshape(-1, 2)
+
+
+def _polygon_of(points: np.ndarray) -> shapely.Polygon:
+    """Empty if it has no inside, as after a stray click."""
+    return shapely.Polygon(points if shapely.MultiPoint(points).convex_hull.area else None)
+
+
+def _fault(error: Exception) -> str:
+    return f"{error} is missing" if isinstance(error, KeyError) else str(error)
+
+
+def _outline_of(bitmap: np.ndarray, left: int, top: int) -> shapely.Geometry:
+    """A shape that covers exactly the centres of a bitmap's true pixels."""
+    pieces = traced(bitmap.astype(np.uint8), bitmap, transform=Affine.translation(left, top))
+    return shapely.MultiPolygon([shapely.geometry.shape(piece) for piece, _ in pieces])
+
+
+def _in_pixels(shapes: Sequence[shapely.Geometry | None]) -> Placed:
+    return Placed(*polygons_in(np.array(shapes, object)), Affine.identity())

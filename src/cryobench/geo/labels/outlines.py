@@ -37,6 +37,78 @@ LEAST_INSIDE = 0.95
 MOST_FIELDS_NAMED = 3
 
 
+class Outlines:
+    """A polygon file with a class for each polygon. A later class wins an overlap."""
+
+    def __init__(self, path: Path, rules: LabelRules) -> None:
+        features = read_features(path, rules.layer)
+        chosen, labels = matching(features, rules.where), _labels(features, rules)
+        if (types := line_types(features)) is not None:
+            polygons, labels, on_top = glims_polygons(features, types, chosen, labels, rules.where)
+        else:
+            polygons, on_top = polygons_of(features, np.flatnonzero(chosen)), np.zeros_like(chosen)
+        if rules.field is not None:
+            rows = np.unique(polygons.rows)
+            strays = features.values(rules.field)[rows[labels[rows] == STRAY]]
+            refuse_strays(path, f"polygons have {rules.field} values", strays, rules.legend)
+
+        self._diagnostics = [*polygons.diagnostics, *_folders_as_one(polygons, rules)]
+        if types is None:
+            self._diagnostics += _nesting(polygons, labels, list(rules.legend.classes))
+        if rules.where is not None and len(chosen) and not chosen.any():
+            # One image's own file may well have nothing of the kind, so the survey decides.
+            message = nothing_matches(features, rules.where)
+            self._diagnostics.append(Diagnostic("nothing matches", message, str(path), "error"))
+        order = np.lexsort((labels[polygons.rows], on_top[polygons.rows]))
+        self._polygons = replace(polygons, shapes=polygons.shapes[order], rows=polygons.rows[order])
+        self._labels, self._rules = labels[self._polygons.rows].astype(np.uint8), rules
+        self._has_first_class = 0 in self._labels
+
+    def on(self, image: Layer) -> ShapeMask:
+        path = self._polygons.features.path
+        if image.grid is None or image.grid.crs is None:
+            raise DataError(
+                f"{image.path} is not georeferenced, so the polygons of {path} cannot be placed "
+                "on it. Georeference it, or use raster masks, LabelMe or COCO"
+            )
+        placed = place(self._polygons, image.grid, image.shape)
+        return ShapeMask(
+            files_of(path),
+            placed,
+            self._labels,
+            self._rules,
+            self._has_first_class,
+            self._diagnostics,
+        )
+
+
+def _labels(features: Features, rules: LabelRules) -> np.ndarray:
+    legend = rules.legend
+    if rules.field is not None:
+        return labels_of(features.values(rules.field).tolist(), legend)
+    last, codes = list(legend.classes.items())[-1]
+    if 0 in codes:
+        raise DataError(
+            f"the polygons of {features.path} would be the last class, '{last}', whose value "
+            "0 suggests the background. List the polygons' class last"
+        )
+    return np.full(len(features.ids), len(legend.classes) - 1)
+
+
+def _folders_as_one(polygons: Polygons, rules: LabelRules) -> list[Diagnostic]:
+    features = polygons.features
+    if not features.is_kml or rules.field or rules.where:
+        return []
+    folders = list(dict.fromkeys(features.columns[FOLDER][polygons.rows]))
+    fact = (
+        f"read as one class, '{list(rules.legend.classes)[-1]}'. If they differ, choose with "
+        f"`layer` or `where`, or set `field: {FOLDER}`"
+    )
+    return (
+        counted(features.path, "KML folders", "folder", fact, folders) if len(folders) > 1 else []
+    )
+
+
 def line_types(features: Features) -> np.ndarray | None:
     """None unless the file has GLIMS's glaciers."""
     column = features.column(LINE_TYPE)
@@ -172,13 +244,11 @@ def _nesting(polygons: Polygons, labels: np.ndarray, classes: Sequence[str]) -> 
             f"of '{classes[low]}' hidden inside one of '{classes[high]}', because a later class "
             f"wins an overlap. List '{classes[low]}' later under `classes`, and set `outside`"
         ] = inner[(labels[inner] == low) & (labels[outer] == high)]
-    return [
-        found
-        for fact, rows in facts.items()
-        for found in counted(
-            features.path, "nested labels", "polygon", fact, features.named(np.unique(rows))
-        )
-    ]
+    found = []
+    for fact, rows in facts.items():
+        cases = features.named(np.unique(rows))
+        found += counted(features.path, "nested labels", "polygon", fact, cases)
+    return found
 
 
 def _telling_fields(features: Features, inner: np.ndarray, outer: np.ndarray) -> list[str]:
@@ -191,75 +261,3 @@ def _telling_fields(features: Features, inner: np.ndarray, outer: np.ndarray) ->
             ranks[name] = (kinds > max(2, len(values) / 2), -round(share, 1), kinds)
     best = [name for name, rank in ranks.items() if rank == min(ranks.values())]
     return sorted(best, key=lambda name: features.columns[name].dtype != object)[:MOST_FIELDS_NAMED]
-
-
-class Outlines:
-    """A polygon file with a class for each polygon. A later class wins an overlap."""
-
-    def __init__(self, path: Path, rules: LabelRules) -> None:
-        features = read_features(path, rules.layer)
-        chosen, labels = matching(features, rules.where), _labels(features, rules)
-        if (types := line_types(features)) is not None:
-            polygons, labels, on_top = glims_polygons(features, types, chosen, labels, rules.where)
-        else:
-            polygons, on_top = polygons_of(features, np.flatnonzero(chosen)), np.zeros_like(chosen)
-        if rules.field is not None:
-            rows = np.unique(polygons.rows)
-            strays = features.values(rules.field)[rows[labels[rows] == STRAY]]
-            refuse_strays(path, f"polygons have {rules.field} values", strays, rules.legend)
-
-        self._diagnostics = [*polygons.diagnostics, *_folders_as_one(polygons, rules)]
-        if types is None:
-            self._diagnostics += _nesting(polygons, labels, list(rules.legend.classes))
-        if rules.where is not None and len(chosen) and not chosen.any():
-            # One image's own file may well have nothing of the kind, so the survey decides.
-            message = nothing_matches(features, rules.where)
-            self._diagnostics.append(Diagnostic("nothing matches", message, str(path), "error"))
-        order = np.lexsort((labels[polygons.rows], on_top[polygons.rows]))
-        self._polygons = replace(polygons, shapes=polygons.shapes[order], rows=polygons.rows[order])
-        self._labels, self._rules = labels[self._polygons.rows].astype(np.uint8), rules
-        self._has_first_class = 0 in self._labels
-
-    def on(self, image: Layer) -> ShapeMask:
-        path = self._polygons.features.path
-        if image.grid is None or image.grid.crs is None:
-            raise DataError(
-                f"{image.path} is not georeferenced, so the polygons of {path} cannot be placed "
-                "on it. Georeference it, or use raster masks, LabelMe or COCO"
-            )
-        placed = place(self._polygons, image.grid, image.shape)
-        return ShapeMask(
-            files_of(path),
-            placed,
-            self._labels,
-            self._rules,
-            self._has_first_class,
-            self._diagnostics,
-        )
-
-
-def _labels(features: Features, rules: LabelRules) -> np.ndarray:
-    legend = rules.legend
-    if rules.field is not None:
-        return labels_of(features.values(rules.field).tolist(), legend)
-    last, codes = list(legend.classes.items())[-1]
-    if 0 in codes:
-        raise DataError(
-            f"the polygons of {features.path} would be the last class, '{last}', whose value "
-            "0 suggests the background. List the polygons' class last"
-        )
-    return np.full(len(features.ids), len(legend.classes) - 1)
-
-
-def _folders_as_one(polygons: Polygons, rules: LabelRules) -> list[Diagnostic]:
-    features = polygons.features
-    if not features.is_kml or rules.field or rules.where:
-        return []
-    folders = list(dict.fromkeys(features.columns[FOLDER][polygons.rows]))
-    fact = (
-        f"read as one class, '{list(rules.legend.classes)[-1]}'. If they differ, choose with "
-        f"`layer` or `where`, or set `field: {FOLDER}`"
-    )
-    return (
-        counted(features.path, "KML folders", "folder", fact, folders) if len(folders) > 1 else []
-    )

@@ -2,10 +2,6 @@
 
 import io
 import re
-import threading
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,9 +19,6 @@ from cryobench.geo.vectors.validation import feature_name, naming_fields, refuse
 # The attribute that holds the name of a KML placemark's folder.
 FOLDER = "folder"
 KML_DISPLAY_FIELDS = ("altitudeMode", "tessellate", "extrude", "visibility", "drawOrder", "icon")
-
-# Warning filters belong to the process, not to a thread.
-_filtering = threading.RLock()
 
 KINDS = {"O": "text", "M": "date"}
 MOST_VALUES_SHOWN = 6
@@ -70,6 +63,21 @@ class Features:
         ]
 
 
+@dataclass(frozen=True)
+class Polygons:
+    """Single polygons in the file's own system. `rows` has each one's row in `features`."""
+
+    features: Features
+    shapes: np.ndarray
+    rows: np.ndarray
+    diagnostics: list[Diagnostic]
+    notes = property(lambda self: self.diagnostics)
+
+    @cached_property
+    def tree(self) -> shapely.STRtree:
+        return shapely.STRtree(self.shapes)
+
+
 def as_text(value: object) -> str:
     """An attribute as it was typed. A column of whole numbers is read as floats if it has a gap."""
     if value is None or value != value:
@@ -78,48 +86,39 @@ def as_text(value: object) -> str:
     return f"{value:.0f}" if is_whole else str(value).strip()
 
 
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Keep GDAL's and GEOS's remarks off the terminal. What matters is checked afterwards."""
-    with _filtering, warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)
-        warnings.simplefilter("ignore", UserWarning)
-        yield
-
-
 def read_features(
     path: Path, layer: str | None, needs_crs: bool = True, kind: str = ""
 ) -> Features:
     """All of a file's features, each of them whole, or a refusal that names the broken ones."""
-    with quietly():
-        try:
-            layers = chosen_layers(path, layer, kind)
-            refuse_broken(path, layers[0].validation.broken)
-            parts = [_read_layer(path, found) for found in layers]
-        except (RuntimeError, OSError) as error:
-            reason = str(error).partition("; It might help")[0]
-            raise DataError(
-                f"{path} cannot be read as polygons ({reason}). If it is cut short, replace it"
-            ) from error
-        except UnicodeDecodeError as error:
-            raise DataError(f"{path} has text that is not UTF-8. Save it as UTF-8") from error
+    try:
+        layers = chosen_layers(path, layer, kind)
+        refuse_broken(path, layers[0].validity.broken)
+        parts = [_read_layer(path, found) for found in layers]
+    except (RuntimeError, OSError) as error:
+        reason = str(error).partition("; It might help")[0]
+        raise DataError(
+            f"{path} cannot be read as polygons ({reason}). If it is cut short, replace it"
+        ) from error
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path} has text that is not UTF-8. Save it as UTF-8") from error
     if needs_crs and not parts[0].crs:
         raise DataError(f"{path} has no coordinate system. Add its .prj, or export it with one")
     features = _without_overlays(parts) if layers[0].is_kml_folder else parts[0]
-    return replace(features, unclosed=tuple(layers[0].validation.unclosed))
+    return replace(features, unclosed=tuple(layers[0].validity.unclosed))
 
 
 def _read_layer(path: Path, layer: VectorLayer) -> Features:
-    meta, ids, wkb, values = ogr().raw.read(
-        layer.address, layer=layer.index_in_file, force_2d=True, return_fids=True
-    )
+    with ogr() as pyogrio:
+        meta, ids, wkb, values = pyogrio.raw.read(
+            layer.address, layer=layer.index_in_file, force_2d=True, return_fids=True
+        )
+        shapes = shapely.from_wkb(wkb, on_invalid="fix")
     columns = dict(zip(meta["fields"], values, strict=True))
     if layer.is_kml_folder:
         columns.setdefault(FOLDER, np.full(len(ids), layer.name, object))
-    shapes = shapely.from_wkb(wkb, on_invalid="fix")
     crs = CRS.from_user_input(meta["crs"]) if meta["crs"] else CRS()
     features = Features(path, crs, shapes, ids, columns, layer.is_kml_folder)
-    if (held := layer.validation.features) not in (None, len(ids)):
+    if (held := layer.validity.features) not in (None, len(ids)):
         raise DataError(
             f"{path} holds {held:,} features, but reads as {len(ids):,}. Save it as one "
             "FeatureCollection, with one list of `features`"
@@ -131,9 +130,8 @@ def _read_layer(path: Path, layer: VectorLayer) -> Features:
 def _refuse_unread(features: Features, wkb: np.ndarray) -> None:
     """The faults that show only once a geometry is parsed."""
     written = features.column("WKT") if features.path.suffix.lower() == ".csv" else None
-    is_unread = shapely.is_missing(features.shapes) & (wkb if written is None else written).astype(
-        bool
-    )
+    is_written = (wkb if written is None else written).astype(bool)
+    is_unread = is_written & shapely.is_missing(features.shapes)
     points, owners = shapely.get_coordinates(features.shapes, return_index=True)
     faults = {
         "its geometry cannot be parsed": np.flatnonzero(is_unread),
@@ -188,8 +186,8 @@ def matching(features: Features, where: str | None) -> np.ndarray:
         columns["fid"] = features.ids
     columns["cryobench_row"] = np.arange(len(chosen))
     shapes = features.shapes if "ogr_geom" in where.lower() else np.full(len(chosen), None)
-    with quietly():
-        ogr().raw.write(
+    with ogr() as pyogrio:
+        pyogrio.raw.write(
             table := io.BytesIO(),
             shapely.to_wkb(shapes),
             list(columns.values()),
@@ -201,11 +199,8 @@ def matching(features: Features, where: str | None) -> np.ndarray:
             layer_options={"SPATIAL_INDEX": "NO"},
         )
         try:
-            *_, (rows,) = ogr().raw.read(
-                table.getvalue(),
-                sql=f"SELECT cryobench_row FROM features WHERE ({where})",
-                read_geometry=False,
-            )
+            query = f"SELECT cryobench_row FROM features WHERE ({where})"
+            *_, (rows,) = pyogrio.raw.read(table.getvalue(), sql=query, read_geometry=False)
         except RuntimeError as error:
             raise DataError(_explained(features, where, str(error))) from error
     chosen[rows] = True
@@ -239,30 +234,6 @@ def _explained(features: Features, where: str, reason: str) -> str:
         f"{start} is not valid OGR SQL ({reason.partition('. Occurred')[0].strip(' .')}). The "
         f"fields are {', '.join(kinds)}. Write it like: kind = 'lake' AND area > 0.1"
     )
-
-
-@dataclass(frozen=True)
-class Polygons:
-    """Single polygons in the file's own system. `rows` has each one's row in `features`."""
-
-    features: Features
-    shapes: np.ndarray
-    rows: np.ndarray
-    diagnostics: list[Diagnostic]
-    notes = property(lambda self: self.diagnostics)
-
-    @cached_property
-    def tree(self) -> shapely.STRtree:
-        return shapely.STRtree(self.shapes)
-
-
-def load_polygons(path: Path, layer: str | None = None, where: str | None = None) -> Polygons:
-    """Read a polygon file of any format. The caller passes its `diagnostics` on to the user."""
-    features = read_features(path, layer)
-    chosen = matching(features, where)
-    if where is not None and not chosen.any():
-        raise DataError(nothing_matches(features, where))
-    return polygons_of(features, np.flatnonzero(chosen))
 
 
 def polygons_of(features: Features, rows: np.ndarray) -> Polygons:

@@ -1,4 +1,7 @@
-"""Put a vector file's shapes on a raster's grid, and find the pixels whose centres they hold."""
+"""Put a vector file's shapes on a raster: labels on a grid, and overlays such as zones on a map.
+
+A pixel belongs to the shape that holds its centre.
+"""
 
 import math
 from dataclasses import replace
@@ -9,7 +12,6 @@ import numpy as np
 import pyproj
 import shapely
 from affine import Affine
-from pyproj import Transformer
 from rasterio.crs import CRS
 from rasterio.features import rasterize
 from rasterio.warp import transform
@@ -25,13 +27,11 @@ from cryobench.geo.vectors.sources import JSON_SUFFIXES
 
 Bounds = tuple[float, float, float, float]
 
-LONGEST_EDGE_DEGREES, LONGEST_EDGE_METRES = 0.02, 2000
+LONGEST_EDGE_DEGREES, LONGEST_EDGE_METRES, LONGEST_EDGE_PIXELS = 0.02, 2000, 64
 # In longest edges. The far parts of a larger polygon may have no place in the grid's projection.
 LARGEST_WHOLE = 500
 # In turns of the globe: enough that no pixel's centre falls between two halves of a polygon.
 SEAM_OVERLAP = 3e-11
-
-LONGEST_EDGE_PIXELS = 64
 
 
 class Placed:
@@ -75,6 +75,68 @@ def place(polygons: Polygons, grid: Grid, shape: tuple[int, int]) -> Placed:
     return Placed(shapes[order], owners[order], grid.transform)
 
 
+def read_overlay(path: Path, layer: str | None, kind: str = "") -> Features:
+    """Its `crs` is empty if it has none, as when it was drawn over a plain picture."""
+    features = read_features(path, layer, needs_crs=False, kind=kind)
+    crs, points = features.crs, np.abs(shapely.get_coordinates(features.shapes))
+    # GeoJSON cannot say that it has no coordinate system.
+    is_json = path.suffix.lower() in JSON_SUFFIXES
+    in_pixels = is_json and crs.is_geographic and bool((points > (360, 90)).any())
+    is_placed = crs and to_degrees(crs.to_wkt()) and not in_pixels
+    return features if is_placed else replace(features, crs=CRS())
+
+
+def shapes_in_pixels(features: Features, shapes: np.ndarray, surface: Surface) -> np.ndarray:
+    """Points or lines. Those that have no place in the raster's system are not finite."""
+    where = surface.where
+    if not surface.is_on_earth:
+        return _as_they_are(shapes, surface)
+    _require_crs(features)
+    project = _transformer(features.crs.to_wkt(), where.map_crs).transform
+    wrap = wrap_of(CRS.from_user_input(where.map_crs))
+    middle, _ = where.to_map(*np.divide(surface.shape[::-1], 2)[:, None])
+
+    def to_pixels(xs: np.ndarray, ys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        xs, ys = project(xs, ys)
+        with np.errstate(invalid="ignore"):
+            turns = wrap.period * np.round((xs - middle) / wrap.period) if wrap else 0
+            return where.to_pixels(xs - turns, ys)
+
+    fine = shapely.segmentize(shapes, _longest_edge(features.crs))
+    return shapely.transform(fine, to_pixels, interleaved=False)
+
+
+def polygons_in_pixels(
+    polygons: Polygons, surface: Surface, margin: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Those within `margin` pixels of the raster, valid, and the index that each came from."""
+    where, (height, width) = surface.where, surface.shape
+    frame = shapely.box(-margin, -margin, width + margin, height + margin)
+    if not surface.is_on_earth:
+        shapes, owners = _as_they_are(polygons.shapes, surface), np.arange(len(polygons.shapes))
+    elif where.transform:
+        _require_crs(polygons.features)
+        grid = Grid(where.crs, where.transform @ Affine.translation(-margin, -margin))
+        placed = place(polygons, grid, (height + 2 * margin, width + 2 * margin))
+        shapes = shapely.transform(placed.shapes, where.to_pixels, interleaved=False)
+        owners = placed.owners
+    else:
+        shapes, owners = _through_control_points(polygons, surface, frame)
+    near = np.sort(shapely.STRtree(shapes).query(frame))
+    shapes, index = polygons_in(shapely.make_valid(shapes[near]))
+    return shapes, owners[near][index]
+
+
+def true_area(shapes: np.ndarray, crs: CRS) -> float:
+    """Of the ground that any of these polygons covers, in square metres."""
+    transformer = to_degrees(crs.to_wkt())
+    assert transformer
+    parts, _ = polygons_in(np.array([shapely.union_all(shapely.make_valid(shapes))]))
+    fine = shapely.orient_polygons(shapely.segmentize(parts, _longest_edge(crs)))
+    in_degrees = shapely.transform(fine, transformer.transform, interleaved=False)
+    return sum(abs(ELLIPSOID.geometry_area_perimeter(part)[0]) for part in in_degrees)
+
+
 def _extent(to_world: Affine, box: Box) -> Bounds:
     cols, rows = (box.col, box.col + box.width), (box.row, box.row + box.height)
     xs, ys = zip(*(to_world @ (col, row) for col in cols for row in rows), strict=True)
@@ -87,7 +149,7 @@ def _transformer(source: str, target: str) -> pyproj.Transformer:
     return pyproj.Transformer.from_crs(source, target, always_xy=True)
 
 
-def longest_edge(crs: CRS) -> float:
+def _longest_edge(crs: CRS) -> float:
     return LONGEST_EDGE_DEGREES if crs.is_geographic else LONGEST_EDGE_METRES
 
 
@@ -108,7 +170,7 @@ def _window(extent: Bounds, crs: CRS, wanted: CRS) -> Bounds | None:
             pole = wrap.north if ys.mean() > 0 else wrap.south
             is_polar = wrap_of(crs) is None
             xs, ys = np.array([-0.5, 0.5]) * wrap.period, np.append(ys, [pole] * is_polar)
-    wider, higher = (0.1 * np.ptp(values) + 2 * longest_edge(wanted) for values in (xs, ys))
+    wider, higher = (0.1 * np.ptp(values) + 2 * _longest_edge(wanted) for values in (xs, ys))
     return xs.min() - wider, ys.min() - higher, xs.max() + wider, ys.max() + higher
 
 
@@ -116,7 +178,7 @@ def _projected(
     shapes: np.ndarray, source: CRS, target: CRS, window: Bounds
 ) -> tuple[np.ndarray, np.ndarray]:
     """The shapes in the target's system, and the index of the one that each came from."""
-    edge, wrap = longest_edge(source), wrap_of(source)
+    edge, wrap = _longest_edge(source), wrap_of(source)
     joins_at_180 = wrap is not None and _joins_at_180(source, target, window, wrap)
     west, south, east, north = shapely.bounds(shapes).T
     to_clip = np.maximum(east - west, north - south) > LARGEST_WHOLE * edge
@@ -174,68 +236,6 @@ def _overlapping_at_seams(shapes: np.ndarray, period: float) -> np.ndarray:
     return shapely.set_coordinates(shapes.copy(), points)
 
 
-def read_overlay(path: Path, layer: str | None, kind: str = "") -> Features:
-    """Its `crs` is empty if it has none, as when it was drawn over a plain picture."""
-    features = read_features(path, layer, needs_crs=False, kind=kind)
-    crs, points = features.crs, np.abs(shapely.get_coordinates(features.shapes))
-    # GeoJSON cannot say that it has no coordinate system.
-    is_json = path.suffix.lower() in JSON_SUFFIXES
-    in_pixels = is_json and crs.is_geographic and bool((points > (360, 90)).any())
-    is_placed = crs and to_degrees(crs.to_wkt()) and not in_pixels
-    return features if is_placed else replace(features, crs=CRS())
-
-
-def shapes_in_pixels(features: Features, shapes: np.ndarray, surface: Surface) -> np.ndarray:
-    """Points or lines. Those that have no place in the raster's system are not finite."""
-    where = surface.where
-    if not surface.is_on_earth:
-        return _as_they_are(shapes, surface)
-    _require_crs(features)
-    project = Transformer.from_crs(features.crs.to_wkt(), where.map_crs, always_xy=True).transform
-    wrap = wrap_of(CRS.from_user_input(where.map_crs))
-    middle, _ = where.to_map(*np.divide(surface.shape[::-1], 2)[:, None])
-
-    def moved(xs: np.ndarray, ys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        xs, ys = project(xs, ys)
-        with np.errstate(invalid="ignore"):
-            turns = wrap.period * np.round((xs - middle) / wrap.period) if wrap else 0
-            return where.to_pixels(xs - turns, ys)
-
-    fine = shapely.segmentize(shapes, longest_edge(features.crs))
-    return shapely.transform(fine, moved, interleaved=False)
-
-
-def polygons_in_pixels(
-    polygons: Polygons, surface: Surface, margin: int = 0
-) -> tuple[np.ndarray, np.ndarray]:
-    """Those within `margin` pixels of the raster, valid, and the index that each came from."""
-    where, (height, width) = surface.where, surface.shape
-    frame = shapely.box(-margin, -margin, width + margin, height + margin)
-    if not surface.is_on_earth:
-        shapes, owners = _as_they_are(polygons.shapes, surface), np.arange(len(polygons.shapes))
-    elif where.transform:
-        _require_crs(polygons.features)
-        grid = Grid(where.crs, where.transform @ Affine.translation(-margin, -margin))
-        placed = place(polygons, grid, (height + 2 * margin, width + 2 * margin))
-        shapes = shapely.transform(placed.shapes, where.to_pixels, interleaved=False)
-        owners = placed.owners
-    else:
-        shapes, owners = _through_control_points(polygons, surface, frame)
-    near = np.sort(shapely.STRtree(shapes).query(frame))
-    shapes, index = polygons_in(shapely.make_valid(shapes[near]))
-    return shapes, owners[near][index]
-
-
-def true_area(shapes: np.ndarray, crs: CRS) -> float:
-    """Of the ground that any of these polygons covers, in square metres."""
-    transformer = to_degrees(crs.to_wkt())
-    assert transformer
-    parts, _ = polygons_in(np.array([shapely.union_all(shapely.make_valid(shapes))]))
-    fine = shapely.orient_polygons(shapely.segmentize(parts, longest_edge(crs)))
-    in_degrees = shapely.transform(fine, transformer.transform, interleaved=False)
-    return sum(abs(ELLIPSOID.geometry_area_perimeter(part)[0]) for part in in_degrees)
-
-
 def _require_crs(features: Features) -> None:
     if not features.crs:
         raise DataError(
@@ -259,7 +259,7 @@ def _through_control_points(
     _require_crs(polygons.features)
     lon, lat = surface.degrees(*shapely.get_coordinates(frame.centroid).T)
     local = CRS.from_proj4(f"+proj=aeqd +lon_0={lon[0]} +lat_0={lat[0]} +ellps=WGS84")
-    to_local = Transformer.from_crs("EPSG:4326", local.to_wkt(), always_xy=True).transform
+    to_local = _transformer("EPSG:4326", local.to_wkt()).transform
     rim = frame.buffer(2, join_style="mitre").segmentize(LONGEST_EDGE_PIXELS)
     rim = shapely.transform(
         rim, lambda cols, rows: to_local(*surface.degrees(cols, rows)), interleaved=False

@@ -3,27 +3,30 @@
 import os
 import re
 import struct
+import threading
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path, PurePosixPath
 from types import ModuleType
 from typing import IO, NamedTuple
 
+from cryobench.core.documents import MOST_EXPANSION, most_unpacked
 from cryobench.core.errors import DataError, unknown
 from cryobench.geo.vectors.validation import Validity, validate_json, validate_xml
 
 KML_SUFFIXES = (".kml", ".kmz")
 JSON_SUFFIXES = (".geojson", ".json")
+VECTOR_SUFFIXES = (".gpkg", ".shp", ".zip", *JSON_SUFFIXES, *KML_SUFFIXES)
 SHAPEFILE_PARTS = (".dbf", ".prj", ".shx", ".cpg")
 SHP_HEADER_BYTES = 100
 # Of a zip. The padded text of a small .dbf may shrink far more than outlines do.
-MOST_MEMBERS, MOST_BYTES = 10_000, 10**10
-MOST_EXPANSION, ALWAYS_ALLOWED_BYTES = 200, 10**8
+MOST_MEMBERS, MOST_BYTES, ALWAYS_ALLOWED_BYTES = 10_000, 10**10, 10**8
 
-VECTOR_SUFFIXES = (".gpkg", ".shp", ".geojson", ".json", ".zip", ".kml", ".kmz")
+# Warning filters and GDAL's options belong to the process, not to a thread.
+_in_use = threading.RLock()
 
 
 class VectorLayer(NamedTuple):
@@ -34,22 +37,29 @@ class VectorLayer(NamedTuple):
     index_in_file: int
     name: str
     geometry: str
-    validation: Validity
+    validity: Validity
 
     @property
     def is_kml_folder(self) -> bool:
         return self.address.lower().endswith(KML_SUFFIXES)
 
 
-@cache
-def ogr() -> ModuleType:
-    """pyogrio, whose errors are RuntimeErrors. It is loaded late, because it loads pandas."""
+@contextmanager
+def ogr() -> Iterator[ModuleType]:
+    """pyogrio, with GDAL's and GEOS's messages kept off the terminal for as long as the block runs.
+
+    Its errors are RuntimeErrors. It is loaded late, because it loads pandas.
+    """
     import pyogrio
 
-    # It catches GDAL's messages only in the thread that imported it. In others GDAL prints them.
-    if "CPL_LOG" not in os.environ:
-        pyogrio.set_gdal_config_options({"CPL_LOG": os.devnull})
-    return pyogrio
+    with _in_use, warnings.catch_warnings(action="ignore"):
+        # It catches GDAL's messages only in the thread that imported it. In others GDAL logs them.
+        log = pyogrio.get_gdal_config_option("CPL_LOG")
+        pyogrio.set_gdal_config_options({"CPL_LOG": log or os.devnull})
+        try:
+            yield pyogrio
+        finally:
+            pyogrio.set_gdal_config_options({"CPL_LOG": log})
 
 
 def files_of(path: Path) -> list[Path]:
@@ -61,18 +71,18 @@ def files_of(path: Path) -> list[Path]:
 def chosen_layers(path: Path, wanted: str | None, kind: str = "") -> list[VectorLayer]:
     """One layer, or the folders of one KML file. Polygons are preferred, after any of `kind`,
     which is Point or Line."""
-    layers = [
-        # GDAL numbers the KML folders that share a name.
-        VectorLayer(address, member, index, re.sub(r" \(#\d+\)$", "", name), geometry, validation)
-        for address, member, validation in _addresses(path)
-        for index, (name, geometry) in enumerate(
-            # To name GeoJSON's one layer, GDAL would parse all of it once more.
-            [(path.stem, "Unknown")]
-            if validation.features is not None and not member and wanted is None
-            else ogr().list_layers(address)
-        )
-        if geometry
-    ]
+    layers = []
+    for address, member, validity in _addresses(path):
+        # To name GeoJSON's one layer, GDAL would parse all of it once more.
+        is_lone = validity.features is not None and not member and wanted is None
+        with ogr() as pyogrio:
+            listed = [(path.stem, "Unknown")] if is_lone else pyogrio.list_layers(address)
+        layers += [
+            # GDAL numbers the KML folders that share a name.
+            VectorLayer(address, member, index, re.sub(r" \(#\d+\)$", "", name), geometry, validity)
+            for index, (name, geometry) in enumerate(listed)
+            if geometry
+        ]
     if not layers:
         raise DataError(f"{path} has no layer with geometry. Export the polygons again")
     names = [_full_name(layer, layers) for layer in layers]
@@ -145,8 +155,7 @@ def _opened_zip(path: Path) -> Iterator[zipfile.ZipFile]:
             size = sum(member.file_size for member in archive.infolist())
             if len(archive.infolist()) > MOST_MEMBERS:
                 raise too_many
-            allowed = max(ALWAYS_ALLOWED_BYTES, MOST_EXPANSION * path.stat().st_size)
-            if size > min(MOST_BYTES, allowed):
+            if size > most_unpacked(path.stat().st_size, ALWAYS_ALLOWED_BYTES, MOST_BYTES):
                 raise past(
                     f"unpacks to {size / 1e6:,.0f} MB. The limit is {MOST_BYTES / 1e9:g} GB, and "
                     f"beyond {ALWAYS_ALLOWED_BYTES / 1e6:g} MB, {MOST_EXPANSION} times its own size"

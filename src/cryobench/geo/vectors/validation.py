@@ -91,7 +91,7 @@ def validate_json(content: bytes, shown: str) -> Validity:
             f"{shown} is not GeoJSON: its `type` is {_shown_type(documents[0])}"
             f"{', and it has no `features`' * (listed is None)}. Save it as a FeatureCollection"
         )
-    validation = Validity(len(features))
+    validity = Validity(len(features))
     for index, feature in enumerate(features):
         if feature is _SOUND_FEATURE:
             continue
@@ -101,8 +101,8 @@ def validate_json(content: bytes, shown: str) -> Validity:
             faults = list(_geometry_faults(feature))
         else:
             faults = list(_feature_faults(feature))
-        validation.add(_json_name(feature, index), faults)
-    return validation
+        validity.add(_json_name(feature, index), faults)
+    return validity
 
 
 def _dropped_if_sound(value: dict[str, Any]) -> dict[str, Any]:
@@ -223,7 +223,7 @@ def _esri_faults(geometry: Any) -> Iterator[str]:
 
 def _topology(document: dict[str, Any]) -> Validity:
     """TopoJSON's features list, by index, the lines that they share."""
-    arcs, objects, validation = document.get("arcs"), document.get("objects"), Validity()
+    arcs, objects, validity = document.get("arcs"), document.get("objects"), Validity()
     arcs = arcs if isinstance(arcs, list) else []
     of_arc = [any(_coordinate_faults(arc, ("position",))) for arc in arcs]
 
@@ -239,29 +239,27 @@ def _topology(document: dict[str, Any]) -> Validity:
         listed = _member(layer, "geometries")
         for index, feature in enumerate(listed if isinstance(listed, list) else [layer]):
             if "point" in (kind := _type(feature)) or (kind and kind not in LEVELS):
-                validation.add(_json_name(feature, index), list(_geometry_faults(feature)))
+                validity.add(_json_name(feature, index), list(_geometry_faults(feature)))
             elif found := _member(feature, "arcs"):
-                validation.add(
-                    _json_name(feature, index), list(faults(found, LEVELS.get(kind, ())))
-                )
-    return validation
+                validity.add(_json_name(feature, index), list(faults(found, LEVELS.get(kind, ()))))
+    return validity
 
 
 def validate_xml(content: bytes, shown: str) -> Validity:
     """KML's placemarks, or the numbers of GML's features."""
-    root, validation = parse_xml(content, shown), Validity()
+    root, validity = parse_xml(content, shown), Validity()
     for number, placemark in enumerate(root.iter("Placemark"), 1):
         # Google Earth saves a shape that was never drawn with no coordinates.
         if any((found.text or "").strip() for found in placemark.iter("coordinates")):
             name = shortened(placemark.findtext("name") or "no name", 120)
-            validation.add(f"placemark {number} ({name})", list(_kml_faults(placemark)))
+            validity.add(f"placemark {number} ({name})", list(_kml_faults(placemark)))
     members = chain(root.iter("featureMember"), root.iter("member"), root.iter("featureMembers"))
     for index, feature in enumerate(chain.from_iterable(members)):
         texts = (x.text or "" for x in feature.iter() if x.tag in ("pos", "posList", "coordinates"))
         words = (_number(word) for text in texts for word in text.replace(",", " ").split())
         faults = [f"{_shown(word)} is not a number" for word in words if isinstance(word, str)]
-        validation.add(feature_name(index, []), faults)
-    return validation
+        validity.add(feature_name(index, []), faults)
+    return validity
 
 
 def _kml_faults(parent: Element) -> Iterator[str]:

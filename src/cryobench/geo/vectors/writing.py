@@ -6,7 +6,6 @@ run on into the next.
 
 import shutil
 import tempfile
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -44,10 +43,9 @@ class GeoPackage:
         """Make the layer, or go on with it. A GIS shows `description` as its comment."""
         is_new = layer not in self._begun
         self._begun.add(layer)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "'crs' was not provided")
+        with ogr() as pyogrio:
             try:
-                ogr().raw.write(
+                pyogrio.raw.write(
                     str(self.path),
                     shapely.to_wkb(shapes),
                     list(fields.values()),
