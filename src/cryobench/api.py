@@ -13,12 +13,10 @@ from cryobench.experiment.ledger import Ledger, note_changes
 from cryobench.experiment.study import Study
 from cryobench.exporting import writing
 from cryobench.report.stats.analysis import Analysis
-from cryobench.report.stats.glaciology import Glaciology
 from cryobench.report.text.answers import answers
-from cryobench.report.text.descriptions import model_costs
 from cryobench.report.text.exports import comparison_rows, result_rows
 from cryobench.report.text.findings import findings
-from cryobench.stages.patch import mending
+from cryobench.stages.patch import repairing
 
 Params = File | Mapping[str, Any]
 
@@ -141,7 +139,7 @@ def export(
         classes = cryobench.load_model(folder).predict("scene.tif")
     """
     study = _study(params, overrides)
-    mending(
+    repairing(
         study,
         lambda: writing.export(
             study, dataset, Path(folder), encoder, protocol, seed, ensemble, refit, by, force
@@ -158,13 +156,6 @@ def _study(params: Params, overrides: Sequence[str]) -> Study:
 
 
 def _results(analysis: Analysis) -> Results:
-    glaciology = Glaciology(analysis)
-    return Results(
-        list(result_rows(analysis, glaciology)),
-        list(comparison_rows(analysis)),
-        findings(analysis),
-        {
-            own.dataset: own.in_brief()
-            for own in answers(analysis, glaciology, model_costs(analysis))
-        },
-    )
+    brief = {own.dataset: own.in_brief() for own in answers(analysis)}
+    rows = list(result_rows(analysis)), list(comparison_rows(analysis))
+    return Results(*rows, findings(analysis), brief)

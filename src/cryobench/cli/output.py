@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from cryobench.core.progress import count, few
+from cryobench.core.text import count, few
 
 if TYPE_CHECKING:
     from cryobench.runtime.cleaning import Usage
@@ -39,7 +39,6 @@ def print_table(
 
 
 def print_summary(summary: "Summary") -> None:
-    from cryobench.report.stats.analysis import gaps_by_reason
     from cryobench.report.text.findings import SYNTHETIC, findings
     from cryobench.report.text.rankings import leaderboard_table
 
@@ -49,7 +48,7 @@ def print_summary(summary: "Summary") -> None:
         print_table(table.title, table.columns, table.texts)
         print(*filter(None, [table.note, " ".join(found.get(contest.board.title, ()))]), sep="\n")
     print("", *found.get("Cautions", ()), sep="\n")
-    for reason, gaps in gaps_by_reason(analysis.results).items():
+    for reason, gaps in analysis.gaps.items():
         print(f"{count(len(gaps), 'cell')} {gaps[0].status}: {reason}")
         _print_cells([str(result.cell) for result in gaps], "listed in the report")
     if summary.answers:

@@ -150,5 +150,5 @@ def _finish(summary: "Summary", allow_gaps: bool = False) -> None:
     from cryobench.cli.output import print_summary
 
     print_summary(summary)
-    if summary.gaps and not allow_gaps:
+    if summary.analysis.gaps and not allow_gaps:
         raise typer.Exit(CELLS_FAILED)

@@ -1,150 +1,117 @@
 """Where each cell stands: its chosen model, its score and its warnings, or why it has none."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from cryobench.config.protocols import EXTERNAL
-from cryobench.core.errors import DataError, bullets
+from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.hashing import content_key
-from cryobench.core.labels import UndeclaredValuesError
-from cryobench.datasets.manifest import Tile
-from cryobench.datasets.patches import Patches
 from cryobench.experiment.data import Data
 from cryobench.experiment.evaluations import EvaluationRecord
 from cryobench.experiment.grid import Cell, Training, candidates
 from cryobench.experiment.heartbeats import HeartbeatRecord, Stage
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.ledger import Ledger
-from cryobench.experiment.selection import Choice, choose
+from cryobench.experiment.selection import best_of_each_fold
 from cryobench.experiment.study import NOT_FROZEN, Study
 from cryobench.metrics.confusion import Scores, predicts_one_class
 from cryobench.storage import Record, Store
 from cryobench.storage.failures import failure_reason
 
-SUFFIXES = (".png", ".tif", ".tiff")
-
-ONE_CLASS = "predicts one class for every test pixel"
-NO_BETTER = "scores no better than answering with one class everywhere"
-
-
-class ExternalRecord(Record):
-    """The name under which `score` entered some masks, and where their evaluation is."""
-
-    name: str
-    dataset: str
-    test_key: str
-    folder: str
-
-
-def record_name(dataset: str, name: str, test_key: str) -> str:
-    return f"external/{content_key(dataset, name, test_key)}.json"
-
-
-def external_records(store: Store) -> list[ExternalRecord]:
-    names = [name for name in store.sizes("external") if name.endswith(".json")]
-    records = filter(None, (store.read(name, ExternalRecord) for name in names))
-    return sorted(records, key=lambda record: record.name)
-
-
-def read_predictions(
-    store: Store, data: Data, folder: Path
-) -> Iterator[tuple[Tile, np.ndarray, np.ndarray]]:
-    """Each test tile with its labels and its mask. Raises at the end if any file was unusable."""
-    from cryobench.datasets.pairs import open_prediction
-
-    patches, sources = Patches(store, data.manifest, "test"), data.manifest.sources_of("test")
-    tiles: dict[str, list[Tile]] = {}
-    for tile in patches.tiles:
-        tiles.setdefault(tile.sample, []).append(tile)
-    files, problems = _find_files(folder, list(tiles))
-    classes = len(data.dataset.classes)
-    for sample, path in files.items():
-        try:
-            with open_prediction(path, sources[sample], data.dataset.legend) as prediction:
-                for tile in tiles[sample]:
-                    labels, mask = patches.read(tile).labels, prediction.read(tile.box)
-                    if gaps := np.count_nonzero((mask >= classes) & (labels < classes)):
-                        raise DataError(
-                            f"{path} gives no class to {gaps:,} labelled pixels. Leaving them out "
-                            "would flatter its score: give each a class, and check its nodata tag"
-                        )
-                    yield tile, labels, mask
-        except UndeclaredValuesError as error:
-            problems.append(f"{error.fact}. Save the mask with those values")
-        except DataError as error:
-            problems.append(str(error))
-    if problems:
-        raise DataError(bullets(f"the masks in {folder} cannot be scored", problems))
-
-
-def _find_files(folder: Path, stems: list[str]) -> tuple[dict[str, Path], list[str]]:
-    if not folder.is_dir():
-        raise DataError(f"--predictions: {folder} is not a folder")
-    found: dict[str, list[Path]] = {}
-    for path in sorted(folder.rglob("*")):
-        if path.suffix.lower() in SUFFIXES:
-            found.setdefault(path.relative_to(folder).with_suffix("").as_posix(), []).append(path)
-    problems = [
-        f"{stem} has two masks, {' and '.join(path.name for path in found[stem])}; keep one"
-        if stem in found
-        else f"{stem}.png or {stem}.tif is absent. Every test image needs a mask"
-        for stem in stems
-        if len(found.get(stem, ())) != 1
-    ]
-    return {stem: found[stem][0] for stem in stems if stem in found}, problems
+# The codes of the diagnostics that make a model unfit for use.
+ONE_CLASS, NO_BETTER = "one-class", "no-better"
 
 
 @dataclass(frozen=True)
 class Result:
     """A cell, as far as it has come.
 
-    `choice` is what validation picked among its `candidates`; masks made by another tool have
-    neither. `folder` is the evaluation's, and `measured` says that it holds the glaciological
-    scores too. `pruned` are the candidates that halving stopped, each with where it did.
-    `activity` is the process that has a pending one in hand, or had it when it died.
+    `jobs` are what validation picked among its `candidates`: one, or one for each fold, and they
+    are tested as one. Masks made by another tool have neither. `folder` is the evaluation's, and
+    `measured` says that it holds the tallies of the masks too. `pruned` are the candidates that
+    halving stopped, each with where it did. `heartbeat` is that of the process which has a pending
+    one in hand, or had it when it died.
+    `baseline` is the mIoU of the best constant answer.
     """
 
     cell: Cell
     candidates: dict[Training, Job | None]
     status: Literal["done", "failed", "pending"]
     reason: str = ""
-    choice: Choice | None = None
+    jobs: tuple[Job, ...] = ()
     data: Data | None = None
     folder: str = ""
     evaluation: EvaluationRecord | None = None
     scores: Scores | None = None
     measured: bool = False
-    warnings: tuple[str, ...] = ()
+    diagnostics: tuple[Diagnostic, ...] = ()
     pruned: dict[Training, str] = field(default_factory=dict)
-    activity: HeartbeatRecord | None = None
+    heartbeat: HeartbeatRecord | None = None
     baseline: float | None = None
 
     @property
-    def failing(self) -> str:
-        """How it fails on test, or empty if it beats `baseline`, the best constant's mIoU."""
-        if ONE_CLASS in self.warnings:
-            return ONE_CLASS
-        is_weak = self.scores and self.baseline is not None and self.scores.miou <= self.baseline
-        return NO_BETTER if is_weak else ""
+    def flagged(self) -> bool:
+        """Its score may mislead, and is marked wherever it is shown."""
+        return any(own.severity == "misleading" for own in self.diagnostics)
 
     @property
-    def cautions(self) -> tuple[str, ...]:
-        """Its warnings, after its failing if it has one."""
-        return tuple(dict.fromkeys(filter(None, (self.failing, *self.warnings))))
+    def unfit(self) -> str:
+        """How it fails on test, or empty."""
+        return next((d.message for d in self.diagnostics if d.code in (ONE_CLASS, NO_BETTER)), "")
+
+    @property
+    def warnings(self) -> list[str]:
+        """The column of results.csv, and of W&B's table."""
+        return [own.message for own in self.diagnostics if own.code != NO_BETTER]
 
     @property
     def train_seconds(self) -> float | None:
         """Of the chosen model, or of all its folds' models. A search's other rates are left out."""
-        return sum(job.record.history.seconds for job in self.choice.jobs) if self.choice else None
+        return sum(job.record.history.seconds for job in self.jobs) if self.jobs else None
 
     @property
     def chosen(self) -> Job | None:
         """With folds, that of the first: all have the same encoder, head and window."""
-        return self.choice.jobs[0] if self.choice else None
+        return self.jobs[0] if self.jobs else None
+
+    @property
+    def val_counts(self) -> np.ndarray:
+        return np.sum([job.record.history.best.counts for job in self.jobs], axis=0)
+
+    @property
+    def rate(self) -> float | None:
+        """None if the folds chose different ones."""
+        rates = {job.training.lr for job in self.jobs}
+        return rates.pop() if len(rates) == 1 else None
+
+    @property
+    def epoch(self) -> int | None:
+        """None if the folds chose different ones."""
+        epochs = {job.record.history.best.epoch for job in self.jobs}
+        return epochs.pop() if len(epochs) == 1 else None
+
+    @property
+    def title(self) -> str:
+        """What a log calls the chosen training."""
+        training = self.jobs[0].training
+        if training.part is None:
+            return str(training)
+        return f"{replace(training, part=None, lr=self.rate or 0)}, {len(self.jobs)} folds"
+
+    @property
+    def choice(self) -> "Result | None":
+        return self if self.jobs else None
+
+    @property
+    def activity(self) -> HeartbeatRecord | None:
+        return self.heartbeat
+
+    @property
+    def evaluation_folder(self) -> str:
+        return self.folder
 
     @property
     def settled(self) -> bool:
@@ -165,10 +132,7 @@ class Result:
 
 def result_of(ledger: Ledger, cell: Cell) -> Result:
     result = _trained(ledger, cell)
-    if result.choice is None:
-        return result
-    doubts = training_doubts(ledger.study, cell, result.choice, result.candidates.values())
-    return _evaluated(ledger, result, *doubts) or result
+    return _evaluated(ledger, result) or result
 
 
 def standing(ledger: Ledger, cell: Cell) -> Result:
@@ -177,6 +141,25 @@ def standing(ledger: Ledger, cell: Cell) -> Result:
     files = ledger.store.sizes(result.folder) if result.chosen else {}
     is_done = f"{result.folder}/evaluation.json" in files and any(n.endswith(".zip") for n in files)
     return replace(result, status="done", reason="") if is_done else result
+
+
+class ExternalRecord(Record):
+    """The name under which `score` entered some masks, and where their evaluation is."""
+
+    name: str
+    dataset: str
+    test_key: str
+    folder: str
+
+
+def record_name(dataset: str, name: str, test_key: str) -> str:
+    return f"external/{content_key(dataset, name, test_key)}.json"
+
+
+def external_records(store: Store) -> list[ExternalRecord]:
+    names = [name for name in store.sizes("external") if name.endswith(".json")]
+    records = filter(None, (store.read(name, ExternalRecord) for name in names))
+    return sorted(records, key=lambda record: record.name)
 
 
 def external_results(ledger: Ledger) -> list[Result]:
@@ -207,86 +190,81 @@ def _trained(ledger: Ledger, cell: Cell) -> Result:
         ]
         return Result(cell, jobs, "failed", "; ".join(dict.fromkeys(reasons)))
 
-    choice = choose(done)
-    failure = failure_reason(ledger.store, "evaluate", choice.evaluation_key)
-    data, folder = done[0].data.whole, choice.evaluation_folder
+    chosen = best_of_each_fold(done)
+    keys = [job.evaluation_key for job in chosen]
+    key = content_key(keys) if len(keys) > 1 else keys[0]
+    data, folder = done[0].data.whole, f"evaluations/{key}"
     pruned = {t: why for t, (status, why) in zip(jobs, statuses, strict=True) if status == "pruned"}
-    result = Result(cell, jobs, "pending", "not evaluated yet", choice, data, folder, pruned=pruned)
-    if failure:
+    result = Result(cell, jobs, "pending", "not evaluated yet", chosen, data, folder, pruned=pruned)
+    if failure := failure_reason(ledger.store, "evaluate", key):
         return replace(result, status="failed", reason=failure)
     return _waiting(ledger, result, "evaluate")
 
 
 def _waiting(ledger: Ledger, result: Result, *stages: Stage) -> Result:
-    if (activity := ledger.activity(result.cell, stages)) is None:
+    if (heartbeat := ledger.heartbeat(result.cell, stages)) is None:
         return result
-    reason = result.reason if activity.is_alive else activity.obituary
-    return replace(result, reason=reason, activity=activity)
+    reason = result.reason if heartbeat.is_alive else heartbeat.obituary
+    return replace(result, reason=reason, heartbeat=heartbeat)
 
 
-def _evaluated(ledger: Ledger, result: Result, *doubts: str) -> Result | None:
+def _evaluated(ledger: Ledger, result: Result) -> Result | None:
     if not (result.data and (evaluation := ledger.evaluation(result.folder, result.data))):
         return None
+    scores = ledger.study.scores(evaluation.counts)
+    baseline = ledger.study.scores(result.data.constant_counts).miou
+    found = list(_of_training(ledger.study, result))
     if predicts_one_class(evaluation.counts):
-        doubts = (ONE_CLASS, *doubts)
+        found.insert(0, (ONE_CLASS, "predicts one class for every test pixel"))
+    elif scores.miou <= baseline:
+        found.insert(0, (NO_BETTER, "scores no better than answering with one class everywhere"))
     measured = bool(ledger.store.size(result.measures_file))
     if not measured and (failure := failure_reason(ledger.store, "measure", result.evaluation_key)):
-        doubts = (*doubts, f"its glaciological scores could not be worked out: {failure}")
+        found.append(("unmeasured", f"its glaciological scores could not be worked out: {failure}"))
     return replace(
         result,
         status="done",
         reason="",
         evaluation=evaluation,
-        scores=ledger.study.scores(evaluation.counts),
+        scores=scores,
         measured=measured,
-        warnings=doubts,
-        baseline=ledger.study.scores(result.data.constant_counts).miou,
+        diagnostics=tuple(Diagnostic(*own, str(result.cell), "misleading") for own in found),
+        baseline=baseline,
     )
 
 
-def training_doubts(
-    study: Study, cell: Cell, choice: Choice, candidates: Iterable[Job | None]
-) -> Iterator[str]:
-    for job in candidates:
+def _of_training(study: Study, result: Result) -> Iterator[tuple[str, str]]:
+    """The code and the message of each diagnostic."""
+    cell, chosen = result.cell, result.chosen
+    if chosen is None:
+        return
+    for job in result.candidates.values():
         if job and job.ending and not job.is_done:
-            rate, ending = job.training.lr, job.record
-            yield f"{_where(job)}lr {rate:g} {ending.status} and was left out: {ending.reason}"
-    for job in choice.jobs:
+            rate, end = job.training.lr, job.record
+            yield "rate", f"{_where(job)}lr {rate:g} {end.status} and was left out: {end.reason}"
+    for job in result.jobs:
         if job.record.history.best.epoch == 0:
             inherited = job.spec.model.inherits == "encoder and head"
             first = "the model that it started from" if inherited else "the untrained model"
-            yield f"{_where(job)}training never improved on validation, so this is {first}"
-    chosen = choice.jobs[0]
+            message = f"{_where(job)}training never improved on validation, so this is {first}"
+            yield "no-gain", message
     setup = study.setups[cell.dataset, cell.encoder]
     if setup.is_bare_function and cell.protocol.trained != "all":
-        yield NOT_FROZEN
+        yield "not-frozen", NOT_FROZEN
     if setup.awaits_resolution and not chosen.data.pixel_metres:
-        yield "the pixel size is not known, so the encoder kept its default resolution"
+        yield (
+            "resolution",
+            "the pixel size is not known, so the encoder kept its default resolution",
+        )
     if chosen.weights and (ancestor := chosen.weights.ancestor):
-        source = chosen.weights.source
-        same_data = all(job.data.version == ancestor.data_version for job in choice.jobs)
+        start = f"it starts from {chosen.weights.source}, which"
+        same_data = all(job.data.version == ancestor.data_version for job in result.jobs)
         if same_data and chosen.training.fraction < 1:
-            yield f"it starts from {source}, which has seen more of these labels than this share"
+            yield "seen-labels", f"{start} has seen more of these labels than this share"
         elif not same_data and ancestor.dataset == chosen.training.dataset:
-            yield (
-                f"it starts from {source}, which was trained on another version or split of "
-                f"{ancestor.dataset}, and may have seen these test scenes"
-            )
+            other = f"was trained on another version or split of {ancestor.dataset}"
+            yield "seen-test", f"{start} {other}, and may have seen these test scenes"
 
 
 def _where(job: Job) -> str:
-    part = job.training.part
-    return f"in fold {part + 1}, " if isinstance(part, int) else ""
-
-
-def unfit_reasons(results: Sequence[Result]) -> list[str]:
-    """Why a cell's model should not be used, given its result under each seed that is meant.
-
-    Empty if it is fit, or has no test score.
-    """
-    return [
-        f"with seed {result.cell.seed}, " * (len(results) > 1)
-        + f"it {result.failing} (test mIoU {result.scores.miou:.1f}, against {result.baseline:.1f})"
-        for result in results
-        if result.failing and result.scores
-    ]
+    return f"in fold {job.training.fold}, " if job.training.fold else ""

@@ -1,22 +1,36 @@
-"""A model's glaciological scores, from its masks and the labels, on test or on validation."""
+"""From a model's masks to its metrics: tally each scene, store the sums, and make the figures."""
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.ndimage import distance_transform_edt
 
 from cryobench.core.errors import DataError, StoreError
 from cryobench.core.hashing import content_key
-from cryobench.core.labels import IGNORED, class_pixels
-from cryobench.core.tiling import Box
 from cryobench.datasets.declaration import Dataset, Split
-from cryobench.datasets.manifest import Manifest, Source, Tile
+from cryobench.datasets.manifest import Manifest
 from cryobench.datasets.patches import Patches, is_patched
-from cryobench.evaluation.criteria import class_areas
+from cryobench.evaluation.metrics import (
+    AREAS_KM2,
+    BOUNDARIES,
+    CLASS_AREAS,
+    COUNTS,
+    FRONTS,
+    LAKES,
+    METRICS,
+    Key,
+    Measures,
+    Metric,
+)
+from cryobench.evaluation.stitching import StitchedScene, bounds, parts
+from cryobench.experiment.data import Data
 from cryobench.experiment.evaluations import (
     MeasuresByScene,
     MeasuresRecord,
@@ -26,135 +40,186 @@ from cryobench.experiment.evaluations import (
 )
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.study import Study
-from cryobench.geo.ground import PixelSize
-from cryobench.metrics.fronts import front_error, front_pixels
-from cryobench.metrics.objects import boundary_counts, lake_counts
+from cryobench.metrics.intervals import Interval
+from cryobench.metrics.objects import size_classes
 from cryobench.storage import Store
 from cryobench.storage.folder import FolderStore
 
-# Finding connected pieces takes some 20 bytes a pixel, so a larger scene is measured in parts.
-LONGEST_STITCHED_SIDE = 6144
+# A tag and its value, which name some scenes.
+Subset = tuple[str, str]
+ALL_SCENES: Subset = ("", "")
+# The tallies for which a record has fields of their own. Any other is stored under its name.
+_WITH_FIELDS = {tally.name for tally in (BOUNDARIES, FRONTS, LAKES, AREAS_KM2)}
 
 
-def parts(tiles: Sequence[Tile]) -> Iterator[list[Tile]]:
-    """The tiles that are stitched together: those of one file and scene."""
-    files = defaultdict(list)
-    for tile in tiles:
-        files[tile.sample, tile.scene].append(tile)
-    for together in files.values():
-        if max(bounds(together)[2:]) <= LONGEST_STITCHED_SIDE or _overlap(together):
-            yield together
-            continue
-        squares = defaultdict(list)
-        for tile in together:
-            squares[tuple(at // LONGEST_STITCHED_SIDE for at in tile.box[:2])].append(tile)
-        yield from squares.values()
+class Sums(NamedTuple):
+    """One model's tally: a row for each of `scenes`, or with no names one row for all.
+
+    `parts` name the entries of a row, if they are classes or sizes that get a figure each.
+    """
+
+    rows: np.ndarray
+    scenes: Sequence[str] = ()
+    parts: Sequence[str] = ()
 
 
-def _overlap(tiles: Sequence[Tile]) -> bool:
-    box = bounds(tiles)
-    return sum(tile.box.height * tile.box.width for tile in tiles) > box.height * box.width
-
-
-def bounds(tiles: Sequence[Tile]) -> Box:
-    boxes = np.array([tile.box for tile in tiles])
-    start, end = boxes[:, :2].min(axis=0), (boxes[:, :2] + boxes[:, 2:]).max(axis=0)
-    return Box(*start.tolist(), *(end - start).tolist())
-
-
-def stitch(tiles: Sequence[Tile], read: Callable[[Tile], np.ndarray]) -> np.ndarray:
-    """Where tiles overlap, the first wins."""
-    box = bounds(tiles)
-    whole = np.full(box[2:], IGNORED, np.uint8)
-    for tile in reversed(tiles):
-        row, col, height, width = tile.box
-        whole[Box(row - box.row, col - box.col, height, width).slices] = read(tile)
-    return whole
-
-
-def measure(store: Store, dataset: Dataset, manifest: Manifest, masks_file: str) -> MeasuresRecord:
-    with reading_masks(store, masks_file) as read_mask:
-        return measure_split(store, dataset, manifest, "test", read_mask)
-
-
-def measure_split(
+def measure(
     store: Store,
     dataset: Dataset,
     manifest: Manifest,
-    split: Split,
-    read_mask: Callable[[str], np.ndarray],
+    masks_file: str,
+    split: Split = "test",
+    masks_store: Store | None = None,
 ) -> MeasuresRecord:
+    """Every tally that applies, from the masks in a store, which is by default the study's."""
     patches, sources = Patches(store, manifest, split), manifest.sources_of(split)
-    classes = len(manifest.classes)
     together = list(parts(patches.tiles))
     sizes = [sources[tiles[0].sample].pixel_size(bounds(tiles)) for tiles in together]
     # A total over just some of the scenes would pass for that of all.
     in_metres = all(sizes)
-    found: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
+    adders = {
+        tally.name: tally.of_mask
+        for tally in map(attrgetter("tally"), METRICS)
+        if tally.of_mask and not tally.lacking(dataset) and (in_metres or not tally.in_metres)
+    }
+    found: dict[str, dict[str, Any]] = {name: defaultdict(int) for name in adders}
+    with reading_masks(masks_store or store, masks_file) as read_mask:
+        for tiles, size in zip(together, sizes, strict=True):
+            source = sources[tiles[0].sample]
+            scene = StitchedScene(dataset, source, patches, tiles, size if in_metres else None)
+            mask = scene.stitch(lambda tile: read_mask(tile.name))
+            for name, of_mask in adders.items():
+                found[name][tiles[0].scene] += np.asarray(of_mask(scene, mask))
+    return _record(found, in_metres)
 
-    def add(measure: str, scene: str, values: np.ndarray) -> None:
-        found[measure][scene] = found[measure].get(scene, 0) + values
 
-    for tiles, size in zip(together, sizes if in_metres else [None] * len(sizes), strict=True):
-        truth = stitch(tiles, lambda tile: patches.read(tile).labels)
-        mask, scene = stitch(tiles, lambda tile: read_mask(tile.name)), tiles[0].scene
-        # As in the confusion counts, what is predicted on unscored ground does not matter.
-        scored = np.where(truth < classes, mask, np.uint8(IGNORED))
-        add("boundaries", scene, boundary_counts(truth, mask, classes))
-        if size:
-            pixels = [class_pixels(values, classes) for values in (truth, scored)]
-            add("areas", scene, np.transpose(pixels) * size.area / 1e6)
-        if dataset.lakes:
-            lake = dataset.classes.index(dataset.lakes)
-            add("lakes", scene, lake_counts(truth == lake, scored == lake, size and size.area))
-        if dataset.scores_fronts and size:
-            finder = FrontFinder(dataset, sources[tiles[0].sample], truth, size)
-            labelled, predicted = finder.labelled(), finder.predicted(mask)
-            has_front, error = bool(len(labelled)), front_error(predicted, labelled, size)
-            add("fronts", scene, np.array([*error, has_front, has_front and not len(predicted)]))
+def is_complete(record: MeasuresRecord, metrics: Sequence[Metric] = METRICS) -> bool:
+    """If not, measuring again would add one of these metrics, or the intervals."""
+    return bool(record.scenes.names) and set(_further(metrics)) <= set(record.scenes.further)
 
-    fronts = found.pop("fronts", {})
-    rows = {name: [own.ravel().tolist() for own in found[name].values()] for name in found}
+
+def _further(metrics: Sequence[Metric]) -> list[str]:
+    return [m.tally.name for m in metrics if m.tally.of_mask and m.tally.name not in _WITH_FIELDS]
+
+
+def _record(found: Mapping[str, Mapping[str, np.ndarray]], in_metres: bool) -> MeasuresRecord:
+    """`found` is by tally and scene."""
+    rows = {name: np.array(list(own.values())) for name, own in found.items()}
+    flat = {name: own.reshape(len(own), -1).tolist() for name, own in rows.items()}
+    totals = {name: own.sum(axis=0).tolist() for name, own in rows.items()}
     return MeasuresRecord(
-        **{name: np.sum(list(own.values()), axis=0).tolist() for name, own in found.items()},
+        boundaries=totals[BOUNDARIES.name],
+        areas=totals.get(AREAS_KM2.name),
+        lakes=totals.get(LAKES.name),
         lake_unit="km2" if in_metres else "px",
-        fronts={scene: tuple(values) for scene, values in fronts.items()},
+        fronts={scene: tuple(row) for scene, row in found.get(FRONTS.name, {}).items()},
         scenes=MeasuresByScene(
-            names=list(found["boundaries"]), boundaries=rows["boundaries"], lakes=rows.get("lakes")
+            names=list(found[BOUNDARIES.name]),
+            boundaries=flat[BOUNDARIES.name],
+            lakes=flat.get(LAKES.name),
+            **{name: rows[name].tolist() if name in rows else None for name in _further(METRICS)},
         ),
     )
 
 
-class FrontFinder:
-    """The calving fronts in one stitched scene, each as its pixels' (row, column)."""
-
-    def __init__(
-        self, dataset: Dataset, source: Source, truth: np.ndarray, size: PixelSize
-    ) -> None:
-        self._zones = [dataset.classes.index(name) for name in (dataset.front or ())[:2]]
-        self._truth, self._side = truth, size.side
-        self._drawn = source.front if truth.shape == source.shape else None
-        self._scored = scored = truth < len(dataset.classes)
-        # Taken as land, a stripe with no data would cut the sea in two and hide some of the front.
-        self._nearest = (
-            ...
-            if scored.all()
-            else tuple(distance_transform_edt(~scored, return_distances=False, return_indices=True))
-        )
-
-    def labelled(self) -> np.ndarray:
-        if self._drawn:
-            return np.column_stack([self._drawn.rows, self._drawn.cols])
-        return self.predicted(self._truth)
-
-    def predicted(self, mask: np.ndarray) -> np.ndarray:
-        (ice, water), box = self._zones, self._drawn.box if self._drawn else None
-        front = front_pixels(mask[self._nearest], ice, water, self._side, box)
-        return np.argwhere(front & self._scored)
+def _stored_sums(record: MeasuresRecord, classes: Sequence[str]) -> dict[str, Sums]:
+    """The reverse of `_record`."""
+    stored, names = record.scenes, record.scenes.names
+    found = {name: Sums(np.array(own), names) for name, own in stored.further.items() if own}
+    found[BOUNDARIES.name] = Sums(np.reshape(stored.boundaries, (-1, len(classes), 4)), names)
+    if stored.lakes:
+        sizes = size_classes(record.lake_unit)
+        found[LAKES.name] = Sums(np.reshape(stored.lakes, (-1, len(sizes), 3)), names, sizes)
+    if fronts := record.fronts:
+        found[FRONTS.name] = Sums(np.array(list(fronts.values())), list(fronts))
+    if record.areas:
+        found[AREAS_KM2.name] = Sums(np.array([record.areas]), parts=classes)
+    if areas := record.class_areas:
+        found[CLASS_AREAS.name] = Sums(np.array([list(areas.values())]), parts=list(areas))
+    return found
 
 
-def validation_measures(study: Study, job: Job) -> MeasuresRecord:
-    """The model is run once, and the result is kept beside it."""
+def _class_areas(counts: np.ndarray, pixel_areas: np.ndarray) -> np.ndarray:
+    """Labelled and mapped, by scene and class."""
+    areas = counts * pixel_areas[:, None, None]
+    return np.stack([areas.sum(axis=2), areas.sum(axis=1)], axis=-1)
+
+
+def _figures(
+    metrics: Sequence[Metric], sums: np.ndarray, parts: Sequence[str], subset: Subset = ALL_SCENES
+) -> Iterator[tuple[Key, Interval | None]]:
+    """Of some metrics that share a tally."""
+    metrics = [m for m in metrics if m.scenes != ("subsets" if subset == ALL_SCENES else "all")]
+    for index, part in enumerate(parts):
+        yield from ((Key(m.name, part, *subset), m.estimate(sums[:, :, index])) for m in metrics)
+    for metric in metrics:
+        if metric.over_parts or not parts:
+            joined = metric.over_parts(sums) if metric.over_parts else sums
+            yield Key(metric.name, "", *subset), metric.estimate(joined)
+
+
+class Scorer:
+    """Makes the figures of models on one dataset's test, over its independent groups."""
+
+    def __init__(self, data: Data) -> None:
+        self._data = data
+        # A grid has thousands of models, and all on the same scenes.
+        self._pixel_areas, self._grouping = cache(data.pixel_areas), cache(self._sorted_by_group)
+
+    def sums(self, tested: SceneCounts, record: MeasuresRecord | None = None) -> dict[str, Sums]:
+        """One model's, by tally."""
+        classes, names = self._data.manifest.classes, tested.names
+        return (_stored_sums(record, classes) if record else {}) | {
+            COUNTS.name: Sums(tested.counts, names),
+            CLASS_AREAS.name: Sums(
+                _class_areas(tested.counts, self._pixel_areas(names)), names, classes
+            ),
+        }
+
+    def measures(self, seeds: Sequence[Mapping[str, Sums]]) -> Measures:
+        """Each value is the mean over the seeds, for every metric that all of them have."""
+        found: Measures = {}
+        for name, (*metrics,) in groupby(METRICS, attrgetter("tally.name")):
+            if len(own := [seed[name] for seed in seeds if name in seed]) < len(seeds):
+                continue
+            by_subset = any(m.scenes != "all" for m in metrics) and all(s.scenes for s in own)
+            for subset in (ALL_SCENES, *(self._data.test_subsets if by_subset else ())):
+                found.update(_figures(metrics, self._by_group(own, subset), own[0].parts, subset))
+        return found
+
+    def _by_group(self, seeds: Sequence[Sums], subset: Subset) -> np.ndarray:
+        if not all(seed.scenes for seed in seeds):
+            return np.array([seed.rows.sum(axis=0, keepdims=True) for seed in seeds])
+        grouped = []
+        for rows, scenes, _ in seeds:
+            order, starts = self._grouping(tuple(scenes), subset)
+            grouped.append(np.add.reduceat(rows[order], starts))
+        return np.array(grouped)
+
+    def _sorted_by_group(self, scenes: tuple[str, ...], subset: Subset) -> tuple[Any, Any]:
+        """The places of a subset's scenes, and where among them each group starts."""
+        groups, wanted = self._data.groups_of(scenes), self._data.test_subsets.get(subset)
+        order = [i for i in groups.argsort(kind="stable") if not wanted or scenes[i] in wanted]
+        return np.array(order), np.unique(groups[order], return_index=True)[1]
+
+
+def on_validation(study: Study, metric: Metric, seeds: Sequence[Sequence[Job]]) -> Measures:
+    """A metric, with the others of its tally, for a model's jobs: each seed's, one for each fold.
+
+    The folds are pooled and the seeds averaged, as on test.
+    """
+    found = [[own for job in jobs if (own := _validated(study, metric, job))] for jobs in seeds]
+    if not all(found):
+        return {}
+    totals = np.array([[sum(fold.rows.sum(axis=0) for fold in folds)] for folds in found])
+    related = [other for other in METRICS if other.tally == metric.tally]
+    return dict(_figures(related, totals, found[0][0].parts))
+
+
+def _validated(study: Study, metric: Metric, job: Job) -> Sums | None:
+    """For masks, the model is run once, and the result is kept beside it."""
+    if metric.tally is COUNTS:
+        return Sums(np.array([job.record.history.best.counts]))
     store, data = study.store, job.data
     key = content_key(
         job.record.model_file,
@@ -164,28 +229,26 @@ def validation_measures(study: Study, job: Job) -> MeasuresRecord:
     )
     name = f"{job.folder}/validation-{key}.json"
     record = store.read_unless_damaged(name, MeasuresRecord)
-    if record is None or set(record.class_areas) != set(data.classes_of_interest):
-        record = _measured(study, job)
+    is_current = record and set(record.class_areas) == set(data.classes_of_interest)
+    if not (record and is_current and is_complete(record, [metric])):
+        record = _measure_validation(study, job)
         # A colleague's store may be one that can only be read.
         with suppress(StoreError):
             store.write(name, record)
-    return record
+    return _stored_sums(record, data.manifest.classes).get(metric.tally.name)
 
 
-def _measured(study: Study, job: Job) -> MeasuresRecord:
+def _measure_validation(study: Study, job: Job) -> MeasuresRecord:
     from cryobench.evaluation.testing import write_masks
-    from cryobench.inference.devices import choose_device
 
-    store, data = study.store, job.data
-    if not is_patched(store, data.manifest, ["val"]):
+    store, data, manifest = study.store, job.data, job.data.manifest
+    if not is_patched(store, manifest, ["val"]):
         raise DataError("--by needs the validation patches. Run `cryobench patch`")
     with tempfile.TemporaryDirectory() as folder:
         scratch, name = FolderStore(Path(folder)), "masks.zip"
-        write_masks(store, job, choose_device(study.settings.device), "val", scratch, name)
-        with reading_masks(scratch, name) as read_mask:
-            record = measure_split(store, data.dataset, data.manifest, "val", read_mask)
-            patches = Patches(store, data.manifest, "val")
-            masks = ((t, patches.read(t).labels, read_mask(t.name)) for t in patches.tiles)
-            scenes = SceneCounts.of(masks, len(data.manifest.classes))
-    areas = class_areas(data, scenes.counts, data.pixel_areas(scenes.names, "val"))
-    return record.model_copy(update={"class_areas": areas})
+        scenes = write_masks(study, job, "val", scratch, name)
+        record = measure(store, data.dataset, manifest, name, "val", scratch)
+    areas = _class_areas(scenes.counts, data.pixel_areas(scenes.names, "val")).sum(axis=0).tolist()
+    by_class = zip(manifest.classes, map(tuple, areas), strict=True)
+    record.class_areas = {name: own for name, own in by_class if name in data.classes_of_interest}
+    return record

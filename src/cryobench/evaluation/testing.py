@@ -15,12 +15,18 @@ from cryobench.core.progress import task
 from cryobench.datasets.declaration import Split
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches, training_normalisation
+from cryobench.evaluation.results import Result
 from cryobench.experiment.evaluations import EvaluationRecord, SceneCounts, write_predictions
 from cryobench.experiment.fitting import window_recall
 from cryobench.experiment.jobs import Job
-from cryobench.experiment.selection import Choice
+from cryobench.experiment.study import Study
 from cryobench.experiment.weights import provide_weights
-from cryobench.inference.devices import Arithmetic, describe_machine, explaining_memory
+from cryobench.inference.devices import (
+    Arithmetic,
+    choose_device,
+    describe_machine,
+    explaining_memory,
+)
 from cryobench.inference.ensemble import together
 from cryobench.inference.profile import profile_model
 from cryobench.inference.streaming import blended_mask, strips_of_tile
@@ -61,37 +67,34 @@ def _other_statistics(store: Store, job: Job, record: TrainingRecord) -> str:
     return "" if are_same else "its band statistics are not those of the training patches"
 
 
-def evaluate_choice(
-    store: Store, choice: Choice, device: torch.device, speed: SpeedSettings
-) -> EvaluationRecord:
+def evaluate_chosen(study: Study, result: Result) -> EvaluationRecord:
     """Each job predicts the tiles that it was kept from, and their counts are stored as one."""
-    first, machine = choice.jobs[0], describe_machine(device)
+    store, device, speed = study.store, choose_device(study.settings.device), study.settings.speed
+    first, machine = result.jobs[0], describe_machine(device)
     data = first.data.whole
     # Named by the machine, so that rival writers never pair one's masks with the other's counts.
-    masks_file = f"{choice.evaluation_folder}/masks-{content_key(machine.model_dump())[:8]}.zip"
+    masks_file = f"{result.folder}/masks-{content_key(machine.model_dump())[:8]}.zip"
     with _running(first, device) as arithmetic:
         predictions = chain.from_iterable(
-            _tested(store, [job], arithmetic, speed=speed) for job in choice.jobs
+            _tested(store, [job], arithmetic, speed=speed) for job in result.jobs
         )
         scenes = write_predictions(store, masks_file, predictions, len(data.manifest.classes))
     record = EvaluationRecord(
-        training=" ".join(job.key for job in choice.jobs),
+        training=" ".join(job.key for job in result.jobs),
         data_version=data.version,
         data_pin=data.pin,
         scenes=scenes,
         masks_file=masks_file,
         machine=machine,
     )
-    store.write(f"{choice.evaluation_folder}/evaluation.json", record)
+    store.write(f"{result.folder}/evaluation.json", record)
     return record
 
 
-def write_masks(
-    store: Store, job: Job, device: torch.device, split: Split, target: Store, name: str
-) -> None:
-    with _running(job, device) as arithmetic:
-        predictions = _tested(store, [job], arithmetic, split)
-        write_predictions(target, name, predictions, job.spec.model.head.classes)
+def write_masks(study: Study, job: Job, split: Split, target: Store, name: str) -> SceneCounts:
+    with _running(job, choose_device(study.settings.device)) as arithmetic:
+        predictions = _tested(study.store, [job], arithmetic, split)
+        return write_predictions(target, name, predictions, job.spec.model.head.classes)
 
 
 def ensemble_scenes(
@@ -103,18 +106,12 @@ def ensemble_scenes(
         return SceneCounts.of(tested, jobs[0].spec.model.head.classes)
 
 
-def ensemble_counts(
-    store: Store, jobs: Sequence[Job], device: torch.device, split: Split = "test"
-) -> np.ndarray:
-    return ensemble_scenes(store, jobs, device, split).counts.sum(axis=0)
-
-
 def sampled_logits(
-    store: Store, jobs: Sequence[Job], device: torch.device, split: Split, share: float
+    study: Study, jobs: Sequence[Job], split: Split, share: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The logits of some labelled pixels as a map would have them, and their labels. Of a large
     split, only some tiles are run. `share` is how much of a whole sample this is."""
-    first, rng = jobs[0], np.random.default_rng(0)
+    store, first, rng = study.store, jobs[0], np.random.default_rng(0)
     patches, classes = Patches(store, first.data.manifest, split), first.spec.model.head.classes
     tiles = [patches.tiles[index] for index in rng.permutation(len(patches.tiles))]
     run = np.cumsum([tile.box.height * tile.box.width for tile in tiles])
@@ -122,10 +119,10 @@ def sampled_logits(
     chance = share * MOST_PIXELS_KEPT / max(sum(sum(tile.class_pixels) for tile in tiles), 1)
     logits, labels = [], []
     with (
-        _running(first, device) as arithmetic,
+        _running(first, choose_device(study.settings.device)) as arithmetic,
         task(f"calibrate on {split}", len(tiles)) as advance,
     ):
-        predictor = _committee(store, jobs, arithmetic)
+        predictor = _ensemble(store, jobs, arithmetic)
         for tile in tiles:
             for strip in strips_of_tile(predictor, patches.read(tile), first.inference.overlap):
                 truth = strip.pixels.labels
@@ -152,7 +149,7 @@ def _tested(
 ) -> Iterator[tuple[Tile, np.ndarray, np.ndarray]]:
     """Each tile with its labels, and the mask that the jobs' models give together."""
     first, patches = jobs[0], Patches(store, jobs[0].data.manifest, split)
-    predictor, overlap = _committee(store, jobs, arithmetic, speed), first.inference.overlap
+    predictor, overlap = _ensemble(store, jobs, arithmetic, speed), first.inference.overlap
     tiles = map(patches.read, patches.tiles)
     blended = ((pixels, blended_mask(predictor, pixels, overlap)) for pixels in tiles)
     masks = blended if overlap else predictor.masks(tiles)
@@ -162,7 +159,7 @@ def _tested(
             advance(1)
 
 
-def _committee(
+def _ensemble(
     store: Store, jobs: Sequence[Job], arithmetic: Arithmetic, speed: SpeedSettings | None = None
 ) -> Predictor:
     predictors = [_predictor(store, job, arithmetic, speed) for job in jobs]
@@ -179,7 +176,7 @@ def _predictor(
     if speed and spec.data.fixed_windows:
         recall = window_recall(model, job, arithmetic.device, speed)
     model.to(arithmetic.device)
-    profile = job.profile_names(describe_machine(arithmetic.device).device)[0]
+    profile = job.profile_file(describe_machine(arithmetic.device).device)
     if store.size(profile) is None:
         store.write(profile, profile_model(model, job.encoder, spec.model, arithmetic))
     # Only now, or the profile would time the reading of kept features.

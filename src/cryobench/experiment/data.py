@@ -1,6 +1,7 @@
 """An ingested dataset, with the keys by which trainings and evaluations depend on it."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,12 +11,15 @@ import numpy as np
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.hashing import content_key
 from cryobench.core.labels import classes_of_interest
-from cryobench.core.progress import count
+from cryobench.core.text import count
 from cryobench.datasets.declaration import Dataset, Split
 from cryobench.datasets.manifest import Manifest, Part, Source, Tile, tiles_key
 from cryobench.datasets.splits import few_shot_subset
-from cryobench.experiment.evaluations import EvaluationRecord, measures_key
+from cryobench.experiment.evaluations import measures_key
 from cryobench.metrics.intervals import FEWEST_GROUPS
+
+# More groups than this are no breakdown that a reader could take in.
+MOST_SUBSETS = 24
 
 
 class Data:
@@ -53,10 +57,7 @@ class Data:
     @cached_property
     def diagnostics(self) -> list[Diagnostic]:
         """What may mislead a reader of any score on this data. Each has the dataset as subject."""
-        found = [own for own in self.manifest.findings if own.severity == "misleading"]
-        if reason := self.manifest.not_comparable:
-            message = f"not directly comparable with the paper: {reason}"
-            found.append(Diagnostic("not-comparable", message, severity="misleading"))
+        found = (own for own in self.manifest.diagnostics if own.severity == "misleading")
         return [replace(own, subject=self.dataset.name) for own in found]
 
     @property
@@ -70,14 +71,6 @@ class Data:
         for tile in self.manifest.split("test"):
             found[tile.scene] = np.add(found.get(tile.scene, 0), tile.class_pixels)
         return found
-
-    def miscount(self, evaluation: EvaluationRecord) -> str:
-        """Empty if it counts every labelled pixel of every test scene once."""
-        scenes, labelled = evaluation.scenes, self.test_pixels
-        is_right = sorted(scenes.names) == sorted(labelled) and np.array_equal(
-            scenes.counts.sum(axis=2), [labelled[name] for name in scenes.names]
-        )
-        return "" if is_right else "its counts do not add up to the test scenes' pixels"
 
     def pixel_areas(self, scenes: Sequence[str], split: Split = "test") -> np.ndarray:
         """Of each of these scenes. Pixels count alike unless all have a size."""
@@ -99,6 +92,20 @@ class Data:
 
         return independent_groups(self.manifest)
 
+    @cached_property
+    def test_subsets(self) -> dict[tuple[str, str], set[str]]:
+        """The test scenes under each tag and value, or with no tags those of each group."""
+        sources, tiles = self.manifest.sources_of("test"), self.manifest.split("test")
+        found = defaultdict(set)
+        for tile in tiles:
+            for tag in sources[tile.sample].tags.items():
+                found[tag].add(tile.scene)
+        groups = {tile.group for tile in tiles}
+        if not found and 1 < len(groups) < min(len(self.test_pixels), MOST_SUBSETS + 1):
+            for tile in tiles:
+                found["group", tile.group].add(tile.scene)
+        return dict(sorted(found.items()))
+
     @property
     def test_places(self) -> int:
         """How many independent groups the test scenes make."""
@@ -111,9 +118,7 @@ class Data:
     @property
     def has_leak(self) -> bool:
         """The audit found that the test shares images or ground with another split."""
-        return any(
-            f.severity == "misleading" and "leak: " in f.message for f in self.manifest.findings
-        )
+        return any("leak: " in own.message for own in self.diagnostics)
 
     @property
     def few_places(self) -> str:

@@ -26,16 +26,14 @@ from cryobench.metrics.confusion import confusion
 from cryobench.storage import Record
 from cryobench.storage.store import Store
 
-# Raise by hand when a change to the code alters what an evaluation gives.
+# Raise by hand when a change to the code alters what an evaluation gives, or what a tally counts.
 EVALUATION_METHOD = 1
+MEASURING_METHOD = 1
+# Which of these a damaged archive raises depends on the header that the damage is in.
+ZIP_ERRORS = zipfile.BadZipFile, KeyError, ValueError, RuntimeError, EOFError, OSError, zlib.error
 
 # A tile with its labels and its mask.
 Prediction = tuple[Tile, np.ndarray, np.ndarray]
-
-HEADER_ERRORS = (KeyError, ValueError, RuntimeError, EOFError, OSError, zlib.error)
-
-# Raise by hand when a change to the code alters one of these scores.
-MEASURING_METHOD = 1
 
 
 @dataclass(frozen=True)
@@ -99,34 +97,23 @@ class EvaluationRecord(Record):
 def write_predictions(
     store: Store, name: str, predictions: Iterable[Prediction], classes: int
 ) -> SceneCounts:
-    def written() -> Iterator[Prediction]:
+    """Store the masks in one archive, and return their counts."""
+
+    def written(archive: zipfile.ZipFile) -> Iterator[Prediction]:
         for tile, labels, mask in predictions:
-            add_mask(tile.name, mask, labels)
+            marked = np.where(labels == NO_DATA, np.uint8(NOT_PREDICTED), mask)
+            # A bare ZipInfo has a fixed date, so that equal masks give equal bytes.
+            archive.writestr(zipfile.ZipInfo(f"{tile.name}.png"), png(marked))
             yield tile, labels, mask
 
-    with writing_masks(store, name) as add_mask:
-        return SceneCounts.of(written(), classes)
+    with store.writing(name) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+        return SceneCounts.of(written(archive), classes)
 
 
 def png(values: np.ndarray) -> bytes:
     buffer = io.BytesIO()
     Image.fromarray(values).save(buffer, "PNG")
     return buffer.getvalue()
-
-
-@contextmanager
-def writing_masks(
-    store: Store, name: str
-) -> Iterator[Callable[[str, np.ndarray, np.ndarray], None]]:
-    """Yields a function of a tile's name, its prediction and its labels."""
-    with store.writing(name) as scratch, zipfile.ZipFile(scratch, "w") as archive:
-
-        def add(tile: str, mask: np.ndarray, labels: np.ndarray) -> None:
-            marked = np.where(labels == NO_DATA, np.uint8(NOT_PREDICTED), mask)
-            # A bare ZipInfo has a fixed date, so that equal masks give equal bytes.
-            archive.writestr(zipfile.ZipInfo(f"{tile}.png"), png(marked))
-
-        yield add
 
 
 @contextmanager
@@ -137,8 +124,7 @@ def reading_masks(store: Store, name: str) -> Iterator[Callable[[str], np.ndarra
     def explained() -> Iterator[None]:
         try:
             yield
-        # Which error comes depends on the header that the damage is in.
-        except (zipfile.BadZipFile, *HEADER_ERRORS) as error:
+        except ZIP_ERRORS as error:
             raise DamagedError(
                 f"{store.address(name)} is damaged. Delete it, and the next run makes it anew"
             ) from error
@@ -156,22 +142,23 @@ def reading_masks(store: Store, name: str) -> Iterator[Callable[[str], np.ndarra
             yield read
 
 
-class MeasuresByScene(BaseModel):
+class MeasuresByScene(BaseModel, extra="allow"):
     """What each scene adds to the totals, as one flat row. Intervals are made from these."""
 
     names: list[str]
     boundaries: list[list[int]]
     lakes: list[list[int]] | None = None
 
+    @property
+    def further(self) -> dict[str, Any]:
+        """The rows of any other tally, by its name. None where it did not apply."""
+        return self.model_extra or {}
+
 
 class MeasuresRecord(Record):
-    """Totals over a split, and None for what does not apply.
+    """The tallies of evaluation/metrics.py over a split, and None for what does not apply.
 
-    `boundaries` and `lakes` are as their modules count them. `areas` are each class's labelled
-    and predicted km2. `fronts` has each scene's summed metres, distances, labelled fronts and
-    missed ones. `scenes` is None in a record of the first release. `class_areas` is kept for
-    validation, which stores no counts by scene: it has the classes of interest, as area bias counts
-    them.
+    `class_areas` is kept for validation, which stores no counts by scene.
     """
 
     boundaries: list[list[int]]
@@ -179,7 +166,7 @@ class MeasuresRecord(Record):
     lakes: list[list[int]] | None = None
     lake_unit: Literal["km2", "px"]
     fronts: dict[str, tuple[float, float, float, float]]
-    scenes: MeasuresByScene | None = None
+    scenes: MeasuresByScene
     class_areas: dict[str, tuple[float, float]] = Field(default_factory=dict)
 
 

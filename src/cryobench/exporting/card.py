@@ -3,20 +3,20 @@
 import os
 import re
 import shlex
+from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from cryobench.core import __version__
-from cryobench.core.bands import describe_in_words
-from cryobench.core.clouds import flags_in_force
+from cryobench.core.bands import describe_in_words, flags_in_force
 from cryobench.datasets.declaration import SceneFiles
 from cryobench.experiment.data import Data
 from cryobench.experiment.grid import Cell
 from cryobench.experiment.study import Study
 from cryobench.exporting.choosing import Pick
 from cryobench.exporting.methods import Methods
-from cryobench.geo.products.remote import is_url
+from cryobench.geo.assets import is_url
 from cryobench.inference.exports import ModelRecord
 from cryobench.models.encoders import plugins
 from cryobench.render.areas import bias_of_class
@@ -79,28 +79,38 @@ class _Verbatim(str):
     """Text for a block of code, where Markdown escapes nothing."""
 
 
-def model_card(study: Study, picked: Pick, record: ModelRecord, folder: Path) -> str:
-    environment = Environment(
+@cache
+def _environment() -> Environment:
+    return Environment(
         loader=PackageLoader("cryobench"),
         undefined=StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
         finalize=lambda value: value if isinstance(value, _Verbatim) else markdown(str(value)),
     )
+
+
+def model_card(study: Study, picked: Pick, record: ModelRecord, folder: Path) -> str:
     has_code = record.spec.model.encoder.name.startswith(plugins.PREFIX)
     methods = Methods(study, picked.results)
     paragraph = methods.of_export(picked.jobs, picked.by, picked.among, bool(record.calibration))
     command = predict_command(study, picked.jobs[0].data.whole, folder, has_code)
-    return environment.get_template("model_card.md").render(
-        model=record,
-        biases=[bias_of_class(record.area_bias, name) for name in record.classes],
-        seen=describe_in_words(record.spec.model.encoder.channels, record.band_labels),
-        flags=flags_in_force(record.origin.clouds if record.origin else None, has_own_mask=False),
-        has_code=has_code,
-        is_synthetic=study.settings.report.synthetic,
-        command=_Verbatim(command),
-        methods=paragraph,
-        references=_Verbatim(methods.cited.bibtex()),
-        unchecked=methods.cited.unchecked_note(),
-        version=__version__,
+    return (
+        _environment()
+        .get_template("model_card.md")
+        .render(
+            model=record,
+            biases=[bias_of_class(record.area_bias, name) for name in record.classes],
+            seen=describe_in_words(record.spec.model.encoder.channels, record.band_labels),
+            flags=flags_in_force(
+                record.origin.clouds if record.origin else None, has_own_mask=False
+            ),
+            has_code=has_code,
+            is_synthetic=study.settings.report.synthetic,
+            command=_Verbatim(command),
+            methods=paragraph,
+            references=_Verbatim(methods.cited.bibtex()),
+            unchecked=methods.cited.unchecked_note(),
+            version=__version__,
+        )
     )

@@ -9,30 +9,31 @@ from functools import partial
 import numpy as np
 
 from cryobench.core.errors import DataError, SettingsError, unknown
-from cryobench.core.progress import count, log
+from cryobench.core.progress import log
+from cryobench.core.text import count
 from cryobench.datasets.patches import is_patched
-from cryobench.evaluation.criteria import CRITERIA, Criterion
+from cryobench.evaluation.metrics import METRICS, Metric
 from cryobench.evaluation.results import Result, result_of
-from cryobench.evaluation.scores import validation_measures
+from cryobench.evaluation.scores import on_validation
 from cryobench.experiment.grid import Cell, cells
 from cryobench.experiment.jobs import Job, stored_ending
 from cryobench.experiment.ledger import Ledger
-from cryobench.experiment.scheduler import refit_job
-from cryobench.experiment.selection import Choice, merit
+from cryobench.experiment.selection import merit
 from cryobench.experiment.weights import provide_weights
 
 
 @dataclass(frozen=True)
 class Pick:
-    """`jobs` are the models that are exported, or before `refitted` those that chose
-    their settings. `results` are those of the cell that they are
-    from, one for each seed that is used. `by` is what chose it, if not mIoU, and `among` is
-    the number of candidates."""
+    """The models that are exported, or before `refitted` those that chose their settings.
+
+    `results` are those of their cell, one for each seed that is used. `by` is what chose it, if
+    not mIoU, and `among` is the number of candidates.
+    """
 
     results: list[Result]
     jobs: list[Job]
-    by: Criterion | None = None
-    among: int = 1
+    by: Metric | None
+    among: int
 
     @property
     def is_refit(self) -> bool:
@@ -45,13 +46,7 @@ class Pick:
     @property
     def validated(self) -> list[Job]:
         """Its own models, or for a refit those that chose its settings."""
-        return (
-            [job for choice in self.choices for job in choice.jobs] if self.is_refit else self.jobs
-        )
-
-    @property
-    def choices(self) -> list[Choice]:
-        return [result.choice for result in self.results if result.choice]
+        return [job for own in self.results for job in own.jobs] if self.is_refit else self.jobs
 
 
 def pick(
@@ -64,67 +59,68 @@ def pick(
 ) -> Pick:
     """`wanted` has the values that a cell's fields must have, or None."""
     among = _matching(ledger, dataset, wanted)
-    criterion = _criterion(ledger, dataset, by)
-    standing = partial(_standing, ledger, criterion)
+    metric = _metric(ledger, dataset, by)
+    standing = partial(_standing, ledger, metric)
     if refit and not (among := [cell for cell in among if cell.fraction == 1]):
         raise SettingsError("--refit trains on all labels, and these cells use only a share")
     results = [result_of(ledger, cell) for cell in among]
     rivals = defaultdict(list)
     for result in results:
-        if result.choice:
+        if result.jobs:
             rivals[replace(result.cell, seed=0) if ensemble else result.cell].append(result)
     if not rivals:
         raise SettingsError(
             f"{results[0].cell} has no model: {results[0].reason}. Run `cryobench run` first"
         )
-    if lacking := sum(not result.choice for result in results):
+    if lacking := sum(not result.jobs for result in results):
         log.warning("%s had no model to choose", count(lacking, "cell"))
-    best = max(
-        (Pick(own, [], criterion) for own in rivals.values()), key=lambda p: standing(p.choices)
-    )
-    jobs = [job for choice in best.choices for job in choice.jobs]
-    if ensemble and len(best.choices if refit else jobs) == 1:
+    best = max(rivals.values(), key=lambda seeds: standing([own.jobs for own in seeds]))
+    jobs = [job for result in best for job in result.jobs]
+    if ensemble and len(best if refit else jobs) == 1:
         folds = "" if refit else ", or set `split.folds`"
         raise SettingsError(
-            f"--ensemble: {best.results[0].cell} has one model, and so nothing to average. Add "
+            f"--ensemble: {best[0].cell} has one model, and so nothing to average. Add "
             f"seeds to grid.seeds{folds}, and run again"
         )
     if not (ensemble or refit):
-        jobs = [max(jobs, key=lambda job: standing([Choice((job,))]))]
-    return replace(best, jobs=jobs, among=len(rivals))
+        jobs = [max(jobs, key=lambda job: standing([[job]]))]
+    return Pick(best, jobs, metric, len(rivals))
 
 
 def refitted(ledger: Ledger, picked: Pick) -> Pick:
     """With its settings trained on all labels. That is done here, unless the store has it."""
-    return replace(picked, jobs=[_refitted(ledger, choice) for choice in picked.choices])
+    return replace(picked, jobs=[_refitted(ledger, result) for result in picked.results])
 
 
-def _criterion(ledger: Ledger, dataset: str, by: str) -> Criterion | None:
-    # As it is written in the report, or as its column in results.csv.
-    name = re.sub(r"[\s-]+", "_", by.strip().lower()).removesuffix("_m")
+def _metric(ledger: Ledger, dataset: str, by: str) -> Metric | None:
+    """None for mIoU. A metric goes by its option, or by its name in measures.csv."""
+    name = re.sub(r"[\s-]+", "_", by.strip().lower())
     if name == "miou":
         return None
-    if name not in CRITERIA:
-        raise SettingsError(f"--by: {unknown('measure', by, ['miou', *CRITERIA])}")
-    if (data := ledger.data(dataset)) and (lacking := CRITERIA[name].lacking(data)):
-        raise SettingsError(f"--by {name} does not suit {dataset}: {lacking}")
-    return CRITERIA[name]
+    options = {m.option: m for m in METRICS if not m.is_auxiliary}
+    for option, metric in options.items():
+        if name in (option.lower(), metric.name.lower()):
+            if (data := ledger.data(dataset)) and (lacking := metric.lacking(data)):
+                raise SettingsError(f"--by {option} does not suit {dataset}: {lacking}")
+            return metric
+    raise SettingsError(f"--by: {unknown('measure', by, ['miou', *options])}")
 
 
-def _standing(ledger: Ledger, by: Criterion | None, choices: Sequence[Choice]) -> tuple[float, ...]:
-    """Higher is better. mIoU settles a tie."""
-    counts = np.sum([choice.val_counts for choice in choices], axis=0)
+def _standing(
+    ledger: Ledger, by: Metric | None, seeds: Sequence[Sequence[Job]]
+) -> tuple[float, ...]:
+    """Of a model, from each seed's jobs. Higher is better, and mIoU settles a tie."""
+    counts = np.sum([job.record.history.best.counts for jobs in seeds for job in jobs], axis=0)
     is_sound, miou = merit(counts)
     if by is None:
         return is_sound, miou
-    jobs = [job for choice in choices for job in choice.jobs]
-    records = [validation_measures(ledger.study, job) for job in jobs]
+    data = seeds[0][0].data
+    demerit = by.rank(on_validation(ledger.study, by, seeds), data)
     # One fold's validation may hold nothing to measure, and that fold then comes last.
-    demerit = by.demerit(records)
-    if demerit is None and len(choices[0].jobs) >= jobs[0].data.manifest.folds:
+    if demerit is None and len(seeds[0]) >= data.manifest.folds:
         raise DataError(
-            f"--by {by.name}: the validation labels of {jobs[0].training.dataset} hold nothing "
-            f"to measure {by.words} on. Choose others with `split.val`"
+            f"--by {by.option}: the validation labels of {data.dataset.name} hold "
+            f"nothing to measure {by.title} on. Choose others with `split.val`"
         )
     return is_sound, *(-value for value in demerit or [np.inf]), miou
 
@@ -142,14 +138,15 @@ def _matching(ledger: Ledger, dataset: str, wanted: dict[str, object]) -> list[C
     return among
 
 
-def _refitted(ledger: Ledger, choice: Choice) -> Job:
+def _refitted(ledger: Ledger, result: Result) -> Job:
     from cryobench.experiment.fitting import train_job
     from cryobench.inference.devices import choose_device
 
     store, settings = ledger.study.store, ledger.study.settings
-    if (job := refit_job(ledger, choice)) is None:
+    if (job := ledger.refit(result.jobs)) is None:
         raise SettingsError(
-            f"--refit: {choice} never improved on validation, so there is no training to repeat"
+            f"--refit: {result.title} never improved on validation, so there is no training to "
+            "repeat"
         )
     if not job.ending:
         if not is_patched(store, job.data.manifest):

@@ -6,18 +6,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import log_softmax
+from scipy import optimize, special
 
-from cryobench.core.progress import count, log
+from cryobench.core.progress import log
+from cryobench.core.text import count
 from cryobench.datasets.declaration import Split
 from cryobench.datasets.patches import is_patched, packs
+from cryobench.evaluation.metrics import AREA_BIAS, Key
+from cryobench.evaluation.scores import Scorer
 from cryobench.experiment.evaluations import SceneCounts
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.study import Study
 from cryobench.exporting.choosing import Pick
 from cryobench.inference.exports import AreaBias, Calibration
-from cryobench.metrics.area_bias import area_bias
-from cryobench.metrics.calibration import calibration_error, fit_temperature
+
+CONFIDENCE_BINS = 15
+# With no error on validation, the best temperature would be zero.
+COLDEST, HOTTEST = 0.25, 20.0
 
 
 class HeldOut:
@@ -55,20 +60,16 @@ class HeldOut:
             return None
         others = [result.evaluation.scenes for result in self._pick.results if result.evaluation]
         tests = [self._own] if self._own is not None else others
-        data, names = self._pick.jobs[0].data.whole, tests[0].names
-        sizes, groups = data.pixel_areas(names), data.groups_of(names)
-        counts = np.mean([test.counts for test in tests], axis=0) * sizes[:, None, None]
-        labelled, mapped, classes = counts.sum(axis=2), counts.sum(axis=1), self._whole.classes
-        found = {
-            name: area_bias(labelled[:, index], mapped[:, index], groups)
-            for index, name in enumerate(classes)
-            if name in data.classes_of_interest
-        }
-        whose = "the folds' models" if self._whole.folds else "the model before its refit"
-        whose = whose if self._whole.folds or self._pick.is_refit else "its members"
-        scenes = self._whole.in_words(len(sizes))
-        places, is_one_scene = len(set(groups)), len(self._whole.sources) == 1
-        if places < len(sizes) and self._whole.scenes_known and not is_one_scene:
+        data, names, manifest = self._pick.jobs[0].data.whole, tests[0].names, self._whole
+        # It stands for all its seeds at once, so their variance is no part of its interval.
+        mean, scorer = SceneCounts(names, np.mean([t.counts for t in tests], axis=0)), Scorer(data)
+        measures = scorer.measures([scorer.sums(mean)])
+        wanted = [name for name in manifest.classes if name in data.classes_of_interest]
+        found = {name: measures[Key(AREA_BIAS.name, name)] for name in wanted}
+        whose = "the model before its refit" if self._pick.is_refit else "its members"
+        whose = "the folds' models" if manifest.folds else whose
+        scenes, places = manifest.in_words(len(names)), len(set(data.groups_of(names)))
+        if places < len(names) and manifest.scenes_known and len(manifest.sources) > 1:
             scenes += f" of {count(places, 'place')}"
         scenes += " (with a leak between splits)" * data.has_leak
         return AreaBias(
@@ -77,7 +78,7 @@ class HeldOut:
                 for name, bias in found.items()
                 if bias
             },
-            background=tuple(name for name in classes if name not in found),
+            background=tuple(name for name in manifest.classes if name not in found),
             measured_on=scenes if self._own is not None else f"{scenes}, with {whose}",
         )
 
@@ -142,12 +143,34 @@ def calibrate(study: Study, pick: Pick, tests: bool) -> Calibration | None:
     )
 
 
+def fit_temperature(logits: np.ndarray, truth: np.ndarray) -> float:
+    """The divisor of the logits, as (pixels, classes), that makes the labels likeliest."""
+    true = logits[np.arange(len(truth)), truth]
+
+    def loss(inverse: float) -> float:
+        return float(np.mean(special.logsumexp(inverse * logits, axis=1) - inverse * true))
+
+    bounds = 1 / HOTTEST, 1 / COLDEST
+    found = optimize.minimize_scalar(loss, bounds=bounds, options={"xatol": 1e-4})
+    return float(f"{1 / found.x:.3g}")
+
+
+def calibration_error(logits: np.ndarray, truth: np.ndarray, temperature: float = 1.0) -> float:
+    """The mean gap between confidence and accuracy, in percentage points, over bins of equal
+    width in the confidence of the likeliest class."""
+    confidence = special.softmax(logits / temperature, axis=1).max(axis=1)
+    bins = np.minimum((confidence * CONFIDENCE_BINS).astype(int), CONFIDENCE_BINS - 1)
+    gaps = np.bincount(bins, confidence - (logits.argmax(axis=1) == truth))
+    return float(100 * np.abs(gaps).sum() / len(truth))
+
+
 def carries_over(logits: np.ndarray, truth: np.ndarray) -> bool:
     """Whether the temperature of each half of the pixels, which come tile by tile, makes the other
     half's labels likelier. If not, it describes those tiles rather than the model."""
     halves, gain = list(zip(np.array_split(logits, 2), np.array_split(truth, 2), strict=True)), 0.0
     for fitted, (own, labels) in zip(halves, halves[::-1], strict=True):
-        change = log_softmax(own / fit_temperature(*fitted), axis=1) - log_softmax(own, axis=1)
+        scaled = own / fit_temperature(*fitted)
+        change = special.log_softmax(scaled, axis=1) - special.log_softmax(own, axis=1)
         gain += change[np.arange(len(labels)), labels].sum()
     return gain > 0
 
@@ -156,12 +179,10 @@ def _sample(
     study: Study, groups: Sequence[Sequence[Job]], split: Split
 ) -> tuple[np.ndarray, np.ndarray] | None:
     from cryobench.evaluation.testing import sampled_logits
-    from cryobench.inference.devices import choose_device
 
     needed = (pack for jobs in groups for pack in packs(jobs[0].data.manifest, [split]))
     if not all(pack.record(study.store) for pack in needed):
         return None
-    device = choose_device(study.settings.device)
-    parts = [sampled_logits(study.store, jobs, device, split, 1 / len(groups)) for jobs in groups]
+    parts = [sampled_logits(study, jobs, split, 1 / len(groups)) for jobs in groups]
     logits, truth = map(np.concatenate, zip(*parts, strict=True))
     return (logits, truth) if len(truth) > 1 else None

@@ -2,22 +2,23 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
-from cryobench.config.protocols import Protocol
+from cryobench.config.heads import HEAD_KINDS
+from cryobench.config.protocols import Fitting, Protocol
 from cryobench.config.schema import changes_in_words
+from cryobench.config.training import AugmentSpec
 from cryobench.core.bands import describe_in_words
-from cryobench.core.progress import count
+from cryobench.core.text import count
 from cryobench.datasets.declaration import SPLITS
 from cryobench.datasets.manifest import Manifest
-from cryobench.evaluation.criteria import LAKES_FOUND, Criterion
+from cryobench.evaluation.metrics import FRONT_ERROR, METRICS, Metric
 from cryobench.evaluation.results import Result
 from cryobench.experiment.data import Data
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.setups import Setup
 from cryobench.experiment.study import Study
 from cryobench.metrics.intervals import FEWEST_GROUPS, FEWEST_SCENES
-from cryobench.metrics.objects import counted_size
-from cryobench.models.heads.catalogue import HEAD_KINDS
 from cryobench.render.references import Citations
 from cryobench.render.words import distinct, listed
 
@@ -31,29 +32,22 @@ _DECAYS = {
     "stepped": "fell tenfold at 60 % and at 90 % of the steps",
     "cosine": "fell along a cosine",
 }
-
 _FAMILIES = ("resnet", "dinov2", "convnext", "swin", "vit")
 FOLDS_FLATTER = (
     "One fold's validation scenes are another's test, so the score of a model that was picked "
     "among several is slightly optimistic."
 )
-_LAKES_COUNTED = (
-    "A lake was found if a predicted one overlapped it with an IoU over a half, and the share "
-    f"found is of lakes of {counted_size('km2')} ({counted_size('px')} with no pixel size)."
-)
 _LIBRARIES = {"timm": "library:timm", "hf": "library:transformers"}
 
 
-def how_trained(protocol: Protocol) -> str:
-    if protocol.probes:
-        return "a small head is fitted to the fixed encoder's features"
-    return _TRAINED[protocol.trained]
+def _how_trained(protocol: Protocol) -> str:
+    return protocol.fitting.description or _TRAINED[protocol.trained]
 
 
 def protocol_gloss(protocol: Protocol) -> str:
     """A few words that follow its name, for a reader who has not yet met encoders and heads."""
-    if protocol.probes:
-        return "fits one small layer, for a quick screening"
+    if protocol.fitting.gloss:
+        return protocol.fitting.gloss
     part = {"head": "only the last layers", "adapters": "small add-ons"}
     few = " on a few of the labels" * protocol.few_labels
     search = " at the best of several learning rates" * protocol.searches_rate
@@ -63,7 +57,7 @@ def protocol_gloss(protocol: Protocol) -> str:
 def protocol_in_words(protocol: Protocol, fraction: float, is_pretrained: bool = True) -> str:
     """What a newcomer needs to know of a leaderboard's protocol."""
     what = (
-        how_trained(protocol)
+        _how_trained(protocol)
         if is_pretrained
         else "it has no pretrained weights, so all of it learns from your labels"
     )
@@ -72,16 +66,16 @@ def protocol_in_words(protocol: Protocol, fraction: float, is_pretrained: bool =
     return what + few + search
 
 
-def training_sentences(results: Sequence[Result], cited: Citations) -> Iterator[str]:
+def _training_sentences(results: Sequence[Result], cited: Citations) -> Iterator[str]:
     """One account for each set of trainings that shared their settings."""
     accounts: dict[str, list[Job]] = {}
-    by_kind: dict[tuple[str, bool], list[Job]] = {}
-    for job in (job for result in results if result.choice for job in result.choice.jobs):
-        by_kind.setdefault((job.training.dataset, job.training.probes), []).append(job)
+    by_kind: dict[tuple[str, Fitting], list[Job]] = {}
+    for job in (job for result in results for job in result.jobs):
+        by_kind.setdefault((job.training.dataset, job.training.fitting), []).append(job)
     for jobs in by_kind.values():
         accounts.setdefault(_account(jobs, cited), []).extend(jobs)
     for account, jobs in accounts.items():
-        kinds = distinct("probes" if job.training.probes else "training" for job in jobs)
+        kinds = distinct(job.training.fitting.noun for job in jobs)
         where = f" on {listed(distinct(j.training.dataset for j in jobs))}" * (len(accounts) > 1)
         yield f"{listed(kinds).capitalize()}{where} {account}"
     seeds = distinct(str(result.cell.seed) for result in results)
@@ -109,13 +103,7 @@ def _account(jobs: Sequence[Job], cited: Citations) -> str:
     if (factor := either(lambda job: job.spec.optimisation.encoder_lr_factor)) != "1":
         schedule = f"was {factor} times as high in the encoder, {schedule or 'and '}"
     varied = distinct(
-        [
-            "flips and quarter turns" * any(job.spec.data.augment.flips for job in jobs),
-            part("scaling by up to {} %", lambda job: 100 * job.spec.data.augment.scale),
-            part("a gain of up to {} %", lambda job: 100 * job.spec.data.augment.gain),
-            part("offsets of up to {} deviations", lambda job: job.spec.data.augment.offset),
-            part("speckle of up to {} %", lambda job: 100 * job.spec.data.augment.speckle),
-        ]
+        part(own.words, partial(_amount, name)) for name, own in AugmentSpec.declared().items()
     )
     crops = "fixed windows" if jobs[0].spec.data.fixed_windows else "random crops"
     crops += part(" ({} % aimed at rare classes)", lambda job: 100 * job.spec.data.rare_crops)
@@ -144,6 +132,11 @@ def _account(jobs: Sequence[Job], cited: Citations) -> str:
     )
 
 
+def _amount(augmentation: str, job: Job) -> float:
+    declared = AugmentSpec.declared()[augmentation]
+    return declared.as_shown(getattr(job.spec.data.augment, augmentation))
+
+
 def pixel_size_in_words(data: Data) -> str:
     """Such as "10 m" or "20 to 30 m". Empty if it is not known."""
     sides = [side for side in data.pixel_sides if side]
@@ -156,7 +149,7 @@ def pixel_size_in_words(data: Data) -> str:
 
 def bands_seen(setup: Setup, manifest: Manifest) -> str:
     """What an encoder gets, by the dataset's own bands, as in "red (B3), blue as zeros"."""
-    # A manifest with no origin does not know that its numbers are Landsat's.
+    # A manifest with no origin does not know whose its band numbers are.
     labels = (not manifest.origin and setup.band_labels) or manifest.band_labels
     return describe_in_words(setup.channels, labels) + "; first layer widened" * setup.is_widened
 
@@ -167,8 +160,8 @@ class Methods:
     def __init__(self, study: Study, results: Sequence[Result]) -> None:
         self._study, self._results, self.cited = study, results, Citations()
         self._data = {r.cell.dataset: r.data for r in results if r.data}
-        self._trained = [result for result in results if result.choice]
-        self._jobs = [job for r in results if r.choice for job in r.choice.jobs]
+        self._trained = [result for result in results if result.jobs]
+        self._jobs = [job for r in results for job in r.jobs]
 
     def of_study(self) -> str:
         if not self._jobs:
@@ -176,23 +169,23 @@ class Methods:
         return " ".join([*self._common(), *self._scores(), *self._closing()])
 
     def of_export(
-        self, jobs: Sequence[Job], by: Criterion | None, among: int, is_calibrated: bool
+        self, jobs: Sequence[Job], by: Metric | None, among: int, is_calibrated: bool
     ) -> str:
         """`jobs` are the exported models, chosen `among` that many candidates."""
-        measure = by.words if by else "mIoU"
+        measure = by.title if by else "mIoU"
         sentences = [
             *self._common(),
             f"This model was the best of {among:,} by {measure} on validation."
             if among > 1
             else "This model was the only one considered for export.",
-            *[_LAKES_COUNTED] * (by is LAKES_FOUND),
+            *([by.definition] if by and by.definition else []),
             *[FOLDS_FLATTER] * bool(among > 1 and jobs[0].data.manifest.folds),
         ]
         if jobs[0].training.part == "all":
             steps = listed([f"{n:,}" for n in sorted({job.steps for job in jobs})], "or")
             sentences.append(f"It was then trained again on all labels, for {steps} steps.")
-        elif len(jobs) == 1 and isinstance(fold := jobs[0].training.part, int):
-            sentences.append(f"It is the model of fold {fold + 1} alone.")
+        elif len(jobs) == 1 and (fold := jobs[0].training.fold):
+            sentences.append(f"It is the model of fold {fold} alone.")
         if len(jobs) > 1:
             sentences.append(f"It averages the probabilities of {len(jobs)} models.")
         if is_calibrated:
@@ -221,10 +214,9 @@ class Methods:
             yield "All scenes were synthetic."
         for name, data in self._data.items():
             yield from self._dataset(name, data)
-        if self._jobs:
-            yield from self._models()
-            yield from self._protocols()
-            yield from training_sentences(self._trained, self.cited)
+        yield from self._models()
+        yield from self._protocols()
+        yield from _training_sentences(self._trained, self.cited)
 
     def _dataset(self, name: str, data: Data) -> Iterator[str]:
         manifest, pixel = data.manifest, pixel_size_in_words(data)
@@ -259,7 +251,7 @@ class Methods:
                 f"{scenes[1]:,} for validation and {scenes[2]:,} for testing"
                 + (f"; whole groups were set aside {listed(hows)}." if hows else ".")
             )
-        yield from (f"A caveat for {name}: {caveat.rstrip('.')}." for caveat in data.caveats)
+        yield from (f"A caveat for {name}: {d.message.rstrip('.')}." for d in data.diagnostics)
 
     def _models(self) -> Iterator[str]:
         by_encoder: dict[str, list[Job]] = {}
@@ -276,21 +268,14 @@ class Methods:
             seen = "; ".join(f"{listed(names)} saw {bands}" for bands, names in by_bands.items())
             by_view.setdefault(seen, []).append(dataset)
         yield from (f"Of {listed(datasets)}, {seen}." for seen, datasets in by_view.items())
-        theirs = [n for n, [job, *_] in by_encoder.items() if self._has_own_statistics(job)]
+        setups = {n: self._study.setups[j.training.dataset, n] for n, [j, *_] in by_encoder.items()}
+        theirs = [name for name, setup in setups.items() if setup.normalisation == "pretraining"]
         given = [name for name, data in self._data.items() if data.dataset.view.mean]
         yield (
             "Bands were standardised with the mean and standard deviation of the training split"
             + (f", or the published ones for {listed(given)}" if given else "")
-            + (
-                f", but with the statistics of pre-training for {listed(theirs)}."
-                if theirs
-                else "."
-            )
-        )
-
-    def _has_own_statistics(self, job: Job) -> bool:
-        return self._study.setups[job.training.dataset, job.training.encoder].normalisation == (
-            "pretraining"
+            + (f", but with the statistics of pre-training for {listed(theirs)}" if theirs else "")
+            + "."
         )
 
     def _model(self, name: str, jobs: Sequence[Job]) -> str:
@@ -325,10 +310,10 @@ class Methods:
             if shares != [1]:
                 percent = listed([f"{100 * share:g} %" for share in shares], "or")
                 rate += f", on a stratified {percent} of the training tiles"
-            jobs = [job for result in own if result.choice for job in result.choice.jobs]
+            jobs = [job for result in own for job in result.jobs]
             what = "every weight was trained"
             if any(job.training.trained != "all" for job in jobs):
-                what = how_trained(protocol).replace(" is ", " was ").replace(" are ", " were ")
+                what = _how_trained(protocol).replace(" is ", " was ").replace(" are ", " were ")
             if adapters := next(filter(None, (job.spec.model.adapters for job in jobs)), None):
                 source = self.cited.of("method:lora")
                 what += f", at rank {adapters.rank} and alpha {adapters.alpha:g}{source}"
@@ -348,7 +333,7 @@ class Methods:
             "Only a chosen model is tested. The score is the mean intersection over union "
             f"(mIoU) of the classes{absent}, from pixel counts pooled over the test scenes."
         )
-        if any(d.dataset.scores_fronts and d.pixel_metres for d in self._data.values()):
+        if self._applies(FRONT_ERROR):
             source = self.cited.of("method:fronts")
             yield (
                 f"Calving fronts were scored by their mean distance error{source}, together with "
@@ -358,13 +343,16 @@ class Methods:
             d.manifest.folds for d in self._data.values()
         ):
             yield FOLDS_FLATTER
-        if any(data.dataset.lakes for data in self._data.values()):
-            yield _LAKES_COUNTED
+        used = (m for m in METRICS if not m.is_auxiliary and self._applies(m))
+        yield from distinct(metric.definition for metric in used)
         yield from self._intervals()
         if entered := distinct(r.cell.encoder for r in results if not r.cell.protocol.trained):
             yield f"The masks of {listed(entered)} were made elsewhere, and scored in the same way."
         if missing := sum(result.status != "done" for result in results):
             yield f"Of {count(len(results), 'cell')} in the grid, {missing:,} had no score."
+
+    def _applies(self, metric: Metric) -> bool:
+        return not all(map(metric.lacking, self._data.values()))
 
     def _intervals(self) -> Iterator[str]:
         settings = self._study.settings
@@ -398,8 +386,6 @@ class Methods:
                 yield f"Because of its leak, no difference on {name} was tested for significance."
 
     def _closing(self) -> Iterator[str]:
-        if not self._jobs:
-            return
         machines = [job.record.machine for job in self._jobs]
         versions = [
             f"{name} {listed(distinct(machine.versions.get(name) for machine in machines), 'or')}"

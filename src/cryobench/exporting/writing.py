@@ -1,6 +1,5 @@
 """Write a cell's model as a folder that needs neither the store nor the network."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -12,11 +11,12 @@ import numpy as np
 import shapely
 from rasterio.crs import CRS
 
+from cryobench.config.heads import HEAD_KINDS
 from cryobench.core.errors import DamagedError, DataError, StoreError
 from cryobench.core.progress import log
-from cryobench.datasets.manifest import Manifest, Tile
+from cryobench.datasets.manifest import THIN_VALIDATION, Manifest, Tile
 from cryobench.datasets.patches import IMAGES, DamagedPackError, Patches, packs
-from cryobench.evaluation.results import unfit_reasons
+from cryobench.evaluation.results import Result
 from cryobench.experiment.grid import dataset_names
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.ledger import Ledger, change_in
@@ -31,6 +31,7 @@ from cryobench.inference.exports import (
     CODE,
     RECORD,
     TENSORS,
+    UNFIT,
     Ground,
     ModelRecord,
     joined,
@@ -42,12 +43,11 @@ from cryobench.inference.trained_ground import (
     packed,
     rectangle,
 )
-from cryobench.models.encoders import plugins
-from cryobench.models.heads.catalogue import HEAD_KINDS
 from cryobench.models.weights import given_sha256
 from cryobench.storage import Store
 from cryobench.storage.folder import FolderStore
-from cryobench.storage.guard import NOT_NOTED, Guard, Written, checksum
+from cryobench.storage.guard import OverwriteGuard, Written, checksum
+from cryobench.storage.migrations import NOT_NOTED, unrecorded_model
 from cryobench.storage.store import with_checksum
 
 T = TypeVar("T")
@@ -70,7 +70,6 @@ def export(
 ) -> ModelRecord:
     """The best on validation among the cells that match."""
     from cryobench.evaluation.testing import trained_model
-    from cryobench.inference.exports import UNFIT
     from cryobench.storage.tensors import save_tensors, tensors_sha256
 
     guard = _ModelGuard(folder, force)
@@ -82,7 +81,7 @@ def export(
     code = {f"{CODE}/{name}": text for name, text in picked.jobs[0].encoder.source_files.items()}
     guard.expect(code)
     cell = picked.results[0].cell
-    if (unfit := unfit_reasons(picked.results)) and not force:
+    if (unfit := _unfit(picked, has_scores=True)) and not force:
         # No other is offered in its place, since the test would then have chosen.
         raise DataError(
             f"{cell.shard} under {cell.protocol.name} is not fit for use: {'; '.join(unfit)}. "
@@ -123,12 +122,12 @@ def _require_whole_patches(store: Store, picked: Pick) -> None:
             raise DamagedPackError(store.address(pack.folder))
 
 
-class _ModelGuard(Guard):
-    """Exporting again is how a damaged model is mended. An edit to its record or its tensors cannot
-    be told from damage, so those go to kept/ and stop nothing."""
+class _ModelGuard(OverwriteGuard):
+    """Exporting again repairs a damaged model. An edit to its record or its tensors cannot be
+    told from damage, so those go to kept/ and stop nothing."""
 
     def __init__(self, folder: Path, force: bool) -> None:
-        super().__init__(folder, "model", force, unrecorded=self._of_release)
+        super().__init__(folder, "model", force, unrecorded=self._without_record)
         self.earlier: ModelRecord | None = None
         self._code: list[str] = []
         with suppress(DamagedError):
@@ -142,29 +141,26 @@ class _ModelGuard(Guard):
     @property
     def written(self) -> Written:
         noted = super().written.checksums
-        damaged = [
-            n for n in (RECORD, TENSORS) if noted.get(n) not in (None, checksum(self._files, n))
-        ]
-        return Written(checksums=noted | dict.fromkeys(damaged, NOT_NOTED))
-
-    def _of_release(self) -> Written | None:
-        """Version 0.1 noted no checksum of its card or its code."""
-        content = self._files.read_bytes(RECORD) or b""
-        if not re.search(rb'"(tensors_sha256|spec|provenance)":', content):
-            return None
-        has_code = f'"{plugins.PREFIX}'.encode() in content
-        checksums = dict.fromkeys([RECORD, TENSORS, CARD, *self._code * has_code], NOT_NOTED)
-        if self._is_sound:
-            checksums |= {n: checksum(self._files, n) or NOT_NOTED for n in (RECORD, TENSORS)}
-        return Written(checksums=checksums)
+        return Written(checksums=noted | dict.fromkeys(self._damaged, NOT_NOTED))
 
     @cached_property
-    def _is_sound(self) -> bool:
+    def _damaged(self) -> list[str]:
+        noted = super().written.checksums
+        own = (name for name in (RECORD, TENSORS) if noted.get(name))
+        return [name for name in own if noted[name] != checksum(self._files, name)]
+
+    def _without_record(self) -> Written | None:
+        names = unrecorded_model(self._files.read_bytes(RECORD) or b"", self._code)
+        return Written(checksums=dict.fromkeys(names, NOT_NOTED) | self._sound) if names else None
+
+    @cached_property
+    def _sound(self) -> dict[str, str]:
+        """The checksums of a model that vouches for itself, and so needs no keeping."""
         from cryobench.storage.tensors import sound_tensors
 
-        return bool(
-            self.earlier and sound_tensors(self.folder / TENSORS, self.earlier.tensors_sha256)
-        )
+        if not (self.earlier and sound_tensors(self.folder / TENSORS, self.earlier.tensors_sha256)):
+            return {}
+        return {name: checksum(self._files, name) or NOT_NOTED for name in (RECORD, TENSORS)}
 
 
 def _change(ledger: Ledger, dataset: str, force: bool) -> str:
@@ -205,7 +201,7 @@ def _record(ledger: Ledger, picked: Pick, sha256: str, change: str) -> ModelReco
         front=dataset.front,
         package=job.encoder.package,
         origin=manifest.origin,
-        familiar=_familiar(ledger.store, job),
+        familiar=_distribution(ledger.store, job),
         inference=job.inference,
         calibration=calibrate(ledger.study, picked, tests=not change),
         unfit=_unfit(picked, has_scores=not change),
@@ -217,10 +213,10 @@ def _record(ledger: Ledger, picked: Pick, sha256: str, change: str) -> ModelReco
             "encoder": cell.encoder,
             "head": HEAD_KINDS[job.spec.model.head.kind].name,
             "protocol": cell.protocol.name,
-            "chosen by": f"{picked.by.words} on validation" if picked.by else None,
+            "chosen by": f"{picked.by.title} on validation" if picked.by else None,
             "share of labels": cell.fraction if cell.fraction < 1 else None,
             "seed": of_each(lambda own: own.training.seed),
-            "fold": of_each(_fold),
+            "fold": of_each(lambda own: own.training.fold),
             "refit": "trained on all labels" if picked.is_refit else None,
             "started from": job.weights.source if job.weights and job.weights.ancestor else None,
             "recipe": settings.recipe,
@@ -248,14 +244,18 @@ def _record(ledger: Ledger, picked: Pick, sha256: str, change: str) -> ModelReco
     )
 
 
-def _fold(job: Job) -> int | None:
-    return job.training.part + 1 if isinstance(job.training.part, int) else None
-
-
 def _unfit(picked: Pick, has_scores: bool) -> tuple[str, ...]:
-    """A refit or an ensemble takes the verdict on the models that it stands for."""
-    reasons = unfit_reasons(picked.results)
-    return tuple(reasons if has_scores else (own.partition(" (")[0] for own in reasons))
+    """Why it should not be used. A refit or an ensemble goes by the models that it stands for."""
+    return tuple(
+        f"{_of_seed(picked, result)}it {result.unfit}"
+        + f" (test mIoU {result.scores.miou:.1f}, against {result.baseline:.1f})" * has_scores
+        for result in picked.results
+        if result.unfit and result.scores
+    )
+
+
+def _of_seed(picked: Pick, result: Result) -> str:
+    return f"with seed {result.cell.seed}, " * (len(picked.results) > 1)
 
 
 def _trained_on(picked: Pick) -> tuple[Ground, ...] | None:
@@ -271,22 +271,24 @@ def _trained_on(picked: Pick) -> tuple[Ground, ...] | None:
 
 
 def _warnings(picked: Pick) -> list[str]:
-    whole, several = picked.jobs[0].data.whole, len(picked.results) > 1
+    """The messages that go with its maps, but for why it is unfit."""
+    whole = picked.jobs[0].data.whole
     found = [
-        f"with seed {result.cell.seed}, {warning}" if several else warning
+        _of_seed(picked, result) + own.message
         for result in picked.results
-        for warning in result.warnings
-        if warning != result.failing
+        for own in result.diagnostics
+        if own.message != result.unfit
     ]
-    if len(picked.jobs) == 1 and (fold := _fold(picked.jobs[0])):
+    if len(picked.jobs) == 1 and (fold := picked.jobs[0].training.fold):
         found.append(
             f"this is the model of fold {fold} alone. `export --ensemble` averages all folds, and "
             "`export --refit` trains on all labels"
         )
-    return list(filter(None, (*found, *whole.caveats, whole.manifest.thin_validation)))
+    thin = (own for own in whole.manifest.diagnostics if own.code == THIN_VALIDATION)
+    return found + [own.message for own in (*whole.diagnostics, *thin)]
 
 
-def _familiar(store: Store, job: Job) -> TrainingDistribution | None:
+def _distribution(store: Store, job: Job) -> TrainingDistribution | None:
     manifest, channels = job.data.manifest, job.spec.model.encoder.channels
     bands = judged_bands(manifest.bands, (c.index for c in channels if c.index is not None))
     if (sample := sample_pixels(store, manifest, job.tiles)) is None:

@@ -55,11 +55,12 @@ def scores(counts: ArrayLike, skip_absent: bool = False) -> Scores:
     )
 
 
-def scene_scores(counts: np.ndarray) -> np.ndarray:
-    """The mIoU of each of several matrices, over the classes that are labelled in it."""
-    hits, true = counts.diagonal(axis1=1, axis2=2), counts.sum(axis=2)
-    iou = 100 * hits / np.maximum(true + counts.sum(axis=1) - hits, 1)
-    return iou.sum(axis=1) / np.count_nonzero(true, axis=1)
+def mious(counts: np.ndarray, skip_absent: bool) -> np.ndarray:
+    """The mIoU of many matrices, which are the last two axes."""
+    hits, true = counts.diagonal(axis1=-2, axis2=-1), counts.sum(axis=-1)
+    iou = 100 * hits / np.maximum(true + counts.sum(axis=-2) - hits, 1)
+    counted = np.count_nonzero(true, axis=-1) if skip_absent else true.shape[-1]
+    return iou.sum(axis=-1) / np.maximum(counted, 1)
 
 
 def predicts_one_class(counts: ArrayLike) -> bool:

@@ -1,7 +1,7 @@
 """95 % intervals and tests that cover the choice of test places and, given several, of seeds.
 
-`rows` has the shape (seeds, groups, numbers). A score is made from a seed's totals, and the value
-is its mean over the seeds.
+All are from a jackknife, which leaves out each independent group of scenes in turn, but for the
+paper's own bootstrap.
 """
 
 import math
@@ -13,17 +13,180 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-VALUES_AT_ONCE = 2**22
+from cryobench.metrics.confusion import mious
 
 ALPHA = 0.05
 FEWEST_GROUPS = FEWEST_SCENES = 5
 ENOUGH_GROUPS = 30
+VALUES_AT_ONCE = 2**22
+
+# Makes a figure of totals, for each index of any axes before theirs.
+Score = Callable[[np.ndarray], np.ndarray]
+# A variance, and its degrees of freedom.
+Variance = tuple[float, float]
+
+
+class Interval(NamedTuple):
+    """An estimate with its 95 % interval.
+
+    `p` is for a true value of zero. With too few groups there is only the value.
+    """
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+    p: float | None = None
+    covers: str = ""
 
 
 def by_group(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """The scenes' rows, added up within each group. Groups come in the order of their numbers."""
     order = np.argsort(groups, kind="stable")
     return np.add.reduceat(rows[order], np.unique(groups[order], return_index=True)[1])
+
+
+# One model's metrics. `rows` has the shape (seeds, groups, ...). A score is made from a seed's
+# totals, and the value is its mean over the seeds.
+
+
+def pooled_score(
+    rows: np.ndarray, score: Score, limits: tuple[float, float] = (0, 100)
+) -> Interval | None:
+    """For a score that lies within some limits. None if it is not a number."""
+    value, error, reach = _spread(rows, score)
+    if error is None:
+        return Interval(value) if math.isfinite(value) else None
+    low, high = value - reach * error, value + reach * error
+    return Interval(value, max(low, limits[0]), min(high, limits[1]))
+
+
+def pooled_mean(rows: np.ndarray) -> Interval | None:
+    """Of a sum over a count, such as metres over distances. None if a seed has no count.
+
+    The interval is even on a logarithmic scale, since a few bad scenes give most of an error.
+    """
+    if not rows[..., 1].any(axis=1).all():
+        return None
+    value, error, reach = _spread(rows, _ratio)
+    if error is None:
+        return Interval(value)
+    factor = math.exp(reach * error / value) if value else 1.0
+    return Interval(value, value / factor, value * factor)
+
+
+def pooled_share(rows: np.ndarray) -> Interval | None:
+    """In per cent, of a part over a whole, such as lakes found. None if there is no whole.
+
+    It is Wilson's interval, for as many independent objects as would vary this much, and never
+    more than there are. So finding all of ten lakes does not promise 100 %.
+    """
+    if not (objects := float(rows[0, :, 1].sum())):
+        return None
+    share, error, reach = _spread(rows, _ratio)
+    if error is None:
+        return Interval(100 * share)
+    size = min(objects, share * (1 - share) / error**2) if error and 0 < share < 1 else objects
+    centre = share + reach**2 / (2 * size)
+    half = reach * math.sqrt(share * (1 - share) / size + reach**2 / (4 * size**2))
+    low, high = (100 * (centre + side) / (1 + reach**2 / size) for side in (-half, half))
+    return Interval(100 * share, max(low, 0), min(high, 100))
+
+
+def area_bias(labelled: np.ndarray, mapped: np.ndarray) -> Interval | None:
+    """In per cent of the labelled area, from each group's two areas. None if none is labelled.
+
+    `mapped` may have a row for each seed. The interval is of the ratio's logarithm, so it stays
+    above -100 %. With too few groups that have the class, there is only the value.
+    """
+    if not labelled.any():
+        return None
+    by_seed, mapped = np.atleast_2d(mapped).sum(axis=1), np.atleast_2d(mapped).mean(axis=0)
+    ratio = float(mapped.sum() / labelled.sum())
+    if np.count_nonzero(labelled) < FEWEST_GROUPS or np.count_nonzero(mapped) < 2:
+        return Interval(100 * (ratio - 1))
+    areas = np.column_stack([mapped, labelled])[(labelled > 0) | (mapped > 0)]
+    without_each = np.log(_ratio(_without_each(areas)))
+    factor = math.exp(math.prod(_error_and_reach(without_each, by_seed / by_seed.mean())))
+    return Interval(100 * (ratio - 1), 100 * (ratio / factor - 1), 100 * (ratio * factor - 1))
+
+
+def _ratio(totals: np.ndarray) -> np.ndarray:
+    return totals[..., 0] / totals[..., 1]
+
+
+def _spread(rows: np.ndarray, score: Score) -> tuple[float, float | None, float]:
+    """The value, its standard error if it can be told, and how many of those an interval spans."""
+    rows = rows[:, rows.any(axis=(0, *range(2, rows.ndim)))]
+    with np.errstate(all="ignore"):
+        by_seed = score(rows.sum(axis=1))
+        without_each = np.mean([score(_without_each(own)) for own in rows], axis=0)
+    if len(without_each) < FEWEST_GROUPS or not np.isfinite(without_each).all():
+        return float(by_seed.mean()), None, 0.0
+    return float(by_seed.mean()), *_error_and_reach(without_each, by_seed)
+
+
+def _error_and_reach(without_each: np.ndarray, by_seed: np.ndarray) -> tuple[float, float]:
+    """The standard error, and how many of those an interval spans.
+
+    A few groups give most of the error of a front or an area, so each counts by its share of the
+    variance. The reach is Cochran and Cox's mean of Student's t: Welch's covers only 91 % where
+    three seeds give most of the variance.
+    """
+    variances, freedoms = np.transpose([_jackknife(without_each, 2), *_of_seeds(by_seed)])
+    reaches = special.stdtrit(freedoms, 1 - ALPHA / 2)
+    reach = np.average(reaches, weights=variances) if variances.any() else reaches[0]
+    return math.sqrt(variances.sum()), float(reach)
+
+
+def _without_each(groups: np.ndarray) -> np.ndarray:
+    return groups.sum(axis=0) - groups
+
+
+def _jackknife(without_each: np.ndarray, power: int, most_freedom: float = math.inf) -> Variance:
+    """From a score with each group left out. A group's size is its deviation to this power."""
+    freedom = _freedom(abs(without_each - without_each.mean()) ** power)
+    return float((len(without_each) - 1) * without_each.var()), min(freedom, most_freedom)
+
+
+def _of_seeds(by_seed: np.ndarray) -> list[Variance]:
+    """Of their mean. Empty for one seed."""
+    seeds = len(by_seed)
+    return [(float(by_seed.var(ddof=1) / seeds), seeds - 1)] if seeds > 1 else []
+
+
+def _freedom(sizes: np.ndarray) -> float:
+    """From Kish's effective number of groups: a few large among many small ones count as few."""
+    effective = sizes.sum() ** 2 / np.square(sizes).sum() if sizes.any() else len(sizes)
+    return max(float(effective) - 1, 2.0)
+
+
+# mIoU, on which models are compared.
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """A model on a dataset: its score under each seed, and their mean under resampling.
+
+    `draws` are of the bootstrap over its `scenes`. `without_each` leaves out each independent
+    group in turn, and `freedom` is what those groups are worth.
+    """
+
+    by_seed: np.ndarray
+    draws: np.ndarray
+    scenes: int
+    without_each: np.ndarray
+    freedom: float
+
+
+def miou_without_each(counts: np.ndarray, skip_absent: bool = False) -> np.ndarray:
+    """From each group's confusion matrix: the mIoU of all the others."""
+    return mious(_without_each(counts), skip_absent)
+
+
+def miou_freedom(counts: np.ndarray) -> float:
+    """Every class weighs alike in mIoU, so a group's size is the sum of its shares of them."""
+    labelled = counts.sum(axis=2)
+    return _freedom((labelled / np.maximum(labelled.sum(axis=0), 1)).sum(axis=1))
 
 
 def miou_draws(
@@ -51,34 +214,6 @@ def miou_draws(
     return np.vstack(result).T
 
 
-@dataclass(frozen=True)
-class Sampled:
-    """A model on a dataset: its score under each seed, and their mean under resampling.
-
-    `draws` are of the bootstrap over its `scenes`. `without_each` leaves out each independent
-    group in turn, and `freedom` is what those groups are worth.
-    """
-
-    by_seed: np.ndarray
-    draws: np.ndarray
-    scenes: int
-    without_each: np.ndarray
-    freedom: float
-
-
-class Interval(NamedTuple):
-    """An estimate with its 95 % interval.
-
-    `p` is for a true value of zero. With too few groups there is only the value.
-    """
-
-    value: float
-    low: float | None = None
-    high: float | None = None
-    p: float | None = None
-    covers: str = ""
-
-
 def interval(
     model: Sequence[Sampled], other: Sequence[Sampled] = (), comparisons: int = 1
 ) -> Interval:
@@ -91,11 +226,8 @@ def interval(
     value = _value(model, other)
     if min(len(part.without_each) for part in model) < FEWEST_GROUPS:
         return Interval(value)
-    left_out = _paired(model, other, "without_each")
-    parts = [
-        ((len(own) - 1) * own.var(), min(part.freedom, degrees_of_freedom(abs(own - own.mean()))))
-        for own, part in zip(left_out, model, strict=True)
-    ]
+    left_out = zip(_paired(model, other, "without_each"), model, strict=True)
+    parts = [_jackknife(own, 1, part.freedom) for own, part in left_out]
     error, freedom = _welch([*parts, *_between_seeds(model, other)])
     error /= len(model)
     p = 2 * special.stdtr(freedom, -abs(value) / error) if error else float(value == 0)
@@ -140,20 +272,14 @@ def _value(model: Sequence[Sampled], other: Sequence[Sampled]) -> float:
     return float(np.mean(np.subtract(ours, theirs) if other else ours))
 
 
-def _between_seeds(model: Sequence[Sampled], other: Sequence[Sampled]) -> list[tuple[float, float]]:
+def _between_seeds(model: Sequence[Sampled], other: Sequence[Sampled]) -> list[Variance]:
     """For each model with several seeds, their variance and its degrees of freedom."""
     # A model compared with itself cannot differ, whatever the seed does to it.
     pairs = [pair for pair in zip(model, other, strict=False) if not _are_equal(*pair)]
     sides = list(zip(*pairs, strict=True)) if other else [model]
     # Summed first, because a seed's initial weights may help or harm on every dataset alike.
     totals = (np.sum([part.by_seed for part in side], axis=0) for side in sides)
-    return [(own.var(ddof=1) / len(own), len(own) - 1) for own in totals if len(own) > 1]
-
-
-def degrees_of_freedom(sizes: np.ndarray) -> float:
-    """From Kish's effective number of groups: a few large among many small ones count as few."""
-    effective = sizes.sum() ** 2 / np.square(sizes).sum() if sizes.any() else len(sizes)
-    return max(float(effective) - 1, 2.0)
+    return [variance for own in totals for variance in _of_seeds(own)]
 
 
 def _are_equal(first: Sampled, second: Sampled) -> bool:
@@ -162,108 +288,12 @@ def _are_equal(first: Sampled, second: Sampled) -> bool:
     )
 
 
-def _welch(parts: Sequence[tuple[float, float]]) -> tuple[float, float]:
+def _welch(parts: Sequence[Variance]) -> tuple[float, float]:
     """The standard error of a sum, and its degrees of freedom after Welch and Satterthwaite."""
     total = sum(variance for variance, _ in parts)
     if not total:
         return 0.0, 1.0
     return math.sqrt(total), 1 / sum((variance / total) ** 2 / n for variance, n in parts)
-
-
-def error_and_reach(parts: Sequence[tuple[float, float]]) -> tuple[float, float]:
-    """From variances with their degrees of freedom: the standard error of their sum, and how many
-    of those an interval spans.
-
-    That is Cochran and Cox's mean of Student's t. Welch's covers only 91 % where three seeds give
-    most of the variance.
-    """
-    variances, freedoms = np.transpose(parts)
-    reaches = special.stdtrit(freedoms, 1 - ALPHA / 2)
-    reach = np.average(reaches, weights=variances) if variances.any() else reaches[0]
-    return math.sqrt(variances.sum()), float(reach)
-
-
-def pooled_score(rows: np.ndarray, score: Callable[[np.ndarray], np.ndarray]) -> Interval:
-    """For a score from 0 to 100. `score` takes totals along the last axis."""
-    value, error, reach = _spread(rows, score)
-    if error is None:
-        return Interval(value)
-    return Interval(value, max(value - reach * error, 0), min(value + reach * error, 100))
-
-
-def pooled_mean(rows: np.ndarray) -> Interval | None:
-    """Of a sum over a count, such as metres over distances. None if a seed has no count.
-
-    The interval is even on a logarithmic scale, since a few bad scenes give most of an error.
-    """
-    if not rows[..., 1].any(axis=1).all():
-        return None
-    value, error, reach = _spread(rows, _ratio)
-    if error is None:
-        return Interval(value)
-    factor = math.exp(reach * error / value) if value else 1.0
-    return Interval(value, value / factor, value * factor)
-
-
-def pooled_share(rows: np.ndarray) -> Interval | None:
-    """In per cent, of a part over a whole, such as lakes found. None if there is no whole.
-
-    It is Wilson's interval, for as many independent objects as would vary this much, and never
-    more than there are. So finding all of ten lakes does not promise 100 %.
-    """
-    if not (objects := float(rows[0, :, 1].sum())):
-        return None
-    share, error, reach = _spread(rows, _ratio)
-    if error is None:
-        return Interval(100 * share)
-    size = min(objects, share * (1 - share) / error**2) if error and 0 < share < 1 else objects
-    centre = share + reach**2 / (2 * size)
-    half = reach * math.sqrt(share * (1 - share) / size + reach**2 / (4 * size**2))
-    low, high = (100 * (centre + side) / (1 + reach**2 / size) for side in (-half, half))
-    return Interval(100 * share, max(low, 0), min(high, 100))
-
-
-def miou_without_each(counts: np.ndarray, skip_absent: bool = False) -> np.ndarray:
-    """From each group's confusion matrix: the mIoU of all the others."""
-    rest = counts.sum(axis=0) - counts
-    hits, true = rest.diagonal(axis1=1, axis2=2), rest.sum(axis=2)
-    iou = 100 * hits / np.maximum(true + rest.sum(axis=1) - hits, 1)
-    counted = np.count_nonzero(true, axis=1) if skip_absent else true.shape[1]
-    return iou.sum(axis=1) / np.maximum(counted, 1)
-
-
-def miou_freedom(counts: np.ndarray) -> float:
-    """Every class weighs alike in mIoU, so a group's size is the sum of its shares of them."""
-    labelled = counts.sum(axis=2)
-    return degrees_of_freedom((labelled / np.maximum(labelled.sum(axis=0), 1)).sum(axis=1))
-
-
-def variance_and_freedom(without_each: np.ndarray) -> tuple[float, float]:
-    """Of a score, from its values with each group left out. A few groups give most of the error of
-    a front or an area, so each counts by its share of the variance."""
-    squares = np.square(without_each - without_each.mean())
-    return float((len(squares) - 1) * squares.mean()), degrees_of_freedom(squares)
-
-
-def _ratio(totals: np.ndarray) -> np.ndarray:
-    return totals[..., 0] / totals[..., 1]
-
-
-def _spread(
-    rows: np.ndarray, score: Callable[[np.ndarray], np.ndarray]
-) -> tuple[float, float | None, float]:
-    """The value, its standard error if it can be told, and how many of those an interval spans."""
-    rows = rows[:, rows.any(axis=(0, 2))]
-    totals, (seeds, groups, _) = rows.sum(axis=1), rows.shape
-    by_seed = score(totals)
-    with np.errstate(all="ignore"):
-        without_each = score(totals[:, None] - rows).mean(axis=0)
-    if groups < FEWEST_GROUPS or not np.isfinite(without_each).all():
-        return float(by_seed.mean()), None, 0.0
-    parts = [variance_and_freedom(without_each)]
-    if seeds > 1:
-        parts.append((float(by_seed.var(ddof=1) / seeds), seeds - 1))
-    return float(by_seed.mean()), *error_and_reach(parts)
 
 
 def letters(ranked: Sequence[str], apart: Iterable[tuple[str, str]]) -> dict[str, str]:

@@ -31,11 +31,6 @@ def counted_size(unit: str) -> str:
     return f"{LIMITS[unit][0]:g} {unit} or more"
 
 
-def counted(by_size: np.ndarray) -> np.ndarray:
-    """The totals of `lake_counts` over the lakes of `counted_size`."""
-    return by_size[..., 1:, :].sum(axis=-2)
-
-
 def lake_counts(truth: np.ndarray, prediction: np.ndarray, pixel_m2: float | None) -> np.ndarray:
     """For each size class: labelled lakes, those found, and predicted ones that match none.
 
@@ -90,14 +85,12 @@ def _matched(edges: np.ndarray, others: np.ndarray, classes: int) -> tuple[np.nd
     return np.bincount(own, minlength=classes), np.bincount(own[is_near], minlength=classes)
 
 
-def boundary_f1(counts: np.ndarray) -> float | None:
-    """The mean over the classes that have a labelled edge, from 0 to 100."""
-    return float(boundary_f1_of_rows(counts.ravel())) if counts[:, 0].any() else None
+def boundary_f1(counts: np.ndarray) -> np.ndarray:
+    """From 0 to 100: the mean over the classes that have a labelled edge, or NaN if none has.
 
-
-def boundary_f1_of_rows(rows: np.ndarray) -> np.ndarray:
-    """The same for many sets of counts, each flattened along the last axis."""
-    labelled, found, predicted, confirmed = (rows[..., column::4] for column in range(4))
+    The last two axes are as `boundary_counts` gives them.
+    """
+    labelled, found, predicted, confirmed = np.moveaxis(counts, -1, 0)
     recall, precision = found / np.maximum(labelled, 1), confirmed / np.maximum(predicted, 1)
     f1 = 200 * precision * recall / np.maximum(precision + recall, 1e-12)
     return f1.sum(axis=-1) / np.count_nonzero(labelled, axis=-1)

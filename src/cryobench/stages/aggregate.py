@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cryobench.config.cluster import PIPELINE
-from cryobench.evaluation.results import Result
 from cryobench.experiment.grid import cells
 from cryobench.experiment.heartbeats import mark_over
 from cryobench.experiment.ledger import Ledger, note_changes
 from cryobench.experiment.study import Study
 from cryobench.integrations.tracking.mirror import Mirror
 from cryobench.runtime.cleaning import claim, work_used
-from cryobench.stages.patch import mending
+from cryobench.stages.patch import repairing
 from cryobench.storage.guard import write_views
 
 if TYPE_CHECKING:
@@ -29,19 +28,13 @@ class Summary:
     analysis: "Analysis"
     report: str
     local_report: Path
-    answers: "Sequence[Answer]" = ()
-
-    @property
-    def gaps(self) -> list[Result]:
-        return [result for result in self.analysis.results if result.status != "done"]
+    answers: "Sequence[Answer]"
 
 
 def aggregate(study: Study) -> Summary:
     from cryobench.report.html.page import Page
     from cryobench.report.stats.analysis import Analysis
-    from cryobench.report.stats.glaciology import Glaciology
     from cryobench.report.text.answers import answers
-    from cryobench.report.text.descriptions import model_costs
     from cryobench.report.text.exports import csv_files
 
     if pipeline := os.environ.get(PIPELINE):
@@ -51,11 +44,8 @@ def aggregate(study: Study) -> Summary:
     if not study.is_just_ingested:
         claim(study, work_used(ledger, cells(study)))
     analysis = Analysis(ledger)
-    glaciology = Glaciology(analysis)
-    costs = model_costs(analysis)
-    found = answers(analysis, glaciology, costs)
-    page = Page(analysis, glaciology, costs, found)
-    files = csv_files(analysis, glaciology) | mending(study, page.files)
+    found = answers(analysis)
+    files = csv_files(analysis) | repairing(study, Page(analysis, found).files)
     write_views(store, "report/", {name: text.encode() for name, text in files.items()})
     with Mirror(study) as mirror:
         mirror.report(analysis)

@@ -1,27 +1,35 @@
 """Evaluate: read the test split once for each cell's chosen model, or for another tool's masks."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from cryobench.core import __version__
-from cryobench.core.errors import DataError, SettingsError, unknown
+from cryobench.core.errors import DataError, SettingsError, bullets, unknown
 from cryobench.core.hashing import content_key
+from cryobench.core.labels import UndeclaredValuesError
 from cryobench.core.progress import log
-from cryobench.datasets.patches import is_patched
+from cryobench.datasets.manifest import Tile
+from cryobench.datasets.patches import Patches, is_patched
 from cryobench.evaluation.results import (
     ExternalRecord,
     Result,
     external_records,
     external_results,
-    read_predictions,
     record_name,
     result_of,
 )
-from cryobench.experiment.evaluations import EvaluationRecord, MeasuresRecord, write_predictions
+from cryobench.experiment.data import Data
+from cryobench.experiment.evaluations import (
+    EvaluationRecord,
+    MeasuresRecord,
+    Prediction,
+    write_predictions,
+)
 from cryobench.experiment.grid import Cell, cells, dataset_names
 from cryobench.experiment.ledger import Ledger, note_changes
-from cryobench.experiment.selection import Choice
 from cryobench.experiment.study import Study
 from cryobench.inference.records import Machine
 from cryobench.integrations.tracking.mirror import Mirror
@@ -31,8 +39,10 @@ from cryobench.runtime.failures import isolated, not_ingested, stop_unless
 from cryobench.runtime.heartbeat import Heartbeat
 from cryobench.stages.ingest import ingest
 from cryobench.stages.patch import patch, with_patches
+from cryobench.storage import Store
 
 LONGEST_NAME = 64
+MASK_SUFFIXES = (".png", ".tif", ".tiff")
 
 
 def evaluate(
@@ -49,7 +59,7 @@ def evaluate(
         results = [result_of(ledger, cell) for cell in selected]
         datasets = [] if shard else dataset_names(study, dataset)
         entered = [result for result in external_results(ledger) if result.cell.dataset in datasets]
-        measure_all(ledger, [*results, *entered], keep_going)
+        _measure_all(ledger, [*results, *entered], keep_going)
     with Mirror(study) as mirror:
         mirror.catch_up(selected)
 
@@ -61,47 +71,38 @@ def evaluate(
 
 def _evaluate_all(ledger: Ledger, selected: Sequence[Cell], keep_going: bool) -> None:
     study, results = ledger.study, [result_of(ledger, cell) for cell in selected]
-    left = {r.choice.evaluation_key: r for r in results if r.choice and not r.evaluation}
+    left = {r.evaluation_key: r for r in results if r.jobs and not r.evaluation}
     ready = with_patches(ledger, (r.cell.dataset for r in left.values()), ["test"], keep_going)
     for key, result in left.items():
-        if result.choice and result.cell.dataset in ready:
-            with isolated(study.store, "evaluate", key, result.choice, keep_going):
-                _evaluate(study, result.choice)
+        if result.cell.dataset in ready:
+            with isolated(study.store, "evaluate", key, result.title, keep_going):
+                from cryobench.evaluation.testing import evaluate_chosen
+
+                miou = study.scores(evaluate_chosen(study, result).counts).miou
+                log.info("evaluate %s: test mIoU %.1f", result.title, miou)
     if not left:
         log.info("evaluate: nothing to evaluate")
 
 
-def _evaluate(study: Study, choice: Choice) -> None:
-    from cryobench.evaluation.testing import evaluate_choice
-    from cryobench.inference.devices import choose_device
+def _measure_all(ledger: Ledger, results: Sequence[Result], keep_going: bool) -> None:
+    """Add the metrics that these results lack. That needs their masks, and no model."""
+    from cryobench.evaluation.scores import is_complete, measure
 
-    device = choose_device(study.settings.device)
-    record = evaluate_choice(study.store, choice, device, study.settings.speed)
-    miou = study.scores(record.counts).miou
-    log.info("evaluate %s: test mIoU %.1f", choice, miou)
+    def is_left(result: Result) -> bool:
+        if not (result.measured and result.data):
+            return bool(result.evaluation)
+        record = ledger.store.read(result.measures_file, MeasuresRecord)
+        is_whole = record and is_complete(record)
+        # What it has is still good, so deleted patches are no error.
+        return not is_whole and is_patched(ledger.store, result.data.manifest, ["test"])
 
-
-def measure_all(ledger: Ledger, results: Sequence[Result], keep_going: bool) -> None:
-    """Add the glaciological scores that these results lack. That needs masks, and no model."""
-    study = ledger.study
-    left = {r.measures_file: r for r in results if r.evaluation and not r.measured}
-    left |= {r.measures_file: r for r in results if _lacks_scenes(ledger, r)}
+    store, left = ledger.study.store, {r.measures_file: r for r in results if is_left(r)}
     ready = with_patches(ledger, (r.cell.dataset for r in left.values()), ["test"], keep_going)
     for name, result in left.items():
-        if result.cell.dataset in ready and result.data and result.evaluation:
-            from cryobench.evaluation.scores import measure
-
-            dataset, masks = study.datasets[result.cell.dataset], result.evaluation.masks_file
-            with isolated(study.store, "measure", result.evaluation_key, result.cell, keep_going):
-                study.store.write(name, measure(study.store, dataset, result.data.manifest, masks))
-
-
-def _lacks_scenes(ledger: Ledger, result: Result) -> bool:
-    """Totals alone give no interval, so they are measured again while the patches are there."""
-    record = ledger.store.read(result.measures_file, MeasuresRecord) if result.measured else None
-    if not (record and record.scenes is None and result.data):
-        return False
-    return is_patched(ledger.store, result.data.manifest, ["test"])
+        if result.cell.dataset in ready and (data := result.data) and result.evaluation:
+            masks = result.evaluation.masks_file
+            with isolated(store, "measure", result.evaluation_key, result.cell, keep_going):
+                store.write(name, measure(store, data.dataset, data.manifest, masks))
 
 
 def score_masks(study: Study, dataset: str, predictions: Path, name: str) -> None:
@@ -116,10 +117,10 @@ def score_masks(study: Study, dataset: str, predictions: Path, name: str) -> Non
 
     # A first pass checks every file before anything is stored, and keys the masks by content.
     digest = hashlib.sha256()
-    for _, _, mask in read_predictions(store, data, predictions):
+    for _, _, mask in _read_predictions(store, data, predictions):
         digest.update(mask.tobytes())
     folder = f"evaluations/{content_key(digest.hexdigest(), data.test_key)}"
-    masks = read_predictions(store, data, predictions)
+    masks = _read_predictions(store, data, predictions)
     evaluation = EvaluationRecord(
         training="",
         data_version=data.version,
@@ -134,7 +135,7 @@ def score_masks(study: Study, dataset: str, predictions: Path, name: str) -> Non
 
     ledger.refresh()
     entered = [r for r in external_results(ledger) if r.folder == folder]
-    measure_all(ledger, entered, keep_going=False)
+    _measure_all(ledger, entered, keep_going=False)
     if scores := entered[0].scores:
         log.info("score %s/%s: test mIoU %.1f", dataset, name, scores.miou)
 
@@ -155,3 +156,49 @@ def _check_name(study: Study, name: str) -> None:
         )
     if name in (*study.encoders, *study.settings.encoders, *encoder_names()):
         raise SettingsError(f"--name: {name} is an encoder's name, so tables would confuse the two")
+
+
+def _read_predictions(store: Store, data: Data, folder: Path) -> Iterator[Prediction]:
+    """Each test tile with its labels and its mask. Raises at the end if any file was unusable."""
+    from cryobench.datasets.pairs import open_prediction
+
+    patches, sources = Patches(store, data.manifest, "test"), data.manifest.sources_of("test")
+    tiles: dict[str, list[Tile]] = {}
+    for tile in patches.tiles:
+        tiles.setdefault(tile.sample, []).append(tile)
+    files, problems = _find_files(folder, list(tiles))
+    classes = len(data.dataset.classes)
+    for sample, path in files.items():
+        try:
+            with open_prediction(path, sources[sample], data.dataset.legend) as prediction:
+                for tile in tiles[sample]:
+                    labels, mask = patches.read(tile).labels, prediction.read(tile.box)
+                    if gaps := np.count_nonzero((mask >= classes) & (labels < classes)):
+                        raise DataError(
+                            f"{path} gives no class to {gaps:,} labelled pixels. Leaving them out "
+                            "would flatter its score: give each a class, and check its nodata tag"
+                        )
+                    yield tile, labels, mask
+        except UndeclaredValuesError as error:
+            problems.append(f"{error.fact}. Save the mask with those values")
+        except DataError as error:
+            problems.append(str(error))
+    if problems:
+        raise DataError(bullets(f"the masks in {folder} cannot be scored", problems))
+
+
+def _find_files(folder: Path, stems: list[str]) -> tuple[dict[str, Path], list[str]]:
+    if not folder.is_dir():
+        raise DataError(f"--predictions: {folder} is not a folder")
+    found: dict[str, list[Path]] = {}
+    for path in sorted(folder.rglob("*")):
+        if path.suffix.lower() in MASK_SUFFIXES:
+            found.setdefault(path.relative_to(folder).with_suffix("").as_posix(), []).append(path)
+    problems = [
+        f"{stem} has two masks, {' and '.join(path.name for path in found[stem])}; keep one"
+        if stem in found
+        else f"{stem}.png or {stem}.tif is absent. Every test image needs a mask"
+        for stem in stems
+        if len(found.get(stem, ())) != 1
+    ]
+    return {stem: found[stem][0] for stem in stems if stem in found}, problems

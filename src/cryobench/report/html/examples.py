@@ -14,10 +14,10 @@ from PIL import Image
 from cryobench.core.labels import NO_DATA, Pixels
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches, is_patched
-from cryobench.evaluation.scores import FrontFinder, bounds, parts, stitch
+from cryobench.evaluation.stitching import StitchedScene, bounds, parts
 from cryobench.experiment.data import Data
 from cryobench.experiment.evaluations import reading_masks
-from cryobench.metrics.confusion import scene_scores
+from cryobench.metrics.confusion import mious
 from cryobench.render.pictures import class_colours, shown_bands, stretched
 from cryobench.report.stats.analysis import Analysis
 
@@ -62,7 +62,7 @@ def examples(analysis: Analysis, dataset: str) -> list[Example]:
     if not (tested and is_patched(store, data.manifest, ["test"])):
         return []
     # Whoever entered masks wants to see them.
-    tested[1:] = sorted(tested[1:], key=lambda own: bool(own.best.choice))
+    tested[1:] = sorted(tested[1:], key=lambda own: bool(own.best.jobs))
     patches, names = Patches(store, data.manifest, "test"), analysis.resampled.scenes[dataset]
     side = SMALL_SIDE if len(tested) > MANY_MODELS else LARGE_SIDE
     # The shared scenes come up for every model, and so stay in the cache.
@@ -73,7 +73,7 @@ def examples(analysis: Analysis, dataset: str) -> list[Example]:
     for own in tested:
         if not own.best.evaluation or (room <= 0 and own is not tested[0]):
             continue
-        scores = scene_scores(analysis.resampled.counts(own.best))
+        scores = mious(analysis.resampled.counts(own.best), skip_absent=True)
         with reading_masks(store, own.best.evaluation.masks_file) as read_mask:
             for standing, shared in picked.items():
                 place = int(scores.argmin()) if shared is None else shared
@@ -92,7 +92,7 @@ def examples(analysis: Analysis, dataset: str) -> list[Example]:
 
 def _picked(counts: np.ndarray) -> dict[str, int | None]:
     """Each scene's place, or None for the one that is each model's own worst."""
-    _, *rest = np.argsort(scene_scores(counts), kind="stable").tolist()
+    _, *rest = np.argsort(mious(counts, skip_absent=True), kind="stable").tolist()
     # A scene of one class that is mapped well shows nothing.
     is_mixed = np.count_nonzero(counts.sum(axis=2), axis=1) > 1
     rest = [place for place in rest if is_mixed[place]] or rest
@@ -110,13 +110,12 @@ class _Painter:
         tiles = [tile for tile in patches.tiles if tile.scene == scene]
         self._tile = max(tiles, key=lambda t: sum(t.class_pixels) - max(t.class_pixels))
         self._part = next(part for part in parts(tiles) if self._tile in part)
-        self._finder, self._front = None, np.zeros((0, 2), int)
+        self._scene, self._front = None, np.zeros((0, 2), int)
         source = data.manifest.sources_of("test")[self._tile.sample]
         if data.dataset.scores_fronts and (size := source.pixel_size(bounds(self._part))):
             # A front is found in the whole scene, as it is for its score.
-            truth = stitch(self._part, lambda tile: patches.read(tile).labels)
-            self._finder = FrontFinder(data.dataset, source, truth, size)
-            self._front = self._finder.labelled()
+            self._scene = StitchedScene(data.dataset, source, patches, self._part, size)
+            self._front = self._scene.labelled_front()
             if len(self._front):
                 self._tile = max(self._part, key=lambda tile: len(self._inside(self._front, tile)))
         self._step = step = math.ceil(max(self._tile.box[2:]) / side)
@@ -129,7 +128,7 @@ class _Painter:
     @property
     def kind(self) -> tuple[bool, bool]:
         """Whether it has fronts, and whether it is coarse."""
-        return self._finder is not None, max(self._pixels.labels.shape) <= COARSE_SIDE
+        return self._scene is not None, max(self._pixels.labels.shape) <= COARSE_SIDE
 
     def ground(self) -> tuple[str, str]:
         """The image and its labels."""
@@ -145,8 +144,8 @@ class _Painter:
         """The model's map, and its errors in the colour of the class that it took them for."""
         mask, truth = read_mask(self._tile.name)[:: self._step, :: self._step], self._pixels.labels
         front = None
-        if self._finder:
-            front = self._finder.predicted(stitch(self._part, lambda tile: read_mask(tile.name)))
+        if self._scene:
+            front = self._scene.front_in(self._scene.stitch(lambda tile: read_mask(tile.name)))
         errors = np.where(truth < self._classes, mask, truth)
         return (
             self._painted(mask, predicted=front),
@@ -165,13 +164,8 @@ class _Painter:
         labelled: np.ndarray | None = None,
         predicted: np.ndarray | None = None,
     ) -> str:
-        colours = [
-            "#00000000",
-            *class_colours(self._classes),
-            RIGHT,
-            LABELLED_FRONT,
-            PREDICTED_FRONT,
-        ]
+        inks = RIGHT, LABELLED_FRONT, PREDICTED_FRONT
+        colours = ["#00000000", *class_colours(self._classes), *inks]
         indices = np.where(classes < self._classes, classes.astype(int) + 1, 0)
         if is_right is not None:
             indices[is_right] = len(colours) - 3

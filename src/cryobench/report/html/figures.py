@@ -8,16 +8,27 @@ from typing import NamedTuple
 
 from cryobench.evaluation.results import Result
 from cryobench.experiment.study import Study
+from cryobench.report.html import drawing
 from cryobench.report.stats.analysis import Analysis
 from cryobench.report.stats.comparisons import AVERAGE, OVER_SCENES, Contest
 from cryobench.report.stats.leaderboard import Entry
 
 MOST_POINTS = 80
-
 # More lines than this cannot be told apart by colour.
 MOST_LINES = 7
 
 Curves = dict[str, dict[str, dict[float, float | None]]]
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """A figure. `panels` are SVG, each of a size that fits a phone. `footnotes` go with
+    it when it leaves the page."""
+
+    name: str
+    caption: str
+    panels: list[str]
+    footnotes: Sequence[str] = ()
 
 
 class TrainingCurves(NamedTuple):
@@ -42,24 +53,11 @@ def training_curves(study: Study, result: Result) -> TrainingCurves | None:
     )
 
 
-@dataclass(frozen=True)
-class Drawn:
-    """A figure. `panels` are SVG, each of a size that fits a phone. `cautions` go with
-    it when it leaves the page."""
-
-    name: str
-    caption: str
-    panels: list[str]
-    cautions: Sequence[str] = ()
-
-
 def heat_map(contest: Contest) -> Drawn | None:
     board = contest.board
     values = {name: [e.mean for e in row.entries.values()] for name, row in board.rows.items()}
     if sum(any(row) for row in values.values()) < 2 or len(board.datasets) < 2:
         return None
-    from cryobench.report.html import drawing
-
     # Even a gap that could be chance must not look like the whole scale.
     unsure = (abs(c.difference.value) for c in contest.comparisons if not c.told_apart)
     span = round(max(2 * drawing.LEAST_SPAN, 2 * max(unsure, default=0)))
@@ -79,15 +77,13 @@ def forests(analysis: Analysis, contest: Contest) -> list[Drawn]:
         panels = {
             dataset: {
                 name: (found.difference, found.told_apart, found.beside)
-                for name in (*board.rows, *contest.guests)
+                for name in contest.rows
                 if (found := contest.between(name, reference, dataset))
             }
             for dataset in datasets
         }
         compared = {name for panel in panels.values() for name in panel}
-        if names := [name for name in (*board.rows, *contest.guests) if name in compared]:
-            from cryobench.report.html import drawing
-
+        if names := [name for name in contest.rows if name in compared]:
             result.append(
                 Drawn(
                     f"forest-{board.name}{'-fixed-rate' * (reference in contest.guests)}",
@@ -108,8 +104,6 @@ def against_cost(contest: Contest, costs: Mapping[str, float]) -> Drawn | None:
     points = {name: (costs[name], mean) for name, mean in contest.averages.items() if name in costs}
     if len(points) < 2:
         return None
-    from cryobench.report.html import drawing
-
     panels = drawing.scatter(points, "G multiply-adds for a megapixel", "average test mIoU")
     caption = f"{board.title}: accuracy against cost, with 95 % intervals. Top left is best."
     return Drawn(f"cost-{board.name}", caption, panels)
@@ -158,8 +152,6 @@ def training(analysis: Analysis, dataset: str) -> Drawn | None:
     }
     if not found:
         return None
-    from cryobench.report.html import drawing
-
     panels = {
         "Score": {name: curves.validation for name, curves in found.items()},
         "Loss": {name: curves.loss for name, curves in found.items()},
@@ -177,8 +169,6 @@ def _curves(name: str, caption: str, lines: Curves, x_label: str, y_label: str) 
     """`lines` are by model and dataset. A few models share a panel, and many get one each."""
     if not any(any(line.values()) for own in lines.values() for line in own.values()):
         return None
-    from cryobench.report.html import drawing
-
     by_model = len(lines) > MOST_LINES
     if not by_model:
         datasets = next(iter(lines.values()))

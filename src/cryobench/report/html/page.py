@@ -3,7 +3,8 @@
 import base64
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache
 from itertools import combinations
 from typing import Any
 
@@ -14,126 +15,69 @@ from markupsafe import Markup, escape
 from cryobench.config.schema import changed_settings, changes_in_words
 from cryobench.core import __version__
 from cryobench.core.hashing import content_key
-from cryobench.datasets.declaration import Dataset
-from cryobench.datasets.manifest import Manifest
-from cryobench.exporting.methods import (
-    Methods,
-    pixel_size_in_words,
-    protocol_gloss,
-    protocol_in_words,
-)
-from cryobench.metrics.confusion import scene_scores
+from cryobench.exporting import methods
+from cryobench.metrics.confusion import mious
 from cryobench.render.figures import in_page_colours, inline_svg, side_by_side
 from cryobench.render.pictures import class_colours, shown_bands
 from cryobench.render.tables import Table, markdown, shown
 from cryobench.report.html import examples, figures
-from cryobench.report.html.figures import Drawn, training_curves
-from cryobench.report.stats.analysis import Analysis, gaps_by_reason
-from cryobench.report.stats.comparisons import AVERAGE, OVER_SCENES, Contest, Gap, signed
-from cryobench.report.stats.glaciology import Glaciology
+from cryobench.report.html.figures import Drawn
+from cryobench.report.stats.analysis import Analysis
+from cryobench.report.stats.comparisons import AVERAGE, OVER_SCENES, Comparison, Contest, signed
 from cryobench.report.stats.leaderboard import Entry
-from cryobench.report.text import rankings
+from cryobench.report.text import descriptions, findings, rankings
 from cryobench.report.text.answers import Answer
-from cryobench.report.text.descriptions import (
-    Cost,
-    class_table,
-    cost_table,
-    halving_table,
-    inputs_table,
-    mean_per_megapixel,
-    provenance_table,
-    split_table,
-)
 from cryobench.report.text.field_scores import field_tables
-from cryobench.report.text.findings import SYNTHETIC, Caution, cautions, findings, for_caption
 from cryobench.report.text.published import beside_published
-from cryobench.report.text.rankings import standings_table
 
 Exhibit = Table | Drawn
-
-
-@dataclass(frozen=True)
-class BoardSection:
-    """A leaderboard. `protocol` says in words how its models were trained."""
-
-    title: str
-    protocol: str
-    main: list[Exhibit]
-    further: list[Exhibit]
-
-
-@dataclass(frozen=True)
-class DatasetSection:
-    """All that the page shows of one dataset. `confusions` are by model."""
-
-    dataset: Dataset
-    manifest: Manifest
-    pixel_size: str
-    colours: list[str]
-    picture_bands: list[str]
-    cautions: list[Caution]
-    examples: list[examples.Example]
-    main: list[Exhibit]
-    tables: list[Exhibit]
-    confusions: dict[str, np.ndarray]
 
 
 class Page:
     """`files` gives the page and all that it links to, by their names in the report's folder."""
 
-    def __init__(
-        self,
-        analysis: Analysis,
-        glaciology: Glaciology,
-        costs: list[Cost],
-        answers: Sequence[Answer],
-    ) -> None:
-        self._analysis, self._glaciology, self._costs = analysis, glaciology, costs
-        self._answers, self._cautions = answers, cautions(analysis)
+    def __init__(self, analysis: Analysis, answers: Sequence[Answer]) -> None:
+        self._analysis, self._answers = analysis, answers
         self._files: dict[str, str] = {}
 
     def files(self) -> dict[str, str]:
         analysis, settings, scored = self._analysis, self._analysis.study.settings, self._scored
         published, unlike_published = beside_published(analysis)
-        methods = Methods(analysis.study, analysis.results)
-        paragraph, unchecked = methods.of_study(), methods.cited.unchecked_note()
+        account = methods.Methods(analysis.study, analysis.results)
+        paragraph, unchecked = account.of_study(), account.cited.unchecked_note()
         self._files |= {
             "methods.md": "\n\n".join(map(markdown, filter(None, [paragraph, unchecked]))) + "\n",
-            "references.bib": methods.cited.bibtex(),
+            "references.bib": account.cited.bibtex(),
         }
         template = _environment().get_template("report.html")
         self._files["index.html"] = template.render(
             study=analysis.study,
             settings=settings,
             changes=changed_settings(settings),
-            synthetic=SYNTHETIC if settings.report.synthetic else "",
+            synthetic=findings.SYNTHETIC if settings.report.synthetic else "",
             version=__version__,
             results=analysis.results,
             answers={answer.dataset: answer for answer in self._answers},
-            cautions=self._cautions,
-            findings=findings(analysis),
-            gaps=gaps_by_reason(analysis.results),
+            cautions=findings.cautions(analysis),
+            findings=findings.findings(analysis),
+            gaps=analysis.gaps,
             boards=list(map(self._board, analysis.contests)),
             labels=scored(figures.label_curves(analysis), rankings.retention_table(analysis)),
             rates=scored(
                 figures.rate_curves(analysis),
-                halving_table(analysis),
+                descriptions.halving_table(analysis),
                 rankings.gain_table(analysis),
             ),
-            costs=self._filed(cost_table(self._costs)),
+            costs=self._filed(descriptions.cost_table(analysis)),
             published=[
                 *scored(*(table for table in published if table.name == "beside-published")),
                 *self._filed(*(table for table in published if table.name != "beside-published")),
             ],
             unlike_published=unlike_published,
             sections={name: self._dataset(name) for name in analysis.data},
-            pairs=pair_data(analysis),
-            provenance=scored(provenance_table(analysis)),
-            inks={
-                "right": examples.RIGHT,
-                "labelled": examples.LABELLED_FRONT,
-                "predicted": examples.PREDICTED_FRONT,
-            },
+            pairs=_pair_data(analysis),
+            provenance=scored(descriptions.provenance_table(analysis)),
+            inks=examples,
         )
         return self._files
 
@@ -143,7 +87,7 @@ class Page:
             if isinstance(exhibit, Table):
                 self._files |= exhibit.files()
             else:
-                notes = [exhibit.caption, *exhibit.cautions]
+                notes = [exhibit.caption, *exhibit.footnotes]
                 self._files[f"figures/{exhibit.name}.svg"] = side_by_side(
                     exhibit.panels, notes=notes
                 )
@@ -156,59 +100,59 @@ class Page:
         settings = self._analysis.study.settings
         changes = changes_in_words(settings)
         notes = [f"The {settings.recipe} recipe was changed by {changes}."] * bool(changes)
-        notes += for_caption(self._analysis, self._cautions, dataset, board)
+        notes += findings.for_caption(self._analysis, dataset, board)
         for_figures = notes[bool(changes) :]
         return self._filed(
             *(
-                replace(own, cautions=notes if isinstance(own, Table) else for_figures)
+                replace(own, footnotes=notes if isinstance(own, Table) else for_figures)
                 for own in exhibits
                 if own
             )
         )
 
-    def _board(self, contest: Contest) -> BoardSection:
+    def _board(self, contest: Contest) -> dict[str, Any]:
         analysis, board = self._analysis, contest.board
         further = (
             *figures.forests(analysis, contest),
             rankings.against_unet_table(analysis, contest),
             rankings.left_out_table(board),
             figures.heat_map(contest),
-            figures.against_cost(contest, mean_per_megapixel(self._costs, board.protocol)),
+            figures.against_cost(
+                contest, descriptions.mean_per_megapixel(analysis, board.protocol)
+            ),
         )
-        return BoardSection(
-            board.title,
-            protocol_in_words(board.protocol, board.fraction),
-            self._scored(rankings.leaderboard_table(analysis, contest), board=board.title),
-            self._scored(*further, board=board.title),
-        )
+        return {
+            "title": board.title,
+            "protocol": methods.protocol_in_words(board.protocol, board.fraction),
+            "main": self._scored(rankings.leaderboard_table(analysis, contest), board=board.title),
+            "further": self._scored(*further, board=board.title),
+        }
 
-    def _dataset(self, name: str) -> DatasetSection:
-        analysis, glaciology, data = self._analysis, self._glaciology, self._analysis.data[name]
+    def _dataset(self, name: str) -> dict[str, Any]:
+        analysis, data = self._analysis, self._analysis.data[name]
         manifest, scored = data.manifest, [c for c in analysis.contenders[name] if c.entry.values]
-        standings = standings_table(analysis, glaciology, self._costs, name)
-        tables = *field_tables(analysis, glaciology, name), class_table(analysis, name)
-        return DatasetSection(
-            dataset=analysis.study.datasets[name],
-            manifest=manifest,
-            pixel_size=pixel_size_in_words(data),
-            colours=class_colours(len(manifest.classes)),
-            picture_bands=[manifest.band_labels[index] for index in shown_bands(manifest.meanings)],
-            cautions=[own for own in self._cautions if name in own.datasets],
-            examples=examples.examples(analysis, name),
-            main=self._scored(standings, figures.training(analysis, name), dataset=name),
-            tables=[
-                *self._scored(*tables, dataset=name),
-                *self._filed(split_table(name, manifest), inputs_table(analysis, name)),
-            ],
-            confusions={
-                own.name: np.sum(
-                    [r.evaluation.counts for r in own.entry.results if r.evaluation], 0
-                )
+        main = rankings.standings_table(analysis, name), figures.training(analysis, name)
+        scores = *field_tables(analysis, name), descriptions.class_table(analysis, name)
+        facts = descriptions.split_table(name, manifest), descriptions.inputs_table(analysis, name)
+        return {
+            "dataset": analysis.study.datasets[name],
+            "manifest": manifest,
+            "pixel_size": methods.pixel_size_in_words(data),
+            "colours": class_colours(len(manifest.classes)),
+            "picture_bands": [manifest.band_labels[i] for i in shown_bands(manifest.meanings)],
+            "is_flagged": bool(data.diagnostics),
+            "has_cautions": any(own.subject == name for own in analysis.diagnostics),
+            "examples": examples.examples(analysis, name),
+            "main": self._scored(*main, dataset=name),
+            "tables": [*self._scored(*scores, dataset=name), *self._filed(*facts)],
+            "confusions": {
+                own.name: sum(analysis.resampled.counts(r).sum(axis=0) for r in own.entry.results)
                 for own in scored
             },
-        )
+        }
 
 
+@cache
 def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("cryobench"),
@@ -217,8 +161,9 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters.update(shown=shown, with_code=_with_code, inline=_inline)
     environment.filters.update(
-        shown=shown, gloss=protocol_gloss, with_code=_with_code, inline=_inline
+        gloss=methods.protocol_gloss, mark=findings.mark, in_words=findings.in_words
     )
     environment.tests["table"] = lambda exhibit: isinstance(exhibit, Table)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
@@ -237,7 +182,7 @@ def _inline(figure: Drawn) -> Markup:
     return Markup().join(inline_svg(panel, f"f{name}-{number}") for number, panel in panels)
 
 
-def pair_data(analysis: Analysis) -> dict[str, Any] | None:
+def _pair_data(analysis: Analysis) -> dict[str, Any] | None:
     """`gaps` has, for each pair of places in `models`, a difference for each of `datasets` and then
     for the average. None if there are not two models with a score."""
     placed = [
@@ -252,14 +197,14 @@ def pair_data(analysis: Analysis) -> dict[str, Any] | None:
     datasets = list(analysis.resampled.scenes)
     sampled = [analysis.resampled.of(row) for row in rows]
 
-    def gap(a: int, b: int, dataset: str) -> Gap | None:
+    def gap(a: int, b: int, dataset: str) -> Comparison | None:
         """On one leaderboard it is that board's, and else one of a model against all others."""
         if (contest := placed[a][0]) is placed[b][0]:
             return contest.between(rows[a].encoder, rows[b].encoder, dataset)
         if dataset not in sampled[a] or dataset not in sampled[b]:
             return None
         limit = analysis.resampled.limit(dataset)
-        return Gap(sampled[a][dataset], sampled[b][dataset], len(rows) - 1, limit)
+        return Comparison(sampled[a][dataset], sampled[b][dataset], len(rows) - 1, limit)
 
     gaps = {
         f"{a} {b}": [_rounded(gap(a, b, name)) for name in (*datasets, AVERAGE)]
@@ -285,7 +230,7 @@ def pair_data(analysis: Analysis) -> dict[str, Any] | None:
     }
 
 
-def _rounded(gap: Gap | None) -> list[list[float]] | None:
+def _rounded(gap: Comparison | None) -> list[list[float]] | None:
     """The difference with its ends, and then the same over scenes if that is shown."""
     intervals = filter(None, (gap.difference, gap.beside)) if gap else ()
     return [list(map(float, signed(found, 2))) for found in intervals] or None
@@ -296,8 +241,9 @@ def _model(analysis: Analysis, entry: Entry) -> dict[str, Any] | None:
         return None
     cell = entry.results[0].cell
     [own] = (c for c in analysis.contenders[cell.dataset] if c.stands_for(cell))
-    by_scene = np.mean([scene_scores(analysis.resampled.counts(r)) for r in entry.results], axis=0)
-    curves = training_curves(analysis.study, own.best)
+    counts = np.array(list(map(analysis.resampled.counts, entry.results)))
+    by_scene = mious(counts, skip_absent=True).mean(axis=0)
+    curves = figures.training_curves(analysis.study, own.best)
     return {
         "miou": round(entry.mean, 2),
         "flagged": entry.flagged,

@@ -1,15 +1,60 @@
 """A study's results with their statistics: all that the report is drawn from."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
 
-from cryobench.config.protocols import EXTERNAL, Protocol
-from cryobench.evaluation.results import Result, external_results, result_of
-from cryobench.experiment.grid import cells
+from cryobench.config.protocols import EXTERNAL, Fitting, Protocol
+from cryobench.core.diagnostics import Diagnostic
+from cryobench.core.text import count
+from cryobench.datasets.manifest import THIN_VALIDATION
+from cryobench.evaluation.metrics import Measures
+from cryobench.evaluation.results import Result, external_records, external_results, result_of
+from cryobench.evaluation.scores import Scorer
+from cryobench.experiment.evaluations import MeasuresRecord
+from cryobench.experiment.grid import Cell, cells
 from cryobench.experiment.ledger import Ledger
+from cryobench.inference.records import Profile
 from cryobench.metrics.intervals import ENOUGH_GROUPS
-from cryobench.report.stats.comparisons import Contest, Guest, Resampled
-from cryobench.report.stats.leaderboard import Leaderboard, contenders, leaderboards
+from cryobench.render.words import distinct, listed
+from cryobench.report.stats.comparisons import Comparison, Contest, Guest, Resampled
+from cryobench.report.stats.leaderboard import Contender, Leaderboard, contenders, leaderboards
+
+
+class Cost(NamedTuple):
+    """What one model takes to run on one window of a dataset.
+
+    `passes` is how often a map runs it for each window's worth of ground, given overlap and flips.
+    """
+
+    dataset: str
+    encoder: str
+    fitting: Fitting
+    window: tuple[int, int]
+    device: str
+    parameters: int
+    profile: Profile | None
+    passes: float
+    pixel_metres: float | None
+
+    @property
+    def extent(self) -> str:
+        """What `mapping_seconds` is for."""
+        return "100 km2" if self.pixel_metres else "100 megapixels"
+
+    @property
+    def mapping_seconds(self) -> float | None:
+        """The model's own work, without reading or writing files."""
+        windows = 1e8 / (self.pixel_metres or 1) ** 2 / (self.window[0] * self.window[1])
+        return self.profile.seconds * windows * self.passes if self.profile else None
+
+    @property
+    def per_megapixel(self) -> float | None:
+        """In G multiply-adds. Unlike the count for a window, it can be compared between models."""
+        operations = self.profile and self.profile.multiply_adds
+        return operations / 1e3 / (self.window[0] * self.window[1]) if operations else None
 
 
 class Analysis:
@@ -77,22 +122,126 @@ class Analysis:
         few, full = (statistics.fmean(b.averages[name] for name in names) for b in (board, whole))
         return 100 * few / full if full else None
 
-    def interval_doubts(self, dataset: str) -> list[str]:
+    def validation_miou(self, *seeds: Result) -> float:
+        """The mean over those that have a model."""
+        return statistics.fmean(self.study.scores(own.val_counts).miou for own in seeds if own.jobs)
+
+    def gap_on_test(self, ours: Contender, theirs: Contender) -> Comparison | None:
+        """Our mIoU minus theirs, over all seeds, as one of the comparisons with every rival."""
+        dataset = ours.best.cell.dataset
+        first, second = (self.resampled.of_entry(own.entry) for own in (ours, theirs))
+        tested = sum(bool(own.best.jobs and own.entry.values) for own in self.contenders[dataset])
+        limit = self.resampled.limit(dataset)
+        return Comparison(first, second, tested - 1, limit) if first and second else None
+
+    def measures(self, *seeds: Result) -> Measures:
+        """Every metric of a result, or its mean over an entry's. Empty if one has no score."""
+        return self._measures.get(_evaluations(seeds), {})
+
+    @cached_property
+    def _measures(self) -> dict[tuple[object, ...], Measures]:
+        scorers = {name: Scorer(data) for name, data in self.data.items()}
+        found: dict[tuple[object, ...], Measures] = {}
+        # A model's seeds are taken together, since a grid's records would not fit in memory.
+        for entry in (e for b in self.boards for r in b.rows.values() for e in r.entries.values()):
+            if _evaluations(entry.results) in found:
+                continue
+            seeds = []
+            for result in entry.results:
+                if result.evaluation:
+                    record = self.ledger.store.read(result.measures_file, MeasuresRecord)
+                    scorer = scorers[result.cell.dataset]
+                    seeds.append(scorer.sums(result.evaluation.scenes, record))
+                    found[_evaluations([result])] = scorer.measures(seeds[-1:])
+            if len(entry.values) > 1:
+                found[_evaluations(entry.results)] = scorer.measures(seeds)
+        return found
+
+    @cached_property
+    def costs(self) -> dict[tuple[str, str, Fitting], Cost]:
+        """Of each architecture that was tested."""
+        found = {}
+        for result in self.results:
+            key, job = _architecture(result.cell), result.chosen
+            if key not in found and job and result.evaluation:
+                device, window = result.evaluation.machine.device, job.spec.model.window
+                stored = (self.ledger.store.read(n, Profile) for n in job.profile_names(device))
+                views = (8 if window[0] == window[1] else 4) if job.inference.flips else 1
+                found[key] = Cost(
+                    *(*key, window, device, job.record.parameters),
+                    profile=next(filter(None, stored), None),
+                    passes=views / (1 - job.inference.overlap) ** 2,
+                    pixel_metres=job.data.pixel_metres,
+                )
+        return found
+
+    def cost_of(self, cell: Cell) -> Cost | None:
+        return self.costs.get(_architecture(cell))
+
+    @cached_property
+    def diagnostics(self) -> list[Diagnostic]:
+        """Of the datasets, the cells and the whole study. The gravest come first."""
+        return [
+            *(own for data in self.data.values() for own in data.diagnostics),
+            *(own for result in self.results for own in result.diagnostics),
+            *(own for name in self.data for own in self._of_splits(name)),
+            *self._of_study(),
+        ]
+
+    def interval_diagnostics(self, dataset: str) -> Iterator[Diagnostic]:
         """Why this dataset has no verdicts or no intervals, or why they may be too narrow."""
         data = self.data[dataset]
-        groups, doubts = data.test_places, []
         if data.has_leak:
-            doubts.append("every verdict on its models is withheld, since its test has a leak")
+            message = "every verdict on its models is withheld, since its test has a leak"
+            yield Diagnostic("withheld", message, dataset)
         if data.few_places:
-            doubts.append(f"its scores hold for these places only: {data.few_places}")
-        elif groups < ENOUGH_GROUPS:
+            message = f"its scores hold for these places only: {data.few_places}"
+            yield Diagnostic("few-places", message, dataset)
+        elif (groups := data.test_places) < ENOUGH_GROUPS:
             units = "places"
             if not data.manifest.has_groups and groups == len(data.test_groups):
                 units = "scenes, each taken for a place of its own unless `group` joins them"
-            doubts.append(
-                f"its intervals rest on {groups} {units}, and miss any rare kind of place"
+            message = f"its intervals rest on {groups} {units}, and miss any rare kind of place"
+            yield Diagnostic("narrow-intervals", message, dataset)
+
+    def _of_splits(self, name: str) -> Iterator[Diagnostic]:
+        manifest = self.data[name].manifest
+        yield from self.interval_diagnostics(name)
+        thin = (own for own in manifest.diagnostics if own.code == THIN_VALIDATION)
+        yield from (replace(own, subject=name) for own in thin)
+        if self.study.settings.rules_in_force.separate_scenes and not manifest.scenes_known:
+            message = "its tiles do not name their scenes, so its splits may share some"
+            yield Diagnostic("unknown-scenes", message, name)
+
+    def _of_study(self) -> Iterator[Diagnostic]:
+        if missing := [result for result in self.results if result.status != "done"]:
+            boards = listed(distinct(result.cell.board for result in missing))
+            share = f"{count(len(missing), 'cell')} of {len(self.results):,}"
+            yield Diagnostic("no-score", f"No score for {share}, under {boards}")
+        yield from (Diagnostic("excluded", str(reason)) for reason in self.study.exclusions)
+        if len(self.study.settings.grid.seeds) == 1:
+            yield Diagnostic(
+                "one-seed",
+                "With one seed, intervals cover only the choice of test places. Another seed can "
+                "move a score by several points",
             )
-        return doubts
+        current = {(result.cell.dataset, result.cell.encoder) for result in self.results}
+        for record in external_records(self.ledger.store):
+            if record.dataset in self.data and (record.dataset, record.name) not in current:
+                yield Diagnostic(
+                    "stale-masks",
+                    f"{record.name} is left out of {record.dataset}: its masks were entered for "
+                    "other test data. Run `cryobench score` again",
+                )
+
+    @property
+    def gaps(self) -> dict[str, list[Result]]:
+        """The cells that have no score, by the reason."""
+        found: dict[str, list[Result]] = {}
+        for result in self.results:
+            if result.status != "done":
+                found.setdefault(result.reason, []).append(result)
+        return found
 
     def _guests(self, board: Leaderboard) -> dict[str, Guest]:
         guests = {}
@@ -107,9 +256,10 @@ class Analysis:
         return guests
 
 
-def gaps_by_reason(results: Iterable[Result]) -> dict[str, list[Result]]:
-    gaps: dict[str, list[Result]] = {}
-    for result in results:
-        if result.status != "done":
-            gaps.setdefault(result.reason, []).append(result)
-    return gaps
+def _evaluations(seeds: Sequence[Result]) -> tuple[object, ...]:
+    """Protocols may share them."""
+    return tuple((result.cell.dataset, result.folder) for result in seeds)
+
+
+def _architecture(cell: Cell) -> tuple[str, str, Fitting]:
+    return cell.dataset, cell.encoder, cell.protocol.fitting

@@ -39,17 +39,21 @@ class Guest(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Gap:
+class Comparison:
     """One model's mIoU minus another's. Every verdict on a pair is read from its interval.
 
     `family` is the number of comparisons that the interval allows for. `limit` is WITHHELD or
-    LOCAL where there is no interval, and else empty.
+    LOCAL where there is no interval, and else empty. On a leaderboard, it is of the models `a`
+    and `b`.
     """
 
     ours: Sequence[Sampled]
     theirs: Sequence[Sampled]
     family: int
     limit: str
+    dataset: str = ""
+    a: str = ""
+    b: str = ""
 
     @cached_property
     def difference(self) -> Interval:
@@ -89,16 +93,6 @@ class Gap:
         if self.beside:
             spans.append(f"{OVER_SCENES}: " + "{1} to {2}".format(*signed(self.beside, digits)))
         return f"{self.difference.value:+.{digits}f}" + f" ({'; '.join(spans)})" * bool(spans)
-
-
-@dataclass(frozen=True)
-class Comparison(Gap):
-    """`a` minus `b`."""
-
-    dataset: str
-    a: str
-    b: str
-    protocol_b: str
 
 
 def signed(found: Interval, digits: int) -> list[str]:
@@ -173,14 +167,15 @@ class Resampled:
 
 
 class Contest:
-    """A leaderboard with its intervals. `guests` are by the name that they go by here."""
+    """A leaderboard with its intervals. `guests` are by the name that they go by here, and
+    `rows` are the board's and theirs."""
 
     def __init__(
         self, board: Leaderboard, resampled: Resampled, guests: Mapping[str, Guest]
     ) -> None:
         self.board, self.guests, self._resampled = board, guests, resampled
-        rows = board.rows | {name: guest.row for name, guest in guests.items()}
-        self._sampled = {name: resampled.of(row) for name, row in rows.items()}
+        self.rows = board.rows | {name: guest.row for name, guest in guests.items()}
+        self._sampled = {name: resampled.of(row) for name, row in self.rows.items()}
         # Each guest is a family of its own, so that inviting one moves no other verdict.
         families = [
             list(combinations(board.rows, 2)),
@@ -206,10 +201,9 @@ class Contest:
     def _compare(self, dataset: str, pairs: Sequence[tuple[str, str]]) -> Iterator[Comparison]:
         scored = [pair for pair in pairs if all(dataset in self._sampled[name] for name in pair)]
         for a, b in scored:
-            protocol = self.guests[b].protocol if b in self.guests else self.board.protocol
             sides = self._sampled[a][dataset], self._sampled[b][dataset]
             limit = self._resampled.limit(dataset)
-            yield Comparison(*sides, len(scored), limit, dataset, a, b, protocol.name)
+            yield Comparison(*sides, len(scored), limit, dataset, a, b)
 
     def _letters(self) -> dict[str, str]:
         """Empty where there is no verdict."""

@@ -29,7 +29,7 @@ class Entry:
 
     @property
     def flagged(self) -> bool:
-        return any(result.cautions for result in self.results)
+        return any(result.flagged for result in self.results)
 
     @property
     def deviation(self) -> float | None:
@@ -184,7 +184,7 @@ def contenders(
     for board in boards:
         for encoder, row in board.rows.items():
             entry = row.entries[dataset]
-            if ready := [result for result in entry.results if result.choice or result.evaluation]:
+            if ready := [result for result in entry.results if result.jobs or result.evaluation]:
                 same = encoder, *(result.folder for result in entry.results)
                 contender = Contender(entry, max(ready, key=_merit), [])
                 found.setdefault(same, contender).boards.append(board.title)
@@ -195,4 +195,4 @@ def contenders(
 
 
 def _merit(result: Result) -> tuple[bool, float]:
-    return merit(result.choice.val_counts) if result.choice else (False, -1.0)
+    return merit(result.val_counts) if result.jobs else (False, -1.0)

@@ -3,35 +3,39 @@
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from cryobench.config.protocols import FINETUNE, LR_SEARCH
-from cryobench.core.progress import count
+from cryobench.core.text import count
 from cryobench.datasets.manifest import ENOUGH_TO_CHOOSE
-from cryobench.evaluation.criteria import AREA_BIAS, FRONT_ERROR, LAKES_FOUND
+from cryobench.evaluation.metrics import METRICS
 from cryobench.evaluation.results import Result
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.selection import merit
 from cryobench.exporting.card import export_command, model_folder, options_for
 from cryobench.metrics.intervals import ENOUGH_GROUPS
+from cryobench.render.tables import OF_A_SCORE
 from cryobench.render.words import duration
-from cryobench.report.stats.analysis import Analysis
+from cryobench.report.stats.analysis import Analysis, Cost
 from cryobench.report.stats.comparisons import LOCAL, WITHHELD
-from cryobench.report.stats.glaciology import Glaciology
 from cryobench.report.stats.leaderboard import Contender
-from cryobench.report.text.descriptions import Cost, cost_of
-from cryobench.report.text.field_scores import figure_for
-from cryobench.report.text.rankings import validation_miou
-from cryobench.report.text.verdict import gap_on_test, validated
+from cryobench.report.text.field_scores import worst_figure
 
 # In points of validation mIoU, between the largest share of the labels and all of them.
 NOTABLE_GAIN = 2.0
-
 # A cheaper model takes at most this share of the arithmetic.
 CHEAPER = 2 / 3
 # In points of validation mIoU. Noisy seeds widen the first, but never beyond the second.
 AS_GOOD, FURTHEST_BEHIND = 2.0, 4.0
+
+
+class Line(NamedTuple):
+    """One line of an answer, the same in fewer words, and a command that acts on it."""
+
+    heading: str
+    text: str
+    gist: str = ""
+    command: str = ""
 
 
 class Step(NamedTuple):
@@ -43,11 +47,13 @@ class Step(NamedTuple):
 
 
 def next_steps(analysis: Analysis, dataset: str) -> list[Step]:
-    results = [r for r in analysis.results if r.cell.dataset == dataset and r.choice]
+    results = [r for r in analysis.results if r.cell.dataset == dataset and r.jobs]
     if not results:
         return []
     return [
-        *_longer(analysis, [result for result in results if not result.cell.protocol.probes]),
+        *_longer(
+            analysis, [result for result in results if not result.cell.protocol.fitting.steps]
+        ),
         *_rates(analysis, results),
         *_seeds(analysis),
         *_labels(analysis, dataset),
@@ -62,7 +68,7 @@ def _was_still_gaining(job: Job) -> bool:
 
 def _longer(analysis: Analysis, results: Sequence[Result]) -> Iterator[Step]:
     # Protocols may share a training.
-    jobs = {job.key: job for result in results if result.choice for job in result.choice.jobs}
+    jobs = {job.key: job for result in results for job in result.jobs}
     gaining = {key: job for key, job in jobs.items() if _was_still_gaining(job)}
     best = analysis.contenders[results[0].cell.dataset][0].best.chosen if results else None
     if gaining and (2 * len(gaining) >= len(jobs) or (best and best.key in gaining)):
@@ -82,7 +88,7 @@ def _longer(analysis: Analysis, results: Sequence[Result]) -> Iterator[Step]:
 def _winning_rates(result: Result) -> Iterator[float]:
     """Of each fold. A tie, as between models that learnt nothing, has no winner."""
     done = [job for job in result.candidates.values() if job and job.is_done]
-    for job in result.choice.jobs if result.choice else ():
+    for job in result.jobs:
         own = [o.record.history.best.miou for o in done if o.training.part == job.training.part]
         if own.count(job.record.history.best.miou) == 1:
             yield job.training.lr
@@ -124,7 +130,7 @@ def _seeds(analysis: Analysis) -> Iterator[Step]:
 def _labels(analysis: Analysis, dataset: str) -> Iterator[Step]:
     manifest, reasons = analysis.data[dataset].manifest, []
     contenders = analysis.contenders[dataset]
-    few = [own for own in contenders if own.best.cell.protocol.few_labels and own.best.choice]
+    few = [own for own in contenders if own.best.cell.protocol.few_labels and own.best.jobs]
     most = max((own.best.cell.fraction for own in few), default=1)
     # The best model that had few labels, against itself with all of them.
     if part := next((own for own in few if own.best.cell.fraction == most < 1), None):
@@ -134,8 +140,8 @@ def _labels(analysis: Analysis, dataset: str) -> Iterator[Step]:
             for own in contenders
             if own.best.cell.encoder == cell.encoder and str(cell.protocol.plain) in own.boards
         )
-        after = next((validation_miou(analysis, own) for own in wholes), None)
-        if after and (gain := after - (validation_miou(analysis, part) or 0)) > NOTABLE_GAIN:
+        after = next((analysis.validation_miou(*own.entry.results) for own in wholes), 0)
+        if (gain := after - analysis.validation_miou(*part.entry.results)) > NOTABLE_GAIN:
             reasons.append(
                 f"going from {100 * most:g} % of them to all gained {cell.encoder} {gain:.0f} "
                 "points on validation"
@@ -148,75 +154,58 @@ def _labels(analysis: Analysis, dataset: str) -> Iterator[Step]:
         yield Step("more labels", ", and ".join(reasons))
 
 
-@dataclass(frozen=True)
-class Remark:
-    """One line of an answer, the same in fewer words, and a command that acts on it."""
-
-    heading: str
-    text: str
-    gist: str = ""
-    command: str = ""
-
-
 def disagreement(
-    analysis: Analysis, glaciology: Glaciology, chosen: Contender, rivals: Sequence[Contender]
-) -> Iterator[Remark]:
-    """Of the first glaciological measure by which another model is notably better on test."""
+    analysis: Analysis, chosen: Contender, rivals: Sequence[Contender]
+) -> Iterator[Line]:
+    """Of the first metric by which another model is notably better on test."""
     ours, dataset = chosen.best, chosen.best.cell.dataset
-    data, sound = analysis.data[dataset], [own.best for own in rivals if not own.best.cautions]
-    for criterion in (FRONT_ERROR, LAKES_FOUND, AREA_BIAS):
-        ranked = [
-            (demerit, result)
-            for result in (ours, *sound)
-            if (found := glaciology.measured(result)) and (demerit := criterion.demerit(found))
-        ]
+    data, sound = analysis.data[dataset], [own.best for own in rivals if not own.best.flagged]
+    for metric in METRICS:
+        ranks = ((metric.rank(analysis.measures(own), data), own) for own in (ours, *sound))
+        ranked = [(demerit, result) for demerit, result in ranks if demerit]
         if not ranked or ranked[0][1] is not ours:
             continue
         least, rival = min(ranked, key=lambda pair: pair[0])
-        if not (criterion.matters(ranked[0][0], least) and rival.scores and ours.scores):
+        if not (metric.matters(ranked[0][0], least) and rival.scores and ours.scores):
             continue
-        opening = f"mIoU and {criterion.words} disagree"
+        opening = f"mIoU and {metric.title} disagree"
         if rival.scores.miou >= ours.scores.miou:
-            opening = f"Validation's mIoU and the test's {criterion.words} disagree"
+            opening = f"Validation's mIoU and the test's {metric.title} disagree"
         figures = " against ".join(
-            figure_for(criterion, data, glaciology.of(r)) for r in (rival, ours)
+            worst_figure(metric, data, analysis.measures(own)) for own in (rival, ours)
         )
         facts = (
             f"{opening}. On test, {rival.cell.model} has {figures}, with an mIoU of "
             f"{rival.scores.miou:.1f}."
         )
-        options = ["--by", criterion.name] + ["--ensemble"] * bool(data.manifest.folds)
-        yield Remark(
+        options = ["--by", metric.option] + ["--ensemble"] * bool(data.manifest.folds)
+        yield Line(
             "But",
             f"{facts} If that matters most to you, let validation choose by it. It may then pick "
             "either, or a third:",
-            f"{facts} Export with --by {criterion.name} to choose by that on validation.",
-            export_command(
-                analysis.study, dataset, model_folder(dataset, criterion.name), *options
-            ),
+            f"{facts} Export with --by {metric.option} to choose by that on validation.",
+            export_command(analysis.study, dataset, model_folder(dataset, metric.option), *options),
         )
         return
 
 
-def entered_masks(analysis: Analysis, chosen: Contender) -> Iterator[Remark]:
+def entered_masks(analysis: Analysis, chosen: Contender) -> Iterator[Line]:
     """If some score higher: another tool may then serve better than any model."""
     others = analysis.contenders[chosen.best.cell.dataset]
-    entered = [(own.entry.mean, own.name) for own in others if not own.best.choice]
+    entered = [(own.entry.mean, own.name) for own in others if not own.best.jobs]
     score, name = max(((mean, n) for mean, n in entered if mean is not None), default=(0.0, ""))
     if chosen.best.scores and score > chosen.best.scores.miou:
         text = f"The masks entered as {name} score higher on test: {score:.1f}."
-        yield Remark("Entered", text, text)
+        yield Line("Entered", text, text)
 
 
-def cheaper(
-    analysis: Analysis, costs: list[Cost], chosen: Contender, rivals: Sequence[Contender]
-) -> Iterator[Remark]:
-    ours, study = cost_of(costs, chosen.best.cell), analysis.study
+def cheaper(analysis: Analysis, chosen: Contender, rivals: Sequence[Contender]) -> Iterator[Line]:
+    ours, study = analysis.cost_of(chosen.best.cell), analysis.study
     offers = [
         (share, rival, cost)
         for rival in rivals
         if ours
-        and (cost := cost_of(costs, rival.best.cell))
+        and (cost := analysis.cost_of(rival.best.cell))
         and (share := _share_of_cost(cost, ours))
         and _is_as_good(analysis, chosen, rival)
     ]
@@ -224,13 +213,13 @@ def cheaper(
         return
     share, rival, cost = min(offers, key=lambda offer: offer[0])
     cell, folds = rival.best.cell, analysis.data[cost.dataset].manifest.folds or 1
-    behind = validated(analysis, chosen.best) - validated(analysis, rival.best)
+    behind = analysis.validation_miou(chosen.best) - analysis.validation_miou(rival.best)
     text = (
-        f"{rival.name}{'†' * bool(rival.best.cautions)} is only {behind:.1f} behind on validation, "
+        f"{rival.name}{OF_A_SCORE * rival.best.flagged} is only {behind:.1f} behind on validation, "
         f"needs {100 * share:.2g} % of the arithmetic, and maps {cost.extent} in about "
         f"{duration(folds * (cost.mapping_seconds or 0))}."
     )
-    if (gap := gap_on_test(analysis, rival, chosen)) and gap.limit != WITHHELD:
+    if (gap := analysis.gap_on_test(rival, chosen)) and gap.limit != WITHHELD:
         opening = {
             "behind": "On test, though, it is clearly behind",
             "not apart": "On test the two cannot be told apart",
@@ -240,19 +229,18 @@ def cheaper(
         text += f" {opening[gap.verdict]}: {gap.in_words(1)}."
     folder = model_folder(cell.dataset, "cheaper")
     command = export_command(study, cell.dataset, folder, *options_for(study, cell))
-    yield Remark("Cheaper", text, f"Cheaper: {text}", command)
+    yield Line("Cheaper", text, f"Cheaper: {text}", command)
 
 
 def _is_as_good(analysis: Analysis, chosen: Contender, rival: Contender) -> bool:
-    choice = rival.best.choice
-    if not (choice and merit(choice.val_counts)[0]) or choice.epoch == 0:
+    if not merit(rival.best.val_counts)[0] or rival.best.epoch == 0:
         return False
     by_seed = (
-        [validated(analysis, result) for result in own.entry.results if result.choice]
+        [analysis.validation_miou(result) for result in own.entry.results if result.jobs]
         for own in (chosen, rival)
     )
     noise = sum(statistics.variance(own) / len(own) for own in by_seed if len(own) > 1)
-    behind = validated(analysis, chosen.best) - validated(analysis, rival.best)
+    behind = analysis.validation_miou(chosen.best) - analysis.validation_miou(rival.best)
     return behind <= min(max(AS_GOOD, 2 * math.sqrt(noise)), FURTHEST_BEHIND)
 
 

@@ -5,30 +5,41 @@ Validation alone picks every model that a command names. Test scores only descri
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cryobench.evaluation.results import Result
 from cryobench.exporting.card import export_command, model_folder, options_for, predict_command
 from cryobench.exporting.methods import FOLDS_FLATTER, protocol_in_words
 from cryobench.metrics.intervals import scene_interval
 from cryobench.models.encoders import plugins
+from cryobench.render.tables import OF_A_DATASET, OF_A_SCORE
 from cryobench.render.words import duration, listed, with_interval
-from cryobench.report.stats.analysis import Analysis
+from cryobench.report.stats.analysis import Analysis, Cost
 from cryobench.report.stats.comparisons import OVER_SCENES
-from cryobench.report.stats.glaciology import Glaciology
 from cryobench.report.stats.leaderboard import Contender, Entry
 from cryobench.report.text.advice import (
-    Remark,
+    Line,
     Step,
     cheaper,
     disagreement,
     entered_masks,
     next_steps,
 )
-from cryobench.report.text.descriptions import Cost, cost_of
 from cryobench.report.text.field_scores import errors_in_words
-from cryobench.report.text.findings import OF_A_DATASET, OF_A_SCORE
-from cryobench.report.text.rankings import miou_interval
-from cryobench.report.text.verdict import DOUBTFUL, NO_VERDICT, UNFIT, verdict_on
+from cryobench.report.text.rankings import miou_interval, within_scale
+
+UNFIT, DOUBTFUL, NO_VERDICT = "Not fit for use", "In doubt", "No verdict"
+# With these verdicts, the headline does not tell anyone to use the model.
+NOT_TO_USE = {UNFIT: "is not fit for use", DOUBTFUL: "is in doubt", NO_VERDICT: "has no sound test"}
+MOST_ENCODERS_NAMED = 2
+
+
+class Verdict(NamedTuple):
+    """A verdict in a word or two, its reason, and the figures behind it."""
+
+    verdict: str
+    reason: str
+    evidence: str = ""
 
 
 @dataclass(frozen=True)
@@ -43,55 +54,44 @@ class Answer:
     protocol: str
     verdict: str
     scores: str
-    remarks: list[Remark]
+    lines: list[Line]
     commands: list[str]
     steps: list[Step]
 
     @property
     def headline(self) -> str:
         model = self.result.cell.model
-        doubts = {
-            UNFIT: "is not fit for use",
-            DOUBTFUL: "is in doubt",
-            NO_VERDICT: "has no sound test",
-        }
-        if self.verdict in doubts:
-            return f"the best on validation, {model}, {doubts[self.verdict]}"
+        if self.verdict in NOT_TO_USE:
+            return f"the best on validation, {model}, {NOT_TO_USE[self.verdict]}"
         return f"use {model}"
 
     def in_brief(self) -> list[str]:
         """As lines for a terminal."""
-        lines = [f"{self.scores}.", *(remark.gist for remark in self.remarks if remark.gist)]
+        lines = [f"{self.scores}.", *(line.gist for line in self.lines if line.gist)]
         if self.steps:
             lines.append(f"Next, try {listed([step.title for step in self.steps], 'or')}.")
         heading = f"{self.dataset}: {self.headline}."
         return [heading, *(f"    {line}" for line in (*lines, *self.commands))]
 
 
-def answers(analysis: Analysis, glaciology: Glaciology, costs: list[Cost]) -> list[Answer]:
+def answers(analysis: Analysis) -> list[Answer]:
     """A dataset with no trained model has none."""
     return [
-        _answer(analysis, glaciology, costs, trained[0], trained[1:])
+        _answer(analysis, trained[0], trained[1:])
         for contenders in analysis.contenders.values()
-        if (trained := [own for own in contenders if own.best.choice])
+        if (trained := [own for own in contenders if own.best.jobs])
     ]
 
 
-def _answer(
-    analysis: Analysis,
-    glaciology: Glaciology,
-    costs: list[Cost],
-    chosen: Contender,
-    rivals: Sequence[Contender],
-) -> Answer:
+def _answer(analysis: Analysis, chosen: Contender, rivals: Sequence[Contender]) -> Answer:
     result, cell, study = chosen.best, chosen.best.cell, analysis.study
     data, setup = analysis.data[cell.dataset], study.setups[cell.dataset, cell.encoder]
     score = "No test score"
     if found := miou_interval(analysis, Entry([result])):
-        marks = OF_A_SCORE * bool(result.cautions) + OF_A_DATASET * bool(data.caveats)
+        marks = OF_A_SCORE * result.flagged + OF_A_DATASET * bool(data.diagnostics)
         score = f"Test mIoU {marks}{with_interval(found, '.1f')}"
-    errors = dict(errors_in_words(data, glaciology.of(result)))
-    verdict, reason, evidence = verdict_on(analysis, chosen, rivals)
+    errors = dict(errors_in_words(data, analysis.measures(result)))
+    verdict, reason, evidence = _verdict(analysis, chosen, rivals)
     folder = model_folder(cell.dataset)
     return Answer(
         dataset=cell.dataset,
@@ -99,14 +99,14 @@ def _answer(
         protocol=protocol_in_words(cell.protocol, cell.fraction, setup.freezable),
         verdict=verdict,
         scores="; ".join([score, *errors]),
-        remarks=[
-            Remark("Score", score + _on_what(analysis, chosen, has_rivals=bool(rivals))),
-            Remark("How sure", f"{verdict}: {reason}. {evidence}".strip(), f"{verdict}: {reason}."),
-            *([Remark("Errors", " ".join(errors.values()))] if errors else []),
+        lines=[
+            Line("Score", score + _on_what(analysis, chosen, has_rivals=bool(rivals))),
+            Line("How sure", f"{verdict}: {reason}. {evidence}".strip(), f"{verdict}: {reason}."),
+            *([Line("Errors", " ".join(errors.values()))] if errors else []),
             *entered_masks(analysis, chosen),
-            *disagreement(analysis, glaciology, chosen, rivals),
-            *_time(result, cost_of(costs, cell), data.manifest.folds or 1),
-            *cheaper(analysis, costs, chosen, rivals),
+            *disagreement(analysis, chosen, rivals),
+            *_time(result, analysis.cost_of(cell), data.manifest.folds or 1),
+            *cheaper(analysis, chosen, rivals),
         ],
         commands=[
             export_command(study, cell.dataset, folder, *options_for(study, cell)),
@@ -114,6 +114,61 @@ def _answer(
         ],
         steps=next_steps(analysis, cell.dataset),
     )
+
+
+def _verdict(analysis: Analysis, chosen: Contender, rivals: Sequence[Contender]) -> Verdict:
+    result, has_seeds = chosen.best, len(chosen.entry.results) > 1
+    data = analysis.data[result.cell.dataset]
+    if result.unfit:
+        return Verdict(UNFIT, "it is the best on validation, and fails on test")
+    if data.has_leak:
+        return Verdict(
+            NO_VERDICT,
+            "the audit found a leak into the test, where a model can score by remembering. Mend "
+            "the split and run again",
+        )
+    if not rivals:
+        return Verdict("No rival", "it is the only model that has been trained")
+
+    def evidence(rival: Contender) -> str:
+        """Against the rival that the verdict turns on."""
+        lead = analysis.validation_miou(result) - analysis.validation_miou(rival.best)
+        text = f"Its mIoU minus that of {rival.name} is {lead:+.1f} on validation"
+        text += ", between their best seeds" * has_seeds
+        if gap := analysis.gap_on_test(chosen, rival):
+            text += f". On test{', over all seeds,' * has_seeds} it is {gap.in_words(1)}"
+        return f"{text}."
+
+    second = rivals[0]
+    gaps = [(rival, gap) for rival in rivals if (gap := analysis.gap_on_test(chosen, rival))]
+    if not gaps or gaps[0][0] is not second:
+        return Verdict("Not known", "it or the next best lacks a test score", evidence(second))
+    if data.few_places:
+        higher = [rival for rival, gap in gaps if gap.difference.value < 0]
+        there = f"it scores below {_named(higher)}" if higher else "no other model scores higher"
+        reason = f"{data.few_places}. There, {there}"
+        return Verdict("For these places only", reason, evidence([*higher, second][0]))
+    if better := [rival for rival, gap in gaps if gap.verdict == "behind"]:
+        return Verdict(DOUBTFUL, f"the test clearly favours {_named(better)}", evidence(better[0]))
+    if close := [rival for rival, gap in gaps if not gap.told_apart]:
+        reason = f"the test cannot tell it apart from {_named(close)}"
+        return Verdict("A close call", reason, evidence(close[0]))
+    own = (r for r in analysis.results if r.cell.dataset == result.cell.dataset)
+    others = "model that has a score" if any(r.status != "done" for r in own) else "trained model"
+    but = "" if has_seeds else ", though with one seed"
+    reason = f"it beats every other {others} beyond chance{but}"
+    return Verdict("A clear lead", reason, evidence(second))
+
+
+def _named(rivals: Sequence[Contender]) -> str:
+    """The first few encoders, each with its protocols."""
+    boards: dict[str, list[str]] = {}
+    for rival in rivals:
+        boards.setdefault(rival.best.cell.encoder, []).append(rival.boards[0])
+    first = list(boards.items())[:MOST_ENCODERS_NAMED]
+    rest = len(rivals) - sum(len(own) for _, own in first)
+    named = [f"{encoder} under {listed(own)}" for encoder, own in first]
+    return "; ".join(named + [f"and {rest} more"] * bool(rest))
 
 
 def _on_what(analysis: Analysis, chosen: Contender, has_rivals: bool) -> str:
@@ -128,9 +183,9 @@ def _on_what(analysis: Analysis, chosen: Contender, has_rivals: bool) -> str:
         f", each by the one of {manifest.folds} folds that never met it." if manifest.folds else "."
     )
     sampled = analysis.resampled.of_entry(Entry([result]))
-    _, low, high, *_ = scene_interval(sampled)
-    if low is not None and high is not None and len(sampled[0].without_each) < sampled[0].scenes:
-        text += f" {OVER_SCENES.capitalize()}, is {max(low, 0):.1f} to {min(high, 100):.1f}."
+    low, high = within_scale(scene_interval(sampled))
+    if low is not None and len(sampled[0].without_each) < sampled[0].scenes:
+        text += f" {OVER_SCENES.capitalize()}, is {low:.1f} to {high:.1f}."
     if manifest.folds and (has_rivals or has_seeds):
         text += f" {FOLDS_FLATTER}"
     if has_seeds and mean is not None:
@@ -138,10 +193,10 @@ def _on_what(analysis: Analysis, chosen: Contender, has_rivals: bool) -> str:
     return f"{text} Answering with one class everywhere gets {result.baseline:.1f}."
 
 
-def _time(result: Result, cost: Cost | None, folds: int) -> Iterator[Remark]:
+def _time(result: Result, cost: Cost | None, folds: int) -> Iterator[Line]:
     if result.chosen and cost and cost.mapping_seconds:
         trained_on = result.chosen.record.machine.device
-        yield Remark(
+        yield Line(
             "Time",
             f"It trained in {duration(result.train_seconds or 0)}"
             f"{f' on {trained_on}' * (trained_on != cost.device)}, and maps {cost.extent} in about "

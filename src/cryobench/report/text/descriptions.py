@@ -4,7 +4,6 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import product
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,15 +11,12 @@ from cryobench.config.protocols import Protocol
 from cryobench.datasets.declaration import SPLITS
 from cryobench.datasets.manifest import Manifest
 from cryobench.evaluation.results import Result
-from cryobench.experiment.grid import Cell
 from cryobench.experiment.jobs import Job
 from cryobench.exporting.methods import bands_seen
-from cryobench.inference.records import Profile
 from cryobench.render.tables import CsvRow, Shown, Table, Value, formatted, marked, shown
 from cryobench.report.stats.analysis import Analysis
 
 HASH_SHOWN = 10
-
 CANDIDATE_COLUMNS = ("fold", "lr", "status", "steps", "val_miou", "chosen")
 
 
@@ -61,14 +57,11 @@ def inputs_table(analysis: Analysis, dataset: str) -> Table:
         seen = variant + bands_seen(setup, manifest)
         if setup.left_out:
             seen += f"; left out for lack of a wavelength: {', '.join(setup.left_out)}"
-        licence = setup.encoder.licence if setup.encoder.weights else None
-        given = (
-            setup.encoder.weights.file
-            if setup.encoder.weights and setup.encoder.weights.path
-            else None
-        )
+        weights = setup.encoder.weights
+        licence = setup.encoder.licence if weights else None
+        given = weights.file if weights and weights.path else None
         heads = {
-            setup.head_for(protocol.probes).name: None
+            protocol.fitting.head(setup.head).name: None
             for protocol in analysis.study.protocols
             if not analysis.study.reason_to_leave_out(name, protocol)
         }
@@ -99,25 +92,23 @@ def provenance_table(analysis: Analysis) -> Table:
     for result in analysis.results:
         if not (result.evaluation and result.data and result.scores):
             continue
-        cell, choice = result.cell, result.choice
+        cell = result.cell
         trained: list[Value] = [None] * 7
-        if choice:
-            chosen, folders = choice.jobs[0], [short(job.folder) for job in choice.jobs]
+        if chosen := result.chosen:
+            folders = [job.folder for job in result.jobs]
             machine = chosen.record.machine
             trained = [
                 Shown(cell.seed, str(cell.seed)),
-                formatted(choice.rate, "g") if choice.rate else None,
-                choice.epoch,
+                formatted(result.rate, "g"),
+                result.epoch,
                 short(chosen.spec.model.encoder.weights_sha256),
-                Shown(
-                    " ".join(job.folder for job in choice.jobs), " ".join(f.text for f in folders)
-                ),
+                Shown(" ".join(folders), " ".join(short(own).text for own in folders)),
                 machine.device,
                 " ".join(machine.versions.get(name, "") for name in ("cryobench", "torch")),
             ]
         data = short(result.data.version), short(result.data.pin)
         labels = cell.dataset, cell.encoder, cell.board
-        miou = marked(shown(result.scores.miou), bool(result.cautions))
+        miou = marked(shown(result.scores.miou), result.flagged)
         rows.append([*labels, miou, *data, short(result.folder), *trained])
     return Table(
         "provenance",
@@ -136,11 +127,11 @@ def candidate_rows(analysis: Analysis, result: Result) -> Iterator[CsvRow]:
     """None for a cell that had no rates to choose from."""
     if len({training.lr for training in result.candidates}) < 2:
         return
-    chosen = {job.training for job in result.choice.jobs} if result.choice else set()
+    chosen = {job.training for job in result.jobs}
     for training, job in result.candidates.items():
         steps, counts = _reached(job)
         yield {
-            "fold": training.part + 1 if isinstance(training.part, int) else None,
+            "fold": training.fold,
             "lr": training.lr,
             "status": analysis.ledger.status(training)[0],
             "steps": steps,
@@ -187,91 +178,30 @@ def _in_words(fates: Counter[str]) -> str:
     return ", ".join(fate + f" ({n})" * (fates.total() > 1) for fate, n in fates.most_common())
 
 
-class Cost(NamedTuple):
-    """What one model takes to run on one window of a dataset.
-
-    `passes` is how often a map runs it for each window's worth of ground, given overlap and flips.
-    """
-
-    dataset: str
-    encoder: str
-    window: tuple[int, int]
-    device: str
-    parameters: int
-    profile: Profile | None
-    probes: bool
-    passes: float
-    pixel_metres: float | None
-
-    @property
-    def extent(self) -> str:
-        """What `mapping_seconds` is for."""
-        return "100 km2" if self.pixel_metres else "100 megapixels"
-
-    @property
-    def mapping_seconds(self) -> float | None:
-        """The model's own work, without reading or writing files."""
-        windows = 1e8 / (self.pixel_metres or 1) ** 2 / (self.window[0] * self.window[1])
-        return self.profile.seconds * windows * self.passes if self.profile else None
-
-    @property
-    def per_megapixel(self) -> float | None:
-        """In G multiply-adds. Unlike the count for a window, it can be compared between models."""
-        operations = self.profile and self.profile.multiply_adds
-        return operations / 1e3 / (self.window[0] * self.window[1]) if operations else None
-
-
-def model_costs(analysis: Analysis) -> list[Cost]:
-    found = {}
-    for result in analysis.results:
-        cell = result.cell
-        key = cell.dataset, cell.encoder, cell.protocol.probes
-        if key not in found and result.chosen and result.evaluation:
-            job, device = result.chosen, result.evaluation.machine.device
-            stored = (analysis.ledger.store.read(n, Profile) for n in job.profile_names(device))
-            profile = next(filter(None, stored), None)
-            found[key] = Cost(
-                *(*key[:2], job.spec.model.window, device, job.record.parameters, profile, key[2]),
-                passes=_passes(job),
-                pixel_metres=job.data.pixel_metres,
-            )
-    return list(found.values())
-
-
-def _passes(job: Job) -> float:
-    height, width = job.spec.model.window
-    views = (8 if height == width else 4) if job.inference.flips else 1
-    return views / (1 - job.inference.overlap) ** 2
-
-
-def cost_of(costs: list[Cost], cell: Cell) -> Cost | None:
-    wanted = cell.dataset, cell.encoder, cell.protocol.probes
-    return next((c for c in costs if (c.dataset, c.encoder, c.probes) == wanted), None)
-
-
-def mean_per_megapixel(costs: list[Cost], protocol: Protocol) -> dict[str, float]:
+def mean_per_megapixel(analysis: Analysis, protocol: Protocol) -> dict[str, float]:
     by_encoder = defaultdict(list)
-    for cost in costs:
-        if cost.per_megapixel and cost.probes == protocol.probes:
+    for cost in analysis.costs.values():
+        if cost.per_megapixel and cost.fitting == protocol.fitting:
             by_encoder[cost.encoder].append(cost.per_megapixel)
     return {name: statistics.fmean(values) for name, values in by_encoder.items()}
 
 
-def cost_table(costs: list[Cost]) -> Table | None:
+def cost_table(analysis: Analysis) -> Table | None:
     def figure(value: float | None, unit: float) -> Value:
         scaled = None if value is None else value / unit
         return formatted(scaled, ",.0f" if scaled and scaled >= 100 else ".3g")
 
     rows: list[list[Value]] = [
         [
-            *(c.dataset, c.encoder + " (probe)" * c.probes, c.device, "{}x{}".format(*c.window)),
+            *(c.dataset, f"{c.encoder} ({c.fitting.tag})" if c.fitting.tag else c.encoder),
+            *(c.device, "{}x{}".format(*c.window)),
             figure(c.parameters, 1e6),
             figure(c.profile.multiply_adds if c.profile else None, 1e9),
             figure(c.per_megapixel, 1),
             figure(c.profile.seconds if c.profile else None, 1e-3),
             figure(c.profile.peak_bytes if c.profile else None, 1e6),
         ]
-        for c in costs
+        for c in analysis.costs.values()
     ]
     figures = "parameters, M", "multiply-adds, G", "G a megapixel", "latency, ms", "memory, MB"
     table = Table(

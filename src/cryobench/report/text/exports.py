@@ -4,7 +4,9 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import SettingsError
+from cryobench.evaluation.metrics import Key
 from cryobench.evaluation.results import Result
 from cryobench.exporting.methods import bands_seen
 from cryobench.metrics.intervals import interval
@@ -12,20 +14,20 @@ from cryobench.render.tables import CsvRow, csv_text
 from cryobench.render.words import distinct
 from cryobench.report.stats.analysis import Analysis
 from cryobench.report.stats.comparisons import AVERAGE
-from cryobench.report.stats.glaciology import Glaciology, Key, note_on
 from cryobench.report.stats.leaderboard import leaderboards
 from cryobench.report.text.descriptions import CANDIDATE_COLUMNS, candidate_rows
+from cryobench.report.text.field_scores import note_on
 from cryobench.storage.folder import FolderStore
 
 CELL_COLUMNS = ("dataset", "encoder", "protocol", "seed", "fraction")
-HEADLINE_MEASURES = ("boundary_f1", "front_error_m", "missed_fronts")
+HEADLINE_MEASURES = ("boundary_f1", "front_error_m", "missed_fronts", "fronts")
 RESULT_COLUMNS = (
     *CELL_COLUMNS,
     *("lr", "status", "miou", "f1", "precision", "recall", "val_miou", "best_epoch"),
     *("train_tiles", "test_scenes", "window", "bands", "parameters", "recipe"),
     *("variant", "taps", "normalisation", "data_version", "data_pin", "weights_sha256"),
     *("training", "evaluation", "reason", "warnings", "data_warnings"),
-    *("rules", "baseline_miou", *HEADLINE_MEASURES, "arithmetic", "head", "train_seconds"),
+    *("rules", "baseline_miou", *HEADLINE_MEASURES[:3], "arithmetic", "head", "train_seconds"),
     *("fronts", "test_groups", "unfit"),
 )
 WARNINGS = ("warnings", "data_warnings")
@@ -38,15 +40,15 @@ COMPARISON_COLUMNS = (
 )
 
 
-def csv_files(analysis: Analysis, glaciology: Glaciology) -> dict[str, str]:
+def csv_files(analysis: Analysis) -> dict[str, str]:
     results = analysis.results
     measures = (
         cell
         | key._asdict()
         | (found._asdict() if found else {})
-        | {"note": note_on(key, glaciology.of(result))}
+        | {"note": note_on(key, analysis.measures(result))}
         for result, cell in zip(results, map(_cell_columns, results), strict=True)
-        for key, found in glaciology.of(result).items()
+        for key, found in analysis.measures(result).items()
     )
     audit = (
         {"dataset": name, "kind": finding.code, "summary": finding.message, "files": case}
@@ -57,7 +59,7 @@ def csv_files(analysis: Analysis, glaciology: Glaciology) -> dict[str, str]:
     tried = (_cell_columns(r) | row for r in results for row in candidate_rows(analysis, r))
     return {
         "candidates.csv": csv_text((*CELL_COLUMNS, *CANDIDATE_COLUMNS, *WARNINGS), tried),
-        "results.csv": csv_text(RESULT_COLUMNS, result_rows(analysis, glaciology)),
+        "results.csv": csv_text(RESULT_COLUMNS, result_rows(analysis)),
         "comparisons.csv": csv_text(COMPARISON_COLUMNS, comparison_rows(analysis)),
         "classes.csv": csv_text(CLASS_COLUMNS, (row for r in results for row in _class_rows(r))),
         "measures.csv": csv_text(MEASURE_COLUMNS, measures),
@@ -65,7 +67,7 @@ def csv_files(analysis: Analysis, glaciology: Glaciology) -> dict[str, str]:
     }
 
 
-def result_rows(analysis: Analysis, glaciology: Glaciology) -> Iterator[CsvRow]:
+def result_rows(analysis: Analysis) -> Iterator[CsvRow]:
     settings = analysis.study.settings
     for result in analysis.results:
         row = (
@@ -77,7 +79,7 @@ def result_rows(analysis: Analysis, glaciology: Glaciology) -> Iterator[CsvRow]:
             "rules": " ".join(settings.rules_in_force.names),
             "reason": result.reason,
             "warnings": "; ".join(result.warnings),
-            "unfit": result.failing,
+            "unfit": result.unfit,
         }
         if data := result.data:
             row |= {
@@ -87,10 +89,7 @@ def result_rows(analysis: Analysis, glaciology: Glaciology) -> Iterator[CsvRow]:
             }
         if result.evaluation and (found := result.scores):
             row |= {name: found.mean(name) for name in ("f1", "precision", "recall")}
-            headline = {
-                name: glaciology.of(result).get(Key(name))
-                for name in (*HEADLINE_MEASURES, "fronts")
-            }
+            headline = {n: analysis.measures(result).get(Key(n)) for n in HEADLINE_MEASURES}
             row |= {name: own.value for name, own in headline.items() if own}
             row |= {
                 "miou": found.miou,
@@ -107,7 +106,7 @@ def _model_columns(analysis: Analysis, result: Result) -> CsvRow:
     setup = analysis.study.setups[result.cell.dataset, result.cell.encoder]
     row: CsvRow = {
         "bands": setup.seen,
-        "head": setup.head_for(result.cell.protocol.probes).name,
+        "head": result.cell.protocol.fitting.head(setup.head).name,
         "variant": setup.encoder.variant,
         "taps": " ".join(map(str, setup.encoder.taps)),
         "normalisation": setup.normalisation,
@@ -118,48 +117,49 @@ def _model_columns(analysis: Analysis, result: Result) -> CsvRow:
         row["bands"] = bands_seen(setup, result.data.manifest)
     if len({training.lr for training in result.candidates}) == 1:
         row["lr"] = next(iter(result.candidates)).lr
-    if choice := result.choice:
-        job = choice.jobs[0]
+    if job := result.chosen:
         row |= {
-            "lr": choice.rate,
-            "val_miou": analysis.study.scores(choice.val_counts).miou,
-            "best_epoch": choice.epoch,
+            "lr": result.rate,
+            "val_miou": analysis.validation_miou(result),
+            "best_epoch": result.epoch,
             "train_seconds": result.train_seconds,
-            "train_tiles": min(len(own.tiles) for own in choice.jobs),
+            "train_tiles": min(len(own.tiles) for own in result.jobs),
             "window": "{}x{}".format(*job.spec.model.window),
             "parameters": job.record.parameters,
             "weights_sha256": job.spec.model.encoder.weights_sha256,
-            "training": " ".join(own.folder for own in choice.jobs),
+            "training": " ".join(own.folder for own in result.jobs),
         }
     return row
 
 
 def comparison_rows(analysis: Analysis) -> Iterator[CsvRow]:
-    def by_dataset(texts: dict[str, list[str]]) -> dict[str, list[str]]:
-        return texts | {AVERAGE: [f"{name}: {t}" for name, own in texts.items() for t in own]}
+    def on(dataset: str, found: Sequence[Diagnostic]) -> list[str]:
+        if dataset == AVERAGE:
+            return [f"{own.subject}: {own.message}" for own in found]
+        return [own.message for own in found if own.subject == dataset]
 
-    doubts = by_dataset({name: analysis.interval_doubts(name) for name in analysis.data})
-    caveats = by_dataset({name: data.caveats for name, data in analysis.data.items()})
+    of_intervals = [own for name in analysis.data for own in analysis.interval_diagnostics(name)]
+    of_data = [own for data in analysis.data.values() for own in data.diagnostics]
     for contest in analysis.contests:
         board = contest.board
-        rows = board.rows | {name: guest.row for name, guest in contest.guests.items()}
         for found in contest.comparisons:
-            cautions = distinct(
-                f"{name}: {caution}"
+            of_models = distinct(
+                f"{name}: {own.message}"
                 for name in (found.a, found.b)
-                for dataset, entry in rows[name].entries.items()
+                for dataset, entry in contest.rows[name].entries.items()
                 if found.dataset in (dataset, AVERAGE)
                 for result in entry.results
-                for caution in result.cautions
+                for own in result.diagnostics
             )
+            protocol_b = contest.guests.get(found.b, board).protocol.name
             values = (
                 *(board.protocol.name, found.dataset, found.a, found.b, *found.difference[:3]),
-                *(board.fraction, found.protocol_b, found.difference.covers or "no interval"),
+                *(board.fraction, protocol_b, found.difference.covers or "no interval"),
                 None if found.limit else interval(found.ours, found.theirs).p,
                 *(found.difference.p, None if found.limit else found.told_apart),
-                "; ".join([*doubts[found.dataset], *cautions]),
+                "; ".join([*on(found.dataset, of_intervals), *of_models]),
                 *(found.verdict, found.family, *found.over_scenes[1:3]),
-                "; ".join(caveats[found.dataset]),
+                "; ".join(on(found.dataset, of_data)),
             )
             yield dict(zip(COMPARISON_COLUMNS, values, strict=True))
 
@@ -178,15 +178,18 @@ def _class_rows(result: Result) -> Iterator[CsvRow]:
 def _cell_columns(result: Result) -> CsvRow:
     """Which cell a row is of, and what a reader of its numbers must know."""
     row = {column: getattr(result.cell, column) for column in CELL_COLUMNS}
-    protocol, row["warnings"] = result.cell.protocol, "; ".join(result.cautions)
+    protocol, row["warnings"] = (
+        result.cell.protocol,
+        "; ".join(d.message for d in result.diagnostics),
+    )
     if result.data:
-        row["data_warnings"] = "; ".join(result.data.caveats)
+        row["data_warnings"] = "; ".join(d.message for d in result.data.diagnostics)
     return row | {"protocol": protocol.name} | ({} if protocol.trained else {"seed": None})
 
 
 def headline_metrics(results: Sequence[Result]) -> dict[str, float]:
     done = sum(result.status == "done" for result in results)
-    flagged = sum(bool(r.cautions or r.data.caveats) for r in results if r.data)
+    flagged = sum(bool(r.diagnostics or r.data.diagnostics) for r in results if r.data)
     return {
         "cells done": done,
         "cells missing": len(results) - done,

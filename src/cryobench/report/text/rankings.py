@@ -1,44 +1,47 @@
 """The tables that rank and compare models: on each leaderboard, and on each dataset."""
 
 import statistics
-from typing import Literal
 
+from cryobench.config.protocols import ON_FEATURES
 from cryobench.config.schema import changed_settings
-from cryobench.core.progress import count
+from cryobench.core.text import count
+from cryobench.evaluation.metrics import ALL_LAKES, FRONT_ERROR, LAKES_FOUND, lakes_counted
 from cryobench.metrics.intervals import Interval, interval
-from cryobench.render.tables import UNKNOWN, Shown, Table, Value, estimate, formatted, marked, shown
+from cryobench.render.tables import (
+    OF_A_DATASET,
+    UNKNOWN,
+    Shown,
+    Table,
+    Value,
+    estimate,
+    formatted,
+    marked,
+    shown,
+)
 from cryobench.render.words import duration
 from cryobench.report.stats.analysis import Analysis
 from cryobench.report.stats.comparisons import LOCAL, OVER_SCENES, WITHHELD, Contest, signed
-from cryobench.report.stats.glaciology import Glaciology, Key, lakes_counted
-from cryobench.report.stats.leaderboard import Contender, Entry, Leaderboard
-from cryobench.report.text.descriptions import Cost, cost_of
-from cryobench.report.text.field_scores import BEST, BRACKETS, measure_cell
+from cryobench.report.stats.leaderboard import Entry, Leaderboard
+from cryobench.report.text.field_scores import BRACKETS, measure_cell
 
-# benchmarks/agreement.py measures this, and docs/results.md has its table.
-PROBE_CAVEAT = (
-    "A probe is for screening. In our trial of five encoders on three real sets, it put 27 of 30 "
-    "pairs in the same order as frozen, and its scores were up to 11 points off."
-)
+PROBE_CAVEAT = ON_FEATURES.warning
 SCENE_COLUMNS = ["scenes low", "scenes high"]
 SCENES_NOTE = f"From scenes low to scenes high is {OVER_SCENES}."
-
-FIELD_COLUMNS = {
-    "front error, m": Key("front_error_m"),
-    "lakes found, %": Key("lakes_found_percent"),
-}
+FIELD_COLUMNS = {FRONT_ERROR.heading: FRONT_ERROR, "lakes found, %": LAKES_FOUND}
 
 
-def entry_cell(entry: Entry) -> Shown:
+def _entry_cell(entry: Entry) -> Shown:
     if entry.mean is None:
         return Shown(None, str(entry), {"note": str(entry)})
     more = {} if entry.deviation is None else {"sd": entry.deviation}
     return marked(Shown(entry.mean, str(entry), more), entry.flagged)
 
 
-def _ends(found: Interval | None) -> list[float | None]:
-    span = (found.low, found.high) if found else (None, None)
-    return [None if end is None else min(max(end, 0.0), 100.0) for end in span]
+def within_scale(found: Interval | None) -> tuple[float | None, float | None]:
+    """The ends of an interval of mIoU, from 0 to 100."""
+    if not found or found.low is None or found.high is None:
+        return None, None
+    return max(found.low, 0.0), min(found.high, 100.0)
 
 
 def leaderboard_table(analysis: Analysis, contest: Contest) -> Table:
@@ -46,13 +49,16 @@ def leaderboard_table(analysis: Analysis, contest: Contest) -> Table:
     is_grouped = any(len(set(own)) < len(own) for own in analysis.resampled.groups.values())
     is_beside = is_grouped and any(own.low is not None for own in contest.over_scenes.values())
     for name, row in board.rows.items():
-        cells, within = map(entry_cell, row.entries.values()), _ends(contest.averages.get(name))
+        cells, within = (
+            map(_entry_cell, row.entries.values()),
+            within_scale(contest.averages.get(name)),
+        )
         rows.append([name, *cells, row.average, *within, row.rank, contest.letters.get(name)])
-        rows[-1] += _ends(contest.over_scenes.get(name)) * is_beside
+        rows[-1] += within_scale(contest.over_scenes.get(name)) * is_beside
     constant = [analysis.baselines.get(dataset) for dataset in board.datasets]
     mean = None if None in constant else statistics.fmean(value or 0 for value in constant)
-    flagged = {name for name, data in analysis.data.items() if data.caveats}
-    datasets = [name + "‡" * (name in flagged) for name in board.datasets]
+    flagged = {name for name, data in analysis.data.items() if data.diagnostics}
+    datasets = [name + OF_A_DATASET * (name in flagged) for name in board.datasets]
     covers = {found.covers for found in contest.averages.values()} - {""}
     notes = [f"From low to high, the average's 95 % interval covers {what}." for what in covers]
     if any(
@@ -74,25 +80,16 @@ def leaderboard_table(analysis: Analysis, contest: Contest) -> Table:
         )
         if pruned := sum(len(result.pruned) for result in analysis.results):
             notes.append(f"Halving pruned {count(pruned, 'training')}.")
-    if board.protocol.probes:
-        notes.append(PROBE_CAVEAT)
+    notes.append(board.protocol.fitting.warning)
     if not board.protocol.trained:
         notes.append("Masks are ranked among themselves, on the datasets that they are for.")
     settings = analysis.study.settings
     recipe = "own settings" if changed_settings(settings) else f"recipe {settings.recipe}"
+    columns = ["encoder", *datasets, "average", "low", "high", "rank", "group"]
     return Table(
         f"leaderboard-{board.name}",
         f"{board.title}: test mIoU, {recipe}",
-        [
-            "encoder",
-            *datasets,
-            "average",
-            "low",
-            "high",
-            "rank",
-            "group",
-            *SCENE_COLUMNS * is_beside,
-        ],
+        columns + SCENE_COLUMNS * is_beside,
         rows,
         " ".join(filter(None, [*notes, board.note])),
         footer=[["best constant", *constant, mean, *[None] * (4 + 2 * is_beside)]],
@@ -125,7 +122,7 @@ def against_unet_table(analysis: Analysis, contest: Contest) -> Table | None:
     gaps = [
         found
         for reference in analysis.references(contest)
-        for name in (*board.rows, *contest.guests)
+        for name in contest.rows
         if (found := contest.between(name, reference))
     ]
     is_beside = any(gap.beside for gap in gaps)
@@ -218,47 +215,35 @@ def miou_interval(analysis: Analysis, entry: Entry) -> Interval | None:
     if not (sampled := analysis.resampled.of_entry(entry)):
         return None
     found = interval(sampled)
-    if found.low is None or found.high is None:
-        return found
-    return found._replace(low=max(found.low, 0), high=min(found.high, 100))
+    return Interval(found.value, *within_scale(found))
 
 
-def validation_miou(analysis: Analysis, contender: Contender) -> float | None:
-    """The mean over its seeds that have a model."""
-    choices = [result.choice for result in contender.entry.results if result.choice]
-    found = [analysis.study.scores(choice.val_counts).miou for choice in choices]
-    return statistics.fmean(found) if found else None
-
-
-def standings_table(
-    analysis: Analysis, glaciology: Glaciology, costs: list[Cost], dataset: str
-) -> Table:
+def standings_table(analysis: Analysis, dataset: str) -> Table:
     scored = [own for own in analysis.contenders[dataset] if own.entry.values]
     scored.sort(key=lambda own: -(own.entry.mean or 0))
-    measures = [glaciology.over_seeds(own.entry) for own in scored]
-    fields = {name: key for name, key in FIELD_COLUMNS.items() if any(key in m for m in measures)}
-    extent = next((cost.extent for cost in costs if cost.dataset == dataset), "100 km2")
+    measures = [analysis.measures(*own.entry.results) for own in scored]
+    fields = {n: m for n, m in FIELD_COLUMNS.items() if any(m.key in own for own in measures)}
+    extent = next((c.extent for c in analysis.costs.values() if c.dataset == dataset), "100 km2")
     rows: list[list[Value]] = []
     for own, found in zip(scored, measures, strict=True):
         cell, entry = own.best.cell, own.entry
-        cost = cost_of(costs, cell) if own.best.choice else None
+        cost = analysis.cost_of(cell) if own.best.jobs else None
         seconds = [result.train_seconds for result in entry.results if result.train_seconds]
         rows.append(
             [
                 *(cell.encoder, " = ".join(own.boards)),
                 1 + sum((other.entry.mean or 0) > (entry.mean or 0) for other in scored),
                 marked(estimate(miou_interval(analysis, entry), ".2f"), entry.flagged),
-                validation_miou(analysis, own),
-                *(measure_cell(key, found) for key in fields.values()),
+                analysis.validation_miou(*entry.results) if own.best.jobs else None,
+                *(measure_cell(metric.key, found) for metric in fields.values()),
                 _time(statistics.fmean(seconds) if seconds else None),
                 _time(cost.mapping_seconds if cost else None),
             ]
         )
     times = ["time to train", f"time to map {extent}"]
     columns = ["encoder", "protocol", "rank", "test mIoU", "validation mIoU", *fields, *times]
-    best: dict[str, Literal["lowest", "zero"]] = dict.fromkeys(["rank", *times], "lowest")
     constant = ["best constant", "", None, analysis.baselines[dataset]]
-    lakes = next((lakes_counted(m) for m in measures if Key("lakes_found_percent") in m), None)
+    lakes = next((lakes_counted(m, ALL_LAKES) for m in measures if LAKES_FOUND.key in m), None)
     return Table(
         f"{dataset}-models",
         f"{dataset}: all models",
@@ -273,8 +258,7 @@ def standings_table(
         * bool(analysis.data[dataset].manifest.folds),
         labels=2,
         footer=[[*constant, *[None] * (len(columns) - len(constant))]],
-        best=best
-        | {name: BEST[key.measure] for name, key in fields.items() if key.measure in BEST},
+        best={n: m.best for n, m in fields.items()} | dict.fromkeys(["rank", *times], "lowest"),
     )
 
 
