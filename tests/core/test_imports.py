@@ -11,6 +11,8 @@ import warnings
 from importlib import import_module
 from pathlib import Path
 
+import pytest
+
 PACKAGE = Path(__file__).parents[2] / "src" / "cryobench"
 
 
@@ -55,6 +57,7 @@ def changes_by_module():
     return changes
 
 
+@pytest.mark.large
 def test_importing_every_module_changes_nothing():
     outcome = subprocess.run([sys.executable, __file__], capture_output=True, text=True)
     assert outcome.returncode == 0, outcome.stderr

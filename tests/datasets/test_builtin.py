@@ -11,7 +11,7 @@ from sklearn.model_selection import train_test_split
 from cryobench.core.bands import describe
 from cryobench.core.tiling import flush_grid
 from cryobench.datasets.builtin import BUILT_IN
-from cryobench.datasets.builtin._layouts import tenth_for_validation
+from cryobench.datasets.builtin.layouts import tenth_for_validation
 from cryobench.datasets.patches import Patches
 from cryobench.experiment.study import Study
 from tests.fakes import publishers

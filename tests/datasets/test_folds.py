@@ -152,11 +152,12 @@ def test_a_copy_is_found_in_the_fold_that_it_leaks_into(study):
     study.change(datasets={"lakes": LAKES | {"split": {"folds": 3}}})
     study.command("ingest")
     _, manifest = manifest_of(study)
+    misleading = [found.message for found in manifest.diagnostics if found.severity == "misleading"]
     for number, view in enumerate(manifest.views, 1):
         trained = {tile.image_hash for tile in view.split("train")}
         copies = sum(tile.image_hash in trained for tile in view.split("test"))
         said = f"leak: {copies} of 7 test images are identical to a train image"
-        [where] = [caveat.partition(said)[0] for caveat in manifest.caveats if said in caveat]
+        [where] = [message.partition(said)[0] for message in misleading if said in message]
         assert str(number) in where or "every" in where
 
 

@@ -10,7 +10,7 @@ from rasterio.transform import from_origin
 from scipy import ndimage
 
 from cryobench.core.errors import DataError
-from cryobench.datasets import audit
+from cryobench.datasets import shifts
 from cryobench.datasets.inspection import InspectionCache
 from cryobench.datasets.survey import survey
 from tests.support.folders import UserFolder
@@ -80,11 +80,11 @@ def test_an_old_cache_is_measured_again_and_then_only_once(folder, monkeypatch):
     first = surveyed(folder, cache := InspectionCache(), ignore=[255])
     old = json.loads(cache.model_dump_json(exclude={"edge_fits"}))
     for entry in old["entries"].values():
-        del entry["version"], entry["label_notes"], entry["label_entry"]
+        del entry["version"], entry["diagnostics"], entry["label_entry"]
     cache = InspectionCache.model_validate(old)
     assert not any(entry.is_current for entry in cache.entries.values())
     assert surveyed(folder, cache, ignore=[255]) == first
-    monkeypatch.setattr(audit, "edge_fit", None)
+    monkeypatch.setattr(shifts, "_edge_fit", None)
     assert surveyed(folder, cache, ignore=[255]) == first
 
 

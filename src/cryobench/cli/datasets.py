@@ -39,10 +39,8 @@ def add(
     from cryobench.datasets.survey import listed, refusal
     from cryobench.integrations.versioning import project
 
-    available, root = (
-        available_datasets(settings_if_any(params)),
-        (params or DEFAULT_PARAMS).parent.resolve(),
-    )
+    available = available_datasets(settings_if_any(params))
+    root = (params or DEFAULT_PARAMS).parent.resolve()
     if name not in available:
         raise SettingsError(unknown("dataset", name, available))
     dataset = available[name]

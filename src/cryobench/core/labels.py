@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -112,6 +112,10 @@ class UndeclaredValuesError(DataError):
         super().__init__(
             f"{self.fact}. Add each value to a class under `classes`, or list it under `ignore`"
         )
+
+    @classmethod
+    def added_up(cls, path: Path, errors: Sequence[Self]) -> Self:
+        return cls(path, sum((error.found for error in errors), Counter()), errors[0].legend)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return type(self), (self.path, self.found, self.legend)

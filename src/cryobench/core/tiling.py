@@ -21,6 +21,10 @@ class Box(NamedTuple):
     width: int
 
     @property
+    def area(self) -> int:
+        return self.height * self.width
+
+    @property
     def slices(self) -> tuple[slice, slice]:
         return slice(self.row, self.row + self.height), slice(self.col, self.col + self.width)
 

@@ -71,16 +71,14 @@ class _Checksums:
 
     def mismatch(self, file: Path) -> str:
         """Empty if the file is as expected, or if nothing is expected."""
-        key = f"{self._name}/{file.name}"
-        expected = self._published.get(file.name) or self._recorded.get(key, "")
+        key, published = f"{self._name}/{file.name}", self._published.get(file.name)
+        expected = published or self._recorded.get(key, "")
         found = _checksum(file, expected.partition(":")[0] or "sha256")
-        if found != self._published.get(file.name):
+        if found != published:
             self._seen[key] = found
         if expected in ("", found):
             return ""
-        origin = (
-            "the published one" if self._published.get(file.name) else f"the one in {CHECKSUM_FILE}"
-        )
+        origin = "the published one" if published else f"the one in {CHECKSUM_FILE}"
         return f"{file} has the checksum {found}, but {origin} is {expected}"
 
     def check_given(self, file: Path) -> None:

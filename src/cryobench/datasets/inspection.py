@@ -1,25 +1,33 @@
-"""Decode samples into tiles, and remember the outcome for files that have not changed."""
+"""Decode a sample into tiles and measure it, and remember that for files that have not changed."""
 
+import hashlib
 import os
+import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel, Field
 
 from cryobench.config.training import SMALLEST_CROP
 from cryobench.core import tiling
 from cryobench.core.diagnostics import Diagnostic
-from cryobench.core.hashing import content_key
-from cryobench.core.labels import UndeclaredValuesError, class_edges, class_pixels, combine
+from cryobench.core.hashing import KEY_LENGTH, content_key
+from cryobench.core.labels import (
+    NO_DATA,
+    Decoded,
+    Pixels,
+    UndeclaredValuesError,
+    class_pixels,
+    combine,
+)
 from cryobench.core.parallel import cores, map_on_cores
 from cryobench.core.progress import task
 from cryobench.core.tiling import Box
 from cryobench.datasets.declaration import Dataset, Reader, Sample
-from cryobench.datasets.manifest import READER_VERSION, Source, Tile, pixel_hashes
-from cryobench.datasets.measures import EdgeFit, Gatherer, Measures
+from cryobench.datasets.manifest import READER_VERSION, Source, Tile
 from cryobench.storage import Record
 
 # A file written within its file system's clock tick could change again without a new timestamp.
@@ -29,9 +37,32 @@ SIDECARS = (".aux.xml", ".msk")
 WORLD_FILES = (".wld", ".tfw", ".pgw", ".jgw", ".j2w")
 # Raise this when an inspection learns more: older ones are then made again, and no key moves.
 INSPECTION_VERSION = 4
+SKETCH_SIDE = 16
+
+
+class Measures(BaseModel, frozen=True):
+    """`ranges` are by band, and empty with no data. `lost` are each class's labelled pixels where
+    the image has none. `turned` is a hash that survives flips and quarter turns, and `upright`
+    one that does not. `sketch` is a coarse copy of the labels, in hex."""
+
+    ranges: list[tuple[float, float]]
+    lost: list[int]
+    upright: str
+    turned: str
+    sketch: str
+
+
+class EdgeFit(BaseModel, frozen=True):
+    """`scores` is the mean strength of the image's edges under the outlines, for each move of
+    them within reach, as half floats in base 64. `length` is the outlines', in pixels."""
+
+    length: int = 0
+    scores: str = ""
 
 
 class Inspection(BaseModel):
+    """Of one sample. `stamp` is of its `files`, and `diagnostics` are its label file's."""
+
     files: list[str]
     stamp: str
     source: Source
@@ -65,123 +96,41 @@ def cache_key(dataset: Dataset, sample: Sample, as_blocks: bool) -> str:
     return content_key(READER_VERSION, dataset.reading, identity, as_blocks)
 
 
-class Inspector:
-    """`spread` shares one sample among the cores, for when there are too few to go round."""
-
-    def __init__(self, dataset: Dataset, root: Path, spread: bool) -> None:
-        self._dataset, self._root, self._spread = dataset, root, spread
-
-    def inspect(self, sample: Sample, as_blocks: bool) -> Inspection:
-        files = [str(path) for path in sample.files]
-        with sample.open() as reader:
-            files += [str(path) for path in reader.files]
-            files += [name + suffix for name in set(files) for suffix in SIDECARS]
-            files += [
-                str(path.with_suffix(suffix)) for path in sample.files for suffix in WORLD_FILES
-            ]
-            files = sorted(set(files))
-            before = stamp(files)
-            if as_blocks:
-                tiles, measures = self._as_blocks(sample, reader)
-            else:
-                boxes = (sample.tiling or tiling.tiles)(*reader.shape)
-                tiles, measures = self._decode(sample, reader, boxes)
-            first = sample.files[0]
-            source = Source(
-                name=sample.name,
-                found_in=sample.split,
-                file=from_study(first, self._root),
-                shape=reader.shape,
-                place=reader.place,
-                pixel_metres=sample.pixel_metres,
-                tags=dict(sample.tags),
-                front=sample.front() if sample.front else None,
-            )
-        return Inspection(
-            files=files,
-            stamp=before,
-            source=source,
-            tiles=tiles,
-            measures=measures,
-            version=INSPECTION_VERSION,
-            # Only labels that are shapes have these.
-            diagnostics=list(getattr(reader, "diagnostics", getattr(reader, "label_notes", ()))),
-            label_entry=getattr(reader, "label_entry", ""),
-        )
-
-    def _as_blocks(self, sample: Sample, reader: Reader) -> tuple[list[Tile], Measures]:
-        """Finer, if nodata or unlabelled ground leaves too few blocks."""
-        a_side = tiling.FEWEST_BLOCKS_A_SIDE
-        while True:
-            tiles, measures = self._decode(sample, reader, tiling.blocks(*reader.shape, a_side))
-            labelled = sum(any(tile.class_pixels) for tile in tiles)
-            a_side = max(a_side, round(len(tiles) ** 0.5)) * 3 // 2
-            too_small = min(reader.shape) // a_side < SMALLEST_CROP
-            if not 0 < labelled < tiling.FEWEST_BLOCKS_A_SIDE**2 or too_small:
-                return [
-                    t.model_copy(update={"scene": t.name, "group": t.name}) for t in tiles
-                ], measures
-
-    def _decode(
-        self, sample: Sample, reader: Reader, boxes: list[Box]
-    ) -> tuple[list[Tile], Measures]:
-        work = list(zip(boxes, tiling.without_overlaps(boxes), strict=True))
-        faults: list[UndeclaredValuesError] = []
-
-        def run(
-            opened: Reader, part: list[tuple[Box, Box]], advance: Callable[[int], None]
-        ) -> tuple[list[Tile], Gatherer]:
-            gatherer = Gatherer(reader.shape, len(self._dataset.bands), len(self._dataset.classes))
-            tiles = []
-            for box, fresh in part:
-                advance(1)
-                try:
-                    decoded = opened.read(box)
-                except UndeclaredValuesError as fault:
-                    faults.append(fault.with_traceback(None))
-                    continue
-                pixels = combine(decoded)
-                gatherer.add(box, fresh, decoded, pixels)
-                image_hash, label_hash = pixel_hashes(pixels)
-                tiles.append(
-                    Tile(
-                        name=sample.name
-                        if len(boxes) == 1
-                        else f"{sample.name}@{box.row}_{box.col}",
-                        split=sample.split,
-                        scene=sample.scene or sample.name,
-                        group=sample.group or sample.scene or sample.name,
-                        sample=sample.name,
-                        found_in=sample.split,
-                        box=box,
-                        dtype=pixels.image.dtype.name,
-                        image_hash=image_hash,
-                        label_hash=label_hash,
-                        class_pixels=class_pixels(pixels.labels, len(self._dataset.classes)),
-                        class_edges=class_edges(pixels.labels, len(self._dataset.classes)),
-                    )
-                )
-            return tiles, gatherer
-
-        def run_alone(
-            advance: Callable[[int], None], part: list[tuple[Box, Box]]
-        ) -> tuple[list[Tile], Gatherer]:
-            with sample.open() as own:
-                return run(own, part, advance)
-
-        if self._spread and len(work) > cores():
-            # One run of neighbours for each core, because a PNG can only be read from its top.
-            size = -(-len(work) // cores())
-            parts = [work[start : start + size] for start in range(0, len(work), size)]
-            with task(f"ingest {sample.name}", len(work)) as advance:
-                outcomes = map_on_cores(partial(run_alone, advance), parts)
+def inspect(
+    dataset: Dataset, root: Path, sample: Sample, as_blocks: bool, spread: bool
+) -> Inspection:
+    """`spread` shares the sample among the cores, for when there are too few to go round."""
+    with sample.open() as reader:
+        read = {str(path) for path in (*sample.files, *reader.files)}
+        sidecars = {name + suffix for name in read for suffix in SIDECARS}
+        sidecars |= {str(path.with_suffix(s)) for path in sample.files for s in WORLD_FILES}
+        before = stamp(files := sorted(read | sidecars))
+        decode = partial(_decode, dataset, sample, reader, spread)
+        if as_blocks:
+            tiles, measures = _as_blocks(decode, reader.shape)
         else:
-            outcomes = [run(reader, work, lambda _: None)]
-        if faults:
-            found: Counter[float] = sum((fault.found for fault in faults), Counter())
-            raise UndeclaredValuesError(faults[0].path, found, faults[0].legend)
-        gathered = reduce(Gatherer.merge, (gatherer for _, gatherer in outcomes))
-        return [tile for tiles, _ in outcomes for tile in tiles], gathered.measures()
+            tiles, measures = decode((sample.tiling or tiling.tiles)(*reader.shape))
+        source = Source(
+            name=sample.name,
+            found_in=sample.split,
+            file=from_study(sample.files[0], root),
+            shape=reader.shape,
+            place=reader.place,
+            pixel_metres=sample.pixel_metres,
+            tags=dict(sample.tags),
+            front=sample.front() if sample.front else None,
+        )
+    return Inspection(
+        files=files,
+        stamp=before,
+        source=source,
+        tiles=tiles,
+        measures=measures,
+        version=INSPECTION_VERSION,
+        # Only labels that are shapes have these.
+        diagnostics=list(getattr(reader, "diagnostics", getattr(reader, "label_notes", ()))),
+        label_entry=getattr(reader, "label_entry", ""),
+    )
 
 
 def from_study(path: Path, root: Path) -> str:
@@ -202,3 +151,107 @@ def stamp(files: Iterable[str]) -> str:
             return ""
         facts.append((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
     return content_key(facts)
+
+
+def _as_blocks(
+    decode: Callable[[list[Box]], tuple[list[Tile], Measures]], shape: tuple[int, int]
+) -> tuple[list[Tile], Measures]:
+    """Each block stands for a scene. They are finer if too few of them have labels."""
+    a_side = tiling.FEWEST_BLOCKS_A_SIDE
+    while True:
+        tiles, measures = decode(tiling.blocks(*shape, a_side))
+        labelled = sum(any(tile.class_pixels) for tile in tiles)
+        a_side = max(a_side, round(len(tiles) ** 0.5)) * 3 // 2
+        too_small = min(shape) // a_side < SMALLEST_CROP
+        if not 0 < labelled < tiling.FEWEST_BLOCKS_A_SIDE**2 or too_small:
+            blocks = [t.model_copy(update={"scene": t.name, "group": t.name}) for t in tiles]
+            return blocks, measures
+
+
+def _decode(
+    dataset: Dataset, sample: Sample, reader: Reader, spread: bool, boxes: list[Box]
+) -> tuple[list[Tile], Measures]:
+    gatherer = _Gatherer(reader.shape, len(dataset.bands), len(dataset.classes))
+    fresh = dict(zip(boxes, tiling.without_overlaps(boxes), strict=True))
+
+    def tile_at(opened: Reader, box: Box) -> Tile | UndeclaredValuesError:
+        try:
+            decoded = opened.read(box)
+        except UndeclaredValuesError as fault:
+            return fault.with_traceback(None)
+        gatherer.add(box, fresh[box], decoded, pixels := combine(decoded))
+        name = sample.name if len(boxes) == 1 else f"{sample.name}@{box.row}_{box.col}"
+        return Tile.of(sample, name, box, pixels, len(dataset.classes))
+
+    def tiles_in(run: list[Box]) -> list[Tile | UndeclaredValuesError]:
+        found = []
+        with sample.open() as own:
+            for box in run:
+                found.append(tile_at(own, box))
+                advance(1)
+        return found
+
+    if spread and len(boxes) > cores():
+        # One run of neighbours for each core, because a PNG can only be read from its top.
+        size = -(-len(boxes) // cores())
+        runs = [boxes[start : start + size] for start in range(0, len(boxes), size)]
+        with task(f"ingest {sample.name}", len(boxes)) as advance:
+            outcomes = [outcome for run in map_on_cores(tiles_in, runs) for outcome in run]
+    else:
+        outcomes = [tile_at(reader, box) for box in boxes]
+    if faults := [fault for fault in outcomes if isinstance(fault, UndeclaredValuesError)]:
+        raise UndeclaredValuesError.added_up(faults[0].path, faults)
+    return [tile for tile in outcomes if isinstance(tile, Tile)], gatherer.measures()
+
+
+class _Gatherer:
+    """Takes a sample's measures a tile at a time, in any order and from any thread."""
+
+    def __init__(self, shape: tuple[int, int], bands: int, classes: int) -> None:
+        # Sums along rows and columns add up over tiles, and a flip or turn only reorders them.
+        self._sums = [np.zeros(length, np.uint64) for length in shape]
+        self._low, self._high = np.full(bands, np.inf), np.full(bands, -np.inf)
+        self._lost = np.zeros(classes, np.int64)
+        self._sketch = np.zeros((SKETCH_SIDE, SKETCH_SIDE), np.uint8)
+        self._sketched = [(2 * np.arange(SKETCH_SIDE) + 1) * n // (2 * SKETCH_SIDE) for n in shape]
+        self._adding = threading.Lock()
+
+    def add(self, box: Box, fresh: Box, decoded: Decoded, pixels: Pixels) -> None:
+        """`fresh` is the part of `box` that no other tile has brought."""
+        inner = slice(fresh.row - box.row, None), slice(fresh.col - box.col, None)
+        image, labels = pixels.image[:, *inner], pixels.labels[inner]
+        absent = labels == NO_DATA
+        lost = class_pixels(decoded.labels[inner][absent], len(self._lost))
+        values = image[:, ~absent] if absent.any() else image.reshape(len(image), -1)
+        extremes = (values.min(axis=1), values.max(axis=1)) if values.size else (np.inf, -np.inf)
+        mixed = np.zeros(labels.shape, np.uint32)
+        for band in image:
+            mixed ^= band.astype(np.float32).view(np.uint32)
+            mixed ^= mixed >> 15
+            mixed *= np.uint32(2654435761)
+        with self._adding:
+            self._lost += lost
+            self._low = np.minimum(self._low, extremes[0])
+            self._high = np.maximum(self._high, extremes[1])
+            for axis, span in enumerate(fresh.slices):
+                self._sums[axis][span] += mixed.sum(axis=1 - axis, dtype=np.uint64)
+
+        rows, cols = (
+            (places >= span.start) & (places < span.stop)
+            for places, span in zip(self._sketched, fresh.slices, strict=True)
+        )
+        within = np.ix_(self._sketched[0][rows] - fresh.row, self._sketched[1][cols] - fresh.col)
+        self._sketch[np.ix_(rows, cols)] = labels[within]
+
+    def measures(self) -> Measures:
+        def digest(parts: list[bytes]) -> str:
+            return hashlib.sha256(b"|".join(parts)).hexdigest()[:KEY_LENGTH]
+
+        has_data = bool(np.isfinite(self._low).all())
+        return Measures(
+            ranges=list(zip(self._low, self._high, strict=True)) if has_data else [],
+            lost=self._lost.tolist(),
+            upright=digest([sums.tobytes() for sums in self._sums]),
+            turned=digest(sorted(min(sums.tobytes(), sums[::-1].tobytes()) for sums in self._sums)),
+            sketch=self._sketch.tobytes().hex(),
+        )

@@ -14,10 +14,10 @@ from cryobench.core.bands import band_labels
 from cryobench.core.diagnostics import Diagnostic, Severity
 from cryobench.core.errors import DataError, SettingsError
 from cryobench.core.hashing import KEY_LENGTH, content_key
-from cryobench.core.labels import NO_DATA, Pixels
+from cryobench.core.labels import NO_DATA, Pixels, class_edges, class_pixels
 from cryobench.core.text import count
 from cryobench.core.tiling import Box
-from cryobench.datasets.declaration import Front, SceneFiles, Split
+from cryobench.datasets.declaration import Front, Sample, SceneFiles, Split
 from cryobench.geo.ground import PixelSize, Place, size_at
 from cryobench.geo.values import Origin
 from cryobench.storage import Record
@@ -54,6 +54,24 @@ class Tile(BaseModel, frozen=True):
     # Empty if it was ingested before outlines were measured.
     class_edges: tuple[int, ...] = ()
     roles: tuple[Split, ...] = ()
+
+    @classmethod
+    def of(cls, sample: Sample, name: str, box: Box, pixels: Pixels, classes: int) -> Self:
+        image_hash, label_hash = pixel_hashes(pixels)
+        return cls(
+            name=name,
+            split=sample.split,
+            scene=sample.scene or sample.name,
+            group=sample.group or sample.scene or sample.name,
+            sample=sample.name,
+            found_in=sample.split,
+            box=box,
+            dtype=pixels.image.dtype.name,
+            image_hash=image_hash,
+            label_hash=label_hash,
+            class_pixels=class_pixels(pixels.labels, classes),
+            class_edges=class_edges(pixels.labels, classes),
+        )
 
 
 class Source(BaseModel, frozen=True):
@@ -177,13 +195,11 @@ class Manifest(Record):
         """The parts of a tile, from its corner, that are too near this fold's test to be used."""
         if not (self.gap and isinstance(self.part, int)) or tile.roles[self.part] == "test":
             return []
-        (top, left, height, width), found = tile.box, []
-        for row, col, rows, cols in (test.box for test in self.split("test")):
-            start = max(row - self.gap - top, 0), max(col - self.gap - left, 0)
-            end = min(row + rows + self.gap - top, height), min(col + cols + self.gap - left, width)
-            if start[0] < end[0] and start[1] < end[1]:
-                found.append(Box(*start, end[0] - start[0], end[1] - start[1]))
-        return found
+        reach = tile.box.widened(self.gap)
+        near = [
+            test.box.widened(self.gap) for test in self.split("test") if reach.overlap(test.box)
+        ]
+        return [box.within(tile.box) for box in map(tile.box.overlap, near) if box]
 
     def labelled_key(self, tiles: Sequence[Tile]) -> str:
         """Of their pixels, and of the labels that a training gets of them."""

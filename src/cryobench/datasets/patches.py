@@ -3,14 +3,12 @@
 A pack is checked in full before it is first read.
 """
 
-import math
-import mmap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -50,9 +48,8 @@ class Moments(BaseModel, frozen=True):
 
     @classmethod
     def pooled(cls, parts: Iterable[Self]) -> Self:
-        weights, means, squares = map(
-            np.array, zip(*((p.pixels, p.mean, p.squares) for p in parts), strict=True)
-        )
+        columns = zip(*((part.pixels, part.mean, part.squares) for part in parts), strict=True)
+        weights, means, squares = map(np.array, columns)
         mean = np.average(means, axis=0, weights=weights)
         between = (weights[:, None] * np.square(means - mean)).sum(axis=0)
         total = squares.sum(axis=0) + between
@@ -84,6 +81,16 @@ class Pack:
         return f"patches/{tiles_key(self.tiles)}"
 
     @property
+    def area(self) -> int:
+        return sum(tile.box.area for tile in self.tiles)
+
+    def starts(self) -> Iterator[tuple[Tile, int]]:
+        """Each tile, with the number of pixels that lie before it."""
+        return zip(
+            self.tiles, accumulate((t.box.area for t in self.tiles), initial=0), strict=False
+        )
+
+    @property
     def record_file(self) -> str:
         return f"{self.folder}/pack.json"
 
@@ -110,7 +117,7 @@ def packs(manifest: Manifest, splits: Iterable[Split] = SPLITS) -> list[Pack]:
                 result.append(Pack(tuple(tiles)))
                 tiles, values = [], 0
             tiles.append(tile)
-            values += area_of(tile) * len(manifest.bands)
+            values += tile.box.area * len(manifest.bands)
         result.append(Pack(tuple(tiles)))
     return result
 
@@ -126,7 +133,6 @@ def write_pack(
     dtype = np.result_type(*{tile.dtype for tile in pack.tiles})
     if dtype.itemsize > 2:
         dtype = np.dtype(np.float32)
-    area = sum(map(area_of, pack.tiles))
     moments = []
     with (
         store.writing(f"{pack.folder}/{IMAGES}") as images_path,
@@ -134,8 +140,8 @@ def write_pack(
         images_path.open("wb") as images,
         labels_path.open("wb") as labels,
     ):
-        _write_header(images, dtype, area * bands)
-        _write_header(labels, np.dtype(np.uint8), area)
+        _write_header(images, dtype, pack.area * bands)
+        _write_header(labels, np.dtype(np.uint8), pack.area)
         for pixels in _decode(pack.tiles, samples):
             stored = Pixels(np.ascontiguousarray(pixels.image, dtype), pixels.labels)
             images.write(stored.image.data)
@@ -170,10 +176,6 @@ def _decode(tiles: Sequence[Tile], samples: Mapping[tuple[Split, str], Sample]) 
                 yield pixels
 
 
-def area_of(tile: Tile) -> int:
-    return tile.box.height * tile.box.width
-
-
 def training_normalisation(store: Store, manifest: Manifest) -> Normalisation:
     """From the whole training split and nothing else, also for few-shot training."""
     records = [pack.record(store) for pack in packs(manifest, ["train"])]
@@ -205,7 +207,7 @@ class Patches:
         self._places = {
             (tile.found_in, tile.name): (number, start)
             for number, pack in enumerate(self._packs)
-            for tile, start in _starts(pack)
+            for tile, start in pack.starts()
         }
 
     def read(self, tile: Tile) -> Pixels:
@@ -218,27 +220,24 @@ class Patches:
         return pixels
 
 
-def _starts(pack: Pack) -> Iterator[tuple[Tile, int]]:
-    start = 0
-    for tile in pack.tiles:
-        yield tile, start
-        start += area_of(tile)
-
-
 class OpenPack:
-    """The two arrays of a pack, on this machine."""
+    """The two arrays of a pack, on this machine. Each tile has a memory map of its own, which goes
+    with its last view, so what has been read does not pile up in the process."""
 
     def __init__(self, paths: dict[str, Path], bands: int) -> None:
-        self._images, self._labels, self._bands = (
-            _Array(paths[IMAGES]),
-            _Array(paths[LABELS]),
-            bands,
-        )
+        arrays = {file: np.load(path, mmap_mode="r") for file, path in paths.items()}
+        self._layouts = {file: (str(paths[file]), a.dtype, a.offset) for file, a in arrays.items()}
+        self._bands = bands
 
     def read(self, tile: Tile, start: int) -> Pixels:
         shape = tile.box.height, tile.box.width
-        image = self._images.part(start * self._bands, (self._bands, *shape))
-        return Pixels(image, self._labels.part(start, shape))
+        image = self._mapped(IMAGES, start * self._bands, (self._bands, *shape))
+        return Pixels(image, self._mapped(LABELS, start, shape))
+
+    def _mapped(self, file: str, start: int, shape: tuple[int, ...]) -> np.ndarray:
+        path, dtype, header = self._layouts[file]
+        # Copy-on-write, for torch takes no read-only array, and a gap withholds labels.
+        return np.asarray(np.memmap(path, dtype, "c", header + start * dtype.itemsize, shape))
 
 
 def open_pack(store: Store, pack: Pack, bands: int) -> OpenPack:
@@ -288,38 +287,17 @@ def _unlike_manifest(pack: Pack, record: PackRecord, paths: dict[str, Path], ban
             shape = np.load(path, mmap_mode="r").shape
         except Exception:
             return file
-        expected = sum(map(area_of, pack.tiles)) * (bands if file == IMAGES else 1)
+        expected = pack.area * (bands if file == IMAGES else 1)
         if shape != (expected,):
             return file
     opened, moments = OpenPack(paths, bands), []
-    for tile, start in _starts(pack):
+    for tile, start in pack.starts():
         pixels = opened.read(tile, start)
         image_hash, label_hash = pixel_hashes(pixels)
         if (image_hash, label_hash) != (tile.image_hash, tile.label_hash):
             return IMAGES if label_hash == tile.label_hash else LABELS
         moments.append(Moments.of(pixels))
-    ours, theirs = (
-        [m.pixels, *m.mean, *m.squares] for m in (Moments.pooled(moments), record.moments)
-    )
+    pooled = Moments.pooled(moments)
+    ours, theirs = ([m.pixels, *m.mean, *m.squares] for m in (pooled, record.moments))
     is_same = len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=1e-9, atol=1e-12)
     return "" if is_same else "pack.json"
-
-
-class _Array:
-    """A flat .npy file. Each part has a memory map of its own, which goes with its last view, so
-    what has been read does not pile up in the process."""
-
-    def __init__(self, path: Path) -> None:
-        with path.open("rb") as file:
-            np.lib.format.read_magic(file)
-            self._dtype = np.lib.format.read_array_header_1_0(file)[2]
-            self._path, self._header = path, file.tell()
-
-    def part(self, start: int, shape: tuple[int, ...]) -> np.ndarray:
-        begin, size = self._header + start * self._dtype.itemsize, math.prod(shape)
-        lead = begin % mmap.ALLOCATIONGRANULARITY
-        with self._path.open("rb", buffering=0) as file:
-            length = lead + size * self._dtype.itemsize
-            # Copy-on-write, for torch takes no read-only array, and a gap withholds labels.
-            mapped = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=begin - lead)
-        return np.frombuffer(mapped, self._dtype, size, lead).reshape(shape)

@@ -2,8 +2,10 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from fractions import Fraction
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,45 +13,37 @@ from cryobench.config import SplitSettings
 from cryobench.core.errors import DataError, unknown
 from cryobench.core.hashing import seeded_order
 from cryobench.core.text import count
-from cryobench.datasets.declaration import SPLITS, Split
+from cryobench.datasets.declaration import Split
 from cryobench.datasets.manifest import Tile
 
 PERCENT: dict[Split, int] = {"test": 20, "val": 10}
 MOST_DRAWS = 50
-
-Roles = tuple[Split, ...]
-
+# In pixels, around the test blocks of a lone scene's folds.
 USUAL_GAP = 64
-
+# Of a class's share of a tile, by which few-shot subsets are stratified.
 BINS = 3
 
-
-def share_of(split: Split, groups: int) -> int:
-    """How many of so many groups are cut for a split."""
-    return max(1, (groups * PERCENT[split] + 50) // 100)
+Roles = tuple[Split, ...]
+Cut = TypeVar("Cut")
 
 
-def classes_by_group(tiles: Iterable[Tile]) -> dict[str, set[int]]:
-    found: dict[str, set[int]] = defaultdict(set)
-    for tile in tiles:
-        found[tile.group].update(index for index, pixels in enumerate(tile.class_pixels) if pixels)
-    return found
+def cut_tiles(
+    tiles: Sequence[Tile], present: Collection[Split], settings: SplitSettings
+) -> list[Tile]:
+    """The tiles in their splits. Those that are not `present` in the files are cut from train."""
+    classes_of = _classes_by_group(tile for tile in tiles if tile.split == "train")
+    classes = set().union(*classes_of.values())
 
-
-def cut_with_every_class(
-    classes_of: Mapping[str, set[int]], present: Collection[Split], settings: SplitSettings
-) -> dict[str, Split]:
-    """The first seeded cut that leaves the fewest classes out of a split. With a class absent
-    from validation, a model that ignores it would be chosen."""
-    classes, cuts = set().union(*classes_of.values()), []
-    for draw in range(MOST_DRAWS):
-        cut = cut_splits(classes_of, present, settings, draw)
+    def absent(cut: dict[str, Split]) -> int:
         found = {(split, index) for group, split in cut.items() for index in classes_of[group]}
-        gaps = len(set(cut.values())) * len(classes) - len(found)
-        if not gaps:
-            return cut
-        cuts.append((gaps, cut))
-    return min(cuts, key=lambda entry: entry[0])[1]
+        return len(set(cut.values())) * len(classes) - len(found)
+
+    split_of = _first_best(partial(cut_splits, classes_of, present, settings), absent)
+    cut = [
+        t.model_copy(update={"split": split_of[t.group]}) if t.split == "train" else t
+        for t in tiles
+    ]
+    return sorted(cut, key=lambda tile: (tile.split, tile.sample, tile.box))
 
 
 def cut_splits(
@@ -72,7 +66,7 @@ def cut_splits(
     free = [group for group in order if group not in assigned]
     for split in PERCENT:
         if split not in present and not named[split]:
-            size = share_of(split, len(order))
+            size = _share_of(split, len(order))
             assigned |= dict.fromkeys(free[:size], split)
             free = free[size:]
     if not free:
@@ -86,32 +80,28 @@ def cut_splits(
 
 
 def cut_folds(tiles: Sequence[Tile], settings: SplitSettings, are_blocks: bool) -> list[Tile]:
-    """The tiles with their role in each fold, in the order in which they are tested.
+    """The tiles with their role in each fold, in the order in which they are tested."""
+    folds = settings.folds or 0
+    sizes, classes_of = Counter(tile.group for tile in tiles), _classes_by_group(tiles)
+    _check(tiles, sorted(sizes), folds, "block" if are_blocks else "group")
+    strips = _strips(tiles, folds) if are_blocks else None
 
-    It is the first seeded cut that leaves the fewest classes out of a fold's splits.
-    """
-    assert settings.folds
-    sizes, classes_of = Counter(tile.group for tile in tiles), classes_by_group(tiles)
-    _check(tiles, sorted(sizes), settings.folds, "block" if are_blocks else "group")
-    strips = _strips(tiles, settings.folds) if are_blocks else None
-    cuts = []
-    for draw in range(MOST_DRAWS):
+    def drawn(draw: int) -> dict[str, Roles]:
         order = seeded_order(set(sizes), settings.seed + (draw << 32))
-        roles = _roles(order, strips or _balanced(order, sizes, settings.folds), settings.folds)
+        return _roles(order, strips or _balanced(order, sizes, folds), folds)
+
+    def absent(roles: dict[str, Roles]) -> int:
+        # From train or val. The folds' tests are pooled, so one of them may lack a class.
         found = {
             (fold, split, index)
             for group, own in roles.items()
             for fold, split in enumerate(own)
             for index in classes_of[group]
-            # The folds' tests are pooled, so one of them may lack a class.
             if split != "test"
         }
-        cuts.append((len(found), roles))
-        if len(found) == settings.folds * (len(SPLITS) - 1) * len(
-            set().union(*classes_of.values())
-        ):
-            break
-    roles = max(cuts, key=lambda cut: cut[0])[1]
+        return 2 * folds * len(set().union(*classes_of.values())) - len(found)
+
+    roles = _first_best(drawn, absent)
     cut = [tile.model_copy(update={"split": "test", "roles": roles[tile.group]}) for tile in tiles]
     return sorted(cut, key=lambda tile: (tile.roles.index("test"), tile.sample, tile.box))
 
@@ -125,6 +115,50 @@ def gap_between(blocks: Sequence[Tile], wanted: int | None) -> int:
             f"Use at most {(side - 1) // 2}"
         )
     return min(USUAL_GAP, side // 4) if wanted is None else wanted
+
+
+def stratum(class_pixels: Sequence[int]) -> tuple[int, ...]:
+    """For each class: -1 if absent, or else the third (closed on the right) of its share."""
+    total = max(sum(class_pixels), 1)
+    return tuple(-(-BINS * pixels // total) - 1 for pixels in class_pixels)
+
+
+def few_shot_subset(tiles: Sequence[Tile], fraction: float, seed: int) -> list[Tile]:
+    """A prefix of one seeded order in each stratum, so a smaller fraction lies within a larger."""
+    strata = defaultdict(list)
+    for tile in seeded_order(tiles, seed, lambda tile: tile.name):
+        strata[stratum(tile.class_pixels)].append(tile.name)
+    # Exact, because 0.29 * 100 is below 29 in floating point.
+    share = Fraction(str(fraction))
+    chosen = {
+        name
+        for names in strata.values()
+        for name in names[: max(1, math.floor(share * len(names)))]
+    }
+    return [tile for tile in tiles if tile.name in chosen]
+
+
+def _first_best(drawn: Callable[[int], Cut], absent: Callable[[Cut], int]) -> Cut:
+    """The first seeded cut that leaves the fewest classes out of a split. With a class absent
+    from validation, a model that ignores it would be chosen."""
+    tried = []
+    for cut in map(drawn, range(MOST_DRAWS)):
+        tried.append((missing := absent(cut), cut))
+        if not missing:
+            break
+    return min(tried, key=lambda entry: entry[0])[1]
+
+
+def _share_of(split: Split, groups: int) -> int:
+    """How many of so many groups are cut for a split."""
+    return max(1, (groups * PERCENT[split] + 50) // 100)
+
+
+def _classes_by_group(tiles: Iterable[Tile]) -> dict[str, set[int]]:
+    found: dict[str, set[int]] = defaultdict(set)
+    for tile in tiles:
+        found[tile.group].update(index for index, pixels in enumerate(tile.class_pixels) if pixels)
+    return found
 
 
 def _check(tiles: Sequence[Tile], groups: Sequence[str], folds: int, unit: str) -> None:
@@ -175,29 +209,8 @@ def _roles(order: Sequence[str], fold_of: Mapping[str, int], folds: int) -> dict
         rest = [group for group in order if fold_of[group] != fold]
         # From the furthest fold. So a group validates at most once, and a block lies far from test.
         far = [group for group in rest if fold_of[group] == (fold + folds // 2) % folds]
-        for group in far[: min(share_of("val", len(order)), len(rest) - 1)]:
+        for group in far[: min(_share_of("val", len(order)), len(rest) - 1)]:
             roles[group][fold] = "val"
     for group, fold in fold_of.items():
         roles[group][fold] = "test"
     return {group: tuple(own) for group, own in roles.items()}
-
-
-def stratum(class_pixels: Sequence[int]) -> tuple[int, ...]:
-    """For each class: -1 if absent, or else the third (closed on the right) of its share."""
-    total = max(sum(class_pixels), 1)
-    return tuple(-(-BINS * pixels // total) - 1 for pixels in class_pixels)
-
-
-def few_shot_subset(tiles: Sequence[Tile], fraction: float, seed: int) -> list[Tile]:
-    """A prefix of one seeded order in each stratum, so a smaller fraction lies within a larger."""
-    strata = defaultdict(list)
-    for tile in seeded_order(tiles, seed, lambda tile: tile.name):
-        strata[stratum(tile.class_pixels)].append(tile.name)
-    # Exact, because 0.29 * 100 is below 29 in floating point.
-    share = Fraction(str(fraction))
-    chosen = {
-        name
-        for names in strata.values()
-        for name in names[: max(1, math.floor(share * len(names)))]
-    }
-    return [tile for tile in tiles if tile.name in chosen]

@@ -1,6 +1,6 @@
 """From a dataset's files to its manifest: check everything, split, and audit."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -16,12 +16,12 @@ from cryobench.datasets.imagery import nothing_clear
 from cryobench.datasets.inspection import (
     Inspection,
     InspectionCache,
-    Inspector,
     cache_key,
     from_study,
+    inspect,
 )
 from cryobench.datasets.manifest import Manifest, Tile
-from cryobench.datasets.splits import classes_by_group, cut_folds, cut_with_every_class, gap_between
+from cryobench.datasets.splits import cut_folds, cut_tiles, gap_between
 
 
 def listed(dataset: Dataset, root: Path) -> Listing:
@@ -41,9 +41,6 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
 
     The audit changes no key, so a manifest that will not be stored can do without it.
     """
-    from cryobench.datasets.audit import audit
-    from cryobench.datasets.leaks import places_by_name
-
     listing = listed(dataset, root)
     inspections = _inspect_all(dataset, root, listing, cache)
     if problems := _label_problems(listing.samples, inspections):
@@ -62,24 +59,22 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
 
     if dataset.split.gap and not has_gap:
         listing.warn("split.gap is not used: it is for the blocks of a lone scene")
-    measured = [
-        inspection.measures.ranges for inspection in inspections if inspection.measures.ranges
-    ]
-    ranges = [
-        (min(low for low, _ in band), max(high for _, high in band))
-        for band in zip(*measured, strict=True)
-    ]
+    by_band = zip(*filter(None, (found.measures.ranges for found in inspections)), strict=True)
+    ranges = [(min(low for low, _ in band), max(high for _, high in band)) for band in by_band]
     findings = [*listing.diagnostics, *_label_diagnostics(inspections, root)]
+    places = None
     if audits:
+        from cryobench.datasets.audit import audit
+        from cryobench.datasets.leaks import places_by_name
+
         findings += audit(dataset, listing.samples, inspections, tiles, ranges, cache.edge_fits)
+        is_grouped = any(sample.group for sample in listing.samples)
+        places = () if is_grouped else places_by_name(inspections, len(dataset.classes))
     reasons = [listing.not_comparable]
     if dataset.published_samples not in (None, len(listing.samples)):
         reasons.append(f"it has {len(listing.samples):,} images of {dataset.published_samples:,}")
     if dataset.card and dataset.split != SplitSettings():
-        reasons.append(
-            "it is cross-validated" if dataset.split.folds else "its splits are cut anew"
-        )
-    is_grouped = any(sample.group for sample in listing.samples)
+        reasons += ["it is cross-validated" if dataset.split.folds else "its splits are cut anew"]
     return Manifest(
         bands=dataset.bands,
         classes=dataset.classes,
@@ -94,7 +89,7 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
         gap=gap,
         example=listing.example,
         findings=findings,
-        places_by_name=() if is_grouped else places_by_name(inspections, len(dataset.classes)),
+        places_by_name=places,
     )
 
 
@@ -107,49 +102,37 @@ def _inspect_all(
     lone = training[0] if len(training) == 1 and must_cut else None
     keys = [cache_key(dataset, sample, sample is lone) for sample in samples]
     known = {key: found for key in keys if (found := cache.entries.get(key)) and found.is_current}
-    new = {
-        key: (sample, sample is lone)
-        for key, sample in zip(keys, samples, strict=True)
-        if key not in known
-    }
+    new = {key: (s, s is lone) for key, s in zip(keys, samples, strict=True) if key not in known}
     are_few = len(new) < 2 * cores()
-    attempt = partial(_attempt, Inspector(dataset, root, spread=are_few))
+    attempt, work = partial(_attempt, dataset, root, are_few), list(new.values())
     if are_few:
-        outcomes = [attempt(work) for work in new.values()]
+        outcomes = list(map(attempt, work))
     else:
-        outcomes = map_on_cores(attempt, list(new.values()), f"ingest {dataset.name}", len(new))
-    known |= {
-        k: found for k, found in zip(new, outcomes, strict=True) if isinstance(found, Inspection)
-    }
+        outcomes = map_on_cores(attempt, work, f"ingest {dataset.name}", files=len(new))
+    known |= {key: x for key, x in zip(new, outcomes, strict=True) if isinstance(x, Inspection)}
     cache.entries = {key: known[key] for key in keys if key in known}
-    errors = [outcome for outcome in outcomes if isinstance(outcome, DataError)]
-    if problems := listing.problems + [str(error) for error in errors] + _in_all_masks(errors):
+    problems = listing.problems + [str(error) for error in outcomes if isinstance(error, DataError)]
+    # Only some of the files are listed, so their undeclared values are also given together.
+    if len(strays := [error for error in outcomes if isinstance(error, UndeclaredValuesError)]) > 1:
+        whole = UndeclaredValuesError.added_up(
+            Path(f"the whole of these {len(strays)} masks"), strays
+        )
+        problems.append(str(whole).split(";")[0])
+    if problems:
         raise refusal(dataset, problems)
     return list(cache.entries.values())
 
 
-def _attempt(inspector: Inspector, work: tuple[Sample, bool]) -> Inspection | DataError:
+def _attempt(
+    dataset: Dataset, root: Path, spread: bool, work: tuple[Sample, bool]
+) -> Inspection | DataError:
     try:
-        return inspector.inspect(*work)
+        return inspect(dataset, root, *work, spread)
     except DataError as error:
         # Its frames would keep the file's pixels alive.
         return error.with_traceback(None)
     except Exception as error:
         return DataError(f"{work[0].files[0]} cannot be read: {reason_for(error)}")
-
-
-def _in_all_masks(errors: list[DataError]) -> list[str]:
-    """The undeclared values of all files together, since only some of the files are listed."""
-    strays = [error for error in errors if isinstance(error, UndeclaredValuesError)]
-    if len(strays) < 2:
-        return []
-    total: Counter[float] = Counter()
-    for error in strays:
-        total.update(error.found)
-    whole = UndeclaredValuesError(
-        Path(f"the whole of these {len(strays)} masks"), total, strays[0].legend
-    )
-    return [str(whole).split(";")[0]]
 
 
 def _label_problems(samples: Sequence[Sample], inspections: Sequence[Inspection]) -> list[str]:
@@ -199,9 +182,7 @@ def _split(dataset: Dataset, listing: Listing, all_tiles: list[Tile]) -> list[Ti
     tiles = [tile for tile in all_tiles if any(tile.class_pixels)]
     if empty := present - {tile.split for tile in tiles}:
         raise DataError(f"{min(empty)} has no labelled pixel: all are nodata or ignored")
-    seen = [
-        n for index, n in enumerate(dataset.classes) if any(t.class_pixels[index] for t in tiles)
-    ]
+    seen = [n for i, n in enumerate(dataset.classes) if any(t.class_pixels[i] for t in tiles)]
     if len(seen) == 1:
         raise DataError(
             f"every labelled pixel is '{seen[0]}'. Check that the labels cover the images, and "
@@ -210,10 +191,4 @@ def _split(dataset: Dataset, listing: Listing, all_tiles: list[Tile]) -> list[Ti
 
     if dataset.split.folds:
         return cut_folds(tiles, dataset.split, are_blocks=len(listing.samples) == 1)
-    classes_of = classes_by_group(tile for tile in tiles if tile.split == "train")
-    split_of = cut_with_every_class(classes_of, present, dataset.split)
-    tiles = [
-        tile.model_copy(update={"split": split_of[tile.group]}) if tile.split == "train" else tile
-        for tile in tiles
-    ]
-    return sorted(tiles, key=lambda tile: (tile.split, tile.sample, tile.box))
+    return cut_tiles(tiles, present, dataset.split)

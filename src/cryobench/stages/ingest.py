@@ -56,16 +56,11 @@ def _announce(name: str, manifest: Manifest) -> None:
     log.info("ingest %s:", name)
     if manifest.folds:
         gap = f", with no label used within {manifest.gap} px of a test block" * bool(manifest.gap)
-        log.info(
-            "    %s, each tested once in %d folds%s",
-            _contents(manifest, "test"),
-            manifest.folds,
-            gap,
-        )
-        for fold in range(manifest.folds):
-            view = manifest.seen_as(fold)
+        tested = _contents(manifest, "test")
+        log.info("    %s, each tested once in %d folds%s", tested, manifest.folds, gap)
+        for fold, view in enumerate(manifest.views, 1):
             sizes = (f"{split} {len({t.scene for t in view.split(split)}):,}" for split in SPLITS)
-            log.info("    scenes of fold %d: %s", fold + 1, ", ".join(sizes))
+            log.info("    scenes of fold %d: %s", fold, ", ".join(sizes))
     else:
         for split in SPLITS:
             log.info("    %-5s %s", split, _contents(manifest, split))
@@ -79,7 +74,5 @@ def _contents(manifest: Manifest, split: Split) -> str:
     origin = "" if manifest.folds or tiles[0].found_in == split else ", cut from train"
     shares = zip(manifest.classes, manifest.class_shares(split), strict=True)
     balance = ", ".join(f"{label} {share:.1f} %" for label, share in shares)
-    scored = sum(sum(t.class_pixels) for t in tiles) / sum(
-        t.box.height * t.box.width for t in tiles
-    )
+    scored = sum(sum(t.class_pixels) for t in tiles) / sum(t.box.area for t in tiles)
     return f"{sizes}{origin}; {100 * scored:.0f} % labelled: {balance}"

@@ -15,16 +15,7 @@ from cryobench.core.bands import RGB
 from cryobench.core.errors import DataError
 from cryobench.core.labels import FrontClasses, Legend
 from cryobench.core.tiling import Box
-from cryobench.datasets.builtin._layouts import (
-    RADAR_VARIANTS,
-    as_scene,
-    in_split_folders,
-    locate,
-    not_found,
-    paired,
-    sample,
-    tenth_for_validation,
-)
+from cryobench.datasets.builtin import layouts
 from cryobench.datasets.declaration import (
     Card,
     Dataset,
@@ -40,6 +31,8 @@ CLASSES = ("no information", "rock", "glacier", "ocean and melange")
 PUBLISHER = Legend({name: [grey] for name, grey in zip(CLASSES, (0, 64, 127, 254), strict=True)})
 AUTHORS = Legend({name: [index] for index, name in enumerate(CLASSES)})
 TILE = 1024
+BAND_MAP = dict.fromkeys((*RGB, "VV"), "SAR")
+ARCHIVE = "https://download.pangaea.de/dataset/940950/files/data_raw.zip"
 NAME = re.compile(r"(?P<glacier>[^_]+)_\d{4}-\d\d-\d\d_(?P<sensor>[^_]+)_(?P<metres>\d+)_")
 
 
@@ -47,7 +40,7 @@ def _describe(scene: Sample) -> Sample:
     if found := NAME.match(scene.name):
         tags = {"glacier": found["glacier"], "sensor": found["sensor"]}
         scene = replace(scene, group=found["glacier"], tags=tags, pixel_metres=int(found["metres"]))
-    return as_scene(scene, TILE)
+    return layouts.as_scene(scene, TILE)
 
 
 def _front(front: Path, box: Path) -> Front:
@@ -67,49 +60,38 @@ def _front(front: Path, box: Path) -> Front:
 def front_box(edges: tuple[float, ...], height: int, width: int) -> Box:
     """CaFFe's own clamping, which loses the last row or column of a box that sticks out."""
     left, top, right, bottom = map(round, edges)
-    bottom, right = (
-        bottom if bottom <= height else height - 1,
-        right if right <= width else width - 1,
-    )
+    bottom = bottom if bottom <= height else height - 1
+    right = right if right <= width else width - 1
     top, left = max(top, 0), max(left, 0)
     return Box(top, left, bottom - top, right - left)
 
 
 def _find(root: Path) -> Listing:
-    if base := locate(root, "caffe", "labels/train"):
-        return in_split_folders(
-            base, "images/{split}", "labels/{split}", 1, AUTHORS, _describe, "_zones"
-        )
-    if not (base := locate(root, "caffe", "sar_images/train")):
-        raise not_found(
-            root,
-            "caffe",
-            "sar_images/<split> and zones/<split>",
-            "images/<split> and labels/<split>",
-        )
+    converted = "images/{split}", "labels/{split}"
+    if found := layouts.in_split_folders(root, "caffe", converted, 1, AUTHORS, _describe, "_zones"):
+        return found
+    if not (base := layouts.locate(root, "caffe", "sar_images/train")):
+        published = "sar_images/<split> and zones/<split>"
+        raise layouts.not_found(root, "caffe", published, "images/<split> and labels/<split>")
     listing = Listing(not_comparable="the paper's val split is not known: ours is CaFFe's own")
     folders: tuple[Split, ...] = ("train", "test")
     for folder in folders:
-        pairs = list(
-            paired(base / "sar_images" / folder, base / "zones" / folder, listing, "_zones")
-        )
-        held_out = tenth_for_validation([image.name for _, image, _ in pairs], seed=1)
+        images, masks = base / "sar_images" / folder, base / "zones" / folder
+        pairs = list(layouts.paired(images, masks, listing, "_zones"))
+        held_out = layouts.tenth_for_validation([image.name for _, image, _ in pairs], seed=1)
         for name, image, zones in pairs:
             split: Split = "val" if folder == "train" and image.name in held_out else folder
-            scene = sample(name, split, image, zones, 1, PUBLISHER)
+            scene = layouts.sample(name, split, image, zones, 1, PUBLISHER)
             front = base / "fronts" / folder / f"{name}_front.png"
             box = base / "bounding_boxes" / f"{name}_front_extent_coord.txt"
             if front.exists() and box.exists():
-                scene = replace(
-                    scene, files=(image, zones, front, box), front=partial(_front, front, box)
-                )
+                files = image, zones, front, box
+                scene = replace(scene, files=files, front=partial(_front, front, box))
             listing.samples.append(_describe(scene))
     if lacking := [s.name for s in listing.samples if s.split == "test" and s.front is None]:
         listing.warn(f"{len(lacking)} test scenes lack a front or its box, such as {lacking[0]}")
     return listing
 
-
-BAND_MAP = dict.fromkeys((*RGB, "VV"), "SAR")
 
 DATASET = Dataset(
     name="caffe",
@@ -120,12 +102,12 @@ DATASET = Dataset(
     published_samples=681,
     folders=("data/caffe",),
     tile_side=TILE,
-    view=View(band_map=BAND_MAP, variants=RADAR_VARIANTS),
+    view=View(band_map=BAND_MAP, variants=layouts.RADAR_VARIANTS),
     recipes={
         "paper": View(
             band_map=BAND_MAP,
             own_bands={"": RGB, "dofa": ("VV",)},
-            variants=RADAR_VARIANTS,
+            variants=layouts.RADAR_VARIANTS,
             mean=(73.7227,),
             std=(80.7074,),
         )
@@ -136,11 +118,7 @@ DATASET = Dataset(
         licence="CC BY 4.0",
         credit="Labelled by Gourmelon, Seehaus, Braun, Maier and Christlein (2022), ESSD 14, 4287",
         grouping="a file is a scene, and a glacier is a group",
-        downloads=(
-            Download(
-                "data_raw.zip", "https://download.pangaea.de/dataset/940950/files/data_raw.zip"
-            ),
-        ),
+        downloads=(Download("data_raw.zip", ARCHIVE),),
         gigabytes=2.9,
     ),
 )

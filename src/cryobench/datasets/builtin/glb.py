@@ -8,19 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from cryobench.core.labels import Legend
-from cryobench.datasets.builtin._layouts import (
-    authors_archive,
-    in_split_folders,
-    locate,
-    not_found,
-)
-from cryobench.datasets.declaration import (
-    Card,
-    Dataset,
-    Listing,
-    Sample,
-    View,
-)
+from cryobench.datasets.builtin import layouts
+from cryobench.datasets.declaration import Card, Dataset, Listing, Sample, View
 
 BANDS = ("B2", "B3", "B4", "B8", "B11", "B12", "NDWI", "SLOPE", "ELEVATION", "VV", "VH")
 MEAN = (0.214002, 0.226454, 0.253198, 0.285183, 0.303071, 0.279773, 0.537358, 0.324616, 0.425831,
@@ -28,6 +17,8 @@ MEAN = (0.214002, 0.226454, 0.253198, 0.285183, 0.303071, 0.279773, 0.537358, 0.
 STD = (0.21543, 0.208363, 0.216482, 0.203207, 0.232204, 0.222816, 0.335738, 0.219636, 0.262459,
        0.058419, 0.066123)  # fmt: skip
 LEGEND = Legend({"background": [0], "lake": [1]}, ignore=[-1])
+SHA256 = "ef47a250d0bd3551c77ca1716967108c4ffa6bd56ae09f21cf02f4857ddfc085"
+REVISION = "6e7236ec1145affdefa37877760e78ffbcaf68f8"
 
 
 def _describe(chip: Sample) -> Sample:
@@ -38,17 +29,13 @@ def _describe(chip: Sample) -> Sample:
 
 
 def _find(root: Path) -> Listing:
-    if base := locate(root, "glb", "train/images"):
-        return in_split_folders(base, "{split}/images", "{split}/masks", 11, LEGEND, _describe)
-    if base := locate(root, "glb", "img_dir/train"):
-        listing = in_split_folders(
-            base, "img_dir/{split}", "ann_dir/{split}", 11, LEGEND, _describe
-        )
-        listing.not_comparable = "Zenodo's test split has 1,907 chips, and the paper's has 1,913"
-        return listing
-    raise not_found(
-        root, "glb", "img_dir/<split> and ann_dir/<split>", "<split>/images and <split>/masks"
-    )
+    if found := layouts.in_split_folders(root, "glb", layouts.FOLDERS, 11, LEGEND, _describe):
+        return found
+    published = "img_dir/{split}", "ann_dir/{split}"
+    if found := layouts.in_split_folders(root, "glb", published, 11, LEGEND, _describe):
+        found.not_comparable = "Zenodo's test split has 1,907 chips, and the paper's has 1,913"
+        return found
+    raise layouts.not_found(root, "glb", "img_dir/<split> and ann_dir/<split>", layouts.CONVERTED)
 
 
 DATASET = Dataset(
@@ -68,13 +55,7 @@ DATASET = Dataset(
         licence="CC BY 4.0",
         credit="Labelled by the authors of doi:10.5194/essd-2026-474",
         grouping="a chip's scene is its name without the last field",
-        downloads=(
-            authors_archive(
-                "GLB",
-                "ef47a250d0bd3551c77ca1716967108c4ffa6bd56ae09f21cf02f4857ddfc085",
-                revision="6e7236ec1145affdefa37877760e78ffbcaf68f8",
-            ),
-        ),
+        downloads=(layouts.authors_archive("GLB", SHA256, REVISION),),
         gigabytes=44.3,
     ),
 )

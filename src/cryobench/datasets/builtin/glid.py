@@ -7,29 +7,20 @@ from pathlib import Path
 
 from cryobench.core.bands import RGB
 from cryobench.core.labels import Legend
-from cryobench.datasets.builtin._layouts import (
-    authors_archive,
-    in_split_folders,
-    locate,
-    not_found,
-    paired,
-    sample,
-)
+from cryobench.datasets.builtin import layouts
 from cryobench.datasets.declaration import Card, Dataset, Listing, Split, View
 
 AUTHORS = Legend({"background": [0], "lake": [1, 255]})
 PUBLISHER = Legend({"background": [0], "lake": [255]})
+SHA256 = "6854bb969e51109f469ca0e659de7efb0e4363a42f67d8f699f02a29383e92a4"
 
 
 def _find(root: Path) -> Listing:
-    if base := locate(root, "glid", "train/images"):
-        return in_split_folders(base, "{split}/images", "{split}/masks", 3, AUTHORS)
-    if not (base := locate(root, "glid", "GLID/labels")):
-        raise not_found(
-            root,
-            "glid",
-            "GLID/ and val/ with images and labels",
-            "<split>/images and <split>/masks",
+    if found := layouts.in_split_folders(root, "glid", layouts.FOLDERS, 3, AUTHORS):
+        return found
+    if not (base := layouts.locate(root, "glid", "GLID/labels")):
+        raise layouts.not_found(
+            root, "glid", "GLID/ and val/ with images and labels", layouts.CONVERTED
         )
     listing = Listing(
         not_comparable="the paper's split is not known: our test is the publisher's val, and our "
@@ -37,10 +28,9 @@ def _find(root: Path) -> Listing:
     )
     folders: dict[str, Split] = {"GLID": "train", "val": "test"}
     for folder, split in folders.items():
-        for name, image, mask in paired(
-            base / folder / "images", base / folder / "labels", listing
-        ):
-            listing.samples.append(sample(name, split, image, mask, 3, PUBLISHER))
+        images, masks = base / folder / "images", base / folder / "labels"
+        for name, image, mask in layouts.paired(images, masks, listing):
+            listing.samples.append(layouts.sample(name, split, image, mask, 3, PUBLISHER))
     return listing
 
 
@@ -65,11 +55,7 @@ DATASET = Dataset(
         licence="CC BY 4.0",
         credit="Labelled by the authors of Zenodo record 14838695",
         grouping="none: the tiles' scenes are not known",
-        downloads=(
-            authors_archive(
-                "GLID", "6854bb969e51109f469ca0e659de7efb0e4363a42f67d8f699f02a29383e92a4"
-            ),
-        ),
+        downloads=(layouts.authors_archive("GLID", SHA256),),
         gigabytes=8.3,
     ),
 )

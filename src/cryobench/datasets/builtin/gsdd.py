@@ -7,24 +7,21 @@ statistics. Only the authors' layout is known.
 from pathlib import Path
 
 from cryobench.core.labels import Legend
-from cryobench.datasets.builtin._layouts import (
-    authors_archive,
-    in_split_folders,
-    locate,
-    not_found,
-)
+from cryobench.datasets.builtin import layouts
 from cryobench.datasets.declaration import Card, Dataset, Listing, View
 
 BANDS = ("B2", "B3", "B4", "B8", "B11", "B12", "NDRI", "SLOPE", "ELEVATION", "VELOCITY")
 LEGEND = Legend({"background": [0], "debris": [1]}, ignore=[-1])
 # The paper passes the four derived layers as Sentinel-2 bands.
 PAPER_NAMES = {"B8A": "NDRI", "B5": "SLOPE", "B6": "ELEVATION", "B7": "VELOCITY"}
+SHA256 = "38e624369e0b20751386f8c8f5768257158c259fffa6b987cd150e65166288eb"
 
 
 def _find(root: Path) -> Listing:
-    if base := locate(root, "gsdd", "train/image"):
-        return in_split_folders(base, "{split}/image", "{split}/mask", len(BANDS), LEGEND)
-    raise not_found(root, "gsdd", "<split>/image and <split>/mask")
+    folders = "{split}/image", "{split}/mask"
+    if found := layouts.in_split_folders(root, "gsdd", folders, len(BANDS), LEGEND):
+        return found
+    raise layouts.not_found(root, "gsdd", "<split>/image and <split>/mask")
 
 
 DATASET = Dataset(
@@ -50,11 +47,7 @@ DATASET = Dataset(
         licence="not known; see the source",
         credit="Labelled by the authors of doi:10.1016/j.srs.2025.100319",
         grouping="none: the tiles' scenes are not known",
-        downloads=(
-            authors_archive(
-                "GSDD", "38e624369e0b20751386f8c8f5768257158c259fffa6b987cd150e65166288eb"
-            ),
-        ),
+        downloads=(layouts.authors_archive("GSDD", SHA256),),
         gigabytes=15.1,
     ),
 )

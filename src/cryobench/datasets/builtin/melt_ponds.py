@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cryobench.core.bands import RGB
 from cryobench.core.labels import Legend
-from cryobench.datasets.builtin._layouts import not_found, sample
+from cryobench.datasets.builtin import layouts
 from cryobench.datasets.declaration import Card, Dataset, Download, Listing, Split, View
 
 REPOSITORY = "marlens123/tir_melt_pond_segmentation"
@@ -27,7 +27,7 @@ def _find(root: Path) -> Listing:
 
     folder = root / "data" / "melt_ponds"
     if not all((folder / file).exists() for file in SHA256):
-        raise not_found(root, "melt_ponds", ", ".join(SHA256))
+        raise layouts.not_found(root, "melt_ponds", ", ".join(SHA256))
     listing = Listing()
     splits: tuple[Split, ...] = ("train", "test")
     for split in splits:
@@ -35,7 +35,7 @@ def _find(root: Path) -> Listing:
         # The first axis is the sample, not the band.
         for frame in range(len(load_array(images))):
             listing.samples.append(
-                sample(f"{split}_{frame:02d}", split, images, masks, 1, LEGEND, frame)
+                layouts.sample(f"{split}_{frame:02d}", split, images, masks, 1, LEGEND, frame)
             )
     return listing
 

@@ -16,15 +16,7 @@ import numpy as np
 from cryobench.core.bands import RGB
 from cryobench.core.labels import IGNORED, Decoded, FrontClasses, Legend
 from cryobench.core.tiling import Box, abutting
-from cryobench.datasets.builtin._layouts import (
-    RADAR_VARIANTS,
-    in_split_folders,
-    locate,
-    not_found,
-    paired,
-    sample,
-    tenth_for_validation,
-)
+from cryobench.datasets.builtin import layouts
 from cryobench.datasets.declaration import Card, Dataset, Listing, Reader, Sample, Split, View
 
 LEGEND = Legend({"ocean": [0], "ice": range(1, 256)})
@@ -69,6 +61,11 @@ def _patched(scene: Sample) -> Iterator[_Patched]:
         yield _Patched(reader)
 
 
+def _in_patches(scene: Sample, sensor: str) -> Sample:
+    cut = replace(scene, open=partial(_patched, scene), tiling=partial(abutting, side=PATCH))
+    return replace(cut, tags={"sensor": sensor}, pixel_metres=METRES[sensor])
+
+
 def _describe_patch(patch: Sample) -> Sample:
     """A name is <scene>__<padding and position>, and a scene's starts with its sensor."""
     scene, sensor = patch.name.partition("__")[0], SENSORS.get(patch.name[:3])
@@ -77,23 +74,20 @@ def _describe_patch(patch: Sample) -> Sample:
 
 
 def _find(root: Path) -> Listing:
-    if base := locate(root, "shelf_bench", "train/images"):
-        found = in_split_folders(
-            base, "{split}/images", "{split}/masks", 1, LEGEND, _describe_patch
-        )
-        found.not_comparable = found.not_comparable or (
+    if found := layouts.in_split_folders(
+        root, "shelf_bench", layouts.FOLDERS, 1, LEGEND, _describe_patch
+    ):
+        found.not_comparable = (
             "the makers' script draws its val scenes from an unsorted listing, so these need not "
             "be the paper's"
         )
         return found
-    bases = {sensor: locate(root, "shelf_bench", f"{sensor}/scenes") for sensor in TEST_FOLDERS}
+    bases = {
+        sensor: layouts.locate(root, "shelf_bench", f"{sensor}/scenes") for sensor in TEST_FOLDERS
+    }
     if not any(bases.values()):
-        raise not_found(
-            root,
-            "shelf_bench",
-            "<sensor>/scenes and <sensor>/masks",
-            "<split>/images and <split>/masks",
-        )
+        published = "<sensor>/scenes and <sensor>/masks"
+        raise layouts.not_found(root, "shelf_bench", published, layouts.CONVERTED)
     listing = Listing(
         not_comparable="the patches and the val scenes are our reading of the makers' description"
     )
@@ -101,24 +95,17 @@ def _find(root: Path) -> Listing:
         if base is None:
             listing.warn(f"it has no {sensor} scenes")
             continue
-        folders: dict[Split, Path] = {
-            "train": base / sensor,
-            "test": base / sensor / TEST_FOLDERS[sensor],
-        }
+        scenes = base / sensor
+        folders: dict[Split, Path] = {"train": scenes, "test": scenes / TEST_FOLDERS[sensor]}
         for part, folder in folders.items():
-            pairs = list(paired(folder / "scenes", folder / "masks", listing, skip_unlabelled=True))
-            held_out = tenth_for_validation([name for name, _, _ in pairs], seed=42)
+            pairs = list(
+                layouts.paired(folder / "scenes", folder / "masks", listing, skip_unlabelled=True)
+            )
+            held_out = layouts.tenth_for_validation([name for name, _, _ in pairs], seed=42)
             for name, image, mask in pairs:
                 split: Split = "val" if part == "train" and name in held_out else part
-                scene = sample(name, split, image, mask, 1, LEGEND)
                 listing.samples.append(
-                    replace(
-                        scene,
-                        open=partial(_patched, scene),
-                        tiling=partial(abutting, side=PATCH),
-                        tags={"sensor": sensor},
-                        pixel_metres=METRES[sensor],
-                    )
+                    _in_patches(layouts.sample(name, split, image, mask, 1, LEGEND), sensor)
                 )
     return listing
 
@@ -132,13 +119,13 @@ DATASET = Dataset(
     cut_from_scenes=True,
     find=_find,
     folders=("data/shelf_bench",),
-    view=View(band_map=dict.fromkeys((*RGB, "VV"), "SAR"), variants=RADAR_VARIANTS),
+    view=View(band_map=dict.fromkeys((*RGB, "VV"), "SAR"), variants=layouts.RADAR_VARIANTS),
     recipes={
         # The paper offers the image as blue alone, and as radar, with placeholder statistics.
         "paper": View(
             band_map={"B2": "SAR", "B3": None, "B4": None, "VV": "SAR"},
             own_bands={"": ("B2", "VV")},
-            variants=RADAR_VARIANTS,
+            variants=layouts.RADAR_VARIANTS,
             mean=(127.5,),
             std=(127.5,),
         )

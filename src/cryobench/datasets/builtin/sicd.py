@@ -18,12 +18,7 @@ from cryobench.core.bands import RGB
 from cryobench.core.errors import DataError
 from cryobench.core.labels import Decoded, Legend
 from cryobench.core.tiling import Box
-from cryobench.datasets.builtin._layouts import (
-    as_scene,
-    in_split_folders,
-    locate,
-    not_found,
-)
+from cryobench.datasets.builtin import layouts
 from cryobench.datasets.declaration import Card, Dataset, Download, Listing, Sample, View
 from cryobench.datasets.splits import cut_splits
 from cryobench.geo.ground import Place
@@ -93,11 +88,9 @@ def _describe(scene: Sample) -> Sample:
 
 
 def _find(root: Path) -> Listing:
-    if base := locate(root, "sicd", "train/images"):
-        listing = in_split_folders(base, "{split}/images", "{split}/masks", 3, LEGEND, _describe)
-    else:
-        listing = _publishers(root)
-    listing.samples = [as_scene(scene, TILE) for scene in listing.samples]
+    listing = layouts.in_split_folders(root, "sicd", layouts.FOLDERS, 3, LEGEND, _describe)
+    listing = listing or _publishers(root)
+    listing.samples = [layouts.as_scene(scene, TILE) for scene in listing.samples]
     return listing
 
 
@@ -112,12 +105,8 @@ def _publishers(root: Path) -> Listing:
             _describe(Sample(path.stem, "test" if is_test else "train", (path, labels), opener))
         )
     if {scene.split for scene in scenes} != {"train", "test"}:
-        raise not_found(
-            root,
-            "sicd",
-            "*_prep.nc with *_prep_reference.nc for test",
-            "<split>/images and <split>/masks",
-        )
+        published = "*_prep.nc with *_prep_reference.nc for test"
+        raise layouts.not_found(root, "sicd", published, layouts.CONVERTED)
     # Here and not later, because a scene's split decides how it is tiled.
     days = [scene.group for scene in scenes if scene.split == "train"]
     split_of = cut_splits(days, ["train", "test"], SplitSettings())

@@ -18,6 +18,9 @@ from cryobench.datasets.declaration import SPLITS, Download, Listing, Sample, Sp
 
 # An archive may or may not wrap its content in folders of its own.
 DEEPEST_WRAPPING = 3
+# As the benchmark's authors converted most of the datasets, and that in an error's words.
+FOLDERS = "{split}/images", "{split}/masks"
+CONVERTED = "<split>/images and <split>/masks"
 RADAR_VARIANTS = dict.fromkeys(("croma", "terramind", "s12_mae"), "sar")
 
 
@@ -98,20 +101,22 @@ def _open(*arguments: Any) -> Any:
 
 
 def in_split_folders(
-    base: Path,
-    images: str,
-    masks: str,
+    root: Path,
+    name: str,
+    folders: tuple[str, str],
     bands: int,
     legend: Legend,
     describe: Callable[[Sample], Sample] = lambda plain: plain,
     mask_ending: str = "",
-) -> Listing:
-    """`images` and `masks` are folders under `base`, with `{split}` in them."""
+) -> Listing | None:
+    """`folders` are the images' and the masks', with `{split}` in them. None if they are absent."""
+    if not (base := locate(root, name, folders[0].format(split="train"))):
+        return None
     listing = Listing()
     for split in SPLITS:
-        folders = base / images.format(split=split), base / masks.format(split=split)
-        for name, image, mask in paired(*folders, listing, mask_ending):
-            listing.samples.append(describe(sample(name, split, image, mask, bands, legend)))
+        images, masks = (base / folder.format(split=split) for folder in folders)
+        for stem, image, mask in paired(images, masks, listing, mask_ending):
+            listing.samples.append(describe(sample(stem, split, image, mask, bands, legend)))
     return listing
 
 
