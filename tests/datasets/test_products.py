@@ -200,8 +200,7 @@ def test_landsats_numbers_reach_the_right_channels_with_or_without_the_files(fol
 def test_only_what_got_the_wrong_bands_trains_again(folder, monkeypatch, sensor, bands, moved):
     landsats(folder, sensor)
     now = keys(study_of(folder, **BY_BAND | {"bands": bands}))
-    for module in ("numbering", "origins"):
-        monkeypatch.setattr(f"cryobench.datasets.{module}.landsat_of", lambda name: None)
+    monkeypatch.setattr("cryobench.geo.sensors.SENSORS", [])
     before = keys(study_of(folder, **BY_BAND | {"bands": bands}))
     assert {encoder for encoder in now if now[encoder] != before[encoder]} == moved
 

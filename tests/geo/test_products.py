@@ -10,12 +10,12 @@ import pytest
 import rasterio
 import shapely
 
-from cryobench.core.clouds import DEFAULT_FLAGS
+from cryobench.core.bands import DEFAULT_FLAGS
 from cryobench.core.errors import DataError
 from cryobench.core.tiling import Box
 from cryobench.geo.ground import Footprint
-from cryobench.geo.products.names import as_landsats, date_in, landsat_of
-from cryobench.geo.products.reading import open_product
+from cryobench.geo.reading import open_product
+from cryobench.geo.sensors import date_in, sensor_of
 from cryobench.geo.sources import Unreadable, find_sources
 from tests.fakes.products import (
     COMMON,
@@ -56,8 +56,8 @@ def assert_is_the_scene(product, bands=4):
 @pytest.mark.parametrize(("sensor", "level"), [("LT05", 2), ("LE07", 1), ("LC08", 2), ("LC09", 1)])
 def test_landsat_is_calibrated_by_its_own_level(tmp_path, sensor, level, mtl):
     [product] = sources(write_landsat(tmp_path, landsat_id(sensor, level), REFLECTANCE, mtl=mtl))
-    assert (product.sensor, product.date) == (f"Landsat {sensor[3]}", date(2020, 8, 15))
-    assert not product.notes_under(DEFAULT_FLAGS)
+    assert (product.sensor.name, product.date) == (f"Landsat {sensor[3]}", date(2020, 8, 15))
+    assert not product.diagnostics_under(DEFAULT_FLAGS)
     assert_is_the_scene(product, 6)
 
 
@@ -91,7 +91,7 @@ def test_real_landsat_metadata(real_data, tmp_path):
         [product] = sources(shutil.copy(mtl, tmp_path))
         assert read(product, ["red"])[0] == pytest.approx(3500)
     [item] = sources(*real_data("products").glob("metadata_only/*_stac.json"))
-    assert (item.sensor, item.date, item.quality.kind) == (
+    assert (item.sensor.name, item.date, item.quality.kind.name) == (
         "Landsat 7",
         date(2010, 1, 9),
         "QA_PIXEL",
@@ -165,7 +165,7 @@ def test_the_chosen_flags_hide_pixels(tmp_path, flags, hidden):
 
 def test_level_1c_has_a_cloud_mask_of_its_own(tmp_path):
     safe = write_safe(tmp_path, REFLECTANCE, level=1)
-    assert "no MSK_CLASSI band" in sources(safe)[0].notes_under(DEFAULT_FLAGS)[0]
+    assert "no MSK_CLASSI band" in sources(safe)[0].diagnostics_under(DEFAULT_FLAGS)[0].message
     mask = np.zeros((3, 8, 8), np.uint8)
     mask[0, 0] = mask[1, 1] = mask[2, 2] = 1
     write_band(safe / "GRANULE/L_T45RVL/QI_DATA/MSK_CLASSI_B00.jp2", mask, 60)
@@ -188,10 +188,10 @@ def test_each_raster_of_a_clipped_product_keeps_its_own_grid(tmp_path):
 def test_what_a_product_lacks_is_said(tmp_path):
     [surface] = sources(write_landsat(tmp_path / "2", landsat_id(), REFLECTANCE, None, mtl=None))
     assert_is_the_scene(surface)
-    assert ["no MTL" in n or "no QA_PIXEL" in n for n in surface.notes_under(["cloud"])] == [
-        True
-    ] * 2
-    assert len(surface.notes_under([])) == 1
+    metadata, quality = surface.diagnostics_under(["cloud"])
+    assert "no MTL" in metadata.message
+    assert "no QA_PIXEL" in quality.message
+    assert len(surface.diagnostics_under([])) == 1
     [raw] = sources(write_landsat(tmp_path / "1", landsat_id(level=1), REFLECTANCE, mtl=None))
     assert (raw.units, raw.band("red").scale) == ("digital numbers", 1)
 
@@ -281,8 +281,8 @@ def test_only_the_windows_and_bands_that_are_needed_are_fetched(tmp_path):
     ("fault", "told"), [(404, "404"), (500, "500"), ("silence", "timed out|too slow")]
 )
 def test_a_failing_server_is_named(tmp_path, monkeypatch, capfd, target, fault, told):
-    monkeypatch.setattr("cryobench.geo.products.remote.SECONDS_OF_SILENCE", 1)
-    monkeypatch.setattr("cryobench.geo.products.remote.SECONDS_BEFORE_RETRY", 0.01)
+    monkeypatch.setattr("cryobench.geo.assets.SECONDS_OF_SILENCE", 1)
+    monkeypatch.setattr("cryobench.geo.assets.SECONDS_BEFORE_RETRY", 0.01)
     write_item(tmp_path, "a", REFLECTANCE)
     with serving_ranges(tmp_path, {target: fault}) as host, pytest.raises(DataError) as caught:
         read(sources(f"{host}/a.json?token=secret")[0])
@@ -328,7 +328,7 @@ def test_dates_in_names(name, expected):
     ],
 )
 def test_numbers_are_landsats_unless_they_cannot_be(file, bands, expected):
-    assert as_landsats(landsat_of(file), bands.split()) == expected.split()
+    assert sensor_of(file).meanings(bands.split()) == expected.split()
 
 
 @pytest.mark.parametrize("keeps_names", [True, False])
@@ -347,4 +347,4 @@ def test_a_landsat_item_has_landsats_bands_and_flags(tmp_path, keeps_names):
     [product] = sources(tmp_path / "a.json")
     values, hidden = read(product, COMMON[:4])
     np.testing.assert_allclose(values, REFLECTANCE[:4] * 1e4, atol=0.2)
-    assert (product.sensor, hidden.all()) == ("Landsat 7", True)
+    assert (product.sensor.name, hidden.all()) == ("Landsat 7", True)

@@ -90,7 +90,7 @@ def label_points(points, mask):
 def scenes_by_name():
     """A map knows its scene by its path, and a fixture is used in other folders than its own."""
     by_name = property(lambda scene: scene.stem)
-    return patch("cryobench.predict.scenes.UnopenedScene.identity", by_name)
+    return patch("cryobench.geo.sources.UnopenedScene.identity", by_name)
 
 
 def write_weights(encoder, folder):

@@ -80,18 +80,14 @@ class Listing:
 
     samples: list[Sample] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    diagnostics: list[Diagnostic] = field(default_factory=list)
     not_comparable: str = ""
     unpublished_bands: tuple[int, ...] = ()
     origin: Origin = field(default_factory=Origin)
     example: SceneFiles | None = None
 
     def warn(self, message: str) -> None:
-        self.warnings.append(message)
-
-    @property
-    def diagnostics(self) -> list[Diagnostic]:
-        return [Diagnostic("files", message) for message in self.warnings]
+        self.diagnostics.append(Diagnostic("files", message))
 
 
 @dataclass(frozen=True)

@@ -5,29 +5,30 @@ import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from cryobench.config import FolderSettings
 from cryobench.config.datasets import has_stem, mask_code
 from cryobench.core.errors import DataError
 from cryobench.core.labels import FrontClasses, Legend
-from cryobench.core.progress import count
+from cryobench.core.text import count
 from cryobench.datasets import patterns
 from cryobench.datasets.declaration import Dataset, Listing, Sample, SceneFiles, Split, View
 from cryobench.datasets.imagery import (
     ImageMatch,
-    ImageOpener,
     Origins,
     Partners,
     files_behind,
     find_images,
     meanings_at_a_glance,
+    part_beside,
 )
 from cryobench.datasets.patterns import PLACEHOLDER
-from cryobench.geo.products.names import could_be_landsats, product_part
-from cryobench.geo.products.product import Product
-from cryobench.geo.products.remote import shown
-from cryobench.geo.sources import Unreadable
-from cryobench.geo.values import ValueRules
+from cryobench.geo.assets import shown
+from cryobench.geo.sensors import may_be_renumbered, product_part
+from cryobench.geo.sensors.declaration import Product
+from cryobench.geo.sources import PlainFile, UnopenedScene, Unreadable
+from cryobench.geo.values import Request, ValueRules
 
 SPLIT_NAMES: dict[str, Split] = {
     "train": "train",
@@ -39,6 +40,7 @@ SPLIT_NAMES: dict[str, Split] = {
     "testing": "test",
 }
 IMAGE_SUFFIXES = (".tif", ".tiff", ".vrt", ".jp2", ".png", ".jpg", ".jpeg", ".npy")
+FILL_ADVICE = "Set `nodata: {}`, or `nodata: []` if it is data"
 
 
 def folder_dataset(name: str, settings: FolderSettings) -> Dataset:
@@ -59,7 +61,7 @@ def folder_dataset(name: str, settings: FolderSettings) -> Dataset:
         front=_front(settings),
         cut_from_scenes=bool(settings.scene),
         glance=partial(meanings_at_a_glance, settings)
-        if could_be_landsats(settings.bands)
+        if may_be_renumbered(settings.bands)
         else None,
     )
 
@@ -102,6 +104,14 @@ def _folders(all_patterns: list[str]) -> tuple[str, ...]:
     return ("data",) if "data" in folders else tuple(dict.fromkeys(folders))
 
 
+class _Files(NamedTuple):
+    """Those of one scene."""
+
+    images: list[Path]
+    mask: Path
+    cloud_mask: Path | None
+
+
 def _find(settings: FolderSettings, root: Path) -> Listing:
     first, *further = settings.image_patterns
     scenes = {pattern: find_images(pattern, root, settings.bands) for pattern in (first, *further)}
@@ -134,42 +144,34 @@ def _find(settings: FolderSettings, root: Path) -> Listing:
         try:
             if isinstance(image.source, Unreadable):
                 raise DataError(image.source.problem)
-            files, mask = [image.path, *(partner.of(image) for partner in bands)], masks.of(image)
-            cloud_mask, split = (
+            files = _Files(
+                [image.path, *(partner.of(image) for partner in bands)],
+                masks.of(image),
                 next((partner.of(image) for partner in clouds), None),
-                _split_of(image),
             )
+            split = _split_of(image)
             if (twin := users.setdefault((split, image.name), image)) is not image:
                 raise DataError(f"{twin} and {image} have one name in {split}; keep one")
-            if (
-                has_stem(settings.masks)
-                and (twin := users.setdefault(mask, image)).path != image.path
-            ):
+            twin = users.setdefault(files.mask, image)
+            if has_stem(settings.masks) and twin.path != image.path:
                 raise DataError(
-                    f"{twin} and {image} would share the mask {mask}. Add {{split}} to `masks`"
+                    f"{twin} and {image} would share the mask {files.mask}. Add {{split}} to "
+                    "`masks`"
                 )
-            meanings = origins.add(image, files)
-            opener = ImageOpener(
-                image.source, settings.bands, meanings, not bands, origins.flags, cloud_mask
-            )
-            listing.samples += _samples(settings, image, split, opener, files, mask)
-            listing.example = listing.example or _example(settings, root, opener, files)
+            listing.samples += _samples(settings, image, split, files, origins)
+            listing.example = listing.example or _example(settings, root, image, files)
         except DataError as error:
             listing.problems.append(str(error))
     origins.report_to(listing)
 
     known = in_use | {match.path for match in images}
     if unused := [match.path for match in labels[settings.masks] if match.path not in known]:
-        listing.warnings.append(
-            f"{count(len(unused), 'mask')} without an image, such as {unused[0]}"
-        )
+        listing.warn(f"{count(len(unused), 'mask')} without an image, such as {unused[0]}")
     _look_for_skipped(first, root, images, known, listing)
     return listing
 
 
-def _example(
-    settings: FolderSettings, root: Path, first: ImageOpener, files: list[Path]
-) -> SceneFiles:
+def _example(settings: FolderSettings, root: Path, image: ImageMatch, files: _Files) -> SceneFiles:
     def named(path: Path) -> str:
         # A URL may hold a token, and is given without it.
         if url := next((shown(p) for p in settings.images if Path(shown(p)) == path), None):
@@ -177,9 +179,9 @@ def _example(
         return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
 
     return SceneFiles(
-        images=tuple(map(named, files)),
-        cloud_mask=named(first.cloud_mask) if first.cloud_mask else None,
-        is_product=isinstance(first.source, Product),
+        images=tuple(map(named, files.images)),
+        cloud_mask=named(files.cloud_mask) if files.cloud_mask else None,
+        is_product=isinstance(image.source, Product),
     )
 
 
@@ -203,42 +205,37 @@ def _look_for_skipped(
         if not ((part := product_part(match.path.name)) and (match.split, part.product) in names)
     ]
     if others:
-        listing.warnings.append(
+        listing.warn(
             f"left out {count(len(set(others)), 'image')} in another format, such as {others[0]}. "
             "A pattern that ends in * takes every format"
         )
 
 
 def _samples(
-    settings: FolderSettings,
-    image: ImageMatch,
-    split: Split,
-    first: ImageOpener,
-    files: list[Path],
-    mask: Path,
+    settings: FolderSettings, image: ImageMatch, split: Split, files: _Files, origins: Origins
 ) -> Iterator[Sample]:
-    from cryobench.datasets.pairs import PairRules, open_pair
+    from cryobench.datasets.pairs import open_pair
     from cryobench.geo.images import LabelRules
 
-    rules = PairRules(
-        settings.bands,
-        _values(settings),
-        LabelRules(
-            _legend(settings), settings.layer, settings.field, settings.outside, settings.where
-        ),
+    parts = [image.source, *(part_beside(image, path) for path in files.images[1:])]
+    meanings, values = origins.add(parts), _values(settings)
+    request = Request(settings.bands, meanings, values, origins.flags, FILL_ADVICE, in_order=True)
+    rules = LabelRules(
+        _legend(settings), settings.layer, settings.field, settings.outside, settings.where
     )
-    layers = [part.simplest for part in (first, *map(first.beside, files[1:]))]
-    behind = [
-        path for path in (*files_behind(image), first.cloud_mask) if path and path not in files
-    ]
-    for frame in _frames(image.path, mask):
+    behind = [p for p in (*files_behind(image), files.cloud_mask) if p and p not in files.images]
+    for frame in _frames(image.path, files.mask):
         name = image.name if frame is None else f"{image.name}_{frame:04d}"
-        opener = partial(open_pair, layers, mask, rules, frame)
+        scene = UnopenedScene(
+            name,
+            tuple(PlainFile(p.path, frame) if isinstance(p, PlainFile) else p for p in parts),
+            cloud_mask=files.cloud_mask and PlainFile(files.cloud_mask, frame),
+        )
         yield Sample(
             name,
             split,
-            (*files, *behind, mask),
-            opener,
+            (*files.images, *behind, files.mask),
+            partial(open_pair, scene, request, PlainFile(files.mask, frame), rules),
             scene=_part_of(image.path, name, "scene", settings.scene) if settings.scene else "",
             group=_part_of(image.path, name, "group", settings.group) if settings.group else "",
             tags={k: _part_of(image.path, name, f"tags.{k}", e) for k, e in settings.tags.items()},

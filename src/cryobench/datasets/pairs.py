@@ -1,10 +1,9 @@
 """Open a scene's image files with its labels, or with a mask that another tool made."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from affine import Affine
@@ -18,21 +17,15 @@ from cryobench.geo.ground import Place
 from cryobench.geo.images import (
     CLASS_TAG,
     MASK_BAND_COUNTS,
-    Image,
     LabelRules,
-    LayerSource,
     RasterMask,
     open_layer,
 )
 from cryobench.geo.rasters import Grid, Layer, RasterLayer
-from cryobench.geo.values import ValueRules
+from cryobench.geo.scenes import Scene, open_scene
+from cryobench.geo.sources import PlainFile, UnopenedScene
+from cryobench.geo.values import Request
 from cryobench.geo.vectors.sources import VECTOR_SUFFIXES
-
-
-class PairRules(NamedTuple):
-    bands: Sequence[str]
-    values: ValueRules
-    labels: LabelRules
 
 
 @cache
@@ -40,50 +33,43 @@ def _crs_name(wkt: str) -> str:
     return CRS.from_wkt(wkt).to_string()
 
 
-def place_of(layer: Layer) -> Place | None:
+def _place_of(layer: Layer) -> Place | None:
     if layer.grid is None or layer.grid.crs is None:
         return None
     return Place(crs=_crs_name(layer.grid.crs.to_wkt()), transform=layer.grid.transform[:6])
 
 
 class _UsersPair:
-    def __init__(self, images: Sequence[Layer], labels: Layer | Path, rules: PairRules) -> None:
-        self.shape, self.place = images[0].shape, place_of(images[0])
-        self.files = [file for layer in images for file in layer.files]
-        self._image = Image(images, rules.bands, rules.values)
+    """Only labels that are shapes give it `diagnostics` and a `label_entry`."""
+
+    def __init__(self, scene: Scene, labels: Layer | Path, rules: LabelRules) -> None:
+        self._scene, self.shape, self.place = scene, scene.shape, _place_of(scene.first)
         if isinstance(labels, Path):
             from cryobench.geo.labels.opening import shape_mask
 
-            shapes = shape_mask(labels, images[0], rules.labels)
-            self._labels, label_files = shapes.read, list(shapes.files)
-            self.label_notes, self.label_entry = shapes.notes, shapes.entry
+            shapes = shape_mask(labels, scene.first, rules)
+            self._labels, self.files = shapes.read, [*scene.files, *shapes.files]
+            self.diagnostics, self.label_entry = shapes.diagnostics, shapes.entry
         else:
-            self._labels, label_files = (
-                RasterMask(labels, images[0], rules.labels).read,
-                list(labels.files),
-            )
-        self.files += label_files
+            self._labels = RasterMask(labels, scene.first, rules).read
+            self.files = [*scene.files, *labels.files]
 
     def read(self, box: Box) -> Decoded:
-        image, no_data = self._image.read(box)
+        image, no_data = self._scene.values(box)
         return Decoded(image, self._labels(box), no_data)
 
 
 @contextmanager
 def open_pair(
-    images: Sequence[LayerSource], labels: Path, rules: PairRules, frame: int | None
+    listed: UnopenedScene, request: Request, labels: PlainFile, rules: LabelRules
 ) -> Iterator[_UsersPair]:
-    """A user's files, with all that their metadata says. `frame` picks one of a .npy stack."""
-    bands = len(rules.bands)
-    counts = range(1, bands + 1) if len(images) > 1 else [bands] if bands > 1 else [1, 3]
-    with ExitStack() as stack:
-        layers = [stack.enter_context(open_layer(path, frame, counts)) for path in images]
-        if labels.suffix.lower() in VECTOR_SUFFIXES:
-            yield _UsersPair(layers, labels, rules)
+    """A user's files, with all that their metadata says."""
+    with open_scene(listed, request) as scene:
+        if labels.path.suffix.lower() in VECTOR_SUFFIXES:
+            yield _UsersPair(scene, labels.path, rules)
         else:
-            yield _UsersPair(
-                layers, stack.enter_context(open_layer(labels, frame, MASK_BAND_COUNTS)), rules
-            )
+            with open_layer(labels.path, labels.frame, MASK_BAND_COUNTS) as mask:
+                yield _UsersPair(scene, mask, rules)
 
 
 class _PublishedPair:
@@ -95,7 +81,7 @@ class _PublishedPair:
                 "Get the dataset again"
             )
         self._image, self._mask, self._bands, self._legend = image, mask, bands, legend
-        self.shape, self.place = image.shape, place_of(image)
+        self.shape, self.place = image.shape, _place_of(image)
         self.files = [image.path, mask.path]
 
     def read(self, box: Box) -> Decoded:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from cryobench.config import EncoderSettings, Settings
+from cryobench.config.heads import DAMPED_LINEAR, HEADS, LIGHT, MIRROR, Head, ModelSettings
 from cryobench.config.recipes import RECIPES
-from cryobench.config.schema import ModelSettings
 from cryobench.core.bands import (
     RGB,
     Channel,
@@ -24,7 +24,6 @@ from cryobench.core.errors import SettingsError, unknown
 from cryobench.datasets.declaration import Dataset, View
 from cryobench.models.encoders.declaration import Departure, Encoder, Weights
 from cryobench.models.encoders.registry import encoder_names, find_encoder, select_forms
-from cryobench.models.heads.catalogue import DAMPED_LINEAR, HEADS, LIGHT, MIRROR, Head
 from cryobench.models.weights import given_sha256
 
 if TYPE_CHECKING:
@@ -185,11 +184,11 @@ class GridEncoder:
         )
 
     def _would_widen(self, dataset: Dataset, view: View, channels: tuple[Channel, ...]) -> bool:
-        """A recipe that adapts shows an RGB encoder every band, unless it is told which to show."""
+        """A recipe that widens shows an RGB encoder every band, unless it is told which to show."""
         is_told = view.band_map or self.departure.band_map or self.settings.model_fields_set & TOLD
         is_rgb = all(form.bands == RGB for form in self.forms)
         unseen = set(dataset.bands) - {channel.source for channel in channels}
-        return bool(RECIPES[self.recipe].adapts and is_rgb and unseen and not is_told)
+        return bool(RECIPES[self.recipe].widens and is_rgb and unseen and not is_told)
 
     def _channels(self, form: Encoder, dataset: Dataset, view: View) -> tuple[Channel, ...]:
         if self.settings.bands == "all":

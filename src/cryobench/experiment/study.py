@@ -24,14 +24,13 @@ from cryobench.core.errors import SettingsError, bullets, unknown
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.manifest import Manifest
 from cryobench.datasets.registry import available_datasets, under_rules
-from cryobench.experiment.best import Hardware, hardware_of
+from cryobench.experiment.decisions import Hardware, hardware_of
 from cryobench.experiment.setups import GridEncoder, Setup
 from cryobench.metrics.confusion import Scores, scores
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.storage import Store, open_store
 
 NO_ATTENTION = "adapters go on the linear layers of attention, and it has none"
-NO_FEATURES = "it has no pretrained features to probe"
 NOT_FROZEN = (
     "it trains in full under every protocol, since its `weights` names no checkpoint to freeze"
 )
@@ -129,14 +128,16 @@ class Study:
         """Empty if the grid has that encoder under that protocol."""
         if protocol.trained == "adapters" and encoder in self.unadaptable:
             return NO_ATTENTION
-        if protocol.probes and not self.setups[next(iter(self.datasets)), encoder].freezable:
-            return NO_FEATURES
+        if not self.setups[next(iter(self.datasets)), encoder].freezable:
+            return protocol.fitting.needs_pretraining
         return ""
 
     @property
     def notes(self) -> list[str]:
         """What the user should know before anything is trained."""
-        is_spared = any(p.trained != "all" and not p.probes for p in self.protocols)
+        is_spared = any(
+            p.trained != "all" and not p.fitting.needs_pretraining for p in self.protocols
+        )
         from_scratch = {
             f"{encoder}: {NOT_FROZEN}": None
             for (_, encoder), setup in self.setups.items()
@@ -220,14 +221,15 @@ def _mismatches(settings: Settings, datasets: dict[str, Dataset], setups: Setups
             if canonical(band) not in known:
                 yield f"datasets.{name}.band_map: {unknown('band', band, sorted(known))}"
     for setup, name in product(setups.values(), settings.grid.protocols):
-        head = setup.head_for(PROTOCOLS[name].probes)
+        head = PROTOCOLS[name].fitting.head(setup.head)
         if settings.train.batch_size < head.smallest_batch:
             yield (
                 f"train.batch_size: the {head.name} head needs at least {head.smallest_batch}, "
                 f"found {settings.train.batch_size}"
             )
+    is_all_untrained = setups and not any(setup.freezable for setup in setups.values())
     for name in settings.grid.protocols:
-        if PROTOCOLS[name].probes and setups and not any(s.freezable for s in setups.values()):
+        if PROTOCOLS[name].fitting.needs_pretraining and is_all_untrained:
             yield f"grid.protocols: {name} needs a pretrained encoder, and grid.encoders has none"
     if isinstance(weighted := settings.train.class_weights, dict):
         classes = {name: None for dataset in datasets.values() for name in dataset.classes}

@@ -20,8 +20,9 @@ from cryobench.core.errors import DataError
 from cryobench.core.labels import NOT_PREDICTED
 from cryobench.core.tiling import Box
 from cryobench.geo.cubes import UNNAMED, Cube, explained, time_dimension
-from cryobench.geo.products.names import Landsat, as_landsats, band_number, landsat_of
 from cryobench.geo.rasters import Grid, Layer, equals
+from cryobench.geo.sensors import sensor_of
+from cryobench.geo.sensors.declaration import Sensor, band_number
 
 # A dimension's name, or its `axis` or `standard_name`.
 X = {"x", "lon", "longitude", "easting", "projection_x_coordinate"}
@@ -36,7 +37,7 @@ BACKWARDS = slice(None, None, -1)
 _ANONYMOUS = re.compile(r"(?:band[_ ]?)?(\d+)", re.IGNORECASE)
 
 
-class Plane(NamedTuple):
+class _Plane(NamedTuple):
     """An array's two spatial dimensions. `upright` are the slices that put north at the top and
     west on the left, as a model expects, and that undo it again. `grid` is of the upright array."""
 
@@ -46,7 +47,7 @@ class Plane(NamedTuple):
     grid: Grid | None
 
 
-def plane_of(data: xr.Dataset, path: Path) -> Plane:
+def _plane_of(data: xr.Dataset, path: Path) -> _Plane:
     y, x = _dimensions(data, path)
     placed = [found for found in data.data_vars.values() if {y, x} <= set(found.dims)]
     if not placed:
@@ -55,12 +56,12 @@ def plane_of(data: xr.Dataset, path: Path) -> Plane:
     if not (x in data.coords and y in data.coords):
         # GDAL writes the bottom row first, even of a picture that has no coordinates.
         upright = {y: BACKWARDS} if "GDAL" in data.attrs else {}
-        return Plane(y, x, upright, Grid(crs, stored) if stored else None)
+        return _Plane(y, x, upright, Grid(crs, stored) if stored else None)
     if crs is None and _in_degrees(data[x]):
         crs = CRS.from_epsg(4326)
     is_index = all(np.array_equal(data[d], np.arange(data.sizes[d])) for d in (x, y))
     if crs is None and is_index:
-        return Plane(y, x, {}, None)
+        return _Plane(y, x, {}, None)
     if stored and (stored.b or stored.d):
         raise DataError(f"{path} is on a rotated grid. Export it as a GeoTIFF")
 
@@ -69,13 +70,13 @@ def plane_of(data: xr.Dataset, path: Path) -> Plane:
     top, height = _spacing(data[y], crs, known.f, known.e, path)
     # With no coordinate system, pixel centres that count up from the corner are a picture's rows.
     if crs is None and (left, width, top, height) == (0, 1, 0, 1):
-        return Plane(y, x, {}, None)
+        return _Plane(y, x, {}, None)
     upright = {}
     if width < 0:
         upright[x], left, width = BACKWARDS, left + width * data.sizes[x], -width
     if height > 0:
         upright[y], top, height = BACKWARDS, top + height * data.sizes[y], -height
-    return Plane(y, x, upright, Grid(crs, Affine(width, 0, left, 0, height, top)))
+    return _Plane(y, x, upright, Grid(crs, Affine(width, 0, left, 0, height, top)))
 
 
 def _dimensions(data: xr.Dataset, path: Path) -> tuple[str, str]:
@@ -174,14 +175,14 @@ class CubeLayer(Layer):
         self, cube: Cube, data: xr.Dataset, wanted: Sequence[Sequence[str]], given: int
     ) -> None:
         self.path = Path(str(cube))
-        self._plane = plane = plane_of(data, self.path)
+        self._plane = plane = _plane_of(data, self.path)
         sheets = _sheets(data, plane, self.path)
-        sheets, self.is_ordered = _chosen(sheets, wanted, given, landsat_of(cube.path.name))
+        sheets, self.is_ordered = _chosen(sheets, wanted, given, sensor_of(cube.path.name))
         self._sheets = sheets
         self.shape, self.count = (data.sizes[plane.y], data.sizes[plane.x]), len(sheets)
         self._check_limits([sheet.values.dtype.name for sheet in sheets])
         self.grid, self.names = plane.grid, [sheet.name for sheet in sheets]
-        self.files = [] if cube.data is not None else files_of(cube.path)
+        self.files = [] if cube.data is not None else _files_of(cube.path)
         attributes = [sheet.values.attrs for sheet in sheets]
         self.scales = [_number(found.get("scale_factor", 1)) for found in attributes]
         self.offsets = [_number(found.get("add_offset", 0)) for found in attributes]
@@ -206,7 +207,7 @@ class CubeLayer(Layer):
         return image.astype(native, copy=False), hidden
 
 
-def files_of(path: Path) -> list[Path]:
+def _files_of(path: Path) -> list[Path]:
     return sorted(p for p in path.rglob("*") if p.is_file()) if path.is_dir() else [path]
 
 
@@ -239,7 +240,7 @@ def _valid_range(variable: xr.DataArray) -> tuple[float, float]:
     return _number(found.get("valid_min", low)), _number(found.get("valid_max", high))
 
 
-def _sheets(data: xr.Dataset, plane: Plane, path: Path) -> list[_Sheet]:
+def _sheets(data: xr.Dataset, plane: _Plane, path: Path) -> list[_Sheet]:
     sheets, spatial = [], (plane.y, plane.x)
     auxiliary = {n for v in data.data_vars.values() for n in v.attrs.get("coordinates", "").split()}
     for key, variable in data.isel(plane.upright).data_vars.items():
@@ -281,11 +282,11 @@ def _labels(variable: xr.DataArray, along: str) -> list[str | None]:
 
 
 def _chosen(
-    sheets: list[_Sheet], wanted: Sequence[Sequence[str]], given: int, sensor: Landsat | None
+    sheets: list[_Sheet], wanted: Sequence[Sequence[str]], given: int, sensor: Sensor
 ) -> tuple[list[_Sheet], bool]:
     """The sheets that are the image, and whether their order can be trusted."""
     own = [sheet.name or "" for sheet in sheets]
-    for names, bands in product([as_landsats(sensor, own) if sensor else own, own], wanted):
+    for names, bands in product([sensor.meanings(own), own], wanted):
         keys, spelt = {common(band): band for band in bands}, list(map(common, names))
         if keys and given != len(sheets) and all(spelt.count(key) == 1 for key in keys):
             # Names such as `swir16` take the wanted spelling. Numbers stay, to show whose they are.
@@ -318,7 +319,7 @@ def on_coordinates_of(
     """`steps` are upright maps, one for each time: of class indices, or of each class's chance."""
     data = given.to_dataset(name=UNNAMED) if isinstance(given, xr.DataArray) else given
     time, are_chances = time_dimension(data), steps[0].ndim == 3
-    plane = plane_of(data.isel({time: 0}) if time else data, Path(UNNAMED))
+    plane = _plane_of(data.isel({time: 0}) if time else data, Path(UNNAMED))
     dimensions = [*filter(None, [time]), *["class"] * are_chances, plane.y, plane.x]
     result = xr.DataArray(
         np.stack(steps) if time else steps[0],

@@ -12,13 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cryobench.core.errors import DataError
-from cryobench.geo.products.names import date_in
+from cryobench.geo.sensors import date_in
 
 if TYPE_CHECKING:
     import xarray as xr
-
-# GDAL and file managers leave files of their own in a store.
-warnings.filterwarnings("ignore", "Object at .* is not recognized as a component of a Zarr")
 
 NETCDF, ZARR = (".nc", ".nc4", ".netcdf", ".cdf"), ".zarr"
 ZARR_MARKS = ("zarr.json", ".zgroup")
@@ -122,6 +119,8 @@ def _opened(path: Path, data: "xr.Dataset | None") -> Iterator["xr.Dataset"]:
         yield data
         return
     options: dict[str, Any] = {"engine": "zarr", "consolidated": False} if path.is_dir() else {}
+    # GDAL and file managers leave files of their own in a store.
+    warnings.filterwarnings("ignore", "Object at .* is not recognized as .* a Zarr", append=True)
     with explained(path):
         # Undecoded, so that scale and fill follow the same rules as in any other raster.
         whole = xr.open_dataset(

@@ -36,12 +36,8 @@ MOST_TIMES_LARGER, ALWAYS_ALLOWED_PIXELS = 20, 10**8
 # An edge that is straight on one grid is a curve on another.
 LONGEST_EDGE_PIXELS = 64
 
-
-# PNGs have no georeferencing, and need none.
-warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
 # GDAL would take 5 % of the machine's memory for blocks that are read once.
-if "GDAL_CACHEMAX" not in os.environ:
-    rasterio.env.set_gdal_config("GDAL_CACHEMAX", 2**29)
+CACHE_BYTES = 2**29
 
 MOST_PIXELS = 10**10
 LONGEST_SIDE = 10**6
@@ -197,6 +193,16 @@ def load_array(path: Path) -> np.ndarray:
         raise DataError(
             f"{path} cannot be read as an array ({error}). Replace or remove it"
         ) from error
+
+
+def gdal_settings(**options: object) -> rasterio.Env:
+    """The environment in which a raster is opened and read."""
+    # PNGs have no georeferencing, and need none. `catch_warnings` is not safe among threads.
+    warnings.filterwarnings("ignore", category=NotGeoreferencedWarning, append=True)
+    outer = rasterio.env.getenv() if rasterio.env.hasenv() else {}
+    if "GDAL_CACHEMAX" not in os.environ and "GDAL_CACHEMAX" not in outer:
+        options.setdefault("GDAL_CACHEMAX", CACHE_BYTES)
+    return rasterio.Env(**options)
 
 
 @contextmanager

@@ -1,21 +1,34 @@
 """From the paths and URLs that a user gives, to the scenes that they hold. None is opened yet."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
-from cryobench.core.errors import DataError
-from cryobench.geo.cubes import NETCDF, Cube, cubes_in, is_cube
-from cryobench.geo.products import landsat, sentinel2
-from cryobench.geo.products.names import PRODUCT_ID, date_in, product_part
-from cryobench.geo.products.product import ARCHIVES, Package, Product, is_archive
-from cryobench.geo.products.remote import is_url, shown, stac_items
+import numpy as np
 
-_NAMED_AS_PRODUCT = re.compile(rf"{PRODUCT_ID}|.*\.SAFE", re.IGNORECASE)
+from cryobench.core.bands import covers, renumbered
+from cryobench.core.errors import DataError
+from cryobench.geo.assets import ARCHIVES, RASTERS, Package, is_archive, is_url, shown
+from cryobench.geo.cubes import NETCDF, Cube, cubes_in, is_cube
+from cryobench.geo.sensors import (
+    ProductPart,
+    date_in,
+    layouts,
+    product_part,
+    sensor_of,
+    stored_product,
+)
+from cryobench.geo.sensors.declaration import IndexedFolder, Product, Sensor
+
+# Of a product's named files.
+BAND_ENDINGS, METADATA_ENDINGS = (".tif", ".tiff"), (".txt", ".xml", ".json")
+# The rasters that can name their bands.
+DESCRIBED = (*RASTERS, ".img")
 
 
 @dataclass(frozen=True)
@@ -54,27 +67,71 @@ class Unreadable:
 SceneSource = PlainFile | Product | Cube | Unreadable
 
 
+@dataclass(frozen=True, eq=False)
+class UnopenedScene:
+    """A scene for `open_scene`. Its `parts` are stacked on the first one's grid, and it has an
+    `array` in their place if it is a bare one. `stem` names its outputs."""
+
+    stem: str
+    parts: tuple[SceneSource, ...] = ()
+    array: np.ndarray | None = None
+    cloud_mask: PlainFile | None = None
+
+    def __str__(self) -> str:
+        return str(self.parts[0]) if self.parts else self.stem
+
+    @property
+    def date(self) -> date | None:
+        return self.parts[0].date if self.parts else None
+
+    @property
+    def products(self) -> list[Product]:
+        return [part for part in self.parts if isinstance(part, Product)]
+
+    @property
+    def problem(self) -> str | None:
+        """Why it cannot be read, as far as can be told without opening it."""
+        for part in self.parts:
+            if isinstance(part, Unreadable):
+                return part.problem
+            if isinstance(part, PlainFile) and not part.path.exists():
+                return f"{part.path} is absent"
+        return None
+
+    @property
+    def identity(self) -> str | None:
+        """What tells it from another scene of the same stem. None for an array in memory."""
+        match self.parts[:1]:
+            case [PlainFile(path=path) | Cube(path=path, data=None)]:
+                return str(path.resolve())
+            case [Product() as product]:
+                return f"{product.name} {product.sensor.name} {product.date}"
+        return None
+
+
 def find_sources(
     addresses: Iterable[str | Path], is_loose: Callable[[Path], bool] = lambda _: True
 ) -> Iterator[tuple[str | Path, SceneSource]]:
     """Each scene, after the address that led to it.
 
-    Of a Landsat product's loose files, the first stands for the product and the rest give nothing.
+    Of a product's loose files, the first stands for the product and the rest give nothing.
     Those for which `is_loose` is false are taken as plain files.
     """
     folder_of = cache(Package)
-    products_in = cache(lambda folder: landsat.landsat_files(folder_of(folder)))
+    products_in = cache(lambda folder: _named_files(folder_of(folder)))
     seen: set[tuple[Path, str]] = set()
 
-    def loose(path: Path, identity: str) -> Iterator[SceneSource]:
-        if (key := (path.parent.resolve(), identity)) not in seen:
-            seen.add(key)
-            package, names = folder_of(path.parent), products_in(path.parent)[identity]
-            yield _attempt(identity, partial(landsat.packaged_landsat, package, identity, names))
+    def loose_files(path: Path) -> dict[str, ProductPart]:
+        part = product_part(path.name)
+        if not (part and is_loose(path)):
+            return {}
+        files = products_in(path.parent)[part.product]
+        # A product's STAC file belongs to the bands beside it, and stands alone if there are none.
+        has_bands = any(name.lower().endswith(BAND_ENDINGS) for name in files)
+        return files if has_bands or not part.part.endswith("STAC") else {}
 
     def sources(address: str | Path) -> Iterator[SceneSource]:
         path = Path(address)
-        part = product_part(path.name)
         if is_url(address):
             yield from _stac(str(address))
         elif not path.exists():
@@ -83,10 +140,13 @@ def find_sources(
             yield from cubes_in(path)
         elif path.is_dir() or is_archive(path):
             yield from _packaged(path)
-        elif path.name in sentinel2.LEVELS:
+        elif _indexed_by(path.name):
             yield from _packaged(path.parent)
-        elif part and is_loose(path) and _has_rasters(part.part, products_in(path.parent)[part[0]]):
-            yield from loose(path, part.product)
+        elif files := loose_files(path):
+            identity = next(iter(files.values())).product
+            if (key := (path.parent.resolve(), identity)) not in seen:
+                seen.add(key)
+                yield _attempt(identity, partial(_named_product, folder_of(path.parent), files))
         elif path.suffix.lower() in (".json", ".geojson"):
             yield from _stac(str(path))
         else:
@@ -99,11 +159,6 @@ def find_sources(
             yield address, Unreadable(Path(address).stem, str(error))
 
 
-def _has_rasters(part: str, siblings: list[str]) -> bool:
-    """A product's STAC file belongs to the bands beside it, and stands alone if there are none."""
-    return not part.endswith("STAC") or any(n.lower().endswith(landsat.RASTERS) for n in siblings)
-
-
 def _attempt(name: str, describe: Callable[[], Product]) -> Product | Unreadable:
     try:
         return describe()
@@ -111,32 +166,51 @@ def _attempt(name: str, describe: Callable[[], Product]) -> Product | Unreadable
         return Unreadable(name, str(error))
 
 
+def _named_files(package: Package) -> dict[str, dict[str, ProductPart]]:
+    """By each product's id, its files by their names in the folder or archive."""
+    found: dict[str, dict[str, ProductPart]] = defaultdict(dict)
+    for name in package.names:
+        if part := product_part(PurePosixPath(name).name):
+            found[part.product][name] = part
+    return found
+
+
+def _named_product(package: Package, files: dict[str, ProductPart]) -> Product:
+    rasters = {p.part: package.asset(name) for name, p in files.items() if p.ending in BAND_ENDINGS}
+    metadata = [name for name, p in files.items() if p.is_metadata and p.ending in METADATA_ENDINGS]
+    part = next(iter(files.values()))
+    address = package.path if part.product in package.path.name else package.path / part.product
+    stored = stored_product(part, str(address), rasters, tuple(map(package.file, metadata[-1:])))
+    return part.layout.calibrate(stored, package.document(metadata[-1]) if metadata else None)
+
+
+def _indexed_by(name: str) -> IndexedFolder | None:
+    return next((x for x in layouts() if isinstance(x, IndexedFolder) and name in x.indexes), None)
+
+
 def _packaged(path: Path) -> Iterator[SceneSource]:
     # Unpacking often leaves a product in a folder of its own name, one level down.
     for depth in (1, 2) if path.is_dir() else (1,):
         package = Package(path, depth)
-        products, safes = landsat.landsat_files(package), sentinel2.safe_metadata(package)
-        if products or safes:
-            break
+        named = _named_files(package)
+        indexed = {n: x for n in package.names if (x := _indexed_by(PurePosixPath(n).name))}
+        for identity, files in named.items():
+            yield _attempt(identity, partial(_named_product, package, files))
+        for name, layout in indexed.items():
+            yield _attempt(path.name, partial(layout.describe, package, name))
+        if named or indexed:
+            return
+    if path.is_dir() and not any(re.fullmatch(x.folder, path.name, re.I) for x in layouts()):
+        problem = f"{path} is a folder with no product. Name its files, as in scenes/*.tif"
+        yield Unreadable(path.name, problem, is_bystander=True)
     else:
-        has = "is a folder with no product. Name its files, as in scenes/*.tif"
-        if not path.is_dir() or _NAMED_AS_PRODUCT.fullmatch(path.name):
-            has = (
-                "holds neither the files of a Landsat Collection 2 product nor a Sentinel-2 "
-                "MTD_MSIL1C.xml or MTD_MSIL2A.xml. Download it again, or unpack its rasters"
-            )
-        yield Unreadable(path.name, f"{path} {has}", is_bystander=has.startswith("is a folder"))
-        return
-    for identity, names in products.items():
-        yield _attempt(identity, partial(landsat.packaged_landsat, package, identity, names))
-    for name in safes:
-        if path.is_dir():
-            package, name = Package((path / name).parent, sentinel2.DEPTH), PurePosixPath(name).name
-        yield _attempt(path.name, partial(sentinel2.sentinel2_product, package, name))
+        known = " nor ".join(layout.contents for layout in layouts())
+        problem = f"{path} holds neither {known}. Download it again, or unpack its rasters"
+        yield Unreadable(path.name, problem)
 
 
 def _stac(address: str) -> Iterator[SceneSource]:
-    from cryobench.geo.products.stac import RASTERS, stac_product
+    from cryobench.geo.stac import stac_items, stac_product
 
     if is_url(address) and urlsplit(address).path.lower().endswith((*RASTERS, *ARCHIVES, *NETCDF)):
         raise DataError(f"{shown(address)} is not a STAC item or collection. Download it first")
@@ -149,3 +223,32 @@ def _stac(address: str) -> Iterator[SceneSource]:
             yield _attempt(str(item.get("id", name)), partial(stac_product, found_at, item))
     if is_empty:
         raise DataError(f"{shown(address)} lists no item. Widen the search that gave it")
+
+
+def band_meanings(sensor: Sensor, bands: Sequence[str], parts: Sequence[SceneSource]) -> list[str]:
+    """What the user's names for the bands of a scene from `sensor` mean."""
+    files = [part for part in parts if isinstance(part, PlainFile | Cube)]
+    meanings = sensor.meanings(bands, [file.path.name for file in files])
+    # Numbers that pick among bands called red, green and so on can only be the usual ones.
+    if renumbered(bands, meanings):
+        in_words = [own for file in files for own, meant in named_bands(file) if own == meant]
+        return list(bands) if covers(in_words, bands) else meanings
+    return meanings
+
+
+def named_bands(part: SceneSource) -> list[tuple[str, str]]:
+    """Each band that a plain raster or an array names, with what that name means in this file."""
+    if isinstance(part, Cube):
+        from cryobench.geo.arrays import open_cube
+
+        with open_cube(part, (), ()) as cube:
+            names = cube.names
+    elif isinstance(part, PlainFile) and part.path.suffix.lower() in DESCRIBED:
+        from cryobench.geo.images import open_layer
+
+        with open_layer(part.path, None, ()) as layer:
+            names = layer.names
+    else:
+        return []
+    own = [name for name in names if name]
+    return list(zip(own, sensor_of(part.path.name).meanings(own), strict=True))

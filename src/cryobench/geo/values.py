@@ -1,5 +1,7 @@
-"""How the numbers in an image file become the values that a model sees."""
+"""What is asked of a scene: its bands, how numbers become values, and the imagery's origin."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import BaseModel
@@ -20,7 +22,7 @@ class Origin(BaseModel, frozen=True):
     """What a dataset's files say of the imagery, so that a model can tell when a scene differs.
 
     `units` are None unless a product or its files' names give them. `meanings` are the bands'
-    common names if some are numbered as Landsat does, and `own_names` are what the products call
+    common names if some have a sensor's own numbers, and `own_names` are what the products call
     them. `clouds` are the flags that the user chose, if she did.
     """
 
@@ -31,3 +33,31 @@ class Origin(BaseModel, frozen=True):
     own_names: tuple[str, ...] = ()
     clouds: tuple[str, ...] | None = None
     own_cloud_masks: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is wanted of a scene, by a dataset or by a model that was trained on one.
+
+    Attributes:
+        bands: As the dataset calls them.
+        meanings: The same, with a common name for each number that is a sensor's own.
+        values: How stored numbers become values.
+        flags: The quality flags that hide a product's pixels.
+        fill_advice: How the user can say that the value in `{}` is fill.
+        in_order: Files that do not name their bands have just these, in this order. A dataset
+            says so. For a model the order is never guessed.
+        given: The names of the files' bands in their order, from --bands.
+        as_written: Band numbers are matched as they are, whatever the files' sensor.
+        trained_on: The sensor whose numbers `bands` are, where `meanings` differ from them.
+    """
+
+    bands: Sequence[str]
+    meanings: Sequence[str]
+    values: ValueRules
+    flags: Sequence[str]
+    fill_advice: str
+    in_order: bool = False
+    given: Sequence[str] | None = None
+    as_written: bool = False
+    trained_on: str = ""

@@ -1,13 +1,10 @@
 """The folder of an exported model: its files, and how they are read."""
 
-import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field
 
 from cryobench.config.training import InferenceSettings
 from cryobench.core.bands import band_labels
@@ -29,8 +26,6 @@ RECORD, TENSORS, CARD = "model.json", EXPORTED_TENSORS, "README.md"
 # Holds the source of an encoder that was named as python:FILE:FUNCTION.
 CODE = "code"
 MEMBERS = "members."
-# How version 0.1 said in a model's warnings that it was unfit.
-_FAILING = re.compile(r"(with seed -?\d+, )?((predicts one class|scores no better than) .*)")
 
 UNFIT = "the model is not fit for use: {}"
 
@@ -111,33 +106,9 @@ class ModelRecord(Record):
     licence: dict[str, str]
     warnings: list[str]
 
-    @model_validator(mode="after")
-    def _up_to_date(self) -> Self:
-        if self.area_bias:
-            self.area_bias = self.area_bias.up_to_date(self.classes, self.front)
-        if failings := list(filter(None, map(_FAILING.fullmatch, self.warnings))):
-            self.unfit = self.unfit or tuple(f"{one[1] or ''}it {one[2]}" for one in failings)
-            self.warnings = [text for text in self.warnings if not _FAILING.fullmatch(text)]
-        return self
-
-    def contradiction(self) -> str:
-        trained_as = str(self.provenance["training"]).partition(",")[0]
-        scored = self.scores.get("test_iou")
-        faults = {
-            "its settings are not those of its training": not trained_as.endswith(self.spec.key),
-            "its classes are not its head's": len(self.classes) != self.spec.model.head.classes,
-            "a band lacks its statistics": any(
-                not len(own.mean) == len(own.std) == len(self.bands) or min(own.std) <= 0
-                for own in (self.normalisation, *self.other_members)
-            ),
-            "its test mIoU is not the mean of its classes'": bool(scored)
-            and not math.isclose(fmean(self.scores["test_iou"].values()), self.scores["test_miou"]),
-        }
-        return next((fault for fault, holds in faults.items() if holds), "")
-
     @property
     def meanings(self) -> tuple[str, ...]:
-        """The bands, with common names in place of Landsat's numbers."""
+        """The bands, with common names in place of a sensor's own numbers."""
         return (self.origin and self.origin.meanings) or self.bands
 
     @property

@@ -12,10 +12,10 @@ from rasterio.errors import RasterioError
 
 from cryobench.core.errors import DataError
 from cryobench.core.tiling import Box
+from cryobench.geo.assets import Asset, gdal_options, is_url
 from cryobench.geo.ground import Footprint
-from cryobench.geo.products.product import Asset, Product, ProductBand, flagged
-from cryobench.geo.products.remote import gdal_options, is_url
-from cryobench.geo.rasters import Layer, RasterLayer, equals
+from cryobench.geo.rasters import Layer, RasterLayer, equals, gdal_settings
+from cryobench.geo.sensors.declaration import Product, ProductBand
 
 # In pixels: below this, two positions differ only by rounding.
 TOLERANCE = 1e-3
@@ -54,7 +54,7 @@ def _axis(first: int, count: int, step: float, shift: float, size: int) -> _Axis
     )
 
 
-class Resampling:
+class _Resampling:
     """How to get `box` of the `target` grid from a raster: read `source`, and pass it here."""
 
     def __init__(self, raster: Layer, target: Layer, box: Box) -> None:
@@ -128,7 +128,7 @@ class ProductLayer(Layer):
         hidden, fill = np.zeros(image.shape[1:], bool), np.ones(image.shape[1:], bool)
         for out, band in zip(image, (self._bands[index] for index in bands), strict=True):
             raster = self._rasters[band.asset]
-            onto = Resampling(raster, self._finest, box)
+            onto = _Resampling(raster, self._finest, box)
             with _explained(band.asset):
                 [values], lacking = raster.read([band.position], onto.source)
             lacking |= _is_fill(band, raster, values)
@@ -138,10 +138,11 @@ class ProductLayer(Layer):
             fill &= lacking
         if self._quality:
             raster = self._rasters[self._quality.asset]
-            onto = Resampling(raster, self._finest, box)
+            onto = _Resampling(raster, self._finest, box)
             with _explained(self._quality.asset):
                 values, _ = raster.read(range(raster.count), onto.source)
-            unimaged, cloudy = map(onto.nearest, flagged(self._quality.kind, values, self._flags))
+            unimaged = onto.nearest(self._quality.kind.marked(values, ["fill"]))
+            cloudy = onto.nearest(self._quality.kind.marked(values, ["defective", *self._flags]))
             fill |= unimaged & ~onto.outside
             # Beyond a clipped quality band, nothing says that the sky was clear.
             hidden |= np.where(onto.outside, bool(self._flags), unimaged | cloudy)
@@ -197,7 +198,7 @@ def open_product(
     # GDAL's own threads would print their errors, and it would look for sidecars on a server.
     options = {"GDAL_NUM_THREADS": "1", "GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR"}
     with (
-        rasterio.Env(CPL_VSIL_GZIP_WRITE_PROPERTIES="NO", **options, **gdal_options()),
+        gdal_settings(CPL_VSIL_GZIP_WRITE_PROPERTIES="NO", **options, **gdal_options()),
         ExitStack() as stack,
     ):
         rasters = {}
