@@ -3,6 +3,9 @@ import pytest
 from rasterio.transform import from_origin
 from rasterio.warp import transform
 
+from cryobench.core import tiling
+from cryobench.datasets.inspection import InspectionCache
+from cryobench.datasets.survey import survey
 from tests.support.folders import UserFolder
 from tests.support.studies import LAKES
 
@@ -18,9 +21,8 @@ def folder(tmp_path):
 
 
 def findings(folder, **settings):
-    return {
-        finding.code: finding for finding in folder.manifest(**SPLIT_FOLDERS | settings).findings
-    }
+    dataset = folder.study(**SPLIT_FOLDERS | settings).datasets["own"]
+    return {found.code: found for found in survey(dataset, folder.root, InspectionCache()).findings}
 
 
 def test_clean_data_has_no_findings(folder):
@@ -30,10 +32,12 @@ def test_clean_data_has_no_findings(folder):
     assert findings(folder) == {}
 
 
-@pytest.mark.parametrize("shape", [(20, 31), (600, 2100)])
+@pytest.mark.parametrize("shape", [(20, 31), (19, 66)], ids=["whole", "in tiles"])
 @pytest.mark.parametrize("turns", range(4))
 @pytest.mark.parametrize("flipped", [False, True])
-def test_a_copy_in_any_orientation(folder, shape, turns, flipped):
+def test_a_copy_in_any_orientation(folder, monkeypatch, shape, turns, flipped):
+    monkeypatch.setattr(tiling, "LARGEST_WHOLE_SIDE", 64)
+    monkeypatch.setattr(tiling, "TILE_SIDE", 16)
     image = np.random.default_rng(1).integers(0, 255, shape, np.uint8)
     copy = np.rot90(image[::-1] if flipped else image, turns)
     folder.scenes(["original"], image=image, mask=image % 2, prefix="train/")

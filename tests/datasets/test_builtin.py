@@ -13,6 +13,7 @@ from cryobench.core.tiling import flush_grid
 from cryobench.datasets.builtin import BUILT_IN
 from cryobench.datasets.builtin.layouts import tenth_for_validation
 from cryobench.datasets.patches import Patches
+from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
 from tests.fakes import publishers
 from tests.support.servers import serving_folder
@@ -77,7 +78,7 @@ def new_study(folder, name):
 
 @pytest.fixture
 def add(tmp_path, cli, monkeypatch):
-    def add(name, write, is_download):
+    def add(name, write, is_download, then="run"):
         expected, study = write(tmp_path / "tree"), new_study(tmp_path / "study", name)
         command = ["data", "add", name, "--params", study.params]
         if is_download:
@@ -88,7 +89,7 @@ def add(tmp_path, cli, monkeypatch):
         else:
             outcome = cli(*command, "--from", tmp_path / "tree")
         assert outcome.status == 0, outcome.err
-        study.run()
+        study.command(then)
         return study, expected
 
     return add
@@ -125,8 +126,8 @@ def test_from_data_add_to_a_report(add, name, write, sizes, is_download):
 
 
 def test_caffe_keeps_fronts_boxes_and_pixel_sizes(add):
-    study, _ = add("caffe", publishers.caffe_publisher, True)
-    source = study.results()[0].chosen.data.manifest.sources[-1]
+    study, _ = add("caffe", publishers.caffe_publisher, True, then="ingest")
+    source = Ledger(Study.from_file(study.params)).data("caffe").manifest.sources[-1]
     assert (source.front.rows, source.front.cols) == ([7, 7, 7], [3, 4, 5])
     # Corners round half to even; a negative one becomes 0, and one past the edge the width - 1.
     assert source.front.box == (2, 0, 898, 35)

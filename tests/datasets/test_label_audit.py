@@ -13,6 +13,7 @@ from cryobench.core.errors import DataError
 from cryobench.datasets import shifts
 from cryobench.datasets.inspection import InspectionCache
 from cryobench.datasets.survey import survey
+from cryobench.storage.folder import FolderStore
 from tests.support.folders import UserFolder
 from tests.support.outlines import DEGREES, SHAPE, cells, write_json, write_polygons
 
@@ -88,6 +89,19 @@ def test_an_old_cache_is_measured_again_and_then_only_once(folder, monkeypatch):
     assert surveyed(folder, cache, ignore=[255]) == first
 
 
+def test_a_cache_of_version_3_is_kept_unless_it_has_notes_on_labels(folder, monkeypatch):
+    monkeypatch.setattr("cryobench.datasets.inspection.SETTLED_AFTER_NS", 0)
+    folder.scenes("abc")
+    surveyed(folder, cache := InspectionCache())
+    old = json.loads(cache.model_dump_json())
+    for entry, notes in zip(old["entries"].values(), ([], [{"kind": "files"}], []), strict=True):
+        del entry["diagnostics"]
+        entry |= {"version": 3, "label_notes": notes}
+    write_json(folder.root / "cache.json", old)
+    cache = FolderStore(folder.root).read("cache.json", InspectionCache)
+    assert [entry.is_current for entry in cache.entries.values()] == [True, False, True]
+
+
 def test_everest(folder, real_data):
     files = real_data("everest_landsat_rgi")
     images = [files / f"LE71400412000304SGS00_{part}.tif" for part in ("RGB", "B4")]
@@ -132,6 +146,15 @@ def test_a_file_s_lost_polygons_are_counted_once(folder):
         "a.gpkg: 1 polygon left out, with no geometry or with one that covers no ground: "
         "feature 2 (name Tsho)"
     ]
+
+
+def test_the_lost_polygons_of_several_files_are_added_up(folder):
+    in_degrees(folder)
+    for name, lost in zip("abc", [30, 1, 0], strict=True):
+        write_polygons(folder.root / f"{name}.gpkg", [cells(2, 4, 10, 20), *[None] * lost])
+    [warning] = warnings(folder, "unreadable labels", masks="{stem}.gpkg")
+    assert warning.startswith("2 label files: 31 polygons left out")
+    assert "(the first 26): feature 2 in a.gpkg; " in warning
 
 
 def test_a_filter_must_match_something_in_some_file(folder):

@@ -1,5 +1,7 @@
 """Polygons across 180 degrees and round a pole, against each pixel's own longitude and latitude."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import shapely
@@ -35,6 +37,12 @@ def holed(lon, lat):
 
 def cap(lon, lat):
     return lat < -78
+
+
+@cache
+def centres(crs, to_map):
+    rows, cols = np.mgrid[:SIDE, :SIDE] + 0.5
+    return Transformer.from_crs(crs, "EPSG:4326", always_xy=True).transform(*to_map @ (cols, rows))
 
 
 def projected(shape, crs):
@@ -81,8 +89,6 @@ def test_polygons_land_where_they_belong(tmp_path, case, north):
         grids = {"Arctic": ("EPSG:3413", GRIDS["polar"][1])}
     path = write_polygons(tmp_path / "a.gpkg", [shape], crs)
     for name, grid in grids.items():
-        rows, cols = np.mgrid[:SIDE, :SIDE] + 0.5
-        to_degrees = Transformer.from_crs(grid[0], "EPSG:4326", always_xy=True).transform
-        lon, lat = to_degrees(*grid[1] @ (cols, rows))
+        lon, lat = centres(*grid)
         labels, _ = labelled(path, grid=grid, shape=(SIDE, SIDE))
         np.testing.assert_array_equal(labels, is_inside(lon, -lat if north else lat), name)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from cryobench.core.documents import is_too_deep, parse_xml
 from cryobench.core.errors import DamagedError, DataError
-from cryobench.geo.products.landsat import Mtl
-from cryobench.geo.products.remote import stac_items
+from cryobench.geo.sensors.landsat import Mtl
+from cryobench.geo.stac import stac_items
 from cryobench.geo.vectors.features import read_features
 from cryobench.storage.folder import FolderStore
 from cryobench.storage.store import Record
@@ -84,9 +84,9 @@ def test_the_size_of_a_response(tmp_path, monkeypatch):
     page(tmp_path, 1)
     size = (tmp_path / "1.json").stat().st_size
     with serving_ranges(tmp_path) as host:
-        monkeypatch.setattr("cryobench.geo.products.remote.MOST_RESPONSE_BYTES", size)
+        monkeypatch.setattr("cryobench.geo.assets.MOST_RESPONSE_BYTES", size)
         assert stac_items(f"{host}/1.json")[0][1]["id"] == 1
-        monkeypatch.setattr("cryobench.geo.products.remote.MOST_RESPONSE_BYTES", size - 1)
+        monkeypatch.setattr("cryobench.geo.assets.MOST_RESPONSE_BYTES", size - 1)
         assert "MB, which is the limit" in str(stac_items(f"{host}/1.json")[0][1])
 
 

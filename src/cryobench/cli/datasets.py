@@ -50,7 +50,7 @@ def add(
         acquire(dataset, card, root, source)
         print(f"{name} is in {root / 'data' / name}.")
         print(f"{card.credit}.\nSource: {card.source}\nLicence: {card.licence}")
-        if not project.is_project(root):
+        if not (root / ".dvc").is_dir():
             print(f"Not pinned, because {root} is no DVC project.")
             return
     elif source or not dataset.under_data:

@@ -110,10 +110,11 @@ def inspect(
             tiles, measures = _as_blocks(decode, reader.shape)
         else:
             tiles, measures = decode((sample.tiling or tiling.tiles)(*reader.shape))
+        first = sample.files[0]
         source = Source(
             name=sample.name,
             found_in=sample.split,
-            file=from_study(sample.files[0], root),
+            file=str(first.relative_to(root) if first.is_relative_to(root) else first),
             shape=reader.shape,
             place=reader.place,
             pixel_metres=sample.pixel_metres,
@@ -128,14 +129,9 @@ def inspect(
         measures=measures,
         version=INSPECTION_VERSION,
         # Only labels that are shapes have these.
-        diagnostics=list(getattr(reader, "diagnostics", getattr(reader, "label_notes", ()))),
+        diagnostics=list(getattr(reader, "diagnostics", ())),
         label_entry=getattr(reader, "label_entry", ""),
     )
-
-
-def from_study(path: Path, root: Path) -> str:
-    """As the settings name it: from the study's folder, if it lies there."""
-    return str(path.relative_to(root) if path.is_relative_to(root) else path)
 
 
 def stamp(files: Iterable[str]) -> str:

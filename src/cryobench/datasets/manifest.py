@@ -94,6 +94,7 @@ class Source(BaseModel, frozen=True):
 
 
 def _read_diagnostic(stored: Diagnostic | dict[str, Any]) -> Diagnostic:
+    """A manifest stores the fields that audit.csv shows."""
     if isinstance(stored, Diagnostic):
         return stored
     severity: Severity = "misleading" if stored["taints_scores"] else "warning"
@@ -122,6 +123,7 @@ class Manifest(Record):
     scenes_known: bool
     not_comparable: str
     unpublished_bands: tuple[int, ...]
+    # What ingest found. `diagnostics` adds what follows from the other fields.
     findings: list[StoredDiagnostic]
     # None if it was made before origins were recorded.
     origin: Origin | None = None
@@ -149,7 +151,7 @@ class Manifest(Record):
 
     @property
     def meanings(self) -> tuple[str, ...]:
-        """The bands, with common names in place of Landsat's numbers."""
+        """The bands, with common names in place of a sensor's own numbers."""
         return (self.origin and self.origin.meanings) or self.bands
 
     @property
@@ -160,8 +162,16 @@ class Manifest(Record):
     def diagnostics(self) -> list[Diagnostic]:
         """All that is known against this data. The misleading ones go with every score on it."""
         found = list(self.findings)
-        if self.validation_scenes < ENOUGH_TO_CHOOSE:
-            found.append(Diagnostic(THIN_VALIDATION, self.thin_validation))
+        # It concerns what is chosen, and takes nothing from a test score.
+        if (scenes := self.validation_scenes) < ENOUGH_TO_CHOOSE:
+            few = f"validation rests on {self.in_words(scenes)}"
+            message = (
+                f"in a fold, {few}, so its choice of epoch or rate may be luck"
+                if self.folds
+                else f"{few}, so the choice of an epoch, a rate or a model may be luck. Label more "
+                "scenes, or set `split.folds`"
+            )
+            found.append(Diagnostic(THIN_VALIDATION, message))
         if self.not_comparable:
             message = f"not directly comparable with the paper: {self.not_comparable}"
             found.append(Diagnostic("not comparable", message, severity="misleading"))
@@ -196,9 +206,7 @@ class Manifest(Record):
         if not (self.gap and isinstance(self.part, int)) or tile.roles[self.part] == "test":
             return []
         reach = tile.box.widened(self.gap)
-        near = [
-            test.box.widened(self.gap) for test in self.split("test") if reach.overlap(test.box)
-        ]
+        near = [t.box.widened(self.gap) for t in self.split("test") if reach.overlap(t.box)]
         return [box.within(tile.box) for box in map(tile.box.overlap, near) if box]
 
     def labelled_key(self, tiles: Sequence[Tile]) -> str:
@@ -210,19 +218,6 @@ class Manifest(Record):
     def validation_scenes(self) -> int:
         """Of the fold that has the fewest."""
         return min(len({tile.scene for tile in view.split("val")}) for view in self.views)
-
-    @property
-    def thin_validation(self) -> str:
-        """A warning, or empty. It concerns what is chosen, and takes nothing from a test score."""
-        if (scenes := self.validation_scenes) >= ENOUGH_TO_CHOOSE:
-            return ""
-        few = f"validation rests on {self.in_words(scenes)}"
-        if self.folds:
-            return f"in a fold, {few}, so its choice of epoch or rate may be luck"
-        return (
-            f"{few}, so the choice of an epoch, a rate or a model may be luck. Label more scenes, "
-            "or set `split.folds`"
-        )
 
     def in_words(self, scenes: int) -> str:
         """A number of the units that are held out, under the name of what they really are."""

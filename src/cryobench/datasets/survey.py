@@ -13,13 +13,7 @@ from cryobench.core.parallel import cores, map_on_cores
 from cryobench.core.text import count
 from cryobench.datasets.declaration import SPLITS, Dataset, Listing, Sample
 from cryobench.datasets.imagery import nothing_clear
-from cryobench.datasets.inspection import (
-    Inspection,
-    InspectionCache,
-    cache_key,
-    from_study,
-    inspect,
-)
+from cryobench.datasets.inspection import Inspection, InspectionCache, cache_key, inspect
 from cryobench.datasets.manifest import Manifest, Tile
 from cryobench.datasets.splits import cut_folds, cut_tiles, gap_between
 
@@ -70,11 +64,6 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
         findings += audit(dataset, listing.samples, inspections, tiles, ranges, cache.edge_fits)
         is_grouped = any(sample.group for sample in listing.samples)
         places = () if is_grouped else places_by_name(inspections, len(dataset.classes))
-    reasons = [listing.not_comparable]
-    if dataset.published_samples not in (None, len(listing.samples)):
-        reasons.append(f"it has {len(listing.samples):,} images of {dataset.published_samples:,}")
-    if dataset.card and dataset.split != SplitSettings():
-        reasons += ["it is cross-validated" if dataset.split.folds else "its splits are cut anew"]
     return Manifest(
         bands=dataset.bands,
         classes=dataset.classes,
@@ -83,7 +72,7 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
         band_ranges=ranges,
         tile_side=dataset.tile_side,
         scenes_known=dataset.scenes_known,
-        not_comparable="; ".join(filter(None, reasons)),
+        not_comparable=_not_comparable(dataset, listing),
         unpublished_bands=listing.unpublished_bands,
         origin=listing.origin,
         gap=gap,
@@ -93,9 +82,20 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
     )
 
 
+def _not_comparable(dataset: Dataset, listing: Listing) -> str:
+    """Why its scores cannot stand beside the published ones, if so."""
+    reasons = [listing.not_comparable]
+    if dataset.published_samples not in (None, len(listing.samples)):
+        reasons += [f"it has {len(listing.samples):,} images of {dataset.published_samples:,}"]
+    if dataset.card and dataset.split != SplitSettings():
+        reasons += ["it is cross-validated" if dataset.split.folds else "its splits are cut anew"]
+    return "; ".join(filter(None, reasons))
+
+
 def _inspect_all(
     dataset: Dataset, root: Path, listing: Listing, cache: InspectionCache
 ) -> list[Inspection]:
+    """Decodes the samples that `cache` does not know. A lone training scene is cut into blocks."""
     samples = listing.samples
     training = [sample for sample in samples if sample.split == "train"]
     must_cut = {sample.split for sample in samples} != set(SPLITS)
@@ -114,10 +114,8 @@ def _inspect_all(
     problems = listing.problems + [str(error) for error in outcomes if isinstance(error, DataError)]
     # Only some of the files are listed, so their undeclared values are also given together.
     if len(strays := [error for error in outcomes if isinstance(error, UndeclaredValuesError)]) > 1:
-        whole = UndeclaredValuesError.added_up(
-            Path(f"the whole of these {len(strays)} masks"), strays
-        )
-        problems.append(str(whole).split(";")[0])
+        whole = Path(f"the whole of these {len(strays)} masks")
+        problems.append(str(UndeclaredValuesError.added_up(whole, strays)).split(";")[0])
     if problems:
         raise refusal(dataset, problems)
     return list(cache.entries.values())
@@ -166,7 +164,7 @@ def _label_diagnostics(inspections: Sequence[Inspection], root: Path) -> list[Di
 
 def _added_up(alike: list[Diagnostic], root: Path) -> Diagnostic:
     first, number = alike[0], sum(found.number for found in alike)
-    files = {found.subject: from_study(Path(found.subject), root) for found in alike}
+    files = {x.subject: x.subject.removeprefix(f"{root}/") for x in alike}
     is_one = len(files) == 1
     where = files[first.subject] if is_one else count(len(files), "label file")
     cases = [case if is_one else f"{case} in {files[x.subject]}" for x in alike for case in x.cases]

@@ -21,6 +21,8 @@ KML_SUFFIXES = (".kml", ".kmz")
 JSON_SUFFIXES = (".geojson", ".json")
 VECTOR_SUFFIXES = (".gpkg", ".shp", ".zip", *JSON_SUFFIXES, *KML_SUFFIXES)
 SHAPEFILE_PARTS = (".dbf", ".prj", ".shx", ".cpg")
+# Those whose headers say how long they are.
+SIZED_PARTS = (".shp", ".shx", ".dbf")
 SHP_HEADER_BYTES = 100
 # Of a zip. The padded text of a small .dbf may shrink far more than outlines do.
 MOST_MEMBERS, MOST_BYTES, ALWAYS_ALLOWED_BYTES = 10_000, 10**10, 10**8
@@ -123,7 +125,8 @@ def _addresses(path: Path) -> list[tuple[str, str, Validity]]:
     found = {}
     with _opened_zip(path) as archive:
         for member in sorted(archive.infolist(), key=lambda member: member.filename):
-            if re.search(r"(^|/)(__MACOSX/|\.[^/.])", name := member.filename):
+            is_hidden = re.search(r"(^|/)(__MACOSX/|\.[^/.])", name := member.filename)
+            if is_hidden or not name.lower().endswith((*readable, *SIZED_PARTS)):
                 continue
             with archive.open(member) as file:
                 if name.lower().endswith(readable):
@@ -196,7 +199,7 @@ def _validated(shown: str, name: str, file: IO[bytes], size: int) -> Validity:
 def _refuse_if_cut(shown: str, name: str, file: IO[bytes], size: int) -> None:
     """GDAL reads what is left of a shapefile's parts without complaint."""
     suffix = PurePosixPath(name).suffix.lower()
-    if suffix not in (".shp", ".shx", ".dbf"):
+    if suffix not in SIZED_PARTS:
         return
     header = file.read(32).ljust(32, b"\0")
     if suffix == ".dbf":
