@@ -17,10 +17,10 @@ from cryobench.models.encoders.declaration import (
 )
 
 if TYPE_CHECKING:
-    from cryobench.analysis.accuracy.assessing import Assessment, assess
-    from cryobench.analysis.accuracy.estimating import Reference
-    from cryobench.analysis.accuracy.sampling import sample
-    from cryobench.analysis.timeseries.building import Series, series
+    from cryobench.analysis.assessment import Assessment, Reference, assess
+    from cryobench.analysis.sampling import sample
+    from cryobench.analysis.timeseries.building import series
+    from cryobench.analysis.timeseries.tables import Series
     from cryobench.api import Results, export, read_results, run
     from cryobench.pipelines import submit
     from cryobench.predict.model import Model, load_model
@@ -54,11 +54,11 @@ __all__ = [
 _MODULES = {
     "submit": "pipelines",
     "read_zones": "predict.zonal",
-    "sample": "analysis.accuracy.sampling",
-    "Reference": "analysis.accuracy.estimating",
+    "sample": "analysis.sampling",
     **dict.fromkeys(("load_model", "Model"), "predict.model"),
-    **dict.fromkeys(("assess", "Assessment"), "analysis.accuracy.assessing"),
-    **dict.fromkeys(("series", "Series"), "analysis.timeseries.building"),
+    **dict.fromkeys(("assess", "Assessment", "Reference"), "analysis.assessment"),
+    "series": "analysis.timeseries.building",
+    "Series": "analysis.timeseries.tables",
 }
 
 
