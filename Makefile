@@ -45,7 +45,7 @@ install: $(INSTALLED)
 
 # Regenerate the data that data.dvc pins into the local DVC remote, for `dvc pull`.
 demo-remote: $(INSTALLED)
-	$(BIN)/python -m cryobench.integrations.versioning.demo .dvc/demo-remote
+	$(BIN)/python scripts/demo_remote.py .dvc/demo-remote
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@test -x $(BIN)/python || $(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "cryobench needs Python 3.11 or later: try make PYTHON=python3.11")'

@@ -17,106 +17,93 @@ from cryobench.core.errors import SettingsError
 from cryobench.core.progress import busy, log
 from cryobench.experiment.grid import cells, shards
 from cryobench.experiment.study import Study
-from cryobench.runtime.doctor import Diagnosis, Outcome, PodFindings, diagnose
+from cryobench.runtime.doctor import Check, Outcome, PodChecks, checked
 from cryobench.storage import in_bucket
 
-from .cluster import cluster_warnings, on_cpu, on_gpu, with_wandb
-from .pods import for_pods, shards_by_class
-from .preflight import as_pods_see, pushed_version
-from .server import (
-    END_STATES,
-    REQUEST_SECONDS,
-    ClusterError,
-    Trouble,
-    explained,
-    for_this_backend,
-    get_run,
-    run_url,
-    start_run,
-    troubles,
-)
+from . import pods
+from .benchmark import shards_by_class
+from .server import END_STATES, ClusterError, Server, Trouble
 
 POLL_SECONDS = 3.0
-CPU_POD = "the CPU pod"
 
 
 def check_cluster(
     study: Study, client: kfp.Client, experiment: str, namespace: str | None, seconds: float
-) -> dict[str, list[Diagnosis]]:
-    """The findings of the server, the data's remote and each kind of pod that the grid uses. A run
+) -> dict[str, list[Check]]:
+    """The checks of the server, the data's remote and each kind of pod that the grid uses. A run
     that outlasts `seconds` is stopped."""
     if not in_bucket(study.settings.store) or study.settings.cluster.volume:
         raise SettingsError(
             "--host needs `store: s3://bucket/prefix` and no cluster.volume, since the pods leave "
             "their findings in the bucket"
         )
-    study = for_this_backend(study, client)
+    server = Server(client)
+    study = server.adapted(study)
     cluster, name = study.settings.cluster, secrets.token_hex(6)
-    pods: dict[str, GpuPod | None] = {CPU_POD: None}
+    kinds: dict[str, GpuPod | None] = {"the CPU pod": None}
     used = shards_by_class(study, list(study.datasets), shards(cells(study)))
     for own in filter(used.__contains__, ("", *cluster.gpu_classes)):
-        pods[f"the GPU pod of class {own}" if own else "the GPU pod"] = cluster.pod(own)
-    files = {title: f"cache/doctor-{name}-{number}.json" for number, title in enumerate(pods)}
-    run_id = start_run(
-        client, study, _pipeline(study, pods, files), "cryobench doctor", experiment, namespace
-    )
-    log.info("waiting for %d pods: %s", len(pods), url := run_url(client, run_id))
-    run, said = _ended_or_stopped(client, run_id, seconds)
+        kinds[f"the GPU pod of class {own}" if own else "the GPU pod"] = cluster.pod(own)
+    files = {title: f"cache/doctor-{name}-{number}.json" for number, title in enumerate(kinds)}
+    pipeline = _pipeline(study, kinds, files)
+    run_id = server.start(study, pipeline, "cryobench doctor", experiment, namespace)
+    log.info("waiting for %d pods: %s", len(kinds), url := server.url(run_id))
+    run, troubles = _ended_or_stopped(server, run_id, seconds)
 
-    server = [
-        Diagnosis(name="version", verdict="ok", found=f"the run was made for {cluster.backend}")
-    ]
-    warnings = cluster_warnings(for_pods(study)[0])
+    diagnostics = pods.cluster_diagnostics(pods.for_pods(study)[0])
     found = {
-        "the server": server
-        + [Diagnosis(name="settings", verdict="warning", found=w) for w in warnings],
-        "the remote": [diagnose("data", partial(_pushed, study, own)) for own in study.datasets],
+        "the server": [
+            Check("version", "ok", f"the run was made for {cluster.backend}"),
+            *(Check("settings", "warning", own.message) for own in diagnostics),
+        ],
+        "the remote": [checked("data", partial(_pushed, study, own)) for own in study.datasets],
     }
     for number, (title, file) in enumerate(files.items(), 1):
-        findings = study.store.read_unless_damaged(file, PodFindings)
+        left = study.store.read_unless_damaged(file, PodChecks)
         study.store.delete(file)
-        found[title] = _with_fate(findings, _fate(run, said, number), pods[title], cluster, url)
+        has_ended, said = _fate(run, troubles, number)
+        found[title] = _of_pod(left, kinds[title], cluster, has_ended, f".{said} See {url}")
     return found
 
 
 def _pushed(study: Study, dataset: str) -> Outcome:
-    pushed_version(as_pods_see(study), dataset)
+    pods.pushed_version(pods.as_pods_see(study), dataset)
     return "ok", f"pods can pull every file of {dataset}"
 
 
-def _pipeline(study: Study, pods: dict[str, GpuPod | None], files: dict[str, str]) -> Any:
-    cluster, (pod_settings, pod_root) = study.settings.cluster, for_pods(study)
+def _pipeline(study: Study, kinds: dict[str, GpuPod | None], files: dict[str, str]) -> Any:
+    cluster, (pod_settings, pod_root) = study.settings.cluster, pods.for_pods(study)
     as_json = settings_to_json(pod_settings)
 
     @dsl.pipeline(name="cryobench-doctor")
     def pipeline(settings: str = as_json, root: str = pod_root) -> None:
-        for title, pod in pods.items():
+        for title, pod in kinds.items():
             kind = "gpu" if pod else "cpu"
             task = doctor(settings=settings, root=root, findings=files[title], kind=kind)
             task.set_display_name(title)
             if pod:
-                on_gpu(task, cluster, pod, is_retried=False)
+                pods.on_gpu(task, cluster, pod, is_retried=False)
             else:
-                with_wandb(on_cpu(task, cluster, is_retried=False), cluster)
+                pods.with_wandb(pods.on_cpu(task, cluster, is_retried=False), cluster)
 
     return pipeline
 
 
-def _ended_or_stopped(client: kfp.Client, run_id: str, seconds: float) -> tuple[Any, list[Trouble]]:
+def _ended_or_stopped(server: Server, run_id: str, seconds: float) -> tuple[Any, list[Trouble]]:
     """The run as it last was, and what ailed its pods. They must not go on waiting for GPUs, also
     after Ctrl-C."""
     deadline, run = time.monotonic() + seconds, None
     try:
         with busy("waiting for the pods"):
             while True:
-                run = get_run(client, run_id, "follow the run")
+                run = server.run(run_id, "follow the run")
                 if run is None or run.state in END_STATES or time.monotonic() > deadline:
-                    return run, troubles(client, run_id)
+                    return run, server.troubles(run_id)
                 time.sleep(POLL_SECONDS)
     finally:
         if not run or run.state not in END_STATES:
-            with suppress(ClusterError), explained("stop the run"):
-                client._run_api.run_service_terminate_run(run_id, _request_timeout=REQUEST_SECONDS)
+            with suppress(ClusterError):
+                server.stop(run_id)
 
 
 def _fate(run: Any, said: list[Trouble], number: int) -> tuple[bool, str]:
@@ -131,31 +118,22 @@ def _fate(run: Any, said: list[Trouble], number: int) -> tuple[bool, str]:
     return has_ended, "".join(f" Kubeflow says: {message}." for message in messages[-1:])
 
 
-def _with_fate(
-    findings: PodFindings | None,
-    fate: tuple[bool, str],
-    pod: GpuPod | None,
-    cluster: ClusterSettings,
-    url: str,
-) -> list[Diagnosis]:
-    has_ended, said = fate
-    if findings is None:
+def _of_pod(
+    left: PodChecks | None, pod: GpuPod | None, cluster: ClusterSettings, has_ended: bool, see: str
+) -> list[Check]:
+    """The checks that it `left` in the store, and why any are lacking. `see` ends such a reason."""
+    if left is None:
         problem = _silent(cluster) if has_ended else _never_started(pod, cluster)
-        return [Diagnosis(name="pod", verdict="failed", found=f"{problem}.{said} See {url}")]
-    is_same = findings.version == __version__
+        return [Check("pod", "failed", problem + see)]
+    is_same = left.version == __version__
     mismatch = f", and this is {__version__}. Build the image again" * (not is_same)
-    found = f"it has cryobench {findings.version}{mismatch}"
-    checks = [
-        Diagnosis(name="image", verdict="ok" if is_same else "failed", found=found),
-        *findings.checks,
-    ]
-    if findings.underway:
+    found = f"it has cryobench {left.version}{mismatch}"
+    checks = [Check("image", "ok" if is_same else "failed", found), *left.checks]
+    if left.underway:
         setting = "cluster.memory" if pod else "cluster.cpu_pods.memory"
         memory = f"the pod died here. If it was killed for memory, raise {setting}"
         problem = memory if has_ended else "the pod was still at this. Give a longer --timeout"
-        checks.append(
-            Diagnosis(name=findings.underway, verdict="failed", found=f"{problem}.{said} See {url}")
-        )
+        checks.append(Check(left.underway, "failed", problem + see))
     return checks
 
 

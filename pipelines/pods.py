@@ -1,23 +1,41 @@
-"""What each pod is given: its settings, and its share of the work."""
+"""What the pods of a run are given, what they ask of the cluster, and what is amiss with either.
 
-import math
+By default, only what every version of Kubeflow Pipelines accepts is used.
+"""
+
 import posixpath
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import PurePosixPath
 
-from cryobench.config import Settings
+from kfp import dsl, kubernetes
+
+from cryobench.config import ClusterSettings, Settings
+from cryobench.config.cluster import NEEDS_GPU, RETRIES, GpuPod, Resources, image_fault
+from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import SettingsError
 from cryobench.experiment.study import Study
 from cryobench.integrations.versioning.pins import Pin
+from cryobench.integrations.versioning.supply import Supply, refuse_unpinned_changes
 from cryobench.models.encoders import hugging_face, plugins
 from cryobench.storage import in_bucket
 
-# A run is one Argo object of at most 1 MiB, which holds about this many pods.
-MOST_PODS = 500
-# A loop's iteration is a driver, and each of its two tasks a driver and an executor.
-PODS_AN_ITERATION = 5
-# The root's driver, two each for aggregate and the exit handler, and a driver for each group.
-OTHER_PODS = 12
+# The field `optional` of a Secret. 2.14 refuses a run that has it, even as false.
+OPTIONAL_SECRETS = (2, 15)
+RETRY_POLICIES = (2, 18)
+
+# The image's working folder: pulled data and every cache.
+SCRATCH = "/scratch"
+# Counted from the first attempt. The default hour is over long before a shard is.
+RETRY_WINDOW = "720h"
+S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+
+
+def check_study(study: Study, offline: bool = False) -> None:
+    """Refuse a study whose pods would not start, or would not have the data that is here."""
+    if fault := image_fault(study.settings.cluster.image):
+        raise SettingsError(fault)
+    refuse_unpinned_changes(study, offline)
 
 
 def for_pods(study: Study) -> tuple[Settings, str]:
@@ -32,7 +50,7 @@ def for_pods(study: Study) -> tuple[Settings, str]:
             if path.startswith("~") or not resolved.is_relative_to(root):
                 raise SettingsError(f"{path} lies outside the volume, so pods cannot share it")
     elif in_bucket(settings.store):
-        settings = with_pin(study)
+        settings = with_pin(study).settings
     settings = settings.model_copy(update=_encoders_for_pods(study))
     if endpoint := settings.cluster.s3_endpoint:
         blocks = {"s3": settings.s3, "pin": settings.pin}
@@ -79,50 +97,152 @@ def _refuse_absent_code(study: Study, name: str) -> None:
         )
 
 
-def with_pin(study: Study) -> Settings:
-    """The settings with data.dvc and its remote in them, if there are both."""
+def with_pin(study: Study) -> Study:
+    """With data.dvc and its remote in its settings, if there are both."""
     for dataset in study.datasets.values():
         if not dataset.under_data:
             raise SettingsError(f"{dataset.name} lies outside data/, so pods cannot pull it")
     pin = Pin.of_project(study.root)
     if study.settings.pin is None and pin and pin.remote:
-        return study.settings.model_copy(update={"pin": pin.as_settings()})
-    return study.settings
+        return replace(study, settings=study.settings.model_copy(update={"pin": pin.as_settings()}))
+    return study
 
 
-def shards_by_class(
-    study: Study, datasets: Sequence[str], shards: Sequence[str]
-) -> dict[str, list[str]]:
-    """Each GPU class's loop items. Neighbours share a pod when there would be too many pods."""
-    labels = dict(zip(study.settings.grid.encoders, study.encoders, strict=True))
-    class_of = {
-        labels[encoder]: name
-        for name, gpu_class in study.settings.cluster.gpu_classes.items()
-        for encoder in gpu_class.encoders
-        if encoder in labels
-    }
-    loops: dict[str, list[str]] = {}
-    for shard in shards:
-        loops.setdefault(class_of.get(shard.partition("/")[2], ""), []).append(shard)
-    room = (MOST_PODS - OTHER_PODS) // PODS_AN_ITERATION - len(datasets)
-    if room < len(loops):
+def as_pods_see(study: Study) -> Study:
+    """The study of the pinned data."""
+    pinned = with_pin(study)
+    if pinned.settings.pin is None or not in_bucket(pinned.settings.pin.remote):
         raise SettingsError(
-            f"{len(datasets)} datasets are too many for one run. Submit fewer at a time"
+            "pods pull the data by data.dvc from DVC's default remote, which must be a bucket. Run "
+            "`dvc remote add -d team s3://bucket/dvc`, and `cryobench data add` for each dataset"
         )
-    size = next(
-        n
-        for n in range(1, len(shards) + 1)
-        if sum(math.ceil(len(s) / n) for s in loops.values()) <= room
-    )
-    return {
-        name: [",".join(found[start : start + size]) for start in range(0, len(found), size)]
-        for name, found in loops.items()
-    }
+    return pinned
 
 
-def parallelism_by_class(loops: dict[str, list[str]], most: int) -> dict[str, int]:
-    """KFP caps each loop alone, so the cap is shared out by their lengths."""
-    shares = dict.fromkeys(loops, 1)
-    for _ in range(most - len(loops)):
-        shares[max(loops, key=lambda name: len(loops[name]) / shares[name])] += 1
-    return shares
+def pushed_version(pinned: Study, name: str) -> str | None:
+    """Raises unless a pod can pull that dataset."""
+    supply = Supply.of(pinned, pinned.datasets[name])
+    supply.check_pushed()
+    return supply.version
+
+
+def on_cpu(
+    task: dsl.PipelineTask,
+    cluster: ClusterSettings,
+    pod: Resources | None = None,
+    is_retried: bool = True,
+) -> dsl.PipelineTask:
+    """Give a task the image, resources, disks and Secrets of the `cluster:` block."""
+    pod = pod or cluster.cpu_pods
+    task.set_container_image(cluster.image)
+    # KFP's cache cannot see that data has changed. The store's keys decide what is skipped.
+    task.set_caching_options(False)
+    task.set_cpu_request(pod.cpu).set_cpu_limit(pod.cpu)
+    task.set_memory_request(pod.memory).set_memory_limit(pod.memory)
+    if cluster.retries and is_retried:
+        policy = {"policy": "Always"} if _retries_always(cluster) else {}
+        task.set_retry(cluster.retries, backoff_max_duration=RETRY_WINDOW, **policy)
+        task.set_env_variable(RETRIES, str(cluster.retries))
+    for variable, value in cluster.env.items():
+        task.set_env_variable(variable, value)
+    if pod.disk and cluster.storage_class:
+        kubernetes.add_ephemeral_volume(
+            task, "scratch", SCRATCH, ["ReadWriteOnce"], pod.disk, cluster.storage_class
+        )
+    else:
+        kubernetes.empty_dir_mount(task, "scratch", SCRATCH, size_limit=pod.disk)
+    if cluster.volume:
+        kubernetes.mount_pvc(task, cluster.volume.claim, cluster.volume.mount_path)
+    if cluster.pull_secret:
+        kubernetes.set_image_pull_secrets(task, [cluster.pull_secret])
+    if cluster.s3_secret:
+        _use_secret(task, cluster.s3_secret, S3_KEYS, is_optional=False)
+    return task
+
+
+def on_gpu(
+    task: dsl.PipelineTask, cluster: ClusterSettings, pod: GpuPod, is_retried: bool = True
+) -> dsl.PipelineTask:
+    with_wandb(on_cpu(task, cluster, pod, is_retried), cluster)
+    kubernetes.empty_dir_mount(task, "shm", "/dev/shm", medium="Memory", size_limit=pod.shm)
+    for label, value in pod.node_selector.items():
+        kubernetes.add_node_selector(task, label, value)
+    for toleration in pod.tolerations:
+        kubernetes.add_toleration(task, **toleration.model_dump())
+    if pod.gpu_count:
+        task.set_accelerator_type(pod.gpu_type).set_accelerator_limit(pod.gpu_count)
+        if pod.model_fields_set & {"gpu_type", "gpu_count"}:
+            task.set_env_variable(NEEDS_GPU, "1")
+        else:
+            # Only Kubernetes fills this in, so a local runner can still try a default pipeline.
+            kubernetes.use_field_path_as_env(task, NEEDS_GPU, "metadata.name")
+    return task
+
+
+def with_wandb(task: dsl.PipelineTask, cluster: ClusterSettings) -> dsl.PipelineTask:
+    if cluster.wandb_secret:
+        # A pod whose Secret is absent never starts, unless that is optional.
+        is_optional = cluster.is_at_least(OPTIONAL_SECRETS)
+        _use_secret(task, cluster.wandb_secret, ["WANDB_API_KEY"], is_optional)
+    return task
+
+
+def _use_secret(task: dsl.PipelineTask, name: str, keys: Sequence[str], is_optional: bool) -> None:
+    kubernetes.use_secret_as_env(task, name, {key: key for key in keys}, optional=is_optional)
+    # The SDK writes the field even when it is false.
+    for secret in task.platform_config["kubernetes"]["secretAsEnv"]:
+        if not secret.get("optional"):
+            secret.pop("optional", None)
+
+
+def _retries_always(cluster: ClusterSettings) -> bool:
+    # Whoever asks for a policy and names no backend vouches for theirs.
+    return cluster.retry_always and (not cluster.backend or cluster.is_at_least(RETRY_POLICIES))
+
+
+def cluster_diagnostics(settings: Settings) -> list[Diagnostic]:
+    """Of the settings that pods are given."""
+    cluster, found = settings.cluster, {}
+    most_gpus = max(cluster.pod(name).gpu_count for name in ("", *cluster.gpu_classes))
+    if "@sha256:" not in cluster.image:
+        found["image tag"] = (
+            f"cluster.image is the tag {cluster.image}, so pods of one run may get different code. "
+            "Pin it as name@sha256:..."
+        )
+    if not cluster.volume and not in_bucket(settings.store):
+        found["unshared store"] = (
+            "the store is a folder and cluster.volume is not set, so pods can share it only on "
+            "this machine. Use an s3:// store, or a volume"
+        )
+    elif not cluster.volume and not settings.pin:
+        found["no pin"] = (
+            "there is no data.dvc with a remote, so pods cannot pull the data. Set a DVC remote "
+            "and run `cryobench data add`"
+        )
+    if isinstance(settings.workers, int) and settings.workers < most_gpus:
+        found["few workers"] = (
+            "a training uses one GPU, so with so few workers some that gpu_count asks for stay idle"
+        )
+    if most_gpus and settings.device == "cpu":
+        found["idle GPUs"] = "device is cpu, so the GPUs stay idle. Set gpu_count: 0"
+    if settings.speed.compile:
+        found["no compiler"] = (
+            "speed.compile needs a compiler, which the image has only if it was built with "
+            "COMPILER=1"
+        )
+    if cluster.retry_always and not cluster.backend:
+        found["retry policy"] = (
+            "cluster.retry_always needs Kubeflow Pipelines 2.18, and some older ones refuse the "
+            "run. Give your version as cluster.backend"
+        )
+    elif cluster.retry_always and not _retries_always(cluster):
+        found["retry policy"] = (
+            "cluster.retry_always is left out: it needs Kubeflow Pipelines 2.18, and this is for "
+            f"{cluster.backend}"
+        )
+    if cluster.wandb_secret and not cluster.is_at_least(OPTIONAL_SECRETS):
+        found["required Secret"] = (
+            f"the Secret {cluster.wandb_secret} must exist, or pods will not start: only Kubeflow "
+            "Pipelines 2.15 and later can do without one"
+        )
+    return [Diagnostic(code, message) for code, message in found.items()]

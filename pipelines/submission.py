@@ -1,38 +1,43 @@
-"""Submit a study through a `kfp.Client`, and follow its run."""
+"""Submit a study through a `kfp.Client`, and follow its run.
+
+Before a GPU is spent: the bucket must be usable, the data pushed, and no other run at work on it.
+"""
 
 import secrets
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import kfp
 
-from cryobench.core.errors import StoreError
-from cryobench.core.progress import count, log
-from cryobench.experiment.heartbeats import mark_over
+from cryobench.core.errors import CryobenchError, DataError, SettingsError, StoreError, bullets
+from cryobench.core.progress import log
+from cryobench.core.text import count
+from cryobench.evaluation.results import result_of
+from cryobench.experiment.grid import cells, shards
+from cryobench.experiment.heartbeats import SUBMISSIONS, mark_over, read_heartbeats
+from cryobench.experiment.ledger import Ledger, forget_own, ingested_from, write_ingested
 from cryobench.experiment.study import Study
+from cryobench.experiment.weights import provide_weights
+from cryobench.models.weights import weights_key
+from cryobench.runtime.cleaning import Owner, add_claim, claim, work_used
+from cryobench.runtime.doctor import probe
 from cryobench.stages import Summary, aggregate
+from cryobench.storage import Record, in_bucket
 
 from .benchmark import benchmark_pipeline
-from .live_runs import note_run, refuse_if_live
-from .pods import with_pin
-from .preflight import check_bucket, check_study, ready_shards
-from .server import (
-    END_STATES,
-    ClusterError,
-    for_this_backend,
-    get_run,
-    run_url,
-    start_run,
-    troubles,
-)
+from .pods import as_pods_see, check_study, pushed_version, with_pin
+from .server import END_STATES, ClusterError, Server
 
 POLL_SECONDS = 15.0
 # A run lasts for days, and a port-forward may drop for a few minutes.
 MOST_FAILED_POLLS = 20
 MOST_CAUSES = 5
+
+NOT_SUBMITTED = "nothing was submitted"
+ADVICE = "Both would take on the same work. Wait for it or stop it, or give --force"
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Submission:
         shards: The unfinished work that it was given, each as DATASET/ENCODER.
     """
 
-    client: kfp.Client
+    server: Server
     run_id: str
     url: str
     shards: tuple[str, ...]
@@ -61,7 +66,7 @@ class Submission:
         action = f"follow {self.url}, which may go on"
         while True:
             try:
-                if (run := get_run(self.client, self.run_id, action)) is None:
+                if (run := self.server.run(self.run_id, action)) is None:
                     raise ClusterError(f"cannot {action}: the server no longer knows it")
                 now, failures = run.state, 0
             except ClusterError:
@@ -78,10 +83,10 @@ class Submission:
     def report(self) -> Summary:
         """Write the report from here, for the data that the pods had. A lost pod may have kept the
         run from doing that."""
-        return aggregate(replace(self.study, settings=with_pin(self.study)))
+        return aggregate(with_pin(self.study))
 
     def _note_the_end(self, state: str) -> None:
-        found = [] if state == "SUCCEEDED" else troubles(self.client, self.run_id)
+        found = [] if state == "SUCCEEDED" else self.server.troubles(self.run_id)
         # A pod that never started has left nothing in the store.
         said = Counter((t.tasks[-2 if t.tasks[-1] == "executor" else -1], t.message) for t in found)
         for (task, message), pods in said.most_common(MOST_CAUSES):
@@ -126,17 +131,105 @@ def submit(
         >>> if run and run.wait() != "SUCCEEDED":
         ...     print(run.report().report)
     """
-    study = Study.from_file(Path(params), overrides)
+    study, server = Study.from_file(Path(params), overrides), Server(client)
     check_study(study)
-    check_bucket(study)
-    study = for_this_backend(study, client)
+    if not in_bucket(study.settings.store) or study.settings.cluster.volume:
+        raise SettingsError(
+            "submit needs `store: s3://bucket/prefix` and no cluster.volume. For a volume, upload "
+            "the file that `cryobench compile` writes"
+        )
+    probe(study.store)
+    study = server.adapted(study)
     if not force:
-        refuse_if_live(study, client)
-    if not (shards := ready_shards(study)):
+        _refuse_if_live(study, server)
+    if not (left := ready_shards(study)):
         return None
     name = secrets.token_hex(6)
-    title = f"cryobench, {count(len(shards), 'shard')}, {time.strftime('%Y-%m-%d %H:%M')}"
-    pipeline = benchmark_pipeline(study, shards, name)
-    run_id = start_run(client, study, pipeline, title, experiment, namespace)
-    note_run(study, run_id, name, shards)
-    return Submission(client, run_id, run_url(client, run_id), tuple(shards), study, name)
+    title = f"cryobench, {count(len(left), 'shard')}, {time.strftime('%Y-%m-%d %H:%M')}"
+    pipeline = benchmark_pipeline(study, left, name)
+    run_id = server.start(study, pipeline, title, experiment, namespace)
+    _note_run(study, SubmissionRecord(run_id=run_id, pipeline=name, shards=left))
+    return Submission(server, run_id, server.url(run_id), tuple(left), study, name)
+
+
+def ready_shards(study: Study) -> list[str]:
+    """The unfinished shards, once all that they need is in the bucket. Weights are fetched."""
+    pinned, problems, known = as_pods_see(study), [], {}
+    for name, dataset in study.datasets.items():
+        try:
+            known[name] = ingested_from(study, dataset, pushed_version(pinned, name))
+        except DataError as error:
+            problems.append(str(error))
+    if problems:
+        raise CryobenchError(bullets(NOT_SUBMITTED, problems))
+    for name, dataset in study.datasets.items():
+        forget_own(study, dataset)
+        # The run may have no pod for this dataset, and aggregate still needs its manifest.
+        if known[name].manifest:
+            write_ingested(pinned, dataset, known[name])
+    # A manifest that an older reader made is not among these, so its cells are left.
+    ledger = Ledger(pinned, known)
+    left = [cell for cell in cells(study) if not result_of(ledger, cell).settled]
+    claim(study, work_used(ledger, cells(study)))
+    encoders = (study.encoder_of(cell.dataset, cell.encoder) for cell in left)
+    for encoder in {weights_key(e): e for e in encoders if e.weights}.values():
+        try:
+            provide_weights(study.store, encoder)
+        except StoreError:
+            raise
+        except CryobenchError as error:
+            problems.append(str(error))
+    if problems:
+        raise CryobenchError(bullets(NOT_SUBMITTED, problems))
+    return shards(left)
+
+
+class SubmissionRecord(Record):
+    """A run that was started for this store. `pipeline` is the name that its pods know it by."""
+
+    run_id: str
+    pipeline: str
+    shards: list[str]
+
+
+def _submissions(study: Study) -> dict[str, SubmissionRecord]:
+    """By file."""
+    names, read = study.store.sizes(SUBMISSIONS), study.store.read_unless_damaged
+    return {name: record for name in names if (record := read(name, SubmissionRecord))}
+
+
+def _refuse_if_live(study: Study, server: Server) -> None:
+    """The server knows of a run whose pods are all waiting. The store knows of work on another
+    cluster, from a pipeline that was uploaded by hand, or on someone's machine."""
+    store, own = study.store, set(shards(cells(study)))
+    for record in _submissions(study).values():
+        if own & set(record.shards):
+            action = f"tell whether the earlier run {record.run_id} has ended (--force skips this)"
+            run = server.run(record.run_id, action)
+            if run and run.state not in END_STATES:
+                raise ClusterError(
+                    f"this study has a live run, {server.url(record.run_id)}. {ADVICE}"
+                )
+            if run:
+                mark_over(store, record.pipeline)
+    for heartbeat in read_heartbeats(store).values():
+        if heartbeat.is_alive and own & set(heartbeat.shards):
+            raise ClusterError(
+                f"{heartbeat.title} is at work on this study, and was last heard from on "
+                f"{heartbeat.last_heard}. {ADVICE}"
+            )
+
+
+def _note_run(study: Study, record: SubmissionRecord) -> None:
+    store, own, pipeline = study.store, set(shards(cells(study))), record.pipeline
+    try:
+        # One that was forced past, such as a run that this user may not see, would refuse for ever.
+        for name, earlier in _submissions(study).items():
+            if own >= set(earlier.shards):
+                store.delete(name)
+        store.write(f"{SUBMISSIONS}/{pipeline}.json", record)
+        add_claim(store, Owner.of(study), [], pipeline)
+        # The pods may wait for hours, and the study's settings be edited meanwhile.
+        add_claim(store, Owner.of_pipeline(pipeline), work_used(Ledger(study), cells(study)))
+    except StoreError as error:
+        log.warning("the run has started, but a later submit will not know of it: %s", error)

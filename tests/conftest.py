@@ -33,6 +33,8 @@ from tests.support import buckets, needs, processes
 from tests.support.sharing import made_once
 from tests.support.studies import REPOSITORY, TinyStudy, run_cli
 
+CACHES = "CRYOBENCH_CACHE", "DVC_SITE_CACHE_DIR"
+
 
 def pytest_addoption(parser):
     parser.addoption("--fast", action="store_true", help="only the tests that need nothing")
@@ -61,14 +63,15 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def _session_cache(tmp_path_factory):
     """For the fixtures that outlive a test."""
-    os.environ["CRYOBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    for variable in CACHES:
+        os.environ[variable] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)
 def _private_download_cache(tmp_path_factory, monkeypatch):
     # Not `mktemp`, which lists all the folders that it has made so far.
     folder = tmp_path_factory.getbasetemp() / "caches" / uuid.uuid4().hex
-    for variable in ("DVC_SITE_CACHE_DIR", "CRYOBENCH_CACHE"):
+    for variable in CACHES:
         (folder / variable).mkdir(parents=True)
         monkeypatch.setenv(variable, str(folder / variable))
     yield

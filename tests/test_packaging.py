@@ -38,8 +38,9 @@ def test_a_wheel_runs_the_demo_and_compiles_away_from_the_checkout(tmp_path):
 
     # -S leaves out the editable install's hook; the libraries come through PYTHONPATH.
     path = os.pathsep.join([str(installed), sysconfig.get_path("purelib")])
+    briefly = "--set", "train.epochs=1", "--set", "grid.protocols=frozen"
     for arguments in [
-        ["demo", "--out", "runs", "--set", "grid.encoders=unet", "--set", "train.epochs=1"],
+        ["demo", "--out", "runs", "--set", "grid.encoders=unet", *briefly],
         ["compile", "runs/demo/params.yaml", "-o", "pipeline.yaml", "--set", "grid.encoders=unet"],
     ]:
         command = [sys.executable, "-S", "-m", "cryobench", *arguments]

@@ -4,12 +4,14 @@ import pty
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
 from cryobench.core import progress
 from cryobench.experiment.study import Study
-from tests.support.studies import COMMAND, REPOSITORY, TinyStudy
+from tests.support.processes import Running, write_to
+from tests.support.studies import REPOSITORY, TinyStudy
 
 
 def modules_loaded_by(*arguments):
@@ -78,15 +80,18 @@ def test_committed_settings_are_valid(path):
 def test_a_terminal_gets_bars_with_an_eta(study):
     reader, terminal = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
-    command = [*COMMAND, "run", study.params, "--set", "train.epochs=40"]
-    with subprocess.Popen(command, stdout=terminal, stderr=terminal, env=environment) as process:
-        os.close(terminal)
-        screen = b""
-        with suppress(OSError):
-            while chunk := os.read(reader, 65536):
-                screen += chunk
+    prepare = partial(write_to, os.ttyname(terminal))
+    run = Running(
+        "run", study.params, "--set", "train.epochs=20", prepare=prepare, environment=environment
+    )
+    run.reach("ingest")
+    os.close(terminal)
+    screen = b""
+    with suppress(OSError):
+        while chunk := os.read(reader, 65536):
+            screen += chunk
     os.close(reader)
-    assert process.returncode == 0
+    assert run.wait() == 0
     assert "━" in screen.decode()
     assert "ETA" in screen.decode()
 

@@ -16,7 +16,6 @@ import pytest
 import cryobench
 from cryobench.core.errors import DamagedError
 from cryobench.datasets.synthetic import write_lakes
-from cryobench.evaluation import scores
 from cryobench.experiment.evaluations import EvaluationRecord, reading_masks
 from cryobench.storage.folder import FolderStore
 from cryobench.storage.guard import recover, replacing
@@ -310,7 +309,7 @@ def test_an_edited_mask_is_noted_wherever_the_old_score_is_given(sound, intact):
 
 def test_glaciological_scores_that_fail_say_why(fresh, unbroken, monkeypatch):
     with monkeypatch.context() as patched:
-        patched.setattr(scores, "boundary_counts", lambda *_: 1 / 0)
+        patched.setattr("cryobench.evaluation.metrics.boundary_counts", lambda *_: 1 / 0)
         fresh.run()
     why = "its glaciological scores could not be worked out: ZeroDivisionError"
     assert why in fresh.table()[0]["warnings"]

@@ -89,7 +89,7 @@ def test_a_finished_training_waits_for_the_bucket_to_come_back(
 
     def fit_then_cut(self, *arguments):
         real_fit(self, *arguments)
-        self.state.history.seconds = 3600
+        self.history.seconds = 3600
         relay.cut()
 
     monkeypatch.setattr(fitting.Trainer, "fit", fit_then_cut)

@@ -10,11 +10,11 @@ from tests.fakes import publishers
 from tests.support import pods
 from tests.support.buckets import CREDENTIALS
 from tests.support.kfp_executor import Executor
+from tests.support.processes import dvc
 from tests.support.studies import LAKES, REPOSITORY, TinyStudy, flip_one_label
 from tests.support.teams import SECRETS, add, table_in, use_remote
 
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
-DVC = [sys.executable, "-m", "dvc"]
 TARNS = {key: value.replace("lakes", "tarns") for key, value in LAKES.items() if "/" in value}
 
 
@@ -50,12 +50,13 @@ def colleague(team, tmp_path):
 def test_a_colleague_pulls_the_same_bytes_and_gets_the_same_numbers_in_a_bucket(
     team, colleague, bucket
 ):
-    subprocess.run([*DVC, "pull"], cwd=colleague.folder, check=True)
+    dvc(colleague.folder, "pull")
     assert contents(colleague.folder / "data") == contents(team.folder / "data")
 
     colleague.change(**bucket.store_settings())
     for study in (team, colleague):
         study.use_every_protocol()
+        study.change(train={"epochs": 1})
         study.run()
     assert table_in(bucket) == team.table()
     assert all(row["data_pin"] and row["data_version"] for row in team.table())
@@ -79,7 +80,7 @@ def test_a_colleague_is_told_when_the_pin_moves_on_and_can_follow(team, colleagu
     add(team, "lakes")
     shutil.copy(team.folder / "data.dvc", colleague.folder)
     assert "basin010.tif is not as data.dvc pins it" in colleague.command("ingest").err
-    subprocess.run([*DVC, "pull"], cwd=colleague.folder, check=True)
+    dvc(colleague.folder, "pull")
     assert contents(colleague.data) == contents(team.data)
 
 
@@ -93,10 +94,10 @@ def test_pods_in_empty_folders_share_only_the_bucket(team, bucket, tmp_path):
     pulled = []
 
     def launch(pod):
-        process, folder = pods.start(pod, tmp_path)
-        process.wait()
-        pulled.append([path.name for path in folder.glob("data/*")])
-        return process.returncode
+        running = pods.start(pod, tmp_path)
+        status = running.wait()
+        pulled.append([path.name for path in running.folder.glob("data/*")])
+        return status
 
     assert Executor(spec, launch, tmp_path, kubernetes, SECRETS).run()
     assert pulled == [["lakes"], ["lakes"], [], [], []]
@@ -131,7 +132,7 @@ def test_adding_after_a_partial_pull_keeps_the_other_datasets(team, colleague, t
     assert pinned_folders(colleague) == {"lakes", "tarns", "gsdd"}
 
     shutil.copy(colleague.folder / "data.dvc", team.folder)
-    subprocess.run([*DVC, "pull"], cwd=team.folder, check=True)
+    dvc(team.folder, "pull")
     assert contents(team.folder / "data/gsdd") == contents(tmp_path / "gsdd")
     assert (team.folder / "data/tarns").is_dir()
 
@@ -168,14 +169,9 @@ def fresh_clone(tmp_path):
 
 
 def test_the_repositorys_pin_is_the_demos_data(fresh_clone, tmp_path):
-    regenerate = [
-        sys.executable,
-        "-m",
-        "cryobench.integrations.versioning.demo",
-        ".dvc/demo-remote",
-    ]
+    regenerate = [sys.executable, REPOSITORY / "scripts/demo_remote.py", ".dvc/demo-remote"]
     subprocess.run(regenerate, cwd=fresh_clone.folder, check=True)
-    subprocess.run([*DVC, "pull"], cwd=fresh_clone.folder, check=True)
+    dvc(fresh_clone.folder, "pull")
     write_demo_data(tmp_path / "generated")
     assert contents(fresh_clone.folder / "data") == contents(tmp_path / "generated")
 

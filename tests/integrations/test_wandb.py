@@ -12,10 +12,8 @@ from PIL import Image
 
 from cryobench.config import WandbSettings
 from cryobench.experiment.study import Study
-from cryobench.integrations.tracking import mirror
-from cryobench.integrations.tracking.credentials import environment, sign_in
-from cryobench.integrations.tracking.runs import TrackedRun
-from cryobench.integrations.tracking.sender import Sender
+from cryobench.integrations.tracking.runs import workspace
+from cryobench.integrations.tracking.sender import Sender, TrackedRun, environment, sign_in
 from tests.support.processes import Running, die_once_tracked
 from tests.support.studies import TinyStudy, run_cli
 from tests.support.wandb_files import logged, offline_runs, table
@@ -123,14 +121,14 @@ def test_aggregate_logs_the_leaderboard_and_the_comparisons(tracked):
 
 
 def test_every_panel_names_a_key_that_is_logged(tracked):
-    workspace = mirror.workspace(Study.from_file(tracked.params))
+    saved = workspace(Study.from_file(tracked.params))
     keys = {
         key
         for run in offline_runs(tracked.folder)
         for row in (run.summary, *run.history)
         for key in row
     }
-    panels = [panel for section in workspace.sections for panel in section.panels]
+    panels = [panel for section in saved.sections for panel in section.panels]
     assert len(panels) == 2 + 2 + 2 + 2
     for panel in panels:
         fields = [
@@ -144,7 +142,7 @@ def test_every_panel_names_a_key_that_is_logged(tracked):
         }
         assert named
         assert named <= keys
-    assert "miou/lakes/lr_search" in workspace._to_model().model_dump_json()
+    assert "miou/lakes/lr_search" in saved._to_model().model_dump_json()
 
 
 def test_the_dashboard_is_not_saved_offline(tracked):
@@ -208,7 +206,7 @@ def test_online_without_a_key_neither_prompts_nor_connects(study, online, monkey
 
 def test_the_key_of_a_login_to_the_default_host_is_found(online, tmp_path):
     """wandb's own code stores it, and nothing here connects."""
-    ask = "from cryobench.integrations.tracking.credentials import *; require_key(); print('found')"
+    ask = "from cryobench.integrations.tracking.sender import *; require_key(); print('found')"
     assert "there is no API key" in python(tmp_path, ask)
     python(tmp_path, f"import wandb; wandb.login(key={KEY!r}, verify=False)")
     assert KEY in (tmp_path / ".netrc").read_text()

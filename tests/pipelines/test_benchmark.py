@@ -24,6 +24,7 @@ def local_twin(study):
 
 def test_executing_the_yaml_gives_the_results_of_run(study, tmp_path):
     study.use_every_protocol()
+    study.change(train={"epochs": 2})
     write_fronts(study.folder / "data/fronts", {"train": 10}, side=40)
     fronts = {
         "images": "data/fronts/train/images/*.png",
@@ -40,7 +41,7 @@ def test_executing_the_yaml_gives_the_results_of_run(study, tmp_path):
 
     def launch(pod):
         stages.append(pod.stage)
-        return pods.run_forked(pod, tmp_path)
+        return pods.run(pod, tmp_path)
 
     assert Executor(spec, launch, tmp_path).run()
     assert stages == ["ingest", "patch"] * 2 + ["train", "evaluate"] * 4 + ["aggregate"]
@@ -55,7 +56,7 @@ def test_kfp_local_agrees(study, tmp_path):
     subprocess.run(
         [sys.executable, REPOSITORY / "tests/support/kfp_local.py", study.folder / "pipeline.yaml"],
         cwd=tmp_path,
-        env=os.environ | {"PATH": pods.PATH},
+        env=os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"},
         check=True,
     )
     assert study.table() == expected.table()

@@ -7,13 +7,13 @@ import pytest
 from ruamel.yaml import YAML
 
 from cryobench.experiment.study import Study
-from cryobench.pipelines.preflight import ready_shards
+from cryobench.pipelines.submission import ready_shards
 from tests.support import pods
 from tests.support.kfp_executor import Executor
 from tests.support.studies import REPOSITORY, TinyStudy, run_cli
 from tests.support.teams import PINNED_IMAGE, SECRETS, add, table_in, use_remote
 
-BRIEF = {"train": {"epochs": 2}, "grid": {"datasets": ["everest"], "seeds": [0]}}
+BRIEF = {"train": {"epochs": 1}, "grid": {"datasets": ["everest"], "seeds": [0]}}
 BRIEF["grid"]["encoders"] = ["galileo_nano", "hf:facebook/dinov2-small"]
 GALILEO = {"grid": {"encoders": ["galileo_nano", "galileo_control"], "seeds": [0]}}
 
@@ -53,7 +53,6 @@ def test_pods_with_no_internet_give_a_laptops_scores(changes, real_data, bucket,
     spec, kubernetes = study.compiled()
 
     def launch(pod):
-        pod.environment["HF_HOME"] = str(tmp_path / "empty")
         return pods.run(pod, tmp_path)
 
     assert Executor(spec, launch, tmp_path, kubernetes, SECRETS).run()

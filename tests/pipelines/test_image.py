@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.kfp_executor import Executor
-from tests.support.teams import SECRETS, move_to_cluster, table_in
+from tests.support.teams import SECRETS, table_in
 
 pytestmark = pytest.mark.image
 
@@ -29,8 +29,10 @@ def test_the_user_is_numeric_and_not_root(container):
     assert subprocess.check_output(inside(container, ["id", "-u"]), text=True).strip() == "10001"
 
 
-def test_the_pipeline_in_the_image_gives_the_local_results(container, study, bucket, tmp_path):
-    move_to_cluster(study, bucket)
+def test_the_pipeline_in_the_image_gives_the_local_results(
+    container, cluster_study, bucket, tmp_path
+):
+    study = cluster_study
     study.add_backbone()
     study.change(
         wandb={"project": "ice", "mode": "offline"}, grid={"protocols": ["frozen", "finetune"]}

@@ -1,10 +1,9 @@
 import io
 import json
 import shutil
-import signal
-import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import redirect_stderr
+from functools import partial
 from unittest.mock import ANY
 
 import kfp
@@ -18,7 +17,7 @@ from cryobench.experiment.heartbeats import HeartbeatRecord
 from cryobench.experiment.study import Study
 from cryobench.integrations.versioning.pins import Pin, object_name
 from cryobench.pipelines import checkup, connect, submission
-from cryobench.pipelines.server import ClusterError, for_this_backend
+from cryobench.pipelines.server import ClusterError, Server
 from cryobench.runtime.doctor import examine
 from cryobench.runtime.heartbeat import Heartbeat
 from tests.support import pods
@@ -26,9 +25,9 @@ from tests.support.buckets import CREDENTIALS, free_port
 from tests.support.kfp_executor import VANISHED, Executor, executors_of
 from tests.support.kfp_protos import NEWEST
 from tests.support.kfp_server import kfp_backend
-from tests.support.processes import hide_gpus
+from tests.support.processes import die_at_step, hide_gpus
 from tests.support.studies import BACKBONE, LAKES, TinyStudy, flip_one_label
-from tests.support.teams import SECRETS, add, move_to_cluster, table_in
+from tests.support.teams import SECRETS, add, table_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:This client only works:FutureWarning")
 
@@ -38,12 +37,6 @@ def backend(monkeypatch):
     monkeypatch.setattr(submission, "POLL_SECONDS", 0.01)
     with kfp_backend() as backend:
         yield backend
-
-
-@pytest.fixture
-def cluster_study(study, bucket):
-    move_to_cluster(study, bucket)
-    return study
 
 
 def submit(study, backend, *arguments, status=0):
@@ -66,7 +59,8 @@ def test_the_whole_path_with_one_failed_cell_and_one_killed(
         each.change(
             grid={"encoders": ["unet", "unlucky", BACKBONE]},
             encoders={"unlucky": {"base": BACKBONE, "weights": "random"}},
-            train={"epochs": 100, "eval_interval": 50},
+            speed={"checkpoint_minutes": 1e-9},
+            train={"epochs": 3},
             device="auto",
         )
     local.run("--set", "device=cpu")
@@ -77,11 +71,8 @@ def test_the_whole_path_with_one_failed_cell_and_one_killed(
         pod.environment["CUDA_VISIBLE_DEVICES"] = ""
         if is_first_training and pod.item == unlucky:
             pod.environment["CRYOBENCH_NEEDS_GPU"] = "1"
-        running = pods.start_forked(pod, tmp_path)
-        if is_first_training and pod.item == killed:
-            while running.process.is_alive() and "checkpoint" not in " ".join(bucket.keys()):
-                time.sleep(0.05)
-            running.signal(signal.SIGKILL)
+        is_killed = is_first_training and pod.item == killed
+        running = pods.start(pod, tmp_path, partial(die_at_step, 3) if is_killed else None)
         status = running.wait()
         logs.append(running.said)
         return VANISHED if status < 0 else status
@@ -227,11 +218,11 @@ def test_nothing_is_submitted_that_could_not_work(cluster_study, bucket, backend
 
 def test_two_pods_given_the_same_work_leave_one_sound_result(cluster_study, bucket, tmp_path):
     study = cluster_study
-    study.change(train={"epochs": 60, "eval_interval": 20})
+    study.change(train={"epochs": 21, "eval_interval": 7})
     study.run("--set", "store=runs")
 
     def twice(pod):
-        rivals = [pods.start_forked(pod, tmp_path) for _ in range(2)]
+        rivals = [pods.start(pod, tmp_path) for _ in range(2)]
         return any([rival.wait() for rival in rivals])  # noqa: C419 (both must be waited for)
 
     spec, kubernetes = study.compiled()
@@ -267,10 +258,10 @@ def test_the_run_is_made_for_the_servers_version(
 def test_the_version_is_read_from_the_api_server_and_from_the_interface(study, backend, path):
     client = connect(backend.api + path, None, None, None, None)
     backend.tag, study = "2.17.0", Study.from_file(study.params)
-    assert for_this_backend(study, client).settings.cluster.backend == "2.17.0"
+    assert Server(client).adapted(study).settings.cluster.backend == "2.17.0"
     backend.tag = "2.2.0"
     with pytest.raises(ClusterError, match=r"2\.2\.0, and cryobench needs 2\.5"):
-        for_this_backend(study, client)
+        Server(client).adapted(study)
 
 
 def test_no_version_is_guessed_while_the_interface_cannot_reach_the_server(cluster_study, backend):

@@ -10,6 +10,7 @@ import time
 import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import boto3
 import pytest
@@ -33,9 +34,11 @@ class Bucket:
     checks_secrets: bool
     name: str = ""
 
-    @property
+    @cached_property
     def client(self):
-        return boto3.Session().client("s3", endpoint_url=self.endpoint)
+        key, secret, region = CREDENTIALS.values()
+        session = boto3.Session(key, secret, region_name=region)
+        return session.client("s3", endpoint_url=self.endpoint)
 
     def new_bucket(self):
         bucket = Bucket(self.endpoint, self.checks_secrets, f"test-{uuid.uuid4().hex[:12]}")

@@ -113,11 +113,12 @@ def pause_in(stage):
     setattr(module, name, paused)
 
 
-def _command(arguments, output, progress, prepare):
+def _command(arguments, folder, output, progress, prepare):
     from cryobench import stages
     from cryobench.cli import main
     from cryobench.training import checkpoint
 
+    os.chdir(folder)
     # A pipe, since a limit on file sizes would also cut a log.
     os.dup2(output.fileno(), 1)
     os.dup2(output.fileno(), 2)
@@ -136,13 +137,14 @@ def _command(arguments, output, progress, prepare):
 
 
 class Running:
-    """`prepare` is called in the process before the command."""
+    """A command of cryobench, in a working `folder`. `prepare` is called in its process first."""
 
-    def __init__(self, *arguments, prepare=None, environment=None):
+    def __init__(self, *arguments, prepare=None, environment=None, folder="."):
         self._output, output = multiprocessing.Pipe(duplex=False)
         self._progress, progress = multiprocessing.Pipe(duplex=False)
-        words = list(map(str, arguments))
-        self.process = _fork(environment or os.environ, _command, words, output, progress, prepare)
+        self.folder = Path(folder).absolute()
+        command = list(map(str, arguments)), self.folder, output, progress, prepare
+        self.process = _fork(environment or os.environ, _command, *command)
         output.close()
         progress.close()
         self.said = ""
@@ -179,7 +181,7 @@ def die_at_step(step, seed=0, memory_limit=None):
     real = Trainer.step
 
     def fatal(self, batch):
-        if (self.state.history.steps, self.spec.optimisation.seed) == (step, seed):
+        if (self.history.steps, self.spec.optimisation.seed) == (step, seed):
             os.kill(os.getpid(), signal.SIGKILL)
         real(self, batch)
 
@@ -196,13 +198,22 @@ def die_once_tracked(step, store):
     fatal = Trainer.step
 
     def patient(self, batch):
-        for _ in range(1200 * (self.state.history.steps == step)):
+        for _ in range(1200 * (self.history.steps == step)):
             if any(store.glob("tracking/*/train-*.json")):
                 break
             time.sleep(0.1)
         fatal(self, batch)
 
     Trainer.step = patient
+
+
+def write_to(terminal):
+    for descriptor in (1, 2):
+        os.dup2(os.open(terminal, os.O_WRONLY), descriptor)
+
+
+def find_packages_in(folder):
+    sys.path.insert(0, str(folder))
 
 
 def hide_gpus():

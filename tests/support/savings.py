@@ -8,8 +8,10 @@ import os
 import sys
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import botocore.session
+import kfp.dsl.pipeline_task
 import typer.main
 
 
@@ -22,6 +24,11 @@ def apply():
 
     # Each call would read the signatures of all commands again.
     typer.main.get_command = cache(typer.main.get_command)
+
+    # Each of a task's setters would look up the source of pytest's whole stack, for one name.
+    kfp.dsl.pipeline_task.inspect = SimpleNamespace(
+        stack=lambda: [None, (None, None, None, sys._getframe(2).f_code.co_name)]
+    )
 
     # Each search would open a file of every installed package.
     search = importlib.metadata.entry_points

@@ -26,8 +26,12 @@ def add(study, name, *arguments):
 
 
 def move_to_cluster(study, bucket):
+    """Of a study whose data is pinned. A remote is laid out as DVC's cache is."""
     use_remote(study.folder, bucket)
-    add(study, "lakes")
+    cache = study.folder / ".dvc/cache"
+    for path in cache.glob("files/md5/*/*"):
+        key = f"dvc/{path.relative_to(cache)}"
+        bucket.client.put_object(Bucket=bucket.name, Key=key, Body=path.read_bytes())
     cluster = {"image": PINNED_IMAGE, "s3_secret": "bucket-keys", "gpu_count": 0}
     study.change(**bucket.store_settings(), cluster=cluster)
 

@@ -8,7 +8,8 @@ import typer
 
 from cryobench.cli import analysis, datasets, encoders, maps, platform, stages, study
 from cryobench.core import __version__
-from cryobench.core.errors import CryobenchError, bounded
+from cryobench.core.errors import CryobenchError
+from cryobench.core.text import bounded
 
 BAD_INPUT = 2
 

@@ -18,20 +18,17 @@ from cryobench.cli.options import (
     open_study,
 )
 from cryobench.core.errors import SettingsError
+from cryobench.core.text import count
 
 if TYPE_CHECKING:
-    from cryobench.runtime.doctor import Diagnosis
+    from cryobench.runtime.doctor import Check
 
-RUN_FAILED = 1
+FAILED = 1
 
 Namespace = Annotated[str | None, typer.Option(help="Needed on a multi-user cluster.")]
 Token = Annotated[str | None, typer.Option(envvar="KFP_TOKEN", help="A bearer token.")]
 Cookie = Annotated[str | None, typer.Option(envvar="KFP_COOKIE", help="NAME=VALUE.")]
 CaCert = Annotated[str | None, typer.Option(metavar="FILE", help="The host's CA.")]
-
-CHECK_FAILED = 1
-
-NOT_ALL_SENT = 1
 
 
 def compile_command(
@@ -41,12 +38,11 @@ def compile_command(
     force: Force = False,
 ) -> None:
     """Write the study as a Kubeflow pipeline. Data that is here must be as it is pinned."""
-    from cryobench.core.errors import SettingsError
     from cryobench.pipelines import compile_pipeline
 
     if output.resolve() == params.resolve():
         raise SettingsError(f"-o {output} would overwrite the settings. Name another file")
-    compile_pipeline(open_study(params, overrides), output, force=force)
+    compile_pipeline(open_study(params, overrides), output, force)
     print(f"Wrote {output}")
 
 
@@ -69,7 +65,6 @@ def submit(
     """Check the bucket, the pin and the weights, and start a run for the unfinished work."""
     from cryobench import pipelines
     from cryobench.cli.output import print_summary
-    from cryobench.core.progress import count
 
     client = pipelines.connect(host, namespace, token, cookie, ca_cert)
     # The client prints links of its own.
@@ -96,7 +91,7 @@ def submit(
         print(f"Report: {run.study.store.address('report/index.html')}")
         print("`cryobench aggregate` prints its answer, and makes a copy that you can open.")
     if state != "SUCCEEDED":
-        raise typer.Exit(RUN_FAILED)
+        raise typer.Exit(FAILED)
 
 
 def doctor(
@@ -144,14 +139,14 @@ def doctor(
             checks += _shown(place, found)
     if failed := sum(check.verdict == "failed" for check in checks):
         print(f"\n{failed} of {len(checks)} checks failed.")
-        raise typer.Exit(CHECK_FAILED)
+        raise typer.Exit(FAILED)
     print(
         "\nNo check failed."
         + " With a params.yaml, its store and services are checked too." * (not study)
     )
 
 
-def _shown(place: str, checks: Iterable["Diagnosis"]) -> list["Diagnosis"]:
+def _shown(place: str, checks: Iterable["Check"]) -> list["Check"]:
     print(f"\nOn {place}:", flush=True)
     seen = []
     for check in checks:
@@ -166,7 +161,6 @@ def replay(
     again: Annotated[bool, typer.Option("--again", help="Also what was sent before.")] = False,
 ) -> None:
     """Send the store's finished work to W&B, as after an outage or an offline cluster."""
-    from cryobench.core.progress import count
     from cryobench.experiment.grid import cells
     from cryobench.experiment.ledger import Ledger
     from cryobench.integrations.tracking.mirror import Mirror, in_force
@@ -180,7 +174,7 @@ def replay(
         mirror.report(Analysis(Ledger(study)))
     print(f"Logged {count(mirror.sent, 'run')} in the project {settings.project}, {settings.mode}.")
     if mirror.unsent:
-        raise typer.Exit(NOT_ALL_SENT)
+        raise typer.Exit(FAILED)
 
 
 def dashboard(params: Params = DEFAULT_PARAMS, overrides: Overrides = None) -> None:

@@ -2,6 +2,7 @@
 
 import gc
 import json
+from importlib.resources import files
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,9 @@ import typer
 
 from cryobench.cli import stages
 from cryobench.cli.options import DEFAULT_PARAMS, Overrides, Params, open_study
+from cryobench.core.errors import SettingsError
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def demo(
@@ -16,24 +20,42 @@ def demo(
     overrides: Overrides = None,
 ) -> None:
     """Run all five stages on synthetic scenes, in a few minutes."""
-    from cryobench.runtime.scaffold import demo_study
+    from cryobench.core.progress import log
+    from cryobench.datasets.synthetic import write_demo_data
 
-    stages.run(demo_study(out), overrides)
+    params = out / "demo" / "params.yaml"
+    # Edits that were made there are kept.
+    if not params.exists():
+        log.info("generating synthetic scenes in %s", params.parent / "data")
+        write_demo_data(params.parent / "data")
+        # Last, so that an interrupted generation is done again.
+        _copy_template("demo.yaml", params)
+    stages.run(params, overrides)
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
     """Write a commented params.yaml and a DVC project for a new study."""
-    from cryobench.runtime.scaffold import new_study
+    from cryobench.integrations.versioning.project import init_project
 
-    params = new_study(folder)
+    if (params := folder / "params.yaml").exists():
+        raise SettingsError(f"{params} exists already, and is left as it is. Name another folder")
+    _copy_template("params.yaml", params)
+    if not (folder / ".gitignore").exists():
+        (folder / ".gitignore").write_text("/runs/\n/wandb/\n")
+    init_project(folder)
     print(f"Wrote {params} and a DVC project. Describe your data there, then, in that folder:")
     print("    cryobench plan\n    cryobench run")
 
 
+def _copy_template(name: str, target: Path) -> None:
+    from cryobench.storage.folder import FolderStore
+
+    content = (files("cryobench") / "templates" / name).read_bytes()
+    FolderStore(target.parent).write_bytes(target.name, content)
+
+
 def plan(
-    params: Params = DEFAULT_PARAMS,
-    overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    params: Params = DEFAULT_PARAMS, overrides: Overrides = None, as_json: AsJson = False
 ) -> None:
     """Count the cells and trainings: done, failed and left."""
     # First, so that bad settings need not wait for the imports.
@@ -55,9 +77,7 @@ def plan(
 
 
 def status(
-    params: Params = DEFAULT_PARAMS,
-    overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    params: Params = DEFAULT_PARAMS, overrides: Overrides = None, as_json: AsJson = False
 ) -> None:
     """Show which cells are done, running, stalled and failed, from the store alone."""
     from cryobench.cli.output import print_status

@@ -128,6 +128,10 @@ class ClusterSettings(GpuPod):
             raise ValueError("max_parallel must allow one pod for each GPU class and the default")
         return self
 
+    def is_at_least(self, version: tuple[int, int]) -> bool:
+        """Whether the backend is known to be of that version or later."""
+        return (backend_version(self.backend or "") or OLDEST_BACKEND) >= version
+
     def pod(self, gpu_class: str) -> GpuPod:
         """For the named class, or the default one for "". Only what the user gave counts as set."""
         blocks = [self, self.gpu_classes[gpu_class]] if gpu_class else [self]

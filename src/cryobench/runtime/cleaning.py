@@ -21,9 +21,8 @@ from cryobench.core.hashing import KEY_LENGTH, content_key
 from cryobench.datasets.patches import packs
 from cryobench.evaluation.results import external_records, standing
 from cryobench.experiment.grid import Cell, cells
-from cryobench.experiment.heartbeats import SUBMISSIONS, activities
+from cryobench.experiment.heartbeats import SUBMISSIONS, read_heartbeats
 from cryobench.experiment.ledger import Ledger, pinned_ingested
-from cryobench.experiment.scheduler import refit_job
 from cryobench.experiment.study import Study
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.weights import StoredWeights, weights_record_name
@@ -133,7 +132,7 @@ def work_used(ledger: Ledger, cells: Sequence[Cell]) -> set[str]:
     used = set(patches_used(ledger, {cell.dataset for cell in cells}))
     for result in (standing(ledger, cell) for cell in cells):
         encoder = ledger.study.encoder_of(result.cell.dataset, result.cell.encoder)
-        refit = refit_job(ledger, result.choice) if result.choice else None
+        refit = ledger.refit(result.jobs)
         used.update(job.folder for job in (*result.candidates.values(), refit) if job)
         used.update([result.folder], weights_used(encoder, ledger.weights(encoder)))
     return used - {""}
@@ -275,9 +274,9 @@ def _gaps(study: Study) -> Iterator[str]:
 
 def _at_work(store: Store, own: set[str]) -> Iterator[str]:
     """A process keeps the settings that it started with. One that names no study may be anyone."""
-    for activity in activities(store).values():
-        if activity.is_alive and activity.study in {*own, ""}:
-            yield f"{activity.title} is at work, perhaps with other settings. Wait for its end"
+    for heartbeat in read_heartbeats(store).values():
+        if heartbeat.is_alive and heartbeat.study in {*own, ""}:
+            yield f"{heartbeat.title} is at work, perhaps with other settings. Wait for its end"
 
 
 def remove_unused(study: Study, found: Usage) -> None:

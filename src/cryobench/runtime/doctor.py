@@ -6,24 +6,24 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
 from rich.filesize import decimal
 
 from cryobench.config import Settings
 from cryobench.config.cluster import image_fault
 from cryobench.core import __version__
 from cryobench.core.errors import CryobenchError, DataError, StoreError, reason_for
-from cryobench.core.progress import count, few
+from cryobench.core.text import count, few
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.survey import listed
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
-from cryobench.integrations.tracking import credentials
 from cryobench.integrations.tracking.mirror import in_force
+from cryobench.integrations.tracking.sender import sign_in
 from cryobench.integrations.versioning.supply import Supply, pin_of, refuse_unpinned_changes
 from cryobench.runtime.plan import Estimator
 from cryobench.storage import Record, in_bucket
@@ -39,44 +39,45 @@ SPARE_BYTES, LEAST_BYTES = 5 * 10**9, 10**8
 WANDB_SECONDS = 30
 
 
-class Diagnosis(BaseModel, frozen=True):
-    """`found` says what was seen and, unless all is well, the fix."""
+@dataclass(frozen=True)
+class Check:
+    """How one check went. `found` says what was seen and, unless all is well, the fix."""
 
     name: str
     verdict: Verdict
     found: str
 
 
-class PodFindings(Record):
+class PodChecks(Record):
     """What a pod has found so far. `underway` is the check that it is at, or died in."""
 
     version: str = __version__
-    checks: list[Diagnosis]
+    checks: list[Check]
     underway: str
 
 
-def examine(study: Study | None, submits: bool = False) -> Iterator[Diagnosis]:
+def examine(study: Study | None, submits: bool = False) -> Iterator[Check]:
     """Without a study, only the machine is checked. One that `submits` to a cluster needs neither a
     GPU nor the data."""
     if study:
         if fault := image_fault(study.settings.cluster.image):
-            yield Diagnosis(name="image", verdict="failed", found=fault)
-        yield diagnose("data", partial(_as_pinned if submits else _data, study))
+            yield Check("image", "failed", fault)
+        yield checked("data", partial(_as_pinned if submits else _data, study))
     for name, check in _checks(study, not submits).items():
-        yield diagnose(name, check)
+        yield checked(name, check)
 
 
-def examine_pod(study: Study, trains: bool, findings: str) -> Iterator[Diagnosis]:
-    """Also leaves them in the store as it goes, since a pod's log is hard to reach."""
-    done: list[Diagnosis] = []
+def examine_pod(study: Study, trains: bool, file: str) -> Iterator[Check]:
+    """Also leaves them in that file of the store as it goes, since a pod's log is hard to reach."""
+    done: list[Check] = []
 
     def note(underway: str) -> None:
         with suppress(StoreError):
-            study.store.write(findings, PodFindings(checks=done, underway=underway))
+            study.store.write(file, PodChecks(checks=done, underway=underway))
 
     for name, check in _checks(study, trains).items():
         note(name)
-        done.append(diagnose(name, check))
+        done.append(checked(name, check))
         yield done[-1]
     note("")
 
@@ -96,12 +97,11 @@ def _checks(study: Study | None, trains: bool) -> dict[str, Callable[[], Outcome
     return checks
 
 
-def diagnose(name: str, check: Callable[[], Outcome]) -> Diagnosis:
+def checked(name: str, check: Callable[[], Outcome]) -> Check:
     try:
-        verdict, found = check()
+        return Check(name, *check())
     except Exception as error:
-        verdict, found = "failed", reason_for(error)
-    return Diagnosis(name=name, verdict=verdict, found=found)
+        return Check(name, "failed", reason_for(error))
 
 
 def _store(study: Study) -> Outcome:
@@ -125,7 +125,7 @@ def _wandb(study: Study) -> Outcome:
     if (settings := in_force(study.settings.wandb)) is None or settings.mode == "offline":
         return "skipped", "it is offline" if settings else "it is off"
     try:
-        server = credentials.sign_in(study.root, min(WANDB_SECONDS, settings.timeout))
+        server = sign_in(study.root, min(WANDB_SECONDS, settings.timeout))
     except CryobenchError as error:
         return "failed", (
             f"{str(error).rstrip('.')}. Pods take their key from cluster.wandb_secret. If W&B "

@@ -1,15 +1,16 @@
-import os
 import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 import cryobench
 from tests.support.manual import commands
-from tests.support.studies import COMMAND, REPOSITORY, write_timm_checkpoint
+from tests.support.processes import Running, find_packages_in
+from tests.support.studies import REPOSITORY, write_timm_checkpoint
 
 EXAMPLE = REPOSITORY / "examples" / "plugin_encoder"
 
@@ -27,10 +28,9 @@ def test_the_example_installs_passes_its_checks_and_runs(study, tmp_path):
     )
 
     def cryobench(*arguments):
-        environment = os.environ | {"PYTHONPATH": str(site)}
-        return subprocess.check_output(
-            [*COMMAND, *arguments], cwd=study.folder, env=environment, text=True
-        )
+        running = Running(*arguments, prepare=partial(find_packages_in, site), folder=study.folder)
+        assert running.wait() == 0, running.said
+        return running.said
 
     weights = write_timm_checkpoint(tmp_path / "model.safetensors", "resnet18")
     _, fetch, check, demo = (words[1:] for words in commands("docs/add-an-encoder.md"))

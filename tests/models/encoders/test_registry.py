@@ -92,7 +92,7 @@ def test_from_ingest_to_report_frozen_and_fine_tuned(layout, study, cli, monkeyp
     moved, step = [], trainer.Trainer.step
 
     def watched(self, batch):
-        first = next(self.state.model.encoder.parameters())
+        first = next(self.model.encoder.parameters())
         before = first.detach().clone()
         step(self, batch)
         # Further than weight decay alone would take it.

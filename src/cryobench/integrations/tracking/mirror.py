@@ -1,36 +1,36 @@
-"""Send work and a dashboard to W&B: in the background, once, and never at the work's cost."""
+"""Send work and a dashboard to W&B: in the background, once, and never at the work's cost.
+
+`runs` loads much of the report, so it is imported only when W&B is on.
+"""
 
 import os
 import queue
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from cryobench.config import WandbSettings
 from cryobench.core.errors import CryobenchError, SettingsError, reason_for
 from cryobench.core.hashing import content_key
-from cryobench.core.progress import count, log
+from cryobench.core.progress import log
+from cryobench.core.text import count
 from cryobench.evaluation.results import result_of
-from cryobench.experiment.grid import Cell, cells
+from cryobench.experiment.grid import Cell
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
-from cryobench.integrations.tracking.credentials import environment, sign_in, without_key
-from cryobench.integrations.tracking.runs import score_key, table_key
+from cryobench.integrations.tracking.sender import COMMAND, environment, sign_in, without_key
 from cryobench.storage import Record
 from cryobench.training.records import History
 
 if TYPE_CHECKING:
     from cryobench.integrations.tracking.runs import Pending
     from cryobench.report.stats.analysis import Analysis
-
-MOST_BARS = 100
 
 
 def in_force(settings: WandbSettings) -> WandbSettings | None:
@@ -126,12 +126,7 @@ class Mirror:
             self._queue.put((pending, is_last))
         if not self.problem and self._process is None and self._settings:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "cryobench.integrations.tracking.sender",
-                    self._settings.model_dump_json(),
-                ],
+                [*COMMAND, self._settings.model_dump_json()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -209,49 +204,10 @@ class Mirror:
         return len(self._queued) - self.sent
 
 
-def workspace(study: Study) -> Any:
-    """No panel averages over runs: a project may hold those of earlier settings too."""
-    import wandb_workspaces.reports.v2 as panels
-    from wandb_workspaces import workspaces
-
-    recipe = study.settings.recipe
-    boards = dict.fromkeys(cell.board for cell in cells(study))
-    sections: dict[str, list[Any]] = {
-        "Leaderboard": [
-            panels.WeavePanelSummaryTable(table_name=table_key(name, recipe))
-            for name in ("leaderboard", "comparisons")
-        ],
-        **{
-            f"Test mIoU: {board}": [
-                panels.BarPlot(
-                    title=name,
-                    metrics=[score_key(name, board, recipe)],
-                    max_runs_to_show=MOST_BARS,
-                    max_bars_to_show=MOST_BARS,
-                )
-                for name in study.datasets
-            ]
-            for board in boards
-        },
-        "Training": [panels.LinePlot(x="epoch", y=[key]) for key in ("train/loss", "val/miou")],
-        "Classes and masks": [
-            panels.WeavePanelSummaryTable(table_name="classes"),
-            panels.MediaBrowser(media_keys=["overlays"]),
-        ],
-    }
-    return workspaces.Workspace(
-        entity=study.settings.wandb.entity or "",
-        project=study.settings.wandb.project or "",
-        name="cryobench",
-        sections=[
-            workspaces.Section(name=name, panels=found, is_open=True)
-            for name, found in sections.items()
-        ],
-    )
-
-
 def save_dashboard(study: Study) -> str:
     """Return its address."""
+    from cryobench.integrations.tracking.runs import workspace
+
     settings = in_force(study.settings.wandb)
     if settings is None or settings.entity is None or settings.mode != "online":
         raise SettingsError(

@@ -1,32 +1,30 @@
-"""What W&B is shown of a training, an evaluation and the whole grid. Plain data, no wandb."""
+"""What W&B is shown of a training, an evaluation and the whole grid, and the panels for it."""
 
 import base64
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel
 
+from cryobench.config.heads import HEAD_KINDS
 from cryobench.core.bands import describe
 from cryobench.core.hashing import content_key
 from cryobench.core.labels import Pixels
 from cryobench.datasets.manifest import Manifest, Tile
 from cryobench.datasets.patches import Patches, is_patched
 from cryobench.evaluation.results import Result
+from cryobench.experiment import grid
 from cryobench.experiment.evaluations import EvaluationRecord, png, reading_masks
 from cryobench.experiment.grid import Cell
 from cryobench.experiment.jobs import Job
-from cryobench.experiment.selection import Choice
 from cryobench.experiment.study import Study
-from cryobench.models.heads.catalogue import HEAD_KINDS
+from cryobench.integrations.tracking.sender import LoggedTable, Overlay, TrackedRun
 from cryobench.render.pictures import shown_bands, stretched
 from cryobench.report.stats.analysis import Analysis
 from cryobench.report.stats.leaderboard import Leaderboard, Row
-from cryobench.report.text.rankings import PROBE_CAVEAT
 from cryobench.storage import Store
 from cryobench.training.records import History
 
@@ -35,44 +33,7 @@ LONGEST_NAME = 128
 
 TILES_SHOWN = 3
 LONGEST_SIDE = 256
-
-
-class Overlay(BaseModel):
-    """A test tile with its labels and prediction.
-
-    The pictures are PNG files in base64, and the masks hold class indices.
-    """
-
-    caption: str
-    image: str
-    truth: str
-    prediction: str
-
-
-class LoggedTable(BaseModel):
-    """A table, as W&B is given it."""
-
-    columns: list[str]
-    rows: list[list[Any]]
-
-
-class TrackedRun(BaseModel):
-    """All that one W&B run shows. One that `stays_open` will be sent again with more history, under
-    the same `id`."""
-
-    job_type: Literal["train", "evaluate", "aggregate"]
-    name: str
-    group: str
-    tags: list[str] = []
-    config: dict[str, Any] = {}
-    history: list[dict[str, float]] = []
-    summary: dict[str, Any] = {}
-    tables: dict[str, LoggedTable] = {}
-    classes: list[str] = []
-    overlays: list[Overlay] = []
-    failed: bool = False
-    id: str = ""
-    stays_open: bool = False
+MOST_BARS = 100
 
 
 # A run's key, and how to make it: most keys have been sent already.
@@ -92,14 +53,14 @@ def table_key(name: str, recipe: str) -> str:
 def finished_runs(study: Study, results: Sequence[Result]) -> Iterator[Pending]:
     """One for each training and evaluation, however many cells share it."""
     trainings: dict[str, tuple[Job, list[Cell]]] = {}
-    evaluations: dict[str, tuple[Choice, EvaluationRecord, list[Cell]]] = {}
+    evaluations: dict[str, tuple[Result, EvaluationRecord, list[Cell]]] = {}
     for result in results:
         for job in result.candidates.values():
             if job and job.ending:
                 trainings.setdefault(job.key, (job, []))[1].append(result.cell)
-        if (choice := result.choice) and result.evaluation:
-            found = choice, result.evaluation, list[Cell]()
-            evaluations.setdefault(choice.evaluation_key, found)[2].append(result.cell)
+        if result.jobs and result.evaluation:
+            found = result, result.evaluation, list[Cell]()
+            evaluations.setdefault(result.evaluation_key, found)[2].append(result.cell)
     for key, training in trainings.items():
         yield f"train-{key}", partial(_training, *training)
     for key, evaluation in evaluations.items():
@@ -171,21 +132,18 @@ def _training(job: Job, cells: list[Cell]) -> TrackedRun:
 
 
 def _evaluation(
-    study: Study, choice: Choice, record: EvaluationRecord, cells: list[Cell]
+    study: Study, result: Result, record: EvaluationRecord, cells: list[Cell]
 ) -> TrackedRun:
-    settings, manifest = study.settings, choice.jobs[0].data.whole.manifest
-    common = _common(choice.jobs[0], cells)
-    common["name"] = str(choice)[:LONGEST_NAME]
+    settings, manifest = study.settings, result.jobs[0].data.whole.manifest
+    common = _common(result.jobs[0], cells)
+    common["name"] = result.title[:LONGEST_NAME]
     if manifest.folds:
-        folders = " ".join(job.folder for job in choice.jobs)
-        common["config"] |= {"fold": "all", "lr": choice.rate, "store_folder": folders}
+        folders = " ".join(job.folder for job in result.jobs)
+        common["config"] |= {"fold": "all", "lr": result.rate, "store_folder": folders}
     found = study.scores(record.counts)
     columns = (values.tolist() for values in found.by_class.values())
     by_class = list(zip(manifest.classes, *columns, strict=True))
     summary = {"test/miou": found.miou} | {f"test/iou/{name}": iou for name, iou, *_ in by_class}
-
-    def encoded(values: Any) -> str:
-        return base64.b64encode(png(values)).decode()
 
     return TrackedRun(
         job_type="evaluate",
@@ -198,15 +156,7 @@ def _evaluation(
             )
         },
         classes=list(manifest.classes),
-        overlays=[
-            Overlay(
-                caption=p.tile,
-                image=encoded(p.image),
-                truth=encoded(p.truth),
-                prediction=encoded(p.mask),
-            )
-            for p in previews(study.store, manifest, record.masks_file)
-        ],
+        overlays=list(_overlays(study.store, manifest, record.masks_file)),
     )
 
 
@@ -214,23 +164,24 @@ def grid_run(analysis: Analysis) -> Pending:
     """Keyed by what it shows, so an unchanged report is not sent twice."""
     results, datasets = analysis.results, analysis.study.datasets
     recipe = analysis.study.settings.recipe
-    leaderboard = [
-        [
-            board.title,
-            name,
-            *(e.mean for e in row.entries.values()),
-            row.average,
-            row.rank,
-            _warnings(board, row),
-        ]
-        for board in analysis.boards
-        for name, row in board.rows.items()
-    ]
-    comparisons = [
-        [contest.board.title, found.dataset, found.a, found.b, *found.difference[:3], found.verdict]
-        for contest in analysis.contests
-        for found in contest.comparisons
-    ]
+    scores = [f"mIoU {name}" for name in datasets]
+    leaderboard = LoggedTable(
+        columns=["protocol", "encoder", *scores, "average", "rank", "warnings"],
+        rows=[
+            [board.title, name, *_scores(row), _warnings(board, row)]
+            for board in analysis.boards
+            for name, row in board.rows.items()
+        ],
+    )
+    pair = "protocol", "dataset", "encoder_a", "encoder_b"
+    comparisons = LoggedTable(
+        columns=[*pair, "difference", "low", "high", "verdict"],
+        rows=[
+            [contest.board.title, own.dataset, own.a, own.b, *own.difference[:3], own.verdict]
+            for contest in analysis.contests
+            for own in contest.comparisons
+        ],
+    )
     done = sum(result.status == "done" for result in results)
     run = TrackedRun(
         job_type="aggregate",
@@ -238,33 +189,15 @@ def grid_run(analysis: Analysis) -> Pending:
         group="leaderboard",
         summary={"cells/done": done, "cells/missing": len(results) - done},
         tables={
-            table_key("leaderboard", recipe): LoggedTable(
-                columns=[
-                    "protocol",
-                    "encoder",
-                    *(f"mIoU {name}" for name in datasets),
-                    "average",
-                    "rank",
-                    "warnings",
-                ],
-                rows=leaderboard,
-            ),
-            table_key("comparisons", recipe): LoggedTable(
-                columns=[
-                    "protocol",
-                    "dataset",
-                    "encoder_a",
-                    "encoder_b",
-                    "difference",
-                    "low",
-                    "high",
-                    "verdict",
-                ],
-                rows=comparisons,
-            ),
+            table_key("leaderboard", recipe): leaderboard,
+            table_key("comparisons", recipe): comparisons,
         },
     )
     return f"aggregate-{content_key(run.model_dump())}", partial(_dated, run)
+
+
+def _scores(row: Row) -> list[float | None]:
+    return [*(entry.mean for entry in row.entries.values()), row.average, row.rank]
 
 
 def _warnings(board: Leaderboard, row: Row) -> str:
@@ -275,11 +208,11 @@ def _warnings(board: Leaderboard, row: Row) -> str:
         if result.data
         for warning in (
             *result.warnings,
-            *result.data.caveats,
+            *(own.message for own in result.data.diagnostics),
             *(f"lr {training.lr:g} was {fate}" for training, fate in result.pruned.items()),
         )
     )
-    return "; ".join(dict.fromkeys([*found, *[PROBE_CAVEAT] * board.protocol.probes]))
+    return "; ".join(dict.fromkeys([*found, *filter(None, [board.protocol.fitting.warning])]))
 
 
 def _dated(run: TrackedRun) -> TrackedRun:
@@ -294,27 +227,21 @@ def _dated(run: TrackedRun) -> TrackedRun:
     return run.model_copy(update={"name": f"leaderboard, {now}", "tables": tables})
 
 
-@dataclass(frozen=True)
-class Preview:
-    """A test tile at a small size: an RGB picture, its labels, and a model's mask."""
-
-    tile: str
-    image: np.ndarray
-    truth: np.ndarray
-    mask: np.ndarray
-
-
-def previews(store: Store, manifest: Manifest, masks_file: str) -> list[Preview]:
-    """Of a sample of the test tiles. Empty if the patches were deleted."""
+def _overlays(store: Store, manifest: Manifest, masks_file: str) -> Iterator[Overlay]:
+    """Of a sample of the test tiles, at a small size. None if the patches were deleted."""
     if not is_patched(store, manifest, ["test"]):
-        return []
-    patches, result = Patches(store, manifest, "test"), []
+        return
+    patches = Patches(store, manifest, "test")
     with reading_masks(store, masks_file) as read_mask:
         for tile in _sample(patches.tiles):
             pixels = Pixels(*map(_thinned, patches.read(tile)))
-            image = stretched(pixels, shown_bands(manifest.meanings))
-            result.append(Preview(tile.name, image, pixels.labels, _thinned(read_mask(tile.name))))
-    return result
+            pictures = {
+                "image": stretched(pixels, shown_bands(manifest.meanings)),
+                "truth": pixels.labels,
+                "prediction": _thinned(read_mask(tile.name)),
+            }
+            encoded = {name: base64.b64encode(png(own)).decode() for name, own in pictures.items()}
+            yield Overlay(caption=tile.name, **encoded)
 
 
 def _thinned(values: np.ndarray) -> np.ndarray:
@@ -327,3 +254,44 @@ def _sample(tiles: list[Tile]) -> list[Tile]:
     mixed = [tile for tile in tiles if np.count_nonzero(tile.class_pixels) > 1] or tiles
     places = np.linspace(0, len(mixed) - 1, min(TILES_SHOWN, len(mixed)))
     return [mixed[round(place)] for place in places]
+
+
+def workspace(study: Study) -> Any:
+    """No panel averages over runs: a project may hold those of earlier settings too."""
+    import wandb_workspaces.reports.v2 as panels
+    from wandb_workspaces import workspaces
+
+    recipe = study.settings.recipe
+    boards = dict.fromkeys(cell.board for cell in grid.cells(study))
+    sections: dict[str, list[Any]] = {
+        "Leaderboard": [
+            panels.WeavePanelSummaryTable(table_name=table_key(name, recipe))
+            for name in ("leaderboard", "comparisons")
+        ],
+        **{
+            f"Test mIoU: {board}": [
+                panels.BarPlot(
+                    title=name,
+                    metrics=[score_key(name, board, recipe)],
+                    max_runs_to_show=MOST_BARS,
+                    max_bars_to_show=MOST_BARS,
+                )
+                for name in study.datasets
+            ]
+            for board in boards
+        },
+        "Training": [panels.LinePlot(x="epoch", y=[key]) for key in ("train/loss", "val/miou")],
+        "Classes and masks": [
+            panels.WeavePanelSummaryTable(table_name="classes"),
+            panels.MediaBrowser(media_keys=["overlays"]),
+        ],
+    }
+    return workspaces.Workspace(
+        entity=study.settings.wandb.entity or "",
+        project=study.settings.wandb.project or "",
+        name="cryobench",
+        sections=[
+            workspaces.Section(name=name, panels=found, is_open=True)
+            for name, found in sections.items()
+        ],
+    )

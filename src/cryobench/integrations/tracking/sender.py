@@ -1,24 +1,104 @@
-"""The process that talks to W&B. Each line of its input is a run, and it answers `sent <id>`.
+"""The process that talks to W&B, and the runs that it is given.
 
-It is a process of its own so that nothing that wandb does can stall or break a training.
+It is a process of its own so that nothing that wandb does can stall or break a training: it may
+prompt, or hang. Given the settings, it reads a run from each line and answers `sent <id>`. Given
+none, it only signs in.
 """
 
 import base64
 import io
 import os
 import secrets
+import subprocess
 import sys
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
-import numpy as np
-from PIL import Image
+from pydantic import BaseModel
 
 from cryobench.config import WandbSettings
-from cryobench.core.errors import reason_for
-from cryobench.integrations.tracking.credentials import require_key
-from cryobench.integrations.tracking.runs import Overlay, TrackedRun
+from cryobench.core.errors import SettingsError, reason_for
+
+COMMAND = [sys.executable, "-P", "-m", __name__]
+NO_KEY = "there is no API key; run `wandb login`, or set WANDB_API_KEY"
+
+
+class Overlay(BaseModel):
+    """A test tile with its labels and prediction.
+
+    The pictures are PNG files in base64, and the masks hold class indices.
+    """
+
+    caption: str
+    image: str
+    truth: str
+    prediction: str
+
+
+class LoggedTable(BaseModel):
+    """A table, as W&B is given it."""
+
+    columns: list[str]
+    rows: list[list[Any]]
+
+
+class TrackedRun(BaseModel):
+    """All that one W&B run shows. One that `stays_open` will be sent again with more history, under
+    the same `id`."""
+
+    job_type: Literal["train", "evaluate", "aggregate"]
+    name: str
+    group: str
+    tags: list[str] = []
+    config: dict[str, Any] = {}
+    history: list[dict[str, float]] = []
+    summary: dict[str, Any] = {}
+    tables: dict[str, LoggedTable] = {}
+    classes: list[str] = []
+    overlays: list[Overlay] = []
+    failed: bool = False
+    id: str = ""
+    stays_open: bool = False
+
+
+def environment(root: Path) -> dict[str, str]:
+    """For a process that imports wandb. Unless silent, it asks the server whose key it found."""
+    defaults = {"WANDB_DIR": str(root), "WANDB_ERROR_REPORTING": "false"}
+    return defaults | dict(os.environ) | {"WANDB_SILENT": "true"}
+
+
+def without_key(text: str) -> str:
+    key = os.environ.get("WANDB_API_KEY")
+    return text.replace(key, "***") if key else text
+
+
+def sign_in(root: Path, seconds: float) -> str:
+    """Return the address of the server that accepts the credentials, or raise with the reason."""
+    try:
+        asked = subprocess.run(
+            COMMAND,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=seconds,
+            env=environment(root),
+        )
+    except subprocess.TimeoutExpired:
+        raise SettingsError(f"W&B gave no answer in {seconds:g} s") from None
+    if asked.returncode:
+        reason = asked.stderr.strip().rpartition("\n")[2] or "no reason was given"
+        raise SettingsError(without_key(reason))
+    return asked.stdout.strip()
+
+
+def require_key() -> None:
+    """Only wandb knows where it keeps one. This neither prompts nor connects."""
+    import wandb
+
+    if not wandb.login(prompt=False, verify=False):
+        raise SettingsError(NO_KEY)
 
 
 class Sender:
@@ -102,7 +182,9 @@ def _finish(logged: Any, run: TrackedRun) -> None:
 
 
 def _overlay(overlay: Overlay, classes: list[str]) -> Any:
+    import numpy as np
     import wandb
+    from PIL import Image
 
     def decoded(text: str) -> Image.Image:
         return Image.open(io.BytesIO(base64.b64decode(text)))
@@ -115,8 +197,8 @@ def _overlay(overlay: Overlay, classes: list[str]) -> Any:
     return wandb.Image(decoded(overlay.image), masks=masks, caption=overlay.caption)
 
 
-def main() -> None:
-    sender = Sender(WandbSettings.model_validate_json(sys.argv[1]))
+def _serve(settings: WandbSettings) -> None:
+    sender = Sender(settings)
     # wandb and its helper process get neither pipe: they could prompt on one, or hold it open.
     requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -129,5 +211,20 @@ def main() -> None:
         print(answer, file=answers, flush=True)
 
 
+def _print_server() -> None:
+    import wandb
+
+    try:
+        require_key()
+        api = wandb.Api()
+        _ = api.viewer
+    except (SettingsError, wandb.Error) as error:
+        sys.exit(" ".join(str(error).split()))
+    print(api.settings["base_url"])
+
+
 if __name__ == "__main__":
-    main()
+    if len(sys.argv) > 1:
+        _serve(WandbSettings.model_validate_json(sys.argv[1]))
+    else:
+        _print_server()

@@ -18,8 +18,9 @@ from pydantic import ValidationError
 from cryobench.config import PinSettings
 from cryobench.core.errors import CryobenchError, DataError, StoreError, reason_for
 from cryobench.core.parallel import map_on_cores
-from cryobench.core.progress import count, log, task
-from cryobench.datasets.pin import PIN_FILE, pinned_md5
+from cryobench.core.progress import log, task
+from cryobench.core.text import count
+from cryobench.datasets.manifest import PIN_FILE, pinned_md5
 from cryobench.storage.bucket import checksum_settings
 from cryobench.storage.folder import FolderStore
 
@@ -49,6 +50,18 @@ def using_dvc(action: str, remote: Mapping[str, Any] | None = None) -> Iterator[
     finally:
         for name in needed:
             os.environ.pop(name, None)
+
+
+@contextmanager
+def scratch_repo(**config: Any) -> Iterator[Any]:
+    """An empty DVC project that leaves nothing behind."""
+    from dvc.repo import Repo
+
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / ".dvc").mkdir()
+        config["core"] = {"no_scm": True, "site_cache_dir": folder}
+        with Repo(os.path.realpath(folder), config=config) as repo:
+            yield repo
 
 
 def under(entries: Entries, folders: Sequence[str]) -> Entries:
@@ -213,12 +226,6 @@ class Pin:
             )
         with (
             using_dvc(f"{action} {self.remote['url']}", self.remote),
-            tempfile.TemporaryDirectory() as scratch,
+            scratch_repo(remote={"pinned": dict(self.remote)}) as repo,
         ):
-            from dvc.repo import Repo
-
-            core = {"no_scm": True, "site_cache_dir": scratch}
-            config = {"core": core, "remote": {"pinned": dict(self.remote)}}
-            (Path(scratch) / ".dvc").mkdir()
-            with Repo(scratch, config=config) as repo:
-                yield repo.cloud.get_remote_odb("pinned")
+            yield repo.cloud.get_remote_odb("pinned")

@@ -1,17 +1,14 @@
 """Change a study's DVC project: make it, pin a dataset, push."""
 
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from cryobench.core.errors import DataError
 from cryobench.core.progress import log
-from cryobench.datasets.pin import PIN_FILE
-from cryobench.integrations.versioning.pins import Entries, Pin, under, using_dvc
-
-
-def is_project(folder: Path) -> bool:
-    return (folder / ".dvc").is_dir()
+from cryobench.datasets.manifest import PIN_FILE, pinned_md5
+from cryobench.integrations.versioning.pins import Entries, Pin, scratch_repo, under, using_dvc
 
 
 def _checkout(folder: Path) -> Path | None:
@@ -20,7 +17,7 @@ def _checkout(folder: Path) -> Path | None:
 
 def init_project(folder: Path) -> None:
     """Make `folder` a DVC project unless it is one, with git if it lies in a checkout."""
-    if is_project(folder):
+    if (folder / ".dvc").is_dir():
         return
     folder = folder.resolve()
     checkout = _checkout(folder)
@@ -66,15 +63,13 @@ def pin_folders(root: Path, folders: Sequence[str]) -> Entries:
 
 def _entries_to_keep(root: Path, pin: Pin) -> Entries:
     """Also leaves their list in DVC's cache, from which `dvc add` extends it."""
-    from cryobench.integrations.versioning.demo import regenerate
-
     if pin.cache is None:
         raise DataError(f"{root} has {PIN_FILE} but is no DVC project. Run `dvc init`")
     try:
         return pin.entries()
     except DataError:
         # A fresh clone of cryobench pins the demo's data, which can be made again.
-        if regenerate(pin.cache, only_if=pin.md5) != pin.md5:
+        if regenerate_demo(pin.cache, only_if=pin.md5) != pin.md5:
             raise
     return pin.entries()
 
@@ -100,6 +95,27 @@ def push(root: Path, entries: Entries) -> str | None:
             "are neither here nor there, get them and run `dvc push`"
         )
     return pin.remote["url"]
+
+
+def regenerate_demo(objects: Path, only_if: str | None) -> str | None:
+    """Make the demo's data again, and return its pin. If that is the one wanted, its files go to
+    `objects`, which is a DVC remote or cache."""
+    from cryobench.datasets.synthetic import write_demo_data
+
+    with using_dvc("hash the demo's data"), scratch_repo() as repo:
+        scratch = Path(repo.root_dir)
+        write_demo_data(scratch / "data")
+        repo.add(str(scratch / "data"))
+        if (md5 := pinned_md5(scratch)) == only_if:
+            source = scratch / ".dvc" / "cache" / "files"
+            shutil.copytree(source, objects / "files", copy_function=_copy_new, dirs_exist_ok=True)
+    return md5
+
+
+def _copy_new(source: str, target: str) -> None:
+    # Objects are read-only, and named by their content.
+    if not Path(target).exists():
+        shutil.copy(source, target)
 
 
 def _repo(root: Path) -> Any:

@@ -3,17 +3,18 @@
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 from cryobench.core.errors import DataError, StoreError, bullets
 from cryobench.core.hashing import content_key
 from cryobench.core.parallel import map_on_cores
-from cryobench.core.progress import few, log
+from cryobench.core.progress import log
+from cryobench.core.text import few
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.inspection import InspectionCache, stamp
-from cryobench.datasets.pin import PIN_FILE
+from cryobench.datasets.manifest import PIN_FILE
 from cryobench.datasets.survey import listed
 from cryobench.experiment.study import Study
 from cryobench.integrations.versioning.pins import Entries, Pin, file_md5, pinnable, under
@@ -36,26 +37,23 @@ class Supply:
 
     root: Path
     dataset: Dataset
-    pin: Pin | None
-    entries: Entries
-    binding: bool
+    pin: Pin | None = None
+    entries: Entries = field(default_factory=dict)
+    binding: bool = False
 
     @classmethod
     def of(cls, study: Study, dataset: Dataset) -> Self:
         given, root = study.settings.pin, study.root
-        if not dataset.under_data:
-            if given:
-                raise DataError(f"{dataset.name} lies outside data/, so it cannot be pinned")
-            return cls(root, dataset, None, {}, binding=False)
-        pin = pin_of(study)
-        if pin is None:
-            return cls(root, dataset, None, {}, binding=False)
+        if given and not dataset.under_data:
+            raise DataError(f"{dataset.name} lies outside data/, so it cannot be pinned")
+        if not (dataset.under_data and (pin := pin_of(study))):
+            return cls(root, dataset)
         try:
             entries = under(pin.entries(), dataset.folders)
         except DataError as error:
             if not given and all((root / folder).exists() for folder in dataset.folders):
                 log.warning("%s could not be compared with %s: %s", dataset.name, PIN_FILE, error)
-                return cls(root, dataset, None, {}, binding=False)
+                return cls(root, dataset)
             raise DataError(
                 f"{dataset.name} is not in {root / 'data'}, and cannot be pulled: {error}. "
                 f"To get or pin it, run `cryobench data add {dataset.name}`"
