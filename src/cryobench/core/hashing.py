@@ -26,11 +26,8 @@ def file_sha256(path: Path) -> str:
 
 def file_checksum(path: Path) -> str:
     """Only against accidents, and many times as quick as SHA-256."""
-    digest = xxhash.xxh3_64()
-    with path.open("rb", buffering=0) as file:
-        while block := file.read(2**18):
-            digest.update(block)
-    return digest.hexdigest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def seeded_order(items: Iterable[T], seed: int, name: Callable[[T], str] = str) -> list[T]:

@@ -3,6 +3,8 @@
 A pack is checked in full before it is first read.
 """
 
+import math
+import mmap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -226,7 +228,7 @@ class OpenPack:
 
     def __init__(self, paths: dict[str, Path], bands: int) -> None:
         arrays = {file: np.load(path, mmap_mode="r") for file, path in paths.items()}
-        self._layouts = {file: (str(paths[file]), a.dtype, a.offset) for file, a in arrays.items()}
+        self._layouts = {file: (paths[file], a.dtype, a.offset) for file, a in arrays.items()}
         self._bands = bands
 
     def read(self, tile: Tile, start: int) -> Pixels:
@@ -236,8 +238,14 @@ class OpenPack:
 
     def _mapped(self, file: str, start: int, shape: tuple[int, ...]) -> np.ndarray:
         path, dtype, header = self._layouts[file]
-        # Copy-on-write, for torch takes no read-only array, and a gap withholds labels.
-        return np.asarray(np.memmap(path, dtype, "c", header + start * dtype.itemsize, shape))
+        begin, size = header + start * dtype.itemsize, math.prod(shape)
+        lead = begin % mmap.ALLOCATIONGRANULARITY
+        # np.memmap takes twice as long. Copy-on-write, for torch takes no read-only array, and a
+        # gap withholds labels.
+        with path.open("rb", buffering=0) as opened:
+            length, offset = lead + size * dtype.itemsize, begin - lead
+            mapped = mmap.mmap(opened.fileno(), length, access=mmap.ACCESS_COPY, offset=offset)
+        return np.frombuffer(mapped, dtype, size, lead).reshape(shape)
 
 
 def open_pack(store: Store, pack: Pack, bands: int) -> OpenPack:

@@ -63,7 +63,6 @@ class ShapeMask:
     has_first_class: bool
     diagnostics: Sequence[Diagnostic]
     entry: str = ""
-    notes = property(lambda self: self.diagnostics)
 
     def read(self, box: Box) -> np.ndarray:
         labels = np.full((box.height, box.width), UNCOVERED, np.uint8)

@@ -71,7 +71,6 @@ class Polygons:
     shapes: np.ndarray
     rows: np.ndarray
     diagnostics: list[Diagnostic]
-    notes = property(lambda self: self.diagnostics)
 
     @cached_property
     def tree(self) -> shapely.STRtree:
