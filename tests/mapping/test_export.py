@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import cryobench
-from cryobench.experiment.evaluations import reading_masks
+from cryobench.experiment.evaluations import SceneCounts, reading_masks
 from cryobench.exporting import choosing
 from cryobench.exporting.held_out import HeldOut
 from cryobench.inference.exports import AreaBias, open_export
@@ -30,7 +30,7 @@ def test_a_map_is_the_mask_that_was_scored_with_the_study_gone(learned, tmp_path
     images = sorted(learned.data.glob("test/images/*"))
     outcome = cli("predict", tmp_path / "model", *images, "-o", tmp_path / "maps")
     assert outcome.status == 0
-    assert ("not fit for use" in outcome.err) if result.failing else outcome.err == ""
+    assert ("not fit for use" in outcome.err) if result.unfit else outcome.err == ""
     with reading_masks(store, result.evaluation.masks_file) as scored:
         for image in images:
             found = np.asarray(Image.open(tmp_path / "maps" / image.name))
@@ -180,9 +180,9 @@ def test_the_interval_of_area_bias_is_over_independent_groups(groups, has_interv
     manifest = Mock(
         classes=("land", "lake"), folds=0, sources="abcdef", in_words="{} scenes".format
     )
-    data = Mock(manifest=manifest, classes_of_interest=["lake"], has_leak=False)
+    data = Mock(manifest=manifest, classes_of_interest=["lake"], has_leak=False, test_subsets={})
     data.pixel_areas.return_value, data.groups_of.return_value = np.ones(6), np.array(groups)
-    result = Mock(evaluation=Mock(scenes=Mock(counts=counts)))
+    result = Mock(evaluation=Mock(scenes=SceneCounts(tuple("abcdef"), counts)))
     pick = Mock(jobs=[Mock(data=Mock(whole=data))], results=[result], is_refit=True)
     bias = HeldOut(Mock(), pick).area_bias
     value, low, _ = bias.classes["lake"]

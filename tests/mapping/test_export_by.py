@@ -2,15 +2,16 @@
 
 import json
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import rasterio
 
 import cryobench
-from cryobench.evaluation import testing
-from cryobench.evaluation.criteria import FRONT_ERROR, LAKES_FOUND
-from cryobench.experiment.evaluations import MeasuresRecord
+from cryobench.evaluation import scores, testing
+from cryobench.evaluation.metrics import FRONT_ERROR, LAKES_FOUND
+from cryobench.metrics.objects import size_classes
 
 
 def exported(study, *options):
@@ -54,14 +55,27 @@ def test_a_measure_that_does_not_apply_is_refused(finished, by, message):
     assert not (finished.folder / "model").exists()
 
 
-def measured(fronts=(), lakes=None):
-    named = {str(number): front for number, front in enumerate(fronts)}
-    return [MeasuresRecord(boundaries=[], lake_unit="px", fronts=named, lakes=lakes)]
+@pytest.fixture
+def ranked(monkeypatch):
+    """Where a metric puts a model, from the rows of each seed's validation."""
+
+    def rank(metric, *seeds, parts=()):
+        monkeypatch.setattr(scores, "_validated", lambda _, __, rows: scores.Sums(rows, (), parts))
+        found = scores.on_validation(Mock(), metric, [[np.array(rows)] for rows in seeds])
+        return metric.rank(found, Mock())
+
+    return rank
 
 
-def test_missing_the_hard_fronts_does_not_win():
+def test_missing_the_hard_fronts_does_not_win(ranked):
     easy, hard, missed = (1000, 10, 1, 0), (9000, 10, 1, 0), (0, 0, 1, 1)
-    assert FRONT_ERROR.demerit(measured([easy, hard])) == (0, 500)
-    assert FRONT_ERROR.demerit(measured([easy, missed])) == (1, 100)
-    assert FRONT_ERROR.demerit(measured([(0, 0, 0, 0)])) is None
-    assert LAKES_FOUND.demerit(measured(lakes=[[900, 0, 80], [3, 1, 5], [1, 1, 2]])) == (50, 7)
+    assert ranked(FRONT_ERROR, [easy, hard]) == (0, 500)
+    assert ranked(FRONT_ERROR, [easy, missed]) == (1, 100)
+    assert ranked(FRONT_ERROR, [(0, 0, 0, 0)]) is None
+    # As in the report, the mean of the seeds' errors, and not the error of all their distances.
+    assert ranked(FRONT_ERROR, [easy, hard], [easy, missed]) == (0.5, 300)
+
+
+def test_the_smallest_lakes_have_no_say_and_false_ones_settle_a_tie(ranked):
+    lakes = [[900, 0, 80], [3, 1, 5], [1, 1, 2], [0, 0, 0]]
+    assert ranked(LAKES_FOUND, [lakes], parts=size_classes("px")) == (-50, 7)

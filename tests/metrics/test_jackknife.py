@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from cryobench.metrics.area_bias import area_bias
-from cryobench.metrics.intervals import pooled_mean, pooled_score, pooled_share
+from cryobench.metrics.intervals import area_bias, pooled_mean, pooled_score, pooled_share
 
 TRIALS = 1000
 

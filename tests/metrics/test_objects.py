@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
+from cryobench.metrics.intervals import pooled_score
 from cryobench.metrics.objects import boundary_counts, boundary_f1, lake_counts
 
 
@@ -21,7 +22,8 @@ def test_boundary_f1_by_hand_with_a_false_edge_and_unscored_ground():
     counts = boundary_counts(truth, prediction, 3)
     assert counts.tolist() == [[6, 6, 12, 6], [6, 6, 12, 6], [0, 0, 0, 0]]
     assert boundary_f1(counts) == pytest.approx(200 / 3)
-    assert boundary_f1(boundary_counts(halves(0), halves(10), 2)) is None
+    no_edge = boundary_counts(halves(0), halves(10), 2)
+    assert pooled_score(no_edge[None, None], boundary_f1) is None
 
 
 def test_boundaries_against_distance_transforms():

@@ -14,7 +14,7 @@ from PIL import Image
 
 import cryobench
 from cryobench.datasets.synthetic import write_lakes, write_raster
-from cryobench.evaluation.criteria import AREA_BIAS
+from cryobench.evaluation.metrics import AREA_BIAS, Key
 from cryobench.experiment.evaluations import EvaluationRecord, MeasuresRecord, SceneCounts
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
@@ -22,7 +22,6 @@ from cryobench.inference.records import Profile
 from cryobench.metrics.confusion import scores
 from cryobench.report.html.examples import examples
 from cryobench.report.stats.analysis import Analysis
-from cryobench.report.stats.glaciology import Glaciology, Key
 from cryobench.storage.folder import FolderStore
 from cryobench.training.records import Validation
 from tests.support.studies import BACKBONE, LAKES, TinyStudy, run_cli
@@ -70,9 +69,10 @@ def set_records(study, encoder, validation=None, test=None, cost=None, lakes_fou
         profile = Profile(multiply_adds=int(cost * 1e6), seconds=cost / 1000, peak_bytes=1)
         store.write(job.profile_names("cpu")[0], profile)
     if lakes_found is not None:
-        update = {"lakes": [[1900, 0, 0], [20, lakes_found, 0], *[[0, 0, 0]] * 2], "scenes": None}
         record = store.read(result.measures_file, MeasuresRecord)
-        store.write(result.measures_file, record.model_copy(update=update))
+        first, nothing = [1900, 0, 0, 20, lakes_found, *[0] * 7], [0] * 12
+        record.scenes.lakes = [first, *[nothing] * (len(record.scenes.names) - 1)]
+        store.write(result.measures_file, record)
 
 
 def answer(study):
@@ -186,9 +186,9 @@ def test_area_bias_is_the_lakes_and_ranks_as_it_is_shown(pair):
     )
     land, lake = counts.sum(axis=(0, 2))
     assert f"area bias {100 * land / lake:+.1f} % for lake" in answer(pair)
-    glaciology = Glaciology(Analysis(Ledger(Study.from_file(pair.params))))
-    shown = glaciology.of(result)[Key("area_bias_percent", "lake")].value
-    assert AREA_BIAS.demerit(glaciology.measured(result)) == pytest.approx((shown,))
+    measures = Analysis(Ledger(Study.from_file(pair.params))).measures(result)
+    shown = measures[Key("area_bias_percent", "lake")].value
+    assert AREA_BIAS.rank(measures, result.data) == pytest.approx((shown,))
     pair.command("aggregate")
     assert not any("land" in name for name in pair.table("tables/lakes-area-bias.csv")[0])
 

@@ -115,7 +115,7 @@ def aggregate(
 
     summary = stages.aggregate(open_study(params, overrides, settings_json, root))
     if kfp_outputs:
-        write_artifacts(summary.analysis.results, summary.local_report, *kfp_outputs)
+        write_artifacts(summary.analysis, summary.local_report, *kfp_outputs)
     _finish(summary, allow_gaps)
 
 

@@ -213,8 +213,8 @@ ALL_FRONTS = _auxiliary("fronts", FRONTS, _total(2), scenes="both")
 
 def _lakes(scene: StitchedScene, mask: np.ndarray) -> ArrayLike:
     lake = scene.dataset.classes.index(str(scene.dataset.lakes))
-    mapped = (mask == lake) & scene.is_scored
-    return lake_counts(scene.truth == lake, mapped, scene.size and scene.size.area)
+    pixel_m2 = scene.size and scene.size.area
+    return lake_counts(scene.truth == lake, scene.scored(mask) == lake, pixel_m2)
 
 
 def lakes_counted(found: Measures, metric: Metric) -> tuple[float, str]:
@@ -256,7 +256,7 @@ LAKES_FOUND = Metric(
 def _square_kilometres(scene: StitchedScene, mask: np.ndarray) -> ArrayLike:
     assert scene.size
     classes = len(scene.dataset.classes)
-    pixels = [class_pixels(own[scene.is_scored], classes) for own in (scene.truth, mask)]
+    pixels = [class_pixels(own, classes) for own in (scene.truth, scene.scored(mask))]
     return np.transpose(pixels) * scene.size.area / 1e6
 
 

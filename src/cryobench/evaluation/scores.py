@@ -40,7 +40,7 @@ from cryobench.experiment.evaluations import (
 )
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.study import Study
-from cryobench.metrics.intervals import Interval
+from cryobench.metrics.intervals import Interval, by_group
 from cryobench.metrics.objects import size_classes
 from cryobench.storage import Store
 from cryobench.storage.folder import FolderStore
@@ -139,10 +139,9 @@ def _stored_sums(record: MeasuresRecord, classes: Sequence[str]) -> dict[str, Su
     return found
 
 
-def _class_areas(counts: np.ndarray, pixel_areas: np.ndarray) -> np.ndarray:
-    """Labelled and mapped, by scene and class."""
-    areas = counts * pixel_areas[:, None, None]
-    return np.stack([areas.sum(axis=2), areas.sum(axis=1)], axis=-1)
+def _class_areas(confusion: np.ndarray) -> np.ndarray:
+    """Each class's labelled and mapped area, from confusion matrices of areas."""
+    return np.stack([confusion.sum(axis=-1), confusion.sum(axis=-2)], axis=-1)
 
 
 def _figures(
@@ -164,43 +163,44 @@ class Scorer:
     def __init__(self, data: Data) -> None:
         self._data = data
         # A grid has thousands of models, and all on the same scenes.
-        self._pixel_areas, self._grouping = cache(data.pixel_areas), cache(self._sorted_by_group)
+        self._pixel_areas, self._layout = cache(data.pixel_areas), cache(self._layout_of)
 
     def sums(self, tested: SceneCounts, record: MeasuresRecord | None = None) -> dict[str, Sums]:
         """One model's, by tally."""
         classes, names = self._data.manifest.classes, tested.names
+        areas = _class_areas(tested.counts * self._pixel_areas(names)[:, None, None])
         return (_stored_sums(record, classes) if record else {}) | {
             COUNTS.name: Sums(tested.counts, names),
-            CLASS_AREAS.name: Sums(
-                _class_areas(tested.counts, self._pixel_areas(names)), names, classes
-            ),
+            CLASS_AREAS.name: Sums(areas, names, classes),
         }
 
     def measures(self, seeds: Sequence[Mapping[str, Sums]]) -> Measures:
         """Each value is the mean over the seeds, for every metric that all of them have."""
         found: Measures = {}
         for name, (*metrics,) in groupby(METRICS, attrgetter("tally.name")):
-            if len(own := [seed[name] for seed in seeds if name in seed]) < len(seeds):
-                continue
-            by_subset = any(m.scenes != "all" for m in metrics) and all(s.scenes for s in own)
-            for subset in (ALL_SCENES, *(self._data.test_subsets if by_subset else ())):
-                found.update(_figures(metrics, self._by_group(own, subset), own[0].parts, subset))
+            if all(name in seed for seed in seeds):
+                own = [seed[name] for seed in seeds]
+                for subset, sums in self._by_group(own, any(m.scenes != "all" for m in metrics)):
+                    found.update(_figures(metrics, sums, own[0].parts, subset))
         return found
 
-    def _by_group(self, seeds: Sequence[Sums], subset: Subset) -> np.ndarray:
+    def _by_group(self, seeds: list[Sums], subsets: bool) -> Iterator[tuple[Subset, np.ndarray]]:
+        """The sums of each seed and group: for all scenes, and then for any subsets."""
         if not all(seed.scenes for seed in seeds):
-            return np.array([seed.rows.sum(axis=0, keepdims=True) for seed in seeds])
-        grouped = []
-        for rows, scenes, _ in seeds:
-            order, starts = self._grouping(tuple(scenes), subset)
-            grouped.append(np.add.reduceat(rows[order], starts))
-        return np.array(grouped)
+            yield ALL_SCENES, np.array([seed.rows.sum(axis=0, keepdims=True) for seed in seeds])
+            return
+        layouts = [self._layout(tuple(seed.scenes)) for seed in seeds]
+        for subset in layouts[0] if subsets else [ALL_SCENES]:
+            pairs = zip(seeds, (layout[subset] for layout in layouts), strict=True)
+            yield subset, np.array([by_group(s.rows[rows], groups) for s, (rows, groups) in pairs])
 
-    def _sorted_by_group(self, scenes: tuple[str, ...], subset: Subset) -> tuple[Any, Any]:
-        """The places of a subset's scenes, and where among them each group starts."""
-        groups, wanted = self._data.groups_of(scenes), self._data.test_subsets.get(subset)
-        order = [i for i in groups.argsort(kind="stable") if not wanted or scenes[i] in wanted]
-        return np.array(order), np.unique(groups[order], return_index=True)[1]
+    def _layout_of(self, scenes: tuple[str, ...]) -> dict[Subset, tuple[np.ndarray, np.ndarray]]:
+        """For each subset: the rows of its scenes, and the numbers of their groups."""
+        groups, found = self._data.groups_of(scenes), {}
+        for subset, own in ({ALL_SCENES: set(scenes)} | self._data.test_subsets).items():
+            rows = np.flatnonzero([scene in own for scene in scenes])
+            found[subset] = rows, groups[rows]
+        return found
 
 
 def on_validation(study: Study, metric: Metric, seeds: Sequence[Sequence[Job]]) -> Measures:
@@ -248,7 +248,7 @@ def _measure_validation(study: Study, job: Job) -> MeasuresRecord:
         scratch, name = FolderStore(Path(folder)), "masks.zip"
         scenes = write_masks(study, job, "val", scratch, name)
         record = measure(store, data.dataset, manifest, name, "val", scratch)
-    areas = _class_areas(scenes.counts, data.pixel_areas(scenes.names, "val")).sum(axis=0).tolist()
-    by_class = zip(manifest.classes, map(tuple, areas), strict=True)
+    areas = np.tensordot(data.pixel_areas(scenes.names, "val"), scenes.counts, 1)
+    by_class = zip(manifest.classes, map(tuple, _class_areas(areas).tolist()), strict=True)
     record.class_areas = {name: own for name, own in by_class if name in data.classes_of_interest}
     return record

@@ -40,6 +40,10 @@ class StitchedScene:
     def is_scored(self) -> np.ndarray:
         return self.truth < len(self.dataset.classes)
 
+    def scored(self, mask: np.ndarray) -> np.ndarray:
+        """Without what it says of unscored ground, which must not count for or against it."""
+        return np.where(self.is_scored, mask, np.uint8(IGNORED))
+
     def stitch(self, read: Callable[[Tile], np.ndarray]) -> np.ndarray:
         """Where tiles overlap, the first wins."""
         box = bounds(self.tiles)

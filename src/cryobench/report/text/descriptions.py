@@ -186,7 +186,7 @@ def mean_per_megapixel(analysis: Analysis, protocol: Protocol) -> dict[str, floa
     return {name: statistics.fmean(values) for name, values in by_encoder.items()}
 
 
-def cost_table(analysis: Analysis) -> Table | None:
+def cost_table(analysis: Analysis) -> Table:
     def figure(value: float | None, unit: float) -> Value:
         scaled = None if value is None else value / unit
         return formatted(scaled, ",.0f" if scaled and scaled >= 100 else ".3g")
@@ -204,7 +204,7 @@ def cost_table(analysis: Analysis) -> Table | None:
         for c in analysis.costs.values()
     ]
     figures = "parameters, M", "multiply-adds, G", "G a megapixel", "latency, ms", "memory, MB"
-    table = Table(
+    return Table(
         "costs",
         "Cost of one window",
         ["dataset", "encoder", "device", "window", *figures],
@@ -216,4 +216,3 @@ def cost_table(analysis: Analysis) -> Table | None:
         labels=4,
         best=dict.fromkeys(figures, "lowest"),
     )
-    return table if rows else None

@@ -14,7 +14,6 @@ from cryobench.render.tables import CsvRow, csv_text
 from cryobench.render.words import distinct
 from cryobench.report.stats.analysis import Analysis
 from cryobench.report.stats.comparisons import AVERAGE
-from cryobench.report.stats.leaderboard import leaderboards
 from cryobench.report.text.descriptions import CANDIDATE_COLUMNS, candidate_rows
 from cryobench.report.text.field_scores import note_on
 from cryobench.storage.folder import FolderStore
@@ -187,7 +186,8 @@ def _cell_columns(result: Result) -> CsvRow:
     return row | {"protocol": protocol.name} | ({} if protocol.trained else {"seed": None})
 
 
-def headline_metrics(results: Sequence[Result]) -> dict[str, float]:
+def _headline_metrics(analysis: Analysis) -> dict[str, float]:
+    results = analysis.results
     done = sum(result.status == "done" for result in results)
     flagged = sum(bool(r.diagnostics or r.data.diagnostics) for r in results if r.data)
     return {
@@ -196,16 +196,16 @@ def headline_metrics(results: Sequence[Result]) -> dict[str, float]:
         "cells with warnings": flagged,
     } | {
         f"average mIoU, {board.title}, {name}": round(average, 2)
-        for board in leaderboards(results)
+        for board in analysis.boards
         for name, average in board.averages.items()
     }
 
 
 def write_artifacts(
-    results: Sequence[Result], page: Path, report: Path, metrics: Path, executor_input: str
+    analysis: Analysis, page: Path, report: Path, metrics: Path, executor_input: str
 ) -> None:
     """KFP takes an artifact's metrics from a file that its executor input names."""
-    values = headline_metrics(results)
+    values = _headline_metrics(analysis)
     try:
         outputs = json.loads(executor_input)["outputs"]
         answer = Path(outputs["outputFile"])

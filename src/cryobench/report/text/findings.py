@@ -39,19 +39,17 @@ def cautions(
     for one in analysis.diagnostics:
         alike.setdefault(one.message, []).append(one)
     found = []
-    for first, *rest in alike.values():
-        subjects = [own.subject for own in (first, *rest)]
-        if first.subject in cells:
-            own = (cells[name] for name in subjects)
-            names = _models(
-                c for c in own if dataset in (None, c.dataset) and board in (None, c.board)
-            )
-            found += [replace(first, subject=MODELS, cases=names)] * bool(names)
-        elif first.subject:
-            names = [name for name in subjects if dataset in (None, name)]
-            found += [replace(first, subject=DATASETS, cases=names)] * bool(names)
+    for same in alike.values():
+        subjects = [one.subject for one in same if one.subject]
+        if subjects and subjects[0] in cells:
+            there = (cells[name] for name in subjects if dataset in (None, cells[name].dataset))
+            subject, cases = MODELS, _models(cell for cell in there if board in (None, cell.board))
         else:
-            found.append(first)
+            subject, cases = DATASETS, [name for name in subjects if dataset in (None, name)]
+        if cases:
+            found.append(replace(same[0], subject=subject, cases=cases))
+        elif not subjects:
+            found.append(same[0])
     return found
 
 
@@ -177,10 +175,7 @@ def _against_unet(analysis: Analysis, contest: Contest) -> Iterator[str]:
             verdict = f"is clear{among}" if clear else "could be chance"
             if contest.limit:
                 verdict = f"holds {LOCAL}" if contest.limit == LOCAL else "may be due to the leak"
-            names, verb = (
-                _listed([found.a for found in above]),
-                "scores" if len(above) == 1 else "score",
-            )
+            names, verb = _listed([one.a for one in above]), "score" + "s" * (len(above) == 1)
             if len(compared) == 1:
                 yield f"{names} scores above {called}, and the gap {verdict}."
             else:

@@ -6,18 +6,24 @@ from importlib.resources import files
 from pathlib import PurePath
 from typing import NamedTuple
 
-from cryobench.config.protocols import PROTOCOLS
+from cryobench.config.protocols import FROZEN
 from cryobench.config.schema import changed_settings
 from cryobench.render.tables import Table, Value, formatted
 from cryobench.report.stats.analysis import Analysis
 from cryobench.report.stats.leaderboard import Row, standings
+
+# By the name of its file in paper/.
+TITLES = {
+    "v5_frozen": "Frozen, as published in version 5",
+    "v5_finetune_lr_partial": "Rate search, as published in version 5 (in part)",
+    "v1_frozen": "Frozen, as published in version 1",
+}
 
 
 class PublishedTable(NamedTuple):
     """`scores` are by our names for the encoder and the dataset."""
 
     title: str
-    protocol: str
     scores: dict[str, dict[str, float]]
 
     @property
@@ -25,40 +31,33 @@ class PublishedTable(NamedTuple):
         return list(dict.fromkeys(name for row in self.scores.values() for name in row))
 
 
+def published_tables() -> dict[str, PublishedTable]:
+    found = {name: PublishedTable(title, {}) for name, title in TITLES.items()}
+    for name, table in found.items():
+        text = (files(__package__) / f"paper/{name}.csv").read_text("utf-8")
+        for row in csv.DictReader(text.splitlines()):
+            scores = table.scores.setdefault(_our_name(row["encoder"]), {})
+            scores[_our_name(row["dataset"])] = float(row["miou"])
+    return found
+
+
 def _our_name(name: str) -> str:
     return "unet" if name == "U-Net" else re.sub(r"\W", "_", name.lower())
 
 
-def _read(name: str, title: str, protocol: str) -> PublishedTable:
-    table = PublishedTable(title, protocol, {})
-    for row in csv.DictReader(
-        (files(__package__) / f"paper/{name}.csv").read_text("utf-8").splitlines()
-    ):
-        scores = table.scores.setdefault(_our_name(row["encoder"]), {})
-        scores[_our_name(row["dataset"])] = float(row["miou"])
-    return table
-
-
-def published_tables() -> dict[str, PublishedTable]:
-    described = {
-        "v5_frozen": ("Frozen, as published in version 5", "frozen"),
-        "v5_finetune_lr_partial": ("Rate search, as published in version 5 (in part)", "lr_search"),
-        "v1_frozen": ("Frozen, as published in version 1", "frozen"),
-    }
-    return {name: _read(name, *description) for name, description in described.items()}
-
-
 def as_published(name: str, table: PublishedTable) -> Table:
     scores = {e: [row.get(d) for d in table.datasets] for e, row in table.scores.items()}
+    columns = ["encoder", *table.datasets]
+    rows: list[list[Value]] = [[encoder, *row] for encoder, row in scores.items()]
     # A part of a table gives no average.
-    whole = all(None not in row for row in scores.values())
+    if all(None not in row for row in scores.values()):
+        columns += ["average", "rank"]
+        rows = [[e, *scores[e], *standing] for e, standing in standings(scores).items()]
     return Table(
         f"published-{name}",
         table.title,
-        ["encoder", *table.datasets, *(["average", "rank"] if whole else [])],
-        [[e, *scores[e], *(standing if whole else ())] for e, standing in standings(scores).items()]
-        if whole
-        else [[encoder, *row] for encoder, row in scores.items()],
+        columns,
+        rows,
         "From Cryo-Bench, arXiv 2603.01576; not measured here.",
         best={"rank": "lowest"},
     )
@@ -70,7 +69,7 @@ def beside_published(analysis: Analysis) -> tuple[list[Table], list[str]]:
     datasets = [d for d, data in analysis.data.items() if d in table.datasets and data.dataset.card]
     if not datasets:
         return [], []
-    tables, board = [as_published("v5_frozen", table)], analysis.board(PROTOCOLS[table.protocol])
+    tables, board = [as_published("v5_frozen", table)], analysis.board(FROZEN)
     changes = [
         k for k in changed_settings(settings) if k.startswith(("rules.", "train.", "model."))
     ]

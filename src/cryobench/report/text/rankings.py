@@ -117,7 +117,7 @@ def left_out_table(board: Leaderboard) -> Table | None:
     )
 
 
-def against_unet_table(analysis: Analysis, contest: Contest) -> Table | None:
+def against_unet_table(analysis: Analysis, contest: Contest) -> Table:
     board = contest.board
     gaps = [
         found
@@ -141,7 +141,7 @@ def against_unet_table(analysis: Analysis, contest: Contest) -> Table | None:
         for gap in gaps
     ]
     columns = ["encoder", "against", "verdict", "difference", "low", "high", "corrected p"]
-    table = Table(
+    return Table(
         f"against-unet-{board.name}",
         f"{board.title}: average mIoU against U-Net",
         columns + SCENE_COLUMNS * is_beside,
@@ -153,7 +153,6 @@ def against_unet_table(analysis: Analysis, contest: Contest) -> Table | None:
         labels=3,
         best={"corrected p": "lowest"},
     )
-    return table if rows else None
 
 
 def retention_table(analysis: Analysis) -> Table | None:
@@ -198,9 +197,9 @@ def search_gains(analysis: Analysis) -> dict[str, list[float | None]]:
     }
 
 
-def gain_table(analysis: Analysis) -> Table | None:
+def gain_table(analysis: Analysis) -> Table:
     gains = search_gains(analysis)
-    table = Table(
+    return Table(
         "search-gain",
         "Gain from the rate search",
         ["encoder", *analysis.study.datasets, "average"],
@@ -208,7 +207,6 @@ def gain_table(analysis: Analysis) -> Table | None:
         f"Test mIoU under lr_search minus that under finetune, whose rate is "
         f"{analysis.study.settings.train.lr:g}. Validation picks the rate, so it can be negative.",
     )
-    return table if gains else None
 
 
 def miou_interval(analysis: Analysis, entry: Entry) -> Interval | None:
