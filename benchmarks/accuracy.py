@@ -32,7 +32,7 @@ Counter = Callable[[Split], np.ndarray]
 
 def ours(study: Study, seed: int) -> Counter:
     jobs = trained(study)
-    return lambda: ensemble_scenes(study.store, jobs, CPU).counts.sum(axis=0)
+    return lambda split: ensemble_scenes(study.store, jobs, CPU, split).counts.sum(axis=0)
 
 
 def the_peers(study: Study, seed: int) -> Counter:

@@ -14,11 +14,11 @@ from scipy.special import expit
 
 import cryobench
 from cryobench.cli.output import print_table
-from cryobench.metrics.area_bias import area_bias
 from cryobench.metrics.confusion import scores
 from cryobench.metrics.intervals import (
     Interval,
     Sampled,
+    area_bias,
     by_group,
     interval,
     miou_draws,
@@ -94,7 +94,8 @@ def of_models(
             sides.append([Sampled(miou, draws, len(own), left_out, miou_freedom(pooled))])
         areas = counts[0][:, 1].sum(axis=1), counts[0][:, :, 1].sum(axis=1)
         ours, theirs = sides
-        found = interval(ours, theirs), scene_interval(ours, theirs), area_bias(*areas, group)
+        of_area = area_bias(*(by_group(own, group) for own in areas))
+        found = interval(ours, theirs), scene_interval(ours, theirs), of_area
         held.append(list(map(holds, found, (gap, gap, bias))))
     return (100 * np.mean(held, axis=0)).tolist()
 

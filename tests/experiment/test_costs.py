@@ -5,6 +5,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from cryobench.models.anatomy import model_size
 from cryobench.training import trainer
 from tests.support.folders import jobs_of
+from tests.support.trainings import train
 
 
 def test_the_plan_foretells_operations_and_storage(study, monkeypatch):
@@ -17,7 +18,7 @@ def test_the_plan_foretells_operations_and_storage(study, monkeypatch):
             fit(self, *arguments)
 
     monkeypatch.setattr(trainer.Trainer, "fit", counting)
-    study.run()
+    train(study)
     assert plan["flop_left"] == pytest.approx(counted.get_total_flops(), rel=0.05)
     for key, pattern in [
         ("model_bytes_left", "trainings/*/*.safetensors"),
@@ -29,7 +30,7 @@ def test_the_plan_foretells_operations_and_storage(study, monkeypatch):
 
 
 def test_hours_follow_from_a_measured_training(study):
-    study.run()
+    train(study)
     seconds = study.results()[0].chosen.record.history.seconds
     plan = study.plan("--set", "grid.seeds=[0, 1, 2]")
     assert (plan["timed_on"], plan["hours_left"]) == ("cpu", pytest.approx(2 * seconds / 3600))

@@ -9,6 +9,7 @@ from cryobench.config.schema import SpeedSettings
 from cryobench.experiment.fitting import make_trainer
 from cryobench.experiment.study import Study
 from tests.support.studies import BACKBONE, LAKES
+from tests.support.trainings import train
 
 
 def start_from(study, base, protocol="finetune", **block):
@@ -18,6 +19,7 @@ def start_from(study, base, protocol="finetune", **block):
     study.change(
         grid={"encoders": ["warm"], "protocols": ["finetune"]},
         encoders={"warm": {"base": base, "weights": "model"} | block},
+        train={"epochs": 1},
     )
 
 
@@ -34,7 +36,7 @@ def test_the_same_head_starts_where_the_export_ended(finished, base, protocol):
         if (r.cell.encoder, r.cell.protocol.name) == (base, protocol)
     )
     start_from(finished, base, protocol)
-    finished.run()
+    train(finished)
     assert finished.results()[0].chosen.record.history.validations[0].counts == before.counts
     torch.testing.assert_close(
         first_tensors(finished), load_file(finished.folder / "model/model.safetensors")
@@ -52,7 +54,7 @@ def test_the_same_head_starts_where_the_export_ended(finished, base, protocol):
 def test_another_head_other_bands_or_other_classes_take_only_the_encoder(finished, block, dataset):
     start_from(finished, BACKBONE, **block)
     finished.change(grid={"protocols": ["frozen"]}, datasets={"lakes": LAKES | dataset})
-    finished.run()
+    train(finished)
     exported = load_file(finished.folder / "model/model.safetensors")
     same = {n for n, t in first_tensors(finished).items() if n in exported and t.equal(exported[n])}
     assert {name for name in exported if name.startswith("encoder.")} <= same

@@ -1,8 +1,5 @@
 """The lora protocol."""
 
-import shutil
-import signal
-
 import numpy as np
 import pytest
 import torch
@@ -21,9 +18,9 @@ from cryobench.models.anatomy import anatomy
 from cryobench.models.encoders.catalogue import BUILT_IN
 from cryobench.models.encoders.registry import find_encoder
 from cryobench.models.spec import AdapterSpec
-from cryobench.training import trainer as loop
-from tests.support.studies import BACKBONE, TinyStudy
+from tests.support.studies import BACKBONE
 from tests.support.toys import add_transformer
+from tests.support.trainings import copy_of, interrupt
 
 FORMS = [form for encoder in BUILT_IN.values() for form in encoder.forms()]
 # One of each way of computing attention. Swin and BEiT read weights without calling their layers.
@@ -106,20 +103,11 @@ def test_only_adapters_and_head_are_kept_and_an_export_merges_them(adapted):
     np.testing.assert_allclose(found, unmerged, atol=1e-5)
 
 
-def test_a_resumed_training_equals_an_unbroken_one(adapted, monkeypatch):
-    unbroken, step = (
-        TinyStudy(shutil.copytree(adapted.folder, adapted.folder.with_name("b"))),
-        loop.Trainer.step,
-    )
+def test_a_resumed_training_equals_an_unbroken_one(adapted, monkeypatch, tmp_path):
+    adapted.change(train={"epochs": 12, "eval_interval": 6})
+    unbroken = copy_of(adapted, tmp_path)
     unbroken.run()
-
-    def stopping(self, batch):
-        step(self, batch)
-        if self.history.steps == 7:
-            signal.raise_signal(signal.SIGINT)
-
-    monkeypatch.setattr(loop.Trainer, "step", stopping)
-    adapted.run(status=130)
+    interrupt(adapted, monkeypatch, 7)
     [saved] = adapted.store.rglob("checkpoint.safetensors")
     assert not any("patches" in name or "linear1" in name for name in load_file(saved))
     assert "resuming at step 7" in adapted.run().err
@@ -127,7 +115,7 @@ def test_a_resumed_training_equals_an_unbroken_one(adapted, monkeypatch):
 
 
 def test_its_settings_enter_only_its_own_keys_and_the_plan_foretells_its_size(adapted):
-    adapted.change(grid={"protocols": ["frozen", "lora"]})
+    adapted.change(grid={"protocols": ["frozen", "lora"]}, train={"epochs": 2})
     adapted.run()
     sizes = [r.chosen.record.model_size for r in adapted.results()]
     plans = [adapted.plan("--set", f"lora.rank={rank}") for rank in (1, 3)]

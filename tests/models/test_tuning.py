@@ -4,6 +4,7 @@ from torch import nn
 
 from cryobench.models import winograd
 from cryobench.models.winograd import WinogradConvolutions
+from tests.support.trainings import train
 
 
 @pytest.fixture
@@ -45,11 +46,11 @@ def test_other_convolutions_are_left_alone(calls, other):
 
 def test_it_is_used_only_when_asked_for_and_is_in_no_key(study, calls):
     study.change(model={"unet_width": 32}, train={"epochs": 1})
-    study.run()
+    train(study)
     plain = study.results()[0].chosen
     assert not calls
     asked = "--set", "speed.winograd=true", "--set", "store=other"
-    study.run(*asked)
+    train(study, *asked)
     tuned = study.results(*asked)[0].chosen
     assert calls
     assert (tuned.key, tuned.record.winograd) == (plain.key, True)

@@ -23,6 +23,7 @@ def test_every_band_is_seen_and_that_is_recorded(study, protocol):
     study.add_backbone()
     wide = {"wide": {"base": BACKBONE, "bands": "all"}}
     study.change(grid={"encoders": [BACKBONE, "wide"], "protocols": [protocol]}, encoders=wide)
+    study.change(train={"epochs": 2})
     study.run()
     seen = ["B4, B3, B2", "B2, B3, B4, B8, B11, B12; first layer widened"]
     assert [row["bands"] for row in study.table()] == seen

@@ -271,5 +271,5 @@ def test_plan_gives_each_choice_before_any_ingest_and_writes_nothing(study):
 
 def test_the_pipeline_makes_the_same_choices(original, study, tmp_path):
     spec = under_best(study).compiled()[0]
-    assert Executor(spec, lambda pod: pods.run_forked(pod, tmp_path), tmp_path).run()
+    assert Executor(spec, lambda pod: pods.run(pod, tmp_path), tmp_path).run()
     assert study.table() == original.table()

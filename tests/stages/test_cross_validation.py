@@ -13,6 +13,7 @@ from cryobench.experiment.study import Study
 from tests.support import pods
 from tests.support.kfp_executor import Executor
 from tests.support.studies import LAKES, TinyStudy, edit_raster, rewrite_record
+from tests.support.trainings import train
 
 FOLDED = {"lakes": LAKES | {"split": {"folds": 3}}}
 
@@ -69,12 +70,12 @@ def test_every_scene_is_scored_once_by_the_model_that_never_met_it(original, tmp
     export(original, tmp_path, "--ensemble")
     members = load_model(tmp_path)._predictor.members
     store, expected = Study.from_file(original.params).store, {}
-    for job, member in zip(result.choice.jobs, members, strict=True):
+    for job, member in zip(result.jobs, members, strict=True):
         own = trained_model(store, job).state_dict()
         assert all(own[name].equal(t) for name, t in member.model.state_dict().items())
-        train, val, test = (files_of(original, job, split) for split in ("train", "val", "test"))
-        assert sorted([*train, *val, *test]) == sorted(original.data.glob("*/images/*"))
-        values = np.hstack([read(path).reshape(6, -1) for path in train])
+        learnt, val, test = (files_of(original, job, split) for split in ("train", "val", "test"))
+        assert sorted([*learnt, *val, *test]) == sorted(original.data.glob("*/images/*"))
+        values = np.hstack([read(path).reshape(6, -1) for path in learnt])
         assert job.record.normalisation.mean == pytest.approx(values.mean(axis=1))
         for path in test:
             truth = read(mask_of(path))[0]
@@ -93,25 +94,25 @@ def test_every_scene_is_scored_once_by_the_model_that_never_met_it(original, tmp
 
 
 def test_the_labels_that_a_fold_tests_do_not_reach_its_model(folded):
-    before = folded.results()[0].choice.jobs
+    before = folded.results()[0].jobs
     for path in files_of(folded, before[0], "test"):
         edit_raster(mask_of(path), lambda mask: np.put(mask, range(99), 1 - mask.flat[:99]))
     assert folded.work_done_by() == (2, 1)
-    assert folded.results()[0].choice.jobs[0].record.model_file == before[0].record.model_file
+    assert folded.results()[0].jobs[0].record.model_file == before[0].record.model_file
 
 
 def test_each_fold_searches_for_its_own_rate(folded):
     search = "--set", "grid.protocols=[lr_search]"
-    assert folded.work_done_by(*search)[0] == 3
+    assert train(folded, *search) == 3
     [result] = folded.results(*search)
-    for fold, chosen in enumerate(result.choice.jobs):
+    for fold, chosen in enumerate(result.jobs):
         rivals = [job for job in result.candidates.values() if job.training.part == fold]
         assert len(rivals) == 2
         assert chosen.record.history.best.miou == max(j.record.history.best.miou for j in rivals)
 
 
 def test_a_fold_without_a_model_leaves_the_cell_without_a_score(folded):
-    job = folded.results()[0].choice.jobs[1]
+    job = folded.results()[0].jobs[1]
     path = folded.store / job.folder / "training.json"
     rewrite_record(path, json.loads(path.read_text()) | {"status": "diverged", "reason": "nan"})
     folded.run(status=1)
@@ -125,7 +126,7 @@ def test_the_pipeline_runs_the_folds_in_no_more_pods(original, study, tmp_path):
 
     def launch(pod):
         stages.append(pod.stage)
-        return pods.run_forked(pod, tmp_path)
+        return pods.run(pod, tmp_path)
 
     assert Executor(spec, launch, tmp_path).run()
     assert stages == ["ingest", "patch", "train", "evaluate", "aggregate"]
@@ -143,7 +144,7 @@ def test_an_ensemble_of_folds_claims_no_score_of_its_own(original, tmp_path):
 
 def test_one_folds_model_is_scored_on_its_own_fold(original, tmp_path):
     record, card, _ = export(original, tmp_path)
-    job = original.results()[0].choice.jobs[record["provenance"]["fold"] - 1]
+    job = original.results()[0].jobs[record["provenance"]["fold"] - 1]
     model, files = load_model(tmp_path), files_of(original, job, "test")
     truth = np.stack([read(mask_of(path))[0] for path in files])
     found = np.stack([model.predict(read(path), LAKES["bands"]) for path in files])

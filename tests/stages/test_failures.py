@@ -12,6 +12,7 @@ from cryobench.training import trainer
 from cryobench.training.records import History, Validation
 from tests.support.servers import QuietFiles, serving
 from tests.support.studies import BACKBONE, COMMAND, edit_raster
+from tests.support.trainings import train
 
 
 def test_a_diverged_rate_is_recorded_never_chosen_and_not_run_again(study):
@@ -53,13 +54,13 @@ def test_a_crash_stops_one_training_and_the_next_run_retries_it(study, monkeypat
 
 
 def test_a_search_with_a_crashed_rate_has_no_score_until_that_rate_has_run(study, monkeypatch):
-    study.run()
+    train(study)
     study.change(grid={"protocols": ["finetune", "lr_search"]})
     with monkeypatch.context() as patched:
         patched.setattr(trainer.Trainer, "step", lambda *arguments: 1 / 0)
         study.run(status=1)
     assert [row["status"] for row in study.table()] == ["done", "failed"]
-    assert study.work_done_by()[0] == 1
+    assert train(study) == 1
 
 
 def candidate(miou, counts):

@@ -56,7 +56,7 @@ def test_seeds_rates_and_fractions_share_the_features(probed, encoded):
     assert "unet is left out of probe" in err
 
 
-def test_kept_features_and_workers_change_nothing(probed):
+def test_kept_features_and_workers_change_nothing(probed, forked_workers):
     probed.run()
     first = probed.table()
     damaged = sorted(features_folder().glob("*/*.safetensors"))[0]
@@ -102,7 +102,9 @@ def test_best_does_not_vary_a_probes_windows(probed):
 
 
 def test_beside_other_protocols_and_refitted(probed):
-    probed.change(grid={"protocols": ["probe", "lr_search", "frozen"]}, probe={"steps": 150})
+    probed.change(
+        grid={"protocols": ["probe", "lr_search", "frozen"]}, probe={"steps": 150, "rates": [0.1]}
+    )
     probed.run()
     heads = {row["protocol"]: row["head"] for row in probed.table() if row["encoder"] == BACKBONE}
     assert heads == {"probe": "linear", "lr_search": "upernet", "frozen": "upernet"}

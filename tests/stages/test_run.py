@@ -12,6 +12,7 @@ from cryobench.datasets.patches import Patches
 from cryobench.experiment.grid import cells, trainings
 from cryobench.experiment.study import Study
 from tests.support.studies import BACKBONE, TinyStudy, flip_one_label
+from tests.support.trainings import train
 
 # U-Net: the full set at two rates, and few-shot. The backbone: those, and frozen.
 TRAININGS = 3 + 4
@@ -126,16 +127,16 @@ def test_a_new_seed_runs_only_its_own_cells(finished):
 
 
 def test_a_new_rate_runs_one_training_for_each_encoder(finished):
-    assert finished.work_done_by("--set", "lr_search.rates=[0.01, 0.001, 0.003]")[0] == 2
+    assert train(finished, "--set", "lr_search.rates=[0.01, 0.001, 0.003]") == 2
 
 
 def test_a_width_touches_only_the_models_that_have_it(finished):
-    assert finished.work_done_by("--set", "model.unet_width=5")[0] == 3
+    assert train(finished, "--set", "model.unet_width=5") == 3
 
 
 def test_other_weights_rerun_only_that_encoder(finished):
     finished.add_backbone(seed=1)
-    assert finished.work_done_by()[0] == 4
+    assert train(finished) == 4
 
 
 def test_a_test_label_reruns_evaluation_but_no_training(finished):
@@ -149,12 +150,12 @@ def test_a_training_label_outside_the_few_shot_subset_leaves_few_shot_alone(fini
     subset = finished.results()[1].chosen.record.subset
     masks = sorted((finished.data / "train/masks").iterdir())
     flip_one_label(next(path for path in masks if path.stem not in subset))
-    assert finished.work_done_by()[0] == TRAININGS - 2
+    assert train(finished) == TRAININGS - 2
 
 
 def test_a_validation_label_reruns_every_training(finished):
     flip_one_label(next((finished.data / "val/masks").iterdir()))
-    assert finished.work_done_by()[0] == TRAININGS
+    assert train(finished) == TRAININGS
 
 
 def test_the_report_is_rebuilt_from_records_alone(finished):

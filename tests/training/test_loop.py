@@ -1,9 +1,9 @@
 import copy
 import json
+import os
 import shutil
 import signal
-import subprocess
-import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -22,7 +22,9 @@ from cryobench.training import checkpoint
 from cryobench.training import trainer as loop
 from cryobench.training.records import History, Validation
 from cryobench.training.trainer import learning_rate
-from tests.support.studies import BACKBONE, COMMAND, TinyStudy
+from tests.support.processes import Running
+from tests.support.studies import BACKBONE
+from tests.support.trainings import before_and_after, copy_of, interrupt, outcome, train
 
 
 def trainer_for(study, result):
@@ -66,7 +68,7 @@ def test_training_equals_a_plain_loop(finished):
 
 
 def test_validation_comes_before_every_fifth_epoch_and_after_the_last(study):
-    study.run("--set", "train.epochs=12", "--set", "train.eval_interval=5")
+    train(study, "--set", "train.epochs=12", "--set", "train.eval_interval=5")
     [record] = study.store.glob("trainings/*/training.json")
     validations = json.loads(record.read_text())["history"]["validations"]
     assert [validation["epoch"] for validation in validations] == [0, 5, 10, 12]
@@ -121,54 +123,33 @@ def test_a_batch_without_a_label_is_no_divergence(finished):
     assert trainer.history.losses == [0]
 
 
-def interrupt_at(monkeypatch, step, stop):
-    real = loop.Trainer.step
-
-    def stepping(self, batch):
-        real(self, batch)
-        if self.history.steps == step:
-            stop()
-
-    monkeypatch.setattr(loop.Trainer, "step", stepping)
-
-
-def outcome(study):
-    [result] = study.results()
-    record = result.chosen.record
-    return record.model_file, record.history.losses, record.history.validations, study.table()
+@pytest.fixture(scope="module")
+def _twins(tmp_path_factory):
+    return before_and_after(tmp_path_factory.mktemp("twins"))
 
 
 @pytest.fixture
-def twins(study):
-    """Fine-tuning with UPerNet, whose dropout needs the random state."""
-    study.add_backbone()
-    study.change(grid={"encoders": [BACKBONE], "protocols": ["finetune"]})
-    twin = TinyStudy(shutil.copytree(study.folder, study.folder.with_name("twin")))
-    return study, twin
+def twins(_twins, tmp_path):
+    return copy_of(_twins[0], tmp_path), _twins[1]
 
 
 @pytest.mark.parametrize("step", [1, 6, 9, 12])
 def test_ctrl_c_saves_and_the_next_run_equals_an_unbroken_one(twins, monkeypatch, step):
     study, unbroken = twins
-    unbroken.run()
-    with monkeypatch.context() as patched:
-        interrupt_at(patched, step, lambda: signal.raise_signal(signal.SIGINT))
-        study.run(status=130)
+    interrupt(study, monkeypatch, step)
     assert f"resuming at step {step} of 12" in study.run().err
     assert outcome(study) == outcome(unbroken)
     assert not list(study.store.rglob("checkpoint*"))
 
 
-def test_resuming_remembers_a_best_model_from_before(twins, monkeypatch):
-    study, unbroken = twins
+def test_resuming_remembers_a_best_model_from_before(twins, monkeypatch, tmp_path):
+    study, unbroken = twins[0], copy_of(twins[0], tmp_path / "unbroken")
     real = learning_rate
     monkeypatch.setattr(
         loop, "learning_rate", lambda lr, s, t, *_: 3.0 if s >= 10 else real(lr, s, t)
     )
     unbroken.run()
-    with monkeypatch.context() as patched:
-        interrupt_at(patched, 9, lambda: signal.raise_signal(signal.SIGINT))
-        study.run(status=130)
+    interrupt(study, monkeypatch, 9)
     study.run()
     assert study.results()[0].chosen.record.history.best.epoch < 6
     assert outcome(study) == outcome(unbroken)
@@ -176,26 +157,29 @@ def test_resuming_remembers_a_best_model_from_before(twins, monkeypatch):
 
 def test_a_truncated_checkpoint_restarts_the_training(twins, monkeypatch):
     study, unbroken = twins
-    unbroken.run()
-    with monkeypatch.context() as patched:
-        interrupt_at(patched, 5, lambda: signal.raise_signal(signal.SIGINT))
-        study.run(status=130)
+    interrupt(study, monkeypatch, 5)
     [saved] = study.store.rglob("checkpoint.safetensors")
     saved.write_bytes(saved.read_bytes()[:-100])
     assert "is damaged; training starts again" in study.run().err
     assert outcome(study) == outcome(unbroken)
 
 
+def signal_after_a_checkpoint(stop):
+    save = checkpoint.Checkpoint.save
+
+    def saving(*given):
+        save(*given)
+        checkpoint.Checkpoint.save = save
+        os.kill(os.getpid(), stop)
+
+    checkpoint.Checkpoint.save = saving
+
+
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
-def test_a_killed_process_resumes(study, stop):
-    study.change(train={"epochs": 150, "eval_interval": 25})
-    unbroken = TinyStudy(shutil.copytree(study.folder, study.folder.with_name("twin")))
-    unbroken.run()
-    with subprocess.Popen([*COMMAND, "run", study.params]) as process:
-        while process.poll() is None and not list(study.store.glob("trainings/*/checkpoint*")):
-            time.sleep(0.01)
-        process.send_signal(stop)
-    assert process.returncode == -stop
+def test_a_killed_process_resumes(twins, stop):
+    study, unbroken = twins
+    process = Running("run", study.params, prepare=partial(signal_after_a_checkpoint, stop))
+    assert process.wait() == -stop
     assert "resuming at step" in study.run().err
     assert outcome(study) == outcome(unbroken)
 
@@ -230,8 +214,6 @@ def test_device_choice(monkeypatch, gpus, mps, setting, expected):
 def test_a_gpu_trains_stops_and_resumes(twins, monkeypatch):
     study, _ = twins
     study.change(device="auto")
-    with monkeypatch.context() as patched:
-        interrupt_at(patched, 5, lambda: signal.raise_signal(signal.SIGINT))
-        study.run(status=130)
+    interrupt(study, monkeypatch, 5)
     assert "resuming at step 5" in study.run().err
     assert study.results()[0].chosen.record.machine.device != "cpu"

@@ -1,14 +1,12 @@
 """The settings that go beyond the paper's protocol, through whole studies."""
 
-import shutil
-import signal
-
 import pytest
 import torch
 
 from cryobench.training.trainer import learning_rate
-from tests.support.studies import BACKBONE, LAKES, TinyStudy
-from tests.training.test_loop import interrupt_at, outcome, trainer_for
+from tests.support.studies import BACKBONE, LAKES
+from tests.support.trainings import before_and_after, copy_of, interrupt, outcome, train
+from tests.training.test_loop import trainer_for
 
 EVERY_PART = {
     "steps": 11,
@@ -24,8 +22,20 @@ EVERY_PART = {
 }
 
 
-def prepared(study, **train):
-    study.change(train=train)
+@pytest.fixture(scope="module")
+def with_every_part(tmp_path_factory):
+    return before_and_after(tmp_path_factory.mktemp("parts"), **EVERY_PART)
+
+
+@pytest.fixture
+def plain(finished):
+    """The U-Net of the finished study, alone."""
+    finished.change(grid={"encoders": ["unet"], "protocols": ["frozen"]})
+    return finished
+
+
+def prepared(study, **settings):
+    study.change(train=settings)
     study.command("ingest")
     study.command("patch")
     return trainer_for(study, study.results()[0])
@@ -47,14 +57,11 @@ def test_warm_up_and_cosine_equal_torchs():
 
 
 @pytest.mark.parametrize("step", [3, 6, 11])
-def test_with_every_part_a_resumed_training_equals_an_unbroken_one(study, monkeypatch, step):
-    study.add_backbone()
-    study.change(grid={"encoders": [BACKBONE], "protocols": ["finetune"]}, train=EVERY_PART)
-    unbroken = TinyStudy(shutil.copytree(study.folder, study.folder.with_name("twin")))
-    unbroken.run()
-    with monkeypatch.context() as patched:
-        interrupt_at(patched, step, lambda: signal.raise_signal(signal.SIGINT))
-        study.run(status=130)
+def test_with_every_part_a_resumed_training_equals_an_unbroken_one(
+    with_every_part, tmp_path, monkeypatch, step
+):
+    study, unbroken = copy_of(with_every_part[0], tmp_path), with_every_part[1]
+    interrupt(study, monkeypatch, step)
     assert f"resuming at step {step} of 11" in study.run().err
     assert outcome(study) == outcome(unbroken)
 
@@ -67,15 +74,14 @@ def test_steps_may_end_within_an_epoch_which_is_then_validated(study):
     assert "train.epochs is not used" in told
 
 
-def test_steps_that_make_whole_epochs_are_the_same_training(study):
-    study.run()
-    assert study.work_done_by("--set", "train.steps=12") == (0, 0)
+def test_steps_that_make_whole_epochs_are_the_same_training(plain):
+    assert plain.work_done_by("--set", "train.steps=12") == (0, 0)
 
 
 def test_patience_stops_a_training_that_does_not_improve(study):
     # At this rate only batch norm's statistics move, and they soon settle.
     study.change(train={"epochs": 200, "eval_interval": 2, "patience": 3, "lr": 1e-12})
-    study.run()
+    train(study)
     history = study.results()[0].chosen.record.history
     assert history.validations[-1].epoch == history.best.epoch + 6 < 200
     assert history.steps == 2 * history.validations[-1].epoch
@@ -96,11 +102,9 @@ def test_the_kept_weights_are_the_running_mean(study):
     assert torch.equal(trainer.model.learned()[name], last)
 
 
-def test_the_encoder_moves_by_its_share_of_the_rate(study):
-    study.add_backbone()
-    study.change(grid={"encoders": [BACKBONE], "protocols": ["finetune"]})
-    study.run()
-    trainer, _ = prepared(study, encoder_lr_factor=0.1, weight_decay=0)
+def test_the_encoder_moves_by_its_share_of_the_rate(finished):
+    finished.change(grid={"encoders": [BACKBONE], "protocols": ["finetune"]})
+    trainer, _ = prepared(finished, encoder_lr_factor=0.1, weight_decay=0)
     model = trainer.model
     before = {name: values.clone() for name, values in model.named_parameters()}
     trainer.step(next(trainer.batches.epoch(0)))
@@ -110,17 +114,15 @@ def test_the_encoder_moves_by_its_share_of_the_rate(study):
         assert max(moves).item() == pytest.approx(rate, rel=0.01)
 
 
-def test_a_part_that_cannot_apply_trains_nothing_again(study):
-    study.run()
+def test_a_part_that_cannot_apply_trains_nothing_again(plain):
     idle = "--set", "train.encoder_lr_factor=0.1", "--set", "train.augment.speckle=0.2"
-    assert study.work_done_by(*idle) == (0, 0)
+    assert plain.work_done_by(*idle) == (0, 0)
 
 
-def test_inference_settings_test_again_and_train_nothing(study):
-    study.run()
-    assert study.work_done_by("--set", "inference.flips=true") == (0, 1)
-    assert study.work_done_by("--set", "inference.overlap=0.5") == (0, 1)
-    assert study.work_done_by() == (0, 0)
+def test_inference_settings_test_again_and_train_nothing(plain):
+    assert plain.work_done_by("--set", "inference.flips=true") == (0, 1)
+    assert plain.work_done_by("--set", "inference.overlap=0.5") == (0, 1)
+    assert plain.work_done_by() == (0, 0)
 
 
 def test_the_plan_says_what_a_band_rules_out(study):

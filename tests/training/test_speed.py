@@ -28,6 +28,7 @@ from cryobench.models.segmenter import Segmenter
 from cryobench.training import trainer as loop
 from tests.support.studies import BACKBONE, TinyStudy, edit_raster
 from tests.support.toys import CPU, FirstMap, OneMap, unchanged
+from tests.support.trainings import train
 
 TILES = [
     Pixels(np.random.default_rng(n).random((2, 9, 13), np.float32), np.zeros((9, 13), np.uint8))
@@ -89,7 +90,8 @@ def test_the_budget_holds_and_the_least_recently_used_key_goes_first(toy):
 def test_features_are_shared_by_seeds_and_protocols_but_never_stale(study, monkeypatch):
     study.add_backbone()
     study.change(
-        grid={"encoders": [BACKBONE], "protocols": ["frozen", "few_shot"], "seeds": [0, 1]}
+        grid={"encoders": [BACKBONE], "protocols": ["frozen", "few_shot"], "seeds": [0, 1]},
+        train={"epochs": 2, "eval_interval": 1},
     )
     twin = TinyStudy(shutil.copytree(study.folder, study.folder.with_name("twin")))
     twin.run("--set", "speed.feature_cache_gb=0")
@@ -100,18 +102,18 @@ def test_features_are_shared_by_seeds_and_protocols_but_never_stale(study, monke
         assert ours.chosen.record.history.validations == theirs.chosen.record.history.validations
     assert study.table() == twin.table()
 
-    study.change(grid={"protocols": ["frozen"], "seeds": [0]})
+    study.change(grid={"protocols": ["frozen"], "seeds": [0]}, train={"epochs": 1})
     for keys, split in enumerate(("val", "train"), 2):
         edit_raster(next(study.data.glob(f"{split}/images/*")), lambda image: np.put(image, 0, 7))
-        study.run()
+        train(study)
         assert len({path.parent for path in kept()}) == keys
     study.add_backbone(seed=1)
-    study.run()
+    train(study)
     assert len({path.parent for path in kept()}) == 4
     real = TimmBackbone.forward
     monkeypatch.setattr(TimmBackbone, "forward", lambda self, images: real(self, -images))
     shutil.rmtree(study.store / "trainings")
-    study.run()
+    train(study)
     assert len({path.parent for path in kept()}) == 5
 
 

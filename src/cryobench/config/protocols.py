@@ -93,10 +93,6 @@ class Protocol:
     def __str__(self) -> str:
         return self.name
 
-    @property
-    def probes(self) -> bool:
-        return self.fitting.fixed_windows
-
     def names_share(self, fraction: float) -> bool:
         """Whether a leaderboard's name must say how much of the labels it had."""
         return self.few_labels or fraction < 1

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from cryobench.config.cluster import ClusterSettings
 from cryobench.config.datasets import BuiltInSettings, DatasetSettings
-from cryobench.config.heads import HEADS, HeadName, ModelSettings
+from cryobench.config.heads import HeadName, ModelSettings
 from cryobench.config.protocols import PROTOCOLS
 from cryobench.config.recipes import RECIPES, Recipe, Rules, RuleSettings
 from cryobench.config.training import InferenceSettings, TrainSettings
@@ -28,7 +28,6 @@ from cryobench.core.errors import unknown
 
 MOST_WORKERS = 256
 CHECKPOINT_MINUTES = 3.0
-HEAD_NAMES = tuple(HEADS)
 Fraction = Annotated[Number, Field(gt=0, le=1)]
 HardwareName = Literal["cpu", "small_gpu", "gpu"]
 

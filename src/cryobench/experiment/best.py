@@ -13,8 +13,6 @@ from cryobench.core.bands import FLIPS_FALSIFY, SENSED, band_kind, may_flip, may
 from cryobench.core.progress import count
 from cryobench.datasets.manifest import ENOUGH_TO_CHOOSE, Tile
 from cryobench.experiment.decisions import Facts, Rule
-from cryobench.experiment.decisions import Hardware as Hardware
-from cryobench.experiment.decisions import hardware_of as hardware_of
 
 # How often each labelled pixel is trained on, if the hardware affords it.
 PASSES = 40

@@ -55,10 +55,6 @@ class Training:
     fitting: Fitting
     part: Part | None = None
 
-    @property
-    def probes(self) -> bool:
-        return self.fitting.fixed_windows
-
     def __str__(self) -> str:
         how = {"head": " frozen", "adapters": " with adapters", "all": ""}[self.trained]
         how = f" {self.fitting.tag}" if self.fitting.tag else how

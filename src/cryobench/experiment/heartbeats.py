@@ -144,6 +144,3 @@ def mark_over(store: Store, pipeline: str, causes: dict[str, str] | None = None)
             cause = record.cause or (record.explain(said) if said else "")
             store.write(name, record.model_copy(update={"is_over": True, "cause": cause}))
     store.delete(f"{SUBMISSIONS}/{pipeline}.json")
-
-
-activities = read_heartbeats

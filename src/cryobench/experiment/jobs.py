@@ -164,7 +164,7 @@ def make_job(
             classes=len(data.manifest.classes),
         ),
         trained=training.trained,
-        window=_window(setup.encoder, crop, data.tile_shape),
+        window=window(setup.encoder, crop, data.tile_shape),
         adapters=AdapterSpec(**dict(settings.lora)) if training.trained == "adapters" else None,
     )
     if weights and weights.ancestor:
@@ -276,7 +276,7 @@ def _inheriting(model: ModelSpec, ancestor: Ancestor, classes: tuple[str, ...]) 
     return model.model_copy(update={"inherits": "encoder and head" if fits else "encoder"})
 
 
-def _window(encoder: Encoder, crop: int | None, tile: tuple[int, int]) -> tuple[int, int]:
+def window(encoder: Encoder, crop: int | None, tile: tuple[int, int]) -> tuple[int, int]:
     """The size of training crops and of inference windows."""
     if encoder.fixed_size and encoder.input_size:
         return encoder.input_size, encoder.input_size

@@ -190,8 +190,6 @@ class Ledger:
         own = (a for a in self._heartbeats if a.stage in stages and cell.shard in a.shards)
         return next(own, None)
 
-    activity = heartbeat
-
     def evaluation(self, folder: str, data: Data) -> EvaluationRecord | None:
         """None unless its masks are there too."""
         if folder not in self._evaluations:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from cryobench.experiment.grid import Training
 from cryobench.experiment.jobs import Job, as_stored
 from cryobench.experiment.ledger import Ledger
-from cryobench.experiment.selection import Choice
 
 
 class Scheduler:
@@ -72,7 +71,3 @@ class Scheduler:
         """A pruned one is open too, as long as the leader may yet diverge."""
         rivals = filter(None, map(self._jobs.get, self._races.rivals(job.training)))
         return not job.ending and any(one.status == "pending" for one in (job, *rivals))
-
-
-def refit_job(ledger: Ledger, choice: Choice) -> Job | None:
-    return ledger.refit(choice.jobs)

@@ -9,12 +9,11 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from cryobench.core.hashing import content_key
 from cryobench.experiment.grid import Training, candidates, cells
 from cryobench.experiment.jobs import Job, make_job
 from cryobench.experiment.study import Study
@@ -24,44 +23,6 @@ K = TypeVar("K")
 
 # Of the schedule. A low rate starts slowly, so the first comes late and always spares two.
 RUNG_SHARES = (0.25, 0.5)
-
-
-@dataclass(frozen=True)
-class Choice:
-    """What validation picked for a cell: one job, or one for each fold. They are tested as one."""
-
-    jobs: tuple[Job, ...]
-
-    @property
-    def val_counts(self) -> np.ndarray:
-        return np.sum([job.record.history.best.counts for job in self.jobs], axis=0)
-
-    @property
-    def rate(self) -> float | None:
-        """None if the folds chose different ones."""
-        rates = {job.training.lr for job in self.jobs}
-        return rates.pop() if len(rates) == 1 else None
-
-    @property
-    def epoch(self) -> int | None:
-        """None if the folds chose different ones."""
-        epochs = {job.record.history.best.epoch for job in self.jobs}
-        return epochs.pop() if len(epochs) == 1 else None
-
-    @property
-    def evaluation_key(self) -> str:
-        keys = [job.evaluation_key for job in self.jobs]
-        return content_key(keys) if len(keys) > 1 else keys[0]
-
-    @property
-    def evaluation_folder(self) -> str:
-        return f"evaluations/{self.evaluation_key}"
-
-    def __str__(self) -> str:
-        training = self.jobs[0].training
-        if training.part is None:
-            return str(training)
-        return f"{replace(training, part=None, lr=self.rate or 0)}, {len(self.jobs)} folds"
 
 
 def merit(val_counts: np.ndarray) -> tuple[bool, float]:
@@ -81,10 +42,6 @@ def best_of_each_fold(done: Sequence[Job]) -> tuple[Job, ...]:
         max(own, key=lambda job: merit(np.array(job.record.history.best.counts)))
         for own in by_fold.values()
     )
-
-
-def choose(done: Sequence[Job]) -> Choice:
-    return Choice(best_of_each_fold(done))
 
 
 def refit_job(study: Study, chosen: Sequence[Job]) -> Job | None:

@@ -45,21 +45,17 @@ class ModelSize(NamedTuple):
 
 def model_size(encoder: Encoder, spec: ModelSpec) -> ModelSize | None:
     try:
-        return _count(encoder, spec)
+        with torch.device("meta"):
+            network = build_encoder(encoder, spec, None).eval()
+            images = torch.zeros(1, len(spec.encoder.channels), *spec.window)
+            with FlopCounterMode(display=False) as encoding:
+                maps = [features.detach() for features in network(images)]
+            head = build_head(images, maps, spec, as_published=True)
+            with FlopCounterMode(display=False) as decoding:
+                Segmenter(network, head, "all").eval().decode(maps, images)
     # Some models need real values even to be built.
     except Exception:
         return None
-
-
-def _count(encoder: Encoder, spec: ModelSpec) -> ModelSize:
-    with torch.device("meta"):
-        network = build_encoder(encoder, spec, None).eval()
-        images = torch.zeros(1, len(spec.encoder.channels), *spec.window)
-        with FlopCounterMode(display=False) as encoding:
-            maps = [features.detach() for features in network(images)]
-        head = build_head(images, maps, spec, as_published=True)
-        with FlopCounterMode(display=False) as decoding:
-            Segmenter(network, head, "all").eval().decode(maps, images)
     return ModelSize(
         encoding.get_total_flops(),
         decoding.get_total_flops(),

@@ -77,9 +77,92 @@ def plan(study: Study) -> dict[str, Any]:
         "failures": [
             {"cell": str(r.cell), "reason": r.reason} for r in results if r.status == "failed"
         ],
-        "choices": explained(ledger, trainings(study, grid)),
+        "choices": _choices(ledger, trainings(study, grid)),
         "notes": study.notes + notes,
     }
+
+
+def status(study: Study) -> dict[str, Any]:
+    """As JSON-ready values. A cell is running if a live process has it in hand."""
+    ledger, grid = Ledger(study), cells(study)
+    results = [standing(ledger, cell) for cell in grid]
+    tallies = {shard: Counter[str]() for shard in shards(grid)}
+    for result in results:
+        tallies[result.cell.shard][_state_of(result)] += 1
+
+    def by_state(tally: Counter[str]) -> dict[str, int]:
+        return {state: tally[state] for state in STATES}
+
+    return {
+        "cells": by_state(sum(tallies.values(), Counter())),
+        "shards": [{"shard": shard} | by_state(tally) for shard, tally in tallies.items()],
+        "running": [
+            {"process": record.title, "shards": record.shards, "last_heard": record.last_heard}
+            for record in read_heartbeats(study.store).values()
+            if record.is_alive and tallies.keys() & record.shards
+        ],
+        "problems": [
+            {"cell": str(result.cell), "state": state, "reason": result.reason}
+            for result in results
+            if (state := _state_of(result)) in ("stalled", "failed")
+        ],
+    }
+
+
+def _state_of(result: Result) -> str:
+    if result.status != "pending":
+        return result.status
+    if result.heartbeat is None:
+        return "waiting"
+    return "running" if result.heartbeat.is_alive else "stalled"
+
+
+def _choices(ledger: Ledger, among: Sequence[Training]) -> list[dict[str, Any]]:
+    """What the recipe decides, and why. `dataset` is None where that holds for the whole study."""
+    study = ledger.study
+    if not study.settings.recipe_in_force.adapts:
+        return []
+    presets = [d.unless_given(study.settings) for d in study.settings.recipe_in_force.presets]
+    hardware = Decision("hardware", *study.hardware)
+    found = [{"dataset": None, "only_for": "", **d._asdict()} for d in (hardware, *presets)]
+    for name in study.datasets:
+        own = [training for training in among if training.dataset == name]
+        found += [{"dataset": name, **row} for row in _of_dataset(ledger, own)]
+    return found
+
+
+def _of_dataset(ledger: Ledger, own: Sequence[Training]) -> Iterator[dict[str, Any]]:
+    """Folds and shares of the labels often agree, and then share a row with the first reason."""
+    takers: dict[str, dict[Any, list[tuple[Training, Decision]]]] = defaultdict(dict)
+    for training in own:
+        data = ledger.data(training.dataset)
+        made = make_job(ledger.study, training, data, None).decisions if data else ()
+        for decision in (*made, *_bands(ledger.study, training)):
+            takers[decision.setting].setdefault(decision.value, []).append((training, decision))
+    for by_value in takers.values():
+        for pairs in by_value.values():
+            yield {"only_for": _in_common([t for t, _ in pairs], own), **pairs[0][1]._asdict()}
+
+
+def _bands(study: Study, training: Training) -> Iterator[Decision]:
+    setup = study.setups[training.dataset, training.encoder]
+    if setup.is_widened:
+        yield Decision("bands", "all", "an encoder of red, green and blue would miss the others")
+
+
+def _in_common(some: Sequence[Training], every: Sequence[Training]) -> str:
+    """What sets these trainings apart from the rest, in words."""
+
+    def traits(training: Training) -> tuple[str, ...]:
+        fold = f"fold {training.fold}" if training.fold else ""
+        return training.encoder, f"{100 * training.fraction:g} % of tiles", fold
+
+    theirs, anyones = (zip(*map(traits, group), strict=True) for group in (some, every))
+    return "; ".join(
+        ", ".join(dict.fromkeys(values))
+        for values, all_values in zip(theirs, anyones, strict=True)
+        if set(values) != set(all_values)
+    )
 
 
 def _current_data(study: Study) -> tuple[dict[str, Ingested], list[str]]:
@@ -261,86 +344,3 @@ def _model_size(job: Job) -> Sequence[int] | None:
         with suppress(StoreError):
             cache.write(key, _ModelSize(size=list(size)))
     return size
-
-
-def explained(ledger: Ledger, among: Sequence[Training]) -> list[dict[str, Any]]:
-    """As JSON-ready values. `dataset` is None for a choice that holds for the whole study."""
-    study = ledger.study
-    if not study.settings.recipe_in_force.adapts:
-        return []
-    presets = [d.unless_given(study.settings) for d in study.settings.recipe_in_force.presets]
-    hardware = Decision("hardware", *study.hardware)
-    found = [{"dataset": None, "only_for": "", **d._asdict()} for d in (hardware, *presets)]
-    for name in study.datasets:
-        own = [training for training in among if training.dataset == name]
-        found += [{"dataset": name, **row} for row in _of_dataset(ledger, own)]
-    return found
-
-
-def _of_dataset(ledger: Ledger, own: Sequence[Training]) -> Iterator[dict[str, Any]]:
-    """Folds and shares of the labels often agree, and then share a row with the first reason."""
-    takers: dict[str, dict[Any, list[tuple[Training, Decision]]]] = defaultdict(dict)
-    for training in own:
-        data = ledger.data(training.dataset)
-        made = make_job(ledger.study, training, data, None).decisions if data else ()
-        for decision in (*made, *_bands(ledger.study, training)):
-            takers[decision.setting].setdefault(decision.value, []).append((training, decision))
-    for by_value in takers.values():
-        for pairs in by_value.values():
-            yield {"only_for": _in_common([t for t, _ in pairs], own), **pairs[0][1]._asdict()}
-
-
-def _bands(study: Study, training: Training) -> Iterator[Decision]:
-    setup = study.setups[training.dataset, training.encoder]
-    if setup.is_widened:
-        yield Decision("bands", "all", "an encoder of red, green and blue would miss the others")
-
-
-def _in_common(some: Sequence[Training], every: Sequence[Training]) -> str:
-    """What sets these trainings apart from the rest, in words."""
-
-    def traits(training: Training) -> tuple[str, ...]:
-        fold = f"fold {training.fold}" if training.fold else ""
-        return training.encoder, f"{100 * training.fraction:g} % of tiles", fold
-
-    theirs, anyones = (zip(*map(traits, group), strict=True) for group in (some, every))
-    return "; ".join(
-        ", ".join(dict.fromkeys(values))
-        for values, all_values in zip(theirs, anyones, strict=True)
-        if set(values) != set(all_values)
-    )
-
-
-def state_of(result: Result) -> str:
-    if result.status != "pending":
-        return result.status
-    if result.activity is None:
-        return "waiting"
-    return "running" if result.activity.is_alive else "stalled"
-
-
-def status(study: Study) -> dict[str, Any]:
-    """As JSON-ready values. A cell is running if a live process has it in hand."""
-    ledger, grid = Ledger(study), cells(study)
-    results = [standing(ledger, cell) for cell in grid]
-    tallies = {shard: Counter[str]() for shard in shards(grid)}
-    for result in results:
-        tallies[result.cell.shard][state_of(result)] += 1
-
-    def by_state(tally: Counter[str]) -> dict[str, int]:
-        return {state: tally[state] for state in STATES}
-
-    return {
-        "cells": by_state(sum(tallies.values(), Counter())),
-        "shards": [{"shard": shard} | by_state(tally) for shard, tally in tallies.items()],
-        "running": [
-            {"process": record.title, "shards": record.shards, "last_heard": record.last_heard}
-            for record in read_heartbeats(study.store).values()
-            if record.is_alive and tallies.keys() & record.shards
-        ],
-        "problems": [
-            {"cell": str(result.cell), "state": state, "reason": result.reason}
-            for result in results
-            if (state := state_of(result)) in ("stalled", "failed")
-        ],
-    }

@@ -111,6 +111,3 @@ def repairing(study: Study, work: Callable[[], T]) -> T:
 
 def _tell(error: DamagedPackError) -> None:
     log.warning("%s is damaged, and is made again", error.file)
-
-
-mending = repairing

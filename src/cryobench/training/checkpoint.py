@@ -1,7 +1,6 @@
 """Stop a training at a safe point, and keep its state in one file, so that its parts always belong
 together."""
 
-import re
 import signal
 import threading
 import time
@@ -10,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -18,6 +16,7 @@ from cryobench.config.schema import CHECKPOINT_MINUTES
 from cryobench.core.errors import StoreError
 from cryobench.core.progress import log
 from cryobench.storage import Store
+from cryobench.storage.migrations import checkpoint_fits
 from cryobench.storage.store import CHECKSUM, FORMAT
 from cryobench.storage.tensors import quick_checksum, save_tensors
 from cryobench.training.records import CHECKPOINT_FILE, History
@@ -97,27 +96,6 @@ class Checkpoint:
             if CHECKSUM in metadata or not checkpoint_fits(parts, learned):
                 raise ValueError("it has changed")
         return History.model_validate_json(metadata["history"]), parts
-
-
-def checkpoint_fits(parts: dict[str, Tensors], learned: Tensors) -> bool:
-    """All that can be checked of a checkpoint that was saved without a checksum."""
-
-    def shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
-        return {name: tensor.shape for name, tensor in tensors.items()}
-
-    try:
-        torch.Generator().set_state(parts["random"]["cpu"])
-    except RuntimeError:
-        return False
-    moments = [own for part, own in parts.items() if re.fullmatch(r"adam\.\d+", part)]
-    others = {"model", "best", "average", "random", "progress"} & parts.keys()
-    return (
-        len(parts) == len(moments) + len(others)
-        and "epoch_loss" in parts["progress"]
-        and shapes(parts["model"]) == shapes(learned)
-        and shapes(parts["best"]) in ({}, shapes(parts["model"]))
-        and all(own.keys() == {"step", "exp_avg", "exp_avg_sq"} for own in moments)
-    )
 
 
 def hold_every_signal() -> None:

@@ -258,10 +258,6 @@ class Trainer:
         if device.type != "cpu" and device.type in state["random"]:
             torch.get_device_module(device).set_rng_state(state["random"][device.type], device)
 
-    @property
-    def state(self) -> "Trainer":
-        return self
-
 
 def learning_rate(
     highest: float, step: int, total: int, warmup: float = 0.0, decay: Decay = "stepped"

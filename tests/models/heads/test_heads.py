@@ -68,6 +68,7 @@ def test_the_unet_head_learns_lines_that_are_finer_than_any_map():
     assert (logits.argmax(dim=1) == lines).float().mean() > 0.99
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("channels", [64, 512])
 @pytest.mark.parametrize(
     "encoder", ["unet", "vit", "prithvi", "galileo_nano", "timm:resnet18", "timm:resnet50"]
