@@ -14,7 +14,7 @@ from cryobench.core.bands import DEFAULT_FLAGS
 from cryobench.core.errors import DataError
 from cryobench.core.tiling import Box
 from cryobench.geo.ground import Footprint
-from cryobench.geo.reading import open_product
+from cryobench.geo.products import open_product
 from cryobench.geo.sensors import date_in, sensor_of
 from cryobench.geo.sources import Unreadable, find_sources
 from tests.fakes.products import (

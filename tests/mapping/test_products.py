@@ -2,9 +2,11 @@
 
 import csv
 import json
+import re
 import shlex
 import shutil
 from contextlib import chdir
+from dataclasses import replace
 from datetime import date
 
 import numpy as np
@@ -14,6 +16,10 @@ import rioxarray
 import xarray as xr
 
 import cryobench
+from cryobench.core.errors import CryobenchError
+from cryobench.core.labels import NO_DATA
+from cryobench.geo import sensors
+from cryobench.geo.sensors.declaration import NamedFiles, Quality, Sensor, by_bit
 from tests.fakes import arrays
 from tests.fakes.products import (
     COMMON,
@@ -27,6 +33,7 @@ from tests.fakes.products import (
     write_landsat,
     write_safe,
 )
+from tests.support.folders import UserFolder
 from tests.support.servers import serving_ranges
 from tests.support.studies import rewrite_record, run_cli
 
@@ -158,8 +165,12 @@ def test_nothing_clear_is_said_and_a_model_remembers_its_flags(predict, model, t
     assert_is_the_lake(mapped(tmp_path / f"maps/{name}.tif"))
 
 
-def test_greenland(loaded, real_data, tmp_path):
-    made = loaded.write_map(next(real_data("products").glob("LC08*")), tmp_path)
+def test_greenland(model, real_data, tmp_path):
+    # Its pixels are over 400 m wide, and at the model's 30 m it would take a minute.
+    edit_record(model, lambda record: record.update(pixel_metres=[30, 400]))
+    made = cryobench.load_model(model).write_map(
+        next(real_data("products").glob("LC08*")), tmp_path
+    )
     assert (sum(made.pixels.values()), made.date) == (53_794, date(2015, 7, 10))
     assert made.observed == pytest.approx(53_794 / 137_372, abs=0.003)
 
@@ -209,6 +220,88 @@ def test_a_stack_named_after_landsat_has_its_numbers(loaded, tmp_path):
     expected = loaded.predict(counts(REFLECTANCE * 1e4), COMMON, probabilities=True)
     np.testing.assert_array_equal(loaded.predict(stack, probabilities=True), expected)
     assert loaded.write_map(stack, tmp_path / "maps").date == date(2000, 10, 30)
+
+
+def toy_reflectance(product, metadata):
+    gain = json.loads(metadata.content)["gain"]
+    return replace(product.rescaled(gain * 1e4, 0), units="reflectance")
+
+
+TOY = Sensor(
+    name="Toy 1",
+    in_names=r"^TOY1_",
+    day_in_names=r"^TOY1_(\d{7})",
+    bands={"B1": "nir", "B2": "red", "B3": "green", "B4": "blue"},
+    layout=NamedFiles(
+        re.compile(r"(?P<id>TOY1_\d{7})\.(?P<part>B\d|sky|info)(?P<ending>\.\w+)"),
+        toy_reflectance,
+        folder=r"TOY1_\d{7}",
+        contents="the files of a toy",
+        metadata="info",
+    ),
+    quality=(Quality("sky", by_bit, {"cloud": (6,), "snow": (1,)}),),
+    fills=(7,),
+)
+
+
+def write_toy(folder, name):
+    """Its row 3 is cloud, its row 4 snow, and its row 5 fill in one band."""
+    stored, sky = counts(REFLECTANCE[[3, 2, 1, 0]] / 5e-5), np.zeros((48, 48), np.uint8)
+    sky[3], sky[4], stored[0, 5] = 64, 2, 7
+    for part, values in zip(("B1", "B2", "B3", "B4", "sky"), (*stored, sky), strict=True):
+        write_band(folder / f"scenes/{name}.{part}.tif", values)
+    (folder / f"scenes/{name}.info.json").write_text('{"gain": 5e-5}')
+    write_band(folder / f"masks/{name}.tif", LAKE)
+
+
+def test_a_declared_sensor_is_trained_on_and_mapped(predict, tmp_path, monkeypatch):
+    monkeypatch.setattr(sensors, "SENSORS", [*sensors.SENSORS, TOY])
+    for day in (200, 201, 202):
+        write_toy(tmp_path, name := f"TOY1_2021{day}")
+    clear = [row for row in range(48) if row not in (3, 5)]
+
+    folder, declared = UserFolder(tmp_path), {"images": "scenes/*", "bands": ["B2", "B3", "B4"]}
+    image, labels = folder.pixels(**declared)[name]
+    np.testing.assert_allclose(image[:, 6:], REFLECTANCE[[2, 1, 0], 6:] * 1e4, atol=0.26)
+    assert np.flatnonzero((labels == NO_DATA).any(axis=1)).tolist() == [3]
+    assert folder.manifest(**declared).band_labels == ["red (B2)", "green (B3)", "blue (B4)"]
+
+    said = predict(*sorted(tmp_path.glob(f"scenes/{name}*")), "--areas").err
+    assert "it is from Toy 1, and the model was trained on Landsat 7" in said
+    classes = mapped(tmp_path / f"maps/{name}.tif")
+    assert np.flatnonzero((classes != 255).all(axis=1)).tolist() == clear
+    assert np.mean(classes[clear] == LAKE[clear]) > 0.99
+    assert areas(tmp_path)[name]["date"] == "2021-07-21"
+
+
+@pytest.mark.parametrize(
+    ("stem", "own", "stated", "message"),
+    [
+        ("a", "red green blue other", "blue,green,red,nir", "band 1 'red', where .* has blue"),
+        ("LE07_a", "B2 B3 B4 B5", "blue,green,red,nir", "band 1 'green', where .* has blue"),
+        ("LE07_a", "blue green red nir", "B2,B3,B4,B5", r"band 1 'blue', where .* green \(B2\)"),
+    ],
+)
+def test_contradictory_names_are_refused_in_training_and_in_maps(
+    loaded, tmp_path, stem, own, stated, message
+):
+    values = counts(REFLECTANCE[:4] * 1e4)
+    path = write_band(tmp_path / f"images/{stem}.tif", values, names=own.split())
+    write_band(tmp_path / f"masks/{stem}.tif", LAKE)
+    with pytest.raises(CryobenchError, match=message):
+        UserFolder(tmp_path).manifest(bands=stated.split(","))
+    with pytest.raises(CryobenchError, match=message):
+        loaded.predict(path, stated)
+
+
+def test_bands_says_what_bare_numbers_are_unless_the_sensor_does(loaded, tmp_path):
+    values, numbers = counts(REFLECTANCE[:4] * 1e4), ["B1", "B2", "B3", "B4"]
+    expected = loaded.predict(values, COMMON[:4], probabilities=True)
+    unknown = write_band(tmp_path / "a.tif", values, names=numbers)
+    np.testing.assert_array_equal(loaded.predict(unknown, COMMON[:4], probabilities=True), expected)
+    # As in training, B2 is green on Landsat 7.
+    with pytest.raises(CryobenchError, match=r"must name blue once.* B2 is green"):
+        loaded.predict(write_band(tmp_path / "LE07_a.tif", values), "B2,B3,B4,B5")
 
 
 def test_the_card_and_the_report_name_the_bands(model_folder, raw_model):

@@ -16,7 +16,7 @@ from cryobench.datasets.synthetic import write_raster
 from cryobench.inference import streaming
 from cryobench.inference.records import Normalisation
 from cryobench.inference.streaming import Rescaled, Strip
-from cryobench.predict.bands import wrong_units
+from cryobench.predict.checks import wrong_units
 
 RNG = np.random.default_rng(0)
 REFLECTANCE = RNG.gamma(3, 900, (3, 4000)).clip(1, 11_000).round()

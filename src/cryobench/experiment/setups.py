@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from cryobench.config import EncoderSettings, Settings
-from cryobench.config.heads import DAMPED_LINEAR, HEADS, LIGHT, MIRROR, Head, ModelSettings
+from cryobench.config.heads import HEADS, MIRROR, Head, ModelSettings
 from cryobench.config.recipes import RECIPES
 from cryobench.core.bands import (
     RGB,
@@ -57,10 +57,6 @@ class Setup:
     is_widened: bool
     # Each band of the dataset in words, if its sensor's numbers would mislead.
     band_labels: tuple[str, ...] = ()
-
-    def head_for(self, probes: bool) -> Head:
-        """A probe's is small, or the head and not the encoder would be what is ranked."""
-        return DAMPED_LINEAR if probes and self.head is not LIGHT else self.head
 
     @property
     def is_baseline(self) -> bool:

@@ -20,6 +20,7 @@ from cryobench.core.bands import (
     canonical,
     common,
     covers,
+    in_words,
     renumbered,
 )
 from cryobench.core.diagnostics import Diagnostic
@@ -29,8 +30,8 @@ from cryobench.core.text import count
 from cryobench.core.tiling import Box
 from cryobench.geo.cubes import Cube
 from cryobench.geo.images import open_layer
+from cryobench.geo.products import ProductLayer, open_product
 from cryobench.geo.rasters import ArrayLayer, Layer, corners, equals, gdal_settings, on_grid_of
-from cryobench.geo.reading import ProductLayer, open_product
 from cryobench.geo.sensors import sensor_of
 from cryobench.geo.sensors.declaration import Product, band_number
 from cryobench.geo.sources import SceneSource, UnopenedScene, Unreadable, band_meanings
@@ -133,14 +134,15 @@ class Scene:
         shown = [x if x.palette is None else _Colours(x, x.palette) for x in aligned]
         self._parts, self._names, self._order = match.select(shown)
         self.diagnostics = match.diagnostics
-        self.diagnostics += (d for p in listed.products for d in p.diagnostics_under(request.flags))
+        for product in listed.products:
+            for found in product.diagnostics_under(request.flags):
+                self.warn(found.code, found.message)
         sources, rules = [_sources(self._parts)[index] for index in self._order], request.values
         self._scale = rules.scale or [x.scales[b] if x.scales else 1.0 for x, b in sources]
         self._offset = rules.offset or [x.offsets[b] if x.offsets else 0.0 for x, b in sources]
 
-    @property
-    def warnings(self) -> list[str]:
-        return [found.message for found in self.diagnostics]
+    def warn(self, code: str, message: str) -> None:
+        self.diagnostics.append(Diagnostic(code, message, self.name))
 
     @cached_property
     def georeference(self) -> Georeference:
@@ -259,17 +261,21 @@ class _BandMatch:
                 self._warn("bands-unused", "a product names its bands, so --bands is not used")
         elif not as_written:
             as_written = self._settle_numbers(listed, layers)
-        spelling = {common(band): band for band in self._wanted}
         for layer in layers:
             if not (as_written or isinstance(layer, ProductLayer)):
                 own = [name or "" for name in layer.names]
                 pairs = zip(own, sensor_of(layer.path.name).meanings(own), strict=True)
-                layer.names = [n if n == m else spelling.get(common(m), m) for n, m in pairs]
+                layer.names = [n if n == meant else self._as_wanted(meant) for n, meant in pairs]
         if listed.products and not request.in_order:
             self._name_the_one_left(layers)
 
     def _warn(self, code: str, message: str) -> None:
         self.diagnostics.append(Diagnostic(code, message, self._name))
+
+    def _as_wanted(self, meaning: str) -> str:
+        """Such as `swir16` for `swir1`, which `canonical` would not take for one band."""
+        same = (band for band in self._wanted if common(band) == common(meaning))
+        return meaning if covers(self._wanted, [meaning]) else next(same, meaning)
 
     def _settle_numbers(self, listed: UnopenedScene, layers: Sequence[Layer]) -> bool:
         """Numbers are those of the sensor that a file is named after. But where only the file or
@@ -314,7 +320,8 @@ class _BandMatch:
         stated = wanted if self._request.in_order else self._given
         parts = _by_position(layers, len(stated)) if stated else None
         if stated and parts and _lacking(own, stated):
-            self._refuse_contradiction(parts, stated)
+            if not any(part.grey for part in parts):
+                self._refuse_contradiction(parts, stated)
             if own and self._given:
                 self._warn("bands-replaced", f"--bands replaces its own names, {', '.join(own)}")
             return self._in_order(parts, stated)
@@ -355,17 +362,17 @@ class _BandMatch:
         return _Selection(parts, [self._request.bands[wanted.index(n)] for n in _spelt(own)], order)
 
     def _refuse_contradiction(self, parts: Sequence[_Part], stated: Sequence[str]) -> None:
-        """A bare number may be any sensor's, so --bands may say what it is."""
-        option, spelt = _option(self._request), _spelt(stated)
-        typed = self._request.given or self._request.bands
-        for place, (layer, band) in enumerate(_sources(parts)):
-            name = (layer.names[band] if layer.names else None) or ""
-            is_elsewhere = name and canonical(name) != spelt[place] and canonical(name) in spelt
-            is_excused = any(part.grey for part in parts) or (self._given and band_number(name))
-            if is_elsewhere and not is_excused:
+        """A bare number or letter may stand for anything, so --bands may say what it is."""
+        option, typed = _option(self._request), self._request.given or self._request.bands
+        for (layer, band), meant, spelt in zip(_sources(parts), stated, typed, strict=True):
+            name = (layer.names[band] if layer.names else None) or meant
+            is_another = canonical(name) != canonical(meant) and covers([*stated, *typed], [name])
+            is_vague = band_number(name) or len(name) == 1
+            if is_another and not (self._given and is_vague):
                 raise DataError(
                     f"{layer.path} calls its band {band + 1} '{name}', where {option} has "
-                    f"{typed[place]}. Use the file's own names in {option}, or correct the file"
+                    f"{spelt if spelt == meant else in_words(meant, spelt)}. Use the file's own "
+                    f"names in {option}, or correct the file"
                 )
 
     def _misfit(self, layers: Sequence[Layer], is_right_length: bool) -> DataError:
@@ -378,7 +385,9 @@ class _BandMatch:
             return DataError(f"{has}, but {lists}. List every band of the file, in its order")
         if given and is_right_length:
             lacking = ", ".join(_lacking(given, wanted))
-            return DataError(f"{files}: --bands must name {lacking} once, as {takes}")
+            meant = renumbered(self._request.given or given, given)
+            why = "".join(f". In this file, {number} is {band}" for number, band in meant[:1])
+            return DataError(f"{files}: --bands must name {lacking} once, as {takes}{why}")
         if given:
             return DataError(f"{has}, but --bands names {len(given)}")
         has += f" ({', '.join(_own_names(layers)) or 'with no name'}), and {takes}"

@@ -1,15 +1,15 @@
 """The folder of an exported model: its files, and how they are read."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, Field
 
 from cryobench.config.training import InferenceSettings
 from cryobench.core.bands import band_labels
 from cryobench.core.errors import File, WeightsError
-from cryobench.core.labels import FrontClasses, classes_of_interest
+from cryobench.core.labels import FrontClasses
 from cryobench.geo.values import Origin, ValueRules
 from cryobench.inference.distribution import TrainingDistribution
 from cryobench.inference.records import Normalisation
@@ -40,16 +40,7 @@ class AreaBias(BaseModel, frozen=True):
 
     classes: dict[str, tuple[float, float | None, float | None]]
     measured_on: str
-    background: tuple[str, ...] | None = None
-
-    def up_to_date(self, classes: Sequence[str], front: FrontClasses | None) -> Self:
-        """Version 0.1 gave it for every class."""
-        if self.background is not None:
-            return self
-        wanted = classes_of_interest(classes, front and front[:2])
-        kept = {name: bias for name, bias in self.classes.items() if name in wanted}
-        background = tuple(name for name in classes if name not in wanted)
-        return self.model_copy(update={"classes": kept, "background": background})
+    background: tuple[str, ...] = ()
 
 
 class Calibration(BaseModel, frozen=True):

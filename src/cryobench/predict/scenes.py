@@ -11,15 +11,13 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 import numpy as np
 
 from cryobench.core.bands import flags_in_force
-from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import DataError, File
 from cryobench.geo.assets import is_url
 from cryobench.geo.cubes import cubes_of, is_xarray
 from cryobench.geo.rasters import load_array
-from cryobench.geo.scenes import Scene
-from cryobench.geo.scenes import open_scene as _open_scene
+from cryobench.geo.scenes import Scene, open_scene
 from cryobench.geo.sensors import may_be_renumbered, product_part, sensor_called, sensor_of
-from cryobench.geo.sensors.declaration import REFLECTANCE, Product, Sensor
+from cryobench.geo.sensors.declaration import REFLECTANCE, Product
 from cryobench.geo.sources import PlainFile, UnopenedScene, Unreadable, find_sources, named_bands
 from cryobench.geo.values import Origin, Request, ValueRules
 from cryobench.inference.exports import ModelRecord
@@ -28,19 +26,11 @@ from cryobench.storage import migrations
 if TYPE_CHECKING:
     import xarray as xr
 
-MOSAIC = "mosaic"
 LEVELS = {1: "at the top of the atmosphere (Level 1)", 2: "at the surface (Level 2)"}
 
 Labelled: TypeAlias = "xr.DataArray | xr.Dataset"
 # Several files are the bands of one scene.
 Imagery: TypeAlias = "np.ndarray | Labelled | File | Sequence[File] | UnopenedScene"
-
-
-class UnopenedMosaic(NamedTuple):
-    """Scenes to be joined into one map, the best first."""
-
-    scenes: Sequence[UnopenedScene]
-    stem: str = MOSAIC
 
 
 def find_scenes(
@@ -152,14 +142,18 @@ def open_for_model(
         as_written=as_written,
         trained_on=next(iter(origin.sensors), ""),
     )
-    with _open_scene(listed, request) as scene:
-        found = [("band-numbers", guess) for guess in guesses]
-        found += _differences(listed, sensor_of(scene.first.path.name), model, reading)
-        scene.diagnostics += (Diagnostic(code, message, scene.name) for code, message in found)
+    with open_scene(listed, request) as scene:
+        for guess in guesses:
+            scene.warn("band-numbers", guess)
+        for product in listed.products:
+            _compare_product(scene, product, origin, model.band_ranges)
+        if not listed.products:
+            _compare_plain_file(scene, origin, reading)
+        if origin.own_cloud_masks and not listed.cloud_mask:
+            scene.warn(
+                "no-cloud-mask", "training had cloud masks of its own. Give one with --cloud-mask"
+            )
         yield scene
-
-
-open_scene = open_for_model
 
 
 def _cloud_mask(listed: UnopenedScene, reading: ReadOptions) -> PlainFile | None:
@@ -215,46 +209,43 @@ def _in_digital_numbers(origin: Origin, product: Product) -> Product:
     )
 
 
-def _differences(
-    listed: UnopenedScene, named_after: Sensor, model: ModelRecord, reading: ReadOptions
-) -> Iterator[tuple[str, str]]:
-    """The code and the message for each way in which the scene is not read as in training."""
-    origin = model.origin or Origin()
-    sources = [(product.sensor.name, product.level) for product in listed.products]
-    for sensor, level in sources or [(named_after.name, None)]:
-        if sensor and origin.sensors and sensor not in origin.sensors:
-            yield (
-                "other-sensor",
-                (
-                    f"the sensor differs: it is from {sensor}, and the model was trained on "
-                    f"{' and '.join(origin.sensors)}. Check the map against the image"
-                ),
-            )
-        if level and origin.levels and level not in origin.levels:
-            before = LEVELS[origin.levels[0]]
-            yield "other-level", f"it is measured {LEVELS[level]}, and in training {before}"
-    if not origin.units and any(product.units == "reflectance" for product in listed.products):
-        yield (
+def _compare_product(
+    scene: Scene, product: Product, origin: Origin, ranges: list[tuple[float, float]]
+) -> None:
+    _compare_sensor(scene, product.sensor.name, origin)
+    if product.level and origin.levels and product.level not in origin.levels:
+        now, before = LEVELS[product.level], LEVELS[origin.levels[0]]
+        scene.warn("other-level", f"it is measured {now}, and in training {before}")
+    if not origin.units and product.units == "reflectance":
+        scene.warn(
             "unknown-units",
-            (
-                "it is read as reflectance x 10,000, and the model was trained on plain rasters whose "
-                f"units are not known (from {np.min(model.band_ranges):.5g} to "
-                f"{np.max(model.band_ranges):.5g}). If those were others, such as digital numbers, "
-                "this map is wrong: train on products, or give such files with --stack"
-            ),
+            "it is read as reflectance x 10,000, and the model was trained on plain rasters whose "
+            f"units are not known (from {np.min(ranges):.5g} to {np.max(ranges):.5g}). If those "
+            "were others, such as digital numbers, this map is wrong: train on products, or give "
+            "such files with --stack",
         )
-    if not listed.products and reading.clouds:
-        yield "clouds-unused", "it is no product and has no flags, so --clouds is not used"
-    if not listed.products and named_after.name and origin.units == "reflectance":
-        yield (
+
+
+def _compare_plain_file(scene: Scene, origin: Origin, reading: ReadOptions) -> None:
+    if reading.clouds:
+        scene.warn("clouds-unused", "it is no product and has no flags, so --clouds is not used")
+    sensor = sensor_of(scene.first.path.name).name
+    _compare_sensor(scene, sensor, origin)
+    if sensor and origin.units == "reflectance":
+        scene.warn(
             "unknown-units",
-            (
-                "it is no product, so cloud is not masked and its values are taken for "
-                "reflectance x 10,000, as in training. Check their units"
-            ),
+            "it is no product, so cloud is not masked and its values are taken for "
+            "reflectance x 10,000, as in training. Check their units",
         )
-    if origin.own_cloud_masks and not listed.cloud_mask:
-        yield "no-cloud-mask", "training had cloud masks of its own. Give one with --cloud-mask"
+
+
+def _compare_sensor(scene: Scene, sensor: str, origin: Origin) -> None:
+    if sensor and origin.sensors and sensor not in origin.sensors:
+        scene.warn(
+            "other-sensor",
+            f"the sensor differs: it is from {sensor}, and the model was trained on "
+            f"{' and '.join(origin.sensors)}. Check the map against the image",
+        )
 
 
 def _guess_numbering(

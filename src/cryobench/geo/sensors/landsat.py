@@ -93,7 +93,7 @@ def _groups(text: str, shown: str) -> dict[str, dict[str, str]]:
     return groups
 
 
-def calibrated(product: Product, metadata: Document | None) -> Product:
+def _calibrated(product: Product, metadata: Document | None) -> Product:
     """In reflectance, and Level 2's thermal band in kelvin. Level 1 needs its MTL for that."""
     mtl, bands = Mtl(*metadata) if metadata else None, {}
     for key, band in product.bands.items():
@@ -129,7 +129,7 @@ def _reflectance(mtl: Mtl | None, level: int | None, number: int) -> tuple[float
 
 
 COLLECTION_2 = NamedFiles(
-    FILES, calibrated, PRODUCT_ID, "the files of a Landsat Collection 2 product", metadata="MTL"
+    FILES, _calibrated, PRODUCT_ID, "the files of a Landsat Collection 2 product", metadata="MTL"
 )
 
 

@@ -53,7 +53,7 @@ _IMAGE = re.compile(r".*_(B\d\d|B8A|SCL)(?:_(\d\d)m)?")
 Elements = dict[str, list[ElementTree.Element]]
 
 
-def describe_safe(package: Package, metadata: str) -> Product:
+def _describe(package: Package, metadata: str) -> Product:
     if package.path.is_dir():
         file = package.path / metadata
         package, metadata = Package(file.parent, DEPTH), file.name
@@ -137,7 +137,7 @@ def _finest(
     return {band: name for _, band, name in sorted(found, reverse=True)}
 
 
-def item_scaling(product: Product, properties: Mapping[str, Any], stated: Scaling) -> Scaling:
+def _item_scaling(product: Product, properties: Mapping[str, Any], stated: Scaling) -> Scaling:
     """An item that describes no scaling is taken to hold ESA's own values."""
     scale = stated.scale or 1 / REFLECTANCE
     if any(properties.get(name) for name in OFFSET_APPLIED):
@@ -165,10 +165,10 @@ SENSOR = Sensor(
     in_items=r"(?i:sentinel.?2)|S2[A-D]_",
     bands={band: band for band in BANDS},
     layout=IndexedFolder(
-        tuple(LEVELS), describe_safe, r".*\.SAFE", f"a Sentinel-2 {' or '.join(LEVELS)}"
+        tuple(LEVELS), _describe, r".*\.SAFE", f"a Sentinel-2 {' or '.join(LEVELS)}"
     ),
     quality=(MSK_CLASSI, SCL),
     fills=FILLS,
-    item_scaling=item_scaling,
+    item_scaling=_item_scaling,
     stores_counts=True,
 )

@@ -1,1 +1,0 @@
-from cryobench.geo.sensors import date_in  # noqa: F401

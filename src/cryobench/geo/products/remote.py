@@ -1,1 +1,0 @@
-from cryobench.geo.assets import is_url  # noqa: F401
