@@ -3,16 +3,19 @@ import shutil
 import pytest
 import rasterio
 
+from tests.support.sharing import made_once
 from tests.support.studies import TinyStudy, run_cli
 
 
 @pytest.fixture(scope="session")
 def _learned(tmp_path_factory):
-    study = TinyStudy.create(tmp_path_factory.mktemp("learned") / "study")
-    study.add_backbone()
-    study.change(grid={"protocols": ["frozen", "finetune"]}, train={"epochs": 25})
-    study.run()
-    return study
+    def make(folder):
+        study = TinyStudy.create(folder / "study")
+        study.add_backbone()
+        study.change(grid={"protocols": ["frozen", "finetune"]}, train={"epochs": 25})
+        study.run()
+
+    return TinyStudy(made_once(tmp_path_factory, "learned", make) / "study")
 
 
 @pytest.fixture
@@ -23,10 +26,10 @@ def learned(_learned, tmp_path):
 
 @pytest.fixture(scope="session")
 def model_folder(_learned, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    choice = "--dataset", "lakes", "--encoder", "unet"
-    _learned.command("export", *choice, "-o", folder)
-    return folder
+    def make(folder):
+        _learned.command("export", "--dataset", "lakes", "--encoder", "unet", "-o", folder)
+
+    return made_once(tmp_path_factory, "learned-model", make)
 
 
 @pytest.fixture

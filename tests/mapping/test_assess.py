@@ -14,11 +14,13 @@ from rasterio.features import rasterize
 from rasterio.transform import from_origin
 
 import cryobench
+from cryobench.analysis.sampling import draw
 from cryobench.core.tiling import Box
 from cryobench.datasets.synthetic import write_raster
 from cryobench.exporting.writing import outlines_of
 from cryobench.geo.ground import Place
 from cryobench.inference import trained_ground
+from cryobench.metrics.stratified import Stratified
 from cryobench.predict.map_files import open_map
 from tests.mapping.test_predict import PLACES
 from tests.support.maps import CRS, GRID, PLACE, block, rows_of, write_classes
@@ -366,9 +368,6 @@ def test_a_map_that_was_edited_in_a_gis(tmp_path, cli):
 
 def test_intervals_cover_the_glaciers_of_everest(real_data, tmp_path):
     """The map is a threshold of brightness, which takes snow for ice and misses debris."""
-    from cryobench.analysis.accuracy.sampling import draw
-    from cryobench.metrics.stratified import Stratified
-
     folder = real_data("everest_landsat_rgi")
     outlines = next(folder.glob("*.gpkg"))
     with rasterio.open(next(folder.glob("*_RGB.tif"))) as file:

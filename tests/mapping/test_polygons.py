@@ -6,24 +6,22 @@ from rasterio.crs import CRS
 from rasterio.transform import from_origin
 
 from cryobench.core.labels import FrontClasses
-from cryobench.datasets.synthetic import write_raster
-from cryobench.geo.surface import Georeference
+from cryobench.geo.surface import Georeference, Surface
 from cryobench.geo.vectors import writing
 from cryobench.predict import vectors
-from cryobench.predict import vectors as fronts
 
 
 def write(tmp_path, values, where, metres=None):
-    write_raster(tmp_path / "draft.tif", values[None].astype(np.uint8))
     front, classes = FrontClasses("ice", "sea"), ["ice", "sea", "rock"]
+    surface = Surface(where, values.shape, metres)
     vectors.write_vectors(
-        tmp_path / "draft.tif", tmp_path / "a.gpkg", classes, front, where, values.shape, metres
+        tmp_path / "a.gpkg", lambda box: values[box.slices], surface, classes, front
     )
     return [read(tmp_path / "a.gpkg", layer=name)[2:] for name in ("polygons", "fronts")]
 
 
 def test_a_slanting_front_by_hand(tmp_path, monkeypatch):
-    monkeypatch.setattr(fronts, "ROWS_AT_ONCE", 7)
+    monkeypatch.setattr(vectors, "ROWS_AT_ONCE", 7)
     monkeypatch.setattr(writing, "PIXELS_AT_ONCE", 200)
     rows, cols = np.mgrid[:40, :60]
     values = (cols > rows + 10).astype(int)

@@ -134,8 +134,8 @@ def test_specks_go_and_gaps_stay(tmp_path, monkeypatch, tile):
     speckled[14:17, 14:17] = speckled[32, 10] = 1
     speckled[24, 24] = 0
     write_raster(tmp_path / "a.tif", speckled[None])
-    assert sieve.sieve(tmp_path / "a.tif", 12) == 11
-    with rasterio.open(tmp_path / "a.tif") as file:
+    with rasterio.open(tmp_path / "a.tif", "r+") as file:
+        assert sieve.sieve(file, 12) == 11
         np.testing.assert_array_equal(file.read(1), kept)
 
 
@@ -144,7 +144,8 @@ def test_a_scan_gap_does_not_turn_a_lake_into_specks(tmp_path):
     values[10:22, 10:22] = values[14, 40] = 1
     values[15:17] = 255
     write_raster(tmp_path / "a.tif", values[None])
-    assert sieve.sieve(tmp_path / "a.tif", 100) == 1
+    with rasterio.open(tmp_path / "a.tif", "r+") as file:
+        assert sieve.sieve(file, 100) == 1
 
 
 @pytest.mark.parametrize("given", [0.05, "0.05", " 0.05 km²", "5ha", "50000 m2", "5e4m^2", "5PX"])

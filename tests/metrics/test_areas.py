@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from cryobench.metrics.area_bias import area_bias
-from cryobench.metrics.calibration import calibration_error, fit_temperature
+from cryobench.exporting.held_out import calibration_error, fit_temperature
 from cryobench.metrics.fronts import ice_ends
+from cryobench.metrics.intervals import area_bias
 from cryobench.metrics.stratified import Stratified, allocate
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from cryobench.metrics.trends import bridge, trend, trends
+from cryobench.metrics.trends import bridge, trends
 
 SHAPES = {
     "none": np.zeros_like,
@@ -14,6 +14,10 @@ SHAPES = {
     "logistic": lambda x: special.expit(9 * (x - 0.45)),
     "step": lambda x: 1.0 * (x < 0.55),
 }
+
+
+def trend(days, values, resolution=0):
+    return trends(days, values[None], resolution)[0]
 
 
 def days_of(years, month=8, within=(0,)):

@@ -6,7 +6,7 @@ from cryobench.config import S3Settings
 from cryobench.core.errors import DataError
 from cryobench.storage.bucket import BucketStore
 from cryobench.storage.folder import FolderStore
-from cryobench.storage.guard import Guard, write_views
+from cryobench.storage.guard import OverwriteGuard, write_views
 
 
 def contents(files, folder=""):
@@ -15,7 +15,7 @@ def contents(files, folder=""):
 
 
 def write(folder, texts, force=False, source=""):
-    guard = Guard(folder, "set", force, source=source, of_another="of another map")
+    guard = OverwriteGuard(folder, "set", force, source=source, of_another="of another map")
     with guard.replacing() as (_, made):
         for name, text in texts.items():
             (made / name).write_text(text)
@@ -51,7 +51,7 @@ def test_what_a_new_set_lacks_is_neither_lost_nor_left_to_mislead(tmp_path):
 
 def test_a_file_that_appears_during_the_work_is_not_replaced(tmp_path):
     def race():
-        with Guard(tmp_path, "set").replacing() as (_, made):
+        with OverwriteGuard(tmp_path, "set").replacing() as (_, made):
             (made / "a.txt").write_text("ours")
             (tmp_path / "a.txt").write_text("hers")
 

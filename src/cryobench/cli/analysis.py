@@ -1,5 +1,6 @@
 """The commands that give a map's areas their intervals, and follow dated maps through time."""
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,14 +15,16 @@ from cryobench.cli.options import (
     ZoneLayer,
     ZonesFile,
     ZoneWhere,
+    flag,
     names_in,
     open_zones,
     text_option,
 )
 from cryobench.core.errors import SettingsError
+from cryobench.core.text import count, few
 
 if TYPE_CHECKING:
-    from cryobench.analysis.accuracy.estimating import Assessment
+    from cryobench.analysis.assessment import Assessment
 
 MapPath = Annotated[Path, typer.Argument(metavar="MAP")]
 Classes = Annotated[
@@ -39,9 +42,7 @@ def sample(
     classes: Classes = "",
 ) -> None:
     """Draw random points in each class of a map, to label in a GIS and give to `assess`."""
-    import shlex
-
-    from cryobench.analysis.accuracy import sampling
+    from cryobench.analysis import sampling
 
     sampling.sample(map_file, points, out, seed=seed, classes=names_in(classes))
     print(f"Open {out} over the imagery, with the map hidden, and set `reference` at each point.")
@@ -70,7 +71,7 @@ def assess(
         str | None, text_option("A=0,B=255", "Each class's value in the raster.")
     ] = None,
     skip_unlabelled: Annotated[
-        bool, typer.Option("--skip-unlabelled", help="Leave out the points with no label.")
+        bool, flag("skip-unlabelled", "Leave out the points with no label.")
     ] = False,
     zones: ZonesFile = None,
     zone_field: ZoneField = None,
@@ -83,11 +84,11 @@ def assess(
 ) -> None:
     """Correct a map's areas by labelled points, with 95 % intervals. POINTS may also be reference
     polygons or a raster, which are compared with every pixel."""
-    from cryobench.analysis.accuracy import assessing
-    from cryobench.analysis.accuracy.estimating import Reference
+    from cryobench.analysis import assessment
 
-    described = Reference(reference or points, field, inside, outside, layer, where, _codes(values))
-    found = assessing.assess(
+    options = field, inside, outside, layer, where, _codes(values)
+    described = assessment.Reference(reference or points, *options)
+    found = assessment.assess(
         map_file,
         points if reference else described,
         out,
@@ -141,15 +142,8 @@ def _print_assessment(found: "Assessment") -> None:
         return [row["class"], f"{row['points']:,}", *areas, share, *accuracies(row)]
 
     counted = "pixels" if found.is_census else "points"
-    header = [
-        "class",
-        counted,
-        "mapped, km2",
-        "area, km2",
-        "share, %",
-        "user's, %",
-        "producer's, %",
-    ]
+    naming, accuracy = ["class", counted], ["user's, %", "producer's, %"]
+    header = [*naming, "mapped, km2", "area, km2", "share, %", *accuracy]
     title = f"Areas on the observed ground, which is {percent(found.observed)} of the scene"
     print_table(title, header, map(line, found.classes))
     print(
@@ -162,15 +156,14 @@ def _print_assessment(found: "Assessment") -> None:
             [row["class"], f"{row['untrained_points']:,}", *accuracies(row, "untrained_")]
             for row in found.classes
         )
-        print_table("On the ground that was not trained on", [*header[:2], *header[-2:]], lines)
+        print_table("On the ground that was not trained on", [*naming, *accuracy], lines)
         if found.untrained_overall:
             print(f"\nOverall accuracy there: {ranged(found.untrained_overall, 100, 1)} %.")
-    exact = "Every pixel was compared, so there is no sampling error"
-    print(
-        exact if found.is_census else "Brackets are 95 % intervals for the choice of points",
-        "Errors in the reference itself are not counted.",
-        sep=". ",
-    )
+    if found.is_census:
+        sampling = "Every pixel was compared, so there is no sampling error"
+    else:
+        sampling = "Brackets are 95 % intervals for the choice of points"
+    print(f"{sampling}. Errors in the reference itself are not counted.")
 
 
 def series(
@@ -211,7 +204,6 @@ def series(
 ) -> None:
     """Turn the dated maps in DIR into a table and a page of areas and fronts through time."""
     from cryobench.analysis.timeseries import building, tables
-    from cryobench.core.progress import count, few
     from cryobench.render.areas import bias_in_words
 
     found = building.series(
@@ -233,13 +225,8 @@ def series(
     print(f"Area of {found.of_class}: {tables.rate_in_words(whole)}.")
     zoned = tables.of_zones(found.trends, found.of_class)
     # Those first that need a look, and then those that change.
-    still = tables.UNTOLD, tables.UNCHANGED
-    zoned.sort(
-        key=lambda row: (
-            not (row["doubtful_dates"] or row["cloudy_dates"]),
-            row["direction"] in still,
-        )
-    )
+    zoned.sort(key=lambda row: row["direction"] in (tables.UNTOLD, tables.UNCHANGED))
+    zoned.sort(key=lambda row: not (row["doubtful_dates"] or row["cloudy_dates"]))
     for row in zoned[:MOST_PRINTED]:
         print(f"  {row['zone']}: {tables.rate_in_words(row)}.")
     if len(zoned) > MOST_PRINTED:

@@ -19,8 +19,10 @@ from cryobench.cli.options import (
     flag,
     open_study,
     open_zones,
+    text_option,
 )
-from cryobench.core.errors import DataError, DivergedError, SettingsError
+from cryobench.core.errors import DataError, SettingsError
+from cryobench.core.text import count
 
 if TYPE_CHECKING:
     from cryobench.predict.records import Map
@@ -41,9 +43,8 @@ def export(
     refit: Annotated[bool, flag("refit", "Train its settings again, on all labels.")] = False,
     by: Annotated[
         str,
-        typer.Option(
-            metavar="MEASURE",
-            help="Choose by miou, front_error, lakes_found, area_bias or boundary_f1.",
+        text_option(
+            "MEASURE", "Choose by miou, front_error, lakes_found, area_bias or boundary_f1."
         ),
     ] = "miou",
     force: Annotated[
@@ -58,10 +59,10 @@ def export(
     """Write the model that is best on validation as a self-contained folder."""
     from cryobench.exporting import writing
     from cryobench.render.areas import bias_in_words
-    from cryobench.stages.patch import mending
+    from cryobench.stages.patch import repairing
 
     study = open_study(params, overrides)
-    record = mending(
+    record = repairing(
         study,
         lambda: writing.export(
             study, dataset, out, encoder, protocol, seed, ensemble, refit, by, force
@@ -92,7 +93,7 @@ def predict(
     images: Annotated[list[str], typer.Argument(metavar="IMAGE...")],
     out: Folder,
     bands: Annotated[
-        str | None, typer.Option(metavar="A,B", help="The bands' names, for files that lack them.")
+        str | None, text_option("A,B", "The bands' names, for files that lack them.")
     ] = None,
     stack: Annotated[bool, flag("stack", "The files are the bands of one scene.")] = False,
     frames: Annotated[bool, flag("frames", "Each .npy file holds several scenes.")] = False,
@@ -108,8 +109,7 @@ def predict(
     zone_where: ZoneWhere = None,
     buffer: Buffer = 0,
     min_area: Annotated[
-        str | None,
-        typer.Option(metavar="KM2", help="Remove smaller patches. Or with a unit: 900m2, 20px."),
+        str | None, text_option("KM2", "Remove smaller patches. Or with a unit: 900m2, 20px.")
     ] = None,
     calibrated: Annotated[bool, typer.Option(help="Calibrate the probabilities.")] = True,
     nodata: Annotated[list[float] | None, typer.Option(help="A fill value with no tag.")] = None,
@@ -122,12 +122,10 @@ def predict(
         ),
     ] = None,
     cloud_mask: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Your own mask, 0 where clear. It may hold {stem}."),
+        str | None, text_option("FILE", "Your own mask, 0 where clear. It may hold {stem}.")
     ] = None,
     overlap: Annotated[
-        float | None,
-        typer.Option(help="Of windows, up to 0.75, if not as tested."),
+        float | None, typer.Option(help="Of windows, up to 0.75, if not as tested.")
     ] = None,
     flips: Annotated[
         bool | None, typer.Option(help="Average over flips and turns, if not as tested.")
@@ -151,9 +149,10 @@ def predict(
 ) -> None:
     """Map each image, product or array as DIR/<stem>.tif. A bad one is reported, and the rest
     are mapped."""
-    from cryobench.core.progress import count, log
+    from cryobench.core.progress import log
     from cryobench.inference.exports import open_export
-    from cryobench.predict.scenes import UnopenedMosaic, UnopenedScene, find_scenes, frames_in
+    from cryobench.predict.mosaic import MOSAIC
+    from cryobench.predict.scenes import find_scenes, frames_in
 
     if stack and (mosaic or frames):
         other = "--mosaic" if mosaic else "--frames"
@@ -164,43 +163,32 @@ def predict(
     scenes = frames_in(images) if frames else find_scenes(images, record, stack)
     if len(scenes) == 1 and (problem := scenes[0].problem):
         raise DataError(problem)
-    listed = [UnopenedMosaic(scenes)] if mosaic else scenes
-    targets = {(out / f"{scene.stem}.tif").resolve() for scene in listed}
+    stems = [MOSAIC] if mosaic else [scene.stem for scene in scenes]
+    targets = {(out / f"{stem}.tif").resolve() for stem in stems}
     if clashes := [image for image in images if Path(image).resolve() in targets]:
         raise SettingsError(f"a map would replace the image {clashes[0]}. Name another folder")
     outlines = open_zones(zones, zone_field, zone_layer, zone_where, buffer)
 
     # Only now, since torch takes seconds to import and the errors above need not wait for it.
-    from cryobench.predict.model import load_model, reading_of
-    from cryobench.predict.outputs import MapFolder, OutputOptions
+    from cryobench.predict.model import load_model, read_options
+    from cryobench.predict.outputs import OutputOptions
+    from cryobench.predict.prediction import PredictOptions
     from cryobench.predict.sieve import least_area
     from cryobench.render.areas import bias_in_words
 
-    reading, least = reading_of(bands, nodata, clouds, cloud_mask), least_area(min_area)
-    options = OutputOptions(
-        probabilities, polygons, areas, quicklook, doubt, outlines, least, force
-    )
+    reading = read_options(bands, nodata, clouds, cloud_mask)
+    options = PredictOptions(overlap, pixel_size, force)
+    asked = polygons, quicklook, probabilities, doubt, areas
+    least, joined = least_area(min_area), MOSAIC if mosaic else None
+    outputs = OutputOptions(*asked, outlines, least, joined, force)
     model = load_model(
         model_dir, device, precision, trust_code=trust_code, flips=flips, calibrated=calibrated
     )
-    # In any letter case, because some file systems tell none apart.
-    taken: dict[str, UnopenedScene | UnopenedMosaic] = {}
-    failed = 0
-    with MapFolder(out, options) as maps:
-        for scene in listed:
-            try:
-                if isinstance(scene, UnopenedScene) and scene.problem:
-                    raise DataError(scene.problem)
-                if (first := taken.setdefault(scene.stem.lower(), scene)) is not scene:
-                    raise DataError(f"{scene} and {first} would share a map. Use two folders")
-                with model.scene_pass(scene, reading, overlap, pixel_size, force) as mapping:
-                    print(_summary(maps.write(mapping)))
-            except (DataError, DivergedError) as error:
-                if mosaic:
-                    raise
-                log.error("%s", error if isinstance(error, DataError) else f"{scene}: {error}")
-                failed += 1
-    if failed < len(listed):
+    failed = len(stems)
+    for made in model.write_maps(scenes, out, reading, options, outputs, on_error=log.error):
+        print(_summary(made))
+        failed -= 1
+    if failed < len(stems):
         print(bias_in_words(record.area_bias, model.classes))
     if failed:
         log.error("%s of %d could not be mapped", count(failed, "scene"), len(scenes))
@@ -208,7 +196,6 @@ def predict(
 
 
 def _summary(made: "Map") -> str:
-    from cryobench.core.progress import count
     from cryobench.render.areas import amount, percent
 
     km2 = made.area_km2 or {}

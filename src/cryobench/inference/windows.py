@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import groupby, islice, product
 
@@ -124,10 +124,7 @@ class _Canvas:
 
 @dataclass
 class Predictor:
-    """Runs a model over tiles of any size, in batches of windows that run across tiles.
-
-    Validation, test and maps all go through here.
-    """
+    """Runs a model over tiles of any size, in batches of windows that run across tiles."""
 
     model: Segmenter
     inputs: Inputs
@@ -176,9 +173,8 @@ class Predictor:
         windows = ((canvas, corner) for canvas in canvases for corner in canvas.corners)
 
         def batches() -> Iterator[tuple[list[tuple[_Canvas, Corner]], list[Tensor], np.ndarray]]:
-            for number, batch in enumerate(
-                iter(lambda: list(islice(windows, self.batch_size)), [])
-            ):
+            groups = iter(lambda: list(islice(windows, self.batch_size)), [])
+            for number, batch in enumerate(groups):
                 maps = cache.read(number) if cache else []
                 needs_pixels = self.model.reads_image or not maps
                 crops = [(canvas.pixels, corner) for canvas, corner in batch if needs_pixels]
@@ -233,6 +229,48 @@ class Predictor:
                     ) from error
             self._at_once = max(1, min(self._at_once, windows) // 2)
             log.warning("out of memory: inference goes on with %d windows at once", self._at_once)
+
+
+class Ensemble(Predictor):
+    """Several models, with test-time augmentation if it `flips`: each window is then also turned.
+
+    It gives the log of the mean probability, so that no overconfident member rules the others.
+    The members have one window and one arithmetic, and may each standardise in their own way.
+    """
+
+    def __init__(self, members: Sequence[Predictor], flips: bool) -> None:
+        first = members[0]
+        super().__init__(first.model, first.inputs, first.batch_size, first.arithmetic)
+        self.members, self.flips = members, flips
+        height, width = first.inputs.window
+        axes: list[list[int]] = [[], [-1], [-2], [-2, -1]] if flips else [[]]
+        self._views = list(product(axes, [False, True] if flips and height == width else [False]))
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for member in self.members:
+                stack.enter_context(member.model.inference())
+            yield
+
+    def _images(self, crops: Sequence[tuple[Pixels, Corner]]) -> np.ndarray:
+        """The members' inputs, one after another along the channels."""
+        return np.concatenate([member.inputs.batch(crops).image for member in self.members], 1)
+
+    def _run(self, maps: Sequence[Tensor], pixels: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+        total = None
+        for member, own in zip(self.members, pixels.chunk(len(self.members), 1), strict=True):
+            for axes, transposes in self._views:
+                seen = own.flip(axes).mT if transposes else own.flip(axes)
+                found = member.model(seen.contiguous()).log_softmax(dim=1)
+                upright = (found.mT if transposes else found).flip(axes)
+                total = upright if total is None else torch.logaddexp(total, upright)
+        assert total is not None
+        return [], total.log_softmax(dim=1)
+
+
+def ensemble_of(members: Sequence[Predictor], flips: bool) -> Predictor:
+    return Ensemble(members, flips) if flips or len(members) > 1 else members[0]
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

@@ -42,16 +42,12 @@ class Trend(NamedTuple):
     is_bent: bool
 
 
-def trend(days: np.ndarray, values: np.ndarray, resolution: float = 0) -> Trend | None:
-    """The line through values on rising ordinal days. It needs two, and its interval three.
+def trends(days: np.ndarray, values: np.ndarray, resolution: float = 0) -> list[Trend | None]:
+    """The line through each row of `values`, on rising ordinal days. NaN is a day that the row does
+    not use. A line needs two days, and its interval three.
 
     `resolution` is the step in which the values are measured, such as the area of a pixel.
     """
-    return trends(days, values[None], resolution)[0]
-
-
-def trends(days: np.ndarray, values: np.ndarray, resolution: float = 0) -> list[Trend | None]:
-    """`trend` for each row of `values`, which are NaN on the days that the row does not use."""
     found: list[Trend | None] = [None] * len(values)
     alike: dict[bytes, list[int]] = {}
     for row, used in enumerate(np.isfinite(values)):
@@ -241,22 +237,21 @@ def _bends(years: np.ndarray) -> np.ndarray:
     return shapes - np.outer(_slopes(years, shapes), years)
 
 
-class Bridge(NamedTuple):
-    """For each date and place: the nearest dates that saw it, and the weight of the later one."""
+def nearest_sights(seen: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each date along an axis, the indices of the last that is `seen` up to it and the first
+    from it on. Before the first sight and after the last, that sight stands for both."""
+    count, seen = seen.shape[axis], np.moveaxis(seen, axis, -1)
+    index = np.arange(count, dtype=np.int16)
+    before = np.maximum.accumulate(np.where(seen, index, -1), axis=-1)
+    after = np.minimum.accumulate(np.where(seen, index, count)[..., ::-1], axis=-1)[..., ::-1]
+    before, after = np.where(before < 0, after, before), np.where(after == count, before, after)
+    return np.moveaxis(before, -1, axis), np.moveaxis(after, -1, axis)
 
-    before: np.ndarray
-    after: np.ndarray
-    weight: np.ndarray
 
-
-def bridge(days: np.ndarray, seen: np.ndarray) -> Bridge:
-    """`seen` is by date and place, and each place must be seen once. Before its first sight and
-    after its last, that sight stands."""
-    index = np.arange(len(days), dtype=np.int16)[:, None]
-    before = np.maximum.accumulate(np.where(seen, index, -1), axis=0)
-    after = np.minimum.accumulate(np.where(seen, index, len(days))[::-1], axis=0)[::-1]
-    before, after = np.where(before < 0, after, before), np.where(after == len(days), before, after)
-    days = (days - days[0]).astype(np.float32)
+def bridge(days: np.ndarray, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The `nearest_sights` of each date and place, and the later one's weight by time. Each place
+    must be seen once."""
+    (before, after), days = nearest_sights(seen, axis=0), (days - days[0]).astype(np.float32)
     span = days[after] - days[before]
     weight = np.where(span > 0, (days[:, None] - days[before]) / np.maximum(span, 1), 0)
-    return Bridge(before, after, weight)
+    return before, after, weight

@@ -1,12 +1,11 @@
-"""Maps as files: Cloud-Optimized GeoTIFFs with their tags, written as a set and read back."""
+"""Maps as files: Cloud-Optimized GeoTIFFs with their tags, written and read back."""
 
 import json
-import shutil
+import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import date
-from functools import reduce
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
@@ -18,51 +17,134 @@ import rasterio.shutil
 import shapely
 from PIL import ImageColor
 from rasterio._err import CPLE_BaseError
-from rasterio.errors import RasterioError, RasterioIOError
+from rasterio.errors import RasterioError
 from rasterio.windows import Window
 
 from cryobench.core import __version__
+from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import DataError, SettingsError, StoreError
-from cryobench.core.labels import NOT_PREDICTED, FrontClasses
+from cryobench.core.labels import NO_DATA, NOT_PREDICTED, FrontClasses, Pixels
 from cryobench.core.tiling import Box, abutting
 from cryobench.geo.images import CLASS_TAG, open_layer
-from cryobench.geo.products.names import date_in
-from cryobench.geo.rasters import Layer, corners
+from cryobench.geo.rasters import Layer, corners, gdal_settings
+from cryobench.geo.sensors import date_in
 from cryobench.geo.surface import Georeference, Surface
 from cryobench.inference.exports import AreaBias
-from cryobench.storage.guard import Guard
+from cryobench.storage.guard import OverwriteGuard
+from cryobench.storage.migrations import bias_without_background
 
+# A map's tags.
 MODEL, SETTINGS, BIAS, FRONT = "MODEL_SHA256", "SETTINGS", "AREA_BIAS", "FRONT"
 DATE, OBSERVED, UNFAMILIAR, WARNINGS = "DATE", "OBSERVED", "UNFAMILIAR", "WARNINGS"
-FOOTPRINT, TRAINED_ON = "FOOTPRINT_PIXELS", "TRAINED_ON"
+FOOTPRINT, TRAINED_ON, ZONES = "FOOTPRINT_PIXELS", "TRAINED_ON", "ZONES_KEY"
 # A key of the scene, because maps are shared and a path may say more than its owner would.
 SCENE = "SCENE_KEY"
-ZONES, PIXELS = "ZONES_KEY", "PIXELS_CRC"
-EDITED = "the map was edited since it was made, and is counted as it is now"
+# Of its tiles in turn. It tells a map that was edited from one that was only saved again.
+PIXELS = "PIXELS_CRC"
 # Marks a map of gain and loss, which is of no one date.
 CHANGE = "CHANGE"
+
+EDITED = "the map was edited since it was made, and is counted as it is now"
 TILE = 1024
 # Enough for a strip of a wide scene. GDAL would otherwise keep all that it reads and writes.
 GDAL_CACHE_BYTES = 2**28
 
-SOFTWARE = "cryobench"
 
-FULL_BELOW_BYTES = 10**6
+@contextmanager
+def staging(guard: OverwriteGuard) -> Iterator[tuple[Path, Path]]:
+    """`guard.replacing` for files that GDAL writes. It loses a write without the system's reason,
+    and fails only on reading it back."""
+    with guard.replacing() as folders, gdal_settings(GDAL_CACHEMAX=GDAL_CACHE_BYTES):
+        try:
+            yield folders
+        except (RasterioError, CPLE_BaseError) as error:
+            raise StoreError(
+                f"cannot write in {guard.folder}: a part of a file was lost. The disk is most "
+                "likely full, or a quota or a limit on the size of files is reached. Free some "
+                "space, or name a folder on another disk"
+            ) from error
 
 
-def tagged_classes(layer: Layer) -> tuple[str, ...]:
-    tags = layer.file.tags() if layer.file else {}
-    return tuple(takewhile(bool, (tags.get(CLASS_TAG.format(n), "") for n in count())))
+class Draft:
+    """A raster that is filled a box at a time, and then published as a Cloud-Optimized GeoTIFF.
+
+    With a `legend`, which has each class's colour by its name, it is a map. Else it holds floats.
+    """
+
+    def __init__(
+        self, path: Path, surface: Surface, bands: Sequence[str], legend: Mapping[str, str] = {}
+    ) -> None:
+        self._legend, self._valid = legend, 0
+        dtype, nodata = ("uint8", NOT_PREDICTED) if legend else ("float32", np.nan)
+        layout = {"tiled": True, "compress": "deflate", "zlevel": 1, "bigtiff": "if_safer"}
+        size = *surface.shape[::-1], len(bands)
+        self.file = rasterio.open(path, "w+", "GTiff", *size, dtype=dtype, nodata=nodata, **layout)
+        self.file.descriptions = tuple(bands)
+        self.file.update_tags(TIFFTAG_SOFTWARE=f"cryobench {__version__}")
+        surface.where.write_to(self.file)
+        if legend:
+            colours = ((*ImageColor.getrgb(colour), 255) for colour in legend.values())
+            self.file.write_colormap(1, dict(enumerate(colours)))
+            self.file.update_tags(**{CLASS_TAG.format(n): name for n, name in enumerate(legend)})
+
+    def close(self) -> None:
+        self.file.close()
+
+    def write(self, box: Box, values: np.ndarray) -> None:
+        """`values` are (bands, height, width). Each pixel is written once."""
+        self._valid += self._count_valid(values)
+        self.file.write(values, window=Window.from_slices(*box.slices))
+
+    def read(self, box: Box) -> np.ndarray:
+        return self.file.read(1, window=Window.from_slices(*box.slices))
+
+    def has_pixels_of(self, path: Path) -> bool:
+        with suppress(RasterioError), rasterio.open(path) as other:
+            return other.shape == self.file.shape and all(
+                np.array_equal(other.read(window=window), self.file.read(window=window))
+                for _, window in other.block_windows(1)
+            )
+        return False
+
+    def publish(self, target: Path, tags: Mapping[str, str]) -> None:
+        self.file.update_tags(**tags)
+        self.close()
+        overviews = "mode" if self._legend else "average"
+        options = {"compress": "deflate", "bigtiff": "if_safer", "resampling": overviews}
+        rasterio.shutil.copy(self.file.name, target, driver="COG", **options)
+        # GDAL can close a file on a full disk with no error. Its lost blocks then read as nodata.
+        with rasterio.open(target) as file:
+            blocks = (file.read(window=window) for _, window in file.block_windows(1))
+            if sum(map(self._count_valid, blocks)) != self._valid:
+                raise RasterioError(f"{target.name} lacks some of its pixels")
+        if self._legend:
+            _write_class_names(target.with_name(f"{target.name}.aux.xml"), self._legend)
+
+    def _count_valid(self, values: np.ndarray) -> int:
+        return int(np.count_nonzero(values != NOT_PREDICTED if self._legend else ~np.isnan(values)))
 
 
-def is_as_published(file: rasterio.DatasetReader) -> bool:
-    """Any edit by GDAL breaks the layout of a Cloud-Optimized GeoTIFF, and flags it so."""
-    return file.tags(ns="IMAGE_STRUCTURE").get("LAYOUT") == "COG"
+def _write_class_names(sidecar: Path, classes: Iterable[str]) -> None:
+    """A GeoTIFF has no place for the names that QGIS shows. GDAL may have begun the sidecar."""
+    root = ElementTree.fromstring(sidecar.read_bytes() if sidecar.exists() else "<PAMDataset/>")
+    band = ElementTree.SubElement(root, "PAMRasterBand", band="1")
+    names = ElementTree.SubElement(band, "CategoryNames")
+    for name in classes:
+        ElementTree.SubElement(names, "Category").text = name
+    ElementTree.ElementTree(root).write(sidecar, "utf-8")
 
 
-def pixels_checksum(tiles: Iterable[np.ndarray]) -> str:
-    """Tells a map that was edited from one that was only saved again."""
-    return str(reduce(lambda crc, tile: zlib.crc32(tile.tobytes(), crc), tiles, 0))
+def in_one_line(diagnostics: Iterable[Diagnostic]) -> str:
+    """As a map's tag and the tables' column `warnings` have them."""
+    return "; ".join(found.message for found in diagnostics)
+
+
+@contextmanager
+def open_map(
+    path: Path, classes: Sequence[str] = (), metres: float | None = None
+) -> Iterator["MapFile"]:
+    with gdal_settings(GDAL_CACHEMAX=GDAL_CACHE_BYTES), open_layer(path, None, [1]) as layer:
+        yield MapFile(layer, classes, metres)
 
 
 class MapFile:
@@ -83,20 +165,24 @@ class MapFile:
             raise DataError(f"{self.path} has the classes {', '.join(own)}. Leave out --classes")
         self.tags: dict[str, str] = layer.file.tags()
         self.settings: dict[str, Any] = json.loads(self.tags.get(SETTINGS, "{}"))
-        if metres is not None and not 0 < metres < np.inf:
-            raise SettingsError(f"--pixel-size is a length in metres, not {metres:g}")
+        check_pixel_size(metres)
         metres = metres or self.settings.get("pixel_size")
         self.surface = Surface(Georeference.of(layer.file), self.shape, metres)
-        if self._is_edited:
+        if self._is_edited():
             # These describe the model's own pixels.
             self.tags = {key: own for key, own in self.tags.items() if key not in (BIAS, OBSERVED)}
             self.tags[WARNINGS] = "; ".join(filter(None, (self.tags.get(WARNINGS), EDITED)))
+        # Its tag whole, since one warning may itself hold a semicolon.
+        told = self.tags.get(WARNINGS)
+        self.diagnostics = [Diagnostic("of a map", told, self.path.name)] if told else []
 
-    @property
     def _is_edited(self) -> bool:
         if SCENE not in self.tags or is_as_published(self.layer.file):
             return False
-        return self.tags.get(PIXELS) != pixels_checksum(map(self.read, self.tiles))
+        crc = 0
+        for box in tiles(self.shape):
+            crc = zlib.crc32(self.read(box).tobytes(), crc)
+        return self.tags.get(PIXELS) != str(crc)
 
     @property
     def date(self) -> date | None:
@@ -105,15 +191,11 @@ class MapFile:
         return date_in(self.path.name)
 
     @property
-    def warnings(self) -> list[str]:
-        """Its tag of warnings whole, since one warning may itself hold a semicolon."""
-        return list(filter(None, [self.tags.get(WARNINGS)]))
-
-    @property
     def bias(self) -> AreaBias | None:
         if BIAS not in self.tags:
             return None
-        return AreaBias.model_validate_json(self.tags[BIAS]).up_to_date(self.classes, self.front)
+        fields = bias_without_background(json.loads(self.tags[BIAS]), self.classes, self.front)
+        return AreaBias.model_validate(fields)
 
     @property
     def front(self) -> FrontClasses | None:
@@ -122,11 +204,8 @@ class MapFile:
     @property
     def footprint(self) -> np.ndarray:
         """Its corners as (column, row). A product's leaves out its collar."""
-        return (
-            np.array(json.loads(self.tags[FOOTPRINT]))
-            if FOOTPRINT in self.tags
-            else corners(self.shape)
-        )
+        tag = self.tags.get(FOOTPRINT)
+        return np.array(json.loads(tag)) if tag else corners(self.shape)
 
     def observed(self, pixels: int) -> float:
         """The share of its footprint, given how many pixels have a class."""
@@ -136,9 +215,25 @@ class MapFile:
     def read(self, box: Box) -> np.ndarray:
         return class_values(self.layer, box, len(self.classes))
 
-    @property
-    def tiles(self) -> list[Box]:
-        return abutting(*self.shape, TILE)
+
+def tiles(shape: tuple[int, int]) -> list[Box]:
+    """The boxes in which a map is read. Its checksum and its key go by their order."""
+    return abutting(*shape, TILE)
+
+
+def check_pixel_size(metres: float | None) -> None:
+    if metres is not None and not 0 < metres < np.inf:
+        raise SettingsError(f"--pixel-size is a length in metres, not {metres:g}")
+
+
+def tagged_classes(layer: Layer) -> tuple[str, ...]:
+    tags = layer.file.tags() if layer.file else {}
+    return tuple(takewhile(bool, (tags.get(CLASS_TAG.format(n), "") for n in count())))
+
+
+def is_as_published(file: rasterio.DatasetReader) -> bool:
+    """Any edit by GDAL breaks the layout of a Cloud-Optimized GeoTIFF, and flags it so."""
+    return file.tags(ns="IMAGE_STRUCTURE").get("LAYOUT") == "COG"
 
 
 def class_values(layer: Layer, box: Box, classes: int) -> np.ndarray:
@@ -155,14 +250,6 @@ def class_values(layer: Layer, box: Box, classes: int) -> np.ndarray:
             f"Set such pixels to a class, or to {NOT_PREDICTED} for no data"
         )
     return np.where(hidden, NOT_PREDICTED, values).astype(np.uint8)
-
-
-@contextmanager
-def open_map(
-    path: Path, classes: Sequence[str] = (), metres: float | None = None
-) -> Iterator[MapFile]:
-    with rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES), open_layer(path, None, [1]) as layer:
-        yield MapFile(layer, classes, metres)
 
 
 def by_tile(
@@ -183,104 +270,32 @@ def values_at(read: Callable[[Box], np.ndarray], rows: np.ndarray, cols: np.ndar
     return found
 
 
-@contextmanager
-def drafting(
-    path: Path, shape: tuple[int, int], bands: Sequence[str], dtype: str
-) -> Iterator[Callable[[Box, np.ndarray], None]]:
-    """Yields a function of a box and its values. The draft is in pixel coordinates."""
-    nodata = NOT_PREDICTED if dtype == "uint8" else np.nan
-    layout = {"tiled": True, "compress": "deflate", "zlevel": 1, "bigtiff": "if_safer"}
-    with rasterio.open(
-        path, "w", "GTiff", *shape[::-1], len(bands), dtype=dtype, nodata=nodata, **layout
-    ) as file:
-        file.descriptions = tuple(bands)
-        file.update_tags(TIFFTAG_SOFTWARE=f"{SOFTWARE} {__version__}")
-        yield lambda box, values: file.write(values, window=Window.from_slices(*box.slices))
+class Thumbnail:
+    """Every nth pixel of a map, and of some bands of its scene."""
 
+    def __init__(self, shape: tuple[int, int], bands: int, side: int) -> None:
+        self.step = math.ceil(max(shape) / side)
+        small = tuple(math.ceil(length / self.step) for length in shape)
+        self.image = np.zeros((bands, *small), np.float32)
+        self.classes = np.full(small, NOT_PREDICTED, np.uint8)
 
-@contextmanager
-def reading_draft(path: Path) -> Iterator[Callable[[Box], np.ndarray]]:
-    with rasterio.open(path) as file:
-        yield lambda box: file.read(1, window=Window.from_slices(*box.slices))
+    def add(self, box: Box, image: np.ndarray, classes: np.ndarray) -> None:
+        self._put(self.image, box, image)
+        self.add_classes(box, classes)
 
+    def add_classes(self, box: Box, classes: np.ndarray) -> None:
+        self._put(self.classes, box, classes)
 
-def have_same_pixels(path: Path, draft: Path) -> bool:
-    with suppress(RasterioError), rasterio.open(path) as old, rasterio.open(draft) as new:
-        return old.shape == new.shape and all(
-            np.array_equal(old.read(window=window), new.read(window=window))
-            for _, window in old.block_windows(1)
-        )
-    return False
+    def _put(self, small: np.ndarray, box: Box, values: np.ndarray) -> None:
+        step = self.step
+        taken = values[..., -box.row % step :: step, -box.col % step :: step]
+        small[..., *Box(-(-box.row // step), -(-box.col // step), *taken.shape[-2:]).slices] = taken
 
+    @property
+    def values(self) -> np.ndarray:
+        """Of the pixels that were mapped, as (bands, pixels)."""
+        return self.image[:, self.classes != NOT_PREDICTED].astype(np.float64)
 
-def publish(
-    draft: Path,
-    target: Path,
-    georeference: Georeference,
-    overviews: str,
-    valid_pixels: int,
-    **tags: str,
-) -> None:
-    with rasterio.open(draft, "r+") as file:
-        georeference.write_to(file)
-        file.update_tags(**tags)
-    options = {"compress": "deflate", "bigtiff": "if_safer", "resampling": overviews}
-    rasterio.shutil.copy(draft, target, driver="COG", **options)
-    # GDAL can close a file on a full disk with no error, and its lost blocks then read as nodata.
-    with rasterio.open(target) as file:
-        blocks = (file.read(window=window, masked=True) for _, window in file.block_windows(1))
-        if sum(block.count() for block in blocks) != valid_pixels * file.count:
-            raise OSError("a part of the map was lost. Is the disk full?")
-
-
-def name_classes(
-    draft: Path, classes: Sequence[str], colours: Sequence[str], tags: Mapping[str, str]
-) -> None:
-    with rasterio.open(draft, "r+") as file:
-        file.write_colormap(1, {i: (*ImageColor.getrgb(c), 255) for i, c in enumerate(colours)})
-        file.update_tags(**{CLASS_TAG.format(i): name for i, name in enumerate(classes)}, **tags)
-
-
-def write_legend(target: Path, classes: Sequence[str]) -> None:
-    """A GeoTIFF has no place for the names that QGIS shows, so they go in a sidecar."""
-    sidecar = target.with_name(f"{target.name}.aux.xml")
-    root = (
-        ElementTree.parse(sidecar).getroot()
-        if sidecar.exists()
-        else ElementTree.Element("PAMDataset")
-    )
-    band = ElementTree.SubElement(root, "PAMRasterBand", band="1")
-    names = ElementTree.SubElement(band, "CategoryNames")
-    for name in classes:
-        ElementTree.SubElement(names, "Category").text = name
-    ElementTree.ElementTree(root).write(sidecar, "utf-8")
-
-
-@contextmanager
-def staging(guard: Guard) -> Iterator[tuple[Path, Path]]:
-    """`Guard.replacing` for files that GDAL writes, whose failures need explaining."""
-    try:
-        with guard.replacing() as (scratch, made), rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES):
-            try:
-                yield scratch, made
-            except Exception as error:
-                _blame_the_disk(error, scratch)
-                raise
-    except (OSError, RasterioError, CPLE_BaseError) as error:
-        cause = getattr(error, "strerror", None) or error.__cause__ or error
-        raise StoreError(f"cannot write in {guard.folder}: {cause}") from error
-
-
-def _blame_the_disk(error: Exception, scratch: Path) -> None:
-    """GDAL loses a write without a word, and then fails in some way on reading it back."""
-    free = shutil.disk_usage(scratch).free
-    if free < FULL_BELOW_BYTES:
-        cause = "the disk is full. Free some space, or name a folder on another disk"
-    elif isinstance(error, RasterioIOError | CPLE_BaseError):
-        cause = (
-            "a part of a file was lost. The disk is most likely full, or a quota or a limit on "
-            "the size of files is reached"
-        )
-    else:
-        return
-    raise StoreError(f"cannot write in {scratch.parent}: {cause}") from error
+    @property
+    def pixels(self) -> Pixels:
+        return Pixels(self.image, np.where(self.classes == NOT_PREDICTED, NO_DATA, 0))

@@ -1,22 +1,32 @@
-"""An exported model: open it, and predict with it."""
+"""An exported model: open it, and predict with it.
+
+Every map is made by `Model.write_maps`. It opens a scene by the read options, makes a `Prediction`
+of it, and has a `MapFolder` write that by the output options.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast, get_args
 
 import numpy as np
 import torch
 
-from cryobench.config.training import MOST_OVERLAP, Precision
-from cryobench.core.bands import FLIPS_FALSIFY, may_flip
-from cryobench.core.clouds import parse_flags
-from cryobench.core.errors import DataError, File, SettingsError, WeightsError, unknown
+from cryobench.config.training import Precision
+from cryobench.core.bands import FLIPS_FALSIFY, may_flip, parse_flags
+from cryobench.core.errors import (
+    DataError,
+    DivergedError,
+    File,
+    SettingsError,
+    WeightsError,
+    unknown,
+)
 from cryobench.core.progress import log
 from cryobench.geo.cubes import is_xarray
+from cryobench.geo.sources import UnopenedScene
 from cryobench.inference.devices import Arithmetic, choose_device
-from cryobench.inference.ensemble import together
 from cryobench.inference.exports import (
     CODE,
     TENSORS,
@@ -26,22 +36,20 @@ from cryobench.inference.exports import (
     open_export,
     read_export_tensors,
 )
-from cryobench.inference.windows import Inputs, Predictor
+from cryobench.inference.windows import Inputs, Predictor, ensemble_of
 from cryobench.models.encoders import plugins
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.encoders.registry import find_encoder, select_forms
 from cryobench.models.segmenter import Segmenter, build_model
-from cryobench.predict.mapper import PassOptions, ScenePass
-from cryobench.predict.mosaic import Mosaic, open_mosaic
+from cryobench.predict.mosaic import MOSAIC, open_mosaic
+from cryobench.predict.outputs import MapFolder, OutputOptions
+from cryobench.predict.prediction import Prediction, PredictOptions
+from cryobench.predict.records import Map
 from cryobench.predict.scenes import (
-    MOSAIC,
     Imagery,
     Labelled,
     ReadOptions,
-    Scene,
-    UnopenedMosaic,
-    UnopenedScene,
-    open_scene,
+    open_for_model,
     scenes_of,
     scenes_to_join,
 )
@@ -136,12 +144,13 @@ class Model:
                 f"{scenes[0]} is one of {len(scenes)} scenes. Use write_map, which maps each, or "
                 "open an array with xarray and pass that"
             )
-        reading = reading_of(bands, nodata, clouds, cloud_mask)
+        reading = read_options(bands, nodata, clouds, cloud_mask)
+        options = PredictOptions(overlap, None, force)
         for scene in scenes:
-            with self.scene_pass(scene, reading, overlap, None, force) as mapping:
-                shape = (len(self.classes),) * probabilities + mapping.scene.shape
+            with self._predicting([scene], reading, options) as prediction:
+                shape = (len(self.classes),) * probabilities + prediction.scene.shape
                 result = np.empty(shape, np.float32 if probabilities else np.uint8)
-                for strip, classes in mapping:
+                for strip, classes in prediction:
                     found = strip.probabilities(self._temperature) if probabilities else classes
                     result[..., *strip.box.slices] = found
             results.append(result)
@@ -220,56 +229,73 @@ class Model:
             made = model.write_map("scenes/new.tif", "maps", polygons=True, min_area=0.01)
             print(made.path, made.area_km2, made.observed)
         """
-        from cryobench.predict.outputs import MapFolder, OutputOptions
-
-        reading, made = reading_of(bands, nodata, clouds, cloud_mask), []
+        reading = read_options(bands, nodata, clouds, cloud_mask)
+        options = PredictOptions(overlap, pixel_size, force)
         zones, least = as_zones(zones, zone_field), least_area(min_area)
-        options = OutputOptions(
-            probabilities, polygons, areas, quicklook, doubt, zones, least, force
-        )
+        asked = polygons, quicklook, probabilities, doubt, areas
+        outputs = OutputOptions(*asked, zones, least, (name or MOSAIC) if mosaic else None, force)
         if name is not None and (not name or name != Path(name).name):
             raise DataError(f"'{name}' cannot name a map. Give a name with no folder in it")
-        scenes: Sequence[UnopenedScene | UnopenedMosaic]
         if mosaic:
-            scenes = [UnopenedMosaic(scenes_to_join(image, self._record), name or MOSAIC)]
+            scenes = scenes_to_join(image, self._record)
         else:
             scenes = scenes_of(cast("Imagery", image), self._record, name)
-        with MapFolder(Path(folder), options) as maps:
-            for scene in scenes:
-                with self.scene_pass(scene, reading, overlap, pixel_size, force) as mapping:
-                    made.append(maps.write(mapping))
+        made = list(self.write_maps(scenes, Path(folder), reading, options, outputs))
         return made if len(made) > 1 else made[0]
 
-    @contextmanager
-    def scene_pass(
+    def write_maps(
         self,
-        listed: UnopenedScene | UnopenedMosaic,
+        scenes: Sequence[UnopenedScene],
+        folder: Path,
         reading: ReadOptions,
-        overlap: float | None,
-        pixel_size: float | None,
-        force: bool,
-    ) -> Iterator[ScenePass]:
-        """What `predict`, `write_map` and the command line are built on. Use one of those."""
-        record = self._record
-        overlap = record.inference.overlap if overlap is None else overlap
-        if not 0 <= overlap <= MOST_OVERLAP:
-            raise SettingsError(f"--overlap is a share from 0 to {MOST_OVERLAP}, not {overlap:g}")
-        if pixel_size is not None and not 0 < pixel_size < np.inf:
-            raise SettingsError(f"--pixel-size is a length in metres, not {pixel_size:g}")
-        opened: AbstractContextManager[Scene | Mosaic]
-        if isinstance(listed, UnopenedMosaic):
-            opened = open_mosaic(*listed, record, reading)
-        else:
-            opened = open_scene(listed, record, reading)
-        with opened as scene, self._predictor.arithmetic.in_force():
-            options = PassOptions(overlap, pixel_size, self._temperature, force)
-            mapping = ScenePass(record, self._predictor, scene, options)
-            mapping.settings |= _recorded(record, reading)
-            yield mapping
+        options: PredictOptions,
+        outputs: OutputOptions,
+        on_error: Callable[[str], None] | None = None,
+    ) -> Iterator[Map]:
+        """What `write_map` and the command line are built on. Use one of those.
+
+        With `on_error`, that is told of a scene that cannot be mapped, and the rest are mapped.
+        """
+        with MapFolder(folder, outputs) as maps:
+            if outputs.mosaic:
+                with self._predicting(scenes, reading, options, outputs.mosaic) as prediction:
+                    yield maps.write(prediction)
+                return
+            # In any letter case, because some file systems tell none apart.
+            taken: dict[str, UnopenedScene] = {}
+            for scene in scenes:
+                try:
+                    if scene.problem:
+                        raise DataError(scene.problem)
+                    if (first := taken.setdefault(scene.stem.lower(), scene)) is not scene:
+                        raise DataError(f"{scene} and {first} would share a map. Use two folders")
+                    with self._predicting([scene], reading, options) as prediction:
+                        yield maps.write(prediction)
+                except (DataError, DivergedError) as error:
+                    if not on_error:
+                        raise
+                    on_error(str(error) if isinstance(error, DataError) else f"{scene}: {error}")
+
+    @contextmanager
+    def _predicting(
+        self,
+        scenes: Sequence[UnopenedScene],
+        reading: ReadOptions,
+        options: PredictOptions,
+        mosaic: str | None = None,
+    ) -> Iterator[Prediction]:
+        """Of one scene, or of several as the mosaic of this name."""
+        record, predictor = self._record, self._predictor
+        each = [open_for_model(scene, record, reading) for scene in scenes]
+        opened = open_mosaic(each, mosaic, len(record.bands)) if mosaic else each[0]
+        with opened as scene, predictor.arithmetic.in_force():
+            prediction = Prediction(record, predictor, self._temperature, scene, options)
+            prediction.settings |= _read_settings(record, reading)
+            yield prediction
 
 
-def _recorded(record: ModelRecord, reading: ReadOptions) -> dict[str, Any]:
-    """Files go by name alone, because maps are shared."""
+def _read_settings(record: ModelRecord, reading: ReadOptions) -> dict[str, Any]:
+    """As a map notes them. Files go by name alone, because maps are shared."""
     settings = {
         "bands": reading.bands,
         "nodata": list(map(str, reading.nodata or ())) or None,
@@ -279,7 +305,7 @@ def _recorded(record: ModelRecord, reading: ReadOptions) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def reading_of(
+def read_options(
     bands: Sequence[str] | None,
     nodata: Sequence[float] | float | None,
     clouds: Sequence[str] | None,
@@ -353,14 +379,14 @@ def load_model(
     ]
     for reason in record.unfit:
         log.warning("%s", UNFIT.format(reason))
-    predictor = together(members, record.inference.flips if flips is None else flips)
+    predictor = ensemble_of(members, record.inference.flips if flips is None else flips)
     calibration = record.calibration if calibrated else None
     return Model(record, predictor, calibration.temperature if calibration else 1.0)
 
 
 def _encoder(files: FolderStore, record: ModelRecord, trust_code: bool) -> Encoder:
     spec = record.spec.model.encoder
-    if spec.name.startswith(plugins.PREFIX):
+    if is_plugin := spec.name.startswith(plugins.PREFIX):
         if not trust_code:
             raise SettingsError(
                 f"this model is built by the Python code in {files.address(CODE)}, which could do "
@@ -375,8 +401,7 @@ def _encoder(files: FolderStore, record: ModelRecord, trust_code: bool) -> Encod
             package = record.package or "the package of the model's encoder"
             raise SettingsError(f"install {package}: {error}") from error
     if encoder.version != spec.version:
-        is_here = spec.name.startswith(plugins.PREFIX)
-        code = f"{encoder.name} in {files.address(CODE)}" if is_here else encoder.name
+        code = f"{encoder.name} in {files.address(CODE)}" if is_plugin else encoder.name
         log.warning("the code of %s has changed since training, and its maps may too", code)
     return encoder
 

@@ -11,9 +11,9 @@ import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -21,35 +21,54 @@ import rasterio
 from pydantic import BaseModel
 from rasterio.errors import RasterioError
 
+from cryobench.core.diagnostics import Diagnosed, Diagnostic
 from cryobench.core.errors import DataError, StoreError
-from cryobench.core.hashing import file_sha256
-from cryobench.core.progress import few, log
+from cryobench.core.progress import log
+from cryobench.core.text import few
+from cryobench.geo.rasters import gdal_settings
 from cryobench.inference.exports import AreaBias
 from cryobench.predict import map_files
 from cryobench.predict.map_files import MapFile, open_map
 from cryobench.predict.zonal import ZONES_USED, Areas, ZoneArea, Zones, Zoning, kept_zones
 from cryobench.render.areas import BIAS_COLUMNS, bias_columns, bias_in_words, percent
 from cryobench.render.tables import CsvRow, csv_text
-from cryobench.storage import Record
+from cryobench.storage import Record, migrations
 from cryobench.storage.folder import FolderStore
-from cryobench.storage.guard import (
-    KEPT,
-    NOT_NOTED,
-    RECORDS,
-    Written,
-    checksum,
-    folder_lock,
-    keep,
-    replacing,
-)
-
-POLYGONS, QUICKLOOK = ".gpkg", ".quicklook.png"
-PROBABILITIES, DOUBT = ".probabilities.tif", ".doubt.tif"
-EXTRAS = POLYGONS, QUICKLOOK, PROBABILITIES, DOUBT
+from cryobench.storage.guard import KEPT, RECORDS, checksum, folder_lock, keep, replacing
 
 INDEX = f"{RECORDS}/tables.json"
 # A name that is not UTF-8 has surrogates, and no table could hold it.
 _RASTER = re.compile(r"[^\ud800-\udfff]+\.tif")
+
+
+@dataclass(frozen=True)
+class Map(Diagnosed):
+    """A map that was just made.
+
+    `pixels` and `area_km2` are by class, and count the ground that was observed. `area_km2` is
+    None if none was, or if the pixel size is not known.
+    `observed` is the share of the scene's footprint that got a class, from 0 to 1.
+    `unfamiliar` is the share of that which is unlike any pixel in training, if the model can tell.
+    `bias` is the model's error in each class's area on held-out labels, if it was measured.
+    `zones` has the areas of each zone by its name, and `settings` are those that made the map.
+    """
+
+    path: Path
+    pixels: dict[str, int]
+    area_km2: dict[str, float] | None
+    diagnostics: list[Diagnostic]
+    date: datetime.date | None
+    observed: float
+    unfamiliar: float | None
+    bias: AreaBias | None
+    zones: dict[str, ZoneArea]
+    settings: dict[str, Any]
+
+    def caption(self, classes: Sequence[str]) -> str:
+        """What a reader of the areas must know."""
+        seen = f"{percent(self.observed)} of the scene was observed."
+        warnings = (f"Warning: {warning}." for warning in self.warnings)
+        return " ".join([seen, bias_in_words(self.bias, classes), *warnings])
 
 
 class MapRecord(Record):
@@ -82,6 +101,21 @@ def samples_name(stem: str) -> str:
 
 def zones_name(key: str) -> str:
     return f"{RECORDS}/zones/{key}/{ZONES_USED}"
+
+
+def write_record(files: FolderStore, made: Map, zones_key: str | None) -> None:
+    """`files` hold the map's raster."""
+    record = MapRecord(
+        of_file=checksum(files, made.path.name) or "",
+        date=made.date,
+        whole=ZoneArea(made.pixels, made.area_km2, made.observed),
+        zones=made.zones,
+        zones_key=zones_key,
+        bias=made.bias,
+        warnings=made.warnings,
+        settings=made.settings,
+    )
+    files.write(record_name(made.path.stem), record)
 
 
 def note_sample(map_path: Path, points_path: Path) -> None:
@@ -122,7 +156,7 @@ def record_of(files: FolderStore, stem: str) -> MapRecord | None:
     if found is None or (noted and noted.of_file == found):
         return noted if found else None
     path = files.local_path(f"{stem}.tif")
-    has_tags = map_files.MODEL in _described(path)[0]
+    has_tags = map_files.MODEL in tags_of(path)[0]
     if not (noted or has_tags):
         return None
     try:
@@ -152,27 +186,21 @@ def _from_tags(files: FolderStore, path: Path, of_file: str) -> MapRecord:
             zones=areas.by_zone,
             zones_key=key,
             bias=file.bias,
-            warnings=file.warnings,
+            warnings=[found.message for found in file.diagnostics],
             settings=file.settings,
         )
 
 
 @lru_cache(1)
 def _only_zones(folder: Path, _checksum: str | None) -> Zones | None:
-    """Maps without a record name only the file of their zones, and the folder has only the latest.
-    Those are theirs if no map shows that there were others."""
-    tags = [_described(path)[0] for path in folder.glob("*.tif")]
-    settings = [json.loads(own.get(map_files.SETTINGS, "{}")) for own in tags]
-    kinds = {(own["zones"], own.get("buffer")) for own in settings if "zones" in own}
-    keys = {own[map_files.ZONES] for own in tags if map_files.ZONES in own}
-    was_warned = any("zones or buffer are not" in own.get(map_files.WARNINGS, "") for own in tags)
-    if len(kinds) > 1 or len(keys) > 1 or was_warned or not (zones := kept_zones(folder)):
+    """The folder's latest zones, if they are those of its maps that name no others."""
+    tags = [tags_of(path)[0] for path in folder.glob("*.tif")]
+    if not (zones := kept_zones(folder) if migrations.have_same_zones(tags) else None):
         log.warning(
             "the zones of some earlier maps in %s are not known, so zones.csv leaves those out. "
             "Map them again with --zones",
             folder,
         )
-        return None
     return zones
 
 
@@ -192,30 +220,14 @@ def _as_edited(files: FolderStore, path: Path, of_file: str, noted: MapRecord) -
 
 def _areas(file: MapFile, zones: Zones | None) -> Areas:
     areas = Areas(file.surface, file.classes, Zoning(zones, file.surface) if zones else None)
-    for box in file.tiles:
+    for box in map_files.tiles(file.shape):
         areas.add(box, file.read(box))
     return areas
 
 
-def written_by_tags(path: Path) -> Written | None:
-    """What the guard would have noted of a map of version 0.1, or of one that was copied alone."""
-    tags, is_intact = _described(path)
-    if map_files.SCENE not in tags:
-        return None
-    checksums = {path.name: NOT_NOTED if is_intact else "edited"}
-    hashes, files = json.loads(tags.get("EXTRAS_SHA256", "{}")), FolderStore(path.parent)
-    for name in (path.stem + ending for ending in EXTRAS):
-        if name in hashes and (found := checksum(files, name)):
-            is_intact = file_sha256(path.with_name(name)) == hashes[name]
-            checksums[name] = found if is_intact else "edited"
-        elif map_files.PIXELS in tags:
-            checksums[name] = NOT_NOTED
-    return Written(source=tags[map_files.SCENE], checksums=checksums)
-
-
-def _described(path: Path) -> tuple[dict[str, str], bool]:
+def tags_of(path: Path) -> tuple[dict[str, str], bool]:
     """A raster's tags, and whether it is as it was published."""
-    with suppress(RasterioError), rasterio.open(path) as file:
+    with suppress(RasterioError), gdal_settings(), rasterio.open(path) as file:
         return file.tags(), map_files.is_as_published(file)
     return {}, False
 
@@ -252,6 +264,7 @@ ZONES = AreaTable(
     ),
     lambda record: record.zones,
 )
+TABLES = AREAS, ZONES
 
 
 class _Written(BaseModel):
@@ -285,67 +298,59 @@ def update_tables(folder: Path, wanted: Sequence[AreaTable]) -> None:
     files = FolderStore(folder)
     with folder_lock(folder):
         before = _read_index(files)
-        tables = [one for one in (AREAS, ZONES) if one in wanted or _is_ours(files, one, before)]
+        tables = [one for one in TABLES if one in wanted or _is_ours(files, one, before)]
         if not tables:
             return
         rasters = [entry for entry in os.scandir(folder) if _RASTER.fullmatch(entry.name)]
         now = {entry.name.removesuffix(".tif"): _stamp(entry) for entry in rasters}
         same = [stem for stem, stamp in before.maps.items() if now.get(stem) == stamp]
         fresh = sorted(now.keys() - {*same}, key=lambda stem: (now[stem].partition(" ")[0], stem))
-        view = _View(files, before, same, fresh)
-        written = {table.name: view.write(table) for table in tables}
+        written = {table.name: _write_table(files, table, before, same, fresh) for table in tables}
         files.write(INDEX, _Index(maps={s: now[s] for s in (*same, *fresh)}, tables=written))
 
 
-class _View:
-    """Writes tables, for maps that are the `same` as in the index `before` and `fresh` ones."""
+def _write_table(
+    files: FolderStore, table: AreaTable, before: _Index, same: list[str], fresh: list[str]
+) -> _Written:
+    """For the maps that are the `same` as in the index `before`, and then the `fresh` ones."""
+    name, path, noted = table.name, files.local_path(table.name), before.tables.get(table.name)
+    is_intact = noted and (
+        noted.stamp == _stamp(path) or str(noted.checksum) == checksum(files, name)
+    )
+    # In bytes, by the map's stem.
+    earlier = dict(zip(before.maps, noted.lengths, strict=True)) if noted else {}
 
-    def __init__(
-        self, files: FolderStore, before: _Index, same: list[str], fresh: list[str]
-    ) -> None:
-        self._files, self._before, self._same, self._fresh = files, before, same, fresh
+    def made(stems: Sequence[str]) -> Iterator[bytes]:
+        return (table.rows(stem, record_of(files, stem)) for stem in stems)
 
-    def write(self, table: AreaTable) -> _Written:
-        files, name, noted = self._files, table.name, self._before.tables.get(table.name)
-        path = files.local_path(name)
-        is_intact = noted and (
-            noted.stamp == _stamp(path) or str(noted.checksum) == checksum(files, name)
-        )
-        if noted and is_intact and len(self._same) == len(self._before.maps):
-            with files.explained("write", name), path.open("ab", buffering=0) as file:
-                length = file.tell()
-                try:
-                    crc, lengths = _add(file, self._made(table, self._fresh), noted.checksum)
-                except BaseException:
-                    file.truncate(length)
-                    raise
-            return _Written(stamp=_stamp(path), checksum=crc, lengths=noted.lengths + lengths)
-
-        with files.writing(name) as scratch:
-            with scratch.open("wb") as file:
-                same = self._copied(table, noted) if noted and is_intact else None
-                crc, _ = _add(file, iter([table.header]), 0)
-                crc, lengths = _add(file, same or self._made(table, self._same), crc)
-                crc, more = _add(file, self._made(table, self._fresh), crc)
-            before = compress(self._before.maps, noted.lengths if noted else ())
-            present = {*self._same, *compress(self._fresh, more)}
-            if gone := [stem for stem in before if stem not in present]:
-                log.warning("%s no longer has rows for %s", name, few(gone))
-            if path.exists() and (gone or not is_intact):
-                keep(files, [name])
-        return _Written(stamp=_stamp(path), checksum=crc, lengths=lengths + more)
-
-    def _made(self, table: AreaTable, stems: Sequence[str]) -> Iterator[bytes]:
-        return (table.rows(stem, record_of(self._files, stem)) for stem in stems)
-
-    def _copied(self, table: AreaTable, noted: _Written) -> Iterator[bytes]:
-        same = {*self._same}
-        with self._files.local_path(table.name).open("rb") as file:
+    def copied(stems: set[str]) -> Iterator[bytes]:
+        with path.open("rb") as file:
             file.seek(len(table.header))
-            for stem, length in zip(self._before.maps, noted.lengths, strict=True):
-                rows = file.read(length)
-                if stem in same:
-                    yield rows
+            blocks = ((stem, file.read(length)) for stem, length in earlier.items())
+            yield from (rows for stem, rows in blocks if stem in stems)
+
+    if noted and is_intact and len(same) == len(before.maps):
+        with files.explained("write", name), path.open("ab", buffering=0) as file:
+            length = file.tell()
+            try:
+                crc, lengths = _add(file, made(fresh), noted.checksum)
+            except BaseException:
+                file.truncate(length)
+                raise
+        return _Written(stamp=_stamp(path), checksum=crc, lengths=noted.lengths + lengths)
+
+    with files.writing(name) as scratch:
+        with scratch.open("wb") as new:
+            blocks = chain(
+                [table.header], copied({*same}) if is_intact else made(same), made(fresh)
+            )
+            crc, (_, *lengths) = _add(new, blocks, 0)
+        present = {*same, *compress(fresh, lengths[len(same) :])}
+        if gone := [stem for stem, length in earlier.items() if length and stem not in present]:
+            log.warning("%s no longer has rows for %s", name, few(gone))
+        if path.exists() and (gone or not is_intact):
+            keep(files, [name])
+    return _Written(stamp=_stamp(path), checksum=crc, lengths=lengths)
 
 
 def _add(file: BinaryIO, blocks: Iterator[bytes], crc: int) -> tuple[int, list[int]]:
@@ -386,10 +391,9 @@ def _read_index(files: FolderStore) -> _Index:
 
 
 def _is_ours(files: FolderStore, table: AreaTable, index: _Index) -> bool:
-    """One from version 0.1 is in no index, and goes by the names in its first line."""
     with suppress(FileNotFoundError), files.local_path(table.name).open("rb") as file:
         first = file.readline(1000)
-        return table.name in index.tables or all(n.encode() in first for n in table.columns[:6])
+        return table.name in index.tables or migrations.is_unindexed_table(first, table.columns)
     return False
 
 
@@ -399,32 +403,3 @@ def _stamp(file: Path | os.DirEntry[str]) -> str:
         found = file.stat()
         return f"{found.st_mtime_ns:020} {found.st_size}"
     return ""
-
-
-@dataclass(frozen=True)
-class Map:
-    """`pixels` and `area_km2` are by class, and count the ground that was observed. `area_km2` is
-    None if none was, or if the pixel size is not known.
-
-    `observed` is the share of the scene's footprint that got a class, from 0 to 1.
-    `unfamiliar` is the share of that which is unlike any pixel in training, if the model can tell.
-    `bias` is the model's error in each class's area on held-out labels, if it was measured.
-    `zones` has the areas of each zone by its name, and `settings` are those that made the map.
-    """
-
-    path: Path
-    pixels: dict[str, int]
-    area_km2: dict[str, float] | None
-    warnings: list[str]
-    date: datetime.date | None = None
-    observed: float = 1.0
-    unfamiliar: float | None = None
-    bias: AreaBias | None = None
-    zones: dict[str, ZoneArea] = field(default_factory=dict)
-    settings: dict[str, Any] = field(default_factory=dict)
-
-    def caption(self, classes: Sequence[str]) -> str:
-        """What a reader of the areas must know."""
-        seen = f"{percent(self.observed)} of the scene was observed."
-        warnings = (f"Warning: {warning}." for warning in self.warnings)
-        return " ".join([seen, bias_in_words(self.bias, classes), *warnings])

@@ -1,13 +1,12 @@
-"""Remove the patches of a map that are too small to be believed."""
+"""The sieve, which removes the patches of a map that are too small to be believed."""
 
 import math
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import rasterio
 import rasterio.features
+from rasterio.io import DatasetWriter
 from rasterio.windows import Window
 from scipy import ndimage
 
@@ -17,10 +16,10 @@ from cryobench.core.tiling import Box, abutting
 from cryobench.geo.surface import Surface
 
 SQUARE_METRES = {"km2": 1e6, "ha": 1e4, "m2": 1.0}
-# A speck whose neighbours are all specks goes only once they have.
+# A patch whose neighbours are all too small goes only once they have.
 PASSES = 2
 TILE, WIDEST_MARGIN = 3072, 1024
-# Landsat 7's scan gaps are up to 14 px wide.
+# Gaps between scan lines are up to 14 px wide.
 WIDEST_GAP = 16
 
 
@@ -59,23 +58,22 @@ def least_area(given: float | str | None) -> LeastArea | None:
     return LeastArea(amount, found[2] or "km2") if amount else None
 
 
-def sieve(draft: Path, pixels: int) -> int:
+def sieve(file: DatasetWriter, pixels: int) -> int:
     """Each patch of fewer pixels takes the class of its largest neighbour, and no data stays as it
     is. Returns how many pixels changed."""
     margin, changed = min(pixels, WIDEST_MARGIN), 0
-    with rasterio.open(draft, "r+") as file:
-        whole = Box(0, 0, *file.shape)
-        for _ in range(PASSES if pixels > 1 else 0):
-            for box in abutting(whole.height, whole.width, TILE):
-                wide = box.widened(margin).overlap(whole) or box
-                before = file.read(1, window=Window.from_slices(*wide.slices))
-                after = _sieved(before, pixels)
-                if pixels > margin:
-                    np.copyto(after, before, where=_running_on(before, wide, whole))
-                own = box.within(wide).slices
-                if differing := np.count_nonzero(after[own] != before[own]):
-                    file.write(after[own], 1, window=Window.from_slices(*box.slices))
-                    changed += int(differing)
+    whole = Box(0, 0, *file.shape)
+    for _ in range(PASSES if pixels > 1 else 0):
+        for box in abutting(whole.height, whole.width, TILE):
+            wide = box.widened(margin).overlap(whole) or box
+            before = file.read(1, window=Window.from_slices(*wide.slices))
+            after = _sieved(before, pixels)
+            if pixels > margin:
+                np.copyto(after, before, where=_running_on(before, wide, whole))
+            own = box.within(wide).slices
+            if differing := np.count_nonzero(after[own] != before[own]):
+                file.write(after[own], 1, window=Window.from_slices(*box.slices))
+                changed += int(differing)
     return changed
 
 
@@ -83,7 +81,7 @@ def _sieved(classes: np.ndarray, pixels: int) -> np.ndarray:
     if pixels >= classes.size:
         return classes.copy()
     is_hidden, joined = classes == NOT_PREDICTED, classes.copy()
-    # A lake that a narrow gap cuts in two is not two specks. The rarest class is joined last.
+    # A lake that a narrow gap cuts in two is one patch. The rarest class is joined last.
     counts = np.bincount(classes[~is_hidden]) if is_hidden.any() else np.zeros(0)
     for value in np.argsort(-counts)[: np.count_nonzero(counts)]:
         for size in (WIDEST_GAP + 1, 1), (1, WIDEST_GAP + 1):

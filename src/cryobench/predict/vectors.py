@@ -9,10 +9,9 @@ from scipy.sparse import coo_array, csgraph
 
 from cryobench.core.labels import FrontClasses
 from cryobench.core.tiling import Box
-from cryobench.geo.surface import Georeference, Surface
+from cryobench.geo.surface import Surface
 from cryobench.geo.vectors.writing import traced, writing_geopackage
 from cryobench.metrics.fronts import SHORTEST_FRONT_METRES
-from cryobench.predict.map_files import reading_draft
 from cryobench.predict.zonal import NO_ZONE, Zoning
 
 ROWS_AT_ONCE = 512
@@ -20,6 +19,37 @@ ROWS_AT_ONCE = 512
 WIDEST_GAP_PIXELS = 4
 # With no pixel size. It is 750 m at 30 m.
 SHORTEST_FRONT_PIXELS = 25
+
+
+def write_vectors(
+    target: Path,
+    read: Callable[[Box], np.ndarray],
+    surface: Surface,
+    classes: Sequence[str],
+    front: FrontClasses | None,
+    zoning: Zoning | None = None,
+    caption: str = "",
+) -> None:
+    """Polygons end where their zone does, and a size that is not known is null. `caption` is what
+    a reader of the areas must know."""
+    names = np.array(classes, object)
+    zones = np.array([None, *(zoning.zones.names if zoning else ())], object)
+
+    def codes(box: Box) -> np.ndarray:
+        values = read(box).astype(np.int32)
+        places = zoning.numbered(box) - NO_ZONE if zoning else 0
+        return np.where(values < len(names), places * len(names) + values, -1)
+
+    with writing_geopackage(target, surface.where.map_crs) as package:
+        for polygons, found in traced(codes, surface.shape):
+            places, values = np.divmod(found, len(names))
+            km2 = surface.areas(polygons) / (1e6 if surface.has_size else np.nan)
+            fields = {"class": names[values], "value": values, "area_km2": km2}
+            fields |= {"zone": zones[places]} if zoning else {}
+            package.add("polygons", "Polygon", surface.on_map(polygons), fields, caption)
+        if front:
+            lines, km = front_lines(read, surface, *map(classes.index, (front.ice, front.water)))
+            package.add("fronts", "LineString", surface.on_map(lines), {"length_km": km})
 
 
 def front_lines(
@@ -55,36 +85,3 @@ def _shared_edges(
     lines = shapely.get_parts(merged)
     # The steps of the pixels would make a slanting front up to 41 % too long.
     return shapely.simplify(lines[~shapely.is_closed(lines)], 1.0)
-
-
-def write_vectors(
-    draft: Path,
-    target: Path,
-    classes: Sequence[str],
-    front: FrontClasses | None,
-    where: Georeference,
-    shape: tuple[int, int],
-    metres: float | None,
-    zoning: Zoning | None = None,
-    caveat: str = "",
-) -> None:
-    """`draft` is the map in pixel coordinates. Polygons end where their zone does, and a size that
-    is not known is null. `caveat` is what a reader of the areas must know."""
-    surface, names = Surface(where, shape, metres), np.array(classes, object)
-    zones = np.array([None, *(zoning.zones.names if zoning else ())], object)
-    with reading_draft(draft) as read, writing_geopackage(target, where.map_crs) as package:
-
-        def codes(box: Box) -> np.ndarray:
-            values = read(box).astype(np.int32)
-            places = zoning.numbered(box) - NO_ZONE if zoning else 0
-            return np.where(values < len(names), places * len(names) + values, -1)
-
-        for polygons, found in traced(codes, shape):
-            places, values = np.divmod(found, len(names))
-            km2 = surface.areas(polygons) / (1e6 if surface.has_size else np.nan)
-            fields = {"class": names[values], "value": values, "area_km2": km2}
-            fields |= {"zone": zones[places]} if zoning else {}
-            package.add("polygons", "Polygon", surface.on_map(polygons), fields, caveat)
-        if front:
-            lines, km = front_lines(read, surface, *map(classes.index, (front.ice, front.water)))
-            package.add("fronts", "LineString", surface.on_map(lines), {"length_km": km})

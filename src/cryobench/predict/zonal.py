@@ -4,7 +4,7 @@ import hashlib
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,10 +16,11 @@ from affine import Affine
 from rasterio.features import rasterize
 from scipy import ndimage
 
+from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import DataError, File, SettingsError
 from cryobench.core.hashing import content_key
-from cryobench.core.labels import NOT_PREDICTED
-from cryobench.core.progress import count, few, log
+from cryobench.core.progress import log
+from cryobench.core.text import few
 from cryobench.core.tiling import Box
 from cryobench.geo.labels import outlines
 from cryobench.geo.labels.classes import STRAY
@@ -40,6 +41,8 @@ from cryobench.geo.vectors.writing import writing_geopackage
 ZONES_USED = "zones.used.gpkg"
 
 NO_ZONE = -1
+# The rows of a tally that follow those of its zones.
+PART, WHOLE = -2, -1
 WIDEST_BUFFER_PIXELS = 500
 # So that a pixel's centre is never on the border of two zones, and in both.
 NUDGE = 1e-6
@@ -121,10 +124,7 @@ def read_zones(
         polygons, *_ = outlines.glims_polygons(features, types, chosen, labels, where)
     else:
         polygons = polygons_of(features, np.flatnonzero(chosen))
-    for note in polygons.notes:
-        log.warning(
-            "%s: %s %s: %s", file, count(note.number, note.noun), note.fact, few(note.cases)
-        )
+    log_faults(polygons.diagnostics)
     if not len(polygons.shapes):
         raise DataError(f"{file} holds no polygon, so there are no zones")
     rows, index = np.unique(polygons.rows, return_inverse=True)
@@ -135,10 +135,16 @@ def read_zones(
     if buffer and not chosen.all():
         is_ground = shapely.get_dimensions(features.shapes) == 2
         is_ground &= True if types is None else types == outlines.GLACIER
-        polygons = _with_neighbours(
-            polygons, polygons_of(features, np.flatnonzero(is_ground & ~chosen))
-        )
+        others = polygons_of(features, np.flatnonzero(is_ground & ~chosen))
+        polygons = _with_neighbours(polygons, others)
     return _numbered(polygons, names + [""] * (len(polygons.shapes) - len(names)), buffer)
+
+
+def log_faults(diagnostics: Iterable[Diagnostic]) -> None:
+    """Those of a file of polygons. One with no cases names the file itself."""
+    for one in diagnostics:
+        in_full = f"{one.subject}: {one.message}: {few(one.cases)}"
+        log.warning("%s", in_full if one.cases else one.message)
 
 
 def _with_neighbours(chosen: Polygons, others: Polygons) -> Polygons:
@@ -359,35 +365,51 @@ class ZoneArea:
 
 
 class Areas:
-    """`pixels` and `sizes` have a row for each zone and a last one for the whole map. They have a
-    column for each class and a last one for no data."""
+    """The tally of a raster's classes, which are added a box at a time.
 
-    def __init__(self, surface: Surface, classes: tuple[str, ...], zoning: Zoning | None) -> None:
-        self._surface, self._classes, self._zoning = surface, classes, zoning
-        shape = (len(zoning.zones.names) if zoning else 0) + 1, len(classes) + 1
+    `pixels` and `sizes` have a column for each class, and a last one for any higher value, which is
+    no data. They have a row for each zone, then one for the `part` if that gives the mask of a box,
+    and a last one for the whole.
+    """
+
+    def __init__(
+        self,
+        surface: Surface,
+        classes: Sequence[str],
+        zoning: Zoning | None = None,
+        part: Callable[[Box], np.ndarray] | None = None,
+    ) -> None:
+        self._surface, self._classes, self.zoning, self._part = surface, classes, zoning, part
+        shape = (len(zoning.zones.names) if zoning else 0) + bool(part) + 1, len(classes) + 1
         self.pixels, self.sizes = np.zeros(shape, np.int64), np.zeros(shape)
+
+    def members(self, box: Box) -> Iterator[Member]:
+        """The pixels of each row but the whole's."""
+        if self._part:
+            yield Member(PART, np.s_[:, :], self._part(box))
+        if self.zoning:
+            yield from self.zoning.members(box)
 
     def add(self, box: Box, classes: np.ndarray) -> None:
         columns = len(self._classes) + 1
-        values = np.where(classes == NOT_PREDICTED, np.uint8(columns - 1), classes)
-        sizes = self._surface.pixel_areas(box)
+        values, sizes = np.minimum(classes, columns - 1), self._surface.pixel_areas(box)
 
         def tally(row: int, values: np.ndarray, sizes: np.ndarray) -> None:
             self.pixels[row] += np.bincount(values, minlength=columns)
             self.sizes[row] += np.bincount(values, sizes, columns)
 
-        tally(-1, values.ravel(), sizes.ravel())
-        for zone, slices, mask in self._zoning.members(box) if self._zoning else ():
-            tally(zone, values[slices][mask], sizes[slices][mask])
+        tally(WHOLE, values.ravel(), sizes.ravel())
+        for row, slices, mask in self.members(box):
+            tally(row, values[slices][mask], sizes[slices][mask])
 
     @property
     def whole(self) -> ZoneArea:
         """Its `observed` is a share of the whole grid."""
-        return self._area(-1, 0)
+        return self._area(WHOLE, 0)
 
     @property
     def by_zone(self) -> dict[str, ZoneArea]:
-        if not (zoning := self._zoning):
+        if not (zoning := self.zoning):
             return {}
         return {name: self._area(n, zoning.beyond[n]) for n, name in enumerate(zoning.zones.names)}
 

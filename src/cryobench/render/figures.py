@@ -13,11 +13,9 @@ from typing import Any, Literal
 
 import matplotlib
 import numpy as np
-import shapely
 from markupsafe import Markup, escape
 from matplotlib import patheffects
 from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -111,13 +109,23 @@ def hatched(picture: np.ndarray, gaps: np.ndarray) -> np.ndarray:
     return np.where(gaps[..., None], stripes, picture).astype(np.uint8)
 
 
-def draw_outlines(axes: Axes, shapes: np.ndarray, colour: str, width: float) -> None:
-    rings = shapely.get_rings(shapely.get_parts(shapes))
-    lines = [shapely.get_coordinates(ring) for ring in rings]
-    axes.add_collection(LineCollection(lines, colors=colour, linewidths=width), autolim=False)
+def map_shape(surface: Surface) -> float:
+    """The height of a map's axes over their width, within what suits a page."""
+    (height, width), (tall, wide, _) = surface.shape, surface.central_size
+    return float(np.clip(height * tall / (width * wide), 0.25, 1))
 
 
-def draw_scale(axes: Axes, surface: Surface) -> None:
+def draw_map(axes: Axes, picture: np.ndarray, surface: Surface, **style: Any) -> None:
+    """A picture of the whole raster, in its true proportions. `style` is as for `imshow`."""
+    (height, width), (tall, wide, _) = surface.shape, surface.central_size
+    axes.imshow(picture, aspect=tall / wide, **{"extent": (0, width, height, 0), **style})
+    _draw_coordinates(axes, surface)
+    _draw_scale(axes, surface)
+    axes.spines[:].set_visible(True)
+    axes.set(xlim=(0, width), ylim=(height, 0))
+
+
+def _draw_scale(axes: Axes, surface: Surface) -> None:
     """True at the centre. In pixels if the raster has no size."""
     (_, width), side = surface.shape, surface.central_size[1]
     most = side * width / 4
@@ -141,7 +149,7 @@ def _write(
     )
 
 
-def draw_coordinates(axes: Axes, surface: Surface) -> None:
+def _draw_coordinates(axes: Axes, surface: Surface) -> None:
     """A graticule with its degrees at the edges, and an arrow to the north."""
     height, width = surface.shape
     cols, rows = np.meshgrid(*(np.linspace(0, n, GRATICULE_POINTS) for n in (width, height)))

@@ -8,22 +8,29 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, compress
 
 import numpy as np
 import shapely
 
 from cryobench.analysis.timeseries.cloud import CLOUDY, OddDates, Screen
 from cryobench.analysis.timeseries.stack import Stack
+from cryobench.core.errors import DataError
 from cryobench.core.labels import NOT_PREDICTED, classes_of_interest
 from cryobench.core.progress import task
 from cryobench.core.tiling import Box, abutting
 from cryobench.geo.vectors.globe import polygons_in
 from cryobench.metrics.trends import bridge
+from cryobench.predict.map_files import Thumbnail
 from cryobench.predict.zonal import NEGLIGIBLE, Member, Zoning, covered
 from cryobench.render.areas import percent
 
+# The zone that is all of the ground.
+WHOLE = "all"
+# The sum of the areas that are held for each zone, date and class.
+MOST_ROWS = 20_000_000
 VALUES_AT_ONCE = 2**23
+THUMBNAIL_SIDE = 256
 # With fewer pixels of outline, the share that was seen says nothing.
 SHORTEST_OUTLINE = 10
 # Of the share that may be hidden. Before a pixel's first sight or after its last, no change shows.
@@ -64,28 +71,48 @@ class AreasThroughTime:
 
 
 class AreaTally:
-    """Its arrays are by zone, with the whole as the last. `set_aside` has, for each date, a reason
-    not to believe it at all or an empty one."""
+    """Reads all the maps, and tallies each zone by date. Its arrays have the whole as a last zone.
+
+    `set_aside` has, for each date, a reason not to believe it at all or an empty one. `thumbnails`
+    are by date. Of the area that was `ever_seen`, the whole is the part that is `compared`.
+    """
 
     def __init__(self, stack: Stack, zoning: Zoning | None, set_aside: Sequence[str]) -> None:
         self._stack, self._zoning, self._set_aside = stack, zoning, set_aside
+        self._names = zoning.zones.names if zoning else []
+        if (rows := len(self._names) * len(stack.dates) * len(stack.classes)) > MOST_ROWS:
+            raise DataError(
+                f"the series would have {rows:,} rows, and the limit is {MOST_ROWS:,}. Choose "
+                "fewer zones, with --zones and --zone-where"
+            )
         self._trusted = np.array([not reason for reason in set_aside])
-        trusted = np.flatnonzero(self._trusted).tolist()
-        self._ground = _common_ground(list(map(stack.footprint, trusted)))
+        self._ground = _common_ground(list(compress(stack.footprints, self._trusted)))
         # Each tile's zones are drawn once, and kept at a bit for each pixel.
         self._masks: dict[Box, list[tuple[int, tuple[slice, slice], np.ndarray, tuple]]] = {}
-        shape = len(zoning.zones.names) + 1 if zoning else 1, len(stack.dates)
-        self._start(np.zeros(shape, bool))
+        self._count(np.zeros((len(self._names) + 1, len(stack.dates)), bool))
 
-    def _start(self, cloudy: np.ndarray) -> None:
+    def _count(self, cloudy: np.ndarray) -> None:
         """Zones that are `cloudy` on a date count as hidden."""
-        self._cloudy, shape = cloudy, cloudy.shape
-        self._seen, self._filled = np.zeros((2, *shape, len(self._stack.classes)))
+        stack, (height, width) = self._stack, self._stack.surface.shape
+        self._seen, self._filled = np.zeros((2, *cloudy.shape, len(stack.classes)))
         # `_passing` has another class than both before and after.
-        self._hidden, self._passing = np.zeros((2, *shape))
+        self._hidden, self._passing = np.zeros((2, *cloudy.shape))
         # In pixels: all of the outlines, those seen, and those hidden with no sight on one side.
-        self._outlines = np.zeros((3, *shape))
+        self._outlines = np.zeros((3, *cloudy.shape))
         self.ever_seen = self.compared = 0.0
+        self.thumbnails = [Thumbnail((height, width), 0, THUMBNAIL_SIDE) for _ in stack.dates]
+        side = 2 ** max(int(math.log2(VALUES_AT_ONCE / len(stack.dates)) / 2), 6)
+        with task(f"compare {len(stack.dates)} dates", height * width) as advance:
+            for box in abutting(height, width, side):
+                # One more pixel down and across, for the outlines that run along a tile's edge.
+                wide = box._replace(height=box.height + 1, width=box.width + 1)
+                values = np.stack([stack.read(index, wide) for index in range(len(stack.dates))])
+                if cloudy.any():
+                    _hide_cloud(values, cloudy, self._members(wide))
+                self._add(box, values, self._members(wide))
+                for thumbnail, classes in zip(self.thumbnails, values, strict=True):
+                    thumbnail.add_classes(box, classes[:-1, :-1])
+                advance(box.height * box.width)
 
     def _members(self, box: Box) -> Iterator[Member]:
         if box not in self._masks:
@@ -95,32 +122,8 @@ class AreaTally:
             mask = np.unpackbits(bits, count=math.prod(shape)).view(bool).reshape(shape)
             yield Member(zone, slices, mask)
 
-    def _hide_cloud(self, wide: Box, values: np.ndarray) -> None:
-        """The whole's own cloud is on the ground that is in no zone."""
-        rest = np.ones(values.shape[1:], bool)
-        for zone, slices, mask in self._members(wide):
-            rest[slices] &= ~mask
-            for date in np.flatnonzero(self._cloudy[zone]):
-                values[date][slices][mask] = NOT_PREDICTED
-        values[self._cloudy[-1, :, None, None] & rest] = NOT_PREDICTED
-
-    def add_all(self) -> Iterator[tuple[Box, np.ndarray]]:
-        """Yields each tile as it is counted, with its classes by date."""
-        stack, whole = self._stack, Box(0, 0, *self._stack.surface.shape)
-        side = 2 ** max(int(math.log2(VALUES_AT_ONCE / len(stack.dates)) / 2), 6)
-        with task(f"compare {len(stack.dates)} dates", whole.height * whole.width) as advance:
-            for box in abutting(whole.height, whole.width, side):
-                # One more pixel down and across, for the outlines that run along a tile's edge.
-                wide = box._replace(height=box.height + 1, width=box.width + 1)
-                values = np.stack([stack.read(index, wide) for index in range(len(stack.dates))])
-                if self._cloudy.any():
-                    self._hide_cloud(wide, values)
-                self._add(box, values, self._members(wide))
-                yield box, values[:, :-1, :-1]
-                advance(box.height * box.width)
-
-    def screened(self, least_observed: float, screen: Screen) -> list[AreasThroughTime]:
-        """Each zone and then the whole, less the dates that cloud has spoilt."""
+    def screened(self, least_observed: float, screen: Screen) -> dict[str, AreasThroughTime]:
+        """The whole and then each zone by its name, less the dates that cloud has spoilt."""
         zones = [self._of_zone(zone, least_observed) for zone in range(len(self._seen))]
         cloudy, doubtful = np.zeros((2, *self._hidden.shape), bool)
         tally = self
@@ -133,19 +136,19 @@ class AreaTally:
             # A cloud's pixels must fill no other date's gap, nor count in a larger zone.
             if cloudy_now.any() and (part.stop or tally._filled.any()):
                 tally = copy(self)
-                tally._start(cloudy.copy())
-                for _ in tally.add_all():
-                    pass
+                tally._count(cloudy)
                 changed = (tally._hidden != self._hidden) | (tally._filled != self._filled).any(2)
                 for zone in np.flatnonzero(changed.any(axis=1)).tolist():
                     own, clear = zones[zone], tally._of_zone(zone, least_observed)
                     cloudy[zone] |= own.used & ~clear.used
                     zones[zone] = _where(own.used & ~cloudy[zone], clear, own)
                     zones[zone] = _without(zones[zone], cloudy[zone])
-        return [
+        *zones, whole = (
             replace(_without(own, out), doubtful=named & ~out) if (out | named).any() else own
             for own, out, named in zip(zones, cloudy, doubtful, strict=True)
-        ]
+        )
+        names = (f"{name} (zone)" if name == WHOLE else name for name in self._names)
+        return {WHOLE: whole, **dict(zip(names, zones, strict=True))}
 
     def _odd(
         self, zones: Sequence[AreasThroughTime], passing: np.ndarray, screen: Screen
@@ -221,19 +224,28 @@ class AreaTally:
         """Each pixel's class at the sights before and after each date, and the later's weight."""
         before, after, weight = values.copy(), values.copy(), np.zeros(values.shape, np.float32)
         has_gap = is_known & ~is_seen.all(axis=0)
-        found = bridge(self._stack.days, is_seen[:, has_gap] & self._trusted[:, None])
-        for classes, dates in (before, found.before), (after, found.after):
+        sights = is_seen[:, has_gap] & self._trusted[:, None]
+        *nearest, weight[:, has_gap] = bridge(self._stack.days, sights)
+        for classes, dates in zip((before, after), nearest, strict=True):
             classes[:, has_gap] = np.take_along_axis(values[:, has_gap], dates, axis=0)
-        weight[:, has_gap] = found.weight
         return before, after, weight
 
     def _by_class(self, dates: np.ndarray, values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         number, classes = self._seen.shape[1:]
         keys = dates * (classes + 1) + np.minimum(values, classes)
         weights = np.broadcast_to(sizes, keys.shape).ravel()
-        return np.bincount(keys.ravel(), weights, number * (classes + 1)).reshape(number, -1)[
-            :, :-1
-        ]
+        totals = np.bincount(keys.ravel(), weights, number * (classes + 1))
+        return totals.reshape(number, -1)[:, :-1]
+
+
+def _hide_cloud(values: np.ndarray, cloudy: np.ndarray, zones: Iterator[Member]) -> None:
+    """The whole's own cloud is on the ground that is in no zone."""
+    rest = np.ones(values.shape[1:], bool)
+    for zone, slices, mask in zones:
+        rest[slices] &= ~mask
+        for date in np.flatnonzero(cloudy[zone]):
+            values[date][slices][mask] = NOT_PREDICTED
+    values[cloudy[-1, :, None, None] & rest] = NOT_PREDICTED
 
 
 def _without(own: AreasThroughTime, cloudy: np.ndarray) -> AreasThroughTime:
@@ -259,11 +271,8 @@ def _common_ground(footprints: Sequence[shapely.Geometry]) -> shapely.Geometry:
     ordered = sorted(footprints, key=lambda own: -(own & typical).area)
     shared = list(enumerate(accumulate(ordered, shapely.intersection), 1))
     _, ground = max(shared[len(shared) // 2 :], key=lambda pair: pair[0] * pair[1].area)
-    return (
-        shapely.multipolygons(polygons_in(np.array([ground]))[0])
-        if ground.area
-        else shapely.Polygon()
-    )
+    polygons, _ = polygons_in(np.array([ground]))
+    return shapely.MultiPolygon(list(polygons) if ground.area else [])
 
 
 def _outlines(

@@ -1,30 +1,34 @@
 """A map of where one class was gained and lost between two dates."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
 
 import numpy as np
 
+from cryobench.analysis.timeseries.areas import AreasThroughTime
+from cryobench.analysis.timeseries.cloud import CLOUDY
 from cryobench.analysis.timeseries.stack import Stack
+from cryobench.core.diagnostics import Diagnosed, Diagnostic
 from cryobench.core.labels import NOT_PREDICTED
-from cryobench.core.tiling import Box, abutting
 from cryobench.predict import map_files
-from cryobench.predict.checks import Thumbnail
-from cryobench.predict.map_files import staging
-from cryobench.predict.zonal import Areas
+from cryobench.predict.map_files import Draft, Thumbnail, staging
+from cryobench.predict.zonal import Areas, Zoning
 from cryobench.render.areas import amount, percent
-from cryobench.storage.guard import Guard
+from cryobench.storage.guard import OverwriteGuard
+from cryobench.storage.migrations import unnoted
 
 KINDS = {"neither": "#ffffff", "gain": "#0072b2", "loss": "#d55e00", "both": "#9fb3bf"}
 PICTURE_SIDE = 700
 
 
 @dataclass(frozen=True)
-class Change:
+class Change(Diagnosed):
     """`pixels` and `area_km2` are of "gain", "loss", "both" and "neither", on the share of the
-    ground that both dates `observed`. The rest is no data in the map."""
+    ground that both dates `observed`. The rest is no data in the map, of which `picture` is a small
+    copy."""
 
     path: Path
     of_class: str
@@ -32,7 +36,8 @@ class Change:
     pixels: dict[str, int]
     area_km2: dict[str, float] | None
     observed: float
-    warnings: list[str]
+    diagnostics: list[Diagnostic]
+    picture: np.ndarray = field(repr=False, compare=False)
 
     def in_words(self) -> str:
         if not self.observed:
@@ -43,45 +48,47 @@ class Change:
         return f"gain {gain}, loss {loss}; {percent(self.observed)} observed{part}"
 
 
-def change_name(stack: Stack, pair: Sequence[int]) -> str:
-    return f"change_{stack.dates[pair[0]]}_{stack.dates[pair[1]]}.tif"
-
-
 def write_change(
     stack: Stack,
     pair: Sequence[int],
-    name: str,
-    cloud: Callable[[Box], np.ndarray],
-    most_observed: float,
-    warnings: list[str],
-    guard: Guard,
-) -> tuple[Change, np.ndarray]:
-    """`cloud` gives the pixels of a box that are not to be believed. Returns a small copy too."""
-    surface, index = stack.surface, stack.classes.index(name)
-    first, last = (stack.dates[at] for at in pair)
-    areas, small = Areas(surface, tuple(KINDS), None), Thumbnail(surface.shape, 0, PICTURE_SIDE)
-    path, either = guard.folder / change_name(stack, pair), 0
-    with staging(guard) as (scratch, made):
-        draft, target = scratch / "change", made / path.name
-        with map_files.drafting(draft, surface.shape, [f"change in {name}"], "uint8") as write:
-            for box in abutting(*surface.shape, map_files.TILE):
-                then, now = (stack.read(at, box) for at in pair)
-                kinds = (2 * (then == index) + (now == index)).astype(np.uint8)
-                kinds[(np.maximum(then, now) == NOT_PREDICTED) | cloud(box)] = NOT_PREDICTED
-                either += int(np.count_nonzero(np.minimum(then, now) != NOT_PREDICTED))
-                write(box, kinds[None])
-                areas.add(box, kinds)
-                small.add_classes(box, kinds)
-        pixels = areas.whole.pixels
-        valid = sum(pixels.values())
-        observed = min(valid / max(either, 1), most_observed)
+    of_class: str,
+    zoning: Zoning | None,
+    zones: Mapping[str, AreasThroughTime],
+    of_dates: Sequence[Diagnostic],
+    force: bool,
+) -> Change:
+    """Each map of change is a set of outputs of its own, so that those of other dates stay."""
+    surface, index, (whole, *parts) = stack.surface, stack.classes.index(of_class), zones.values()
+    first, last = (stack.dates[n] for n in pair)
+    name = f"change_{first}_{last}.tif"
+    earlier = unnoted([name]) if name in stack.changes else None
+    guard = OverwriteGuard(stack.folder, name, force, unrecorded=lambda: earlier)
+    # She may ask for a date on which the whole is cloudy, and then gets all of it with a warning.
+    dates = [n for n in pair if whole.reasons[n] != CLOUDY]
+    is_cloudy = [any(own.reasons[n] == CLOUDY for n in dates) for own in parts]
+    diagnostics = [*of_dates, *stack.differences, *stack.map_diagnostics(pair)]
+    areas, small, either = Areas(surface, [*KINDS]), Thumbnail(surface.shape, 0, PICTURE_SIDE), 0
+    with (
+        staging(guard) as (scratch, made),
+        closing(Draft(scratch / name, surface, [f"change in {of_class}"], KINDS)) as draft,
+    ):
+        for box in map_files.tiles(surface.shape):
+            then, now = (stack.read(n, box) for n in pair)
+            kinds = (2 * (then == index) + (now == index)).astype(np.uint8)
+            kinds[np.maximum(then, now) == NOT_PREDICTED] = NOT_PREDICTED
+            for zone, slices, mask in zoning.members(box) if zoning and any(is_cloudy) else ():
+                kinds[slices][mask & is_cloudy[zone]] = NOT_PREDICTED
+            either += int(np.count_nonzero(np.minimum(then, now) != NOT_PREDICTED))
+            draft.write(box, kinds[None])
+            areas.add(box, kinds)
+            small.add_classes(box, kinds)
+        pixels, km2 = areas.whole.pixels, areas.whole.area_km2
+        observed = min(sum(pixels.values()) / max(either, 1), float(whole.observed[pair].min()))
         tags = {
-            map_files.CHANGE: f"{name}, {first} to {last}",
+            map_files.CHANGE: f"{of_class}, {first} to {last}",
             map_files.OBSERVED: f"{observed:.6f}",
-            map_files.WARNINGS: "; ".join(warnings),
+            map_files.WARNINGS: map_files.in_one_line(diagnostics),
         }
-        map_files.name_classes(draft, list(KINDS), list(KINDS.values()), tags)
-        map_files.publish(draft, target, surface.where, "mode", valid)
-        map_files.write_legend(target, list(KINDS))
-    km2 = areas.whole.area_km2
-    return Change(path, name, (first, last), pixels, km2, observed, warnings), small.classes
+        draft.publish(made / name, tags)
+    path = stack.folder / name
+    return Change(path, of_class, (first, last), pixels, km2, observed, diagnostics, small.classes)

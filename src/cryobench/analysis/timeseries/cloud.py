@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from cryobench.metrics.trends import DAYS_A_YEAR
+from cryobench.metrics.trends import DAYS_A_YEAR, nearest_sights
 
 CLOUDY = "unlike the other dates, as under cloud that no mask hid"
 LONGEST_RUN, LONGEST_AT_AN_END = 8, 3
@@ -188,9 +188,8 @@ def _standing_out(
     lead one to expect, and how much those scatter."""
     count, rows = values.shape[1], np.arange(len(values))[:, None]
     dates = np.arange(count)
-    before = np.maximum.accumulate(np.where(kept, dates, -1), axis=-1)
-    after = np.minimum.accumulate(np.where(kept, dates, count)[..., ::-1], axis=-1)[..., ::-1]
-    is_at_an_end = (before < 0) | (after == count)
+    before, after = nearest_sights(kept, axis=-1)
+    is_at_an_end = (before > dates) | (after < dates)
 
     # The steps from one kept date to the next. One leap is no step: it may be a lake that drained,
     # and a full lake scatters more than an empty one.
@@ -198,14 +197,13 @@ def _standing_out(
     rises, spans = values[:, 1:] - values[rows, last], days[:, 1:] - days[rows, last]
     leaps = np.abs(rises) * leaps_at[..., 1:]
     leap = np.where(leaps.any(-1, keepdims=True), leaps.argmax(-1, keepdims=True), count)
-    is_step = kept[..., 1:] & (last >= 0)
+    is_step = kept[..., 1:] & (last < dates[1:])
     early, late = (
         np.stack(_usual(rises, spans, is_step & side, kept[..., :-1], least))
         for side in (dates[:-1] < leap, dates[:-1] > leap)
     )
     rate, reach, _ = np.where(dates <= leap, early, late)
 
-    before, after = np.where(before < 0, after, before), np.where(after == count, before, after)
     first, second, since = values[rows, before], values[rows, after], days - days[rows, before]
     slope = (second - first) / np.maximum(days[rows, after] - days[rows, before], 1)
     away = np.abs(values - first)

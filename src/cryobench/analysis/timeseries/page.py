@@ -3,33 +3,33 @@
 import base64
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import date
+from functools import cache
+from itertools import count
 
 import numpy as np
 import PIL.Image
 import shapely
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 from matplotlib import colormaps
 from matplotlib import dates as date_axis
-from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection
 from matplotlib.colors import Normalize, to_rgb
 
 from cryobench.analysis.timeseries import tables
-from cryobench.analysis.timeseries.areas import AreasThroughTime
-from cryobench.analysis.timeseries.change import KINDS, Change
+from cryobench.analysis.timeseries.areas import WHOLE, AreasThroughTime
+from cryobench.analysis.timeseries.change import KINDS
 from cryobench.analysis.timeseries.stack import Stack
-from cryobench.analysis.timeseries.tables import WHOLE, Row
+from cryobench.analysis.timeseries.tables import FRONT, Row, Series
 from cryobench.analysis.timeseries.termini import Terminus
 from cryobench.core import __version__
 from cryobench.core.labels import NOT_PREDICTED
 from cryobench.geo.surface import Surface
 from cryobench.metrics.trends import DAYS_A_YEAR
-from cryobench.predict import map_files
+from cryobench.predict.map_files import Thumbnail
 from cryobench.predict.zonal import NEGLIGIBLE
 from cryobench.render import figures
 from cryobench.render.areas import amount, bias_in_words, percent
@@ -39,12 +39,79 @@ from cryobench.render.pictures import class_colours
 # So that a flat series does not look like a steep one.
 LEAST_SPAN = 0.02
 INK = "#1b2530"
-
-THUMBNAIL_SIDE = 256
 MOST_CHARTS, MOST_ZONES_LISTED, MOST_THUMBNAILS = 100, 2000, 400
 
 
-def through_time(
+def page(
+    found: Series,
+    stack: Stack,
+    areas: dict[str, AreasThroughTime],
+    termini: Sequence[Terminus],
+    lines: Sequence[np.ndarray],
+    thumbnails: Sequence[Thumbnail],
+    least_observed: float,
+) -> str:
+    """`lines` and `thumbnails` are by date."""
+    whole, surface, figure_numbers = areas[WHOLE], stack.surface, count()
+    number, colours = stack.classes.index(found.of_class), class_colours(len(stack.classes))
+    trends = {(row["zone"], row["class"]): row for row in found.trends}
+
+    def inline(svg: str) -> Markup:
+        return inline_svg(svg, f"f{next(figure_numbers)}")
+
+    def chart(zone: str, index: int, is_small: bool) -> Markup:
+        own, label = areas[zone], f"{stack.classes[index]}, {stack.area_unit}"
+        values, trend = own.areas[:, index] / stack.area_scale, trends[zone, stack.classes[index]]
+        label += ", where observed" * (own.known < 1 - NEGLIGIBLE)
+        return inline(_through_time(stack.dates, values, own.doubtful, trend, label, is_small))
+
+    def front_chart(own: Terminus) -> Markup:
+        trend, label = trends[own.gauge.name, FRONT], f"position, {stack.length_unit}"
+        return inline(_through_time(stack.dates, own.positions, own.doubtful, trend, label))
+
+    zones = [name for name, own in areas.items() if name != WHOLE and own.observed.any()]
+    zones.sort(key=lambda n: (-min(areas[n].used.sum(), 2), -areas[n].seen[:, number].max()))
+    pictures = [_coloured(thumbnail.classes, colours) for thumbnail in thumbnails]
+    clearest, every = pictures[whole.observed.argmax()], -(-len(pictures) // MOST_THUMBNAILS)
+    return _template().render(
+        title=stack.folder.resolve().name,
+        found=found,
+        stack=stack,
+        areas=areas,
+        whole=whole,
+        termini=termini,
+        number=number,
+        rate=lambda zone, name: tables.rate_in_words(trends[zone, name]),
+        area=lambda value: "–" if np.isnan(value) else amount(surface.km2(value), value),
+        directions=tables.directions(found.trends, found.of_class),
+        chart=chart,
+        front_chart=front_chart,
+        front_map=any(map(len, lines)) and inline(_front_map(clearest, stack, lines, termini)),
+        change_map=found.change and inline(_change_map(found.change.picture, surface)),
+        colours=colours,
+        zones=zones,
+        thumbnails={n: _data_url(pictures[n]) for n in range(0, len(pictures), every)},
+        bias=bias_in_words(found.bias, stack.classes),
+        least_observed=least_observed,
+    )
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader("cryobench"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["percent"] = percent
+    names = {"version": __version__, "all": WHOLE, "front": FRONT, "kinds": KINDS}
+    limits = {"most_charts": MOST_CHARTS, "most_listed": MOST_ZONES_LISTED}
+    return environment.get_template("series.html", globals=names | limits)
+
+
+def _through_time(
     dates: Sequence[date],
     values: np.ndarray,
     doubtful: np.ndarray,
@@ -95,151 +162,43 @@ def _date_ticks(axis: Axis, most: int) -> None:
     axis.set_major_formatter(date_axis.ConciseDateFormatter(locator))
 
 
-def coloured(classes: np.ndarray, colours: Sequence[str]) -> np.ndarray:
+def _coloured(classes: np.ndarray, colours: Sequence[str]) -> np.ndarray:
     table = np.zeros((256, 3))
     table[: len(colours)] = [to_rgb(colour) for colour in colours]
     return figures.hatched(255 * table[classes], classes == NOT_PREDICTED)
 
 
-def thumbnail(picture: np.ndarray) -> str:
+def _data_url(picture: np.ndarray) -> str:
     """As an address that needs no network."""
     PIL.Image.fromarray(picture).quantize(256).save(png := io.BytesIO(), "PNG")
     return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
 
 
-def draw_change(picture: np.ndarray, surface: Surface) -> str:
+def _change_map(kinds: np.ndarray, surface: Surface) -> str:
+    picture = _coloured(kinds, list(KINDS.values()))
     with svg_figure(6.5, _height(surface), svg := io.StringIO()) as figure:
-        _draw_map(figure.subplots(), picture, surface)
+        figures.draw_map(figure.subplots(), picture, surface, interpolation="none")
     return svg.getvalue()
 
 
-def draw_fronts(
-    picture: np.ndarray,
-    surface: Surface,
-    dates: Sequence[date],
-    lines: Sequence[np.ndarray],
-    gauges: Sequence[shapely.Geometry],
+def _front_map(
+    picture: np.ndarray, stack: Stack, lines: Sequence[np.ndarray], termini: Sequence[Terminus]
 ) -> str:
     """Each date's fronts over one date's map, which is pale."""
-    times, (height, width) = date_axis.date2num(dates), surface.shape
+    times, surface = date_axis.date2num(stack.dates), stack.surface
     scale = ScalarMappable(Normalize(times[0], times[-1]), colormaps["plasma"])
     with svg_figure(7.2, _height(surface), svg := io.StringIO()) as figure:
-        axes = figure.subplots()
-        _draw_map(axes, (0.3 * picture + 0.7 * 255).astype(np.uint8), surface)
-        simple = shapely.simplify(np.concatenate(lines), max(height, width) / 700)
+        axes, pale = figure.subplots(), (0.3 * picture + 0.7 * 255).astype(np.uint8)
+        figures.draw_map(axes, pale, surface, interpolation="none")
+        simple = shapely.simplify(np.concatenate(lines), max(surface.shape) / 700)
         colours = scale.to_rgba(times.repeat(list(map(len, lines))))
         paths = list(map(shapely.get_coordinates, simple))
         axes.add_collection(LineCollection(paths, colors=colours, linewidths=0.9), autolim=False)
-        for gauge in gauges:
-            axes.plot(*shapely.get_coordinates(gauge).T, "--", color="black", lw=1.2)
-        axes.set(xlim=(0, width), ylim=(height, 0))
+        for own in termini:
+            axes.plot(*shapely.get_coordinates(own.gauge.shape).T, "--", color="black", lw=1.2)
         _date_ticks(figure.colorbar(scale, ax=axes, shrink=0.7).ax.yaxis, 7)
     return svg.getvalue()
 
 
 def _height(surface: Surface) -> float:
-    (height, width), (tall, wide, _) = surface.shape, surface.central_size
-    return 0.6 + 5.5 * float(np.clip(height * tall / (width * wide), 0.25, 1))
-
-
-def _draw_map(axes: Axes, picture: np.ndarray, surface: Surface) -> None:
-    (height, width), (tall, wide, _) = surface.shape, surface.central_size
-    axes.imshow(picture, extent=(0, width, height, 0), aspect=tall / wide, interpolation="none")
-    figures.draw_coordinates(axes, surface)
-    figures.draw_scale(axes, surface)
-    axes.spines[:].set_visible(True)
-    axes.set(xlim=(0, width), ylim=(height, 0))
-
-
-@dataclass(frozen=True)
-class Contents:
-    """What the page shows. `lines` and `thumbnails` are by date."""
-
-    stack: Stack
-    of_class: str
-    areas: dict[str, AreasThroughTime]
-    termini: list[Terminus]
-    lines: list[np.ndarray]
-    trends: list[tables.Row]
-    thumbnails: list[np.ndarray]
-    change: Change | None
-    change_picture: np.ndarray | None
-    warnings: list[str]
-
-
-def page(shown: Contents, title: str, least_observed: float) -> str:
-    stack, whole, surface = shown.stack, shown.areas[WHOLE], shown.stack.surface
-    number, colours = stack.classes.index(shown.of_class), class_colours(len(stack.classes))
-    (unit, scale), figure_count = tables.area_unit(stack), iter(range(10**6))
-    trends = {(row["zone"], row["class"]): row for row in shown.trends}
-
-    def inline(svg: str) -> Markup:
-        return inline_svg(svg, f"f{next(figure_count)}")
-
-    def chart(zone: str, index: int, is_small: bool) -> Markup:
-        own, label = shown.areas[zone], f"{stack.classes[index]}, {unit}"
-        values, trend = own.areas[:, index] / scale, trends[zone, stack.classes[index]]
-        label += ", where observed" * (own.known < 1 - NEGLIGIBLE)
-        svg = through_time(stack.dates, values, own.doubtful, trend, label, is_small)
-        return inline(svg)
-
-    def front_chart(own: Terminus) -> Markup:
-        label, trend = (
-            f"position, {tables.length_unit(stack)}",
-            trends[own.gauge.name, tables.FRONT],
-        )
-        return inline(through_time(stack.dates, own.positions, own.doubtful, trend, label))
-
-    def area(value: float) -> str:
-        return "–" if np.isnan(value) else amount(surface.km2(value), value)
-
-    zones = [name for name, own in shown.areas.items() if name != WHOLE and own.observed.any()]
-    zones.sort(
-        key=lambda name: (
-            -min(shown.areas[name].used.sum(), 2),
-            -shown.areas[name].seen[:, number].max(),
-        )
-    )
-    pictures = [coloured(classes, colours) for classes in shown.thumbnails]
-    front_map = change_map = None
-    if any(map(len, shown.lines)):
-        clearest, gauges = pictures[whole.observed.argmax()], [t.gauge.shape for t in shown.termini]
-        front_map = inline(draw_fronts(clearest, surface, stack.dates, shown.lines, gauges))
-    if shown.change_picture is not None:
-        picture = coloured(shown.change_picture, list(KINDS.values()))
-        change_map = inline(draw_change(picture, surface))
-    every = -(-len(pictures) // MOST_THUMBNAILS)
-
-    environment = Environment(
-        loader=PackageLoader("cryobench"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"percent": percent, "area": area}
-    return environment.get_template("series.html").render(
-        title=title,
-        version=__version__,
-        shown=shown,
-        stack=stack,
-        whole=whole,
-        all=WHOLE,
-        front=tables.FRONT,
-        number=number,
-        rate=lambda zone, name: tables.rate_in_words(trends[zone, name]),
-        directions=tables.directions(shown.trends, shown.of_class),
-        chart=chart,
-        front_chart=front_chart,
-        front_map=front_map,
-        change_map=change_map,
-        kinds=KINDS,
-        colours=colours,
-        zones=zones,
-        most_charts=MOST_CHARTS,
-        most_listed=MOST_ZONES_LISTED,
-        thumbnails={n: thumbnail(pictures[n]) for n in range(0, len(pictures), every)},
-        bias=bias_in_words(stack.first.bias, stack.classes),
-        least_observed=least_observed,
-        warnings_tag=map_files.WARNINGS,
-    )
+    return 0.6 + 5.5 * figures.map_shape(surface)

@@ -1,28 +1,30 @@
-"""The rows of a series' CSV files, and the GeoPackage of its fronts."""
+"""A series as the rows of its tables, and its trends in words."""
 
-import csv
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
-from itertools import compress, product
+from dataclasses import dataclass
+from datetime import date
+from functools import cache, cached_property
+from itertools import chain, compress, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import shapely
 
-from cryobench.analysis.timeseries.areas import AreasThroughTime
+from cryobench.analysis.timeseries.areas import WHOLE, AreasThroughTime
+from cryobench.analysis.timeseries.change import Change
 from cryobench.analysis.timeseries.cloud import CLOUDY
 from cryobench.analysis.timeseries.stack import Stack
 from cryobench.analysis.timeseries.termini import Terminus
-from cryobench.core.progress import count, few
-from cryobench.geo.vectors.writing import writing_geopackage
+from cryobench.core.diagnostics import Diagnosed, Diagnostic
+from cryobench.core.text import count, few
+from cryobench.inference.exports import AreaBias
 from cryobench.metrics.trends import Trend, trends
-from cryobench.predict.vectors import front_lines
+from cryobench.predict.map_files import in_one_line
 from cryobench.predict.zonal import NEGLIGIBLE
 from cryobench.render.areas import BIAS_COLUMNS, bias_columns, percent, significant_places
-from cryobench.render.tables import inert
+from cryobench.render.tables import write_csv
 
 Row = dict[str, Any]
 
@@ -42,11 +44,61 @@ TREND_COLUMNS = (
     *("direction", "shape", "doubtful_dates", *WITHOUT_COLUMNS),
     *("unused_dates", "cloudy_dates", "observed", "warnings"),
 )
-# The zone that is all of the ground, and the class of a front's trend.
-WHOLE, FRONT = "all", "front position"
+# The class of a front's trend.
+FRONT = "front position"
 UNTOLD, UNCHANGED, BENT = "cannot be told", "unchanged", "not straight"
 
-FRONT_LINES = "series.fronts.gpkg"
+
+@dataclass(frozen=True)
+class Series(Diagnosed):
+    """Areas, trends and front positions through time, as `series` returns them.
+
+    A row is a dict by column, with None for what is not known. docs/series.md lists the columns.
+
+    Attributes:
+        page: The path of series.html.
+        of_class: The class that the page and the map of change show.
+        areas: The rows of series.csv. `area_km2` is None unless it is of the whole zone, on a date
+            that is used.
+        trends: The rows of series.trends.csv, one for each zone and class, and for each front.
+            `direction` and `shape` say in words what the interval and the dates show.
+        fronts: The rows of series.fronts.csv. Empty with no centre line or box.
+        change: The map of change: its `path` and `dates`, and the `pixels` and `area_km2` of
+            "gain", "loss", "both" and "neither", on the share of the ground that both dates
+            `observed`. None if there are not two dates to compare.
+        unused: Each date that the whole area leaves out, with the reason.
+        bias: The area bias of the model that made the first map, or None if it was not measured.
+        warnings: What to know before believing a trend, such as dates of different seasons,
+            dates that may be cloudy, and the maps' own warnings.
+
+    Example:
+        found = cryobench.series("maps")
+        used = [row for row in found.areas if row["zone"] == "all" and row["used"]]
+        print(found.unused, found.warnings)
+    """
+
+    page: Path
+    of_class: str
+    trends: list[Row]
+    fronts: list[Row]
+    change: Change | None
+    unused: dict[date, str]
+    bias: AreaBias | None
+    diagnostics: list[Diagnostic]
+    _stack: Stack
+    _zones: dict[str, AreasThroughTime]
+
+    @cached_property
+    def areas(self) -> list[Row]:
+        """The rows of series.csv, one for each date, zone and class."""
+        return list(area_rows(self._stack, self._zones))
+
+
+def write_table(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
+    cells = (map(row.get, columns) for row in rows)
+    spelt = (["true" if c is True else "false" if c is False else c for c in row] for row in cells)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        write_csv(file, chain([columns], spelt))
 
 
 def area_rows(stack: Stack, zones: Mapping[str, AreasThroughTime]) -> Iterator[Row]:
@@ -59,7 +111,7 @@ def area_rows(stack: Stack, zones: Mapping[str, AreasThroughTime]) -> Iterator[R
         return None if math.isnan(area) or surface.has_size else area
 
     for index, day in enumerate(stack.dates):
-        bias, warnings = stack.files[index][0].bias, "; ".join(stack.warnings_of(index))
+        bias, warnings = stack.files[index][0].bias, "; ".join(stack.told[index])
         biases = [dict.fromkeys(BIAS_COLUMNS) | bias_columns(bias, name) for name in stack.classes]
         for (zone, found), whole in zip(zones.items(), wholes, strict=True):
             observed, reason = float(found.observed[index]), found.reasons[index]
@@ -85,19 +137,19 @@ def area_rows(stack: Stack, zones: Mapping[str, AreasThroughTime]) -> Iterator[R
 
 
 def front_rows(stack: Stack, termini: Sequence[Terminus]) -> Iterator[Row]:
-    key = "position_m" if stack.surface.has_size else "position_px"
     for found in termini:
         for index, day in enumerate(stack.dates):
             reason = found.reasons[index]
+            position = None if reason else round(float(found.positions[index]), 2)
             yield dict.fromkeys(FRONT_COLUMNS) | {
                 "date": day,
                 "front": found.gauge.name,
-                key: None if reason else round(float(found.positions[index]), 2),
+                f"position_{stack.length_unit}": position,
                 "observed": float(found.observed[index]),
                 "used": not reason,
                 "why_not_used": reason,
                 "doubtful": bool(found.doubtful[index]),
-                "warnings": "; ".join(stack.warnings_of(index)),
+                "warnings": "; ".join(stack.told[index]),
             }
 
 
@@ -105,61 +157,54 @@ def trend_rows(
     stack: Stack,
     zones: Mapping[str, AreasThroughTime],
     termini: Sequence[Terminus],
-    warnings: Sequence[str],
+    diagnostics: Sequence[Diagnostic],
 ) -> Iterator[Row]:
-    """`warnings` go with every trend, beside those of the maps that it rests on."""
+    """`diagnostics` go with every trend, beside those of the maps that it rests on."""
 
     @cache
     def of_dates(reasons: tuple[str, ...]) -> Row:
         used = [n for n, why in enumerate(reasons) if not why]
         dated = zip(stack.dates, reasons, strict=True)
         cloudy = ", ".join(str(day) for day, why in dated if why == CLOUDY)
-        told = [f"left out as {CLOUDY}: {cloudy}"] if cloudy else []
+        told = [Diagnostic("cloud", f"left out as {CLOUDY}: {cloudy}")] if cloudy else []
         return {
             "dates": len(used),
             "first": stack.dates[used[0]] if used else None,
             "last": stack.dates[used[-1]] if used else None,
             "unused_dates": len(reasons) - len(used),
             "cloudy_dates": cloudy,
-            "warnings": "; ".join([*told, *warnings, *stack.map_warnings(used)]),
+            "warnings": in_one_line([*told, *diagnostics, *stack.map_diagnostics(used)]),
         }
 
     def rows(
-        values: np.ndarray, doubtful: np.ndarray, step: float, words: tuple[str, str]
+        values: np.ndarray, doubtful: np.ndarray, step: float, unit: str, *words: str
     ) -> Iterator[Row]:
         has_doubts = doubtful.max(axis=1)
         others = iter(trends(stack.days, np.where(doubtful, np.nan, values)[has_doubts], step))
         for n, found in enumerate(trends(stack.days, values, step)):
             without = _rate(next(others), words) if has_doubts[n] else (None,) * 4
-            yield {
+            yield dict.fromkeys(TREND_COLUMNS) | {
+                "unit": f"{unit} a year",
                 **dict(zip(RATE_COLUMNS, _rate(found, words), strict=True)),
                 "shape": BENT if found and found.is_bent else "",
                 "doubtful_dates": ", ".join(map(str, compress(stack.dates, doubtful[n].tolist()))),
                 **dict(zip(WITHOUT_COLUMNS, without, strict=True)),
             }
 
-    (area, scale), empty = area_unit(stack), dict.fromkeys(TREND_COLUMNS)
-    areas = np.concatenate([own.areas.T for own in zones.values()]) / scale
+    areas = np.concatenate([own.areas.T for own in zones.values()]) / stack.area_scale
     doubtful = np.repeat([own.doubtful for own in zones.values()], len(stack.classes), axis=0)
-    of_areas = rows(areas, doubtful, stack.surface.central_size[2] / scale, ("shrinks", "grows"))
+    pixel = stack.surface.central_size[2] / stack.area_scale
+    of_areas = rows(areas, doubtful, pixel, stack.area_unit, "shrinks", "grows")
     for (zone, name), row in zip(product(zones, stack.classes), of_areas, strict=True):
-        known = round(zones[zone].known, 6)
-        row.update(of_dates(tuple(zones[zone].reasons)))
-        yield (
-            empty | row | {"zone": zone, "class": name, "unit": f"{area} a year", "observed": known}
-        )
+        row |= {"zone": zone, "class": name, "observed": round(zones[zone].known, 6)}
+        yield row | of_dates(tuple(zones[zone].reasons))
     for own in termini:
-        [row] = rows(
-            own.positions[None], own.doubtful[None], own.resolution, ("retreats", "advances")
-        )
-        unit = f"{length_unit(stack)} a year"
-        row.update(of_dates(tuple(own.reasons)))
-        yield empty | row | {"zone": own.gauge.name, "class": FRONT, "unit": unit}
+        measured = own.positions[None], own.doubtful[None], own.resolution, stack.length_unit
+        [row] = rows(*measured, "retreats", "advances")
+        yield row | {"zone": own.gauge.name, "class": FRONT} | of_dates(tuple(own.reasons))
 
 
-def _rate(
-    found: Trend | None, words: tuple[str, str]
-) -> tuple[float | None, float | None, float | None, str]:
+def _rate(found: Trend | None, words: Sequence[str]) -> tuple[float | str | None, ...]:
     """With the direction that its interval shows: the first of the words for a fall."""
     rate, low, high = found.rate[:3] if found else (None, None, None)
     if low is None or high is None:
@@ -167,15 +212,6 @@ def _rate(
     if low <= 0 <= high:
         return rate, low, high, UNCHANGED if low == high else UNTOLD
     return rate, low, high, words[low > 0]
-
-
-def area_unit(stack: Stack) -> tuple[str, float]:
-    """With its size in the unit of `pixel_areas`."""
-    return ("km2", 1e6) if stack.surface.has_size else ("px", 1.0)
-
-
-def length_unit(stack: Stack) -> str:
-    return "m" if stack.surface.has_size else "px"
 
 
 def rate_in_words(row: Row) -> str:
@@ -218,9 +254,8 @@ def directions(trends: Iterable[Row], name: str) -> str:
 
 
 def _verdict(direction: str) -> str:
-    return {UNTOLD: f"its direction {UNTOLD}", UNCHANGED: f"it is {UNCHANGED}"}.get(
-        direction, f"it {direction}"
-    )
+    told = {UNTOLD: f"its direction {UNTOLD}", UNCHANGED: f"it is {UNCHANGED}"}
+    return told.get(direction, f"it {direction}")
 
 
 def _figures(row: Row) -> str:
@@ -235,45 +270,3 @@ def _figures(row: Row) -> str:
     if row["low"] is None:
         return rate
     return f"{rate} (95 % interval {row['low']:+z,.{digits}f} to {row['high']:+z,.{digits}f})"
-
-
-def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
-    @cache
-    def spelt(value: str | bool) -> object:
-        return str(value).lower() if isinstance(value, bool) else inert(value)
-
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(columns)
-        for row in rows:
-            cells = map(row.get, columns)
-            writer.writerow([spelt(c) if isinstance(c, (str, bool)) else c for c in cells])
-
-
-def write_lines(
-    stack: Stack,
-    sides: tuple[int, int],
-    termini: Sequence[Terminus],
-    set_aside: Sequence[str],
-    made: Path,
-) -> list[np.ndarray]:
-    """Returns each date's fronts, in columns and rows."""
-    surface, dates, found = stack.surface, np.array(stack.dates, "datetime64[D]"), []
-    with writing_geopackage(made / FRONT_LINES, surface.where.map_crs) as package:
-        lengths = []
-        for index, reason in enumerate(set_aside):
-            lines, km = front_lines(partial(stack.read, index), surface, *sides)
-            found.append(lines[: 0 if reason else None])
-            lengths.append(km[: len(found[-1])])
-        fields = {"date": dates.repeat(list(map(len, found))), "length_km": np.concatenate(lengths)}
-        package.add("fronts", "LineString", surface.on_map(np.concatenate(found)), fields)
-        for own in termini:
-            used = np.isfinite(own.positions)
-            fields = {
-                "date": dates[used],
-                "front": np.full(used.sum(), own.gauge.name, object),
-                f"position_{length_unit(stack)}": own.positions[used],
-            }
-            points = surface.on_map(shapely.points(own.points[used]))
-            package.add("positions", "Point", points, fields)
-    return found

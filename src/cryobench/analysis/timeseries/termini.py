@@ -1,4 +1,4 @@
-"""The position of a calving front on each date, along a centre line or in a box."""
+"""The position of a calving front on each date, along a centre line or in a box, and its lines."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,14 +14,16 @@ from cryobench.analysis.timeseries.cloud import CLOUDY, Screen
 from cryobench.analysis.timeseries.stack import Stack
 from cryobench.core.errors import DataError
 from cryobench.core.labels import NOT_PREDICTED
-from cryobench.core.progress import few, log
+from cryobench.core.progress import log
+from cryobench.core.text import few
 from cryobench.geo.surface import Surface
 from cryobench.geo.vectors.features import Features
 from cryobench.geo.vectors.placing import read_overlay, shapes_in_pixels
+from cryobench.geo.vectors.writing import writing_geopackage
 from cryobench.metrics.fronts import ICE, WATER, ice_ends, overrun_ends
 from cryobench.metrics.trends import bridge
 from cryobench.predict.map_files import values_at
-from cryobench.predict.vectors import WIDEST_GAP_PIXELS
+from cryobench.predict.vectors import WIDEST_GAP_PIXELS, front_lines
 from cryobench.predict.zonal import feature_names
 from cryobench.render.areas import percent
 
@@ -95,9 +97,7 @@ def _gauge(features: Features, row: int, name: str, surface: Surface) -> Gauge:
     flat, step = shapely.transform(shape, lambda xy: xy * sides), sides.min() / SAMPLES_A_PIXEL
     if is_line:
         along = _centres(flat.length / step)
-        points = shapely.get_coordinates(
-            shapely.line_interpolate_point(flat, along, normalized=True)
-        )
+        points = shapely.get_coordinates(flat.interpolate(along, normalized=True))
         ways = [(points[None] / sides, float(surface.lengths(np.array([shape]))[0]) / len(along))]
     else:
         rectangle = flat.minimum_rotated_rectangle
@@ -202,3 +202,33 @@ def _both_ways(
     for way, by_date in found.items():
         leaning, found_ends, overruns, is_hidden = map(np.array, zip(*by_date, strict=True))
         yield _Way(leaning, found_ends, overruns, is_hidden, points[:, ::way], step)
+
+
+def write_lines(
+    path: Path,
+    stack: Stack,
+    front: tuple[int, int],
+    termini: Sequence[Terminus],
+    set_aside: Sequence[str],
+) -> list[np.ndarray]:
+    """Returns each date's fronts, in columns and rows."""
+    surface, dates = stack.surface, np.array(stack.dates, "datetime64[D]")
+    none = np.zeros(0, object), np.zeros(0)
+    found = [
+        none if reason else front_lines(partial(stack.read, index), surface, *front)
+        for index, reason in enumerate(set_aside)
+    ]
+    lines, km = zip(*found, strict=True)
+    with writing_geopackage(path, surface.where.map_crs) as package:
+        fields = {"date": dates.repeat(list(map(len, lines))), "length_km": np.concatenate(km)}
+        package.add("fronts", "LineString", surface.on_map(np.concatenate(lines)), fields)
+        for own in termini:
+            used = np.isfinite(own.positions)
+            fields = {
+                "date": dates[used],
+                "front": np.full(used.sum(), own.gauge.name, object),
+                f"position_{stack.length_unit}": own.positions[used],
+            }
+            points = surface.on_map(shapely.points(own.points[used]))
+            package.add("positions", "Point", points, fields)
+    return list(lines)

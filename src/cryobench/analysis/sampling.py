@@ -2,88 +2,162 @@
 
 import hashlib
 import sqlite3
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import shapely
 
-from cryobench.core.errors import DataError, File, SettingsError, StoreError, bullets, unknown
+from cryobench.core.errors import DataError, File, SettingsError, bullets, unknown
 from cryobench.core.labels import IGNORED, NOT_PREDICTED, Legend
-from cryobench.core.progress import count, few, log, task
+from cryobench.core.progress import log, task
+from cryobench.core.text import count, few
 from cryobench.core.tiling import Box
 from cryobench.geo.labels.classes import STRAY, labels_of
 from cryobench.geo.vectors.features import Features, as_text
 from cryobench.geo.vectors.placing import shapes_in_pixels
 from cryobench.geo.vectors.writing import writing_geopackage
 from cryobench.metrics.stratified import ENOUGH_POINTS, FEWEST_POINTS, allocate
-from cryobench.predict.map_files import MapFile, open_map, values_at
+from cryobench.predict.map_files import MapFile, open_map, tiles, values_at
 from cryobench.predict.records import note_sample
-from cryobench.predict.zonal import Areas, Zoning
+from cryobench.predict.zonal import WHOLE, Areas
 from cryobench.storage.guard import replacing
 
 LAYER, NUMBER, REFERENCE, MAP = "points", "point", "reference", "map"
+MOST_POINTS = 100_000
 # In pixels. Saving in another format or system moves a point by less.
 FURTHEST_FROM_CENTRE = 0.25
 # The GeoPackage standard's schema extension, from which QGIS makes a drop-down list.
-_SCHEMA_EXTENSION = """
+_SCHEMA_EXTENSION = f"""
 CREATE TABLE gpkg_data_columns (
     table_name TEXT NOT NULL, column_name TEXT NOT NULL, name TEXT, title TEXT, description TEXT,
     mime_type TEXT, constraint_name TEXT, PRIMARY KEY (table_name, column_name));
 CREATE TABLE gpkg_data_column_constraints (
     constraint_name TEXT NOT NULL, constraint_type TEXT NOT NULL, value TEXT, min NUMERIC,
     min_is_inclusive BOOLEAN, max NUMERIC, max_is_inclusive BOOLEAN, description TEXT);
+INSERT INTO gpkg_data_columns VALUES ('{LAYER}', '{REFERENCE}', NULL, NULL, NULL, NULL, 'classes');
 INSERT INTO gpkg_extensions
     SELECT name, NULL, 'gpkg_schema', 'http://www.geopackage.org/spec/#extension_schema',
     'read-write' FROM sqlite_master WHERE type = 'table' AND name LIKE 'gpkg_data_column%';
 """
 
-MOST_POINTS = 100_000
+
+def sample(
+    map_file: File, points: int, out: File, *, seed: int = 0, classes: Sequence[str] = ()
+) -> Path:
+    """Draw random points in each class of a map, to label by eye and then give to `assess`.
+
+    This is what `cryobench sample` does. Each point has an empty field `reference` for its true
+    class, and nothing in the file tells its mapped class. From then on, `predict` does not change
+    that map without `force`.
+
+    Args:
+        map_file: A map made by `cryobench predict` or `Model.write_map`.
+        points: How many to draw, up to 100,000. Each class gets at least 30 if there are enough,
+            and the rest go by the square root of its area.
+        out: The GeoPackage to write. Its name must end in .gpkg.
+        seed: Another seed gives other points.
+        classes: The names of the map's values, in order, if the map has lost them.
+
+    Returns:
+        The path of the GeoPackage.
+
+    Raises:
+        CryobenchError: If `out` exists, since it may hold labels, or is not a .gpkg. Also if the
+            map cannot be read, if `points` is over the limit or under two for each mapped class,
+            or if `seed` is negative.
+
+    Example:
+        cryobench.sample("maps/scene.tif", 300, "points.gpkg")
+    """
+    out = Path(out)
+    if not 0 < points <= MOST_POINTS or seed < 0:
+        raise SettingsError(f"-n is from 1 to {MOST_POINTS:,} points, and --seed is from 0 up")
+    if out.suffix.lower() != ".gpkg":
+        raise SettingsError(f"{out} will be a GeoPackage. Give it a name that ends in .gpkg")
+    _require_absent(out)
+    with open_map(Path(map_file), classes) as file:
+        rows, cols, key = draw(file, points, np.random.default_rng(seed))
+        with replacing(out.parent) as (_, made):
+            _write_points(made / out.name, file, rows, cols, key)
+            # Again, since a large map takes minutes to read.
+            _require_absent(out)
+    for found in file.diagnostics:
+        log.warning("%s: %s", map_file, found)
+    note_sample(Path(map_file), out)
+    return out
 
 
-@dataclass(frozen=True)
-class Strata:
-    """`key` is of the map's pixels and place, so mapping a scene again in the same way keeps it."""
+def _require_absent(out: Path) -> None:
+    if out.exists():
+        raise SettingsError(f"{out} exists, and may hold labels. Name another file, or delete it")
 
-    areas: Areas
-    key: str
 
-    @property
-    def pixels(self) -> np.ndarray:
-        return self.areas.pixels[-1, :-1]
+def draw(
+    file: MapFile, points: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, str]:
+    """Rows and columns in random order, and the map's key.
 
-    @property
-    def sizes(self) -> np.ndarray:
-        return self.areas.sizes[-1, :-1]
+    Each pixel draws a lot, which is smaller for a larger pixel, and each class keeps its lowest.
+    So all ground is equally likely within a class, also where pixels differ in size.
+    """
+    lots = [np.zeros(0)] * len(file.classes)
+    places = [np.zeros((0, 2), int)] * len(file.classes)
+
+    def draw_lots(box: Box, classes: np.ndarray) -> None:
+        drawn = rng.standard_exponential(classes.shape) / file.surface.pixel_areas(box)
+        highest = np.full(256, -np.inf)
+        highest[: len(lots)] = [own.max() if len(own) == points else np.inf for own in lots]
+        rows, cols = np.nonzero(drawn < highest[classes])
+        for index in np.unique(found := classes[rows, cols]):
+            own = rows[found == index], cols[found == index]
+            joined = np.concatenate([lots[index], drawn[own]])
+            lowest = np.argpartition(joined, min(points, len(joined)) - 1)[:points]
+            new = np.column_stack(own) + box[:2]
+            lots[index], places[index] = joined[lowest], np.vstack([places[index], new])[lowest]
+
+    key = read_strata(file, areas := Areas(file.surface, file.classes), draw_lots)
+    pixels, sizes = areas.pixels[WHOLE, :-1], areas.sizes[WHOLE, :-1]
+    present = np.count_nonzero(pixels)
+    if points < FEWEST_POINTS * present:
+        raise SettingsError(
+            f"-n {points} is too few: each of the map's {present} classes needs {FEWEST_POINTS} "
+            f"points, and should have {ENOUGH_POINTS}"
+        )
+    if points < ENOUGH_POINTS * present:
+        log.warning("with under %d points for each class, intervals are wide", ENOUGH_POINTS)
+    if points > pixels.sum():
+        log.warning("the map has only %s, and each is a point", count(pixels.sum(), "pixel"))
+    given = allocate(points, sizes, pixels)
+    chosen = [own[np.argsort(lot)[:n]] for own, lot, n in zip(places, lots, given, strict=True)]
+    rows, cols = rng.permutation(np.vstack(chosen)).T
+    return rows, cols, key
 
 
 def read_strata(
-    file: MapFile,
-    zoning: Zoning | None = None,
-    each_tile: Callable[[Box, np.ndarray], None] = lambda *_: None,
-) -> Strata:
-    areas, (height, width) = Areas(file.surface, file.classes, zoning), file.shape
+    file: MapFile, areas: Areas, each_tile: Callable[[Box, np.ndarray], None] = lambda *_: None
+) -> str:
+    """Tallies a map in `areas`, and returns its key. That is of its pixels and its place, so
+    mapping a scene again in the same way keeps it."""
+    height, width = file.shape
     corners = file.surface.where.to_map(np.array([0.0, width]), np.array([0.0, height]))
     digest = hashlib.sha256(repr([f"{x:.7g}" for x in np.ravel(corners)]).encode())
     with task(f"read {file.path.name}", height * width) as advance:
-        for box in file.tiles:
+        for box in tiles(file.shape):
             classes = file.read(box)
             areas.add(box, classes)
             digest.update(classes.tobytes())
             each_tile(box, classes)
             advance(classes.size)
-    strata = Strata(areas, digest.hexdigest()[:10])
-    if not strata.pixels.any():
+    if not areas.pixels[WHOLE, :-1].any():
         raise DataError(f"no pixel of {file.path} has a class, so it has no area to estimate")
-    if not np.isfinite(strata.sizes).all():
+    if not np.isfinite(areas.sizes[WHOLE, :-1]).all():
         raise DataError(f"a part of {file.path} is off the Earth. Crop it to its data")
-    return strata
+    return digest.hexdigest()[:10]
 
 
-def write_points(path: Path, file: MapFile, rows: np.ndarray, cols: np.ndarray, key: str) -> None:
+def _write_points(path: Path, file: MapFile, rows: np.ndarray, cols: np.ndarray, key: str) -> None:
     points = file.surface.on_map(shapely.points(cols + 0.5, rows + 0.5))
     fields: dict[str, np.ndarray] = {
         NUMBER: np.arange(1, len(rows) + 1, dtype=np.int32),
@@ -96,10 +170,6 @@ def write_points(path: Path, file: MapFile, rows: np.ndarray, cols: np.ndarray, 
         package.add(LAYER, "Point", points, fields, how)
         with closing(sqlite3.connect(package.path)) as database, database:
             database.executescript(_SCHEMA_EXTENSION)
-            column = (
-                "INSERT INTO gpkg_data_columns VALUES (?, ?, NULL, NULL, NULL, NULL, 'classes')"
-            )
-            database.execute(column, (LAYER, REFERENCE))
             database.executemany(
                 "INSERT INTO gpkg_data_column_constraints (constraint_name, constraint_type, "
                 "value, description) VALUES ('classes', 'enum', ?, ?)",
@@ -116,10 +186,8 @@ class Points:
         self._numbers = np.array(list(map(as_text, features.ids if numbers is None else numbers)))
         is_ours = self._check_origin(key)
 
-        shapes = features.shapes
-        is_point = (shapely.get_dimensions(shapes) == 0) & (
-            shapely.get_num_coordinates(shapes) == 1
-        )
+        shapes, corners = features.shapes, shapely.get_num_coordinates(features.shapes)
+        is_point = (shapely.get_dimensions(shapes) == 0) & (corners == 1)
         places = np.full((len(shapes), 2), np.nan)
         placed = shapes_in_pixels(features, shapes[is_point], file.surface)
         places[is_point] = shapely.get_coordinates(placed)
@@ -132,14 +200,12 @@ class Points:
             is_moved = (np.abs(places % 1 - 0.5) > FURTHEST_FROM_CENTRE).any(axis=1)
         is_copy = np.ones(len(shapes), bool)
         is_copy[np.unique(self.rows * file.shape[1] + self.cols, return_index=True)[1]] = False
+        is_hidden, is_drawn = is_inside & ~is_placed, is_ours & is_placed
         faults = {
             "outside the map. Are they another map's?": ~is_inside,
-            "on ground that the map did not observe. Are they another map's?": is_inside
-            & ~is_placed,
-            "moved since the draw, and no longer random. Put them back": is_ours
-            & is_placed
-            & is_moved,
-            "on the pixel of an earlier point. Delete them": is_ours & is_placed & is_copy,
+            "on ground that the map did not observe. Are they another map's?": is_hidden,
+            "moved since the draw, and no longer random. Put them back": is_drawn & is_moved,
+            "on the pixel of an earlier point. Delete them": is_drawn & is_copy,
         }
         self._refuse([f"{self.named(at)}: {fault}" for fault, at in faults.items() if at.any()])
 
@@ -185,11 +251,9 @@ class Points:
                 path,
             )
             return False
-        others = defaultdict[str, np.ndarray](lambda: np.zeros(len(origins), bool))
-        for index, origin in enumerate(map(as_text, origins)):
-            stem, _, own = origin.rpartition(" ")
-            if own != key:
-                others[stem][index] = True
+        stems, _, keys = np.char.rpartition(list(map(as_text, origins)), " ").T
+        is_other = keys != key
+        others = {stem: is_other & (stems == stem) for stem in dict.fromkeys(stems[is_other])}
         problems = [
             f"{self.named(at)}: drawn from another map, {stem}"
             f"{' as it was before it changed' * (stem == self._file.path.stem)}. Give that map, "
@@ -203,100 +267,5 @@ class Points:
 
     def _refuse(self, problems: list[str]) -> None:
         if problems:
-            raise DataError(
-                bullets(f"{self._features.path} cannot assess {self._file.path}", problems)
-            )
-
-
-def sample(
-    map_file: File, points: int, out: File, *, seed: int = 0, classes: Sequence[str] = ()
-) -> Path:
-    """Draw random points in each class of a map, to label by eye and then give to `assess`.
-
-    This is what `cryobench sample` does. Each point has an empty field `reference` for its true
-    class, and nothing in the file tells its mapped class. From then on, `predict` does not change
-    that map without `force`.
-
-    Args:
-        map_file: A map made by `cryobench predict` or `Model.write_map`.
-        points: How many to draw, up to 100,000. Each class gets at least 30 if there are enough,
-            and the rest go by the square root of its area.
-        out: The GeoPackage to write. Its name must end in .gpkg.
-        seed: Another seed gives other points.
-        classes: The names of the map's values, in order, if the map has lost them.
-
-    Returns:
-        The path of the GeoPackage.
-
-    Raises:
-        CryobenchError: If `out` exists, since it may hold labels, or is not a .gpkg. Also if the
-            map cannot be read, if `points` is over the limit or under two for each mapped class,
-            or if `seed` is negative.
-
-    Example:
-        cryobench.sample("maps/scene.tif", 300, "points.gpkg")
-    """
-    out = Path(out)
-    if not 0 < points <= MOST_POINTS or seed < 0:
-        raise SettingsError(f"-n is from 1 to {MOST_POINTS:,} points, and --seed is from 0 up")
-    if out.suffix.lower() != ".gpkg":
-        raise SettingsError(f"{out} will be a GeoPackage. Give it a name that ends in .gpkg")
-    _require_absent(out)
-    with open_map(Path(map_file), classes) as file:
-        rows, cols, key = draw(file, points, np.random.default_rng(seed))
-        try:
-            with replacing(out.parent) as (_, made):
-                write_points(made / out.name, file, rows, cols, key)
-                # Again, since a large map takes minutes to read.
-                _require_absent(out)
-        except OSError as error:
-            raise StoreError(f"cannot write in {out.parent}: {error.strerror or error}") from error
-        for warning in file.warnings:
-            log.warning("%s: %s", map_file, warning)
-    note_sample(Path(map_file), out)
-    return out
-
-
-def _require_absent(out: Path) -> None:
-    if out.exists():
-        raise SettingsError(f"{out} exists, and may hold labels. Name another file, or delete it")
-
-
-def draw(
-    file: MapFile, points: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray, str]:
-    """Rows and columns in random order, and the map's key.
-
-    Each pixel draws a lot, which is smaller for a larger pixel, and each class keeps its lowest.
-    So all ground is equally likely within a class, also where pixels differ in size.
-    """
-    lots = [np.zeros(0)] * len(file.classes)
-    places = [np.zeros((0, 2), int)] * len(file.classes)
-
-    def draw_lots(box: Box, classes: np.ndarray) -> None:
-        drawn = rng.standard_exponential(classes.shape) / file.surface.pixel_areas(box)
-        highest = np.full(256, -np.inf)
-        highest[: len(lots)] = [own.max() if len(own) == points else np.inf for own in lots]
-        rows, cols = np.nonzero(drawn < highest[classes])
-        for index in np.unique(found := classes[rows, cols]):
-            own = rows[found == index], cols[found == index]
-            joined = np.concatenate([lots[index], drawn[own]])
-            lowest = np.argpartition(joined, min(points, len(joined)) - 1)[:points]
-            new = np.column_stack(own) + box[:2]
-            lots[index], places[index] = joined[lowest], np.vstack([places[index], new])[lowest]
-
-    strata = read_strata(file, each_tile=draw_lots)
-    present = np.count_nonzero(strata.pixels)
-    if points < FEWEST_POINTS * present:
-        raise SettingsError(
-            f"-n {points} is too few: each of the map's {present} classes needs {FEWEST_POINTS} "
-            f"points, and should have {ENOUGH_POINTS}"
-        )
-    if points < ENOUGH_POINTS * present:
-        log.warning("with under %d points for each class, intervals are wide", ENOUGH_POINTS)
-    if points > strata.pixels.sum():
-        log.warning("the map has only %s, and each is a point", count(strata.pixels.sum(), "pixel"))
-    given = allocate(points, strata.sizes, strata.pixels)
-    chosen = [own[np.argsort(lot)[:n]] for own, lot, n in zip(places, lots, given, strict=True)]
-    rows, cols = rng.permutation(np.vstack(chosen)).T
-    return rows, cols, strata.key
+            heading = f"{self._features.path} cannot assess {self._file.path}"
+            raise DataError(bullets(heading, problems))

@@ -1,1 +1,0 @@
-"""From a map to areas with an interval: random points, their true classes, and the estimate."""
