@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from os import PathLike
 
-from cryobench.core.text import bounded, shortened  # noqa: F401
+from cryobench.core.text import bounded
 
 MOST_OF_A_KIND = 12
 

@@ -302,14 +302,19 @@ class _Footprints(NamedTuple):
 
 def _footprints(boxes: Iterable[tuple[int, Source, Box]]) -> _Footprints:
     """Of those that have a place on Earth."""
-    numbers, degrees = [], []
+    by_crs = defaultdict(list)
     for owner, source, box in boxes:
-        if source.place and (transformer := to_degrees(source.place.crs)):
+        if place := source.place:
             cols, rows = box.col + _ACROSS * box.width, box.row + _DOWN * box.height
-            corners = transformer.transform(*affine_map(source.place.transform, cols, rows))
-            if np.isfinite(corners).all():
-                numbers.append(owner)
-                degrees.append(corners)
+            by_crs[place.crs].append((owner, *affine_map(place.transform, cols, rows)))
+    numbers, degrees = [], []
+    for crs, found in by_crs.items():
+        if transformer := to_degrees(crs):
+            owners, xs, ys = map(np.array, zip(*found, strict=True))
+            points = np.stack(transformer.transform(xs, ys), axis=1)
+            is_finite = np.isfinite(points).all(axis=(1, 2))
+            numbers += owners[is_finite].tolist()
+            degrees += list(points[is_finite])
     lon, lat = np.radians(np.reshape(degrees, (-1, 2, len(_ACROSS)))).swapaxes(0, 1)
     outlines = np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], -1)
     centres = outlines.mean(axis=1)
