@@ -13,9 +13,11 @@ from scipy.spatial.distance import directed_hausdorff
 from sklearn.metrics import cohen_kappa_score
 
 import cryobench
-from cryobench.datasets.synthetic import write_lakes
+from cryobench.datasets.synthetic import write_lakes, write_raster
+from cryobench.evaluation import metrics
 from cryobench.evaluation.metrics import COUNTS, METRICS, Metric, Tally
 from cryobench.metrics.intervals import pooled_mean, pooled_score
+from tests.support.manual import blocks
 from tests.support.studies import TinyStudy
 
 
@@ -60,9 +62,10 @@ def _without(tmp_path_factory):
 
 @pytest.fixture
 def extended(_without, tmp_path):
+    usual = list(METRICS)
     METRICS.extend(DECLARED)
     yield _without.copied_to(tmp_path / "study")
-    del METRICS[-len(DECLARED) :]
+    METRICS[:] = usual
 
 
 def labels(study, split):
@@ -132,3 +135,19 @@ def test_export_chooses_by_them_on_validation(extended):
         assert provenance["seed"] == best[metric.name]
         assert provenance["chosen by"] == f"{metric.title} on validation"
     assert DECLARED[1].definition in (folder / "README.md").read_text()
+
+
+def test_the_manuals_examples_work_on_masks_from_another_tool(extended, tmp_path):
+    names = vars(metrics) | {"ndimage": ndimage}
+    exec("\n".join(blocks("docs/metrics.md", "python")), names)
+    METRICS.extend([names["ACCURACY"], names["LARGEST_ERROR"]])
+    for name, mask in labels(extended, "test").items():
+        mask[:3, :4] ^= 1
+        mask[-1, -1] ^= 1
+        write_raster(tmp_path / f"masks/{name}.png", mask[None])
+    options = "--dataset", "lakes", "--name", "tool", "--predictions", tmp_path / "masks"
+    extended.command("score", *options)
+    rows = (row for row in extended.table("measures.csv") if row["encoder"] == "tool")
+    found = {row["measure"]: row["value"] for row in rows}
+    assert float(found["accuracy"]) == pytest.approx(100 * (1 - 13 / 48**2))
+    assert float(found["largest_error"]) == 12

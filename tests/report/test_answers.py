@@ -67,7 +67,7 @@ def set_records(study, encoder, validation=None, test=None, cost=None, lakes_fou
         store.write(f"{result.folder}/evaluation.json", record)
     if cost:
         profile = Profile(multiply_adds=int(cost * 1e6), seconds=cost / 1000, peak_bytes=1)
-        store.write(job.profile_names("cpu")[0], profile)
+        store.write(job.profile_file("cpu"), profile)
     if lakes_found is not None:
         record = store.read(result.measures_file, MeasuresRecord)
         first, nothing = [1900, 0, 0, 20, lakes_found, *[0] * 7], [0] * 12

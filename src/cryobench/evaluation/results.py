@@ -102,18 +102,6 @@ class Result:
         return f"{replace(training, part=None, lr=self.rate or 0)}, {len(self.jobs)} folds"
 
     @property
-    def choice(self) -> "Result | None":
-        return self if self.jobs else None
-
-    @property
-    def activity(self) -> HeartbeatRecord | None:
-        return self.heartbeat
-
-    @property
-    def evaluation_folder(self) -> str:
-        return self.folder
-
-    @property
     def settled(self) -> bool:
         """Another run would add nothing."""
         have_ended = all(

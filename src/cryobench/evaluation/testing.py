@@ -27,10 +27,9 @@ from cryobench.inference.devices import (
     describe_machine,
     explaining_memory,
 )
-from cryobench.inference.ensemble import together
 from cryobench.inference.profile import profile_model
 from cryobench.inference.streaming import blended_mask, strips_of_tile
-from cryobench.inference.windows import Inputs, Predictor
+from cryobench.inference.windows import Inputs, Predictor, ensemble_of
 from cryobench.models.adapters import merge_adapters
 from cryobench.models.segmenter import Segmenter, build_model
 from cryobench.models.weights import stored_weights
@@ -163,7 +162,7 @@ def _ensemble(
     store: Store, jobs: Sequence[Job], arithmetic: Arithmetic, speed: SpeedSettings | None = None
 ) -> Predictor:
     predictors = [_predictor(store, job, arithmetic, speed) for job in jobs]
-    return together(predictors, jobs[0].inference.flips)
+    return ensemble_of(predictors, jobs[0].inference.flips)
 
 
 def _predictor(

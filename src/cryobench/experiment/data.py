@@ -60,10 +60,6 @@ class Data:
         found = (own for own in self.manifest.diagnostics if own.severity == "misleading")
         return [replace(own, subject=self.dataset.name) for own in found]
 
-    @property
-    def caveats(self) -> list[str]:
-        return [own.message for own in self.diagnostics]
-
     @cached_property
     def test_pixels(self) -> dict[str, np.ndarray]:
         """Each test scene's labelled pixels, by class."""

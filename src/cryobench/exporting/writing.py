@@ -47,7 +47,7 @@ from cryobench.models.weights import given_sha256
 from cryobench.storage import Store
 from cryobench.storage.folder import FolderStore
 from cryobench.storage.guard import OverwriteGuard, Written, checksum
-from cryobench.storage.migrations import NOT_NOTED, unrecorded_model
+from cryobench.storage.migrations import NOT_NOTED, Fields, unrecorded_model
 from cryobench.storage.store import with_checksum
 
 T = TypeVar("T")
@@ -102,7 +102,7 @@ def export(
             for name, source in code.items():
                 staged.write_bytes(name, source)
             staged.write_bytes(CARD, card.encode())
-    except (OSError, StoreError) as error:
+    except StoreError as error:
         cause = error.__cause__ or error
         kept = ". The model that was there is unchanged" * bool(replaced)
         raise StoreError(
@@ -149,9 +149,9 @@ class _ModelGuard(OverwriteGuard):
         own = (name for name in (RECORD, TENSORS) if noted.get(name))
         return [name for name in own if noted[name] != checksum(self._files, name)]
 
-    def _without_record(self) -> Written | None:
+    def _without_record(self) -> Fields | None:
         names = unrecorded_model(self._files.read_bytes(RECORD) or b"", self._code)
-        return Written(checksums=dict.fromkeys(names, NOT_NOTED) | self._sound) if names else None
+        return {"checksums": dict.fromkeys(names, NOT_NOTED) | self._sound} if names else None
 
     @cached_property
     def _sound(self) -> dict[str, str]:

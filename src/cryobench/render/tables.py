@@ -190,12 +190,6 @@ def write_csv(file: TextIO, rows: Iterable[Iterable[object]]) -> None:
     )
 
 
-def inert(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if is_formula else value
-
-
 def escaped(text: str) -> str:
     # Two hyphens would become a dash.
     return re.sub("-(?=-)", "-\0", " ".join(text.split())).translate(

@@ -21,6 +21,7 @@ from cryobench.metrics.intervals import ENOUGH_GROUPS
 from cryobench.render.words import distinct, listed
 from cryobench.report.stats.comparisons import Comparison, Contest, Guest, Resampled
 from cryobench.report.stats.leaderboard import Contender, Leaderboard, contenders, leaderboards
+from cryobench.storage.migrations import first_profile_file
 
 
 class Cost(NamedTuple):
@@ -165,7 +166,8 @@ class Analysis:
             key, job = _architecture(result.cell), result.chosen
             if key not in found and job and result.evaluation:
                 device, window = result.evaluation.machine.device, job.spec.model.window
-                stored = (self.ledger.store.read(n, Profile) for n in job.profile_names(device))
+                names = job.profile_file(device), first_profile_file(job.spec.model_dump(), device)
+                stored = (self.ledger.store.read(name, Profile) for name in names)
                 views = (8 if window[0] == window[1] else 4) if job.inference.flips else 1
                 found[key] = Cost(
                     *(*key, window, device, job.record.parameters),

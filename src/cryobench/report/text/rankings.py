@@ -2,7 +2,6 @@
 
 import statistics
 
-from cryobench.config.protocols import ON_FEATURES
 from cryobench.config.schema import changed_settings
 from cryobench.core.text import count
 from cryobench.evaluation.metrics import ALL_LAKES, FRONT_ERROR, LAKES_FOUND, lakes_counted
@@ -24,7 +23,6 @@ from cryobench.report.stats.comparisons import LOCAL, OVER_SCENES, WITHHELD, Con
 from cryobench.report.stats.leaderboard import Entry, Leaderboard
 from cryobench.report.text.field_scores import BRACKETS, measure_cell
 
-PROBE_CAVEAT = ON_FEATURES.warning
 SCENE_COLUMNS = ["scenes low", "scenes high"]
 SCENES_NOTE = f"From scenes low to scenes high is {OVER_SCENES}."
 FIELD_COLUMNS = {FRONT_ERROR.heading: FRONT_ERROR, "lakes found, %": LAKES_FOUND}
