@@ -10,7 +10,6 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer
 
 from cryobench.config.loading import parse_yaml
-from cryobench.core.bands import band_labels
 from cryobench.core.diagnostics import Diagnostic, Severity
 from cryobench.core.errors import DataError, SettingsError
 from cryobench.core.hashing import KEY_LENGTH, content_key
@@ -19,7 +18,7 @@ from cryobench.core.text import count
 from cryobench.core.tiling import Box
 from cryobench.datasets.declaration import Front, Sample, SceneFiles, Split
 from cryobench.geo.ground import PixelSize, Place, size_at
-from cryobench.geo.values import Origin
+from cryobench.geo.values import BandsOfOrigin, Origin
 from cryobench.storage import Record
 
 # Raise this when the same files would now give other tiles.
@@ -111,7 +110,7 @@ StoredDiagnostic = Annotated[
 ]
 
 
-class Manifest(Record):
+class Manifest(Record, BandsOfOrigin):
     """With folds, a split has the tiles that any fold puts in it, until `seen_as` picks one."""
 
     bands: tuple[str, ...]
@@ -148,15 +147,6 @@ class Manifest(Record):
     def views(self) -> list[Self]:
         """Each fold, or else the one cut that there is."""
         return [self.seen_as(fold) for fold in range(self.folds)] or [self]
-
-    @property
-    def meanings(self) -> tuple[str, ...]:
-        """The bands, with common names in place of a sensor's own numbers."""
-        return (self.origin and self.origin.meanings) or self.bands
-
-    @property
-    def band_labels(self) -> list[str]:
-        return band_labels(self.bands, self.meanings, self.origin.own_names if self.origin else ())
 
     @property
     def diagnostics(self) -> list[Diagnostic]:
