@@ -59,7 +59,7 @@ class Baseline(nn.Module):
             self.encoder.load_state_dict(torch.load(weights, weights_only=True))
         with torch.no_grad():
             blank = torch.zeros(1, len(spec.model.encoder.channels), *spec.model.window)
-            self.decoder = build_head(blank, self.encoder(blank), spec.model, plainly=True)
+            self.decoder = build_head(blank, self.encoder(blank), spec.model, as_published=True)
         self.to(device)
         self.optimiser = torch.optim.AdamW(
             (self.decoder if self.is_frozen else self).parameters(),

@@ -76,11 +76,13 @@ class AugmentSpec(AugmentSettings, extra="ignore"):
         kinds = list(map(band_kind, bands))
         sensed = {kind: tuple(i for i, own in enumerate(kinds) if own == kind) for kind in SENSED}
         groups = {"sensors": tuple(filter(None, sensed.values())), "radar": sensed["radar"]}
-        fields = {}
+        fields: dict[str, Any] = {}
         for name, own in wanted.declared().items():
-            changed = {own.changes: groups[own.changes]} if own.changes else {}
-            if (amount := getattr(wanted, name)) and own.suits(bands) and all(changed.values()):
-                fields |= {name: amount, **changed}
+            is_idle = not own.suits(bands) or (own.changes and not groups[own.changes])
+            if (amount := getattr(wanted, name)) and not is_idle:
+                fields[name] = amount
+                if own.changes:
+                    fields[own.changes] = groups[own.changes]
         return cls(**fields)
 
 

@@ -10,7 +10,7 @@ from cryobench.config.recipes import SET_BY_USER, Decision
 from cryobench.config.schema import HardwareName
 from cryobench.config.training import SMALLEST_CROP
 from cryobench.core.bands import FLIPS_FALSIFY, SENSED, band_kind, may_flip, may_scale
-from cryobench.core.progress import count
+from cryobench.core.text import count
 from cryobench.datasets.manifest import ENOUGH_TO_CHOOSE, Tile
 from cryobench.experiment.decisions import Facts, Rule
 

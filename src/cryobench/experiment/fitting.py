@@ -10,7 +10,8 @@ from torch import Tensor
 
 from cryobench.config.schema import SpeedSettings
 from cryobench.core.errors import DivergedError, SettingsError, StoreError
-from cryobench.core.progress import count, log
+from cryobench.core.progress import log
+from cryobench.core.text import count
 from cryobench.datasets.patches import Patches, training_normalisation
 from cryobench.experiment.jobs import Job, stored_ending
 from cryobench.experiment.weights import check_inheritance

@@ -42,7 +42,6 @@ from cryobench.models.spec import (
     ModelSpec,
     OptimisationSpec,
     TrainingSpec,
-    first_architecture_key,
 )
 from cryobench.models.weights import Ancestor, StoredWeights
 from cryobench.storage import Store
@@ -132,12 +131,6 @@ class Job:
         parts = self.spec.model.architecture_key, self.spec.optimisation.precision, device
         return f"profiles/{content_key(*parts)}.json"
 
-    def profile_names(self, device: str) -> list[str]:
-        """Where its profile is written, and then where the first release wrote it."""
-        keys = self.spec.model.architecture_key, first_architecture_key(self.spec.model_dump())
-        precision = self.spec.optimisation.precision
-        return [f"profiles/{content_key(key, precision, device)}.json" for key in keys]
-
 
 def make_job(
     study: Study,
@@ -188,7 +181,7 @@ def make_job(
             has_own_rate=training.trained != "head" and weights is not None,
         ),
     )
-    if fitting.fixed_windows and train.steps:
+    if fitting.fixed_windows:
         spec = _with_fixed_windows(spec, tiles, train.steps)
     else:
         if equal_pixels and crop:
@@ -321,7 +314,7 @@ def _with_equal_pixels(
     steps = math.ceil(Fraction(usual * wanted, seen))
     share = usual * wanted / (steps * seen)
     epoch = {"epoch_steps": None if steps == usual else steps, "label_share": share}
-    return spec.model_copy(update={"data": spec.data.model_copy(update=epoch)})
+    return spec.changed(data=epoch)
 
 
 def _with_steps(spec: TrainingSpec, tiles: int, steps: int) -> TrainingSpec:
@@ -332,18 +325,15 @@ def _with_steps(spec: TrainingSpec, tiles: int, steps: int) -> TrainingSpec:
     usual, own = max(1, tiles // spec.optimisation.batch_size), spec.steps_per_epoch(tiles)
     total = math.ceil(Fraction(steps * own, usual))
     length = {"epochs": math.ceil(total / own), "steps": total if total % own else None}
-    return spec.model_copy(update={"optimisation": spec.optimisation.model_copy(update=length)})
+    return spec.changed(optimisation=length)
 
 
-def _with_fixed_windows(spec: TrainingSpec, tiles: Sequence[Tile], steps: int) -> TrainingSpec:
+def _with_fixed_windows(
+    spec: TrainingSpec, tiles: Sequence[Tile], steps: int | None
+) -> TrainingSpec:
     """An epoch is one pass over the fixed windows, and only the last is validated."""
     windows = sum(len(fixed_corners(tile.box, spec.model.window)) for tile in tiles)
     per_epoch = math.ceil(windows / spec.optimisation.batch_size)
-    epochs = math.ceil(steps / per_epoch)
+    epochs = math.ceil(steps / per_epoch) if steps else spec.optimisation.epochs
     length = {"steps": steps, "epochs": epochs, "eval_interval": epochs}
-    return spec.model_copy(
-        update={
-            "data": spec.data.model_copy(update={"fixed_windows": True, "epoch_steps": per_epoch}),
-            "optimisation": spec.optimisation.model_copy(update=length),
-        }
-    )
+    return spec.changed(data={"fixed_windows": True, "epoch_steps": per_epoch}, optimisation=length)

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import DataError, StoreError
 from cryobench.core.hashing import content_key
-from cryobench.core.progress import few, log
+from cryobench.core.progress import log
+from cryobench.core.text import few
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.inspection import InspectionCache, cache_name
-from cryobench.datasets.manifest import READER_VERSION, Ingested, Manifest
-from cryobench.datasets.pin import pinned_md5
+from cryobench.datasets.manifest import READER_VERSION, Ingested, Manifest, pinned_md5
 from cryobench.datasets.survey import survey
 from cryobench.experiment.data import Data
 from cryobench.experiment.evaluations import EvaluationRecord, measures_key

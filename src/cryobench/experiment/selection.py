@@ -58,8 +58,7 @@ def refit_job(study: Study, chosen: Sequence[Job]) -> Job | None:
     training = replace(like.training, part="all")
     job = make_job(study, training, like.data.whole, like.weights, like.decisions)
     if (steps := max(1, round(share * job.steps))) < job.steps:
-        shorter = job.spec.optimisation.model_copy(update={"stop_after": steps})
-        job = replace(job, spec=job.spec.model_copy(update={"optimisation": shorter}))
+        return replace(job, spec=job.spec.changed(optimisation={"stop_after": steps}))
     return job
 
 

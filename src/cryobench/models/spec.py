@@ -173,6 +173,11 @@ class TrainingSpec(BaseModel, frozen=True):
     def scheduled_steps(self, tiles: int) -> int:
         return self.optimisation.steps or self.optimisation.epochs * self.steps_per_epoch(tiles)
 
+    def changed(self, **parts: dict[str, Any]) -> Self:
+        """A copy with other values in some fields of these parts."""
+        update = {name: getattr(self, name).model_copy(update=own) for name, own in parts.items()}
+        return self.model_copy(update=update)
+
     @property
     def key(self) -> str:
         """That of the training, which depends on all three parts."""
@@ -211,9 +216,3 @@ def _nested(flat: dict[str, Any]) -> dict[str, Any]:
             place = place.setdefault(part, {})
         place[name] = value
     return spec
-
-
-def first_architecture_key(flat: dict[str, Any]) -> str:
-    """What the first release filed a model's profile under. It overlooked an encoder's options."""
-    names = "encoder", "encoder_version", "variant", "taps", "window", "decoder", "width"
-    return content_key({name: flat[name] for name in names}, flat["classes"], len(flat["channels"]))

@@ -6,7 +6,8 @@ from typing import TypeVar
 
 from cryobench.core.errors import StoreError, reason_for
 from cryobench.core.parallel import map_on_cores
-from cryobench.core.progress import count, log
+from cryobench.core.progress import log
+from cryobench.core.text import count
 from cryobench.datasets.declaration import Split
 from cryobench.datasets.manifest import Manifest
 from cryobench.datasets.patches import IMAGES, DamagedPackError, Pack, open_pack, packs, write_pack

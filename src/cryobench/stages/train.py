@@ -9,7 +9,8 @@ from cryobench.config import Settings
 from cryobench.config.cluster import NEEDS_GPU
 from cryobench.core.errors import SettingsError
 from cryobench.core.parallel import cores
-from cryobench.core.progress import count, log, task
+from cryobench.core.progress import log, task
+from cryobench.core.text import count
 from cryobench.evaluation.results import standing
 from cryobench.experiment.decisions import remember_hardware
 from cryobench.experiment.grid import Training, cells, trainings
