@@ -16,6 +16,7 @@ def example(name, tmp_path):
     return TinyStudy(tmp_path)
 
 
+@pytest.mark.large
 def test_caffe_256_is_split_by_glacier(real_data, tmp_path):
     study = example("caffe_256", tmp_path)
     (tmp_path / "data/caffe_256").symlink_to(real_data("caffe_256").resolve())
@@ -53,6 +54,7 @@ def test_the_melt_pond_stacks_read_as_a_users_dataset(real_data, tmp_path):
     assert manifest.class_shares("test") == pytest.approx([10.9, 64.8, 24.3], abs=0.05)
 
 
+@pytest.mark.large
 def test_a_random_split_of_caffe_256_is_called_a_leak(real_data, tmp_path):
     study = example("caffe_256", tmp_path)
     (tmp_path / "data/caffe_256").symlink_to(real_data("caffe_256").resolve())

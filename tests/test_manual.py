@@ -100,6 +100,7 @@ def test_areas_and_series_from_the_command_line_and_from_python(study, monkeypat
     ]
 
 
+@pytest.mark.training
 def test_maps_from_the_command_line_and_from_python(study, monkeypatch):
     monkeypatch.chdir(study.folder)
     Path("scenes").mkdir()
@@ -115,6 +116,7 @@ def test_maps_from_the_command_line_and_from_python(study, monkeypatch):
     assert names["cryobench"].read_results("params.yaml") == names["results"]
 
 
+@pytest.mark.training
 def test_the_papers_route_on_stand_ins(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings = YAML().load(REPOSITORY / "params.yaml")

@@ -56,7 +56,7 @@ def test_the_command_fails_for_a_transposing_encoder(cli, monkeypatch, tmp_path)
     assert "skip  complete loading" in outcome.out
 
 
-def test_the_command_checks_the_variants_that_the_file_holds(cli, tmp_path):
+def test_the_command_checks_the_variants_that_the_file_holds(cli, tmp_path, undrawn):
     file = write_stand_in("ssl4eo_mae_sar", tmp_path)
     outcome = cli("check-encoder", "s12_mae", "--weights", file)
     assert outcome.status == 0

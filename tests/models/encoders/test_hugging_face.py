@@ -37,6 +37,7 @@ def as_maps(states, taps, side):
 
 
 @torch.no_grad()
+@pytest.mark.network
 @pytest.mark.parametrize(
     "repository", ["facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resnet-50"]
 )

@@ -26,7 +26,7 @@ def mae():
 
 
 @pytest.fixture
-def fetch(study, cli):
+def fetch(study, cli, undrawn):
     def fetch(name, checkpoint, *arguments):
         path = study.folder / "given.pth"
         path.write_bytes(checkpoint) if isinstance(checkpoint, bytes) else torch.save(
@@ -122,6 +122,7 @@ def stored_tensors(study, name):
     return stored_weights(Study.from_file(study.params).store, BUILT_IN[name].forms()[0]).file
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("layout", "name", "rewrite"),
     [

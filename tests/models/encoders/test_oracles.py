@@ -58,6 +58,8 @@ def features(study, name, case):
         return model.eval()(torch.tensor(np.concatenate(inputs, axis=1), dtype=torch.float32))
 
 
+@pytest.mark.large
+@pytest.mark.usefixtures("undrawn")
 @pytest.mark.parametrize(
     "layout", [pytest.param(n, marks=[pytest.mark.slow] if n in LARGE else []) for n in LAYOUTS]
 )

@@ -26,6 +26,7 @@ def marked(form):
     return pytest.param(form, id=form.title, marks=[pytest.mark.slow] if is_large else [])
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("form", [marked(form) for form in FORMS])
 def test_contract(form):
     torch.manual_seed(0)

@@ -45,6 +45,7 @@ def test_four_levels_with_the_checkpoints_values(tmp_path, name, sides):
     torch.testing.assert_close(maps[-1], deepest)
 
 
+@pytest.mark.network
 def test_the_published_resnet18_gives_timms_own_features(tmp_path):
     try:
         ours = fetched(tmp_path, "timm:resnet18.a1_in1k")
