@@ -18,9 +18,13 @@ from pyogrio.raw import read
 from rasterio.transform import from_origin
 
 import cryobench
+from cryobench.core.tiling import Box
 from cryobench.datasets.synthetic import write_raster
+from cryobench.geo.surface import Georeference, Surface
 from cryobench.predict import records
+from cryobench.predict.map_files import Draft, staging
 from cryobench.predict.zonal import ZoneArea
+from cryobench.storage.guard import OverwriteGuard
 from tests.support.maps import CRS, block, rows_of
 from tests.support.outlines import write_polygons
 from tests.support.studies import rewrite_record, run_cli
@@ -281,6 +285,7 @@ def test_maps_without_records_are_never_given_other_zones(predict, new_scene, ma
 
 
 @pytest.mark.parametrize("is_edited", [True, False])
+@pytest.mark.usefixtures("no_figures")
 def test_a_series_tells_a_corrected_map_from_one_saved_again(predict, new_scene, maps, is_edited):
     predict(*(new_scene(f"a_{year}-08-01") for year in (2019, 2020)), "--areas")
     rasterio.shutil.copy(path := maps / "a_2020-08-01.tif", plain := maps / "plain", "GTiff")
@@ -303,3 +308,21 @@ def test_what_a_gis_holds_beside_a_file_is_not_lost(predict, new_scene, maps):
     predict(first, "--polygons", "--areas", "--force")
     assert set(read(maps / "kept/a.gpkg")[3][0]) == {"lake"}
     assert "hers" in (maps / "kept/a.tif.aux.xml").read_text()
+
+
+def test_a_raster_that_lost_pixels_on_the_disk_is_not_published(tmp_path):
+    def write():
+        with (
+            staging(OverwriteGuard(tmp_path, "a")) as (scratch, made),
+            closing(
+                Draft(scratch / "a", Surface(Georeference(), (4, 4)), ["class"], {"ice": "#ffffff"})
+            ) as draft,
+        ):
+            draft.write(Box(0, 0, 4, 4), np.zeros((1, 4, 4), np.uint8))
+            # A lost block reads as no data.
+            draft.file.write(np.full((1, 1, 4), 255, np.uint8), window=((0, 1), (0, 4)))
+            draft.publish(made / "a.tif", {})
+
+    with pytest.raises(cryobench.CryobenchError, match="a part of a file was lost"):
+        write()
+    assert not list(tmp_path.iterdir())

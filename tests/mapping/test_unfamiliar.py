@@ -44,6 +44,7 @@ def test_a_cloud_and_an_offset_are_reported_and_a_clear_scene_is_not(scene, mapp
     found = mapped("cloudy", cloudy)
     assert found.unfamiliar == pytest.approx(0.25, abs=0.01)
     assert any(f"25 % of its pixels are {WARNING}" in warning for warning in found.warnings)
+    assert "out of distribution" in [one.code for one in found.diagnostics]
     with rasterio.open(found.path) as file:
         assert float(file.tags()["UNFAMILIAR"]) == pytest.approx(0.25, abs=0.01)
     assert WARNING in " ".join(mapped("offset", clear + 1000).warnings)

@@ -1,9 +1,11 @@
 """The overwrite guard, on files that are known byte for byte."""
 
+import errno
+
 import pytest
 
 from cryobench.config import S3Settings
-from cryobench.core.errors import DataError
+from cryobench.core.errors import DataError, StoreError
 from cryobench.storage.bucket import BucketStore
 from cryobench.storage.folder import FolderStore
 from cryobench.storage.guard import OverwriteGuard, write_views
@@ -58,6 +60,19 @@ def test_a_file_that_appears_during_the_work_is_not_replaced(tmp_path):
     with pytest.raises(DataError, match="exists"):
         race()
     assert contents(FolderStore(tmp_path)) == {"a.txt": "hers"}
+
+
+def test_a_failed_write_names_the_folder_and_the_reason_and_loses_nothing(tmp_path):
+    def fail():
+        with OverwriteGuard(tmp_path, "set").replacing() as (_, made):
+            (made / "a.txt").write_text("2")
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    write(tmp_path, {"a.txt": "1"})
+    with pytest.raises(StoreError) as raised:
+        fail()
+    assert str(raised.value) == f"cannot write in {tmp_path}: No space left on device"
+    assert contents(FolderStore(tmp_path)) == {"a.txt": "1"}
 
 
 @pytest.mark.parametrize("kind", ["folder", "bucket"])

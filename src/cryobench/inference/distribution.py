@@ -1,4 +1,4 @@
-"""The kinds of pixel that a model was trained on, so that a new scene can be held against them.
+"""The kinds of pixel that a model was trained on, to tell which are out of distribution.
 
 Each band's range alone would not do: a cloud is as bright as snow in green, and as bright as rock
 in short-wave infrared. So the pixels are clustered, and each cluster has its own ranges.
@@ -18,7 +18,7 @@ QUANTILES = (0.01, 0.99)
 # Added either side of each range, in the band's standard deviations.
 MARGIN = 0.2
 MOST_PIXELS_JUDGED = 100_000
-# A scene with more than this share of unfamiliar pixels draws a warning.
+# A scene with more than this share out of distribution draws a warning.
 WARN_SHARE = 0.02
 
 

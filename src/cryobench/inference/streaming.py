@@ -78,7 +78,6 @@ def strips(
 
 
 def strips_of_tile(predictor: Predictor, tile: Pixels, overlap: float) -> Iterator[Strip]:
-
     def read(box: Box) -> Pixels:
         return Pixels(tile.image[:, *box.slices], tile.labels[box.slices])
 

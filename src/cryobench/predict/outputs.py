@@ -1,15 +1,15 @@
-"""The files that mapped scenes leave in a folder."""
+"""The files that a prediction leaves in a folder: its map, and what is asked for beside that."""
 
 import json
 import math
 import time
 import zlib
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from functools import cached_property, partial
 from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import shapely
 
@@ -44,8 +44,7 @@ SHARE_FOR_TABLES = 0.02
 
 
 class OutputOptions(NamedTuple):
-    """The first four ask for the EXTRAS. `mosaic` is the stem of one map of all the scenes, and
-    `force` replaces files that are the user's."""
+    """`mosaic` is the stem of one map of all the scenes. `force` replaces the user's files."""
 
     polygons: bool
     quicklook: bool
@@ -56,6 +55,11 @@ class OutputOptions(NamedTuple):
     min_area: LeastArea | None
     mosaic: str | None
     force: bool
+
+    @property
+    def extras(self) -> list[str]:
+        asked = self.polygons, self.quicklook, self.probabilities, self.doubt
+        return list(compress(EXTRAS, asked))
 
 
 class MapFolder:
@@ -84,36 +88,15 @@ class MapFolder:
             records.update_tables(self._folder, self._tables)
             self._tables_due = start + (time.monotonic() - start) / SHARE_FOR_TABLES
         stem, source = prediction.scene.stem, content_key(prediction.scene.identity)
-        path, options = self._folder / f"{stem}{CLASSES}", self._options
+        path = self._folder / f"{stem}{CLASSES}"
         guard, extras, is_again = self._guard(path, source)
-        zones, zones_key, zoned_by = self._zones_for(stem, is_again)
-        zoning = Zoning(zones, prediction.surface) if zones else None
-        prediction.settings |= zoned_by
-        if options.min_area:
-            prediction.settings["min_area"] = str(options.min_area)
-
-        with staging(guard) as (scratch, made), ExitStack() as stack:
-            least = options.min_area.pixels(prediction.surface) if options.min_area else 0
-            drafts = _predicted(prediction, extras, scratch, stack)
-            sieved = sieve(drafts[CLASSES].file, least)
-            areas, crc = _measured(prediction, drafts[CLASSES], zoning)
-            result = self._described(prediction, areas, sieved, POLYGONS in extras, path)
-            is_changed = self._mind_samples(guard, drafts[CLASSES], path)
-            keys = {map_files.SCENE: source, map_files.ZONES: zones_key, map_files.PIXELS: crc}
-            if POLYGONS in extras:
-                model, caption = prediction.model, result.caption(prediction.model.classes)
-                ground = prediction.surface, model.classes, model.front, zoning
-                write_vectors(made / f"{stem}{POLYGONS}", drafts[CLASSES].read, *ground, caption)
-            if QUICKLOOK in extras:
-                # Only now, since matplotlib is slow to import.
-                from cryobench.predict.quicklook import write_quicklook
-
-                write_quicklook(made / f"{stem}{QUICKLOOK}", prediction, result, zoning)
-            # Each file carries the warnings, since any of them may be passed on alone.
-            warnings = {map_files.WARNINGS: map_files.in_one_line(result.diagnostics)}
-            for ending, draft in drafts.items():
-                tags = _tags(prediction, result, keys) if ending == CLASSES else {}
-                draft.publish(made / f"{stem}{ending}", tags | warnings)
+        zones, zones_key = self._zones_for(prediction, is_again)
+        writer = _MapWriter(prediction, self._options, extras, zones)
+        with staging(guard) as (scratch, made), ExitStack() as open_drafts:
+            classes = writer.draft(scratch, open_drafts)
+            result = writer.measure(path)
+            is_changed = self._mind_samples(guard, classes, path)
+            writer.publish(result, made, {map_files.SCENE: source, map_files.ZONES: zones_key})
             records.write_record(FolderStore(made), result, zones_key)
         if is_changed:
             self._files.delete(records.samples_name(stem))
@@ -122,7 +105,7 @@ class MapFolder:
 
     def _guard(self, path: Path, source: str) -> tuple[OverwriteGuard, list[str], bool]:
         """With the endings of the map's other files, and whether its scene was mapped before."""
-        names = {path.stem + ending: ending for ending in EXTRAS}
+        names = {ending: path.stem + ending for ending in EXTRAS}
         guard = OverwriteGuard(
             self._folder,
             f"maps/{path.stem}",
@@ -130,66 +113,37 @@ class MapFolder:
             source=source,
             of_another="the map of another file",
             unrecorded=lambda: migrations.unrecorded_map(
-                path, *records.tags_of(path), names, partial(checksum, self._files)
+                path, *records.tags_of(path), names.values(), partial(checksum, self._files)
             ),
         )
-        written, asked = guard.written, [*compress(names, self._options[: len(EXTRAS)])]
+        written = guard.written
         had = written.checksums if written.source == source else {}
-        wanted = [
-            name for name in names if name in asked or (name in had and guard.is_intact(name))
+        extras = [
+            ending
+            for ending, name in names.items()
+            if ending in self._options.extras or (name in had and guard.is_intact(name))
         ]
-        guard.check([path.name, *wanted])
-        return guard, [names[name] for name in wanted], bool(had)
-
-    def _described(
-        self, prediction: Prediction, areas: Areas, sieved: int, has_polygons: bool, path: Path
-    ) -> Map:
-        """`sieved` is the number of pixels that the sieve changed."""
-        scene, options, whole = prediction.scene, self._options, areas.whole
-        if not prediction.surface.has_size and (options.areas or has_polygons or areas.zoning):
-            message = "it is not georeferenced, so it has no areas in km2. Give --pixel-size"
-            prediction.warn(Diagnostic("no pixel size", message))
-        if areas.zoning:
-            _check_zones(prediction, areas.zoning, areas)
-        valid = sum(whole.pixels.values())
-        if sieved > WARN_SHARE_SIEVED * valid:
-            message = f"--min-area {options.min_area} changed {percent(sieved / valid)} of it"
-            prediction.warn(Diagnostic("sieve", message))
-        return Map(
-            path,
-            whole.pixels,
-            whole.area_km2,
-            prediction.diagnostics,
-            scene.date,
-            valid / max(scene.footprint_pixels, valid, 1),
-            prediction.unfamiliar,
-            prediction.model.area_bias,
-            areas.by_zone,
-            prediction.settings,
-        )
+        guard.check([path.name, *(names[ending] for ending in extras)])
+        return guard, extras, bool(had)
 
     @cached_property
     def _zones_key(self) -> str:
         assert self._options.zones
         return records.store_zones(self._files, self._options.zones)
 
-    def _zones_for(
-        self, stem: str, is_again: bool
-    ) -> tuple[Zones | None, str | None, dict[str, Any]]:
-        """With their key, and the settings that name them. Files go by name, as maps are shared."""
+    def _zones_for(self, prediction: Prediction, is_again: bool) -> tuple[Zones | None, str | None]:
+        """With their key. The settings name them by their file alone, as maps are shared."""
+        files, stem, settings = self._files, prediction.scene.stem, prediction.settings
         if zones := self._options.zones:
-            buffer = {"buffer": zones.buffer} if zones.buffer else {}
-            return zones, self._zones_key, {"zones": zones.path.name} | buffer
+            settings |= {"zones": zones.path.name}
+            settings |= {"buffer": zones.buffer} if zones.buffer else {}
+            return zones, self._zones_key
         # The record outlasts a map that she has moved away.
-        earlier = is_again and (
-            records.record_of(self._files, stem)
-            or self._files.read_unless_damaged(records.record_name(stem), records.MapRecord)
-        )
-        if not earlier:
-            return None, None, {}
-        named = {key: own for key, own in earlier.settings.items() if key in ("zones", "buffer")}
-        zones = records.stored_zones(self._files, earlier.zones_key)
-        return (zones, earlier.zones_key, named) if zones else (None, None, {})
+        earlier = is_again and (records.record_of(files, stem) or records.last_record(files, stem))
+        if not (earlier and (zones := records.stored_zones(files, earlier.zones_key))):
+            return None, None
+        settings |= {k: own for k, own in earlier.settings.items() if k in ("zones", "buffer")}
+        return zones, earlier.zones_key
 
     def _mind_samples(self, guard: OverwriteGuard, draft: Draft, path: Path) -> bool:
         """Points were drawn from a map's very pixels. Returns whether those are to change."""
@@ -218,63 +172,112 @@ class MapFolder:
             (made / ZONES_USED).write_bytes(files.local_path(stored).read_bytes())
 
 
-def _predicted(
-    prediction: Prediction, extras: list[str], scratch: Path, stack: ExitStack
-) -> dict[str, Draft]:
-    """Runs the model, and returns the rasters that it fills, by their endings."""
-    surface, names = prediction.surface, prediction.model.classes
-    legend = dict(zip(names, class_colours(len(names)), strict=True))
-    kinds = {PROBABILITIES: (names, {}), DOUBT: (["doubt"], {}), CLASSES: (["class"], legend)}
-    drafts = {
-        ending: stack.enter_context(closing(Draft(scratch / ending, surface, *kind)))
-        for ending, kind in kinds.items()
-        if ending in (CLASSES, *extras)
-    }
-    for strip, classes in prediction:
-        drafts[CLASSES].write(strip.box, classes[None])
-        if len(drafts) > 1:
-            chances = strip.probabilities(prediction.temperature)
-        if PROBABILITIES in drafts:
-            drafts[PROBABILITIES].write(strip.box, chances)
-        if DOUBT in drafts:
-            drafts[DOUBT].write(strip.box, 1 - chances.max(axis=0, keepdims=True))
-    return drafts
+class _MapWriter:
+    """Makes the files of one map in three steps. All come from one raster, so that they agree."""
 
+    def __init__(
+        self, prediction: Prediction, options: OutputOptions, extras: list[str], zones: Zones | None
+    ) -> None:
+        self._prediction, self._options, self._extras = prediction, options, extras
+        self._zoning = Zoning(zones, prediction.surface) if zones else None
+        self._drafts: dict[str, Draft] = {}
+        self._sieved = self._crc = 0
 
-def _measured(prediction: Prediction, draft: Draft, zoning: Zoning | None) -> tuple[Areas, int]:
-    """With the checksum of its pixels. The thumbnail takes them too, as the sieve left them."""
-    areas, crc = Areas(prediction.surface, prediction.model.classes, zoning), 0
-    for box in map_files.tiles(prediction.surface.shape):
-        areas.add(box, classes := draft.read(box))
-        prediction.thumbnail.add_classes(box, classes)
-        crc = zlib.crc32(classes.tobytes(), crc)
-    return areas, crc
+    def draft(self, scratch: Path, stack: ExitStack) -> Draft:
+        """Runs the model and the sieve. Returns the draft of the classes."""
+        prediction, drafts, least = self._prediction, self._drafts, 0
+        surface, names = prediction.surface, prediction.model.classes
+        if min_area := self._options.min_area:
+            prediction.settings["min_area"], least = str(min_area), min_area.pixels(surface)
+        legend = dict(zip(names, class_colours(len(names)), strict=True))
+        kinds = {PROBABILITIES: (names, {}), DOUBT: (["doubt"], {}), CLASSES: (["class"], legend)}
+        for ending, kind in kinds.items():
+            if ending in (CLASSES, *self._extras):
+                drafts[ending] = Draft(scratch / ending, surface, *kind)
+                stack.callback(drafts[ending].close)
+        for strip, classes in prediction:
+            drafts[CLASSES].write(strip.box, classes[None])
+            if len(drafts) > 1:
+                chances = strip.probabilities(prediction.temperature)
+            if PROBABILITIES in drafts:
+                drafts[PROBABILITIES].write(strip.box, chances)
+            if DOUBT in drafts:
+                drafts[DOUBT].write(strip.box, 1 - chances.max(axis=0, keepdims=True))
+        self._sieved = sieve(drafts[CLASSES].file, least)
+        return drafts[CLASSES]
 
+    def measure(self, path: Path) -> Map:
+        prediction, scene = self._prediction, self._prediction.scene
+        areas = Areas(prediction.surface, prediction.model.classes, self._zoning)
+        for box in map_files.tiles(scene.shape):
+            areas.add(box, classes := self._drafts[CLASSES].read(box))
+            prediction.thumbnail.add_classes(box, classes)
+            self._crc = zlib.crc32(classes.tobytes(), self._crc)
+        valid = sum(areas.whole.pixels.values())
+        for found in self._diagnostics(areas, valid):
+            prediction.warn(found)
+        return Map(
+            path,
+            areas.whole.pixels,
+            areas.whole.area_km2,
+            prediction.diagnostics,
+            scene.date,
+            valid / max(scene.footprint_pixels, valid, 1),
+            prediction.unfamiliar,
+            prediction.model.area_bias,
+            areas.by_zone,
+            prediction.settings,
+        )
 
-def _check_zones(prediction: Prediction, zoning: Zoning, areas: Areas) -> None:
-    held = areas.pixels[:-1].any(axis=1)
-    if tiny := list(compress(zoning.zones.names, ~held & (zoning.beyond == 0))):
-        too_small = f"{count(len(tiny), 'zone')} too small to hold a pixel's centre"
-        prediction.warn(Diagnostic("zones", f"nothing was observed of {too_small}: {few(tiny)}"))
-    elif not held.any():
-        message = f"no zone of {prediction.settings['zones']} lies on it. Check their coordinates"
-        prediction.warn(Diagnostic("zones", message))
+    def publish(self, made: Map, folder: Path, keys: Mapping[str, str | None]) -> None:
+        """Each file carries the map's warnings, since any of them may be passed on alone."""
+        prediction, model, stem = self._prediction, self._prediction.model, made.path.stem
+        if POLYGONS in self._extras:
+            ground = self._drafts[CLASSES].read, prediction.surface, model.classes, model.front
+            caption = made.caption(model.classes)
+            write_vectors(folder / f"{stem}{POLYGONS}", *ground, self._zoning, caption)
+        if QUICKLOOK in self._extras:
+            # Only now, since matplotlib is slow to import.
+            from cryobench.predict.quicklook import write_quicklook
 
+            write_quicklook(folder / f"{stem}{QUICKLOOK}", prediction, made, self._zoning)
+        warnings = {map_files.WARNINGS: map_files.in_one_line(made.diagnostics)}
+        for ending, draft in self._drafts.items():
+            tags = self._tags(made, keys) if ending == CLASSES else {}
+            draft.publish(folder / f"{stem}{ending}", tags | warnings)
 
-def _tags(prediction: Prediction, made: Map, keys: Mapping[str, object]) -> dict[str, str]:
-    model, scene = prediction.model, prediction.scene
-    tags = {
-        **keys,
-        map_files.MODEL: model.tensors_sha256,
-        map_files.SETTINGS: json.dumps(made.settings),
-        map_files.BIAS: made.bias and made.bias.model_dump_json(),
-        map_files.FRONT: model.front and json.dumps(model.front[:2]),
-        map_files.OBSERVED: f"{made.observed:.6f}",
-        map_files.DATE: made.date,
-        map_files.UNFAMILIAR: None if made.unfamiliar is None else f"{made.unfamiliar:.4f}",
-        map_files.TRAINED_ON: trained_on_tag(model, prediction.surface),
-    }
-    if not isinstance(scene, Mosaic) and 0 < scene.footprint_pixels < math.prod(scene.shape):
-        hull = shapely.MultiPoint(scene.outline).convex_hull.simplify(1)
-        tags[map_files.FOOTPRINT] = json.dumps(shapely.get_coordinates(hull).tolist())
-    return {key: str(value) for key, value in tags.items() if value is not None}
+    def _diagnostics(self, areas: Areas, valid: int) -> Iterator[Diagnostic]:
+        options, zoning, held = self._options, self._zoning, areas.pixels[:-1].any(axis=1)
+        wants_areas = options.areas or POLYGONS in self._extras or zoning
+        if wants_areas and not self._prediction.surface.has_size:
+            message = "it is not georeferenced, so it has no areas in km2. Give --pixel-size"
+            yield Diagnostic("no pixel size", message)
+        if zoning and (tiny := list(compress(zoning.zones.names, ~held & (zoning.beyond == 0)))):
+            too_small = f"{count(len(tiny), 'zone')} too small to hold a pixel's centre"
+            yield Diagnostic("zones", f"nothing was observed of {too_small}: {few(tiny)}")
+        elif zoning and not held.any():
+            file = self._prediction.settings["zones"]
+            yield Diagnostic("zones", f"no zone of {file} lies on it. Check their coordinates")
+        if (share := self._sieved / max(valid, 1)) > WARN_SHARE_SIEVED:
+            yield Diagnostic(
+                "sieve", f"--min-area {options.min_area} changed {percent(share)} of it"
+            )
+
+    def _tags(self, made: Map, keys: Mapping[str, str | None]) -> dict[str, str]:
+        model, scene = self._prediction.model, self._prediction.scene
+        tags = {
+            **keys,
+            map_files.PIXELS: self._crc,
+            map_files.MODEL: model.tensors_sha256,
+            map_files.SETTINGS: json.dumps(made.settings),
+            map_files.BIAS: made.bias and made.bias.model_dump_json(),
+            map_files.FRONT: model.front and json.dumps(model.front[:2]),
+            map_files.OBSERVED: f"{made.observed:.6f}",
+            map_files.DATE: made.date,
+            map_files.UNFAMILIAR: None if made.unfamiliar is None else f"{made.unfamiliar:.4f}",
+            map_files.TRAINED_ON: trained_on_tag(model, self._prediction.surface),
+        }
+        if not isinstance(scene, Mosaic) and 0 < scene.footprint_pixels < math.prod(scene.shape):
+            hull = shapely.MultiPoint(scene.outline).convex_hull.simplify(1)
+            tags[map_files.FOOTPRINT] = json.dumps(shapely.get_coordinates(hull).tolist())
+        return {key: str(value) for key, value in tags.items() if value is not None}

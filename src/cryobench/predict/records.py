@@ -9,7 +9,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -91,7 +91,7 @@ class Samples(Record):
     points: list[str]
 
 
-def record_name(stem: str) -> str:
+def _record_name(stem: str) -> str:
     return f"{RECORDS}/areas/{stem}.json"
 
 
@@ -115,7 +115,7 @@ def write_record(files: FolderStore, made: Map, zones_key: str | None) -> None:
         warnings=made.warnings,
         settings=made.settings,
     )
-    files.write(record_name(made.path.stem), record)
+    files.write(_record_name(made.path.stem), record)
 
 
 def note_sample(map_path: Path, points_path: Path) -> None:
@@ -143,31 +143,32 @@ def stored_zones(files: FolderStore, key: str | None) -> Zones | None:
 
 def are_zones_mixed(files: FolderStore, key: str) -> bool:
     """Whether any map of the folder has other zones than these."""
-    stems = (path.stem for path in files.folder.glob("*.tif"))
-    records = (files.read_unless_damaged(record_name(stem), MapRecord) for stem in stems)
+    records = (last_record(files, path.stem) for path in files.folder.glob("*.tif"))
     return any(record and record.zones_key not in (None, key) for record in records)
+
+
+def last_record(files: FolderStore, stem: str) -> MapRecord | None:
+    return files.read_unless_damaged(_record_name(stem), MapRecord)
 
 
 def record_of(files: FolderStore, stem: str) -> MapRecord | None:
     """Of the map as it is now: one that was edited, or has no record, is measured. None if the file
     is no map."""
-    name, found = record_name(stem), checksum(files, f"{stem}.tif")
-    noted = files.read_unless_damaged(name, MapRecord)
+    found, noted = checksum(files, f"{stem}.tif"), last_record(files, stem)
     if found is None or (noted and noted.of_file == found):
         return noted if found else None
     path = files.local_path(f"{stem}.tif")
-    has_tags = map_files.MODEL in tags_of(path)[0]
-    if not (noted or has_tags):
-        return None
     try:
-        if noted and not has_tags:
+        if map_files.MODEL in tags_of(path)[0]:
+            record = _from_tags(files, path, found)
+        elif noted:
             record = _as_edited(files, path, found, noted)
         else:
-            record = _from_tags(files, path, found)
+            return None
     except DataError as error:
         log.warning("%s. So the tables leave it out", error)
         return None
-    files.write(name, record)
+    files.write(_record_name(stem), record)
     return record
 
 
@@ -233,37 +234,41 @@ def tags_of(path: Path) -> tuple[dict[str, str], bool]:
 
 
 class AreaTable(NamedTuple):
-    """`parts` gives the pieces of a map that get rows, by the name of their zone."""
+    """It has a row for each class of each map, or of each zone if it has a column for that."""
 
     name: str
     columns: tuple[str, ...]
-    parts: Callable[[MapRecord], dict[str, ZoneArea]]
 
     @property
     def header(self) -> bytes:
         return csv_text(self.columns, ()).encode()
 
     def rows(self, stem: str, record: MapRecord | None) -> bytes:
-        found = _rows(stem, record, self.parts(record)) if record else ()
+        found = self._rows(stem, record) if record else ()
         return csv_text(self.columns, found).encode().removeprefix(self.header)
 
+    def _rows(self, stem: str, record: MapRecord) -> Iterator[CsvRow]:
+        of_map: CsvRow = {"scene": stem, "date": record.date}
+        of_map |= {"warnings": "; ".join(record.warnings), "settings": json.dumps(record.settings)}
+        of_class = {name: of_map | bias_columns(record.bias, name) for name in record.whole.pixels}
+        for zone, area in (record.zones if "zone" in self.columns else {"": record.whole}).items():
+            total = sum(area.pixels.values())
+            for name, pixels in area.pixels.items():
+                yield of_class[name] | {
+                    "zone": zone,
+                    "class": name,
+                    "pixels": pixels,
+                    "share": pixels / total if total else None,
+                    "area_km2": area.whole_km2(name),
+                    "seen_km2": area.area_km2[name] if area.area_km2 else None,
+                    "observed": area.observed,
+                }
 
-AREAS = AreaTable(
-    "areas.csv",
-    (
-        *("scene", "class", "pixels", "share", "area_km2", "warnings", "date", "observed"),
-        *(*BIAS_COLUMNS, "settings", "seen_km2"),
-    ),
-    lambda record: {"": record.whole},
-)
-ZONES = AreaTable(
-    "zones.csv",
-    (
-        *("scene", "date", "zone", "class", "area_km2", "observed", "pixels"),
-        *(*BIAS_COLUMNS, "seen_km2", "warnings"),
-    ),
-    lambda record: record.zones,
-)
+
+_AREAS = "scene", "class", "pixels", "share", "area_km2", "warnings", "date", "observed"
+_ZONES = "scene", "date", "zone", "class", "area_km2", "observed", "pixels"
+AREAS = AreaTable("areas.csv", (*_AREAS, *BIAS_COLUMNS, "settings", "seen_km2"))
+ZONES = AreaTable("zones.csv", (*_ZONES, *BIAS_COLUMNS, "seen_km2", "warnings"))
 TABLES = AREAS, ZONES
 
 
@@ -362,28 +367,6 @@ def _add(file: BinaryIO, blocks: Iterator[bytes], crc: int) -> tuple[int, list[i
         crc = zlib.crc32(block, crc)
         lengths.append(len(block))
     return crc, lengths
-
-
-def _rows(stem: str, record: MapRecord, parts: dict[str, ZoneArea]) -> Iterator[CsvRow]:
-    of_map = {
-        "scene": stem,
-        "date": record.date,
-        "warnings": "; ".join(record.warnings),
-        "settings": json.dumps(record.settings),
-    }
-    of_class = {name: of_map | bias_columns(record.bias, name) for name in record.whole.pixels}
-    for zone, area in parts.items():
-        total = sum(area.pixels.values())
-        for name, pixels in area.pixels.items():
-            yield of_class[name] | {
-                "zone": zone,
-                "class": name,
-                "pixels": pixels,
-                "share": pixels / total if total else None,
-                "area_km2": area.whole_km2(name),
-                "seen_km2": area.area_km2[name] if area.area_km2 else None,
-                "observed": area.observed,
-            }
 
 
 def _read_index(files: FolderStore) -> _Index:

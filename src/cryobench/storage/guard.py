@@ -55,7 +55,7 @@ class OverwriteGuard:
         *,
         source: str = "",
         of_another: str = "",
-        unrecorded: Callable[[], Fields | Written | None] = lambda: None,
+        unrecorded: Callable[[], Fields | None] = lambda: None,
     ) -> None:
         # Or a killed command's half-moved files would pass for hers.
         recover(folder)

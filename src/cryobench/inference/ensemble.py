@@ -1,1 +1,0 @@
-from cryobench.inference.windows import ensemble_of as together  # noqa: F401
