@@ -237,7 +237,8 @@ def test_a_lone_scene_becomes_sixteen_blocks(folder):
     assert len({tile.scene for tile in tiles}) == 16
     assert Counter(tile.split for tile in tiles) == {"train": 11, "val": 2, "test": 3}
     assert sum(sum(tile.class_pixels) for tile in tiles) == 130 * 201
-    assert "scores are optimistic" in folder.manifest().caveats[0]
+    misleading = (d for d in folder.manifest().diagnostics if d.severity == "misleading")
+    assert "scores are optimistic" in next(misleading).message
 
 
 def test_the_data_version_follows_values_not_formats(folder):

@@ -222,6 +222,7 @@ def test_band_files_named_one_by_one_keep_their_values(folder):
         ("SR_B1 SR_B2 SR_B3 SR_B4 SR_B5 SR_B7", "B3 B2 B1 B4", True),
         ("B2 B3 B4 B8 B11 B12", "B4 B3 B2 nir", False),
         ("blue green red nir swir1 swir2", "B4 B3 B2 nir", False),
+        ("blue green red nir swir1 swir2", "SR_B3 SR_B2 SR_B1 SR_B4", True),
     ],
 )
 def test_a_stack_named_after_landsat_is_picked_from_rightly(folder, own, bands, is_corrected):
@@ -232,6 +233,14 @@ def test_a_stack_named_after_landsat_is_picked_from_rightly(folder, own, bands, 
     study = study_of(folder, images="images/*.tif", bands=bands.split())
     assert [c.index for c in study.setups["own", BACKBONE].channels] == [0, 1, 2]
     assert any("named after Landsat 7" in str(f) for f in patched(study).findings) == is_corrected
+
+
+@pytest.mark.parametrize("bands", ["SR_B3 SR_B2 SR_B1 SR_B4", "B4 B3 B2 B8", "B4 B3 B2 nir"])
+def test_numbers_pick_the_right_variables_of_an_array_named_after_landsat(folder, bands):
+    names = [label(folder, f"LE07_14004{seed}_20001030", seed) for seed in range(3)]
+    for name, (reflectance, _) in zip(names, SCENES, strict=False):
+        arrays.save(arrays.dataset(reflectance * 1e4), folder.root / f"scenes/{name}.nc")
+    assert_are_the_scenes(folder.pixels(images="scenes/*", bands=bands.split()), names)
 
 
 PACKED = {"dtype": "int16", "scale_factor": 0.25, "add_offset": 2000.0, "_FillValue": -32768}

@@ -8,6 +8,7 @@ import shutil
 from contextlib import chdir
 from dataclasses import replace
 from datetime import date
+from functools import partial
 
 import numpy as np
 import pytest
@@ -35,12 +36,13 @@ from tests.fakes.products import (
 )
 from tests.support.folders import UserFolder
 from tests.support.servers import serving_ranges
+from tests.support.sharing import made_once
 from tests.support.studies import rewrite_record, run_cli
 
 REFLECTANCE, LAKE = lake_scene(9)
 
 
-def trained(folder, **declaration):
+def train(folder, **declaration):
     for seed in range(5):
         reflectance, lake = lake_scene(seed)
         name = landsat_id("LE07", row=40 + seed)
@@ -56,20 +58,21 @@ def trained(folder, **declaration):
     }
     with chdir(folder):
         assert cryobench.run(settings).cells[0]["miou"] > 95
-        return folder / cryobench.export(settings, "own", "model")
+        cryobench.export(settings, "own", "model")
 
 
 @pytest.fixture(scope="module")
 def model_folder(tmp_path_factory):
     bands = ["red", "green", "blue", "nir"]
-    return trained(tmp_path_factory.mktemp("landsat"), images="scenes/*", bands=bands)
+    make = partial(train, images="scenes/*", bands=bands)
+    return made_once(tmp_path_factory, "landsat", make) / "model"
 
 
 @pytest.fixture(scope="module")
 def raw_model(tmp_path_factory):
     """Trained on the band files as plain rasters."""
     by_band = {"images": "scenes/*_SR_{band}.TIF", "bands": ["B1", "B2", "B3", "B4"]}
-    return trained(tmp_path_factory.mktemp("raw"), **by_band)
+    return made_once(tmp_path_factory, "landsat-raw", partial(train, **by_band)) / "model"
 
 
 @pytest.fixture

@@ -229,7 +229,7 @@ def _samples(
         scene = UnopenedScene(
             name,
             tuple(PlainFile(p.path, frame) if isinstance(p, PlainFile) else p for p in parts),
-            cloud_mask=files.cloud_mask and PlainFile(files.cloud_mask, frame),
+            cloud_mask=PlainFile(files.cloud_mask, frame) if files.cloud_mask else None,
         )
         yield Sample(
             name,

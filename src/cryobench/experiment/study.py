@@ -20,6 +20,7 @@ from cryobench.core.bands import (
     may_flip,
     may_scale,
 )
+from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import SettingsError, bullets, unknown
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.manifest import Manifest
@@ -100,7 +101,7 @@ class Study:
 
     @cached_property
     def hardware(self) -> Hardware:
-        """Only a recipe that adapts asks for it."""
+        """Only a recipe that decides by it asks for it."""
         return hardware_of(self.settings, self.store)
 
     def encoder_of(self, dataset: str, label: str) -> Encoder:
@@ -115,10 +116,10 @@ class Study:
         return [PROTOCOLS[name] for name in self.settings.grid.protocols]
 
     @property
-    def exclusions(self) -> list[str]:
+    def exclusions(self) -> list[Diagnostic]:
         """Which cells the grid names and does not have, and why."""
         return [
-            f"{encoder} is left out of {protocol}: {reason}"
+            Diagnostic("excluded", f"{encoder} is left out of {protocol}: {reason}", encoder)
             for protocol in self.protocols
             for encoder in self.encoders
             if (reason := self.reason_to_leave_out(encoder, protocol))
@@ -134,22 +135,28 @@ class Study:
 
     @property
     def notes(self) -> list[str]:
+        return list(map(str, self.diagnostics))
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
         """What the user should know before anything is trained."""
-        is_spared = any(
-            p.trained != "all" and not p.fitting.needs_pretraining for p in self.protocols
-        )
-        from_scratch = {
-            f"{encoder}: {NOT_FROZEN}": None
-            for (_, encoder), setup in self.setups.items()
-            if is_spared and setup.is_bare_function
-        }
-        lacking = [
-            f"{encoder} leaves out {', '.join(setup.left_out)} of {dataset}, for lack of a "
-            "wavelength. Give one in micrometres under the dataset's `wavelengths`"
+        found = [
+            Diagnostic(
+                "no-wavelength",
+                f"{encoder} leaves out {', '.join(setup.left_out)} of {dataset}, for lack of a "
+                "wavelength. Give one in micrometres under the dataset's `wavelengths`",
+                encoder,
+            )
             for (dataset, encoder), setup in self.setups.items()
             if setup.left_out
         ]
-        return [*lacking, *from_scratch, *self.exclusions, *self._idle_settings()]
+        if any(p.trained != "all" and not p.fitting.needs_pretraining for p in self.protocols):
+            bare = {
+                name: None for (_, name), setup in self.setups.items() if setup.is_bare_function
+            }
+            found += (Diagnostic("not-frozen", f"{name}: {NOT_FROZEN}", name) for name in bare)
+        idle = (Diagnostic("idle-setting", message) for message in self._idle_settings())
+        return [*found, *self.exclusions, *idle]
 
     def _idle_settings(self) -> Iterator[str]:
         """What the user has set, and will have no effect."""

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import rasterio
 import xarray as xr
 from affine import Affine
 from pyproj.exceptions import CRSError
@@ -20,7 +19,7 @@ from cryobench.core.errors import DataError
 from cryobench.core.labels import NOT_PREDICTED
 from cryobench.core.tiling import Box
 from cryobench.geo.cubes import UNNAMED, Cube, explained, time_dimension
-from cryobench.geo.rasters import Grid, Layer, equals
+from cryobench.geo.rasters import Grid, Layer, equals, gdal_settings
 from cryobench.geo.sensors import sensor_of
 from cryobench.geo.sensors.declaration import Sensor, band_number
 
@@ -117,7 +116,7 @@ def _grid_mapping(
     if len(names) > 1:
         raise DataError(f"{path} has several grid mappings. Keep the variables of one")
     try:
-        with rasterio.Env():
+        with gdal_settings():
             # GDAL's Zarr has an attribute of its own.
             if not names and (wkt := placed[0].attrs.get("_CRS", {}).get("wkt")):
                 return CRS.from_wkt(wkt), None

@@ -16,6 +16,7 @@ from affine import Affine
 from rasterio.crs import CRS
 from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.session import DummySession
 from rasterio.warp import reproject, transform
 from rasterio.windows import Window
 
@@ -28,7 +29,6 @@ GRID_TOLERANCE = 0.05
 MOST_SOURCE_PIXELS = 2**23
 # For two files with world files and no CRS, any one projection will do.
 ANY_CRS = CRS.from_epsg(3857)
-
 # GDAL would take 5 % of the machine's memory for blocks that are read once.
 CACHE_BYTES = 2**29
 
@@ -195,7 +195,8 @@ def gdal_settings(**options: object) -> rasterio.Env:
     outer = rasterio.env.getenv() if rasterio.env.hasenv() else {}
     if "GDAL_CACHEMAX" not in os.environ and "GDAL_CACHEMAX" not in outer:
         options.setdefault("GDAL_CACHEMAX", CACHE_BYTES)
-    return rasterio.Env(**options)
+    # With AWS keys in the environment, rasterio would start a boto3 session for each file.
+    return rasterio.Env(session=DummySession(), **options)
 
 
 @contextmanager
@@ -301,11 +302,5 @@ class Regridded(Layer):
 
 
 def corners(shape: tuple[int, int]) -> np.ndarray:
-    height, width = shape
-    return np.array([(0, 0), (width, 0), (width, height), (0, height)])
-
-
-def corners(shape: tuple[int, int]) -> np.ndarray:
-    """Of a grid, as (column, row)."""
     height, width = shape
     return np.array([(0, 0), (width, 0), (width, height), (0, height)])

@@ -31,7 +31,7 @@ from cryobench.core.tiling import Box
 from cryobench.geo.cubes import Cube
 from cryobench.geo.images import open_layer
 from cryobench.geo.products import ProductLayer, open_product
-from cryobench.geo.rasters import ArrayLayer, Layer, corners, equals, gdal_settings, on_grid_of
+from cryobench.geo.rasters import ArrayLayer, Layer, corners, equals, on_grid_of
 from cryobench.geo.sensors import sensor_of
 from cryobench.geo.sensors.declaration import Product, band_number
 from cryobench.geo.sources import SceneSource, UnopenedScene, Unreadable, band_meanings
@@ -47,7 +47,7 @@ def open_scene(listed: UnopenedScene, request: Request) -> Iterator["Scene"]:
     """Raises DataError for a scene that cannot be read, or whose bands cannot be told."""
     number = len(request.given or request.bands)
     is_alone = len(listed.parts) == 1
-    with gdal_settings(), ExitStack() as stack:
+    with ExitStack() as stack:
         layers = [stack.enter_context(_open(p, request, number, is_alone)) for p in listed.parts]
         if listed.array is not None:
             layers = [ArrayLayer(Path(listed.stem), listed.array, [number], first_wins=True)]

@@ -18,6 +18,7 @@ from rasterio.transform import GCPTransformer, RPCTransformer
 
 from cryobench.core.tiling import Box
 from cryobench.geo.ground import affine_map, ground_sizes, to_degrees
+from cryobench.geo.rasters import gdal_settings
 
 # Pixels this close together are of one size, to a few parts in 10,000.
 BLOCK = 32
@@ -79,7 +80,7 @@ class Georeference:
             plane = Transformer.from_crs(self.crs.to_wkt(), local, always_xy=True)
             points = [GroundControlPoint(p.row, p.col, *plane.transform(p.x, p.y)) for p in points]
         # Outside an environment, GDAL prints its complaint on the terminal.
-        with rasterio.Env(), suppress(CPLE_BaseError, ValueError), GCPTransformer(points):
+        with gdal_settings(), suppress(CPLE_BaseError, ValueError), GCPTransformer(points):
             return points, plane
         return None
 
@@ -187,7 +188,7 @@ class Surface:
         found = shapely.area(polygons)
         left, top, right, bottom = shapely.bounds(polygons).T
         is_small = np.maximum(right - left, bottom - top) <= BLOCK
-        # Projecting every corner of a million specks would take minutes.
+        # Projecting every corner of a million small pieces would take minutes.
         centres = ((top + bottom) // (2 * BLOCK) + 1j * ((left + right) // (2 * BLOCK)))[is_small]
         blocks, which = np.unique(centres, return_inverse=True)
         rows, cols = ((part + 0.5) * BLOCK for part in (blocks.real, blocks.imag))

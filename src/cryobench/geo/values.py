@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel
+
+from cryobench.core.bands import band_labels
 
 
 class ValueRules(BaseModel, frozen=True):
@@ -33,6 +35,23 @@ class Origin(BaseModel, frozen=True):
     own_names: tuple[str, ...] = ()
     clouds: tuple[str, ...] | None = None
     own_cloud_masks: bool = False
+
+
+class BandsOfOrigin:
+    """For a record that has a dataset's `bands` and their `origin`."""
+
+    if TYPE_CHECKING:
+        bands: tuple[str, ...]
+        origin: Origin | None
+
+    @property
+    def meanings(self) -> tuple[str, ...]:
+        """The bands, with common names in place of a sensor's own numbers."""
+        return (self.origin and self.origin.meanings) or self.bands
+
+    @property
+    def band_labels(self) -> list[str]:
+        return band_labels(self.bands, self.meanings, self.origin.own_names if self.origin else ())
 
 
 @dataclass(frozen=True)

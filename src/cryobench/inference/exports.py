@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, Field
 
 from cryobench.config.training import InferenceSettings
-from cryobench.core.bands import band_labels
 from cryobench.core.errors import File, WeightsError
 from cryobench.core.labels import FrontClasses
-from cryobench.geo.values import Origin, ValueRules
+from cryobench.geo.values import BandsOfOrigin, Origin, ValueRules
 from cryobench.inference.distribution import TrainingDistribution
 from cryobench.inference.records import Normalisation
 from cryobench.models.spec import TrainingSpec
@@ -60,7 +59,7 @@ class Ground(BaseModel, frozen=True):
     shapes: str
 
 
-class ModelRecord(Record):
+class ModelRecord(Record, BandsOfOrigin):
     """All that an exported model needs beside its tensors.
 
     `bands` are the dataset's, and the channels in `spec` say which of them the encoder takes.
@@ -96,15 +95,6 @@ class ModelRecord(Record):
     provenance: dict[str, Any]
     licence: dict[str, str]
     warnings: list[str]
-
-    @property
-    def meanings(self) -> tuple[str, ...]:
-        """The bands, with common names in place of a sensor's own numbers."""
-        return (self.origin and self.origin.meanings) or self.bands
-
-    @property
-    def band_labels(self) -> list[str]:
-        return band_labels(self.bands, self.meanings, self.origin.own_names if self.origin else ())
 
 
 def open_export(folder: File) -> tuple[FolderStore, ModelRecord]:
