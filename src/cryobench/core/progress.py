@@ -12,7 +12,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from cryobench.core.text import bounded, count, few  # noqa: F401
+from cryobench.core.text import bounded
 
 log = logging.getLogger("cryobench")
 

@@ -168,13 +168,6 @@ class Manifest(Record, BandsOfOrigin):
         return found
 
     @property
-    def caveats(self) -> list[str]:
-        """What a reader of any score on this data should know."""
-        found = [found.message for found in self.findings if found.severity == "misleading"]
-        note = f"not directly comparable with the paper: {self.not_comparable}"
-        return [*found, note] if self.not_comparable else found
-
-    @property
     def has_groups(self) -> bool:
         """Some scenes were given a group other than their own."""
         return any(tile.group != tile.scene for tile in self.tiles)
