@@ -131,8 +131,9 @@ def write_trainings(study: Study) -> None:
         if (training.dataset, training.encoder) == FAILING:
             record_failure(store, "train", job.key, MemoryError("the GPU ran out of memory"))
             continue
+        right = accuracy(job)
         by_epoch = {
-            epoch: counts_at(labelled, np.array(accuracy(job) * (1 - 0.5 * 0.9**epoch))).tolist()
+            epoch: counts_at(labelled, np.array(right * (1 - 0.5 * 0.9**epoch))).tolist()
             for epoch in range(0, 81, 5)
         }
         if training.trained == "all":
@@ -143,7 +144,7 @@ def write_trainings(study: Study) -> None:
                 continue
         history = records.History(
             seconds=3000 * np.exp(noise(training.encoder, "size")),
-            losses=[1.01 - accuracy(job) * (1 - 0.93**epoch) for epoch in range(80)],
+            losses=[1.01 - right * (1 - 0.93**epoch) for epoch in range(80)],
             validations=[
                 records.Validation(epoch=epoch, miou=scores(counts).miou, counts=counts)
                 for epoch, counts in by_epoch.items()

@@ -141,7 +141,7 @@ def test_augmentation_follows_what_the_bands_measure(tmp_path, bands, flips, sca
     found = augment.flips, augment.scale, augment.gain
     assert tuple(map(bool, found)) == (flips, scale, gain)
     assert job.inference.flips == flips
-    assert study_at(tmp_path, bands=bands).notes == []
+    assert study_at(tmp_path, bands=bands).diagnostics == []
 
 
 def test_what_the_user_sets_stands_even_if_it_is_the_papers_default(tmp_path):

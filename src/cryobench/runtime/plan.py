@@ -78,7 +78,7 @@ def plan(study: Study) -> dict[str, Any]:
             {"cell": str(r.cell), "reason": r.reason} for r in results if r.status == "failed"
         ],
         "choices": _choices(ledger, trainings(study, grid)),
-        "notes": study.notes + notes,
+        "notes": [*map(str, study.diagnostics), *notes],
     }
 
 

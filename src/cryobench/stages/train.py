@@ -35,8 +35,8 @@ def train(
 ) -> bool:
     """Run each training that the cells still need. Returns whether every cell has a model."""
     selected = cells(study, dataset, shard)
-    for note in study.notes:
-        log.warning("%s", note)
+    for found in study.diagnostics:
+        log.warning("%s", found)
     ledger = Ledger(study)
     with Heartbeat(study, "train", selected) as heartbeat:
         left = [t for t in trainings(study, selected) if ledger.is_left(t)]
