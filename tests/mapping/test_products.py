@@ -307,6 +307,13 @@ def test_bands_says_what_bare_numbers_are_unless_the_sensor_does(loaded, tmp_pat
         loaded.predict(write_band(tmp_path / "LE07_a.tif", values), "B2,B3,B4,B5")
 
 
+def test_a_model_of_landsats_numbers_does_not_take_red_for_its_b4(raw_model):
+    model, values = cryobench.load_model(raw_model), counts((REFLECTANCE[:4] + 0.2) / 2.75e-5)
+    assert_is_the_lake(model.predict(values, "B1,B2,B3,B4"))
+    with pytest.raises(CryobenchError, match="must name nir once"):
+        model.predict(values, "B1,blue,green,red")
+
+
 def test_the_card_and_the_report_name_the_bands(model_folder, raw_model):
     card = (model_folder / "README.md").read_text()
     assert "sees red (SR_B3), green (SR_B2), blue (SR_B1), nir (SR_B4)," in card

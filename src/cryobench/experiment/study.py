@@ -134,10 +134,6 @@ class Study:
         return ""
 
     @property
-    def notes(self) -> list[str]:
-        return list(map(str, self.diagnostics))
-
-    @property
     def diagnostics(self) -> list[Diagnostic]:
         """What the user should know before anything is trained."""
         found = [

@@ -33,7 +33,7 @@ from cryobench.geo.images import open_layer
 from cryobench.geo.products import ProductLayer, open_product
 from cryobench.geo.rasters import ArrayLayer, Layer, corners, equals, on_grid_of
 from cryobench.geo.sensors import sensor_of
-from cryobench.geo.sensors.declaration import Product, band_number
+from cryobench.geo.sensors.declaration import Product, Sensor, band_number
 from cryobench.geo.sources import SceneSource, UnopenedScene, Unreadable, band_meanings
 from cryobench.geo.surface import Georeference
 from cryobench.geo.values import Request
@@ -247,25 +247,33 @@ class _BandMatch:
     """Which of the layers' bands are the requested ones.
 
     Making one puts three lists of names in the same terms: the bands that are wanted, their order
-    in the files if the user said it, and the layers' own, which it changes to that end.
+    in the files if the user said it, and the layers' own, which it changes to that end. A
+    number becomes its common name on the file's sensor, unless it is matched as written.
     """
 
     def __init__(self, listed: UnopenedScene, layers: Sequence[Layer], request: Request) -> None:
         self._request, self._name = request, str(listed)
         self.diagnostics: list[Diagnostic] = []
         self._wanted, self._given = request.meanings, request.given
-        as_written = request.as_written
+        sensor, as_written = sensor_of(layers[0].path.name), request.as_written
         if listed.products:
             self._given = None
             if request.given:
                 self._warn("bands-unused", "a product names its bands, so --bands is not used")
-        elif not as_written:
-            as_written = self._settle_numbers(listed, layers)
+        elif not sensor.has_own_numbers:
+            as_written = self._takes_the_models_numbers(layers)
+        elif request.given and not as_written:
+            meant = band_meanings(sensor, request.given, listed.parts)
+            as_written = self._keeps_given_numbers(sensor, meant)
+            self._given = request.given if as_written else meant
+        if as_written:
+            self._wanted = request.bands
+            return
         for layer in layers:
-            if not (as_written or isinstance(layer, ProductLayer)):
+            if not isinstance(layer, ProductLayer):
                 own = [name or "" for name in layer.names]
                 pairs = zip(own, sensor_of(layer.path.name).meanings(own), strict=True)
-                layer.names = [n if n == meant else self._as_wanted(meant) for n, meant in pairs]
+                layer.names = [n if n == m else self._as_wanted(m) for n, m in pairs]
         if listed.products and not request.in_order:
             self._name_the_one_left(layers)
 
@@ -277,34 +285,31 @@ class _BandMatch:
         same = (band for band in self._wanted if common(band) == common(meaning))
         return meaning if covers(self._wanted, [meaning]) else next(same, meaning)
 
-    def _settle_numbers(self, listed: UnopenedScene, layers: Sequence[Layer]) -> bool:
-        """Numbers are those of the sensor that a file is named after. But where only the file or
-        only the model has a sensor, like numbers are matched as written, and this is true."""
-        bands, meanings, given = self._request.bands, self._request.meanings, self._given
-        sensor = sensor_of(layers[0].path.name)
-        if not sensor.has_own_numbers:
-            names = given or _own_names(layers)
-            if renumbered(bands, meanings) and not covers(names, meanings):
-                self._wanted = bands
-                if covers(names, bands):
-                    whose = self._request.trained_on
-                    self._warn("band-numbers", f"its band numbers are read as {whose}'s")
+    def _takes_the_models_numbers(self, layers: Sequence[Layer]) -> bool:
+        """In a file of no known sensor, numbers like the model's own mean what those do."""
+        bands, meanings = self._request.bands, self._request.meanings
+        names, changed = self._given or _own_names(layers), renumbered(bands, meanings)
+        # `red` is the usual B4, which is another band to this model.
+        words = [name for name in names if not band_number(name)]
+        if not changed or covers(names, meanings) or any(covers(words, [b]) for b, _ in changed):
             return False
-        if not given:
-            return False
-        meant = band_meanings(sensor, given, listed.parts)
+        if covers(names, bands):
+            self._warn("band-numbers", f"its band numbers are read as {self._request.trained_on}'s")
+        return True
+
+    def _keeps_given_numbers(self, sensor: Sensor, meant: Sequence[str]) -> bool:
+        """A model of numbers from no known sensor may be given just those, whatever they mean."""
+        bands, meanings, given = self._request.bands, self._request.meanings, self._given or ()
         is_unclear = any(map(band_number, bands)) and not renumbered(bands, meanings)
-        if is_unclear and covers(given, bands) and not covers(meant, meanings):
-            self._wanted = bands
-            if changed := ", ".join(f"{b} is {m}" for b, m in renumbered(given, meant)):
-                self._warn(
-                    "band-numbers",
-                    f"in {sensor.name}, {changed}. They are matched to the model's bands by "
-                    "number, which is right only if it was trained on that sensor. Check that",
-                )
-            return True
-        self._given = meant
-        return False
+        if not (is_unclear and covers(given, bands)) or covers(meant, meanings):
+            return False
+        if changed := ", ".join(f"{b} is {m}" for b, m in renumbered(given, meant)):
+            self._warn(
+                "band-numbers",
+                f"in {sensor.name}, {changed}. They are matched to the model's bands by number, "
+                "which is right only if it was trained on that sensor. Check that",
+            )
+        return True
 
     def _name_the_one_left(self, layers: Sequence[Layer]) -> None:
         """A product names its bands, so a lone band beside it can only be the one that is left."""
@@ -316,6 +321,7 @@ class _BandMatch:
             raise DataError(f"{self._name} and its other files do not name {', '.join(lacking)}")
 
     def select(self, layers: Sequence[Layer]) -> _Selection:
+        """By the stated order, unless the files name all of those bands themselves."""
         wanted, own = self._wanted, _own_names(layers)
         stated = wanted if self._request.in_order else self._given
         parts = _by_position(layers, len(stated)) if stated else None
@@ -346,9 +352,8 @@ class _BandMatch:
     def _by_name(self, layers: Sequence[Layer]) -> _Selection:
         wanted, parts = _spelt(self._wanted), []
         for layer in layers:
-            if bands := [
-                n for n, name in enumerate(layer.names) if canonical(name or "") in wanted
-            ]:
+            spelt = [canonical(name or "") for name in layer.names]
+            if bands := [band for band, name in enumerate(spelt) if name in wanted]:
                 parts.append(_Part(layer, bands))
         own = [layer.names[band] or "" for layer, band in _sources(parts)]
         order = [_spelt(own).index(name) for name in wanted]
