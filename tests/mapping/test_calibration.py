@@ -7,6 +7,7 @@ from sklearn.metrics import log_loss
 
 import cryobench
 from cryobench.exporting.held_out import carries_over
+from tests.support.scoring import evaluate
 from tests.support.studies import edit_raster, rewrite_record
 
 
@@ -58,7 +59,7 @@ def test_calibration_and_bias_are_those_of_the_maps(learned, model):
 def test_test_labels_do_not_move_the_temperature(learned, model, tmp_path):
     for path in learned.data.glob("test/masks/*"):
         edit_raster(path, lambda values: np.subtract(1, values, out=values))
-    learned.run()
+    evaluate(learned)
     again = cryobench.export(
         learned.params, "lakes", tmp_path / "again", encoder="unet", force=True
     )

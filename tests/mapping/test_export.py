@@ -16,6 +16,7 @@ from cryobench.exporting.held_out import HeldOut
 from cryobench.inference.exports import AreaBias, open_export
 from cryobench.render.areas import bias_columns, bias_in_words
 from cryobench.storage.folder import FolderStore
+from tests.support.scoring import evaluate
 from tests.support.studies import BACKBONE, LAKES, edit_raster, rewrite_record
 
 
@@ -67,7 +68,7 @@ def test_the_best_on_validation_is_taken(learned, tmp_path):
 def test_the_datasets_scale_and_nodata_go_with_the_model(study, tmp_path):
     scale = {"scale": [1e-4, 2e-4, 1e-3, 1e-4, 1e-2, 1.0], "offset": -0.1, "nodata": 12345}
     study.change(datasets={"lakes": LAKES | scale}, train={"epochs": 25})
-    study.run()
+    evaluate(study)
     model = cryobench.load_model(cryobench.export(study.params, "lakes", tmp_path / "model"))
     path, [result] = min(study.data.glob("test/images/*")), study.results()
     with rasterio.open(path) as file:
@@ -130,7 +131,7 @@ def test_an_unfit_model_needs_force_and_then_says_so(learned, tmp_path, monkeypa
     export = "export", "--dataset", "lakes", "--encoder", "unet", "-o", model
     for path in learned.data.glob("test/masks/*"):
         edit_raster(path, lambda values: np.subtract(1, values, out=values))
-    learned.run()
+    evaluate(learned)
     monkeypatch.delattr(choosing, "_refitted")
     for options in [], ["--refit"]:
         assert "not fit for use" in learned.command(*export, *options, status=2).err

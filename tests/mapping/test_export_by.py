@@ -12,6 +12,7 @@ import cryobench
 from cryobench.evaluation import scores, testing
 from cryobench.evaluation.metrics import FRONT_ERROR, LAKES_FOUND
 from cryobench.metrics.objects import size_classes
+from tests.support.scoring import evaluate
 
 
 def exported(study, *options):
@@ -21,7 +22,7 @@ def exported(study, *options):
 
 def test_validation_chooses_by_the_measure(study, monkeypatch):
     study.change(grid={"seeds": [0, 1, 2, 3]})
-    study.run()
+    evaluate(study)
     biases = []
     for seed in range(4):
         exported(study, "--seed", seed)

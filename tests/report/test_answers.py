@@ -24,6 +24,7 @@ from cryobench.report.html.examples import examples
 from cryobench.report.stats.analysis import Analysis
 from cryobench.storage.folder import FolderStore
 from cryobench.training.records import Validation
+from tests.support.scoring import evaluate
 from tests.support.studies import BACKBONE, LAKES, TinyStudy, run_cli
 
 
@@ -34,7 +35,7 @@ def _pair(tmp_path_factory):
     paths = {key: LAKES[key].replace("lakes", "more") for key in ("images", "masks")}
     study.change(datasets={"lakes": LAKES | paths})
     study.add_backbone()
-    study.run()
+    evaluate(study)
     return study
 
 
@@ -110,7 +111,7 @@ def reported(study):
 def with_a_wide_gap(study, **declared):
     settings = json.loads(study.params.read_text())["datasets"]["lakes"]
     study.change(datasets={"lakes": settings | declared})
-    study.run()
+    evaluate(study)
     set_records(study, "unet", validation=0.1, test=0.1, cost=10)
     set_records(study, BACKBONE, validation=0.11, test=0.5, cost=2)
 
@@ -281,7 +282,6 @@ def test_the_baseline_is_the_best_constant_on_test(study):
 
 
 def test_advice_follows_from_the_trainings(finished):
-    finished.command("aggregate")
     page, rows = unescape((finished.store / "report/index.html").read_text()), finished.table()
     epochs = {row["training"]: row["best_epoch"] for row in rows}
     assert (

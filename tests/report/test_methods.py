@@ -11,6 +11,7 @@ from cryobench.exporting.methods import bands_seen
 from cryobench.models.encoders.catalogue import BUILT_IN as ENCODERS
 from cryobench.render.references import NOT_CHECKED, Citations, known_works
 from tests.support.latex import compiled, run_tex
+from tests.support.scoring import evaluate
 from tests.support.studies import BACKBONE
 
 
@@ -58,7 +59,7 @@ def test_the_card_has_the_methods_of_its_own_model(study):
     study.change(
         recipe="best", train={"steps": 8}, grid={"seeds": [0, 1], "protocols": ["finetune"]}
     )
-    study.run()
+    evaluate(study)
     study.command("export", "--dataset", "lakes", "--ensemble", "-o", study.folder / "model")
     card, job = (study.folder / "model/README.md").read_text(), study.results()[0].chosen
     for fact in (

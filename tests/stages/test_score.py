@@ -17,14 +17,13 @@ def zones(front):
     return np.tile(np.where(np.arange(40) < front, GLACIER, OCEAN).astype(np.uint8), (1, 50, 1))
 
 
-@pytest.fixture
-def fronts(tmp_path):
-    study, rng = TinyStudy(tmp_path), np.random.default_rng(0)
+def write_fronts(folder):
+    study, rng = TinyStudy(folder), np.random.default_rng(0)
     for split, names in {"train": ["D_S1", "E_S1"], "val": ["F_S1"], "test": SCENES}.items():
         for name in names:
             noise = rng.integers(0, 60, (1, 50, 40), np.uint8)
-            write_raster(tmp_path / split / "images" / f"{name}.png", zones(20) // 2 + noise)
-            write_raster(tmp_path / split / "zones" / f"{name}.png", zones(20))
+            write_raster(folder / split / "images" / f"{name}.png", zones(20) // 2 + noise)
+            write_raster(folder / split / "zones" / f"{name}.png", zones(20))
     declaration = {
         "images": "{split}/images/*.png",
         "masks": "{split}/zones/*.png",
@@ -40,6 +39,18 @@ def fronts(tmp_path):
         "datasets": {"fronts": declaration},
     }
     study.params.write_text(json.dumps(settings))
+    return study
+
+
+@pytest.fixture
+def fronts(tmp_path):
+    return write_fronts(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def exact(tmp_path_factory):
+    study = write_fronts(tmp_path_factory.mktemp("exact"))
+    enter(study, "tool", [zones(20)] * 6)
     return study
 
 
@@ -151,8 +162,8 @@ def test_a_name_is_replaced_withdrawn_and_dropped_when_the_labels_change(fronts)
         ("unet", [zones(20)], "is an encoder's name"),
     ],
 )
-def test_bad_masks_are_refused_and_replace_nothing(fronts, name, last, message):
-    enter(fronts, "tool", [zones(20)] * 6)
+def test_bad_masks_are_refused_and_replace_nothing(exact, tmp_path, name, last, message):
+    fronts = exact.copied_to(tmp_path / "study")
     assert message in enter(fronts, name, [zones(25)] * 5 + last, status=2).err
     fronts.command("aggregate", status=1)
     assert fronts.table()[-1]["miou"] == "100.0"

@@ -1,1 +1,1 @@
-"""Test the chosen models, score their masks, and say where each cell stands."""
+"""Test the chosen models, measure their masks by each metric, and say where each cell stands."""

@@ -1,14 +1,13 @@
 """From a model's masks to its metrics: tally each scene, store the sums, and make the figures."""
 
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -79,17 +78,18 @@ def measure(
     in_metres = all(sizes)
     adders = {
         tally.name: tally.of_mask
-        for tally in map(attrgetter("tally"), METRICS)
+        for tally in (metric.tally for metric in METRICS)
         if tally.of_mask and not tally.lacking(dataset) and (in_metres or not tally.in_metres)
     }
-    found: dict[str, dict[str, Any]] = {name: defaultdict(int) for name in adders}
+    found: dict[str, dict[str, np.ndarray]] = {name: {} for name in adders}
     with reading_masks(masks_store or store, masks_file) as read_mask:
         for tiles, size in zip(together, sizes, strict=True):
             source = sources[tiles[0].sample]
             scene = StitchedScene(dataset, source, patches, tiles, size if in_metres else None)
             mask = scene.stitch(lambda tile: read_mask(tile.name))
             for name, of_mask in adders.items():
-                found[name][tiles[0].scene] += np.asarray(of_mask(scene, mask))
+                sums = found[name]
+                sums[tiles[0].scene] = np.add(sums.get(tiles[0].scene, 0), of_mask(scene, mask))
     return _record(found, in_metres)
 
 
