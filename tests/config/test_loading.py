@@ -204,3 +204,7 @@ def test_a_message_does_not_grow_with_its_input(load):
         assert len(str(error.value)) < 1_500
     assert str(error.value).endswith("Valid recipes: paper, fair, best")
     assert len(str(SettingsError("a line\n" * 10**5))) <= 8_000
+
+
+def test_curly_quotes_within_a_name_are_its_own(load):
+    assert load(GRID + "store: runs/„neu“\n").store == "runs/„neu“"

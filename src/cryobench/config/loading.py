@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, get_args
@@ -20,13 +21,13 @@ from cryobench.core.text import shortened
 
 # With every alias written out. Keys count as values.
 MOST_VALUES, MOST_CHARACTERS = 20_000, 2_000_000
-# For text that is pasted from a web page or a word processor.
-AS_TYPED = str.maketrans("“”\N{NO-BREAK SPACE}", '"" ')
+# A word processor's quotes round a whole value. Those within a name are the name's own.
+_CURLY_QUOTED = re.compile(r"(?m)(?<=[\s\[{,])[“”]([^“”\n]*)[”“](?=[\s\]},]|$)")
 
 
 def load_settings(path: Path, overrides: Sequence[str] = ()) -> Settings:
     try:
-        text = decoded(path.read_bytes()).translate(AS_TYPED)
+        text = decoded(path.read_bytes()).replace("\N{NO-BREAK SPACE}", " ")
     except UnicodeDecodeError as error:
         raise SettingsError(not_utf8(path, error)) from error
     except FileNotFoundError:
@@ -35,7 +36,8 @@ def load_settings(path: Path, overrides: Sequence[str] = ()) -> Settings:
         ) from None
     except OSError as error:
         raise SettingsError(f"cannot read the settings in {path}: {error.strerror}") from error
-    return _validate(parse_yaml(text, str(path)), overrides, str(path))
+    typed = parse_yaml(_CURLY_QUOTED.sub(r'"\1"', text), str(path))
+    return _validate(typed, overrides, str(path))
 
 
 def settings_from_dict(data: Mapping[str, Any], overrides: Sequence[str] = ()) -> Settings:
