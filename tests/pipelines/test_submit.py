@@ -16,8 +16,8 @@ from cryobench.experiment.grid import cells
 from cryobench.experiment.heartbeats import HeartbeatRecord
 from cryobench.experiment.study import Study
 from cryobench.integrations.versioning.pins import Pin, object_name
-from cryobench.pipelines import checkup, connect, submission
-from cryobench.pipelines.server import ClusterError, Server
+from cryobench.pipelines import checkup, submission
+from cryobench.pipelines.server import ClusterError, Server, connect
 from cryobench.runtime.doctor import examine
 from cryobench.runtime.heartbeat import Heartbeat
 from tests.support import pods

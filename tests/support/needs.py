@@ -23,19 +23,32 @@ SIGNS = {
     "network": [{"pip"}],
 }
 MARKERS = {*SIGNS, "large", "slow", "gpu", "image"}
-PROGRAMS = {"minio": "server", "weed": "server", "node": "browser", "pdflatex": "latex"}
+# What gives a new process away. Playwright's is a "run-driver".
+COMMAND_WORDS = {
+    **dict.fromkeys(("run", "train", "demo"), "training"),
+    **dict.fromkeys(("minio", "weed", "moto.server"), "server"),
+    **{"run-driver": "browser", "pdflatex": "latex", "pip": "network"},
+}
 
 
 def mark(item):
-    definitions = (own for found in item._fixtureinfo.name2fixturedefs.values() for own in found)
     cases = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    functions = [item.function, *(own.func for own in definitions), *cases]
+    # A case may name a fixture, for `getfixturevalue`.
+    names = [*item.fixturenames, *(case for case in cases if isinstance(case, str))]
+    functions = [item.function, *cases, *_fixtures(item, names)]
     for need in {need for own in filter(_is_ours, functions) for need in _needs(own)}:
         item.add_marker(need)
 
 
 def is_fast(item):
     return MARKERS.isdisjoint(marker.name for marker in item.iter_markers())
+
+
+def _fixtures(item, names):
+    for name in names:
+        for own in item.session._fixturemanager.getfixturedefs(name, item) or ():
+            yield own.func
+            yield from _fixtures(item, set(own.argnames) - {name})
 
 
 @cache
@@ -63,7 +76,8 @@ def _words(code):
 
 
 def _is_ours(value):
-    return inspect.isfunction(value) and value.__module__.startswith("tests.")
+    is_function = inspect.isfunction(value) or hasattr(type(value), "cache_info")
+    return is_function and value.__module__.startswith("tests.")
 
 
 def _is_our_module(value):
@@ -83,8 +97,9 @@ def nothing_needed():
     start = subprocess.Popen.__init__
 
     def start_unless_refused(self, args, *more, **named):
-        if need := PROGRAMS.get(Path(args if isinstance(args, str) else args[0]).name):
-            refusing(need)()
+        for word in [args] if isinstance(args, str) else args:
+            if need := COMMAND_WORDS.get(Path(word).name):
+                refusing(need)()
         start(self, args, *more, **named)
 
     with pytest.MonkeyPatch.context() as patched:

@@ -22,6 +22,3 @@ def run(pod, parent):
 def forked(pod, prepare=None):
     """For a study in a folder. No signal but SIGKILL ever reaches a real one."""
     return Running(*pod.words[1:], prepare=prepare, environment=os.environ | pod.environment)
-
-
-run_forked = run

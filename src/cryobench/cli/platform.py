@@ -38,7 +38,7 @@ def compile_command(
     force: Force = False,
 ) -> None:
     """Write the study as a Kubeflow pipeline. Data that is here must be as it is pinned."""
-    from cryobench.pipelines import compile_pipeline
+    from cryobench.pipelines.benchmark import compile_pipeline
 
     if output.resolve() == params.resolve():
         raise SettingsError(f"-o {output} would overwrite the settings. Name another file")
@@ -63,13 +63,13 @@ def submit(
     ] = False,
 ) -> None:
     """Check the bucket, the pin and the weights, and start a run for the unfinished work."""
-    from cryobench import pipelines
     from cryobench.cli.output import print_summary
+    from cryobench.pipelines import server, submission
 
-    client = pipelines.connect(host, namespace, token, cookie, ca_cert)
+    client = server.connect(host, namespace, token, cookie, ca_cert)
     # The client prints links of its own.
     with redirect_stdout(io.StringIO()):
-        run = pipelines.submit(
+        run = submission.submit(
             params,
             client,
             experiment=experiment,
@@ -129,21 +129,19 @@ def doctor(
     if host and lacking:
         print(f"\nThe cluster was not checked, because its pods need the {lacking[0]}.")
     elif study and host:
-        from cryobench import pipelines
+        from cryobench.pipelines import checkup, server
 
-        client = pipelines.connect(host, namespace, token, cookie, ca_cert)
+        client = server.connect(host, namespace, token, cookie, ca_cert)
         # The client prints links of its own.
         with redirect_stdout(io.StringIO()):
-            places = pipelines.check_cluster(study, client, experiment, namespace, timeout)
+            places = checkup.check_cluster(study, client, experiment, namespace, timeout)
         for place, found in places.items():
             checks += _shown(place, found)
     if failed := sum(check.verdict == "failed" for check in checks):
         print(f"\n{failed} of {len(checks)} checks failed.")
         raise typer.Exit(FAILED)
-    print(
-        "\nNo check failed."
-        + " With a params.yaml, its store and services are checked too." * (not study)
-    )
+    more = "" if study else " With a params.yaml, its store and services are checked too."
+    print(f"\nNo check failed.{more}")
 
 
 def _shown(place: str, checks: Iterable["Check"]) -> list["Check"]:

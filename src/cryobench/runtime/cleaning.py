@@ -32,6 +32,8 @@ FOLDER = "studies"
 # What was in the store before its first claim, and so may be anyone's.
 EARLIER = f"{FOLDER}/earlier.json"
 KINDS = ("patches", "weights", "trainings", "evaluations")
+# These are only counted.
+KEPT = ("manifests", "profiles", "external", "failures", "tracking", "cache", "report", "activity")
 # They say where and how fast a study runs, and make it no other study.
 CIRCUMSTANCES = {"device", "workers", "speed", "store", "s3", "wandb", "cluster", "pin"}
 
@@ -44,20 +46,6 @@ _WORK = re.compile(
     rf"|weights/[^/]+/(weights\.json|{_TENSORS})"
 )
 _SCRATCH = re.compile(r"/\.([^/]+)\.[0-9a-f]{12}\.partial$")
-
-# These are only counted.
-KEPT = (
-    "manifests",
-    "profiles",
-    "external",
-    "failures",
-    "tracking",
-    "cache",
-    "report",
-    "activity",
-    SUBMISSIONS,
-    FOLDER,
-)
 _FORMAT = re.compile(rb'\s*\{\s*"format":\s*(\d+)')
 
 
@@ -106,7 +94,7 @@ class Claim(Record):
     pipeline: str = ""
 
 
-def piece_of(name: str) -> str | None:
+def _piece_of(name: str) -> str | None:
     """The piece of work that a stored file is part of: its folder, or for weights the file.
 
     None for any file that cryobench did not write, since a store may hold the user's own.
@@ -143,7 +131,7 @@ def add_claim(store: Store, owner: Owner, work: Iterable[str], pipeline: str = "
     record = Claim(study=owner.id, title=owner.title, work=sorted({*work}), pipeline=pipeline)
     name = f"{FOLDER}/{owner.id}-{content_key(record.work, pipeline)}.json"
     if store.size(EARLIER) is None:
-        pieces = {piece_of(file) for kind in KINDS for file in store.sizes(kind)}
+        pieces = {_piece_of(file) for kind in KINDS for file in store.sizes(kind)}
         store.write(EARLIER, Claim(work=sorted(filter(None, pieces))))
     if store.size(name) is None:
         store.write(name, record)
@@ -154,12 +142,6 @@ def claim(study: Study, work: Iterable[str]) -> None:
     # Finished work can be read from a store that takes no writes.
     with suppress(StoreError):
         add_claim(study.store, Owner.of(study), work)
-
-
-def claims(store: Store) -> dict[str, Claim]:
-    """By file. A damaged one raises, since the work in it would pass for unused."""
-    names = [n for n in store.sizes(FOLDER) if re.fullmatch(rf"{FOLDER}/.+-{_KEY}\.json", n)]
-    return {name: found for name in names if (found := store.read(name, Claim))}
 
 
 @dataclass
@@ -189,8 +171,8 @@ def usage(
     if other := next((s for s in keep if s.store.address() != store.address()), None):
         raise SettingsError(f"--keep: its store is {other.store.address()}, not {store.address()}")
     # Before the records are read, so that what is written meanwhile is not listed.
-    sizes = {kind: store.sizes(kind) for kind in (*KINDS, *KEPT)}
-    noted = claims(store)
+    sizes = {kind: store.sizes(kind) for kind in (*KINDS, *KEPT, SUBMISSIONS, FOLDER)}
+    noted = _claims(store)
     own = _own_ids(study, list(noted.values()), forget)
     found = Usage(
         claimed=_used_by(study),
@@ -219,7 +201,7 @@ def usage(
             found.claimed |= {piece} & made
 
     for name, size in (file for kind in KINDS for file in sizes[kind].items()):
-        if not (piece := piece_of(name) or "") or piece in spared:
+        if not (piece := _piece_of(name) or "") or piece in spared:
             continue
         if piece in users:
             for owner in users[piece]:
@@ -233,6 +215,29 @@ def usage(
             store.check_format(name, int(start[1]))
             found.unused[name] = size
     return found
+
+
+def remove_unused(study: Study, found: Usage) -> None:
+    if found.obstacles:
+        raise SettingsError(f"nothing is removed: {'; '.join(dict.fromkeys(found.obstacles))}")
+    store = study.store
+    current = add_claim(store, Owner.of(study), found.claimed)
+    # Records first, so that an interruption leaves nothing that passes for finished.
+    for name in sorted(found.unused, key=lambda name: not name.endswith(".json")):
+        store.delete(name)
+    for folder in {name.rpartition("/")[0] for name in found.unused}:
+        store.prune(folder)
+    if earlier := store.read(EARLIER, Claim):
+        gone = set(map(_piece_of, found.unused))
+        store.write(EARLIER, Claim(work=[piece for piece in earlier.work if piece not in gone]))
+    for name in set(found.outdated) - {current}:
+        store.delete(name)
+
+
+def _claims(store: Store) -> dict[str, Claim]:
+    """By file. A damaged one raises, since the work in it would pass for unused."""
+    names = [n for n in store.sizes(FOLDER) if re.fullmatch(rf"{FOLDER}/.+-{_KEY}\.json", n)]
+    return {name: found for name in names if (found := store.read(name, Claim))}
 
 
 def _own_ids(study: Study, noted: list[Claim], forget: Sequence[str]) -> set[str]:
@@ -277,20 +282,3 @@ def _at_work(store: Store, own: set[str]) -> Iterator[str]:
     for heartbeat in read_heartbeats(store).values():
         if heartbeat.is_alive and heartbeat.study in {*own, ""}:
             yield f"{heartbeat.title} is at work, perhaps with other settings. Wait for its end"
-
-
-def remove_unused(study: Study, found: Usage) -> None:
-    if found.obstacles:
-        raise SettingsError(f"nothing is removed: {'; '.join(dict.fromkeys(found.obstacles))}")
-    store = study.store
-    current = add_claim(store, Owner.of(study), found.claimed)
-    # Records first, so that an interruption leaves nothing that passes for finished.
-    for name in sorted(found.unused, key=lambda name: not name.endswith(".json")):
-        store.delete(name)
-    for folder in {name.rpartition("/")[0] for name in found.unused}:
-        store.prune(folder)
-    if earlier := store.read(EARLIER, Claim):
-        gone = set(map(piece_of, found.unused))
-        store.write(EARLIER, Claim(work=[piece for piece in earlier.work if piece not in gone]))
-    for name in set(found.outdated) - {current}:
-        store.delete(name)

@@ -191,23 +191,17 @@ def _patch_bytes(study: Study) -> float:
 def _gpu(settings: Settings | None) -> Outcome:
     import torch
 
-    from cryobench.inference.devices import (
-        choose_device,
-        describe_machine,
-        installed_gpus,
-        obstacle_to_cuda,
-    )
+    from cryobench.inference import devices
 
     setting = settings.device if settings else "auto"
-    if setting == "auto" and (obstacle := obstacle_to_cuda()):
+    if setting == "auto" and (obstacle := devices.obstacle_to_cuda()):
         return "failed", obstacle
-    device = choose_device(setting)
-    build = f"torch {torch.__version__}" + (
-        f" for CUDA {cuda}" if (cuda := torch.version.cuda) else ""
-    )
+    device = devices.choose_device(setting)
+    cuda = f" for CUDA {torch.version.cuda}" if torch.version.cuda else ""
+    build = f"torch {torch.__version__}{cuda}"
     if device.type == "cuda":
-        driver = "".join(f" with driver {gpu.driver}" for gpu in installed_gpus()[:1])
-        return "ok", f"{describe_machine(device).device}{driver}; {build}"
+        driver = "".join(f" with driver {gpu.driver}" for gpu in devices.installed_gpus()[:1])
+        return "ok", f"{devices.describe_machine(device).device}{driver}; {build}"
     if device.type == "cpu":
         return "skipped", f"{'there is none' if setting == 'auto' else 'device is cpu'}; {build}"
     return "ok", f"{device.type}; {build}"
@@ -243,10 +237,8 @@ def _step(settings: Settings | None) -> Outcome:
     where = f"on {device} in {arithmetic.precision}"
     found = f"the loss went from {losses[0]:.2f} to {losses[-1]:.2f} {where}"
     if not (math.isfinite(losses[-1]) and losses[-1] < losses[0]):
-        return (
-            "failed",
-            f"{found}, and should have fallen. Try train.precision: fp32, or another GPU",
-        )
+        fix = "Try train.precision: fp32, or another GPU"
+        return "failed", f"{found}, and should have fallen. {fix}"
     return "ok", f"{found} ({time.monotonic() - started:.1f} s)"
 
 

@@ -9,10 +9,9 @@ import signal
 import subprocess
 import threading
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
-from types import TracebackType
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Literal
 
 from cryobench.config import WandbSettings
 from cryobench.core.errors import CryobenchError, SettingsError, reason_for
@@ -38,11 +37,8 @@ def in_force(settings: WandbSettings) -> WandbSettings | None:
     wish = os.environ.get("WANDB_MODE", "")
     if settings.project is None or wish == "disabled":
         return None
-    return (
-        settings.model_copy(update={"mode": "offline"})
-        if wish in ("offline", "dryrun")
-        else settings
-    )
+    is_held_back = wish in ("offline", "dryrun")
+    return settings.model_copy(update={"mode": "offline"}) if is_held_back else settings
 
 
 class RunId(Record):
@@ -51,7 +47,7 @@ class RunId(Record):
     id: str
 
 
-class Mirror:
+class Mirror(AbstractContextManager["Mirror"]):
     """Sends what a stage does to W&B, for as long as its block runs.
 
     Leaving the block waits while runs are getting through, and gives up when one takes longer than
@@ -60,7 +56,10 @@ class Mirror:
 
     def __init__(self, study: Study, again: bool = False) -> None:
         self._study, self._again = study, again
-        self._settings = in_force(study.settings.wandb)
+        settings = in_force(study.settings.wandb)
+        self.is_on, self._settings = settings is not None, settings or study.settings.wandb
+        place = self._settings.model_dump(exclude={"timeout"}), os.environ.get("WANDB_BASE_URL")
+        self._folder = f"tracking/{content_key(place)}"
         self._queue: queue.SimpleQueue[tuple[Pending, bool] | None] = queue.SimpleQueue()
         self._queued: set[str] = set()
         self._followed: dict[str, tuple[Job, list[Cell], History]] = {}
@@ -68,17 +67,7 @@ class Mirror:
         self._answers = 0
         self._thread = threading.Thread(target=self._deliver, daemon=True)
         self._process: subprocess.Popen[str] | None = None
-        self.sent, self.problem = 0, ""
-        if self._settings:
-            place = self._settings.model_dump(exclude={"timeout"}), os.environ.get("WANDB_BASE_URL")
-            self._folder = f"tracking/{content_key(place)}"
-
-    def __enter__(self) -> Self:
-        return self
-
-    @property
-    def is_on(self) -> bool:
-        return self._settings is not None
+        self.sent, self._problem = 0, ""
 
     def follow(self, job: Job, cells: list[Cell], history: History) -> None:
         """Show a training's curves so far."""
@@ -102,14 +91,14 @@ class Mirror:
 
     def catch_up(self, cells: Sequence[Cell]) -> None:
         """Queue whatever these cells have finished."""
-        if self._settings:
+        if self.is_on:
             from cryobench.integrations.tracking.runs import finished_runs
 
             ledger = Ledger(self._study)
             self._add(finished_runs(self._study, [result_of(ledger, cell) for cell in cells]))
 
     def report(self, analysis: "Analysis") -> None:
-        if self._settings:
+        if self.is_on:
             from cryobench.integrations.tracking.runs import grid_run
 
             self._add([grid_run(analysis)])
@@ -122,9 +111,8 @@ class Mirror:
                 self._put((key, make), is_last=True)
 
     def _put(self, pending: "Pending", is_last: bool) -> None:
-        if self._process or not self.problem:
-            self._queue.put((pending, is_last))
-        if not self.problem and self._process is None and self._settings:
+        self._queue.put((pending, is_last))
+        if self._process is None:
             self._process = subprocess.Popen(
                 [*COMMAND, self._settings.model_dump_json()],
                 stdin=subprocess.PIPE,
@@ -148,11 +136,11 @@ class Mirror:
                 if answer.startswith("sent "):
                     self._note(key, run.id, answer.removeprefix("sent "), is_last)
                 else:
-                    self.problem = self.problem or answer or "its process ended"
+                    self._problem = self._problem or answer or "its process ended"
             process.stdin.close()
             process.wait()
         except Exception as error:
-            self.problem = self.problem or reason_for(error)
+            self._problem = self._problem or reason_for(error)
 
     def _id_of(self, key: str) -> str:
         """Empty for a run that W&B has not seen."""
@@ -172,31 +160,23 @@ class Mirror:
         elif given_id != asked_id:
             store.write(f"{name}.json", RunId(id=given_id))
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
-        if self._process and self._settings:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._process:
             self._queue.put(None)
             before = -1
             while kind is None and self._thread.is_alive() and self._answers > before:
                 before = self._answers
                 self._thread.join(self._settings.timeout)
-            if self.unsent:
-                self.problem = self.problem or (
-                    "interrupted" if kind else "it did not answer in time"
-                )
             if self._process.poll() is None:
                 with suppress(ProcessLookupError):
                     os.killpg(self._process.pid, signal.SIGKILL)
                 self._process.wait()
         if self.unsent:
+            problem = self._problem or ("interrupted" if kind else "it did not answer in time")
             log.warning(
                 "%s did not reach W&B (%s). `cryobench wandb replay` sends them from the store",
                 count(self.unsent, "run"),
-                without_key(self.problem),
+                without_key(problem),
             )
 
     @property

@@ -115,23 +115,16 @@ class Pin:
 
     @classmethod
     def of_settings(cls, settings: PinSettings) -> Self:
-        remote = {
-            "url": settings.remote,
-            "endpointurl": settings.endpoint,
-            "region": settings.region,
-        }
-        return cls(settings.md5, {key: value for key, value in remote.items() if value})
+        optional = {"endpointurl": settings.endpoint, "region": settings.region}
+        return cls(
+            settings.md5, {"url": settings.remote} | {k: v for k, v in optional.items() if v}
+        )
 
     def as_settings(self) -> PinSettings:
         """Addresses only: a remote's credentials stay behind."""
-        remote = self.remote
+        url, endpoint, region = map(self.remote.get, ("url", "endpointurl", "region"))
         try:
-            return PinSettings(
-                md5=self.md5,
-                remote=remote["url"],
-                endpoint=remote.get("endpointurl"),
-                region=remote.get("region"),
-            )
+            return PinSettings(md5=self.md5, remote=url, endpoint=endpoint, region=region)
         except ValidationError as error:
             # Its own text would quote the address.
             raise DataError(
@@ -168,10 +161,9 @@ class Pin:
                     shutil.copyfile(cached, target)
             self._download({path: md5 for path, md5 in targets.items() if not path.exists()})
             found = map_on_cores(file_md5, list(targets), "check the pulled files")
-            if damaged := [
-                p for (p, md5), ours in zip(entries.items(), found, strict=True) if md5 != ours
-            ]:
-                raise DataError(f"the remote's copy of {damaged[0]} is damaged. Push it again")
+            for (path, md5), ours in zip(entries.items(), found, strict=True):
+                if md5 != ours:
+                    raise DataError(f"the remote's copy of {path} is damaged. Push it again")
             for target, md5 in targets.items():
                 self._keep(target, md5)
             for part in (Path(scratch) / "data").iterdir():
@@ -181,11 +173,10 @@ class Pin:
                         part.rename(root / "data" / part.name)
 
     def absent_from_remote(self, entries: Entries) -> list[str]:
+        wanted = {PIN_FILE: self.md5} | entries
         with self._objects("list") as objects:
-            present = set(objects.oids_exist([self.md5, *set(entries.values())]))
-        return [
-            path for path, md5 in ({PIN_FILE: self.md5} | entries).items() if md5 not in present
-        ]
+            present = set(objects.oids_exist(list(set(wanted.values()))))
+        return [path for path, md5 in wanted.items() if md5 not in present]
 
     def has_cached(self, entries: Entries) -> bool:
         return all(map(self._cached, entries.values()))
