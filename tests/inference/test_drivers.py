@@ -1,6 +1,7 @@
 """A GPU that torch cannot use, as the driver's own program would report it."""
 
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -22,7 +23,8 @@ def install(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    # torch's own is cached, and its compiler looks inside that when it is first imported.
+    monkeypatch.setattr(torch.backends.mps, "is_available", cache(lambda: False))
     monkeypatch.chdir(tmp_path)
     devices._warn_once.cache_clear()
     return install

@@ -1,10 +1,11 @@
+import json
 import shutil
 
 import pytest
 import rasterio
 
 from tests.support.sharing import made_once
-from tests.support.studies import TinyStudy, run_cli
+from tests.support.studies import TinyStudy, rewrite_record, run_cli
 
 
 @pytest.fixture(scope="session")
@@ -35,6 +36,13 @@ def model_folder(_learned, tmp_path_factory):
 @pytest.fixture
 def model(model_folder, tmp_path):
     return shutil.copytree(model_folder, tmp_path / "model")
+
+
+@pytest.fixture
+def any_pixel_size(model):
+    """The model then enlarges no scene to its own 10 m, which multiplies a map's cost."""
+    record = json.loads((model / "model.json").read_text())
+    rewrite_record(model / "model.json", record | {"pixel_metres": None})
 
 
 @pytest.fixture

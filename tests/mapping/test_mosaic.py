@@ -59,6 +59,7 @@ def test_overlapping_tiles_give_the_map_of_the_uncut_scene(cut, predict, tmp_pat
     np.testing.assert_array_equal(*chances)
 
 
+@pytest.mark.usefixtures("any_pixel_size")
 def test_the_first_scene_wins_and_later_ones_fill_its_gaps(whole, cut, model, tmp_path):
     gapped, other = whole.astype(np.float32), whole[:, ::-1].astype(np.float32)
     gapped[:, 20:30] = other[:, 25:40] = np.nan
@@ -71,6 +72,7 @@ def test_the_first_scene_wins_and_later_ones_fill_its_gaps(whole, cut, model, tm
     assert "from 2020-08-01 to 2020-08-17" in found.warnings[-1]
 
 
+@pytest.mark.usefixtures("any_pixel_size")
 def test_ground_in_no_scene_is_neither_mapped_nor_unobserved(cut, model, tmp_path):
     files = cut("a.tif", (0, 40), (0, 40)), cut("b.tif", (56, 96), (56, 96))
     arrays = [rioxarray.open_rasterio(file) for file in files]
@@ -80,6 +82,7 @@ def test_ground_in_no_scene_is_neither_mapped_nor_unobserved(cut, model, tmp_pat
     assert (made(tmp_path)[0][40:56] == 255).all()
 
 
+@pytest.mark.usefixtures("any_pixel_size")
 def test_a_products_collar_and_cloud_are_filled_by_its_neighbour(predict, tmp_path):
     reflectance, _ = lake_scene()
     for row, cloudy in ((40, slice(10, 20)), (41, slice(16, 30))):
@@ -93,6 +96,7 @@ def test_a_products_collar_and_cloud_are_filled_by_its_neighbour(predict, tmp_pa
     assert (row["date"], float(row["observed"])) == ("2020-08-15", pytest.approx(44 / 48))
 
 
+@pytest.mark.usefixtures("any_pixel_size")
 def test_a_scene_in_the_next_zone_is_counted_once(whole, scene, cut, predict, tmp_path):
     first = cut("a.tif")
     # The same corner in zone 46, with 60 m pixels: twice the side, and turned by 2.8 degrees.
@@ -110,6 +114,7 @@ def test_a_scene_in_the_next_zone_is_counted_once(whole, scene, cut, predict, tm
     assert float(made(tmp_path)[2][0]["observed"]) == pytest.approx(1, abs=2e-3)
 
 
+@pytest.mark.usefixtures("any_pixel_size")
 def test_tiles_either_side_of_180_degrees_are_neighbours(whole, scene, predict, tmp_path):
     for name, west in (("a", 180 - 48e-3), ("b", -180)):
         place = {"crs": "EPSG:4326", "transform": Affine(1e-3, 0, west, 0, -3e-4, -78)}
@@ -133,6 +138,7 @@ def test_one_bad_scene_makes_no_mosaic(cut, predict, tmp_path, profile, expected
     assert not list(tmp_path.glob("maps/*"))
 
 
+@pytest.mark.usefixtures("any_pixel_size")
 def test_it_replaces_only_the_mosaic_of_the_same_scenes(cut, predict):
     first, second = cut("a.tif", (0, 50)), cut("b.tif", (50, 96))
     predict(first, second, "--mosaic")

@@ -302,7 +302,7 @@ def test_gain_loss_and_unobserved(tmp_path, cli):
     assert "nearest is of 2003-08-01" in cli("series", tmp_path, "--skip", "2003-08-02").err
 
 
-@pytest.mark.usefixtures("no_figures")
+@pytest.mark.usefixtures("no_figures", "any_pixel_size")
 def test_a_series_takes_the_zones_of_its_maps(predict, scene, tmp_path):
     values = scene[0].astype(np.float32)
     clouded = np.where(np.arange(48) >= 30, np.nan, values)

@@ -159,6 +159,7 @@ def test_a_least_area_that_is_not_one(given):
         sieve.least_area(given).pixels(SURFACE)
 
 
+@pytest.mark.usefixtures("any_pixel_size")
 def test_raster_polygons_and_tables_agree(predict, scene, tmp_path):
     values, maps = scene[0].astype(np.float32), tmp_path / "maps"
     values[:, :6] = np.nan

@@ -179,10 +179,10 @@ def trend_rows(
     def rows(
         values: np.ndarray, doubtful: np.ndarray, step: float, unit: str, *words: str
     ) -> Iterator[Row]:
-        has_doubts = doubtful.max(axis=1)
-        others = iter(trends(stack.days, np.where(doubtful, np.nan, values)[has_doubts], step))
+        is_doubted = doubtful.max(axis=1)
+        others = iter(trends(stack.days, np.where(doubtful, np.nan, values)[is_doubted], step))
         for n, found in enumerate(trends(stack.days, values, step)):
-            without = _rate(next(others), words) if has_doubts[n] else (None,) * 4
+            without = _rate(next(others), words) if is_doubted[n] else (None,) * 4
             yield dict.fromkeys(TREND_COLUMNS) | {
                 "unit": f"{unit} a year",
                 **dict(zip(RATE_COLUMNS, _rate(found, words), strict=True)),
