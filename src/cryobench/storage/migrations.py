@@ -1,7 +1,7 @@
-"""All that is known of what earlier versions stored. No other module knows their forms.
+"""What earlier versions stored, and how it is read today.
 
-A record is brought up to date as it is read. Nothing is written back, so the version that made a
-store can still read it. This module lies beneath the records' classes, and so goes by their names.
+`Store.read` passes every record through `up_to_date`, so other modules see only today's fields.
+This module lies beneath the records' classes, and so goes by their names.
 """
 
 import json
@@ -22,6 +22,16 @@ from cryobench.core.labels import classes_of_interest
 
 Fields = dict[str, Any]
 
+# For the overwrite guard, the checksum of a file from a version that noted none. The file goes to
+# kept/ when it is replaced, and stops nothing.
+NOT_NOTED = ""
+
+# How version 0.1 said in a model's warnings that it was unfit.
+_FAILING = re.compile(r"(with seed -?\d+, )?((predicts one class|scores no better than) .*)")
+
+
+# Records whose fields have changed.
+
 
 def up_to_date(kind: str, fields: Fields) -> Fields:
     """The JSON fields of a record of this class, as they would be written today."""
@@ -30,20 +40,78 @@ def up_to_date(kind: str, fields: Fields) -> Fields:
     return fields
 
 
+def _guess_places(ingested: Fields) -> None:
+    """Version 0.1 did not look at the labels, so any start that some names share may be a place."""
+    manifest = ingested.get("manifest")
+    if not manifest or manifest.get("places_by_name") is not None:
+        return
+    if all(tile["group"] == tile["scene"] for tile in manifest["tiles"]):
+        starts = Counter(re.split(r"[_\- .]", source["name"])[0] for source in manifest["sources"])
+        manifest["guessed_places"] = [word for word, n in starts.items() if 3 <= n < starts.total()]
+
+
+def _keep_inspections(cache: Fields) -> None:
+    """Version 4 changed only the form of what label files tell, so the rest need no decoding."""
+    for entry in cache.get("entries", {}).values():
+        if entry.get("version") == 3 and not entry.get("label_notes"):
+            entry["version"] = 4
+
+
+def _measures_by_scene(fields: Fields) -> None:
+    """The first measures had only totals. They become one row of no scene, which gives no
+    interval, until `evaluate` measures the stored masks again."""
+    if fields.get("scenes") is None:
+        totals = {name: fields.get(name) for name in ("boundaries", "lakes")}
+        rows = {name: own and [np.ravel(own).tolist()] for name, own in totals.items()}
+        fields["scenes"] = {"names": [], **rows}
+
+
+def _unfit_in_warnings(model: Fields) -> None:
+    if failings := list(filter(None, map(_FAILING.fullmatch, model["warnings"]))):
+        model["unfit"] = model.get("unfit") or [f"{one[1] or ''}it {one[2]}" for one in failings]
+        model["warnings"] = [text for text in model["warnings"] if not _FAILING.fullmatch(text)]
+
+
+def _model_bias(model: Fields) -> None:
+    if bias := model.get("area_bias"):
+        model["area_bias"] = bias_without_background(bias, model["classes"], model["front"])
+
+
+def bias_without_background(
+    bias: Fields, classes: Sequence[str], front: Sequence[Any] | None
+) -> Fields:
+    """An area bias, of a model or in a map's tags. Version 0.1 gave it for every class."""
+    if bias.get("background") is not None:
+        return bias
+    wanted = classes_of_interest(classes, front and front[:2])
+    kept = {name: figures for name, figures in dict(bias["classes"]).items() if name in wanted}
+    return bias | {"classes": kept, "background": [name for name in classes if name not in wanted]}
+
+
+# Each changes a record's fields in place, and leaves today's alone.
+MIGRATIONS: dict[str, list[Callable[[Fields], None]]] = {
+    "MeasuresRecord": [_measures_by_scene],
+    "ModelRecord": [_model_bias, _unfit_in_warnings],
+    "InspectionCache": [_keep_inspections],
+    "Ingested": [_guess_places],
+}
+
+
+def first_profile_file(spec: Fields, device: str) -> str:
+    """Where the first release filed the profile of a training with this stored spec. Its key
+    overlooked an encoder's options."""
+    names = "encoder", "encoder_version", "variant", "taps", "window", "decoder", "width"
+    key = content_key({name: spec[name] for name in names}, spec["classes"], len(spec["channels"]))
+    return f"profiles/{content_key(key, spec['precision'], device)}.json"
+
+
+# The first stores have no checksums. There, only what is impossible can tell of damage.
+
+
 def contradiction(record: Any) -> str:
-    """What is impossible in a record, if anything. The first stores have no checksums, and this
-    is all that can tell of damage there."""
+    """What is impossible in a record, if anything."""
     check = CHECKS_WITHOUT_CHECKSUM.get(type(record).__name__)
     return next((fault for fault, holds in check(record).items() if holds), "") if check else ""
-
-
-def miscount(labelled: Mapping[str, np.ndarray], evaluation: Any) -> str:
-    """Likewise for an evaluation, given each test scene's labelled pixels by class."""
-    scenes = evaluation.scenes
-    is_right = sorted(scenes.names) == sorted(labelled) and np.array_equal(
-        scenes.counts.sum(axis=2), [labelled[name] for name in scenes.names]
-    )
-    return "" if is_right else "its counts do not add up to the test scenes' pixels"
 
 
 def _training_faults(training: Any) -> dict[str, bool]:
@@ -79,65 +147,45 @@ def _model_faults(model: Any) -> dict[str, bool]:
     }
 
 
-def _guess_places(ingested: Fields) -> None:
-    """Version 0.1 did not look at the labels, so any start that some names share may be a place."""
-    manifest = ingested.get("manifest")
-    if not manifest or manifest.get("places_by_name") is not None:
-        return
-    if all(tile["group"] == tile["scene"] for tile in manifest["tiles"]):
-        starts = Counter(re.split(r"[_\- .]", source["name"])[0] for source in manifest["sources"])
-        manifest["guessed_places"] = [word for word, n in starts.items() if 3 <= n < starts.total()]
+CHECKS_WITHOUT_CHECKSUM: dict[str, Callable[[Any], dict[str, bool]]] = {
+    "TrainingRecord": _training_faults,
+    "MeasuresRecord": _measures_faults,
+    "ModelRecord": _model_faults,
+}
 
 
-def _keep_inspections(cache: Fields) -> None:
-    """Version 4 changed only the form of what label files tell, so the rest need no decoding."""
-    for entry in cache.get("entries", {}).values():
-        if entry.get("version") == 3 and not entry.get("label_notes"):
-            entry["version"] = 4
+def miscount(labelled: Mapping[str, np.ndarray], evaluation: Any) -> str:
+    """Likewise for an evaluation, given each test scene's labelled pixels by class."""
+    scenes = evaluation.scenes
+    is_right = sorted(scenes.names) == sorted(labelled) and np.array_equal(
+        scenes.counts.sum(axis=2), [labelled[name] for name in scenes.names]
+    )
+    return "" if is_right else "its counts do not add up to the test scenes' pixels"
 
 
-def _measures_by_scene(fields: Fields) -> None:
-    """The first measures had only totals. They become one row of no scene, which gives no
-    interval, until `evaluate` measures the stored masks again."""
-    if fields.get("scenes") is None:
-        totals = {name: fields.get(name) for name in ("boundaries", "lakes")}
-        rows = {name: own and [np.ravel(own).tolist()] for name, own in totals.items()}
-        fields["scenes"] = {"names": [], **rows}
+def checkpoint_fits(parts: Mapping[str, Fields], learned: Fields) -> bool:
+    """All that can be checked of a checkpoint that has no checksum, given its model's tensors."""
+    import torch
+
+    def shapes(tensors: Fields) -> Fields:
+        return {name: tensor.shape for name, tensor in tensors.items()}
+
+    try:
+        torch.Generator().set_state(parts["random"]["cpu"])
+    except RuntimeError:
+        return False
+    moments = [own for part, own in parts.items() if re.fullmatch(r"adam\.\d+", part)]
+    others = {"model", "best", "average", "random", "progress"} & parts.keys()
+    return (
+        len(parts) == len(moments) + len(others)
+        and "epoch_loss" in parts["progress"]
+        and shapes(parts["model"]) == shapes(learned)
+        and shapes(parts["best"]) in ({}, shapes(learned))
+        and all(own.keys() == {"step", "exp_avg", "exp_avg_sq"} for own in moments)
+    )
 
 
-def unrecorded_model(record: bytes, code: Iterable[str]) -> list[str]:
-    """The files that version 0.1 exported, without noting their checksums, beside a model.json
-    of this content. Empty if it is not ours. `code` names those that a plug-in would have."""
-    if not re.search(rb'"(tensors_sha256|spec|provenance)":', record):
-        return []
-    has_code = b'"python:' in record
-    return ["model.json", "model.safetensors", "README.md", *(code if has_code else ())]
-
-
-# How version 0.1 said in a model's warnings that it was unfit.
-_FAILING = re.compile(r"(with seed -?\d+, )?((predicts one class|scores no better than) .*)")
-
-
-def _unfit_in_warnings(model: Fields) -> None:
-    if failings := list(filter(None, map(_FAILING.fullmatch, model["warnings"]))):
-        model["unfit"] = model.get("unfit") or [f"{one[1] or ''}it {one[2]}" for one in failings]
-        model["warnings"] = [text for text in model["warnings"] if not _FAILING.fullmatch(text)]
-
-
-def _model_bias(model: Fields) -> None:
-    if bias := model.get("area_bias"):
-        model["area_bias"] = bias_without_background(bias, model["classes"], model["front"])
-
-
-def bias_without_background(
-    bias: Fields, classes: Sequence[str], front: Sequence[Any] | None
-) -> Fields:
-    """An area bias, of a model or in a map's tags. Version 0.1 gave it for every class."""
-    if bias.get("background") is not None:
-        return bias
-    wanted = classes_of_interest(classes, front and front[:2])
-    kept = {name: figures for name, figures in dict(bias["classes"]).items() if name in wanted}
-    return bias | {"classes": kept, "background": [name for name in classes if name not in wanted]}
+# The first models do not say which sensor they were trained on.
 
 
 def numbering_without_origin(
@@ -176,14 +224,21 @@ def product_numbering_without_origin(bands: Sequence[str]) -> str:
     return f"the model's band numbers are taken for {USUAL_NUMBERING}'s: {pairs}"
 
 
-# For the overwrite guard, the checksum of a file from a version that noted none. The file goes to
-# kept/ when it is replaced, and stops nothing.
-NOT_NOTED = ""
+# Version 0.1 kept no record of the files that it wrote, so they are known by what they hold.
 
 
 def unnoted(names: Iterable[str], source: str = "") -> Fields:
     """What the overwrite guard takes for the record of some files that were written without one."""
     return {"source": source, "checksums": dict.fromkeys(names, NOT_NOTED)}
+
+
+def unrecorded_model(record: bytes, code: Iterable[str]) -> list[str]:
+    """The files that version 0.1 exported, without noting their checksums, beside a model.json
+    of this content. Empty if it is not ours. `code` names those that a plug-in would have."""
+    if not re.search(rb'"(tensors_sha256|spec|provenance)":', record):
+        return []
+    has_code = b'"python:' in record
+    return ["model.json", "model.safetensors", "README.md", *(code if has_code else ())]
 
 
 def unrecorded_map(
@@ -227,15 +282,15 @@ def unrecorded_assessment(earlier: Fields, facts: Fields, source: str) -> Fields
     the same name would have had other counts."""
     if not earlier:
         return None
-    is_same = False
-    with suppress(LookupError, TypeError):
-        is_same = all(
-            earlier.get(k) == facts.get(k) for k in ("map", "points", "reference")
-        ) and all(
+    is_same = all(earlier.get(key) == facts.get(key) for key in ("map", "points", "reference"))
+    try:
+        is_same = is_same and all(
             earlier["counts"][mapped][true] <= number
             for mapped, row in facts["counts"].items()
             for true, number in row.items()
         )
+    except (LookupError, TypeError):
+        is_same = False
     names = "assessment.csv", "assessment.json", "assessment.zones.csv"
     return unnoted(names, source if is_same else "another")
 
@@ -253,47 +308,3 @@ def have_same_zones(maps: Sequence[Mapping[str, str]]) -> bool:
 def is_unindexed_table(first_line: bytes, columns: Sequence[str]) -> bool:
     """An areas.csv or zones.csv of version 0.1 is in no index, and had the same first columns."""
     return all(name.encode() in first_line for name in columns[:6])
-
-
-def first_profile_file(spec: Fields, device: str) -> str:
-    """Where the first release filed the profile of a training with this stored spec. Its key
-    overlooked an encoder's options."""
-    names = "encoder", "encoder_version", "variant", "taps", "window", "decoder", "width"
-    key = content_key({name: spec[name] for name in names}, spec["classes"], len(spec["channels"]))
-    return f"profiles/{content_key(key, spec['precision'], device)}.json"
-
-
-def checkpoint_fits(parts: Mapping[str, Fields], learned: Fields) -> bool:
-    """All that can be checked of a checkpoint that has no checksum, given its model's tensors."""
-    import torch
-
-    def shapes(tensors: Fields) -> Fields:
-        return {name: tensor.shape for name, tensor in tensors.items()}
-
-    try:
-        torch.Generator().set_state(parts["random"]["cpu"])
-    except RuntimeError:
-        return False
-    moments = [own for part, own in parts.items() if re.fullmatch(r"adam\.\d+", part)]
-    others = {"model", "best", "average", "random", "progress"} & parts.keys()
-    return (
-        len(parts) == len(moments) + len(others)
-        and "epoch_loss" in parts["progress"]
-        and shapes(parts["model"]) == shapes(learned)
-        and shapes(parts["best"]) in ({}, shapes(learned))
-        and all(own.keys() == {"step", "exp_avg", "exp_avg_sq"} for own in moments)
-    )
-
-
-# Each changes a record's fields in place, and leaves today's alone.
-MIGRATIONS: dict[str, list[Callable[[Fields], None]]] = {
-    "MeasuresRecord": [_measures_by_scene],
-    "ModelRecord": [_model_bias, _unfit_in_warnings],
-    "InspectionCache": [_keep_inspections],
-    "Ingested": [_guess_places],
-}
-CHECKS_WITHOUT_CHECKSUM: dict[str, Callable[[Any], dict[str, bool]]] = {
-    "TrainingRecord": _training_faults,
-    "MeasuresRecord": _measures_faults,
-    "ModelRecord": _model_faults,
-}
