@@ -30,7 +30,7 @@ def held_out_shares(study: Study, manifest: Manifest) -> list[float]:
         for tile in patches.tiles:
             image, labels = patches.read(tile)
             scenes[tile.split, tile.scene].append(image[:, labels != NO_DATA])
-    return [familiar.unfamiliar_share(np.hstack(parts)) for parts in scenes.values()]
+    return [familiar.share_outside(np.hstack(parts)) for parts in scenes.values()]
 
 
 def main() -> None:

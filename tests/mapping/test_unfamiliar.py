@@ -21,7 +21,7 @@ def test_a_pixel_within_each_bands_range_can_still_be_unfamiliar():
     sample = np.concatenate([snow, rock])
     familiar = TrainingDistribution.of(sample, [0, 1], sample.std(axis=0))
     cloud = np.tile((9000, 4000), (100, 1))
-    assert familiar.unfamiliar_share(np.concatenate([snow[:150], rock[:150], cloud]).T) == 0.25
+    assert familiar.share_outside(np.concatenate([snow[:150], rock[:150], cloud]).T) == 0.25
 
 
 def test_terrain_and_unused_bands_are_not_judged():
@@ -75,6 +75,6 @@ def test_real_cloud_over_greenland_is_unlike_its_clear_snow(real_data):
     is_learned = np.indices(quality.shape)[0] // 32 % 2 == 0
     sample = values[:, is_clear & is_learned].T
     familiar = TrainingDistribution.of(sample, range(6), sample.std(axis=0))
-    assert familiar.unfamiliar_share(values[:, is_clear & ~is_learned]) < WARN_SHARE
-    assert familiar.unfamiliar_share(values[:, quality & 0b1000 > 0]) > 0.5
-    assert familiar.unfamiliar_share(values[:, is_clear & ~is_learned] + 1000 / 0.275) > WARN_SHARE
+    assert familiar.share_outside(values[:, is_clear & ~is_learned]) < WARN_SHARE
+    assert familiar.share_outside(values[:, quality & 0b1000 > 0]) > 0.5
+    assert familiar.share_outside(values[:, is_clear & ~is_learned] + 1000 / 0.275) > WARN_SHARE

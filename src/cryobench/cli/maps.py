@@ -178,9 +178,17 @@ def predict(
 
     reading = read_options(bands, nodata, clouds, cloud_mask)
     options = PredictOptions(overlap, pixel_size, force)
-    asked = polygons, quicklook, probabilities, doubt, areas
-    least, joined = least_area(min_area), MOSAIC if mosaic else None
-    outputs = OutputOptions(*asked, outlines, least, joined, force)
+    outputs = OutputOptions(
+        polygons=polygons,
+        quicklook=quicklook,
+        probabilities=probabilities,
+        doubt=doubt,
+        areas=areas,
+        zones=outlines,
+        min_area=least_area(min_area),
+        mosaic=MOSAIC if mosaic else None,
+        force=force,
+    )
     model = load_model(
         model_dir, device, precision, trust_code=trust_code, flips=flips, calibrated=calibrated
     )

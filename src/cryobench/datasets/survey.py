@@ -55,13 +55,13 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
         listing.warn("split.gap is not used: it is for the blocks of a lone scene")
     by_band = zip(*filter(None, (found.measures.ranges for found in inspections)), strict=True)
     ranges = [(min(low for low, _ in band), max(high for _, high in band)) for band in by_band]
-    findings = [*listing.diagnostics, *_label_diagnostics(inspections, root)]
+    diagnostics = [*listing.diagnostics, *_label_diagnostics(inspections, root)]
     places = None
     if audits:
         from cryobench.datasets.audit import audit
         from cryobench.datasets.leaks import places_by_name
 
-        findings += audit(dataset, listing.samples, inspections, tiles, ranges, cache.edge_fits)
+        diagnostics += audit(dataset, listing.samples, inspections, tiles, ranges, cache.edge_fits)
         is_grouped = any(sample.group for sample in listing.samples)
         places = () if is_grouped else places_by_name(inspections, len(dataset.classes))
     return Manifest(
@@ -77,7 +77,7 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
         origin=listing.origin,
         gap=gap,
         example=listing.example,
-        findings=findings,
+        findings=diagnostics,
         places_by_name=places,
     )
 

@@ -22,7 +22,7 @@ from cryobench.storage import Record, Store
 from cryobench.storage.failures import failure_reason
 
 # The codes of the diagnostics that make a model unfit for use.
-ONE_CLASS, NO_BETTER = "one-class", "no-better"
+ONE_CLASS, NO_BETTER = "one class", "no better"
 
 
 @dataclass(frozen=True)
@@ -235,10 +235,10 @@ def _of_training(study: Study, result: Result) -> Iterator[tuple[str, str]]:
             inherited = job.spec.model.inherits == "encoder and head"
             first = "the model that it started from" if inherited else "the untrained model"
             message = f"{_where(job)}training never improved on validation, so this is {first}"
-            yield "no-gain", message
+            yield "no gain", message
     setup = study.setups[cell.dataset, cell.encoder]
     if setup.is_bare_function and cell.protocol.trained != "all":
-        yield "not-frozen", NOT_FROZEN
+        yield "not frozen", NOT_FROZEN
     if setup.awaits_resolution and not chosen.data.pixel_metres:
         yield (
             "resolution",
@@ -248,10 +248,10 @@ def _of_training(study: Study, result: Result) -> Iterator[tuple[str, str]]:
         start = f"it starts from {chosen.weights.source}, which"
         same_data = all(job.data.version == ancestor.data_version for job in result.jobs)
         if same_data and chosen.training.fraction < 1:
-            yield "seen-labels", f"{start} has seen more of these labels than this share"
+            yield "seen labels", f"{start} has seen more of these labels than this share"
         elif not same_data and ancestor.dataset == chosen.training.dataset:
             other = f"was trained on another version or split of {ancestor.dataset}"
-            yield "seen-test", f"{start} {other}, and may have seen these test scenes"
+            yield "seen test", f"{start} {other}, and may have seen these test scenes"
 
 
 def _where(job: Job) -> str:

@@ -138,7 +138,7 @@ class Study:
         """What the user should know before anything is trained."""
         found = [
             Diagnostic(
-                "no-wavelength",
+                "no wavelength",
                 f"{encoder} leaves out {', '.join(setup.left_out)} of {dataset}, for lack of a "
                 "wavelength. Give one in micrometres under the dataset's `wavelengths`",
                 encoder,
@@ -150,8 +150,8 @@ class Study:
             bare = {
                 name: None for (_, name), setup in self.setups.items() if setup.is_bare_function
             }
-            found += (Diagnostic("not-frozen", f"{name}: {NOT_FROZEN}", name) for name in bare)
-        idle = (Diagnostic("idle-setting", message) for message in self._idle_settings())
+            found += (Diagnostic("not frozen", f"{name}: {NOT_FROZEN}", name) for name in bare)
+        idle = (Diagnostic("idle setting", message) for message in self._idle_settings())
         return [*found, *self.exclusions, *idle]
 
     def _idle_settings(self) -> Iterator[str]:

@@ -259,7 +259,7 @@ class _BandMatch:
         if listed.products:
             self._given = None
             if request.given:
-                self._warn("bands-unused", "a product names its bands, so --bands is not used")
+                self._warn("bands unused", "a product names its bands, so --bands is not used")
         elif not sensor.has_own_numbers:
             as_written = self._takes_the_models_numbers(layers)
         elif request.given and not as_written:
@@ -294,7 +294,7 @@ class _BandMatch:
         if not changed or covers(names, meanings) or any(covers(words, [b]) for b, _ in changed):
             return False
         if covers(names, bands):
-            self._warn("band-numbers", f"its band numbers are read as {self._request.trained_on}'s")
+            self._warn("band numbers", f"its band numbers are read as {self._request.trained_on}'s")
         return True
 
     def _keeps_given_numbers(self, sensor: Sensor, meant: Sequence[str]) -> bool:
@@ -305,7 +305,7 @@ class _BandMatch:
             return False
         if changed := ", ".join(f"{b} is {m}" for b, m in renumbered(given, meant)):
             self._warn(
-                "band-numbers",
+                "band numbers",
                 f"in {sensor.name}, {changed}. They are matched to the model's bands by number, "
                 "which is right only if it was trained on that sensor. Check that",
             )
@@ -329,12 +329,12 @@ class _BandMatch:
             if not any(part.grey for part in parts):
                 self._refuse_contradiction(parts, stated)
             if own and self._given:
-                self._warn("bands-replaced", f"--bands replaces its own names, {', '.join(own)}")
+                self._warn("bands replaced", f"--bands replaces its own names, {', '.join(own)}")
             return self._in_order(parts, stated)
         if not _lacking(own, wanted):
             if parts and self._given and _spelt(own)[: len(self._given)] != _spelt(self._given):
                 self._warn(
-                    "bands-unused", f"it names its bands {', '.join(own)}, so --bands is not used"
+                    "bands unused", f"it names its bands {', '.join(own)}, so --bands is not used"
                 )
             return self._by_name(layers)
         is_lone = not stated and len(wanted) == 1 and WAVELENGTHS.keys().isdisjoint(_spelt(own))
@@ -360,7 +360,7 @@ class _BandMatch:
         pairs = zip(self._wanted, (own[index] for index in order), strict=True)
         if taken := [f"{b} from {n}" for b, n in pairs if n[1:].isdigit() and not b[1:].isdigit()]:
             self._warn(
-                "band-numbers",
+                "band numbers",
                 f"numbered bands are read as {USUAL_NUMBERING}'s: {', '.join(taken)}. If they are "
                 "another sensor's, name them with --bands",
             )

@@ -34,7 +34,7 @@ OPTICAL = (*(f"B{number}" for number in range(1, 13)), "B8A", "PAN")
 # Noise takes dark water a little below zero. An offset that is added twice takes it to -0.1.
 LEAST_REFLECTANCE = -0.03
 NO_SCALE = Diagnostic(
-    "no-scale", "it gives no scale, so its values are as stored. Check their units"
+    "no scale", "it gives no scale, so its values are as stored. Check their units"
 )
 
 Found = tuple[str, dict[str, Any] | DataError]

@@ -47,7 +47,7 @@ class TrainingDistribution(BaseModel, frozen=True):
         least, most = ((low - MARGIN) * unit).tolist(), ((high + MARGIN) * unit).tolist()
         return cls(bands=list(bands), least=least, most=most)
 
-    def unfamiliar_share(self, values: np.ndarray) -> float:
+    def share_outside(self, values: np.ndarray) -> float:
         """The share of these (all bands, pixels) that is of no known kind."""
         step = -(-values.shape[1] // MOST_PIXELS_JUDGED)
         judged = left = values[self.bands, ::step].T

@@ -24,7 +24,7 @@ DECIBELS_BELOW = -3
 
 def out_of_distribution(model: ModelRecord, values: np.ndarray) -> float | None:
     """The share that is unlike any pixel in training. None if the model cannot tell."""
-    return model.familiar.unfamiliar_share(values) if model.familiar and values.size else None
+    return model.familiar.share_outside(values) if model.familiar and values.size else None
 
 
 def differences(

@@ -231,9 +231,17 @@ class Model:
         """
         reading = read_options(bands, nodata, clouds, cloud_mask)
         options = PredictOptions(overlap, pixel_size, force)
-        zones, least = as_zones(zones, zone_field), least_area(min_area)
-        asked = polygons, quicklook, probabilities, doubt, areas
-        outputs = OutputOptions(*asked, zones, least, (name or MOSAIC) if mosaic else None, force)
+        outputs = OutputOptions(
+            polygons=polygons,
+            quicklook=quicklook,
+            probabilities=probabilities,
+            doubt=doubt,
+            areas=areas,
+            zones=as_zones(zones, zone_field),
+            min_area=least_area(min_area),
+            mosaic=(name or MOSAIC) if mosaic else None,
+            force=force,
+        )
         if name is not None and (not name or name != Path(name).name):
             raise DataError(f"'{name}' cannot name a map. Give a name with no folder in it")
         if mosaic:

@@ -144,14 +144,14 @@ def open_for_model(
     )
     with open_scene(listed, request) as scene:
         for guess in guesses:
-            scene.warn("band-numbers", guess)
+            scene.warn("band numbers", guess)
         for product in listed.products:
             _compare_product(scene, product, origin, model.band_ranges)
         if not listed.products:
             _compare_plain_file(scene, origin, reading)
         if origin.own_cloud_masks and not listed.cloud_mask:
             scene.warn(
-                "no-cloud-mask", "training had cloud masks of its own. Give one with --cloud-mask"
+                "no cloud mask", "training had cloud masks of its own. Give one with --cloud-mask"
             )
         yield scene
 
@@ -215,10 +215,10 @@ def _compare_product(
     _compare_sensor(scene, product.sensor.name, origin)
     if product.level and origin.levels and product.level not in origin.levels:
         now, before = LEVELS[product.level], LEVELS[origin.levels[0]]
-        scene.warn("other-level", f"it is measured {now}, and in training {before}")
+        scene.warn("other level", f"it is measured {now}, and in training {before}")
     if not origin.units and product.units == "reflectance":
         scene.warn(
-            "unknown-units",
+            "unknown units",
             "it is read as reflectance x 10,000, and the model was trained on plain rasters whose "
             f"units are not known (from {np.min(ranges):.5g} to {np.max(ranges):.5g}). If those "
             "were others, such as digital numbers, this map is wrong: train on products, or give "
@@ -228,12 +228,12 @@ def _compare_product(
 
 def _compare_plain_file(scene: Scene, origin: Origin, reading: ReadOptions) -> None:
     if reading.clouds:
-        scene.warn("clouds-unused", "it is no product and has no flags, so --clouds is not used")
+        scene.warn("clouds unused", "it is no product and has no flags, so --clouds is not used")
     sensor = sensor_of(scene.first.path.name).name
     _compare_sensor(scene, sensor, origin)
     if sensor and origin.units == "reflectance":
         scene.warn(
-            "unknown-units",
+            "unknown units",
             "it is no product, so cloud is not masked and its values are taken for "
             "reflectance x 10,000, as in training. Check their units",
         )
@@ -242,7 +242,7 @@ def _compare_plain_file(scene: Scene, origin: Origin, reading: ReadOptions) -> N
 def _compare_sensor(scene: Scene, sensor: str, origin: Origin) -> None:
     if sensor and origin.sensors and sensor not in origin.sensors:
         scene.warn(
-            "other-sensor",
+            "other sensor",
             f"the sensor differs: it is from {sensor}, and the model was trained on "
             f"{' and '.join(origin.sensors)}. Check the map against the image",
         )

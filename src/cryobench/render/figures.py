@@ -1,6 +1,6 @@
-"""Matplotlib figures in one style, and what makes one a map: coordinates, a scale bar and north.
+"""Matplotlib figures in one style, and the pages that hold them.
 
-The axes are in a raster's columns and rows.
+A map also gets coordinates, a scale bar and north. Its axes are in a raster's columns and rows.
 """
 
 import io
@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import matplotlib
 import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 from matplotlib import patheffects
 from matplotlib.axes import Axes
@@ -60,6 +61,17 @@ def svg_figure(
         figure.savefig(
             svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Type", "Format"))
         )
+
+
+def page_templates() -> Environment:
+    """Those in templates/. Every value is escaped, and one that is missing is an error."""
+    return Environment(
+        loader=PackageLoader("cryobench"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
 
 
 def inline_svg(svg: str, name: str) -> Markup:

@@ -10,7 +10,7 @@ from itertools import count
 import numpy as np
 import PIL.Image
 import shapely
-from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from jinja2 import Template
 from markupsafe import Markup
 from matplotlib import colormaps
 from matplotlib import dates as date_axis
@@ -33,7 +33,7 @@ from cryobench.predict.map_files import Thumbnail
 from cryobench.predict.zonal import NEGLIGIBLE
 from cryobench.render import figures
 from cryobench.render.areas import amount, bias_in_words, percent
-from cryobench.render.figures import BLUE, GREY, inline_svg, svg_figure
+from cryobench.render.figures import BLUE, GREY, inline_svg, page_templates, svg_figure
 from cryobench.render.pictures import class_colours
 
 # So that a flat series does not look like a steep one.
@@ -98,13 +98,7 @@ def page(
 
 @cache
 def _template() -> Template:
-    environment = Environment(
-        loader=PackageLoader("cryobench"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = page_templates()
     environment.filters["percent"] = percent
     names = {"version": __version__, "all": WHOLE, "front": FRONT, "kinds": KINDS}
     limits = {"most_charts": MOST_CHARTS, "most_listed": MOST_ZONES_LISTED}

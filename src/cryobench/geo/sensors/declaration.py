@@ -233,7 +233,7 @@ class Product:
             return list(self.diagnostics)
         lack = f"it has no {kinds[0].name} band, so cloud is not masked"
         advice = "Add that band, or give a cloud mask"
-        return [*self.diagnostics, Diagnostic("no-quality-band", f"{lack}. {advice}")]
+        return [*self.diagnostics, Diagnostic("no quality band", f"{lack}. {advice}")]
 
     def rescaled(self, scale: float, offset: float) -> Self:
         """With each value x `scale` + `offset`."""

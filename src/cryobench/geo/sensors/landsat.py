@@ -113,7 +113,7 @@ def _calibrated(product: Product, metadata: Document | None) -> Product:
     else:
         result = "Collection 2's usual scale and offset are used"
         product = replace(product, units="reflectance")
-    lack = Diagnostic("no-metadata", f"it has no MTL file, so {result}")
+    lack = Diagnostic("no metadata", f"it has no MTL file, so {result}")
     return replace(product, bands=bands, diagnostics=(lack,))
 
 

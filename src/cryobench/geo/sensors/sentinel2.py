@@ -142,7 +142,7 @@ def _item_scaling(product: Product, properties: Mapping[str, Any], stated: Scali
     scale = stated.scale or 1 / REFLECTANCE
     if any(properties.get(name) for name in OFFSET_APPLIED):
         said = "the item says that its offset was applied, so it is not added again"
-        return Scaling(scale, 0.0, (Diagnostic("offset-applied", said),) if stated.offset else ())
+        return Scaling(scale, 0.0, (Diagnostic("offset applied", said),) if stated.offset else ())
     if stated.offset is not None:
         return Scaling(scale, stated.offset)
     baselines = [float(properties[name]) for name in BASELINE if name in properties]

@@ -74,7 +74,7 @@ def without(shape: shapely.Geometry, holes: np.ndarray, wrap: Wrap | None) -> sh
 
 
 def unwrapped(polygons: np.ndarray, wrap: Wrap | None) -> np.ndarray:
-    """Mend the polygons that cross the map's edge or go round a pole. Others stay as they are."""
+    """Repair the polygons that cross the map's edge or go round a pole. Others stay as they are."""
     if wrap is None:
         return polygons
     polygons = polygons.copy()

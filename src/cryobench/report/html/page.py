@@ -9,7 +9,7 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment
 from markupsafe import Markup, escape
 
 from cryobench.config.schema import changed_settings, changes_in_words
@@ -17,7 +17,7 @@ from cryobench.core import __version__
 from cryobench.core.hashing import content_key
 from cryobench.exporting import methods
 from cryobench.metrics.confusion import mious
-from cryobench.render.figures import in_page_colours, inline_svg, side_by_side
+from cryobench.render.figures import in_page_colours, inline_svg, page_templates, side_by_side
 from cryobench.render.pictures import class_colours, shown_bands
 from cryobench.render.tables import Table, markdown, shown
 from cryobench.report.html import examples, figures
@@ -154,13 +154,7 @@ class Page:
 
 @cache
 def _environment() -> Environment:
-    environment = Environment(
-        loader=PackageLoader("cryobench"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = page_templates()
     environment.filters.update(shown=shown, with_code=_with_code, inline=_inline)
     environment.filters.update(
         gloss=methods.protocol_gloss, mark=findings.mark, in_words=findings.in_words

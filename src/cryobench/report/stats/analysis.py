@@ -198,13 +198,13 @@ class Analysis:
             yield Diagnostic("withheld", message, dataset)
         if data.few_places:
             message = f"its scores hold for these places only: {data.few_places}"
-            yield Diagnostic("few-places", message, dataset)
+            yield Diagnostic("few places", message, dataset)
         elif (groups := data.test_places) < ENOUGH_GROUPS:
             units = "places"
             if not data.manifest.has_groups and groups == len(data.test_groups):
                 units = "scenes, each taken for a place of its own unless `group` joins them"
             message = f"its intervals rest on {groups} {units}, and miss any rare kind of place"
-            yield Diagnostic("narrow-intervals", message, dataset)
+            yield Diagnostic("narrow intervals", message, dataset)
 
     def _of_splits(self, name: str) -> Iterator[Diagnostic]:
         manifest = self.data[name].manifest
@@ -213,17 +213,17 @@ class Analysis:
         yield from (replace(own, subject=name) for own in thin)
         if self.study.settings.rules_in_force.separate_scenes and not manifest.scenes_known:
             message = "its tiles do not name their scenes, so its splits may share some"
-            yield Diagnostic("unknown-scenes", message, name)
+            yield Diagnostic("unknown scenes", message, name)
 
     def _of_study(self) -> Iterator[Diagnostic]:
         if missing := [result for result in self.results if result.status != "done"]:
             boards = listed(distinct(result.cell.board for result in missing))
             share = f"{count(len(missing), 'cell')} of {len(self.results):,}"
-            yield Diagnostic("no-score", f"No score for {share}, under {boards}")
+            yield Diagnostic("no score", f"No score for {share}, under {boards}")
         yield from (Diagnostic("excluded", str(reason)) for reason in self.study.exclusions)
         if len(self.study.settings.grid.seeds) == 1:
             yield Diagnostic(
-                "one-seed",
+                "one seed",
                 "With one seed, intervals cover only the choice of test places. Another seed can "
                 "move a score by several points",
             )
@@ -231,7 +231,7 @@ class Analysis:
         for record in external_records(self.ledger.store):
             if record.dataset in self.data and (record.dataset, record.name) not in current:
                 yield Diagnostic(
-                    "stale-masks",
+                    "stale masks",
                     f"{record.name} is left out of {record.dataset}: its masks were entered for "
                     "other test data. Run `cryobench score` again",
                 )
