@@ -121,7 +121,7 @@ def test_the_papers_route_on_stand_ins(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings = YAML().load(REPOSITORY / "params.yaml")
     settings["grid"]["encoders"] = ["unet"]
-    settings["train"] |= {"epochs": 1, "batch_size": 2, "crop": 512}
+    settings["train"] |= {"epochs": 1, "batch_size": 2, "crop": 64}
     settings["lr_search"], settings["model"] = {"rates": [1e-4]}, {"unet_width": 2}
     Path("params.yaml").write_text(json.dumps(settings))
     for name, dataset in BUILT_IN.items():

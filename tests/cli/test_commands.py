@@ -61,9 +61,8 @@ def test_lists(study, cli):
 
 
 def test_a_shortened_demo_runs_both_synthetic_datasets(tmp_path, cli):
-    outcome = cli(
-        "demo", "--out", tmp_path / "runs", "--set", "grid.encoders=unet", "--set", "train.epochs=1"
-    )
+    changes = "grid.encoders=unet", "train.epochs=1", "lr_search.rates=[1e-3, 1e-4]"
+    outcome = cli("demo", "--out", tmp_path / "runs", *(f"--set={change}" for change in changes))
     assert outcome.status == 0
     assert f"Report: {tmp_path / 'runs/report/index.html'}" in outcome.out
     cells = {(row["dataset"], row["protocol"]) for row in TinyStudy(tmp_path).table()}

@@ -245,15 +245,23 @@ def test_records_without_a_checksum_get_the_checks_that_they_allow(tmp_path, pat
         use()
 
 
+@pytest.fixture(scope="module")
+def exported(_finished, tmp_path_factory):
+    study = TinyStudy(shutil.copytree(_finished.folder, tmp_path_factory.mktemp("exported") / "a"))
+    choice = "--dataset", "lakes", "--encoder", "unet", "--protocol", "few_shot"
+    study.command("export", *choice, "-o", study.folder / "model", "--force")
+    return study
+
+
 @pytest.mark.parametrize(
     "fault", [partial(limit_file_size, 30_000), *(partial(die_at_move, n) for n in (1, 2, 5))]
 )
-def test_the_old_model_survives_an_export_that_fails(finished, tmp_path, fault):
-    model = tmp_path / "model"
+def test_the_old_model_survives_an_export_that_fails(exported, tmp_path, fault):
+    study = TinyStudy(shutil.copytree(exported.folder, tmp_path / "study"))
+    model = study.folder / "model"
     export = "--dataset", "lakes", "-o", model, "--force"
-    finished.command("export", *export, "--encoder", "unet", "--protocol", "few_shot")
     before = {path: path.read_bytes() for path in model.rglob("*") if path.is_file()}
-    run = Running("export", finished.params, *export, "--protocol", "frozen", prepare=fault)
+    run = Running("export", study.params, *export, "--protocol", "frozen", prepare=fault)
     assert run.wait() in (2, -signal.SIGKILL)
     assert cryobench.load_model(model, "cpu").classes == ("land", "lake")
     assert {path: path.read_bytes() for path in model.rglob("*") if path.is_file()} == before

@@ -1,5 +1,6 @@
 """A store that fails gives a clear message, and loses nothing that was finished."""
 
+import shutil
 import subprocess
 from contextlib import closing
 from functools import partial
@@ -11,7 +12,7 @@ from cryobench.datasets.synthetic import write_raster
 from cryobench.experiment import fitting
 from tests.support.outage import Relay
 from tests.support.processes import Running, limit_file_size, obey_permissions
-from tests.support.studies import LAKES
+from tests.support.studies import LAKES, TinyStudy
 from tests.support.teams import table_in
 
 
@@ -30,12 +31,19 @@ def test_a_full_disk(fresh, unbroken, size, file):
     assert fresh.table() == unbroken.table
 
 
+@pytest.fixture(scope="module")
+def model(_finished, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exported")
+    study = TinyStudy(shutil.copytree(_finished.folder, folder / "study"))
+    study.command("export", "--dataset", "lakes", "-o", folder / "model")
+    return folder / "model"
+
+
 @pytest.mark.parametrize("size", [3_000, 60_000, 400_000])
-def test_a_full_disk_leaves_no_part_of_a_map(finished, tmp_path, size):
-    finished.command("export", "--dataset", "lakes", "-o", tmp_path / "model")
+def test_a_full_disk_leaves_no_part_of_a_map(model, tmp_path, size):
     image = np.random.default_rng(0).integers(1, 5000, (6, 300, 300), np.uint16)
     write_raster(tmp_path / "a.tif", image, tuple(LAKES["bands"]))
-    arguments = tmp_path / "model", tmp_path / "a.tif", "-o", tmp_path / "maps"
+    arguments = model, tmp_path / "a.tif", "-o", tmp_path / "maps"
     run = Running(
         "predict",
         *arguments,

@@ -1,9 +1,11 @@
 """What the fork server of `processes` loads, so that no process forked from it has to."""
 
 import gc
+import json
 import os
 import pkgutil
 from importlib import import_module
+from tempfile import TemporaryDirectory
 
 from tests.support import savings
 
@@ -17,8 +19,9 @@ gc.disable()
 os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=os.devnull)
 savings.apply()
 
+from cryobench.report.html import drawing
 from tests.support.buckets import Bucket
-from tests.support.studies import run_cli
+from tests.support.studies import LAKES, run_cli
 
 for name in (*LIBRARIES, "tests.support.processes"):
     import_module(name)
@@ -27,7 +30,11 @@ for module in pkgutil.walk_packages(import_module("cryobench").__path__, "cryobe
         import_module(module.name)
 # These fill caches. Making a client sends nothing.
 Bucket("http://127.0.0.1:1", checks_secrets=False).client.close()
-run_cli("--version")
+with TemporaryDirectory() as folder:
+    # A report of nothing. A training would start threads that a fork cannot have.
+    settings = {"grid": {"datasets": ["lakes"], "encoders": ["unet"]}, "datasets": {"lakes": LAKES}}
+    run_cli("aggregate", "--settings-json", json.dumps(settings), "--root", folder)
+drawing.curves({"": {"": {1: 1.0}}}, "", [""])
 # Or each process would copy every page that the collector visits.
 gc.freeze()
 gc.enable()

@@ -95,20 +95,20 @@ def obey_permissions():
 def pause_in(stage):
     """Wait for a second in the midst of a stage's work, so that a signal arrives there."""
     place, name = {
-        "ingest": ("datasets.inspection", "pixel_hashes"),
+        "ingest": ("datasets.manifest", "pixel_hashes"),
         "patch": ("datasets.patches", "pixel_hashes"),
         "train": ("training.trainer", "learning_rate"),
         "evaluate": ("experiment.evaluations", "png"),
-        "aggregate": ("report.html.page", "findings"),
+        "aggregate": ("report.text.exports", "csv_files"),
     }[stage]
     module = import_module(f"cryobench.{place}")
     real = getattr(module, name)
 
-    def paused(*arguments):
+    def paused(*arguments, **named):
         setattr(module, name, real)
         print("paused", flush=True)
         time.sleep(1)
-        return real(*arguments)
+        return real(*arguments, **named)
 
     setattr(module, name, paused)
 

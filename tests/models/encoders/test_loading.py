@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import shutil
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,6 +25,11 @@ QKV = "blocks.3.attn.qkv.bias"
 @pytest.fixture(scope="module")
 def mae():
     return stand_in_state("ssl4eo_mae")
+
+
+@pytest.fixture(scope="module")
+def moco_file(tmp_path_factory):
+    return write_stand_in("ssl4eo_moco", tmp_path_factory.mktemp("moco"))
 
 
 @pytest.fixture
@@ -85,8 +92,8 @@ def test_what_is_saved_in_place_of_a_checkpoint(fetch, content, expected):
 @pytest.mark.parametrize(
     "damage", [lambda b: b[: len(b) // 2], lambda b: b[:40_000_000] + bytes(64) + b[40_000_064:]]
 )
-def test_damaged_bytes_are_refused(tmp_path, fetch, damage):
-    content = damage(write_stand_in("ssl4eo_moco", tmp_path).read_bytes())
+def test_damaged_bytes_are_refused(moco_file, fetch, damage):
+    content = damage(moco_file.read_bytes())
     assert "truncated or not a checkpoint" in fetch("s12_moco", content).err
 
 
@@ -159,13 +166,13 @@ def test_a_manual_download_says_where_and_the_other_cells_go_on(study):
 
 
 @pytest.fixture
-def publisher(study, tmp_path, monkeypatch):
+def publisher(study, moco_file, tmp_path, monkeypatch):
     """MoCo's file, on a loopback server."""
     study.change(grid={"encoders": ["unet", "s12_moco"]}, train={"epochs": 1, "batch_size": 2})
     for path in sorted(study.data.glob("*/*/*.tif")):
         if path.stem not in ("basin000", "basin001", "basin008", "basin010"):
             path.unlink()
-    path = write_stand_in("ssl4eo_moco", tmp_path)
+    path = Path(shutil.copy(moco_file, tmp_path))
     with serving_folder(tmp_path) as address:
         weights = Weights(path.name, url=f"{address}/{path.name}", page="the makers' page")
         monkeypatch.setitem(BUILT_IN, "s12_moco", replace(BUILT_IN["s12_moco"], weights=weights))

@@ -161,18 +161,20 @@ class Mirror(AbstractContextManager["Mirror"]):
             store.write(f"{name}.json", RunId(id=given_id))
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._process:
-            self._queue.put(None)
-            before = -1
-            while kind is None and self._thread.is_alive() and self._answers > before:
-                before = self._answers
-                self._thread.join(self._settings.timeout)
-            if self._process.poll() is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(self._process.pid, signal.SIGKILL)
-                self._process.wait()
+        if self._process is None:
+            return
+        self._queue.put(None)
+        before = -1
+        while kind is None and self._thread.is_alive() and self._answers > before:
+            before = self._answers
+            self._thread.join(self._settings.timeout)
+        # Before the kill, which the thread would take for the problem.
+        problem = self._problem or ("interrupted" if kind else "it did not answer in time")
+        if self._process.poll() is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
         if self.unsent:
-            problem = self._problem or ("interrupted" if kind else "it did not answer in time")
             log.warning(
                 "%s did not reach W&B (%s). `cryobench wandb replay` sends them from the store",
                 count(self.unsent, "run"),
