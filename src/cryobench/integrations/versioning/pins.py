@@ -122,9 +122,11 @@ class Pin:
 
     def as_settings(self) -> PinSettings:
         """Addresses only: a remote's credentials stay behind."""
-        url, endpoint, region = map(self.remote.get, ("url", "endpointurl", "region"))
+        url, endpoint = self.remote["url"], self.remote.get("endpointurl")
         try:
-            return PinSettings(md5=self.md5, remote=url, endpoint=endpoint, region=region)
+            return PinSettings(
+                md5=self.md5, remote=url, endpoint=endpoint, region=self.remote.get("region")
+            )
         except ValidationError as error:
             # Its own text would quote the address.
             raise DataError(
