@@ -121,7 +121,8 @@ def export(
         seed: Choose only among this seed's.
         ensemble: Average all the seeds and folds of the best encoder and protocol.
         refit: Train the chosen settings again, on all labels. That model has no test score.
-        by: What "best" means: "miou", "front_error", "lakes_found", "area_bias" or "boundary_f1".
+        by: What "best" means: "miou" or another metric, such as "front_error", "lakes_found",
+            "area_bias" or "boundary_f1".
         overrides: The changes with which the study was run, each as for `--set`.
         force: Export a model that is not fit for use, which then says so in every output, or one
             whose data has changed, which then has no scores. Also replace files in the folder

@@ -2,6 +2,7 @@ import pytest
 
 from cryobench.config import load_settings, settings_from_json, settings_to_json
 from cryobench.config.loading import settings_from_dict
+from cryobench.config.training import AugmentSettings
 from cryobench.core.errors import SettingsError
 from cryobench.experiment.study import Study
 
@@ -31,7 +32,7 @@ def test_defaults_are_the_papers(load):
         "crop": None,
         "precision": "fp32",
         "steps": None,
-        "augment": {"flips": False, "scale": 0, "gain": 0, "offset": 0, "speckle": 0},
+        "augment": dict.fromkeys([*AugmentSettings.model_fields, "flips", "scale", "gain"], 0),
         "rare_crops": 0,
         "dice": 0,
         "class_weights": "none",

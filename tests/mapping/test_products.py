@@ -257,6 +257,14 @@ def write_toy(folder, name):
     write_band(folder / f"masks/{name}.tif", LAKE)
 
 
+def test_a_declaration_that_would_leave_cloud_unmasked_is_refused(monkeypatch):
+    with pytest.raises(ValueError, match=r"sky: unknown flag 'clouds'.*cloud"):
+        Quality("sky", by_bit, {"clouds": (6,)})
+    monkeypatch.setattr(sensors, "SENSORS", [replace(TOY, name="Stub", quality=()), TOY])
+    with pytest.raises(ValueError, match="Stub and Toy 1 in SENSORS both claim"):
+        sensors.sensor_of("TOY1_2021200.B1.tif")
+
+
 def test_a_declared_sensor_is_trained_on_and_mapped(predict, tmp_path, monkeypatch):
     monkeypatch.setattr(sensors, "SENSORS", [*sensors.SENSORS, TOY])
     for day in (200, 201, 202):

@@ -13,6 +13,15 @@ def test_a_mean_of_groups_that_vary_alike_gets_students_interval():
     assert found[1:3] == pytest.approx(stats.t.interval(0.95, 5, values.mean(), stats.sem(values)))
 
 
+def test_a_score_outside_its_limits_is_never_clipped_into_them():
+    values = np.array([-0.1, -0.2, -0.1, -0.2, -0.1, -0.2])
+    rows = np.stack([values, np.ones(6)], 1)[None]
+    with pytest.raises(ValueError, match=r"-0\.15 is outside \(0, 100\)"):
+        pooled_score(rows, lambda t: t[..., 0] / t[..., 1])
+    found = pooled_score(rows, lambda t: t[..., 0] / t[..., 1], limits=(-1, 1))
+    assert found[1:3] == pytest.approx(stats.t.interval(0.95, 5, -0.15, stats.sem(values)))
+
+
 def test_finding_every_lake_does_not_promise_all():
     t = stats.t.ppf(0.975, 9)
     assert pooled_share(np.ones((1, 10, 2)))[:3] == pytest.approx((100, 1000 / (10 + t**2), 100))

@@ -105,11 +105,11 @@ def test_chips_that_name_their_scene_are_resampled_as_one(fronts):
 def test_no_metres_without_a_pixel_size_and_a_corrected_one_needs_no_model(fronts):
     unknown = "--set", "datasets.fronts.pixel_size=null"
     enter(fronts, "shifted", [zones(25)] * 6, *unknown)
-    assert {name for name, _ in measures(fronts, "shifted")} == {
-        "miou",
-        "boundary_f1",
-        "area_bias_percent",
-    }
+    names = {name for name, _ in measures(fronts, "shifted")}
+    assert names >= {"miou", "boundary_f1", "area_bias_percent"}
+    assert names.isdisjoint(
+        {"front_error_m", "missed_fronts", "fronts", "labelled_km2", "area_bias_km2"}
+    )
     fronts.run(*unknown)
     assert "nothing is given in metres" in (fronts.store / "report/index.html").read_text()
     assert fronts.work_done_by("--set", "datasets.fronts.pixel_size=30") == (0, 0)

@@ -44,7 +44,9 @@ def export(
     by: Annotated[
         str,
         text_option(
-            "MEASURE", "Choose by miou, front_error, lakes_found, area_bias or boundary_f1."
+            "MEASURE",
+            "Choose by miou or another metric, such as front_error, lakes_found, area_bias or "
+            "boundary_f1.",
         ),
     ] = "miou",
     force: Annotated[

@@ -25,8 +25,9 @@ WEIGHTINGS = {"none": 0.0, "sqrt": 0.5, "balanced": 1.0}
 class Augmentation:
     """What is known of a field of `AugmentSettings`. training/transforms.py carries it out.
 
-    `words` are for a paper's methods, with its amount at {}. It is used only on bands that it
-    `suits`. One that `changes` only some of them names the field of `AugmentSpec` that lists those.
+    `words` are for a paper's methods, with its amount at {}, in per cent if they have a %. It is
+    used only on bands that it `suits`. One that `changes` only some of them names the field of
+    `AugmentSpec` that lists those.
     """
 
     words: str
@@ -64,7 +65,8 @@ class AugmentSettings(Section):
 class AugmentSpec(AugmentSettings, extra="ignore"):
     """The augmentations of one training, and which of its dataset's bands they change.
 
-    The bands of each of `sensors` get one gain and one offset, and those of `radar` get speckle.
+    `sensors` has the indices of the optical bands, the thermal ones and the radar ones: each set
+    gets one gain and one offset. Those in `radar` get speckle.
     """
 
     sensors: tuple[tuple[int, ...], ...] = ()

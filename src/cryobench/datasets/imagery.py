@@ -68,7 +68,7 @@ def find_images(pattern: str, root: Path, bands: Sequence[str]) -> list[ImageMat
     parts = {match.path: product_part(match.path.name) for match in matches.values()}
     matched = Counter((path.parent, part.product) for path, part in parts.items() if part)
 
-    def is_loose(path: Path) -> bool:
+    def may_join_product(path: Path) -> bool:
         """A pattern that picks one band file of each product reads it as a plain raster."""
         part, sensor = parts[path], sensor_of(path.name)
         if not (part and sensor.bands):
@@ -78,7 +78,7 @@ def find_images(pattern: str, root: Path, bands: Sequence[str]) -> list[ImageMat
         return part.is_metadata or (is_known and matched[path.parent, part.product] > 1)
 
     found = []
-    for address, source in find_sources(matches, is_loose):
+    for address, source in find_sources(matches, may_join_product):
         match = matches[address]
         stem = match.stem or match.path.stem
         if isinstance(source, Cube):

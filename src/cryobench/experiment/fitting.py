@@ -104,7 +104,7 @@ def on_crops(store: Store, job: Job, device: torch.device, speed: SpeedSettings)
     if speed.compile and (lack := lack_of_compiler(device.type)):
         raise SettingsError(lack)
     spec, features = job.spec, None
-    predictor, batches, validation = _parts(store, job, device)
+    predictor, batches, validation = _model_and_data(store, job, device)
     if spec.model.trained == "head" and speed.feature_cache_gb:
         rounding = spec.optimisation.model_dump(include={"batch_size", "precision"})
         rounding |= describe_machine(device).model_dump()
@@ -116,7 +116,7 @@ def on_crops(store: Store, job: Job, device: torch.device, speed: SpeedSettings)
 
 def on_features(store: Store, job: Job, device: torch.device, speed: SpeedSettings) -> Trainer:
     """Only the head runs in each step, on features that are computed once."""
-    predictor, batches, validation = _parts(store, job, device)
+    predictor, batches, validation = _model_and_data(store, job, device)
     predictor.model.recall = window_recall(predictor.model, job, device, speed)
     return Trainer(predictor, job.spec, batches, validation)
 
@@ -132,7 +132,9 @@ def window_recall(model: Segmenter, job: Job, device: torch.device, speed: Speed
     return partial(recalled, cache)
 
 
-def _parts(store: Store, job: Job, device: torch.device) -> tuple[Predictor, Batches, Patches]:
+def _model_and_data(
+    store: Store, job: Job, device: torch.device
+) -> tuple[Predictor, Batches, Patches]:
     """The job's untrained model, its batches and its validation tiles."""
     spec, manifest = job.spec, job.data.manifest
     normalisation = training_normalisation(store, manifest)
@@ -170,7 +172,7 @@ def _keep_rung(store: Store, job: Job, trainer: Trainer, step: int, label: str) 
 
 
 def _keep(store: Store, job: Job, record: TrainingRecord, weights: dict[str, Tensor]) -> None:
-    # On a GPU a rival's model differs from ours, and may have been reported already.
+    # On a GPU another process's model differs from ours, and may have been reported already.
     if stored_ending(store, job):
         return
     if record.status == "done":

@@ -110,12 +110,12 @@ class UnopenedScene:
 
 
 def find_sources(
-    addresses: Iterable[str | Path], is_loose: Callable[[Path], bool] = lambda _: True
+    addresses: Iterable[str | Path], may_join_product: Callable[[Path], bool] = lambda _: True
 ) -> Iterator[tuple[str | Path, SceneSource]]:
     """Each scene, after the address that led to it.
 
     Of a product's loose files, the first stands for the product and the rest give nothing.
-    Those for which `is_loose` is false are taken as plain files.
+    Those for which `may_join_product` is false are taken as plain files.
     """
     folder_of = cache(Package)
     products_in = cache(lambda folder: _named_files(folder_of(folder)))
@@ -123,7 +123,7 @@ def find_sources(
 
     def loose_files(path: Path) -> dict[str, ProductPart]:
         part = product_part(path.name)
-        if not (part and is_loose(path)):
+        if not (part and may_join_product(path)):
             return {}
         files = products_in(path.parent)[part.product]
         # A product's STAC file belongs to the bands beside it, and stands alone if there are none.

@@ -19,6 +19,7 @@ ALPHA = 0.05
 FEWEST_GROUPS = FEWEST_SCENES = 5
 ENOUGH_GROUPS = 30
 VALUES_AT_ONCE = 2**22
+ROUNDING = 1e-9
 
 # Makes a figure of totals, for each index of any axes before theirs.
 Score = Callable[[np.ndarray], np.ndarray]
@@ -54,6 +55,8 @@ def pooled_score(
 ) -> Interval | None:
     """For a score that lies within some limits. None if it is not a number."""
     value, error, reach = _spread(rows, score)
+    if value < limits[0] - ROUNDING or value > limits[1] + ROUNDING:
+        raise ValueError(f"a score of {value:g} is outside {limits}. Give pooled_score its limits")
     if error is None:
         return Interval(value) if math.isfinite(value) else None
     low, high = value - reach * error, value + reach * error

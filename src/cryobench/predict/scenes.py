@@ -47,13 +47,13 @@ def find_scenes(
         raise DataError("no image was given")
     wants_products = bool(model.origin and model.origin.units == "reflectance")
 
-    def is_loose(path: Path) -> bool:
-        """A band file is a plain raster wherever it could be one for this model."""
+    def may_join_product(path: Path) -> bool:
+        """Not a band file that this model could take as a plain raster."""
         part = product_part(path.name)
         is_band = bool(part and not part.is_metadata)
         return wants_products or not (is_band and (stack or len(model.bands) == 1))
 
-    sources = [source for _, source in find_sources(addresses, is_loose)]
+    sources = [source for _, source in find_sources(addresses, may_join_product)]
     if not stack or len(addresses) == 1:
         return [UnopenedScene(source.name, (source,)) for source in sources]
     if sum(isinstance(source, Product) for source in sources) > 1 or len(sources) > len(addresses):

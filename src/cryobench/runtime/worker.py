@@ -78,7 +78,7 @@ def run_task(
     from cryobench.experiment.fitting import train_job
     from cryobench.inference.devices import choose_device
 
-    # A rival run may have done it in the meantime.
+    # Another process may have done it in the meantime.
     job = as_stored(study.store, job, with_rungs=job.pause is not None)
     if job.status == "pending":
         train_job(study.store, job, choose_device(device), study.settings.speed, label, watch)

@@ -37,7 +37,7 @@ class Trainer:
     """Trains one model, validates it as it goes, and can stop and resume at any step.
 
     After `fit`, also one that diverged, `history` and `best_weights` are its outcome. `ema` is the
-    exponential moving average of the weights, if the spec asks for one.
+    exponential moving average of the weights. `train.average` is its span, as a share of the steps.
     """
 
     def __init__(

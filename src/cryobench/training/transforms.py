@@ -87,3 +87,6 @@ TRANSFORMS: dict[Transform, tuple[str, ...]] = {
     speckle: ("speckle",),
     radiometric_jitter: ("gain", "offset"),
 }
+# Or a model would be trained without it, and stored and described as if with it.
+if _idle := set(AugmentSpec.declared()).difference(["scale"], *TRANSFORMS.values()):
+    raise NotImplementedError(f"nothing in TRANSFORMS carries out train.augment.{min(_idle)}")

@@ -45,7 +45,10 @@ class ProductPart(NamedTuple):
 def sensor_of(name: str) -> Sensor:
     """The first that a file or product is named after, or else `UNKNOWN`."""
     found = {s: m.start() for s in SENSORS if s.in_names and (m := re.search(s.in_names, name))}
-    return min(found, key=found.__getitem__, default=UNKNOWN)
+    first, *others = [s for s in found if found[s] == min(found.values())] or [UNKNOWN]
+    if others:
+        raise ValueError(f"{first.name} and {others[0].name} in SENSORS both claim the name {name}")
+    return first
 
 
 def sensor_of_item(identity: str, platform: str) -> Sensor:

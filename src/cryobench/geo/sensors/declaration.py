@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from cryobench.core.bands import common, in_words, renumbered
+from cryobench.core.bands import FLAGS, common, in_words, renumbered
 from cryobench.core.diagnostics import Diagnostic
-from cryobench.core.errors import DataError
+from cryobench.core.errors import DataError, unknown
 from cryobench.geo.assets import Asset, Document, Package
 from cryobench.geo.values import Units
 
@@ -34,7 +34,7 @@ class Sensor:
         in_names: Found in the name of any file that is from it, whose band numbers are then its.
         in_items: Matches the start of a STAC item's id or platform, where `in_names` does not.
         day_in_names: Finds a date that is written as the year and its day, as in 2015191.
-        bands: The common name of each of its own, such as `{"B4": "red"}`.
+        bands: The common name of each of its own, such as `{"B4": "red"}`. core/bands.py lists them.
         only_with: Its numbers that are not meant as its own, unless with one of these others.
         stand_ins: The band that serves for one that it lacks, by `common` name.
         layout: How the files of a downloaded product are found and calibrated.
@@ -109,8 +109,9 @@ class NamedFiles:
 
     `files` matches their names, with the groups `id`, `part`, `ending` and, if there are levels,
     `level`. A part is a band, a quality band, the `metadata` or anything else. `calibrate` is
-    given the product in digital numbers, with that metadata if it is there. `folder` matches the
-    name of a download, and `contents` says in words what one holds.
+    given the product in digital numbers, with that metadata if it is there. It gives it in
+    reflectance times `REFLECTANCE` and in kelvin, and sets any level that the names do not hold.
+    `folder` matches the name of a download, and `contents` says in words what one holds.
     """
 
     files: re.Pattern[str]
@@ -131,9 +132,11 @@ class IndexedFolder:
     contents: str
 
 
-class Quality(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Quality:
     """A kind of quality band. `marks` has the bits, classes or bands that stand for each of the
-    flags, for `fill`, and for what is `defective` and always hidden.
+    flags (cloud, dilated, cirrus, shadow and snow), for `fill`, and for what is `defective` and
+    always hidden.
 
     `is_marked` is `by_bit`, `by_class` or `by_band`. `in_items` is found in the key and file name
     of a STAC asset that is one. With a `level`, only products of that level have it.
@@ -144,6 +147,11 @@ class Quality(NamedTuple):
     marks: Mapping[str, tuple[int, ...]]
     in_items: str = ""
     level: int | None = None
+
+    def __post_init__(self) -> None:
+        # Or it would mask nothing, in silence.
+        if strays := self.marks.keys() - (known := (*FLAGS, "fill", "defective")):
+            raise ValueError(f"{self.name}: {unknown('flag', min(strays), known)}")
 
     def marked(self, values: np.ndarray, flags: Sequence[str]) -> np.ndarray:
         """Where its (bands, height, width) have any of these flags."""
