@@ -195,7 +195,7 @@ def test_variants_and_statistics_are_the_papers(paper):
     assert paper.setups["sicd", "s12_mae"].encoder.variant == "optical"
     blue = paper.setups["glid", "gfm_swin"].channels[2]
     assert (blue.index, blue.mean, blue.std) == (2, 123.139730, 76.547071)
-    assert paper.notes == []
+    assert paper.diagnostics == []
 
 
 def test_the_whole_grid_is_planned_without_data(tmp_path):

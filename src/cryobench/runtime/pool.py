@@ -18,8 +18,8 @@ from cryobench.runtime.admission import HOST, Admission, Layout, Tenant, free_ho
 from cryobench.runtime.heartbeat import Watchers
 from cryobench.runtime.worker import Brief, Ended, News, Said, Stepped, Task
 from cryobench.storage.failures import clear_failure, record_failure
-from cryobench.training.checkpoint import deferred_stop
 from cryobench.training.records import History
+from cryobench.training.signals import deferred_stop
 
 SECONDS_BETWEEN_LOOKS = 0.1
 # The optimiser takes its memory in the first step, and the second is like all the rest.

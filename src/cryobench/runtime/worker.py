@@ -22,8 +22,8 @@ from cryobench.experiment.jobs import Job, as_stored
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
 from cryobench.runtime.failures import isolated, strikes_all
-from cryobench.training.checkpoint import hold_every_signal
 from cryobench.training.records import History
+from cryobench.training.signals import hold_every_signal
 
 SECONDS_BETWEEN_REPORTS = 0.25
 

@@ -1,13 +1,7 @@
-"""Stop a training at a safe point, and keep its state in one file, so that its parts always belong
-together."""
+"""Keep a training's state in one file, so that its parts always belong together."""
 
-import signal
-import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import FrameType
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -28,8 +22,6 @@ PARAMETERS_SAVED_A_SECOND = 10**7
 SHORTEST_SECONDS_UNSAVED = 1.0
 
 Tensors = dict[str, Tensor]
-
-_holds_every_signal = False
 
 
 class Checkpoint:
@@ -96,42 +88,3 @@ class Checkpoint:
             if CHECKSUM in metadata or not checkpoint_fits(parts, learned):
                 raise ValueError("it has changed")
         return History.model_validate_json(metadata["history"]), parts
-
-
-def hold_every_signal() -> None:
-    """For a worker, which both a scheduler and the train stage may signal. The stage ends it if
-    the user will not wait."""
-    global _holds_every_signal
-    _holds_every_signal = True
-
-
-@contextmanager
-def deferred_stop() -> Iterator[list[int]]:
-    """Yields a list that gains the signal. It is raised again when the block ends, and a second
-    signal is not held back."""
-    received: list[int] = []
-    if threading.current_thread() is not threading.main_thread():
-        yield received
-        return
-    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-    def note(number: int, _frame: FrameType | None) -> None:
-        received.append(number)
-        if not _holds_every_signal:
-            restore()
-
-    for number, handler in previous.items():
-        if handler != signal.SIG_IGN:
-            signal.signal(number, note)
-    try:
-        yield received
-    finally:
-        restore()
-        if received:
-            signal.raise_signal(received[0])
-            # Reached when the signal has no effect, as for process 1 in a container.
-            raise SystemExit(128 + received[0])

@@ -20,10 +20,11 @@ from cryobench.inference.windows import Predictor
 from cryobench.metrics.confusion import scores
 from cryobench.models.spec import TrainingSpec
 from cryobench.models.winograd import WinogradConvolutions
-from cryobench.training.checkpoint import Checkpoint, Tensors, deferred_stop
+from cryobench.training.checkpoint import Checkpoint, Tensors
 from cryobench.training.losses import Loss
 from cryobench.training.records import History, Validation
 from cryobench.training.sampler import Batches
+from cryobench.training.signals import deferred_stop
 
 DECAY_AT_TENTHS = (6, 9)
 DECAY = 0.1
