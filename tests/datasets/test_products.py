@@ -243,6 +243,34 @@ def test_numbers_pick_the_right_variables_of_an_array_named_after_landsat(folder
     assert_are_the_scenes(folder.pixels(images="scenes/*", bands=bands.split()), names)
 
 
+def test_an_array_that_has_every_band_of_landsats_numbers_gives_those(folder):
+    names = [label(folder, f"LE07_14004{seed}_20001030", seed) for seed in range(3)]
+    for name, (reflectance, _) in zip(names, SCENES, strict=False):
+        arrays.save(arrays.dataset(reflectance * 1e4), folder.root / f"scenes/{name}.nc")
+    found = folder.pixels(images="scenes/*", bands=["B4"])[names[0]].image
+    np.testing.assert_allclose(found, SCENES[0][0][[3]] * 1e4, atol=0.51)
+    assert folder.manifest(images="scenes/*", bands=["B4"]).meanings == ("nir",)
+
+
+@pytest.mark.parametrize(
+    ("files", "bands"),
+    [
+        ({"B2": "B2", "B3": "B3", "B4": "B4", "B8": "B8"}, "B2 B3 B4 B8"),
+        ({"multi": "B1 B2 B3 B4", "pan": "B8"}, "B1 B2 B3 B4 B8"),
+        ({"multi": "B2 B3 B4", "height": "b1"}, "B2 B3 B4 dem"),
+    ],
+)
+def test_a_landsat_scene_in_several_files_is_read_in_its_declared_order(folder, files, bands):
+    for seed in range(3):
+        name, values = label(folder, f"LE07_14004{seed}_20001030", seed), iter(range(1, 9))
+        for ending, own in files.items():
+            planes = np.stack([np.full((32, 32), next(values), np.uint16) for _ in own.split()])
+            write_band(folder.root / f"scenes/{name}_{ending}.tif", planes, names=own.split())
+    images = [f"scenes/{{stem}}_{ending}.tif" for ending in files]
+    image = folder.pixels(images=images, bands=bands.split())[name].image
+    assert image[:, 0, 0].tolist() == list(range(1, len(bands.split()) + 1))
+
+
 PACKED = {"dtype": "int16", "scale_factor": 0.25, "add_offset": 2000.0, "_FillValue": -32768}
 LAYOUTS = {
     "variables": lambda data: data,

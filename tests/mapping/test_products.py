@@ -225,6 +225,20 @@ def test_a_stack_named_after_landsat_has_its_numbers(loaded, tmp_path):
     assert loaded.write_map(stack, tmp_path / "maps").date == date(2000, 10, 30)
 
 
+def test_bands_say_what_a_landsat_files_bare_numbers_are(loaded, tmp_path):
+    values = counts(REFLECTANCE[:4] * 1e4)
+    stack = write_band(tmp_path / "LC08_export.tif", values, names=["b1", "b2", "b3", "b4"])
+    expected = loaded.predict(values, COMMON[:4], probabilities=True)
+    for given in (COMMON[:4], ["B2", "B3", "B4", "B5"]):
+        np.testing.assert_array_equal(loaded.predict(stack, given, probabilities=True), expected)
+
+
+def test_an_item_is_sentinel_2s_by_its_platform_or_esas_id_and_not_by_a_word_in_its_name():
+    assert sensors.sensor_of_item("sentinel2_median_2020", "").name == ""
+    assert sensors.sensor_of_item("median_2020", "sentinel-2b").name == "Sentinel-2"
+    assert sensors.sensor_of_item("S2B_45RVL_20201001_0_L2A", "").name == "Sentinel-2"
+
+
 def toy_reflectance(product, metadata):
     gain = json.loads(metadata.content)["gain"]
     return replace(product.rescaled(gain * 1e4, 0), units="reflectance")
@@ -289,7 +303,7 @@ def test_a_declared_sensor_is_trained_on_and_mapped(predict, tmp_path, monkeypat
     ("stem", "own", "stated", "message"),
     [
         ("a", "red green blue other", "blue,green,red,nir", "band 1 'red', where .* has blue"),
-        ("LE07_a", "B2 B3 B4 B5", "blue,green,red,nir", "band 1 'green', where .* has blue"),
+        ("LE07_a", "B2 B3 B4 B5", "blue,green,red,nir", "'B2', which is green, where .* blue"),
         ("LE07_a", "blue green red nir", "B2,B3,B4,B5", r"band 1 'blue', where .* green \(B2\)"),
     ],
 )

@@ -141,14 +141,17 @@ class Partners:
 def meanings_at_a_glance(settings: FolderSettings, root: Path) -> tuple[str, ...]:
     """From the name of the first file, before any ingest. Empty if that does not tell."""
     firsts = [
-        PlainFile(found)
+        found
         for pattern in settings.image_patterns
         if not is_url(pattern) and (found := patterns.first(pattern, root))
     ]
-    name = firsts[0].path.name if firsts else ""
+    name = firsts[0].name if firsts else ""
+    if not (sensor := sensor_of(name)).has_own_numbers:
+        return ()
     is_whole = len(firsts) == 1 and len(settings.bands) > 1 and product_part(name)
     try:
-        meanings = tuple(band_meanings(sensor_of(name), settings.bands, [] if is_whole else firsts))
+        parts = [cubes_in(path)[0] if is_cube(path) else PlainFile(path) for path in firsts]
+        meanings = tuple(band_meanings(sensor, settings.bands, [] if is_whole else parts))
     except DataError:
         # Ingest reports a file that cannot be read.
         return ()

@@ -255,6 +255,7 @@ class _BandMatch:
         self._request, self._name = request, str(listed)
         self.diagnostics: list[Diagnostic] = []
         self._wanted, self._given = request.meanings, request.given
+        self._names_in_files = [list(layer.names) for layer in layers]
         sensor, as_written = sensor_of(layers[0].path.name), request.as_written
         if listed.products:
             self._given = None
@@ -271,14 +272,22 @@ class _BandMatch:
             return
         for layer in layers:
             if not isinstance(layer, ProductLayer):
-                own = [name or "" for name in layer.names]
-                pairs = zip(own, sensor_of(layer.path.name).meanings(own), strict=True)
-                layer.names = [n if n == m else self._as_wanted(m) for n, m in pairs]
+                self._rename(layer, is_piece=len(layers) > 1 or layer.count == 1)
         if listed.products and not request.in_order:
             self._name_the_one_left(layers)
 
     def _warn(self, code: str, message: str) -> None:
         self.diagnostics.append(Diagnostic(code, message, self._name))
+
+    def _rename(self, layer: Layer, is_piece: bool) -> None:
+        """A piece of a scene may not explain its numbers, as with a lone B8. A dataset does."""
+        request, own = self._request, [name or "" for name in layer.names]
+        pairs = renumbered(request.bands, request.meanings) if is_piece and request.in_order else []
+        declared = {band_number(band): meaning for band, meaning in pairs}
+        layer.names = [
+            declared.get(band_number(name), name) if name == meant else self._as_wanted(meant)
+            for name, meant in zip(own, sensor_of(layer.path.name).meanings(own), strict=True)
+        ]
 
     def _as_wanted(self, meaning: str) -> str:
         """Such as `swir16` for `swir1`, which `canonical` would not take for one band."""
@@ -369,13 +378,26 @@ class _BandMatch:
     def _refuse_contradiction(self, parts: Sequence[_Part], stated: Sequence[str]) -> None:
         """A bare number or letter may stand for anything, so --bands may say what it is."""
         option, typed = _option(self._request), self._request.given or self._request.bands
-        for (layer, band), meant, spelt in zip(_sources(parts), stated, typed, strict=True):
-            name = (layer.names[band] if layer.names else None) or meant
-            is_another = canonical(name) != canonical(meant) and covers([*stated, *typed], [name])
-            is_vague = band_number(name) or len(name) == 1
-            if is_another and not (self._given and is_vague):
+        in_files = [
+            names[band] if part.layer.names else None
+            for part, names in zip(parts, self._names_in_files, strict=True)
+            for band in part.bands
+        ]
+        each = zip(_sources(parts), in_files, stated, typed, strict=True)
+        for (layer, band), in_file, meant, spelt in each:
+            if not in_file:
+                continue
+            if (name := layer.names[band] or in_file) == in_file:
+                is_bare, others = bool(band_number(name)) or len(name) == 1, [*stated, *typed]
+                is_same = canonical(name) == canonical(meant) or name == spelt
+            else:
+                # Its sensor has given the number a meaning, but b1, b2... may only be counting.
+                is_bare, others = band_number(in_file) == f"B{band + 1}", list(stated)
+                is_same = canonical(name) == canonical(meant)
+            if not is_same and covers(others, [name]) and not (self._given and is_bare):
+                called = f"'{in_file}'" + f", which is {in_words(name)}" * (name != in_file)
                 raise DataError(
-                    f"{layer.path} calls its band {band + 1} '{name}', where {option} has "
+                    f"{layer.path} calls its band {band + 1} {called}, where {option} has "
                     f"{spelt if spelt == meant else in_words(meant, spelt)}. Use the file's own "
                     f"names in {option}, or correct the file"
                 )

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from cryobench.core.bands import covers, renumbered
+from cryobench.core.bands import common, covers, renumbered
 from cryobench.core.errors import DataError
 from cryobench.geo.assets import ARCHIVES, RASTERS, Package, is_archive, is_url, shown
 from cryobench.geo.cubes import NETCDF, Cube, cubes_in, is_cube
@@ -23,7 +23,7 @@ from cryobench.geo.sensors import (
     sensor_of,
     stored_product,
 )
-from cryobench.geo.sensors.declaration import IndexedFolder, Product, Sensor
+from cryobench.geo.sensors.declaration import IndexedFolder, Product, Sensor, band_number
 
 # Of a product's named files.
 BAND_ENDINGS, METADATA_ENDINGS = (".tif", ".tiff"), (".txt", ".xml", ".json")
@@ -229,11 +229,16 @@ def band_meanings(sensor: Sensor, bands: Sequence[str], parts: Sequence[SceneSou
     """What the user's names for the bands of a scene from `sensor` mean."""
     files = [part for part in parts if isinstance(part, PlainFile | Cube)]
     meanings = sensor.meanings(bands, [file.path.name for file in files])
+    if not renumbered(bands, meanings):
+        return meanings
+    unchanged = [own for file in files for own, meant in named_bands(file) if own == meant]
+    # An array's variables are picked by meaning, if it has a word for each.
+    words = {common(name) for name in unchanged if not band_number(name)}
+    has_array = any(isinstance(file, Cube) for file in files)
+    if has_array and len(words.intersection(map(common, meanings))) == len(bands):
+        return meanings
     # Numbers that pick among bands called red, green and so on can only be the usual ones.
-    if renumbered(bands, meanings):
-        in_words = [own for file in files for own, meant in named_bands(file) if own == meant]
-        return list(bands) if covers(in_words, bands) else meanings
-    return meanings
+    return list(bands) if covers(unchanged, bands) else meanings
 
 
 def named_bands(part: SceneSource) -> list[tuple[str, str]]:

@@ -50,13 +50,6 @@ def _guess_places(ingested: Fields) -> None:
         manifest["guessed_places"] = [word for word, n in starts.items() if 3 <= n < starts.total()]
 
 
-def _keep_inspections(cache: Fields) -> None:
-    """Version 4 changed only the form of what label files tell, so the rest need no decoding."""
-    for entry in cache.get("entries", {}).values():
-        if entry.get("version") == 3 and not entry.get("label_notes"):
-            entry["version"] = 4
-
-
 def _measures_by_scene(fields: Fields) -> None:
     """The first measures had only totals. They become one row of no scene, which gives no
     interval, until `evaluate` measures the stored masks again."""
@@ -92,7 +85,6 @@ def bias_without_background(
 MIGRATIONS: dict[str, list[Callable[[Fields], None]]] = {
     "MeasuresRecord": [_measures_by_scene],
     "ModelRecord": [_model_bias, _unfit_in_warnings],
-    "InspectionCache": [_keep_inspections],
     "Ingested": [_guess_places],
 }
 

@@ -55,7 +55,7 @@ def sensor_of_item(identity: str, platform: str) -> Sensor:
     """Of a STAC item. One that is not known is called after its platform."""
     if (named := sensor_of(identity)) is not UNKNOWN:
         return named
-    listed = (s for s in SENSORS for text in (identity, platform) if _starts(text, s.in_items))
+    listed = (s for s in SENSORS if _starts(identity, s.item_ids) or _starts(platform, s.platforms))
     return next(listed, Sensor(platform))
 
 

@@ -32,9 +32,10 @@ class Sensor:
         name: As messages and records give it.
         family: Sensors of one family store their Level 2 values alike.
         in_names: Found in the name of any file that is from it, whose band numbers are then its.
-        in_items: Matches the start of a STAC item's id or platform, where `in_names` does not.
+        item_ids: Matches the start of a STAC item's id, where `in_names` does not.
+        platforms: Matches the start of a STAC item's platform.
         day_in_names: Finds a date that is written as the year and its day, as in 2015191.
-        bands: The common name of each of its own, such as `{"B4": "red"}`. core/bands.py lists them.
+        bands: The common name of each of its own, such as `{"B4": "red"}`. See core/bands.py.
         only_with: Its numbers that are not meant as its own, unless with one of these others.
         stand_ins: The band that serves for one that it lacks, by `common` name.
         layout: How the files of a downloaded product are found and calibrated.
@@ -49,7 +50,8 @@ class Sensor:
     name: str
     family: str = ""
     in_names: str = ""
-    in_items: str = ""
+    item_ids: str = ""
+    platforms: str = ""
     day_in_names: str = ""
     bands: Mapping[str, str] = field(default_factory=dict)
     only_with: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

@@ -141,7 +141,7 @@ def _landsat(number: int, letters: str, bands: dict[str, str]) -> Sensor:
         family="Landsat",
         in_names=rf"(?i)(?<![A-Z0-9])L[{letters}]0?{number}(?=[_.-]|\d{{13}})",
         # The platform alone means its main instrument.
-        in_items="" if is_mss else rf"(?i)landsat.?{number}$",
+        platforms="" if is_mss else rf"(?i)landsat.?{number}$",
         day_in_names=rf"L[MTECO]\d{{7}}{YEAR_AND_DAY}",
         bands=bands,
         # In [B2, B3, B4, B8], the last can only be near infrared.
@@ -166,10 +166,11 @@ SENSORS = [
         name="HLS L30",
         family="HLS",
         in_names=r"HLS\.L30\.",
-        in_items="",
+        platforms="",
         day_in_names=rf"HLS\.[LS]30\.\w+\.{YEAR_AND_DAY}",
         layout=None,
         quality=(),
+        stand_ins={},
         surface_scaling=None,
     ),
 ]

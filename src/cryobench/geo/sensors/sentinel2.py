@@ -162,7 +162,8 @@ def _item_scaling(product: Product, properties: Mapping[str, Any], stated: Scali
 SENSOR = Sensor(
     name="Sentinel-2",
     family="Sentinel-2",
-    in_items=r"(?i:sentinel.?2)|S2[A-D]_",
+    item_ids=r"S2[A-D]_",
+    platforms=r"(?i)sentinel.?2",
     bands={band: band for band in BANDS},
     layout=IndexedFolder(
         tuple(LEVELS), _describe, r".*\.SAFE", f"a Sentinel-2 {' or '.join(LEVELS)}"
