@@ -11,7 +11,7 @@ from real_sets import ENCODER, STEPS, arguments, kept, study_of, trained
 
 from cryobench.cli.output import print_table
 from cryobench.core.hashing import content_key
-from cryobench.evaluation.testing import ensemble_scenes
+from cryobench.evaluation.running import ensemble_scenes
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.study import Study
 

@@ -21,7 +21,7 @@ from cryobench.cli.output import print_table
 from cryobench.core.labels import Pixels
 from cryobench.datasets.declaration import Split
 from cryobench.datasets.patches import Patches
-from cryobench.evaluation.testing import ensemble_scenes
+from cryobench.evaluation.running import ensemble_scenes
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
 

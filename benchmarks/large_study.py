@@ -14,9 +14,9 @@ from scipy.ndimage import gaussian_filter
 from cryobench import stages
 from cryobench.core.hashing import content_key
 from cryobench.datasets.patches import Patches, training_normalisation
+from cryobench.evaluation.measuring import measure as measure_masks
 from cryobench.evaluation.results import result_of
-from cryobench.evaluation.scores import measure as measure_masks
-from cryobench.experiment.data import Data
+from cryobench.experiment.data import IngestedDataset
 from cryobench.experiment.evaluations import (
     EvaluationRecord,
     MeasuresRecord,
@@ -32,7 +32,7 @@ from cryobench.inference.records import Profile
 from cryobench.metrics.confusion import scores
 from cryobench.models.encoders.catalogue import BUILT_IN
 from cryobench.models.weights import StoredWeights, weights_key
-from cryobench.storage.failures import record_failure
+from cryobench.storage.store import record_failure
 from cryobench.training import records
 
 CLASSES = {
@@ -169,7 +169,7 @@ def write_trainings(study: Study) -> None:
         store.write(job.profile_file(MACHINE.device), profile)
 
 
-def write_masks(study: Study, data: Data) -> tuple[str, SceneCounts, MeasuresRecord]:
+def write_masks(study: Study, data: IngestedDataset) -> tuple[str, SceneCounts, MeasuresRecord]:
     """One set for the whole dataset: aggregate opens it as often as it would open each one's."""
     patches, name = Patches(study.store, data.manifest, "test"), f"masks/{data.test_key}.zip"
     labels = ((tile, patches.read(tile).labels) for tile in patches.tiles)

@@ -11,7 +11,7 @@ from real_sets import arguments, study_of
 
 from cryobench import stages
 from cryobench.cli.output import print_table
-from cryobench.evaluation.testing import ensemble_scenes
+from cryobench.evaluation.running import ensemble_scenes
 from cryobench.experiment.fitting import train_job
 from cryobench.experiment.grid import candidates, cells
 from cryobench.experiment.jobs import Job, as_stored
@@ -28,7 +28,7 @@ RECIPES = {"best": [], "paper": ["recipe=paper", "model.decoder_channels=64"]}
 def finished(study: Study, job: Job) -> Job:
     for pause in *rungs(job.steps), None:
         job = as_stored(study.store, replace(job, pause=pause), with_rungs=True)
-        if not job.ending and pause not in job.rungs:
+        if not job.stored_record and pause not in job.rungs:
             train_job(study.store, job, CPU, study.settings.speed, str(job.training))
     return as_stored(study.store, job, with_rungs=True)
 

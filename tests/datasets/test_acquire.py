@@ -8,8 +8,8 @@ import pytest
 
 from cryobench.core.errors import DataError
 from cryobench.datasets.builtin import BUILT_IN
-from cryobench.storage import archives
-from cryobench.storage.archives import unpack
+from cryobench.storage import downloads
+from cryobench.storage.downloads import unpack
 from tests.datasets.test_builtin import pack, point_at
 from tests.fakes import publishers
 from tests.support.servers import serving_folder
@@ -108,7 +108,7 @@ def test_links_are_refused(tmp_path):
 def test_an_archive_that_expands_too_far_is_refused_before_it_is_written(
     tmp_path, monkeypatch, write
 ):
-    monkeypatch.setattr(archives, "ALWAYS_ALLOWED_BYTES", 10**6)
+    monkeypatch.setattr(downloads, "ALWAYS_ALLOWED_BYTES", 10**6)
     write(tmp_path / "archive", "zeros", bytes(10**7))
     with pytest.raises(DataError, match="unpacks to more than"):
         unpack([tmp_path / "archive"], tmp_path / "target")

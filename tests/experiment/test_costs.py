@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from cryobench.models.anatomy import model_size
+from cryobench.models.segmenter import model_size
 from cryobench.training import trainer
 from tests.support.folders import jobs_of
 from tests.support.trainings import train

@@ -16,7 +16,7 @@ import torch
 from cryobench.config.heads import HEADS
 from cryobench.config.protocols import PROTOCOLS
 from cryobench.datasets.patches import Patches
-from cryobench.evaluation.testing import trained_model
+from cryobench.evaluation.running import trained_model
 from cryobench.experiment.study import Study
 from cryobench.inference.devices import Arithmetic, all_devices
 from cryobench.inference.windows import Inputs, Predictor

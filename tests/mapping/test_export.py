@@ -14,7 +14,7 @@ from cryobench.experiment.evaluations import SceneCounts, reading_masks
 from cryobench.exporting import choosing
 from cryobench.exporting.held_out import HeldOut
 from cryobench.inference.exports import AreaBias, open_export
-from cryobench.render.areas import bias_columns, bias_in_words
+from cryobench.render.words import bias_columns, bias_in_words
 from cryobench.storage.folder import FolderStore
 from tests.support.scoring import evaluate
 from tests.support.studies import BACKBONE, LAKES, edit_raster, rewrite_record

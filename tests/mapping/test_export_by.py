@@ -9,9 +9,9 @@ import pytest
 import rasterio
 
 import cryobench
-from cryobench.evaluation import scores, testing
+from cryobench.evaluation import measuring, running
 from cryobench.evaluation.metrics import FRONT_ERROR, LAKES_FOUND
-from cryobench.metrics.objects import size_classes
+from cryobench.metrics.shapes import size_classes
 from tests.support.scoring import evaluate
 
 
@@ -40,7 +40,7 @@ def test_validation_chooses_by_the_measure(study, monkeypatch):
     assert found["seed"] != by_miou
     assert "chosen by area bias on validation" in (study.folder / "model/README.md").read_text()
 
-    monkeypatch.delattr(testing, "write_masks")
+    monkeypatch.delattr(running, "write_masks")
     for path in study.store.glob("trainings/*/validation-*.json"):
         assert sum(size[0] for size in json.loads(path.read_text())["lakes"]) > 0
     assert exported(study, "--by", "Area bias")["seed"] == found["seed"]
@@ -61,8 +61,10 @@ def ranked(monkeypatch):
     """Where a metric puts a model, from the rows of each seed's validation."""
 
     def rank(metric, *seeds, parts=()):
-        monkeypatch.setattr(scores, "_validated", lambda _, __, rows: scores.Sums(rows, (), parts))
-        found = scores.on_validation(Mock(), metric, [[np.array(rows)] for rows in seeds])
+        monkeypatch.setattr(
+            measuring, "_validated", lambda _, __, rows: measuring.Sums(rows, (), parts)
+        )
+        found = measuring.on_validation(Mock(), metric, [[np.array(rows)] for rows in seeds])
         return metric.rank(found, Mock())
 
     return rank

@@ -3,8 +3,8 @@ import pytest
 from scipy import stats
 
 from cryobench.exporting.held_out import calibration_error, fit_temperature
-from cryobench.metrics.fronts import ice_ends
 from cryobench.metrics.intervals import area_bias
+from cryobench.metrics.shapes import ice_ends
 from cryobench.metrics.stratified import Stratified, allocate
 
 

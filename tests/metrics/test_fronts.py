@@ -7,7 +7,7 @@ from PIL import Image
 from cryobench.core.tiling import Box
 from cryobench.datasets.builtin.caffe import front_box
 from cryobench.geo.ground import PixelSize
-from cryobench.metrics.fronts import front_error, front_pixels
+from cryobench.metrics.shapes import front_error, front_pixels
 
 ROCK, ICE, WATER = 1, 2, 3
 

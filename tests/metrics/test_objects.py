@@ -3,7 +3,7 @@ import pytest
 from scipy import ndimage
 
 from cryobench.metrics.intervals import pooled_score
-from cryobench.metrics.objects import boundary_counts, boundary_f1, lake_counts
+from cryobench.metrics.shapes import boundary_counts, boundary_f1, lake_counts
 
 
 def halves(edge):

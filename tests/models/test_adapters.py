@@ -14,9 +14,9 @@ from cryobench.models.adapters import (
     add_adapters,
     merge_adapters,
 )
-from cryobench.models.anatomy import anatomy
 from cryobench.models.encoders.catalogue import BUILT_IN
 from cryobench.models.encoders.registry import find_encoder
+from cryobench.models.segmenter import anatomy
 from cryobench.models.spec import AdapterSpec
 from tests.support.studies import BACKBONE
 from tests.support.toys import add_transformer

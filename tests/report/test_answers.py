@@ -14,7 +14,7 @@ from PIL import Image
 
 import cryobench
 from cryobench.datasets.synthetic import write_lakes, write_raster
-from cryobench.evaluation.metrics import AREA_BIAS, Key
+from cryobench.evaluation.metrics import AREA_BIAS, MeasureId
 from cryobench.experiment.evaluations import EvaluationRecord, MeasuresRecord, SceneCounts
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
@@ -188,7 +188,7 @@ def test_area_bias_is_the_lakes_and_ranks_as_it_is_shown(pair):
     land, lake = counts.sum(axis=(0, 2))
     assert f"area bias {100 * land / lake:+.1f} % for lake" in answer(pair)
     measures = Analysis(Ledger(Study.from_file(pair.params))).measures(result)
-    shown = measures[Key("area_bias_percent", "lake")].value
+    shown = measures[MeasureId("area_bias_percent", "lake")].value
     assert AREA_BIAS.rank(measures, result.data) == pytest.approx((shown,))
     pair.command("aggregate")
     assert not any("land" in name for name in pair.table("tables/lakes-area-bias.csv")[0])

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 import cryobench
 from cryobench import load_model
 from cryobench.core.labels import Pixels
-from cryobench.evaluation.testing import trained_model
+from cryobench.evaluation.running import trained_model
 from cryobench.experiment.study import Study
 from tests.support import pods
 from tests.support.kfp_executor import Executor

@@ -23,7 +23,7 @@ def models(study):
     return {
         t.lr: job.record.model_file
         for t, job in study.results()[0].candidates.items()
-        if job.ending
+        if job.stored_record
     }
 
 

@@ -32,8 +32,8 @@ from cryobench.metrics.stratified import FEWEST_IN_PART, FEWEST_POINTS, Estimate
 from cryobench.predict import map_files, zonal
 from cryobench.predict.map_files import MapFile, open_map, tagged_classes
 from cryobench.predict.zonal import WHOLE, Areas, ZoneArea, Zones, Zoning
-from cryobench.render.areas import percent
 from cryobench.render.tables import csv_text
+from cryobench.render.words import percent
 from cryobench.storage.folder import FolderStore
 from cryobench.storage.guard import OverwriteGuard, keep
 from cryobench.storage.migrations import unrecorded_assessment

@@ -11,7 +11,7 @@ import shapely
 
 from cryobench.core.errors import DataError, File, SettingsError, bullets, unknown
 from cryobench.core.labels import IGNORED, NOT_PREDICTED, Legend
-from cryobench.core.progress import log, task
+from cryobench.core.progress import log, progress_bar
 from cryobench.core.text import count, few
 from cryobench.core.tiling import Box
 from cryobench.geo.labels.classes import STRAY, labels_of
@@ -143,7 +143,7 @@ def read_strata(
     height, width = file.shape
     corners = file.surface.where.to_map(np.array([0.0, width]), np.array([0.0, height]))
     digest = hashlib.sha256(repr([f"{x:.7g}" for x in np.ravel(corners)]).encode())
-    with task(f"read {file.path.name}", height * width) as advance:
+    with progress_bar(f"read {file.path.name}", height * width) as advance:
         for box in tiles(file.shape):
             classes = file.read(box)
             areas.add(box, classes)

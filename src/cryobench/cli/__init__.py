@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from cryobench.cli import analysis, datasets, encoders, maps, platform, stages, study
+from cryobench.cli import analysis, catalogue, maps, platform, stages, study
 from cryobench.core import __version__
 from cryobench.core.errors import CryobenchError
 from cryobench.core.text import bounded
@@ -26,7 +26,7 @@ for command in (
     *(stages.ingest, stages.patch, stages.train, stages.evaluate, stages.aggregate),
     *(stages.score, maps.export, maps.predict),
     *(analysis.sample, analysis.assess, analysis.series, study.clean),
-    *(platform.compile_command, platform.submit, encoders.check_encoder),
+    *(platform.compile_command, platform.submit, catalogue.check_encoder),
 ):
     verb = command.__name__.removesuffix("_command").replace("_", "-")
     # Given in full, because the default summary is cut at one line.
@@ -43,8 +43,8 @@ def _group(name: str, summary: str, **commands: Callable[..., None]) -> None:
 _group(
     "list",
     "Show the encoders or datasets that are available, or the paper's scores.",
-    encoders=encoders.list_encoders,
-    datasets=datasets.list_datasets,
+    encoders=catalogue.list_encoders,
+    datasets=catalogue.list_datasets,
     published=study.list_published,
 )
 _group(
@@ -53,8 +53,8 @@ _group(
     replay=platform.replay,
     dashboard=platform.dashboard,
 )
-_group("data", "Get, pin and push a dataset.", add=datasets.add)
-_group("weights", "Get an encoder's pretrained weights.", fetch=encoders.fetch)
+_group("data", "Get, pin and push a dataset.", add=catalogue.add)
+_group("weights", "Get an encoder's pretrained weights.", fetch=catalogue.fetch)
 
 
 def _print_version(asked: bool) -> None:

@@ -120,7 +120,7 @@ def _codes(text: str | None) -> dict[str, int] | None:
 
 def _print_assessment(found: "Assessment") -> None:
     from cryobench.cli.output import print_table
-    from cryobench.render.areas import percent, significant_places
+    from cryobench.render.words import percent, significant_places
 
     def ranged(numbers: Any, scale: float, places: int) -> str:
         if numbers[0] is None:
@@ -204,7 +204,7 @@ def series(
 ) -> None:
     """Turn the dated maps in DIR into a table and a page of areas and fronts through time."""
     from cryobench.analysis.timeseries import building, tables
-    from cryobench.render.areas import bias_in_words
+    from cryobench.render.words import bias_in_words
 
     found = building.series(
         folder,

@@ -60,7 +60,7 @@ def export(
 ) -> None:
     """Write the model that is best on validation as a self-contained folder."""
     from cryobench.exporting import writing
-    from cryobench.render.areas import bias_in_words
+    from cryobench.render.words import bias_in_words
     from cryobench.stages.patch import repairing
 
     study = open_study(params, overrides)
@@ -176,7 +176,7 @@ def predict(
     from cryobench.predict.outputs import OutputOptions
     from cryobench.predict.prediction import PredictOptions
     from cryobench.predict.sieve import least_area
-    from cryobench.render.areas import bias_in_words
+    from cryobench.render.words import bias_in_words
 
     reading = read_options(bands, nodata, clouds, cloud_mask)
     options = PredictOptions(overlap, pixel_size, force)
@@ -206,7 +206,7 @@ def predict(
 
 
 def _summary(made: "Map") -> str:
-    from cryobench.render.areas import amount, percent
+    from cryobench.render.words import amount, percent
 
     km2 = made.area_km2 or {}
     amounts = ", ".join(f"{name} {amount(km2.get(name), n)}" for name, n in made.pixels.items())

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
 
-from cryobench.core.progress import task
+from cryobench.core.progress import progress_bar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -51,7 +51,9 @@ def map_on_cores(
     """
     results = []
     with ExitStack() as stack:
-        advance = stack.enter_context(task(description, len(items))) if description else None
+        advance = (
+            stack.enter_context(progress_bar(description, len(items))) if description else None
+        )
         if files >= FILES_WORTH_PROCESSES and cores() > 1:
             from joblib import Parallel, delayed
 

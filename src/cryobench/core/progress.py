@@ -22,7 +22,7 @@ LONGEST_SILENCE_SECONDS = 25.0
 
 
 @dataclass(eq=False)
-class OpenTask:
+class OpenBar:
     """Work that is under way. `total` is 0 if it is not counted."""
 
     description: str
@@ -34,7 +34,7 @@ class OpenTask:
         return f"{self.description}{share}"
 
 
-open_tasks: list[OpenTask] = []
+open_tasks: list[OpenBar] = []
 _bars: Progress | None = None
 _relay: Callable[[int, int], None] | None = None
 
@@ -106,9 +106,9 @@ def relayed(report: Callable[[int, int], None]) -> Iterator[None]:
 
 
 @contextmanager
-def busy(description: str, done: int = 0, total: int = 0) -> Iterator[OpenTask]:
+def busy(description: str, done: int = 0, total: int = 0) -> Iterator[OpenBar]:
     """Name what the block does, for a log that would otherwise be silent."""
-    open_tasks.append(state := OpenTask(description, done, total))
+    open_tasks.append(state := OpenBar(description, done, total))
     try:
         yield state
     finally:
@@ -116,7 +116,9 @@ def busy(description: str, done: int = 0, total: int = 0) -> Iterator[OpenTask]:
 
 
 @contextmanager
-def task(description: str, total: int, completed: int = 0) -> Iterator[Callable[[int], None]]:
+def progress_bar(
+    description: str, total: int, completed: int = 0
+) -> Iterator[Callable[[int], None]]:
     """Follow `total` units of work. Call the yielded function with the units just done."""
     bars, relay = _bars, _relay
     started = last_line = time.monotonic()

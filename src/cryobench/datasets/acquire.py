@@ -13,11 +13,10 @@ from pathlib import Path
 
 from cryobench.core.documents import parse_json
 from cryobench.core.errors import DataError
-from cryobench.core.progress import log, task
+from cryobench.core.progress import log, progress_bar
 from cryobench.datasets.declaration import Card, Dataset, Download
 from cryobench.datasets.survey import listed, refusal
-from cryobench.storage.archives import unpack
-from cryobench.storage.downloads import DownloadError, discard, download, require_space
+from cryobench.storage.downloads import DownloadError, discard, download, require_space, unpack
 from cryobench.storage.folder import FolderStore
 
 # Beside data.dvc, and meant for git too.
@@ -97,7 +96,10 @@ class _Checksums:
 
 def _checksum(path: Path, algorithm: str) -> str:
     digest = hashlib.new(algorithm, usedforsecurity=False)
-    with path.open("rb") as file, task(f"verify {path.name}", path.stat().st_size) as advance:
+    with (
+        path.open("rb") as file,
+        progress_bar(f"verify {path.name}", path.stat().st_size) as advance,
+    ):
         while chunk := file.read(2**22):
             digest.update(chunk)
             advance(len(chunk))
@@ -168,7 +170,7 @@ def _files_in(folder: Path) -> list[Path]:
 def _copy_folder(source: Path, staged: Path) -> None:
     sizes = {name: (source / name).stat().st_size for name in _files_in(source)}
     require_space(staged, sum(sizes.values()), f"copying {source}")
-    with task(f"copy {source.name}", sum(sizes.values())) as advance:
+    with progress_bar(f"copy {source.name}", sum(sizes.values())) as advance:
         for name, size in sizes.items():
             (staged / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, staged / name)

@@ -24,10 +24,10 @@ from cryobench.core.labels import (
     combine,
 )
 from cryobench.core.parallel import cores, map_on_cores
-from cryobench.core.progress import task
+from cryobench.core.progress import progress_bar
 from cryobench.core.tiling import Box
 from cryobench.datasets.declaration import Dataset, Reader, Sample
-from cryobench.datasets.manifest import READER_VERSION, Source, Tile
+from cryobench.datasets.manifest import READER_VERSION, SampleRecord, Tile
 from cryobench.storage import Record
 
 # A file written within its file system's clock tick could change again without a new timestamp.
@@ -65,7 +65,7 @@ class Inspection(BaseModel):
 
     files: list[str]
     stamp: str
-    source: Source
+    source: SampleRecord
     tiles: list[Tile]
     measures: Measures
     version: int = 0
@@ -111,7 +111,7 @@ def inspect(
         else:
             tiles, measures = decode((sample.tiling or tiling.tiles)(*reader.shape))
         first = sample.files[0]
-        source = Source(
+        source = SampleRecord(
             name=sample.name,
             found_in=sample.split,
             file=str(first.relative_to(root) if first.is_relative_to(root) else first),
@@ -191,7 +191,7 @@ def _decode(
         # One run of neighbours for each core, because a PNG can only be read from its top.
         size = -(-len(boxes) // cores())
         runs = [boxes[start : start + size] for start in range(0, len(boxes), size)]
-        with task(f"ingest {sample.name}", len(boxes)) as advance:
+        with progress_bar(f"ingest {sample.name}", len(boxes)) as advance:
             outcomes = [outcome for run in map_on_cores(tiles_in, runs) for outcome in run]
     else:
         outcomes = [tile_at(reader, box) for box in boxes]

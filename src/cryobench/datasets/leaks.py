@@ -16,7 +16,7 @@ from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.tiling import Box
 from cryobench.datasets.declaration import SPLITS, Sample, Split
 from cryobench.datasets.inspection import Inspection, Measures
-from cryobench.datasets.manifest import Manifest, Source, Tile
+from cryobench.datasets.manifest import Manifest, SampleRecord, Tile
 from cryobench.geo.ground import affine_map, to_degrees
 from cryobench.metrics.confusion import confusion, scores
 
@@ -51,7 +51,7 @@ class Item:
     """One labelled image, with all that ingest has learnt of it."""
 
     sample: Sample
-    source: Source
+    source: SampleRecord
     measures: Measures
     tiles: list[Tile]
 
@@ -224,7 +224,7 @@ def _same_places(items: Sequence[Item], classes: int) -> Iterator[Diagnostic]:
         yield from _leak("same place", "test", len(test), what, cases)
 
 
-def _words(source: Source) -> set[str]:
+def _words(source: SampleRecord) -> set[str]:
     """What may name its place: the words of its name, with and without digits, and its tags.
     Empty if its place is known."""
     if source.place or any(tag.lower() in PLACE_TAGS for tag in source.tags):
@@ -233,7 +233,7 @@ def _words(source: Source) -> set[str]:
     return {*words, *source.tags.values()}
 
 
-def _prefix(source: Source) -> str:
+def _prefix(source: SampleRecord) -> str:
     return re.split(r"[_\- .]", source.name)[0]
 
 
@@ -276,7 +276,9 @@ def _overlaps(items: Sequence[Item]) -> Iterator[Diagnostic]:
         yield from _leak("overlap", later, len(_within(items, later)), what, list(cases.values()))
 
 
-def _on_the_same_ground(sources: Sequence[Source]) -> Iterator[tuple[Source, Source]]:
+def _on_the_same_ground(
+    sources: Sequence[SampleRecord],
+) -> Iterator[tuple[SampleRecord, SampleRecord]]:
     """Enough pairs of files to link all those that show one place."""
     left = [source for source in sources if source.place]
     while len(left) > 1:
@@ -300,7 +302,7 @@ class _Footprints(NamedTuple):
     radii: np.ndarray
 
 
-def _footprints(boxes: Iterable[tuple[int, Source, Box]]) -> _Footprints:
+def _footprints(boxes: Iterable[tuple[int, SampleRecord, Box]]) -> _Footprints:
     """Of those that have a place on Earth."""
     by_crs = defaultdict(list)
     for owner, source, box in boxes:

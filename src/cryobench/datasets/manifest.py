@@ -73,7 +73,7 @@ class Tile(BaseModel, frozen=True):
         )
 
 
-class Source(BaseModel, frozen=True):
+class SampleRecord(BaseModel, frozen=True):
     """The sample that some tiles were cut from. `file` is its first, from the study's folder."""
 
     name: str
@@ -116,7 +116,7 @@ class Manifest(Record, BandsOfOrigin):
     bands: tuple[str, ...]
     classes: tuple[str, ...]
     tiles: list[Tile]
-    sources: list[Source]
+    sources: list[SampleRecord]
     band_ranges: list[tuple[float, float]]
     tile_side: int | None
     scenes_known: bool
@@ -208,7 +208,7 @@ class Manifest(Record, BandsOfOrigin):
             return f"{count(scenes, 'block')} of one scene"
         return count(scenes, "scene" if self.scenes_known else "tile")
 
-    def sources_of(self, split: Split) -> dict[str, Source]:
+    def sources_of(self, split: Split) -> dict[str, SampleRecord]:
         """By sample."""
         wanted = {(tile.found_in, tile.sample) for tile in self.split(split)}
         return {s.name: s for s in self.sources if (s.found_in, s.name) in wanted}

@@ -12,7 +12,7 @@ from rasterio.crs import CRS
 from cryobench.core.errors import DataError
 from cryobench.core.labels import Decoded, Legend
 from cryobench.core.tiling import Box
-from cryobench.datasets.manifest import Source
+from cryobench.datasets.manifest import SampleRecord
 from cryobench.geo.ground import Place
 from cryobench.geo.images import (
     CLASS_TAG,
@@ -107,7 +107,7 @@ def open_published(
 class _Footprint(Layer):
     """An image's size and place, for reading a mask on its grid when the image is not at hand."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SampleRecord) -> None:
         self.path, self.shape = Path(source.file), source.shape
         if place := source.place:
             self.grid = Grid(CRS.from_user_input(place.crs), Affine(*place.transform))
@@ -117,7 +117,7 @@ class _Footprint(Layer):
 
 
 @contextmanager
-def open_prediction(path: Path, source: Source, legend: Legend) -> Iterator[RasterMask]:
+def open_prediction(path: Path, source: SampleRecord, legend: Legend) -> Iterator[RasterMask]:
     with open_layer(path, None, MASK_BAND_COUNTS) as layer:
         tags = layer.file.tags() if isinstance(layer, RasterLayer) else {}
         named = {tags.get(CLASS_TAG.format(value)): [value] for value in range(len(legend.classes))}

@@ -22,7 +22,7 @@ from cryobench.core.parallel import map_on_cores
 from cryobench.core.text import count
 from cryobench.datasets.inspection import EdgeFit
 from cryobench.datasets.leaks import Item
-from cryobench.datasets.manifest import Source, Tile
+from cryobench.datasets.manifest import SampleRecord, Tile
 from cryobench.geo.ground import affine_map, to_degrees
 
 # Raise this when the same tile would give another fit: stored ones are then measured again.
@@ -142,7 +142,7 @@ def _measured(
     return {item: found for item, found in fits.items() if any(fit.length for fit in found)}
 
 
-def _described(peak: Peak, sources: Sequence[Source]) -> str:
+def _described(peak: Peak, sources: Sequence[SampleRecord]) -> str:
     """Metres and a bearing are given only if they hold for all of these images."""
     steps = [(peak.right, "right", "left"), (peak.down, "down", "up")]
     way = " and ".join(f"{abs(n)} px {ahead if n > 0 else back}" for n, ahead, back in steps if n)
@@ -157,7 +157,7 @@ def _described(peak: Peak, sources: Sequence[Source]) -> str:
     return f"{way} ({' '.join(ground)})" if ground else way
 
 
-def _on_ground(peak: Peak, source: Source) -> tuple[float, str]:
+def _on_ground(peak: Peak, source: SampleRecord) -> tuple[float, str]:
     """The shift's length in metres, or NaN, and its bearing from true north, if known."""
     size, bearing = source.pixel_size(), ""
     if size and source.place and (degrees := to_degrees(source.place.crs)):

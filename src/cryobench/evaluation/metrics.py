@@ -16,14 +16,19 @@ from numpy.typing import ArrayLike
 from cryobench.core.labels import class_pixels
 from cryobench.datasets.declaration import Dataset
 from cryobench.evaluation.stitching import StitchedScene
-from cryobench.experiment.data import Data
+from cryobench.experiment.data import IngestedDataset
 from cryobench.metrics.confusion import mious
-from cryobench.metrics.fronts import front_error
 from cryobench.metrics.intervals import Interval, area_bias, pooled_mean, pooled_score, pooled_share
-from cryobench.metrics.objects import boundary_counts, boundary_f1, counted_size, lake_counts
+from cryobench.metrics.shapes import (
+    boundary_counts,
+    boundary_f1,
+    counted_size,
+    front_error,
+    lake_counts,
+)
 
 
-class Key(NamedTuple):
+class MeasureId(NamedTuple):
     """A metric's name, and a class or a size of lake as its `part`. `by` and `subset` name some
     scenes, as in sensor and ERS."""
 
@@ -34,9 +39,9 @@ class Key(NamedTuple):
 
 
 # A model's figures. None is a metric that applies, but has nothing to measure.
-Measures = dict[Key, Interval | None]
+Measures = dict[MeasureId, Interval | None]
 # Lower is better, compared from the left.
-Demerit = tuple[float, ...]
+SortKey = tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -45,13 +50,13 @@ class Tally:
     you change what it counts.
 
     `of_mask` gives them, in an array of one shape for all scenes. Without it, they come from the
-    confusion matrices. `lacking` says why it does not apply to a dataset, or is empty. One that is
+    confusion matrices. `why_not` says why it does not apply to a dataset, or is empty. One that is
     `in_metres` also needs the pixel size of every scene.
     """
 
     name: str
     of_mask: Callable[[StitchedScene, np.ndarray], ArrayLike] | None = None
-    lacking: Callable[[Dataset], str] = lambda _: ""
+    why_not: Callable[[Dataset], str] = lambda _: ""
     in_metres: bool = False
 
 
@@ -87,8 +92,8 @@ class Metric:
     definition: str = ""
     is_auxiliary: bool = False
     option: str = ""
-    demerit: Callable[[Measures], Demerit | None] | None = None
-    matters: Callable[[Demerit, Demerit], bool] = lambda *_: False
+    demerit: Callable[[Measures], SortKey | None] | None = None
+    matters: Callable[[SortKey, SortKey], bool] = lambda *_: False
     scenes: Literal["all", "subsets", "both"] = "all"
     over_parts: Callable[[np.ndarray], np.ndarray] | None = None
 
@@ -96,26 +101,26 @@ class Metric:
         self.option = self.option or self.name
 
     @property
-    def key(self) -> Key:
-        return Key(self.name)
+    def key(self) -> MeasureId:
+        return MeasureId(self.name)
 
     @property
     def heading(self) -> str:
         return f"{self.title}, {self.unit}" if self.unit else self.title
 
-    def lacking(self, data: Data) -> str:
+    def why_not(self, data: IngestedDataset) -> str:
         """Why it does not apply to a dataset, or empty."""
         no_size = self.tally.in_metres and not data.pixel_metres
         no_metres = "its pixel size is not known. Give `pixel_size`" * no_size
-        return self.tally.lacking(data.dataset) or no_metres
+        return self.tally.why_not(data.dataset) or no_metres
 
-    def worst_first(self, found: Measures, data: Data) -> list[tuple[str, Interval]]:
+    def worst_first(self, found: Measures, data: IngestedDataset) -> list[tuple[str, Interval]]:
         """By part: its one figure, or else one for each class of interest."""
         parts = [""] if self.key in found else data.classes_of_interest
-        figures = [(part, own) for part in parts if (own := found.get(Key(self.name, part)))]
+        figures = [(part, own) for part in parts if (own := found.get(MeasureId(self.name, part)))]
         return sorted(figures, key=lambda pair: -self._badness(pair[1]))
 
-    def rank(self, found: Measures, data: Data) -> Demerit | None:
+    def rank(self, found: Measures, data: IngestedDataset) -> SortKey | None:
         """Where the figures that the report shows put a model. None if it has none."""
         worst = [self._badness(figure) for _, figure in self.worst_first(found, data)[:1]]
         demerit = self.demerit(found) if self.demerit else worst
@@ -136,7 +141,7 @@ def _total(column: int, kind: type = int) -> Callable[[np.ndarray], Interval]:
     return lambda sums: _mean(sums[..., column].sum(axis=1).astype(kind).tolist())
 
 
-def _by_five_points(ours: Demerit, theirs: Demerit) -> bool:
+def _by_five_points(ours: SortKey, theirs: SortKey) -> bool:
     return round(ours[0] - theirs[0], 9) >= 5
 
 
@@ -179,7 +184,7 @@ def _fronts(scene: StitchedScene, mask: np.ndarray) -> ArrayLike:
     return *error, has_front, has_front and not len(predicted)
 
 
-def _missed_then_error(found: Measures) -> Demerit | None:
+def _missed_then_error(found: Measures) -> SortKey | None:
     """Missed fronts come first, since leaving out the hard ones lowers the error."""
     labelled, missed, error = (found.get(m.key) for m in (ALL_FRONTS, MISSED_FRONTS, FRONT_ERROR))
     if not (labelled and labelled.value and missed):
@@ -224,7 +229,7 @@ def lakes_counted(found: Measures, metric: Metric) -> tuple[float, str]:
     return sum(own.value for own in list(by_size.values())[1:] if own), counted_size(unit)
 
 
-def _found_then_false(found: Measures) -> Demerit | None:
+def _found_then_false(found: Measures) -> SortKey | None:
     share = found.get(LAKES_FOUND.key)
     return (-share.value, lakes_counted(found, FALSE_LAKES)[0]) if share else None
 

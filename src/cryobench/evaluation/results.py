@@ -9,7 +9,7 @@ import numpy as np
 from cryobench.config.protocols import EXTERNAL
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.hashing import content_key
-from cryobench.experiment.data import Data
+from cryobench.experiment.data import IngestedDataset
 from cryobench.experiment.evaluations import EvaluationRecord
 from cryobench.experiment.grid import Cell, Training, candidates
 from cryobench.experiment.heartbeats import HeartbeatRecord, Stage
@@ -19,7 +19,7 @@ from cryobench.experiment.selection import best_of_each_fold
 from cryobench.experiment.study import NOT_FROZEN, Study
 from cryobench.metrics.confusion import Scores, predicts_one_class
 from cryobench.storage import Record, Store
-from cryobench.storage.failures import failure_reason
+from cryobench.storage.store import failure_reason
 
 # The codes of the diagnostics that make a model unfit for use.
 ONE_CLASS, NO_BETTER = "one class", "no better"
@@ -42,7 +42,7 @@ class Result:
     status: Literal["done", "failed", "pending"]
     reason: str = ""
     jobs: tuple[Job, ...] = ()
-    data: Data | None = None
+    data: IngestedDataset | None = None
     folder: str = ""
     evaluation: EvaluationRecord | None = None
     scores: Scores | None = None
@@ -105,7 +105,7 @@ class Result:
     def settled(self) -> bool:
         """Another run would add nothing."""
         have_ended = all(
-            t in self.pruned or (job and job.ending) for t, job in self.candidates.items()
+            t in self.pruned or (job and job.stored_record) for t, job in self.candidates.items()
         )
         return have_ended and (self.measured or self.chosen is None)
 
@@ -227,7 +227,7 @@ def _of_training(study: Study, result: Result) -> Iterator[tuple[str, str]]:
     if chosen is None:
         return
     for job in result.candidates.values():
-        if job and job.ending and not job.is_done:
+        if job and job.stored_record and not job.is_done:
             rate, end = job.training.lr, job.record
             yield "rate", f"{_where(job)}lr {rate:g} {end.status} and was left out: {end.reason}"
     for job in result.jobs:

@@ -12,10 +12,10 @@ from scipy.ndimage import distance_transform_edt
 from cryobench.core.labels import IGNORED
 from cryobench.core.tiling import Box
 from cryobench.datasets.declaration import Dataset
-from cryobench.datasets.manifest import Source, Tile
+from cryobench.datasets.manifest import SampleRecord, Tile
 from cryobench.datasets.patches import Patches
 from cryobench.geo.ground import PixelSize
-from cryobench.metrics.fronts import front_pixels
+from cryobench.metrics.shapes import front_pixels
 
 # Finding connected pieces takes some 20 bytes a pixel, so a larger scene is measured in parts.
 LONGEST_STITCHED_SIDE = 6144
@@ -26,7 +26,7 @@ class StitchedScene:
     """The tiles of one scene as one array. `size` is None where nothing is measured in metres."""
 
     dataset: Dataset
-    source: Source
+    source: SampleRecord
     patches: Patches
     tiles: Sequence[Tile]
     size: PixelSize | None
@@ -77,7 +77,7 @@ class StitchedScene:
         return tuple(distance_transform_edt(gaps, return_distances=False, return_indices=True))
 
 
-def parts(tiles: Sequence[Tile]) -> Iterator[list[Tile]]:
+def blocks(tiles: Sequence[Tile]) -> Iterator[list[Tile]]:
     """The tiles that are stitched together: those of one file and scene."""
     files = defaultdict(list)
     for tile in tiles:

@@ -13,7 +13,7 @@ from cryobench.core.hashing import content_key
 from cryobench.core.labels import classes_of_interest
 from cryobench.core.text import count
 from cryobench.datasets.declaration import Dataset, Split
-from cryobench.datasets.manifest import Manifest, Part, Source, Tile, tiles_key
+from cryobench.datasets.manifest import Manifest, Part, SampleRecord, Tile, tiles_key
 from cryobench.datasets.splits import few_shot_subset
 from cryobench.experiment.evaluations import measures_key
 from cryobench.metrics.intervals import FEWEST_GROUPS
@@ -22,14 +22,18 @@ from cryobench.metrics.intervals import FEWEST_GROUPS
 MOST_SUBSETS = 24
 
 
-class Data:
+class IngestedDataset:
     """A manifest with its keys, each worked out once for all the trainings on it.
 
     `whole` is the data that this is a part of, or else itself.
     """
 
     def __init__(
-        self, dataset: Dataset, manifest: Manifest, pin: str | None, whole: "Data | None" = None
+        self,
+        dataset: Dataset,
+        manifest: Manifest,
+        pin: str | None,
+        whole: "IngestedDataset | None" = None,
     ) -> None:
         self.whole = whole or self
         self.dataset, self.manifest, self.pin = dataset, manifest, pin
@@ -41,13 +45,15 @@ class Data:
         test = manifest.split("test")
         self.test_key = content_key(tiles_key(test), [(tile.name, tile.scene) for tile in test])
         self._subsets: dict[tuple[float, int], tuple[list[Tile], str]] = {}
-        self._parts: dict[Part, Data] = {}
+        self._parts: dict[Part, IngestedDataset] = {}
 
-    def seen_as(self, part: Part | None) -> "Data":
+    def seen_as(self, part: Part | None) -> "IngestedDataset":
         if part is None:
             return self
         if part not in self._parts:
-            self._parts[part] = Data(self.dataset, self.manifest.seen_as(part), self.pin, self)
+            self._parts[part] = IngestedDataset(
+                self.dataset, self.manifest.seen_as(part), self.pin, self
+            )
         return self._parts[part]
 
     @cached_property
@@ -142,7 +148,7 @@ class Data:
     @cached_property
     def pixel_sides(self) -> list[float | None]:
         """Of each training file, in metres."""
-        sizes = map(Source.pixel_size, self.whole.manifest.sources_of("train").values())
+        sizes = map(SampleRecord.pixel_size, self.whole.manifest.sources_of("train").values())
         return [size.side if size else None for size in sizes]
 
     @cached_property

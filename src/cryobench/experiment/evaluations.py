@@ -33,7 +33,7 @@ MEASURING_METHOD = 1
 ZIP_ERRORS = zipfile.BadZipFile, KeyError, ValueError, RuntimeError, EOFError, OSError, zlib.error
 
 # A tile with its labels and its mask.
-Prediction = tuple[Tile, np.ndarray, np.ndarray]
+TestedTile = tuple[Tile, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class SceneCounts:
         return self.counts[[places[name] for name in names]]
 
     @classmethod
-    def of(cls, predictions: Iterable[Prediction], classes: int) -> Self:
+    def of(cls, predictions: Iterable[TestedTile], classes: int) -> Self:
         counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((classes, classes), np.int64))
         for tile, labels, mask in predictions:
             counts[tile.scene] += confusion(labels, mask, classes)
@@ -95,11 +95,11 @@ class EvaluationRecord(Record):
 
 
 def write_predictions(
-    store: Store, name: str, predictions: Iterable[Prediction], classes: int
+    store: Store, name: str, predictions: Iterable[TestedTile], classes: int
 ) -> SceneCounts:
     """Store the masks in one archive, and return their counts."""
 
-    def written(archive: zipfile.ZipFile) -> Iterator[Prediction]:
+    def written(archive: zipfile.ZipFile) -> Iterator[TestedTile]:
         for tile, labels, mask in predictions:
             marked = np.where(labels == NO_DATA, np.uint8(NOT_PREDICTED), mask)
             # A bare ZipInfo has a fixed date, so that equal masks give equal bytes.

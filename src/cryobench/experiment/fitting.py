@@ -13,7 +13,7 @@ from cryobench.core.errors import DivergedError, SettingsError, StoreError
 from cryobench.core.progress import log
 from cryobench.core.text import count
 from cryobench.datasets.patches import Patches, training_normalisation
-from cryobench.experiment.jobs import Job, stored_ending
+from cryobench.experiment.jobs import Job, stored_record
 from cryobench.experiment.weights import check_inheritance
 from cryobench.inference.devices import (
     Arithmetic,
@@ -173,7 +173,7 @@ def _keep_rung(store: Store, job: Job, trainer: Trainer, step: int, label: str) 
 
 def _keep(store: Store, job: Job, record: TrainingRecord, weights: dict[str, Tensor]) -> None:
     # On a GPU another process's model differs from ours, and may have been reported already.
-    if stored_ending(store, job):
+    if stored_record(store, job):
         return
     if record.status == "done":
         record.model_file, record.model_size = write_tensors(store, job.folder, weights)

@@ -26,7 +26,7 @@ from cryobench.core.bands import canonical, may_flip
 from cryobench.core.hashing import content_key
 from cryobench.core.tiling import fixed_corners
 from cryobench.datasets.manifest import Tile
-from cryobench.experiment.data import Data
+from cryobench.experiment.data import IngestedDataset
 from cryobench.experiment.decisions import Facts, applied, decide
 from cryobench.experiment.evaluations import EVALUATION_METHOD
 from cryobench.experiment.grid import Training
@@ -57,19 +57,19 @@ Status = Literal["done", "diverged", "failed", "pending", "paused", "pruned"]
 class Job:
     """A training bound to the content of its data and weights, which gives it a key.
 
-    `ending` is what the store has under that key: None until it is done or has diverged.
+    `stored_record` is what the store has under that key: None until it is done or has diverged.
     `decisions` are those of its recipe's rules. In a race, `rungs` are its scores so far, and
     `pause` is the step beyond which it may not go yet, or at all if it `is_pruned`.
     """
 
     training: Training
     encoder: Encoder
-    data: Data
+    data: IngestedDataset
     tiles: list[Tile]
     weights: StoredWeights | None
     spec: TrainingSpec
     inference: InferenceSettings
-    ending: TrainingRecord | None = None
+    stored_record: TrainingRecord | None = None
     decisions: tuple[Decision, ...] = ()
     rungs: Mapping[int, Counts | None] = field(default_factory=dict)
     pause: int | None = None
@@ -90,7 +90,7 @@ class Job:
     @property
     def steps_left(self) -> int:
         """Since its last rung."""
-        return 0 if self.ending else self.steps - max(self.rungs, default=0)
+        return 0 if self.stored_record else self.steps - max(self.rungs, default=0)
 
     @property
     def record_file(self) -> str:
@@ -103,8 +103,8 @@ class Job:
     @property
     def status(self) -> Status:
         """A pending one can be run. Only the ledger knows whether it has failed before."""
-        if self.ending:
-            return self.ending.status
+        if self.stored_record:
+            return self.stored_record.status
         if self.is_pruned:
             return "pruned"
         return "paused" if self.pause in self.rungs else "pending"
@@ -115,10 +115,10 @@ class Job:
 
     @property
     def record(self) -> TrainingRecord:
-        """The ending of a job that is known to have one."""
-        if self.ending is None:
+        """That of a job which is known to have ended."""
+        if self.stored_record is None:
             raise LookupError(f"{self.training} has not ended")
-        return self.ending
+        return self.stored_record
 
     @property
     def evaluation_key(self) -> str:
@@ -135,7 +135,7 @@ class Job:
 def make_job(
     study: Study,
     training: Training,
-    data: Data,
+    data: IngestedDataset,
     weights: StoredWeights | None,
     decisions: tuple[Decision, ...] = (),
 ) -> Job:
@@ -196,10 +196,12 @@ def make_job(
 def as_stored(store: Store, job: Job, with_rungs: bool) -> Job:
     """With what the store has under its key."""
     rungs = store.read(job.rungs_file, RungRecord) if with_rungs else None
-    return replace(job, ending=stored_ending(store, job), rungs=rungs.counts if rungs else {})
+    return replace(
+        job, stored_record=stored_record(store, job), rungs=rungs.counts if rungs else {}
+    )
 
 
-def stored_ending(store: Store, job: Job) -> TrainingRecord | None:
+def stored_record(store: Store, job: Job) -> TrainingRecord | None:
     """None unless the training diverged, or its model is there and whole."""
     record = store.read(job.record_file, TrainingRecord)
     if record and (
@@ -210,7 +212,7 @@ def stored_ending(store: Store, job: Job) -> TrainingRecord | None:
 
 
 def _decisions(
-    study: Study, training: Training, data: Data, tiles: list[Tile]
+    study: Study, training: Training, data: IngestedDataset, tiles: list[Tile]
 ) -> tuple[Decision, ...]:
     """Those of the recipe's that the way of fitting obeys."""
     if not study.settings.recipe_in_force.adapts:
@@ -233,7 +235,7 @@ def _as_fitted(settings: Settings, fitting: Fitting) -> Settings:
 
 
 def _encoder_spec(
-    setup: Setup, model: ModelSettings, data: Data, weights: StoredWeights | None
+    setup: Setup, model: ModelSettings, data: IngestedDataset, weights: StoredWeights | None
 ) -> EncoderSpec:
     encoder = setup.encoder
     own = data.manifest.unpublished_bands if setup.normalisation == "published" else ()

@@ -19,7 +19,7 @@ from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.inspection import InspectionCache, cache_name
 from cryobench.datasets.manifest import READER_VERSION, Ingested, Manifest, pinned_md5
 from cryobench.datasets.survey import survey
-from cryobench.experiment.data import Data
+from cryobench.experiment.data import IngestedDataset
 from cryobench.experiment.evaluations import EvaluationRecord, measures_key
 from cryobench.experiment.grid import Cell, Training
 from cryobench.experiment.heartbeats import HeartbeatRecord, Stage, read_heartbeats
@@ -29,9 +29,9 @@ from cryobench.experiment.study import Study
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.weights import StoredWeights, stored_weights, weights_key
 from cryobench.storage import Store, in_bucket
-from cryobench.storage.failures import failure_reason
 from cryobench.storage.folder import FolderStore, cache_folder
 from cryobench.storage.migrations import miscount
+from cryobench.storage.store import failure_reason
 
 
 class _Names(NamedTuple):
@@ -104,7 +104,7 @@ class Ledger:
         """`surveyed` stands in for the stored manifests of those datasets."""
         self.study = study
         self._ingested = dict(surveyed or {})
-        self._data: dict[str, Data] = {}
+        self._data: dict[str, IngestedDataset] = {}
         self.refresh()
         self.study = study.as_ingested(lambda name: self.ingested(name).manifest)
         self.races = Races(self.study)
@@ -124,10 +124,10 @@ class Ledger:
             self._ingested[dataset] = read_ingested(self.study, declared, self.store)
         return self._ingested[dataset]
 
-    def data(self, dataset: str) -> Data | None:
+    def data(self, dataset: str) -> IngestedDataset | None:
         if dataset not in self._data and (manifest := self.ingested(dataset).manifest):
             declared = self.study.datasets[dataset]
-            self._data[dataset] = Data(declared, manifest, self.ingested(dataset).pin)
+            self._data[dataset] = IngestedDataset(declared, manifest, self.ingested(dataset).pin)
         return self._data.get(dataset)
 
     def weights(self, encoder: Encoder) -> StoredWeights | None:
@@ -158,7 +158,7 @@ class Ledger:
         job = refit_job(self.study, chosen) if chosen else None
         return job and as_stored(self.store, job, with_rungs=False)
 
-    def is_left(self, training: Training) -> bool:
+    def is_unfinished(self, training: Training) -> bool:
         """It has neither ended nor been pruned."""
         job = self.job(training)
         return job is None or job.status in ("pending", "paused")
@@ -166,8 +166,8 @@ class Ledger:
     def status(self, training: Training) -> tuple[Status, str]:
         """With the reason, unless it is done."""
         job, data = self.job(training), self.data(training.dataset)
-        if job and job.ending:
-            return job.ending.status, job.ending.reason
+        if job and job.stored_record:
+            return job.stored_record.status, job.stored_record.reason
         if job and job.status != "pending":
             return job.status, f"{job.status} at step {job.pause} of {job.steps}"
         if data is None:
@@ -190,7 +190,7 @@ class Ledger:
         own = (a for a in self._heartbeats if a.stage in stages and cell.shard in a.shards)
         return next(own, None)
 
-    def evaluation(self, folder: str, data: Data) -> EvaluationRecord | None:
+    def evaluation(self, folder: str, data: IngestedDataset) -> EvaluationRecord | None:
         """None unless its masks are there too."""
         if folder not in self._evaluations:
             check = partial(miscount, data.test_pixels)
@@ -219,7 +219,7 @@ def note_changes(ledger: Ledger, datasets: Iterable[str]) -> None:
             data.diagnostics.append(Diagnostic("changed", message, name, "misleading"))
 
 
-def change_in(study: Study, data: Data) -> str:
+def change_in(study: Study, data: IngestedDataset) -> str:
     """Where it has changed since its ingest. Empty also if the files are not on this machine.
 
     Only files that were touched are read.

@@ -57,7 +57,9 @@ class Scheduler:
             self.give_up(job)
         jobs, twins, pruned = self._jobs, self._sharing[job.key], []
         for training in twins:
-            jobs[training] = replace(jobs[training], ending=after.ending, rungs=after.rungs)
+            jobs[training] = replace(
+                jobs[training], stored_record=after.stored_record, rungs=after.rungs
+            )
         for rival in dict.fromkeys(r for training in twins for r in self._races.rivals(training)):
             was_pruned, jobs[rival] = (
                 jobs[rival].is_pruned,
@@ -70,4 +72,4 @@ class Scheduler:
     def _is_open(self, job: Job) -> bool:
         """A pruned one is open too, as long as the leader may yet diverge."""
         rivals = filter(None, map(self._jobs.get, self._races.rivals(job.training)))
-        return not job.ending and any(one.status == "pending" for one in (job, *rivals))
+        return not job.stored_record and any(one.status == "pending" for one in (job, *rivals))

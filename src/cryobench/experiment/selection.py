@@ -146,7 +146,7 @@ class Races:
 
     def placed(self, job: Job, job_of: Callable[[Training], Job | None]) -> Job:
         """With its `pause` as the race stands. One that diverged has left the race."""
-        if job.ending or not self.rivals(job.training):
+        if job.stored_record or not self.rivals(job.training):
             return job
         entrants = {
             rival.training: Entrant(
@@ -163,8 +163,8 @@ class Races:
         that it finishes, as the means over those who are left in its race."""
         whole = self._needed_whole
         racing = [job_of(t) or job for t in self.rivals(job.training) if t not in whole]
-        racing = [j for j in racing if not j.ending or (j.is_done and j.rungs)]
-        left = sum(not j.ending and not j.is_pruned for j in racing)
+        racing = [j for j in racing if not j.stored_record or (j.is_done and j.rungs)]
+        left = sum(not j.stored_record and not j.is_pruned for j in racing)
         if job.training in whole or not left:
             return 1.0, 1.0
         steps, finishers = outlook([j.steps - j.steps_left for j in racing], job.steps)

@@ -27,7 +27,7 @@ from cryobench.models.encoders.registry import encoder_names, find_encoder, sele
 from cryobench.models.weights import given_sha256
 
 if TYPE_CHECKING:
-    from cryobench.models.anatomy import Anatomy
+    from cryobench.models.segmenter import Anatomy
 
 MOST_TAPS = 4
 # An option of this name is the size of a pixel on the ground, in metres.
@@ -78,7 +78,7 @@ class Setup:
     @cached_property
     def anatomy(self) -> "Anatomy":
         """Finding it out loads torch."""
-        from cryobench.models.anatomy import anatomy
+        from cryobench.models.segmenter import anatomy
 
         return anatomy(self.encoder)
 

@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from cryobench.core import __version__
 from cryobench.core.bands import describe_in_words, flags_in_force
 from cryobench.datasets.declaration import SceneFiles
-from cryobench.experiment.data import Data
+from cryobench.experiment.data import IngestedDataset
 from cryobench.experiment.grid import Cell
 from cryobench.experiment.study import Study
 from cryobench.exporting.choosing import Pick
@@ -19,8 +19,8 @@ from cryobench.exporting.methods import Methods
 from cryobench.geo.assets import is_url
 from cryobench.inference.exports import ModelRecord
 from cryobench.models.encoders import plugins
-from cryobench.render.areas import bias_of_class
 from cryobench.render.tables import markdown
+from cryobench.render.words import bias_of_class
 
 _PLAIN_RASTERS = (".tif", ".tiff", ".png", ".jpg", ".jpeg", ".npy")
 
@@ -43,7 +43,7 @@ def options_for(study: Study, cell: Cell) -> list[str]:
     return options + ["--ensemble"] * bool(study.datasets[cell.dataset].split.folds)
 
 
-def predict_command(study: Study, data: Data, folder: str | Path, has_code: bool) -> str:
+def predict_command(study: Study, data: IngestedDataset, folder: str | Path, has_code: bool) -> str:
     """On a file that the model was trained on, where `predict` can read those."""
     manifest, start = data.manifest, study.params.parent if study.params else Path()
     source = manifest.sources[0]

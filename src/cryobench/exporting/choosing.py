@@ -12,11 +12,11 @@ from cryobench.core.errors import DataError, SettingsError, unknown
 from cryobench.core.progress import log
 from cryobench.core.text import count
 from cryobench.datasets.patches import is_patched
+from cryobench.evaluation.measuring import on_validation
 from cryobench.evaluation.metrics import METRICS, Metric
 from cryobench.evaluation.results import Result, result_of
-from cryobench.evaluation.scores import on_validation
 from cryobench.experiment.grid import Cell, cells
-from cryobench.experiment.jobs import Job, stored_ending
+from cryobench.experiment.jobs import Job, stored_record
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.selection import merit
 from cryobench.experiment.weights import provide_weights
@@ -100,7 +100,7 @@ def _metric(ledger: Ledger, dataset: str, by: str) -> Metric | None:
     options = {m.option: m for m in METRICS if not m.is_auxiliary}
     for option, metric in options.items():
         if name in (option.lower(), metric.name.lower()):
-            if (data := ledger.data(dataset)) and (lacking := metric.lacking(data)):
+            if (data := ledger.data(dataset)) and (lacking := metric.why_not(data)):
                 raise SettingsError(f"--by {option} does not suit {dataset}: {lacking}")
             return metric
     raise SettingsError(f"--by: {unknown('measure', by, ['miou', *options])}")
@@ -148,13 +148,13 @@ def _refitted(ledger: Ledger, result: Result) -> Job:
             f"--refit: {result.title} never improved on validation, so there is no training to "
             "repeat"
         )
-    if not job.ending:
+    if not job.stored_record:
         if not is_patched(store, job.data.manifest):
             raise DataError("--refit needs the patches. Run `cryobench patch`")
         if job.weights:
             provide_weights(store, job.encoder)
         train_job(store, job, choose_device(settings.device), settings.speed, str(job.training))
-        job = replace(job, ending=stored_ending(store, job))
+        job = replace(job, stored_record=stored_record(store, job))
     if not job.is_done:
         raise DataError(f"--refit: {job.training} diverged: {job.record.reason}. Lower train.lr")
     return job

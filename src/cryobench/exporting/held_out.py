@@ -12,8 +12,8 @@ from cryobench.core.progress import log
 from cryobench.core.text import count
 from cryobench.datasets.declaration import Split
 from cryobench.datasets.patches import is_patched, packs
-from cryobench.evaluation.metrics import AREA_BIAS, Key
-from cryobench.evaluation.scores import Scorer
+from cryobench.evaluation.measuring import Scorer
+from cryobench.evaluation.metrics import AREA_BIAS, MeasureId
 from cryobench.experiment.evaluations import SceneCounts
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.study import Study
@@ -65,7 +65,7 @@ class HeldOut:
         mean, scorer = SceneCounts(names, np.mean([t.counts for t in tests], axis=0)), Scorer(data)
         measures = scorer.measures([scorer.sums(mean)])
         wanted = [name for name in manifest.classes if name in data.classes_of_interest]
-        found = {name: measures[Key(AREA_BIAS.name, name)] for name in wanted}
+        found = {name: measures[MeasureId(AREA_BIAS.name, name)] for name in wanted}
         whose = "the model before its refit" if self._pick.is_refit else "its members"
         whose = "the folds' models" if manifest.folds else whose
         scenes, places = manifest.in_words(len(names)), len(set(data.groups_of(names)))
@@ -98,7 +98,7 @@ class HeldOut:
 
 
 def _own_test(study: Study, pick: Pick) -> SceneCounts | None:
-    from cryobench.evaluation.testing import ensemble_scenes
+    from cryobench.evaluation.running import ensemble_scenes
     from cryobench.inference.devices import choose_device
 
     manifest, evaluation = pick.jobs[0].data.manifest, pick.results[0].evaluation
@@ -178,7 +178,7 @@ def carries_over(logits: np.ndarray, truth: np.ndarray) -> bool:
 def _sample(
     study: Study, groups: Sequence[Sequence[Job]], split: Split
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    from cryobench.evaluation.testing import sampled_logits
+    from cryobench.evaluation.running import sampled_logits
 
     needed = (pack for jobs in groups for pack in packs(jobs[0].data.manifest, [split]))
     if not all(pack.record(study.store) for pack in needed):

@@ -14,7 +14,7 @@ from cryobench.datasets.declaration import SPLITS
 from cryobench.datasets.manifest import Manifest
 from cryobench.evaluation.metrics import FRONT_ERROR, METRICS, Metric
 from cryobench.evaluation.results import Result
-from cryobench.experiment.data import Data
+from cryobench.experiment.data import IngestedDataset
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.setups import Setup
 from cryobench.experiment.study import Study
@@ -137,7 +137,7 @@ def _amount(augmentation: str, job: Job) -> float:
     return declared.as_shown(getattr(job.spec.data.augment, augmentation))
 
 
-def pixel_size_in_words(data: Data) -> str:
+def pixel_size_in_words(data: IngestedDataset) -> str:
     """Such as "10 m" or "20 to 30 m". Empty if it is not known."""
     sides = [side for side in data.pixel_sides if side]
     if not data.pixel_metres:
@@ -218,7 +218,7 @@ class Methods:
         yield from self._protocols()
         yield from _training_sentences(self._trained, self.cited)
 
-    def _dataset(self, name: str, data: Data) -> Iterator[str]:
+    def _dataset(self, name: str, data: IngestedDataset) -> Iterator[str]:
         manifest, pixel = data.manifest, pixel_size_in_words(data)
         source = self.cited.of(f"dataset:{name}") if data.dataset.card else ""
         sensors = manifest.origin.sensors if manifest.origin else ()
@@ -352,7 +352,7 @@ class Methods:
             yield f"Of {count(len(results), 'cell')} in the grid, {missing:,} had no score."
 
     def _applies(self, metric: Metric) -> bool:
-        return not all(map(metric.lacking, self._data.values()))
+        return not all(map(metric.why_not, self._data.values()))
 
     def _intervals(self) -> Iterator[str]:
         settings = self._study.settings

@@ -69,7 +69,7 @@ def export(
     force: bool = False,
 ) -> ModelRecord:
     """The best on validation among the cells that match."""
-    from cryobench.evaluation.testing import trained_model
+    from cryobench.evaluation.running import trained_model
     from cryobench.storage.tensors import save_tensors, tensors_sha256
 
     guard = _ModelGuard(folder, force)

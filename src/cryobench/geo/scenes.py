@@ -102,7 +102,7 @@ def _open_cube(cube: Cube, request: Request, is_alone: bool) -> Iterator[Layer]:
         yield layer
 
 
-class _Part(NamedTuple):
+class _LayerBands(NamedTuple):
     """The bands taken from one file. A `grey` part's three bands are one."""
 
     layer: Layer
@@ -110,7 +110,7 @@ class _Part(NamedTuple):
     grey: bool = False
 
 
-def _sources(parts: Sequence[_Part]) -> list[tuple[Layer, int]]:
+def _sources(parts: Sequence[_LayerBands]) -> list[tuple[Layer, int]]:
     return [(part.layer, band) for part in parts for band in part.bands[: 1 if part.grey else None]]
 
 
@@ -192,7 +192,7 @@ class Scene:
                 out[:] = image[band].astype(np.float64) * scale + offset
         return scaled, no_data
 
-    def _read(self, part: _Part, box: Box) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _read(self, part: _LayerBands, box: Box) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Its values, where each band holds fill, and where all of it is hidden."""
         layer, bands = part.layer, part.bands
         alpha = [] if layer.alpha is None or layer.alpha in bands else [layer.alpha]
@@ -238,7 +238,7 @@ def _option(request: Request) -> str:
 class _Selection(NamedTuple):
     """What to read, the name of each band that gives, and the place among those of each wanted."""
 
-    parts: list[_Part]
+    parts: list[_LayerBands]
     names: Sequence[str]
     order: list[int]
 
@@ -351,7 +351,7 @@ class _BandMatch:
             return _Selection(parts, wanted, [0])
         raise self._misfit(layers, parts is not None)
 
-    def _in_order(self, parts: list[_Part], stated: Sequence[str]) -> _Selection:
+    def _in_order(self, parts: list[_LayerBands], stated: Sequence[str]) -> _Selection:
         if self._request.in_order:
             return _Selection(parts, self._request.bands, list(range(len(stated))))
         if _lacking(stated, self._wanted):
@@ -363,7 +363,7 @@ class _BandMatch:
         for layer in layers:
             spelt = [canonical(name or "") for name in layer.names]
             if bands := [band for band, name in enumerate(spelt) if name in wanted]:
-                parts.append(_Part(layer, bands))
+                parts.append(_LayerBands(layer, bands))
         own = [layer.names[band] or "" for layer, band in _sources(parts)]
         order = [_spelt(own).index(name) for name in wanted]
         pairs = zip(self._wanted, (own[index] for index in order), strict=True)
@@ -375,7 +375,7 @@ class _BandMatch:
             )
         return _Selection(parts, [self._request.bands[wanted.index(n)] for n in _spelt(own)], order)
 
-    def _refuse_contradiction(self, parts: Sequence[_Part], stated: Sequence[str]) -> None:
+    def _refuse_contradiction(self, parts: Sequence[_LayerBands], stated: Sequence[str]) -> None:
         """A bare number or letter may stand for anything, so --bands may say what it is."""
         option, typed = _option(self._request), self._request.given or self._request.bands
         in_files = [
@@ -438,11 +438,11 @@ def _lacking(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
     return [band for band in wanted if not has[canonical(band)] == needs[canonical(band)] == 1]
 
 
-def _by_position(layers: Sequence[Layer], number: int) -> list[_Part] | None:
+def _by_position(layers: Sequence[Layer], number: int) -> list[_LayerBands] | None:
     """All of their bands, if there is a way of counting them that gives this number."""
     # GDAL calls the fourth of four 8-bit bands alpha, even when it is near infrared.
-    whole = [_Part(layer, list(range(layer.count))) for layer in layers]
-    opaque = [_Part(x, [band for band in bands if band != x.alpha]) for x, bands, _ in whole]
+    whole = [_LayerBands(layer, list(range(layer.count))) for layer in layers]
+    opaque = [_LayerBands(x, [band for band in bands if band != x.alpha]) for x, bands, _ in whole]
     greys = [part._replace(grey=len(part.bands) == 3) for part in opaque]
     return next((parts for parts in (opaque, whole, greys) if len(_sources(parts)) == number), None)
 

@@ -14,9 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 from cryobench.inference.devices import Arithmetic
 from cryobench.inference.records import Profile
-from cryobench.models.anatomy import model_size
 from cryobench.models.encoders.declaration import Encoder
-from cryobench.models.segmenter import Segmenter
+from cryobench.models.segmenter import Segmenter, model_size
 from cryobench.models.spec import ModelSpec
 
 MOST_TIMED_PASSES = 10

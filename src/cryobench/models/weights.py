@@ -16,8 +16,8 @@ from cryobench.models.encoders.hugging_face import from_hub
 from cryobench.models.spec import ModelSpec
 from cryobench.storage import Record, Store
 from cryobench.storage.downloads import DownloadError, discard, download
-from cryobench.storage.failures import clear_failure
 from cryobench.storage.folder import cache_folder
+from cryobench.storage.store import clear_failure
 
 # The tensors in an exported model's folder.
 EXPORTED_TENSORS = "model.safetensors"

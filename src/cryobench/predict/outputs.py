@@ -26,8 +26,8 @@ from cryobench.predict.records import Map
 from cryobench.predict.sieve import LeastArea, sieve
 from cryobench.predict.vectors import write_vectors
 from cryobench.predict.zonal import ZONES_USED, Areas, Zones, Zoning
-from cryobench.render.areas import percent
 from cryobench.render.pictures import class_colours
+from cryobench.render.words import percent
 from cryobench.storage import migrations
 from cryobench.storage.folder import FolderStore
 from cryobench.storage.guard import OverwriteGuard, checksum

@@ -11,7 +11,7 @@ from cryobench.config.training import MOST_OVERLAP
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import DataError, SettingsError
 from cryobench.core.labels import NOT_PREDICTED
-from cryobench.core.progress import log, task
+from cryobench.core.progress import log, progress_bar
 from cryobench.geo.scenes import Scene
 from cryobench.geo.surface import Surface
 from cryobench.inference.exports import UNFIT, ModelRecord
@@ -92,7 +92,7 @@ class Prediction:
 
     def __iter__(self) -> Iterator[tuple[Strip, np.ndarray]]:
         (height, width), is_blank = self.scene.shape, True
-        with task(f"map {self.scene.name}", height * width) as advance:
+        with progress_bar(f"map {self.scene.name}", height * width) as advance:
             for strip in self._strips:
                 classes = strip.classes
                 self.thumbnail.add(strip.box, strip.pixels.image, classes)

@@ -20,8 +20,8 @@ from cryobench.predict.prediction import Prediction
 from cryobench.predict.records import Map
 from cryobench.predict.zonal import Zoning
 from cryobench.render import figures
-from cryobench.render.areas import amount
 from cryobench.render.pictures import class_colours, palette, shown_bands, stretched
+from cryobench.render.words import amount
 
 WIDTH, DPI = 13.33, 144
 OUTLINE = "#e6007e"

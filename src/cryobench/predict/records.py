@@ -30,8 +30,8 @@ from cryobench.inference.exports import AreaBias
 from cryobench.predict import map_files
 from cryobench.predict.map_files import MapFile, open_map
 from cryobench.predict.zonal import ZONES_USED, Areas, ZoneArea, Zones, Zoning, kept_zones
-from cryobench.render.areas import BIAS_COLUMNS, bias_columns, bias_in_words, percent
 from cryobench.render.tables import CsvRow, csv_text
+from cryobench.render.words import BIAS_COLUMNS, bias_columns, bias_in_words, percent
 from cryobench.storage import Record, migrations
 from cryobench.storage.folder import FolderStore
 from cryobench.storage.guard import KEPT, RECORDS, checksum, folder_lock, keep, replacing

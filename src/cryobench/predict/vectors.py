@@ -11,7 +11,7 @@ from cryobench.core.labels import FrontClasses
 from cryobench.core.tiling import Box
 from cryobench.geo.surface import Surface
 from cryobench.geo.vectors.writing import traced, writing_geopackage
-from cryobench.metrics.fronts import SHORTEST_FRONT_METRES
+from cryobench.metrics.shapes import SHORTEST_FRONT_METRES
 from cryobench.predict.zonal import NO_ZONE, Zoning
 
 ROWS_AT_ONCE = 512

@@ -7,7 +7,7 @@ from cryobench.core.errors import DamagedError, DataError, SettingsError, StoreE
 from cryobench.core.progress import log
 from cryobench.experiment.ledger import Ledger
 from cryobench.storage import Store
-from cryobench.storage.failures import Step, clear_failure, record_failure
+from cryobench.storage.store import Step, clear_failure, record_failure
 
 
 def stop_unless(keep_going: bool, problems: Sequence[str]) -> None:

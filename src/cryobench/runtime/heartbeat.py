@@ -26,8 +26,8 @@ from cryobench.experiment.study import Study
 from cryobench.integrations.tracking.mirror import Mirror
 from cryobench.runtime.admission import memory_limit, own_bytes
 from cryobench.runtime.cleaning import Owner
-from cryobench.storage.failures import record_failure
 from cryobench.storage.folder import FolderStore, cache_folder, free_bytes
+from cryobench.storage.store import record_failure
 from cryobench.training.records import CHECKPOINT_FILE, History
 
 SECONDS_BETWEEN_LOOKS = 0.5

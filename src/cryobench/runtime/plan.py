@@ -55,7 +55,7 @@ def plan(study: Study) -> dict[str, Any]:
 
     def part(own: list[Result]) -> dict[str, Any]:
         needed = trainings(study, [result.cell for result in own])
-        costs = [estimator.cost(training) for training in needed if ledger.is_left(training)]
+        costs = [estimator.cost(training) for training in needed if ledger.is_unfinished(training)]
         statuses = [ledger.status(training)[0] for training in needed]
         pruned = {"pruned": statuses.count("pruned")} if ledger.races else {}
         return {
@@ -338,7 +338,7 @@ def _model_size(job: Job) -> Sequence[int] | None:
     with suppress(StoreError):
         if known := cache.read(key, _ModelSize):
             return known.size
-    from cryobench.models.anatomy import model_size
+    from cryobench.models.segmenter import model_size
 
     if size := model_size(job.encoder, job.spec.model):
         with suppress(StoreError):

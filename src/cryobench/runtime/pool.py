@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Pipe, wait
 
 from cryobench.core.errors import CryobenchError
-from cryobench.core.progress import log, task
+from cryobench.core.progress import log, progress_bar
 from cryobench.experiment.grid import Training
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.scheduler import Scheduler
@@ -17,7 +17,7 @@ from cryobench.experiment.study import Study
 from cryobench.runtime.admission import HOST, Admission, Layout, Tenant, free_host_bytes, own_bytes
 from cryobench.runtime.heartbeat import Watchers
 from cryobench.runtime.worker import Brief, Ended, News, Said, Stepped, Task
-from cryobench.storage.failures import clear_failure, record_failure
+from cryobench.storage.store import clear_failure, record_failure
 from cryobench.training.records import History
 from cryobench.training.signals import deferred_stop
 
@@ -79,7 +79,7 @@ class _Running:
         if self._advance:
             self._advance(news.done - self._done)
         else:
-            self._advance = self.bar.enter_context(task(self.label, news.total, news.done))
+            self._advance = self.bar.enter_context(progress_bar(self.label, news.total, news.done))
         self._done, self.reports = news.done, self.reports + 1
 
 

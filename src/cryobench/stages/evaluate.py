@@ -21,11 +21,11 @@ from cryobench.evaluation.results import (
     record_name,
     result_of,
 )
-from cryobench.experiment.data import Data
+from cryobench.experiment.data import IngestedDataset
 from cryobench.experiment.evaluations import (
     EvaluationRecord,
     MeasuresRecord,
-    Prediction,
+    TestedTile,
     write_predictions,
 )
 from cryobench.experiment.grid import Cell, cells, dataset_names
@@ -76,7 +76,7 @@ def _evaluate_all(ledger: Ledger, selected: Sequence[Cell], keep_going: bool) ->
     for key, result in left.items():
         if result.cell.dataset in ready:
             with isolated(study.store, "evaluate", key, result.title, keep_going):
-                from cryobench.evaluation.testing import evaluate_chosen
+                from cryobench.evaluation.running import evaluate_chosen
 
                 miou = study.scores(evaluate_chosen(study, result).counts).miou
                 log.info("evaluate %s: test mIoU %.1f", result.title, miou)
@@ -86,7 +86,7 @@ def _evaluate_all(ledger: Ledger, selected: Sequence[Cell], keep_going: bool) ->
 
 def _measure_all(ledger: Ledger, results: Sequence[Result], keep_going: bool) -> None:
     """Add the metrics that these results lack. That needs their masks, and no model."""
-    from cryobench.evaluation.scores import is_complete, measure
+    from cryobench.evaluation.measuring import is_complete, measure
 
     def is_left(result: Result) -> bool:
         if not (result.measured and result.data):
@@ -158,7 +158,7 @@ def _check_name(study: Study, name: str) -> None:
         raise SettingsError(f"--name: {name} is an encoder's name, so tables would confuse the two")
 
 
-def _read_predictions(store: Store, data: Data, folder: Path) -> Iterator[Prediction]:
+def _read_predictions(store: Store, data: IngestedDataset, folder: Path) -> Iterator[TestedTile]:
     """Each test tile with its labels and its mask. Raises at the end if any file was unusable."""
     from cryobench.datasets.pairs import open_prediction
 

@@ -18,7 +18,7 @@ from cryobench.integrations.versioning.supply import Supply
 from cryobench.runtime.cleaning import claim, patches_used
 from cryobench.runtime.failures import not_ingested, stop_unless
 from cryobench.runtime.heartbeat import Heartbeat
-from cryobench.storage.failures import clear_failure, record_failure
+from cryobench.storage.store import clear_failure, record_failure
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from cryobench.config import Settings
 from cryobench.config.cluster import NEEDS_GPU
 from cryobench.core.errors import SettingsError
 from cryobench.core.parallel import cores
-from cryobench.core.progress import log, task
+from cryobench.core.progress import log, progress_bar
 from cryobench.core.text import count
 from cryobench.evaluation.results import standing
 from cryobench.experiment.decisions import remember_hardware
@@ -39,7 +39,7 @@ def train(
         log.warning("%s", found)
     ledger = Ledger(study)
     with Heartbeat(study, "train", selected) as heartbeat:
-        left = [t for t in trainings(study, selected) if ledger.is_left(t)]
+        left = [t for t in trainings(study, selected) if ledger.is_unfinished(t)]
         ready = with_patches(ledger, (t.dataset for t in left), ["train", "val"], keep_going)
         left = [training for training in left if training.dataset in ready]
         usable = _with_weights(study, left, keep_going)
@@ -83,7 +83,7 @@ def _run_all(study: Study, scheduler: Scheduler, watchers: Watchers, keep_going:
     else:
         finished = _one_by_one(study, scheduler, watchers, keep_going)
     left = scheduler.steps_left
-    with closing(finished), task("all trainings", left) as advance:
+    with closing(finished), progress_bar("all trainings", left) as advance:
         for job in finished:
             for pruned in scheduler.settle(job):
                 log.info("%s: pruned at step %d", pruned.training, pruned.pause)

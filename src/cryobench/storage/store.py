@@ -1,20 +1,21 @@
-"""What every store offers: named files that appear whole, and versioned records.
+"""What every store offers: named files that appear whole, and records, of failures too.
 
 A record is JSON, with a format version first and a checksum last.
 """
 
 import hashlib
 import json
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel
 
 from cryobench.core.documents import TOO_DEEP, is_too_deep
-from cryobench.core.errors import DamagedError, StoreError
+from cryobench.core.errors import DamagedError, StoreError, reason_for
 from cryobench.core.progress import log
 from cryobench.storage.migrations import contradiction, up_to_date
 
@@ -22,6 +23,8 @@ FORMAT = 1
 CHECKSUM = "checksum"
 DIGITS = 16
 _ENDING_LENGTH = len(f',"{CHECKSUM}":""}}') + DIGITS
+
+Step = Literal["patch", "weights", "train", "evaluate", "measure"]
 
 
 class Record(BaseModel):
@@ -167,3 +170,31 @@ def _too_new(version: int) -> str:
     return (
         f"has format {version}, and this cryobench reads formats up to {FORMAT}. Upgrade cryobench"
     )
+
+
+class Failure(Record):
+    """Why one step of the work failed.
+
+    It holds until the step is tried again, which the next run does.
+    """
+
+    reason: str
+    traceback: str
+
+
+def _failure_file(step: Step, key: str) -> str:
+    return f"failures/{step}-{key}.json"
+
+
+def record_failure(store: Store, step: Step, key: str, error: BaseException) -> None:
+    trace = "".join(traceback.format_exception(error))
+    store.write(_failure_file(step, key), Failure(reason=reason_for(error), traceback=trace))
+
+
+def clear_failure(store: Store, step: Step, key: str) -> None:
+    store.delete(_failure_file(step, key))
+
+
+def failure_reason(store: Store, step: Step, key: str) -> str | None:
+    failure = store.read_unless_damaged(_failure_file(step, key), Failure)
+    return failure.reason if failure else None

@@ -12,7 +12,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from cryobench.config.training import Decay
 from cryobench.core.errors import DivergedError
 from cryobench.core.labels import Pixels
-from cryobench.core.progress import log, task
+from cryobench.core.progress import log, progress_bar
 from cryobench.datasets.patches import Patches
 from cryobench.inference.devices import prefetched
 from cryobench.inference.features import FeatureCache
@@ -95,7 +95,10 @@ class Trainer:
             log.info("%s: resuming at step %d of %d", description, history.steps, self.total_steps)
         started = time.monotonic() - history.seconds
 
-        with deferred_stop() as stop, task(description, self.total_steps, history.steps) as advance:
+        with (
+            deferred_stop() as stop,
+            progress_bar(description, self.total_steps, history.steps) as advance,
+        ):
 
             def safe_point() -> None:
                 history.seconds = time.monotonic() - started

@@ -7,8 +7,7 @@ from torch.nn import functional as F
 
 import cryobench
 from cryobench.config.heads import HEADS
-from cryobench.models.anatomy import model_size
-from cryobench.models.segmenter import build_head
+from cryobench.models.segmenter import build_head, model_size
 from cryobench.models.spec import HeadSpec, ModelSpec
 from tests.support.folders import jobs_of
 from tests.support.studies import BACKBONE

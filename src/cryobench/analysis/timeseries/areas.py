@@ -17,13 +17,13 @@ from cryobench.analysis.timeseries.cloud import CLOUDY, OddDates, Screen
 from cryobench.analysis.timeseries.stack import Stack
 from cryobench.core.errors import DataError
 from cryobench.core.labels import NOT_PREDICTED, classes_of_interest
-from cryobench.core.progress import task
+from cryobench.core.progress import progress_bar
 from cryobench.core.tiling import Box, abutting
 from cryobench.geo.vectors.globe import polygons_in
 from cryobench.metrics.trends import bridge
 from cryobench.predict.map_files import Thumbnail
 from cryobench.predict.zonal import NEGLIGIBLE, Member, Zoning, covered
-from cryobench.render.areas import percent
+from cryobench.render.words import percent
 
 # The zone that is all of the ground.
 WHOLE = "all"
@@ -102,7 +102,7 @@ class AreaTally:
         self.ever_seen = self.compared = 0.0
         self.thumbnails = [Thumbnail((height, width), 0, THUMBNAIL_SIDE) for _ in stack.dates]
         side = 2 ** max(int(math.log2(VALUES_AT_ONCE / len(stack.dates)) / 2), 6)
-        with task(f"compare {len(stack.dates)} dates", height * width) as advance:
+        with progress_bar(f"compare {len(stack.dates)} dates", height * width) as advance:
             for box in abutting(height, width, side):
                 # One more pixel down and across, for the outlines that run along a tile's edge.
                 wide = box._replace(height=box.height + 1, width=box.width + 1)

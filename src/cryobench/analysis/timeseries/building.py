@@ -25,7 +25,7 @@ from cryobench.inference.distribution import WARN_SHARE
 from cryobench.predict.map_files import OBSERVED, UNFAMILIAR, staging
 from cryobench.predict.records import update_tables
 from cryobench.predict.zonal import Zones, Zoning, as_zones, kept_zones
-from cryobench.render.areas import percent
+from cryobench.render.words import percent
 from cryobench.storage.guard import OverwriteGuard
 from cryobench.storage.migrations import unrecorded_series
 

@@ -16,7 +16,7 @@ from cryobench.core.labels import NOT_PREDICTED
 from cryobench.predict import map_files
 from cryobench.predict.map_files import Draft, Thumbnail, staging
 from cryobench.predict.zonal import Areas, Zoning
-from cryobench.render.areas import amount, percent
+from cryobench.render.words import amount, percent
 from cryobench.storage.guard import OverwriteGuard
 from cryobench.storage.migrations import unnoted
 

@@ -32,9 +32,9 @@ from cryobench.metrics.trends import DAYS_A_YEAR
 from cryobench.predict.map_files import Thumbnail
 from cryobench.predict.zonal import NEGLIGIBLE
 from cryobench.render import figures
-from cryobench.render.areas import amount, bias_in_words, percent
 from cryobench.render.figures import BLUE, GREY, inline_svg, page_templates, svg_figure
 from cryobench.render.pictures import class_colours
+from cryobench.render.words import amount, bias_in_words, percent
 
 # So that a flat series does not look like a steep one.
 LEAST_SPAN = 0.02

@@ -23,8 +23,8 @@ from cryobench.inference.exports import AreaBias
 from cryobench.metrics.trends import Trend, trends
 from cryobench.predict.map_files import in_one_line
 from cryobench.predict.zonal import NEGLIGIBLE
-from cryobench.render.areas import BIAS_COLUMNS, bias_columns, percent, significant_places
 from cryobench.render.tables import write_csv
+from cryobench.render.words import BIAS_COLUMNS, bias_columns, percent, significant_places
 
 Row = dict[str, Any]
 

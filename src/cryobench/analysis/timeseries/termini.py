@@ -20,12 +20,12 @@ from cryobench.geo.surface import Surface
 from cryobench.geo.vectors.features import Features
 from cryobench.geo.vectors.placing import read_overlay, shapes_in_pixels
 from cryobench.geo.vectors.writing import writing_geopackage
-from cryobench.metrics.fronts import ICE, WATER, ice_ends, overrun_ends
+from cryobench.metrics.shapes import ICE, WATER, ice_ends, overrun_ends
 from cryobench.metrics.trends import bridge
 from cryobench.predict.map_files import values_at
 from cryobench.predict.vectors import WIDEST_GAP_PIXELS, front_lines
 from cryobench.predict.zonal import feature_names
-from cryobench.render.areas import percent
+from cryobench.render.words import percent
 
 SAMPLES_A_PIXEL = 4
 MOST_TRANSECTS, MOST_SAMPLES, MOST_GAUGES = 100, 200_000, 1000

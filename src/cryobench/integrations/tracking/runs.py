@@ -56,7 +56,7 @@ def finished_runs(study: Study, results: Sequence[Result]) -> Iterator[Pending]:
     evaluations: dict[str, tuple[Result, EvaluationRecord, list[Cell]]] = {}
     for result in results:
         for job in result.candidates.values():
-            if job and job.ending:
+            if job and job.stored_record:
                 trainings.setdefault(job.key, (job, []))[1].append(result.cell)
         if result.jobs and result.evaluation:
             found = result, result.evaluation, list[Cell]()
@@ -84,8 +84,8 @@ def _common(job: Job, cells: list[Cell]) -> dict[str, Any]:
         "data_pin": job.data.pin,
         "store_folder": job.folder,
     }
-    if job.ending:
-        config["device"] = job.ending.machine.device
+    if job.stored_record:
+        config["device"] = job.stored_record.machine.device
     del config["channels"]
     if isinstance(training.part, int):
         config["fold"] = training.part + 1

@@ -18,7 +18,7 @@ from pydantic import ValidationError
 from cryobench.config import PinSettings
 from cryobench.core.errors import CryobenchError, DataError, StoreError, reason_for
 from cryobench.core.parallel import map_on_cores
-from cryobench.core.progress import log, task
+from cryobench.core.progress import log, progress_bar
 from cryobench.core.text import count
 from cryobench.datasets.manifest import PIN_FILE, pinned_md5
 from cryobench.storage.bucket import checksum_settings
@@ -197,7 +197,7 @@ class Pin:
         if not targets:
             return
         pairs = list(targets.items())
-        with self._objects("read") as objects, task("pull", len(pairs)) as advance:
+        with self._objects("read") as objects, progress_bar("pull", len(pairs)) as advance:
             for start in range(0, len(pairs), FILES_AT_ONCE):
                 batch = pairs[start : start + FILES_AT_ONCE]
                 sources = [objects.oid_to_path(md5) for _, md5 in batch]

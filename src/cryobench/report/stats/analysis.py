@@ -10,9 +10,9 @@ from cryobench.config.protocols import EXTERNAL, Fitting, Protocol
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.text import count
 from cryobench.datasets.manifest import THIN_VALIDATION
+from cryobench.evaluation.measuring import Scorer
 from cryobench.evaluation.metrics import Measures
 from cryobench.evaluation.results import Result, external_records, external_results, result_of
-from cryobench.evaluation.scores import Scorer
 from cryobench.experiment.evaluations import MeasuresRecord
 from cryobench.experiment.grid import Cell, cells
 from cryobench.experiment.ledger import Ledger

@@ -12,7 +12,7 @@ import numpy as np
 from cryobench.config.protocols import Protocol
 from cryobench.core.hashing import content_key
 from cryobench.evaluation.results import Result
-from cryobench.experiment.data import Data
+from cryobench.experiment.data import IngestedDataset
 from cryobench.metrics.intervals import (
     Interval,
     Sampled,
@@ -110,7 +110,11 @@ class Resampled:
     """
 
     def __init__(
-        self, results: Sequence[Result], data: Mapping[str, Data], draws: int, skip_absent: bool
+        self,
+        results: Sequence[Result],
+        data: Mapping[str, IngestedDataset],
+        draws: int,
+        skip_absent: bool,
     ) -> None:
         self._skip_absent = skip_absent
         self.scenes: dict[str, tuple[str, ...]] = {}

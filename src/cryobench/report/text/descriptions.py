@@ -141,7 +141,7 @@ def candidate_rows(analysis: Analysis, result: Result) -> Iterator[CsvRow]:
 
 
 def _reached(job: Job | None) -> tuple[int, list[list[int]] | None]:
-    if job and job.ending:
+    if job and job.stored_record:
         return job.record.history.steps, job.record.history.best.counts if job.is_done else None
     return max(job.rungs.items(), default=(0, None)) if job else (0, None)
 

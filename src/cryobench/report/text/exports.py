@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import SettingsError
-from cryobench.evaluation.metrics import Key
+from cryobench.evaluation.metrics import MeasureId
 from cryobench.evaluation.results import Result
 from cryobench.exporting.methods import bands_seen
 from cryobench.metrics.intervals import interval
@@ -31,7 +31,7 @@ RESULT_COLUMNS = (
 )
 WARNINGS = ("warnings", "data_warnings")
 CLASS_COLUMNS = (*CELL_COLUMNS, "class", "pixels", "iou", "f1", "precision", "recall", *WARNINGS)
-MEASURE_COLUMNS = (*CELL_COLUMNS, *Key._fields, "value", "low", "high", "note", *WARNINGS)
+MEASURE_COLUMNS = (*CELL_COLUMNS, *MeasureId._fields, "value", "low", "high", "note", *WARNINGS)
 COMPARISON_COLUMNS = (
     *("protocol", "dataset", "encoder_a", "encoder_b", "difference", "low", "high"),
     *("fraction", "protocol_b", "covers", "p", "corrected_p", "told_apart", "warnings"),
@@ -88,7 +88,7 @@ def result_rows(analysis: Analysis) -> Iterator[CsvRow]:
             }
         if result.evaluation and (found := result.scores):
             row |= {name: found.mean(name) for name in ("f1", "precision", "recall")}
-            headline = {n: analysis.measures(result).get(Key(n)) for n in HEADLINE_MEASURES}
+            headline = {n: analysis.measures(result).get(MeasureId(n)) for n in HEADLINE_MEASURES}
             row |= {name: own.value for name, own in headline.items() if own}
             row |= {
                 "miou": found.miou,

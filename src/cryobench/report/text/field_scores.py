@@ -16,14 +16,14 @@ from cryobench.evaluation.metrics import (
     MATCHED_LAKES,
     METRICS,
     MISSED_FRONTS,
-    Key,
+    MeasureId,
     Measures,
     Metric,
     lakes_counted,
 )
-from cryobench.experiment.data import Data
+from cryobench.experiment.data import IngestedDataset
 from cryobench.exporting.methods import pixel_size_in_words
-from cryobench.metrics.objects import TOLERANCE_PIXELS
+from cryobench.metrics.shapes import TOLERANCE_PIXELS
 from cryobench.render.tables import Shown, Table, Value, estimate, marked
 from cryobench.render.words import listed, with_interval
 from cryobench.report.stats.analysis import Analysis
@@ -33,7 +33,7 @@ BETTER = {"highest": "Higher", "lowest": "Lower", "zero": "Nearer to zero"}
 MOST_CLASSES_NAMED = 3
 
 # A table's name, title, note and columns.
-Layout = tuple[str, str, str, dict[str, Key]]
+Layout = tuple[str, str, str, dict[str, MeasureId]]
 
 
 def field_tables(analysis: Analysis, dataset: str) -> Iterator[Table]:
@@ -63,7 +63,7 @@ def field_tables(analysis: Analysis, dataset: str) -> Iterator[Table]:
             )
 
 
-def measure_cell(key: Key, measures: Measures) -> Shown:
+def measure_cell(key: MeasureId, measures: Measures) -> Shown:
     metric, cell = _metric(key), estimate(None, "")
     if found := measures.get(key):
         form = metric.form or (",.0f" if float(found.value).is_integer() else ",.1f")
@@ -76,21 +76,21 @@ def measure_cell(key: Key, measures: Measures) -> Shown:
     return Shown(cell.value, text, {**cell.more, "remark": note})
 
 
-def note_on(key: Key, measures: Measures) -> str:
+def note_on(key: MeasureId, measures: Measures) -> str:
     """What a figure must not be given without: a front error's misses, or the lakes' size."""
     if key == LAKES_FOUND.key:
         return "of {:,.0f} lakes of {}".format(*lakes_counted(measures, ALL_LAKES))
-    missed, every = (measures.get(Key(m.name, *key[1:])) for m in (MISSED_FRONTS, ALL_FRONTS))
+    missed, every = (measures.get(MeasureId(m.name, *key[1:])) for m in (MISSED_FRONTS, ALL_FRONTS))
     if not (key.measure == FRONT_ERROR.name and missed and every):
         return ""
     return f"{round(missed.value, 1):g} of {every.value:,.0f} fronts missed"
 
 
-def _metric(key: Key) -> Metric:
+def _metric(key: MeasureId) -> Metric:
     return next(metric for metric in METRICS if metric.name == key.measure)
 
 
-def _layouts(data: Data, known: Measures) -> Iterator[Layout]:
+def _layouts(data: IngestedDataset, known: Measures) -> Iterator[Layout]:
     """Some metrics share tables. Any other gets one of its own."""
 
     def parts(metric: Metric) -> dict[str, float]:
@@ -109,7 +109,7 @@ def _layouts(data: Data, known: Measures) -> Iterator[Layout]:
         {metric.heading: metric.key for metric in (BOUNDARY_F1, FRONT_ERROR)}
         | {f"missed fronts, of {n:.0f}": MISSED_FRONTS.key for n in parts(ALL_FRONTS).values()}
         | {
-            f"bias in {name}, km2 (of {area:,.4g})": Key(BIAS_KM2.name, name)
+            f"bias in {name}, km2 (of {area:,.4g})": MeasureId(BIAS_KM2.name, name)
             for name, area in areas.items()
             if name in wanted
         },
@@ -119,7 +119,7 @@ def _layouts(data: Data, known: Measures) -> Iterator[Layout]:
         "area bias, in per cent",
         "The predicted area minus the labelled one, as a share of the labelled one. Nearer to zero "
         f"is better. {BRACKETS}",
-        {f"{name}, %": Key(AREA_BIAS.name, name) for name in wanted},
+        {f"{name}, %": MeasureId(AREA_BIAS.name, name) for name in wanted},
     )
     is_found = "A lake is found if a predicted one overlaps it with an IoU over a half."
     yield (
@@ -127,26 +127,28 @@ def _layouts(data: Data, known: Measures) -> Iterator[Layout]:
         "share of lakes found, by size",
         f"{is_found} Higher is better. {BRACKETS}",
         {"all {:,.0f} lakes of {}, %".format(*lakes_counted(known, ALL_LAKES)): LAKES_FOUND.key}
-        | {f"{s} ({n:,.0f}), %": Key(LAKES_FOUND.name, s) for s, n in sizes.items() if n},
+        | {f"{s} ({n:,.0f}), %": MeasureId(LAKES_FOUND.name, s) for s, n in sizes.items() if n},
     )
     yield (
         "lakes",
         "numbers of lakes found and false, by size",
         f"{is_found} A predicted lake that matches none is false. A lake that lies in two files "
         "counts in each.",
-        {f"{s}: found, of {n:,.0f}": Key(MATCHED_LAKES.name, s) for s, n in sizes.items()}
-        | {f"{size}: false": Key(FALSE_LAKES.name, size) for size in sizes},
+        {f"{s}: found, of {n:,.0f}": MeasureId(MATCHED_LAKES.name, s) for s, n in sizes.items()}
+        | {f"{size}: false": MeasureId(FALSE_LAKES.name, size) for size in sizes},
     )
     for metric in METRICS:
         if not (
             metric.is_auxiliary or metric in (BOUNDARY_F1, FRONT_ERROR, AREA_BIAS, LAKES_FOUND)
         ):
             note = f"{metric.definition} {BETTER[metric.best]} is better. {BRACKETS}".strip()
-            columns = {part or metric.heading: Key(metric.name, part) for part in parts(metric)}
+            columns = {
+                part or metric.heading: MeasureId(metric.name, part) for part in parts(metric)
+            }
             yield metric.name, metric.heading, note, columns
 
 
-def _breakdowns(data: Data) -> Iterator[Layout]:
+def _breakdowns(data: IngestedDataset) -> Iterator[Layout]:
     subsets = data.test_subsets
     for number, tag in enumerate(dict.fromkeys(by for by, _ in subsets), 1):
         own = {value: len(scenes) for (by, value), scenes in subsets.items() if by == tag}
@@ -156,11 +158,14 @@ def _breakdowns(data: Data) -> Iterator[Layout]:
                 f"{metric.name}-by-{name}",
                 f"{metric.heading}{',' * bool(metric.unit)} by {tag}",
                 f"A column's heading gives its number of scenes. {metric.definition}".strip(),
-                {f"{value} ({n})": Key(metric.name, "", tag, value) for value, n in own.items()},
+                {
+                    f"{value} ({n})": MeasureId(metric.name, "", tag, value)
+                    for value, n in own.items()
+                },
             )
 
 
-def _front_note(data: Data, known: Measures) -> str:
+def _front_note(data: IngestedDataset, known: Measures) -> str:
     if BOUNDARY_F1.key in known and not any(key.measure == LABELLED_KM2.name for key in known):
         return "The pixel size is not known, so nothing is given in metres or km2. "
     pixel = f"A pixel is {size}. " if (size := pixel_size_in_words(data)) else ""
@@ -175,7 +180,7 @@ def _front_note(data: Data, known: Measures) -> str:
     )
 
 
-def errors_in_words(data: Data, found: Measures) -> Iterator[tuple[str, str]]:
+def errors_in_words(data: IngestedDataset, found: Measures) -> Iterator[tuple[str, str]]:
     """Each in a few words, and as a sentence."""
     if (fronts := found.get(ALL_FRONTS.key)) and fronts.value:
         if error := found[FRONT_ERROR.key]:
@@ -212,7 +217,7 @@ def errors_in_words(data: Data, found: Measures) -> Iterator[tuple[str, str]]:
         )
 
 
-def worst_figure(metric: Metric, data: Data, found: Measures) -> str:
+def worst_figure(metric: Metric, data: IngestedDataset, found: Measures) -> str:
     """The one that `export --by` goes by, such as "+4.0 % for lake"."""
     if not (figures := metric.worst_first(found, data)):
         return "no front" if metric is FRONT_ERROR else "none"

@@ -24,12 +24,12 @@ from cryobench.evaluation.metrics import (
     FRONTS,
     LAKES,
     METRICS,
-    Key,
+    MeasureId,
     Measures,
     Metric,
 )
-from cryobench.evaluation.stitching import StitchedScene, bounds, parts
-from cryobench.experiment.data import Data
+from cryobench.evaluation.stitching import StitchedScene, blocks, bounds
+from cryobench.experiment.data import IngestedDataset
 from cryobench.experiment.evaluations import (
     MeasuresByScene,
     MeasuresRecord,
@@ -40,7 +40,7 @@ from cryobench.experiment.evaluations import (
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.study import Study
 from cryobench.metrics.intervals import Interval, by_group
-from cryobench.metrics.objects import size_classes
+from cryobench.metrics.shapes import size_classes
 from cryobench.storage import Store
 from cryobench.storage.folder import FolderStore
 
@@ -59,7 +59,7 @@ class Sums(NamedTuple):
 
     rows: np.ndarray
     scenes: Sequence[str] = ()
-    parts: Sequence[str] = ()
+    blocks: Sequence[str] = ()
 
 
 def measure(
@@ -72,14 +72,14 @@ def measure(
 ) -> MeasuresRecord:
     """Every tally that applies, from the masks in a store, which is by default the study's."""
     patches, sources = Patches(store, manifest, split), manifest.sources_of(split)
-    together = list(parts(patches.tiles))
+    together = list(blocks(patches.tiles))
     sizes = [sources[tiles[0].sample].pixel_size(bounds(tiles)) for tiles in together]
     # A total over just some of the scenes would pass for that of all.
     in_metres = all(sizes)
     adders = {
         tally.name: tally.of_mask
         for tally in (metric.tally for metric in METRICS)
-        if tally.of_mask and not tally.lacking(dataset) and (in_metres or not tally.in_metres)
+        if tally.of_mask and not tally.why_not(dataset) and (in_metres or not tally.in_metres)
     }
     found: dict[str, dict[str, np.ndarray]] = {name: {} for name in adders}
     with reading_masks(masks_store or store, masks_file) as read_mask:
@@ -146,21 +146,23 @@ def _class_areas(confusion: np.ndarray) -> np.ndarray:
 
 def _figures(
     metrics: Sequence[Metric], sums: np.ndarray, parts: Sequence[str], subset: Subset = ALL_SCENES
-) -> Iterator[tuple[Key, Interval | None]]:
+) -> Iterator[tuple[MeasureId, Interval | None]]:
     """Of some metrics that share a tally."""
     metrics = [m for m in metrics if m.scenes != ("subsets" if subset == ALL_SCENES else "all")]
-    for index, part in enumerate(parts):
-        yield from ((Key(m.name, part, *subset), m.estimate(sums[:, :, index])) for m in metrics)
+    for index, part in enumerate(blocks):
+        yield from (
+            (MeasureId(m.name, part, *subset), m.estimate(sums[:, :, index])) for m in metrics
+        )
     for metric in metrics:
-        if metric.over_parts or not parts:
+        if metric.over_parts or not blocks:
             joined = metric.over_parts(sums) if metric.over_parts else sums
-            yield Key(metric.name, "", *subset), metric.estimate(joined)
+            yield MeasureId(metric.name, "", *subset), metric.estimate(joined)
 
 
 class Scorer:
     """Makes the figures of models on one dataset's test, over its independent groups."""
 
-    def __init__(self, data: Data) -> None:
+    def __init__(self, data: IngestedDataset) -> None:
         self._data = data
         # A grid has thousands of models, and all on the same scenes.
         self._pixel_areas, self._layout = cache(data.pixel_areas), cache(self._layout_of)
@@ -239,7 +241,7 @@ def _validated(study: Study, metric: Metric, job: Job) -> Sums | None:
 
 
 def _measure_validation(study: Study, job: Job) -> MeasuresRecord:
-    from cryobench.evaluation.testing import write_masks
+    from cryobench.evaluation.running import write_masks
 
     store, data, manifest = study.store, job.data, job.data.manifest
     if not is_patched(store, manifest, ["val"]):

@@ -11,7 +11,7 @@ import torch
 from cryobench.config.schema import SpeedSettings
 from cryobench.core.errors import DataError, WeightsError
 from cryobench.core.hashing import content_key
-from cryobench.core.progress import task
+from cryobench.core.progress import progress_bar
 from cryobench.datasets.declaration import Split
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches, training_normalisation
@@ -119,7 +119,7 @@ def sampled_logits(
     logits, labels = [], []
     with (
         _running(first, choose_device(study.settings.device)) as arithmetic,
-        task(f"calibrate on {split}", len(tiles)) as advance,
+        progress_bar(f"calibrate on {split}", len(tiles)) as advance,
     ):
         predictor = _ensemble(store, jobs, arithmetic)
         for tile in tiles:
@@ -152,7 +152,7 @@ def _tested(
     tiles = map(patches.read, patches.tiles)
     blended = ((pixels, blended_mask(predictor, pixels, overlap)) for pixels in tiles)
     masks = blended if overlap else predictor.masks(tiles)
-    with task(f"evaluate {first.training}", len(patches.tiles)) as advance:
+    with progress_bar(f"evaluate {first.training}", len(patches.tiles)) as advance:
         for tile, (pixels, mask) in zip(patches.tiles, masks, strict=True):
             yield tile, pixels.labels, mask
             advance(1)
