@@ -28,7 +28,7 @@ from cryobench.evaluation.metrics import (
     Measures,
     Metric,
 )
-from cryobench.evaluation.stitching import StitchedScene, blocks, bounds
+from cryobench.evaluation.stitching import StitchedScene, bounds, tiles_to_stitch
 from cryobench.experiment.data import IngestedDataset
 from cryobench.experiment.evaluations import (
     MeasuresByScene,
@@ -59,7 +59,7 @@ class Sums(NamedTuple):
 
     rows: np.ndarray
     scenes: Sequence[str] = ()
-    blocks: Sequence[str] = ()
+    parts: Sequence[str] = ()
 
 
 def measure(
@@ -72,7 +72,7 @@ def measure(
 ) -> MeasuresRecord:
     """Every tally that applies, from the masks in a store, which is by default the study's."""
     patches, sources = Patches(store, manifest, split), manifest.sources_of(split)
-    together = list(blocks(patches.tiles))
+    together = list(tiles_to_stitch(patches.tiles))
     sizes = [sources[tiles[0].sample].pixel_size(bounds(tiles)) for tiles in together]
     # A total over just some of the scenes would pass for that of all.
     in_metres = all(sizes)
@@ -149,12 +149,12 @@ def _figures(
 ) -> Iterator[tuple[MeasureId, Interval | None]]:
     """Of some metrics that share a tally."""
     metrics = [m for m in metrics if m.scenes != ("subsets" if subset == ALL_SCENES else "all")]
-    for index, part in enumerate(blocks):
+    for index, part in enumerate(parts):
         yield from (
             (MeasureId(m.name, part, *subset), m.estimate(sums[:, :, index])) for m in metrics
         )
     for metric in metrics:
-        if metric.over_parts or not blocks:
+        if metric.over_parts or not parts:
             joined = metric.over_parts(sums) if metric.over_parts else sums
             yield MeasureId(metric.name, "", *subset), metric.estimate(joined)
 

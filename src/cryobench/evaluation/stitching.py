@@ -77,7 +77,7 @@ class StitchedScene:
         return tuple(distance_transform_edt(gaps, return_distances=False, return_indices=True))
 
 
-def blocks(tiles: Sequence[Tile]) -> Iterator[list[Tile]]:
+def tiles_to_stitch(tiles: Sequence[Tile]) -> Iterator[list[Tile]]:
     """The tiles that are stitched together: those of one file and scene."""
     files = defaultdict(list)
     for tile in tiles:

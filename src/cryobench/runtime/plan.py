@@ -246,7 +246,7 @@ class Estimator:
         self._windows: dict[tuple[str, tuple[int, int]], int] = {}
         self._timed: dict[str, list[Timed]] = defaultdict(list)
         self._sharers = Counter(training.encoding for training in among)
-        for job in map(ledger.job, among) if any(map(ledger.is_left, among)) else ():
+        for job in map(ledger.job, among) if any(map(ledger.is_unfinished, among)) else ():
             if job and job.is_done and (work := self._work(job)):
                 machine, seconds = job.record.machine, job.record.history.seconds
                 timed = Timed(job.training, work[0], seconds, machine.threads)

@@ -14,7 +14,7 @@ from PIL import Image
 from cryobench.core.labels import NO_DATA, Pixels
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches, is_patched
-from cryobench.evaluation.stitching import StitchedScene, blocks, bounds
+from cryobench.evaluation.stitching import StitchedScene, bounds, tiles_to_stitch
 from cryobench.experiment.data import IngestedDataset
 from cryobench.experiment.evaluations import reading_masks
 from cryobench.metrics.confusion import mious
@@ -109,7 +109,7 @@ class _Painter:
         self._manifest, self._classes = data.manifest, len(data.manifest.classes)
         tiles = [tile for tile in patches.tiles if tile.scene == scene]
         self._tile = max(tiles, key=lambda t: sum(t.class_pixels) - max(t.class_pixels))
-        self._part = next(part for part in blocks(tiles) if self._tile in part)
+        self._part = next(part for part in tiles_to_stitch(tiles) if self._tile in part)
         self._scene, self._front = None, np.zeros((0, 2), int)
         source = data.manifest.sources_of("test")[self._tile.sample]
         if data.dataset.scores_fronts and (size := source.pixel_size(bounds(self._part))):
