@@ -89,7 +89,7 @@ def test_an_old_cache_is_measured_again_and_then_only_once(folder, monkeypatch):
     assert surveyed(folder, cache, ignore=[255]) == first
 
 
-def test_a_cache_of_version_3_is_kept_unless_it_has_notes_on_labels(folder, monkeypatch):
+def test_a_cache_of_version_3_opens_and_is_not_trusted_since_bands_may_be_others(folder, monkeypatch):
     monkeypatch.setattr("cryobench.datasets.inspection.SETTLED_AFTER_NS", 0)
     folder.scenes("abc")
     surveyed(folder, cache := InspectionCache())
@@ -99,7 +99,7 @@ def test_a_cache_of_version_3_is_kept_unless_it_has_notes_on_labels(folder, monk
         entry |= {"version": 3, "label_notes": notes}
     write_json(folder.root / "cache.json", old)
     cache = FolderStore(folder.root).read("cache.json", InspectionCache)
-    assert [entry.is_current for entry in cache.entries.values()] == [True, False, True]
+    assert [entry.is_current for entry in cache.entries.values()] == [False] * 3
 
 
 def test_everest(folder, real_data):
