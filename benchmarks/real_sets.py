@@ -1,17 +1,11 @@
-"""Studies of the three real sets on which accuracy is measured. docs/results.md says where to get
-their files."""
+"""Studies of the three real sets on which probes and halving are measured. docs/results.md says
+where to get their files."""
 
 import argparse
-import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from cryobench import stages
 from cryobench.config.loading import settings_from_dict
-from cryobench.experiment.grid import cells, trainings
-from cryobench.experiment.jobs import Job
-from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
 
 ENCODER = "resnet18.a1_in1k"
@@ -66,19 +60,6 @@ def study_of(name: str, data: Path, work: Path, seeds: list[int], *overrides: st
         "datasets": {name: declarations(data.resolve(), work.resolve())[name]},
     }
     return Study.from_settings(settings_from_dict(settings, overrides), work)
-
-
-def trained(study: Study) -> list[Job]:
-    """One job for each seed."""
-    for stage in stages.ingest, stages.patch, stages.train:
-        stage(study)
-    return list(filter(None, map(Ledger(study).job, trainings(study, cells(study)))))
-
-
-def kept(file: Path, measure: Callable[[], dict[str, float]]) -> dict[str, float]:
-    if not file.exists():
-        file.write_text(json.dumps(measure()))
-    return json.loads(file.read_text())
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:

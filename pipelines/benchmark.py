@@ -37,6 +37,9 @@ PODS_AN_ITERATION = 5
 # The root's driver, two each for aggregate and the exit handler, and a driver for each group.
 OTHER_PODS = 12
 
+# The loop of the models that are no networks.
+NO_GPU = "cpu_pods"
+
 HEADING = b"# PIPELINE DEFINITION\n# Name: cryobench\n"
 
 
@@ -75,6 +78,11 @@ def benchmark_pipeline(study: Study, chosen: Sequence[str], name: str = "") -> A
     loops = shards_by_class(study, names, chosen)
     parallelism = _parallelism_by_class(loops, cluster.max_parallel)
 
+    def placed(task: dsl.PipelineTask, gpu_class: str) -> dsl.PipelineTask:
+        if gpu_class not in ("", *cluster.gpu_classes):
+            return with_wandb(on_cpu(task, cluster), cluster)
+        return on_gpu(task, cluster, cluster.pod(gpu_class))
+
     def stages(
         common: dict[str, str], datasets: list[str], shard_lists: Sequence[list[str]]
     ) -> None:
@@ -83,12 +91,9 @@ def benchmark_pipeline(study: Study, chosen: Sequence[str], name: str = "") -> A
             patched = on_cpu(patch(**common, dataset=dataset), cluster).after(ingested)
         evaluated = []
         for gpu_class, items in zip(loops, shard_lists, strict=True):
-            pod = cluster.pod(gpu_class)
             with dsl.ParallelFor(items, parallelism=parallelism[gpu_class]) as shard:
-                trained = on_gpu(train(**common, shard=shard), cluster, pod).after(patched)
-                evaluated.append(
-                    on_gpu(evaluate(**common, shard=shard), cluster, pod).after(trained)
-                )
+                trained = placed(train(**common, shard=shard), gpu_class).after(patched)
+                evaluated.append(placed(evaluate(**common, shard=shard), gpu_class).after(trained))
         # It exits 1 for gaps, which no retry would fill.
         reported = on_cpu(aggregate(**common), cluster, is_retried=False)
         with_wandb(reported, cluster).after(*evaluated)
@@ -124,7 +129,8 @@ def shards_by_class(
 ) -> dict[str, list[str]]:
     """Each GPU class's loop items. Neighbours share a pod when there would be too many pods."""
     labels = dict(zip(study.settings.grid.encoders, study.encoders, strict=True))
-    class_of = {
+    class_of = {label: NO_GPU for (_, label), s in study.setups.items() if s.encoder.fitting}
+    class_of |= {
         labels[encoder]: name
         for name, gpu_class in study.settings.cluster.gpu_classes.items()
         for encoder in gpu_class.encoders

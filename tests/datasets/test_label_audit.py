@@ -89,7 +89,7 @@ def test_an_old_cache_is_measured_again_and_then_only_once(folder, monkeypatch):
     assert surveyed(folder, cache, ignore=[255]) == first
 
 
-def test_a_cache_of_version_3_opens_and_is_not_trusted_since_bands_may_be_others(folder, monkeypatch):
+def test_a_cache_of_version_3_opens_and_is_not_trusted(folder, monkeypatch):
     monkeypatch.setattr("cryobench.datasets.inspection.SETTLED_AFTER_NS", 0)
     folder.scenes("abc")
     surveyed(folder, cache := InspectionCache())

@@ -71,9 +71,13 @@ def export(
         ),
     )
     cell = "{dataset}/{encoder} {protocol}, seed {seed}".format_map(record.provenance)
-    members = f", as an ensemble of {1 + len(record.other_members)}" * ensemble
-    best = f"by {why}" if (why := record.provenance["chosen by"]) else "on validation"
-    print(f"Exported {cell}{members}{', refitted on all labels' * refit}: the best {best}.")
+    members = f", as an ensemble of {1 + len(record.other_members)}" * bool(record.other_members)
+    refitted = ", refitted on all labels" * bool(record.provenance["refit"])
+    why = record.provenance["chosen by"]
+    how = f"chosen by {why}" if why else "the best on validation"
+    print(f"Exported {cell}{members}{refitted}: {how}.")
+    if formula := record.provenance["formula"]:
+        print(f"Its formula: {formula}.")
     if record.unfit:
         print("It is not fit for use, and its card and all its maps say so.")
     if "test_miou" in record.scores:
@@ -135,7 +139,7 @@ def predict(
     pixel_size: PixelSize = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:<number> or mps.")] = "auto",
     precision: Annotated[
-        str | None, typer.Option(help="fp32, tf32 or bf16, if not as in training.")
+        str | None, typer.Option(help="fp32, tf32, bf16 or auto, if not as in training.")
     ] = None,
     trust_code: Annotated[
         bool, flag("trust-code", "Run the Python code in the model's folder.")

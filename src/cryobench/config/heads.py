@@ -6,9 +6,11 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
+from cryobench.config.training import Side
 from cryobench.config.values import Count, Section, one_of
 
 NARROWEST_LIGHT = 4
+TREES = 32
 
 
 @dataclass(frozen=True)
@@ -49,15 +51,23 @@ LIGHT = Head(
     lambda model: max(model.decoder_channels // 4, NARROWEST_LIGHT),
 )
 UNET_WITH_STEM = Head("unet", "unet with stem", "unet:UNetHead", lambda model: model.unet_width)
+LEAN = Head("lean", "lean", "unet:LeanHead", lambda model: model.unet_width)
 # What `unet` means for an encoder that is itself the first half of a U-Net.
 MIRROR = Head("unet", "unet", "unet:MirrorHead", lambda model: model.unet_width)
+FOREST = Head("trees", "trees", "baselines:Forest", lambda _: TREES)
+THRESHOLD = Head("cuts", "cuts", "baselines:Threshold", lambda _: 0)
 
-HEADS = {head.name: head for head in (UPERNET, LINEAR, LIGHT, UNET_WITH_STEM)}
-HEAD_KINDS = {head.kind: head for head in (*HEADS.values(), MIRROR, DAMPED_LINEAR)}
+HEADS = {head.name: head for head in (UPERNET, LINEAR, LIGHT, UNET_WITH_STEM, LEAN)}
+HEAD_KINDS = {
+    head.kind: head for head in (*HEADS.values(), MIRROR, DAMPED_LINEAR, FOREST, THRESHOLD)
+}
 HeadName = Annotated[str, AfterValidator(one_of("head", HEADS))]
 
 
 class ModelSettings(Section):
+    """`window` is the most that validation, the test and maps see at once, if not a crop."""
+
     head: HeadName = "upernet"
     decoder_channels: Count = 512
     unet_width: Count = 64
+    window: Side | None = None

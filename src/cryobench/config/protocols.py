@@ -4,7 +4,7 @@ way of fitting."""
 from dataclasses import dataclass
 from typing import Literal
 
-from cryobench.config.heads import DAMPED_LINEAR, HEAD_KINDS, LIGHT, Head
+from cryobench.config.heads import DAMPED_LINEAR, FOREST, HEAD_KINDS, LIGHT, THRESHOLD, Head
 from cryobench.config.training import Decay
 
 # The head alone, the head and adapters inside the encoder, or every weight.
@@ -27,6 +27,9 @@ class Fitting:
         description: What it does, where the protocol's `trained` does not say it.
         gloss: The same for a reader who has not yet met encoders and heads.
         warning: What a reader of its leaderboards must know.
+        on_pixels: It is no network, and is fitted to a sample of pixels in one go, on a CPU. It
+            then takes nothing from `train:`, `model:` or a recipe.
+        overlap: That of its windows, if it takes nothing from `inference:`.
     """
 
     noun: str
@@ -41,6 +44,8 @@ class Fitting:
     description: str = ""
     gloss: str = ""
     warning: str = ""
+    on_pixels: bool = False
+    overlap: float = 0
 
     def head(self, wanted: Head) -> Head:
         """The one that it uses where the settings name this."""
@@ -68,6 +73,22 @@ ON_FEATURES = Fitting(
         "A probe is for screening. In our trial of five encoders on three real sets, it put 27 of "
         "30 pairs in the same order as frozen, and its scores were up to 11 points off."
     ),
+)
+GROWING_TREES = Fitting(
+    "forest",
+    "cryobench.experiment.fitting:forest",
+    heads=(FOREST.kind,),
+    on_pixels=True,
+    # The local statistics are cut short at a window's edge.
+    overlap=0.125,
+    description="a random forest is grown on the bands and their local means and deviations",
+)
+CUTTING = Fitting(
+    "threshold",
+    "cryobench.experiment.fitting:threshold",
+    heads=(THRESHOLD.kind,),
+    on_pixels=True,
+    description="one band or normalised difference is cut where that gives the best mIoU",
 )
 
 

@@ -69,12 +69,20 @@ class Recipe:
     `data_rules` is `module:name` of the functions that decide more settings for each training; see
     experiment/decisions.py. One that `widens` shows an RGB encoder every band, unless it is told
     which to show.
+
+    `shortlist` is `module:name` of the function that picks the encoders where a grid names none.
+    `head` and `protocol` stand in likewise. Where validation is thin, its default model has a
+    `head_start` of that many points.
     """
 
     rules: Rules
     presets: tuple[Decision, ...] = ()
     data_rules: str = ""
     widens: bool = False
+    shortlist: str = ""
+    head: str = ""
+    protocol: str = ""
+    head_start: float = 0
 
     @property
     def adapts(self) -> bool:
@@ -84,13 +92,10 @@ class Recipe:
 
 _FAIR = Rules(**dict.fromkeys(Rules.model_fields, True))
 _STRONG = (
-    Decision("model.head", "unet", "skip connections keep thin objects and sharp edges"),
     Decision("train.lr", 6e-3, "a short training needs a high rate"),
     Decision("train.warmup", 0.1, "a new head would otherwise upset the pretrained weights"),
     Decision("train.decay", "cosine", "it ends near zero, so the last weights are settled"),
     Decision("train.dice", 1.0, "each class counts alike, as it does in mIoU"),
-    Decision("train.average", 0.1, "a mean of the late weights is steadier than the last ones"),
-    Decision("inference.overlap", 0.25, "a window knows least at its edges"),
     Decision("lr_search.halving", True, "it halves the cost of a search for the rate"),
 )
 
@@ -103,5 +108,9 @@ RECIPES = {
         _STRONG,
         data_rules="cryobench.experiment.best:RULES",
         widens=True,
+        shortlist="cryobench.experiment.best:shortlist",
+        head="lean",
+        protocol="finetune",
+        head_start=15,
     ),
 }

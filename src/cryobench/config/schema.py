@@ -39,7 +39,7 @@ _BLOCKS = {
 
 class GridSettings(Section):
     datasets: Several[Text]
-    encoders: Several[Text]
+    encoders: Several[Text] = ()
     protocols: Several[Annotated[str, AfterValidator(one_of("protocol", PROTOCOLS))]] = ("frozen",)
     seeds: Several[Seed] = (234,)
 
@@ -153,6 +153,7 @@ class Settings(Section):
     rules: RuleSettings = Field(default_factory=RuleSettings)
     device: Annotated[str, AfterValidator(_device)] = "auto"
     hardware: Literal["auto", HardwareName] = "auto"
+    upgrade: bool = False
     workers: Annotated[int | str, BeforeValidator(_workers)] | None = None
     grid: GridSettings
     train: TrainSettings = Field(default_factory=TrainSettings)
@@ -185,6 +186,12 @@ class Settings(Section):
     @property
     def recipe_in_force(self) -> Recipe:
         return RECIPES[self.recipe]
+
+    @property
+    def head(self) -> str:
+        """That of every encoder whose own block names none."""
+        is_given = "head" in self.model.model_fields_set
+        return self.model.head if is_given else self.recipe_in_force.head or self.model.head
 
     @property
     def rules_in_force(self) -> Rules:

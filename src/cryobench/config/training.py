@@ -7,15 +7,19 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter
 
-from cryobench.config.values import Count, Integer, Number, Rate, Section, Text, one_of
+from cryobench.config.values import Count, Integer, Number, Rate, Section, Text, as_list, one_of
 from cryobench.core.bands import SENSED, band_kind, may_flip, may_scale
 
 Precision = Literal["fp32", "tf32", "bf16"]
+# `auto` is bf16 on a device where that is fast, and otherwise fp32.
+WantedPrecision = Literal[Precision, "auto"]
+LayerKind = Literal["batch_norm", "depthwise"]
 Decay = Literal["stepped", "cosine"]
 Share = Annotated[Number, Field(ge=0, le=1)]
 
 # A backbone with a stride of 32 has no feature left below this.
 SMALLEST_CROP = 32
+Side = Annotated[Integer, Field(ge=SMALLEST_CROP)]
 MOST_OVERLAP = 0.75
 # A class weighs the inverse of its share, to this power.
 WEIGHTINGS = {"none": 0.0, "sqrt": 0.5, "balanced": 1.0}
@@ -103,9 +107,9 @@ class TrainSettings(Section):
     batch_size: Count = 8
     lr: Rate = 1e-4
     weight_decay: Annotated[Number, Field(ge=0)] = 0.05
-    eval_interval: Count = 5
-    crop: Annotated[Integer, Field(ge=SMALLEST_CROP)] | None = None
-    precision: Precision = "fp32"
+    eval_interval: Annotated[Integer, Field(ge=0)] = 5
+    crop: Side | None = None
+    precision: WantedPrecision = "fp32"
     augment: AugmentSettings = Field(default_factory=AugmentSettings)
     rare_crops: Share = 0
     dice: Annotated[Number, Field(ge=0)] = 0
@@ -113,6 +117,7 @@ class TrainSettings(Section):
     warmup: Annotated[Number, Field(ge=0, lt=1)] = 0
     decay: Decay = "stepped"
     encoder_lr_factor: Rate = 1
+    frozen_layers: Annotated[tuple[LayerKind, ...], BeforeValidator(as_list)] = ()
     average: Share = 0
     patience: Annotated[Integer, Field(ge=0)] = 0
 

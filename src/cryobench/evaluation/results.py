@@ -83,14 +83,15 @@ class Result:
 
     @property
     def rate(self) -> float | None:
-        """None if the folds chose different ones."""
-        rates = {job.training.lr for job in self.jobs}
+        """None if the folds chose different ones, or if it is no network."""
+        rates = {job.training.lr or None for job in self.jobs}
         return rates.pop() if len(rates) == 1 else None
 
     @property
     def epoch(self) -> int | None:
-        """None if the folds chose different ones."""
-        epochs = {job.record.history.best.epoch for job in self.jobs}
+        """Likewise."""
+        networks = (job for job in self.jobs if not job.training.fitting.on_pixels)
+        epochs = {job.record.history.best.epoch for job in networks}
         return epochs.pop() if len(epochs) == 1 else None
 
     @property

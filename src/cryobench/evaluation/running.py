@@ -29,7 +29,7 @@ from cryobench.inference.devices import (
 )
 from cryobench.inference.profile import profile_model
 from cryobench.inference.streaming import blended_mask, strips_of_tile
-from cryobench.inference.windows import Inputs, Predictor, ensemble_of
+from cryobench.inference.windows import Predictor, ensemble_of
 from cryobench.models.adapters import merge_adapters
 from cryobench.models.segmenter import Segmenter, build_model
 from cryobench.models.weights import stored_weights
@@ -66,11 +66,15 @@ def _other_statistics(store: Store, job: Job, record: TrainingRecord) -> str:
     return "" if are_same else "its band statistics are not those of the training patches"
 
 
+def device_for(study: Study, job: Job) -> torch.device:
+    return choose_device(job.training.device(study.settings.device))
+
+
 def evaluate_chosen(study: Study, result: Result) -> EvaluationRecord:
     """Each job predicts the tiles that it was kept from, and their counts are stored as one."""
-    store, device, speed = study.store, choose_device(study.settings.device), study.settings.speed
-    first, machine = result.jobs[0], describe_machine(device)
-    data = first.data.whole
+    store, speed, first = study.store, study.settings.speed, result.jobs[0]
+    device, data = device_for(study, first), first.data.whole
+    machine = describe_machine(device)
     # Named by the machine, so that rival writers never pair one's masks with the other's counts.
     masks_file = f"{result.folder}/masks-{content_key(machine.model_dump())[:8]}.zip"
     with _running(first, device) as arithmetic:
@@ -91,7 +95,7 @@ def evaluate_chosen(study: Study, result: Result) -> EvaluationRecord:
 
 
 def write_masks(study: Study, job: Job, split: Split, target: Store, name: str) -> SceneCounts:
-    with _running(job, choose_device(study.settings.device)) as arithmetic:
+    with _running(job, device_for(study, job)) as arithmetic:
         predictions = _tested(study.store, [job], arithmetic, split)
         return write_predictions(target, name, predictions, job.spec.model.head.classes)
 
@@ -118,7 +122,7 @@ def sampled_logits(
     chance = share * MOST_PIXELS_KEPT / max(sum(sum(tile.class_pixels) for tile in tiles), 1)
     logits, labels = [], []
     with (
-        _running(first, choose_device(study.settings.device)) as arithmetic,
+        _running(first, device_for(study, first)) as arithmetic,
         progress_bar(f"calibrate on {split}", len(tiles)) as advance,
     ):
         predictor = _ensemble(store, jobs, arithmetic)
@@ -177,8 +181,7 @@ def _predictor(
     model.to(arithmetic.device)
     profile = job.profile_file(describe_machine(arithmetic.device).device)
     if store.size(profile) is None:
-        store.write(profile, profile_model(model, job.encoder, spec.model, arithmetic))
+        store.write(profile, profile_model(model, job.encoder, spec.model.as_mapped, arithmetic))
     # Only now, or the profile would time the reading of kept features.
     model.recall = recall
-    inputs = Inputs(spec.model.encoder.channels, job.record.normalisation, spec.model.window)
-    return Predictor(model, inputs, spec.optimisation.batch_size, arithmetic)
+    return Predictor.of(model, spec, job.record.normalisation, arithmetic)

@@ -6,17 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cryobench.config.heads import UPERNET
 from cryobench.config.recipes import SET_BY_USER, Decision
 from cryobench.config.schema import HardwareName
 from cryobench.config.training import SMALLEST_CROP
 from cryobench.core.bands import FLIPS_FALSIFY, SENSED, band_kind, may_flip, may_scale
-from cryobench.core.text import count
-from cryobench.datasets.manifest import ENOUGH_TO_CHOOSE, Tile
+from cryobench.datasets.declaration import Dataset
+from cryobench.datasets.manifest import Tile
 from cryobench.experiment.decisions import Facts, Rule
+from cryobench.models.encoders.catalogue import CONVNEXT, FOREST, THRESHOLD
 
 # How often each labelled pixel is trained on, if the hardware affords it.
 PASSES = 40
-VALIDATIONS = 8
+WINDOW = 512
 GAIN, OFFSET = 0.2, 0.3
 SCALE, SCALE_IF_THIN = 0.5, 0.2
 THIN_PIXELS = 8
@@ -41,6 +43,17 @@ BUDGETS: dict[HardwareName, Budget] = {
     "small_gpu": Budget("a small GPU", 256, 4, 16, 1000, 10_000),
     "gpu": Budget("a GPU", 256, 8, 32, 1000, 20_000),
 }
+
+
+def shortlist(datasets: Sequence[Dataset]) -> Iterator[Decision]:
+    """The encoders of a grid that names none. The first is the default."""
+    network = "the most accurate in our trials; it takes any bands, suits a CPU, and is Apache-2.0"
+    yield Decision("grid.encoders", CONVNEXT.name, network)
+    forest = "it fits in seconds, and can win where a pixel's own values tell its class"
+    yield Decision("grid.encoders", FOREST.name, forest)
+    if any(len(dataset.classes) == 2 for dataset in datasets):
+        threshold = "with two classes, one cut of a band or an index may be enough"
+        yield Decision("grid.encoders", THRESHOLD.name, threshold)
 
 
 def _batches(facts: Facts) -> Iterator[Decision]:
@@ -72,23 +85,34 @@ def _length(facts: Facts) -> Iterator[Decision]:
     yield Decision("train.steps", steps, reason)
 
 
-def _width(facts: Facts) -> Iterator[Decision]:
+def _head(facts: Facts) -> Iterator[Decision]:
     budget = BUDGETS[facts.hardware]
+    if not facts.setup.has_own_head:
+        reason = "it keeps thin objects and sharp edges, for little arithmetic"
+        yield Decision("model.head", facts.settings.recipe_in_force.head, reason)
     yield Decision("model.unet_width", budget.unet_width, f"it suits {budget.title}")
 
 
+def _arithmetic(facts: Facts) -> Iterator[Decision]:
+    yield Decision("train.precision", "auto", "bf16 where the device is fast at it, or else fp32")
+
+
 def _validations(facts: Facts) -> Iterator[Decision]:
-    per_epoch = max(1, len(facts.tiles) // facts.decided["train.batch_size"])
-    steps = facts.decided.get("train.steps")
-    epochs = math.ceil(steps / per_epoch) if steps else facts.decided["train.epochs"]
-    groups = len({tile.group for tile in facts.manifest.split("val")})
-    found = f"validation has {count(groups, 'independent place')}"
-    if groups < ENOUGH_TO_CHOOSE:
-        reason = f"{found}, too few to choose an epoch by, so the last is kept"
-        yield Decision("train.eval_interval", epochs, reason)
+    if facts.settings.train.patience:
+        yield Decision("train.eval_interval", facts.settings.train.eval_interval, "for patience")
     else:
-        reason = f"{found}, so it chooses among about {VALIDATIONS} epochs"
-        yield Decision("train.eval_interval", math.ceil(epochs / VALIDATIONS), reason)
+        reason = "the last weights are settled, and a choice among earlier ones follows noise"
+        yield Decision("train.eval_interval", 0, reason)
+
+
+def _windows(facts: Facts) -> Iterator[Decision]:
+    setup = facts.setup
+    head = setup.head_under(facts.settings)
+    if setup.encoder.fixed_size or setup.anatomy.has_attention or head is UPERNET:
+        yield Decision("inference.overlap", 0.25, "a window knows least at its edges")
+    else:
+        yield Decision("model.window", WINDOW, "convolutions gain from seeing more than a crop")
+        yield Decision("inference.overlap", 0.125, "it hides the seams between large windows")
 
 
 def _variations(facts: Facts) -> Iterator[Decision]:
@@ -97,8 +121,6 @@ def _variations(facts: Facts) -> Iterator[Decision]:
     yield Decision(
         "train.augment.flips", flips, "no band holds a direction" if flips else FLIPS_FALSIFY
     )
-    steady = "the map then hardly depends on which way is up"
-    yield Decision("inference.flips", flips, steady if flips else FLIPS_FALSIFY)
     sensed = ", ".join(band for band in bands if band_kind(band) in SENSED)
     reason = f"{sensed} may be brighter or darker on another day"
     if not sensed:
@@ -155,6 +177,6 @@ def _encoder_rate(facts: Facts) -> Iterator[Decision]:
 
 
 RULES: tuple[Rule, ...] = (
-    *(_batches, _length, _width, _validations),
+    *(_batches, _length, _head, _arithmetic, _validations, _windows),
     *(_variations, _scale, _rare_crops, _encoder_rate),
 )

@@ -109,6 +109,11 @@ class IngestedDataset:
         return dict(sorted(found.items()))
 
     @property
+    def validation_places(self) -> int:
+        """How many groups validate, in all folds together."""
+        return len({tile.group for tile in self.manifest.split("val")})
+
+    @property
     def test_places(self) -> int:
         """How many independent groups the test scenes make."""
         return len(set(self.test_groups.values()))

@@ -8,7 +8,7 @@ import os
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel
@@ -18,9 +18,11 @@ from cryobench.config.cluster import NEEDS_GPU
 from cryobench.config.protocols import Trained
 from cryobench.config.recipes import SET_BY_USER, Decision
 from cryobench.config.schema import HardwareName
+from cryobench.core.parallel import map_on_cores
 from cryobench.datasets.manifest import Manifest, Tile
 from cryobench.experiment.setups import Setup
 from cryobench.storage import Record, Store
+from cryobench.training.records import TrainingRecord
 
 RECORD = "hardware.json"
 LARGE_GPU_BYTES = 12e9
@@ -64,6 +66,16 @@ def _with(block: Block, setting: str, value: Any) -> Block:
     return block.model_copy(
         update={key: _with(getattr(block, key), rest, value) if rest else value}
     )
+
+
+def earlier_trainings(store: Store) -> list[TrainingRecord]:
+    """Those with choices of an earlier version. Where two would suit one cell, the one that was
+    last reported comes first."""
+    names = sorted(name for name in store.sizes("trainings") if name.endswith("/training.json"))
+    records = map_on_cores(partial(store.read_unless_damaged, kind=TrainingRecord), names)
+    found = [record for record in records if record and record.earlier_choices]
+    reported = (found and store.read_bytes("report/results.csv")) or b""
+    return sorted(found, key=lambda record: record.spec.key.encode() not in reported)
 
 
 class HardwareRecord(Record):

@@ -26,10 +26,11 @@ from cryobench.inference.windows import Inputs, Predictor, check_units
 from cryobench.models.segmenter import Recall, Segmenter, build_model
 from cryobench.storage import Store
 from cryobench.storage.tensors import read_tensors, write_tensors
+from cryobench.training.baselines import ForestLearner, ThresholdLearner
 from cryobench.training.checkpoint import Checkpoint
 from cryobench.training.records import History, RungRecord, TrainingRecord
 from cryobench.training.sampler import Batches
-from cryobench.training.trainer import Trainer
+from cryobench.training.trainer import Learner, Trainer
 
 LONGEST_WAIT_SECONDS = 1800
 SECONDS_BETWEEN_TRIES = 30
@@ -54,7 +55,7 @@ def train_job(
         try:
             with trainer.arithmetic.in_force():
                 trainer.fit(checkpoint, label, job.pause, watch)
-                if job.pause is not None and not trainer.has_ended:
+                if job.pause is not None and isinstance(trainer, Trainer) and not trainer.has_ended:
                     _keep_rung(store, job, trainer, job.pause, label)
                     return
         except DivergedError as error:
@@ -72,6 +73,8 @@ def train_job(
         machine=describe_machine(device),
         compiled=trainer.is_compiled,
         winograd=trainer.uses_winograd,
+        precision=trainer.arithmetic.precision,
+        cuts=trainer.cuts,
     )
     # Waiting for the store is worth as long as the training would take again.
     deadline = time.monotonic() + min(history.seconds, LONGEST_WAIT_SECONDS)
@@ -90,11 +93,12 @@ def train_job(
     else:
         outcome = count(history.steps, "step")
         if history.validations:
-            outcome = f"val mIoU {history.best.miou:.1f} after epoch {history.best.epoch}"
+            outcome = f"val mIoU {history.best.miou:.1f}"
+            outcome += f" after epoch {history.best.epoch}" * bool(history.losses)
         log.info("%s: %s (%.0f s on %s)", label, outcome, history.seconds, device.type)
 
 
-def make_trainer(store: Store, job: Job, device: torch.device, speed: SpeedSettings) -> Trainer:
+def make_trainer(store: Store, job: Job, device: torch.device, speed: SpeedSettings) -> Learner:
     """By the fitter that the job's way of fitting declares."""
     return pkgutil.resolve_name(job.training.fitting.fitter)(store, job, device, speed)
 
@@ -108,8 +112,9 @@ def on_crops(store: Store, job: Job, device: torch.device, speed: SpeedSettings)
     if spec.model.trained == "head" and speed.feature_cache_gb:
         rounding = spec.optimisation.model_dump(include={"batch_size", "precision"})
         rounding |= describe_machine(device).model_dump()
+        rounding["precision"] = predictor.arithmetic.precision
         tiles = spec.data.val, predictor.inputs.normalisation.model_dump()
-        key = features_key(predictor.model.encoder, spec.model, tiles, rounding)
+        key = features_key(predictor.model.encoder, spec.model.as_mapped, tiles, rounding)
         features = FeatureCache(key, speed.feature_cache_gb * 1e9)
     return Trainer(predictor, spec, batches, validation, features, speed.compile, speed.winograd)
 
@@ -121,12 +126,23 @@ def on_features(store: Store, job: Job, device: torch.device, speed: SpeedSettin
     return Trainer(predictor, job.spec, batches, validation)
 
 
+def forest(store: Store, job: Job, device: torch.device, speed: SpeedSettings) -> Learner:
+    predictor, batches, validation = _model_and_data(store, job, device)
+    return ForestLearner(predictor, job.spec, batches.patches, job.tiles, validation)
+
+
+def threshold(store: Store, job: Job, device: torch.device, speed: SpeedSettings) -> Learner:
+    predictor, batches, validation = _model_and_data(store, job, device)
+    return ThresholdLearner(predictor, job.spec, batches.patches, job.tiles, validation)
+
+
 def window_recall(model: Segmenter, job: Job, device: torch.device, speed: SpeedSettings) -> Recall:
     """For a model that is still on the CPU. Neither seed, rate nor share of labels is in the key,
     unless the encoder's weights are random."""
     spec, cache = job.spec, None
     if speed.feature_cache_gb:
-        rounding = spec.optimisation.precision, describe_machine(device).model_dump()
+        precision = Arithmetic(device, spec.optimisation.precision).precision
+        rounding = precision, describe_machine(device).model_dump()
         key = features_key(model.encoder, spec.model, "windows", spec.data.statistics, rounding)
         cache = FeatureCache(key, speed.feature_cache_gb * 1e9)
     return partial(recalled, cache)
@@ -147,7 +163,7 @@ def _model_and_data(
     model = build_model(job.encoder, spec.model, spec.optimisation.seed, first_weights)
     arithmetic = Arithmetic(device, spec.optimisation.precision)
     return (
-        Predictor(model, inputs, spec.optimisation.batch_size, arithmetic),
+        Predictor.of(model, spec, normalisation, arithmetic),
         Batches(Patches(store, manifest, "train"), job.tiles, inputs, spec),
         Patches(store, manifest, "val"),
     )

@@ -68,6 +68,10 @@ class Training:
         """Equal for the trainings that share a frozen encoder's features."""
         return replace(self, seed=0, lr=0, fraction=1)
 
+    def device(self, setting: str) -> str:
+        """Where it is fitted and tested, given the study's `device`."""
+        return "cpu" if self.fitting.on_pixels else setting
+
     @property
     def fold(self) -> int | None:
         """As people count them, from 1."""
@@ -105,15 +109,17 @@ def shards(among: Sequence[Cell]) -> list[str]:
 
 def candidates(study: Study, cell: Cell) -> list[Training]:
     """The trainings from which validation picks the cell's model, or that of each fold."""
-    settings, protocol, fitting = study.settings, cell.protocol, cell.protocol.fitting
+    settings, protocol = study.settings, cell.protocol
+    setup = study.setups[cell.dataset, cell.encoder]
     # A model with no pretrained weights has nothing worth freezing, and always trains in full.
-    is_pretrained = study.setups[cell.dataset, cell.encoder].freezable
-    trained = protocol.trained if is_pretrained and protocol.trained else "all"
+    trained = protocol.trained if setup.freezable and protocol.trained else "all"
+    fitting = setup.fitting(protocol)
+    rates = [0] if fitting.on_pixels else _values(settings, protocol.rates, settings.train.lr)
     folds = study.datasets[cell.dataset].split.folds
     return [
         Training(cell.dataset, cell.encoder, cell.seed, lr, trained, cell.fraction, fitting, part)
         for part in (range(folds) if folds else [None])
-        for lr in _values(settings, protocol.rates, settings.train.lr)
+        for lr in rates
     ]
 
 

@@ -1,7 +1,7 @@
 """Jobs: the grid's trainings, each bound to the content of its data and weights."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
@@ -121,6 +121,12 @@ class Job:
         return self.stored_record
 
     @property
+    def formula(self) -> str:
+        """That of a threshold which has been fitted. Empty for any other."""
+        manifest, cuts = self.data.manifest, self.stored_record and self.stored_record.cuts
+        return cuts.formula(manifest.bands, manifest.classes) if cuts else ""
+
+    @property
     def evaluation_key(self) -> str:
         # The model's own hash, because a GPU may give another model for the same training.
         parts = EVALUATION_METHOD, self.record.model_file, self.data.test_key
@@ -128,7 +134,7 @@ class Job:
         return content_key(*parts, how) if how else content_key(*parts)
 
     def profile_file(self, device: str) -> str:
-        parts = self.spec.model.architecture_key, self.spec.optimisation.precision, device
+        parts = self.spec.model.as_mapped.architecture_key, self.spec.optimisation.precision, device
         return f"profiles/{content_key(*parts)}.json"
 
 
@@ -146,8 +152,9 @@ def make_job(
     decisions = decisions or _decisions(study, training, data, tiles)
     fitting = training.fitting
     settings = _as_fitted(applied(study.settings, decisions), fitting)
-    head = fitting.head(setup.head)
-    train, equal_pixels = settings.train, settings.rules_in_force.equal_pixels
+    head = fitting.head(setup.head_under(settings))
+    train = settings.train
+    equal_pixels = settings.rules_in_force.equal_pixels and not fitting.on_pixels
     crop = train.crop or (EQUAL_CROP if equal_pixels else None)
     model = ModelSpec(
         encoder=_encoder_spec(setup, settings.model, data, weights),
@@ -160,6 +167,8 @@ def make_job(
         window=window(setup.encoder, crop, data.tile_shape),
         adapters=AdapterSpec(**dict(settings.lora)) if training.trained == "adapters" else None,
     )
+    if settings.model.window:
+        model = _with_larger_window(model, setup.encoder, settings.model.window, data.tile_shape)
     if weights and weights.ancestor:
         model = _inheriting(model, weights.ancestor, data.manifest.classes)
     bands = data.manifest.meanings
@@ -181,7 +190,9 @@ def make_job(
             has_own_rate=training.trained != "head" and weights is not None,
         ),
     )
-    if fitting.fixed_windows:
+    if fitting.on_pixels:
+        spec = spec.changed(data={"epoch_steps": 1})
+    elif fitting.fixed_windows:
         spec = _with_fixed_windows(spec, tiles, train.steps)
     else:
         if equal_pixels and crop:
@@ -214,24 +225,35 @@ def stored_record(store: Store, job: Job) -> TrainingRecord | None:
 def _decisions(
     study: Study, training: Training, data: IngestedDataset, tiles: list[Tile]
 ) -> tuple[Decision, ...]:
-    """Those of the recipe's that the way of fitting obeys."""
-    if not study.settings.recipe_in_force.adapts:
+    if not study.settings.recipe_in_force.adapts or training.fitting.on_pixels:
         return ()
-    setup, fitting = study.setups[training.dataset, training.encoder], training.fitting
+    setup = study.setups[training.dataset, training.encoder]
     facts = Facts(
         study.settings, study.hardware.name, data.manifest, tiles, setup, training.trained
     )
-    obeyed = [f"train.{name}" for name in fitting.obeys]
-    return tuple(own for own in decide(facts) if not fitting.steps or own.setting in obeyed)
+    return obeyed(decide(facts), training.fitting)
+
+
+def obeyed(decisions: Iterable[Decision], fitting: Fitting) -> tuple[Decision, ...]:
+    """Those that a way of fitting takes."""
+    settings = [f"train.{name}" for name in fitting.obeys]
+    return tuple(own for own in decisions if not fitting.steps or own.setting in settings)
 
 
 def _as_fitted(settings: Settings, fitting: Fitting) -> Settings:
     """With the schedule of a way of fitting that has its own."""
-    if not fitting.steps:
+    if fitting.on_pixels:
+        train = TrainSettings(epochs=1, batch_size=1, eval_interval=0, weight_decay=0)
+        model = ModelSettings()
+    elif fitting.steps:
+        taken = {name: getattr(settings.train, name) for name in fitting.obeys}
+        steps = attrgetter(fitting.steps)(settings)
+        train = TrainSettings(steps=steps, decay=fitting.decay, **taken)
+        model = settings.model.model_copy(update={"window": None})
+    else:
         return settings
-    obeyed = {name: getattr(settings.train, name) for name in fitting.obeys}
-    train = TrainSettings(steps=attrgetter(fitting.steps)(settings), decay=fitting.decay, **obeyed)
-    return settings.model_copy(update={"train": train, "inference": InferenceSettings()})
+    inference = InferenceSettings(overlap=fitting.overlap)
+    return settings.model_copy(update={"train": train, "model": model, "inference": inference})
 
 
 def _encoder_spec(
@@ -281,6 +303,16 @@ def window(encoder: Encoder, crop: int | None, tile: tuple[int, int]) -> tuple[i
     return height, width
 
 
+def _with_larger_window(
+    model: ModelSpec, encoder: Encoder, most: int, tile: tuple[int, int]
+) -> ModelSpec:
+    """No larger than a tile needs, in whole strides of the deepest map."""
+    if window(encoder, most, tile) == model.window:
+        return model
+    sides = (min(most, SMALLEST_CROP * math.ceil(side / SMALLEST_CROP)) for side in tile)
+    return model.model_copy(update={"larger_window": tuple(sides)})
+
+
 def class_weights(
     wanted: str | Mapping[str, float], classes: Sequence[str], tiles: Sequence[Tile]
 ) -> tuple[float, ...]:
@@ -302,7 +334,8 @@ def optimisation_spec(
 ) -> OptimisationSpec:
     """`has_own_rate` says that the encoder is pretrained, and is trained further."""
     same = OptimisationSpec.model_fields.keys() - {"lr", "steps", "class_weights"}
-    fields = train.model_dump(include=same if has_own_rate else same - {"encoder_lr_factor"})
+    of_encoder = {"encoder_lr_factor", "frozen_layers"}
+    fields = train.model_dump(include=same if has_own_rate else same - of_encoder)
     return OptimisationSpec(seed=seed, lr=lr, class_weights=weights, **fields)
 
 

@@ -20,10 +20,11 @@ from cryobench.datasets.inspection import InspectionCache, cache_name
 from cryobench.datasets.manifest import READER_VERSION, Ingested, Manifest, pinned_md5
 from cryobench.datasets.survey import survey
 from cryobench.experiment.data import IngestedDataset
+from cryobench.experiment.earlier import EarlierChoices
 from cryobench.experiment.evaluations import EvaluationRecord, measures_key
 from cryobench.experiment.grid import Cell, Training
 from cryobench.experiment.heartbeats import HeartbeatRecord, Stage, read_heartbeats
-from cryobench.experiment.jobs import Job, Status, as_stored, make_job
+from cryobench.experiment.jobs import Job, Status, as_stored
 from cryobench.experiment.selection import Races, refit_job
 from cryobench.experiment.study import Study
 from cryobench.models.encoders.declaration import Encoder
@@ -107,7 +108,7 @@ class Ledger:
         self._data: dict[str, IngestedDataset] = {}
         self.refresh()
         self.study = study.as_ingested(lambda name: self.ingested(name).manifest)
-        self.races = Races(self.study)
+        self.races, self._earlier = Races(self.study), EarlierChoices(self.study)
 
     def refresh(self) -> None:
         """Forget all but the manifests, which only ingest changes."""
@@ -148,7 +149,7 @@ class Ledger:
             encoder, job = self.study.encoder_of(training.dataset, training.encoder), None
             data, weights = self.data(training.dataset), self.weights(encoder)
             if data and (weights or not encoder.weights):
-                job = make_job(self.study, training, data, weights)
+                job = self._earlier.job(training, data, weights)
                 job = as_stored(self.store, job, with_rungs=bool(self.races.rivals(training)))
             self._stored_jobs[training] = job
         return self._stored_jobs[training]

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from cryobench.experiment.grid import Training, candidates, cells
+from cryobench.datasets.manifest import ENOUGH_TO_CHOOSE
+from cryobench.experiment.grid import Cell, Training, candidates, cells
 from cryobench.experiment.jobs import Job, make_job
 from cryobench.experiment.study import Study
 from cryobench.metrics.confusion import predicts_one_class, scores
@@ -28,6 +29,20 @@ RUNG_SHARES = (0.25, 0.5)
 def merit(val_counts: np.ndarray) -> tuple[bool, float]:
     """Higher is better. A model that gives one class for everything comes after all others."""
     return not predicts_one_class(val_counts), scores(val_counts).miou
+
+
+def default_model(study: Study, jobs: Mapping[Cell, Job]) -> Cell | None:
+    """The cell that has the recipe's head start, with all its seeds, among some of one dataset.
+
+    Only where validation has too few places to choose by. It is the pretrained network that is
+    likeliest to be the best: with the most labels, trained in full, and else first in the grid.
+    """
+    pretrained = [cell for cell, job in jobs.items() if job.weights]
+    if not (pretrained and study.settings.recipe_in_force.head_start):
+        return None
+    if jobs[pretrained[0]].data.whole.validation_places >= ENOUGH_TO_CHOOSE:
+        return None
+    return max(pretrained, key=lambda cell: (cell.fraction, cell.protocol.trained == "all"))
 
 
 def best_of_each_fold(done: Sequence[Job]) -> tuple[Job, ...]:

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from cryobench.config import EncoderSettings, Settings
-from cryobench.config.heads import HEADS, MIRROR, Head, ModelSettings
+from cryobench.config.heads import HEAD_KINDS, HEADS, MIRROR, Head, ModelSettings
+from cryobench.config.protocols import Fitting, Protocol
 from cryobench.config.recipes import RECIPES
 from cryobench.core.bands import (
     RGB,
@@ -22,12 +23,9 @@ from cryobench.core.bands import (
 )
 from cryobench.core.errors import SettingsError, unknown
 from cryobench.datasets.declaration import Dataset, View
-from cryobench.models.encoders.declaration import Departure, Encoder, Weights
+from cryobench.models.encoders.declaration import Anatomy, Departure, Encoder, Weights
 from cryobench.models.encoders.registry import encoder_names, find_encoder, select_forms
 from cryobench.models.weights import given_sha256
-
-if TYPE_CHECKING:
-    from cryobench.models.segmenter import Anatomy
 
 MOST_TAPS = 4
 # An option of this name is the size of a pixel on the ground, in metres.
@@ -49,6 +47,7 @@ class Setup:
 
     encoder: Encoder
     head: Head
+    has_own_head: bool
     channels: tuple[Channel, ...]
     freezable: bool
     normalisation: str
@@ -75,9 +74,18 @@ class Setup:
         seen = describe_in_words(self.channels, labels) if labels else describe(self.channels)
         return seen + ("; first layer widened" if self.is_widened else "")
 
+    def fitting(self, protocol: Protocol) -> Fitting:
+        return self.encoder.fitting or protocol.fitting
+
+    def head_under(self, settings: Settings) -> Head:
+        """Where a recipe's choices may have changed the study's."""
+        return self.head if self.has_own_head else HEADS[settings.head]
+
     @cached_property
-    def anatomy(self) -> "Anatomy":
-        """Finding it out loads torch."""
+    def anatomy(self) -> Anatomy:
+        """Unless it is declared, finding it out loads torch."""
+        if self.encoder.anatomy:
+            return self.encoder.anatomy
         from cryobench.models.segmenter import anatomy
 
         return anatomy(self.encoder)
@@ -91,6 +99,7 @@ class GridEncoder:
     forms: list[Encoder]
     width: int
     head: Head
+    has_own_head: bool
     settings: EncoderSettings
     departure: Departure
     recipe: str
@@ -107,6 +116,10 @@ class GridEncoder:
         base = settings.base or name
         encoder = find_encoder(base, root, settings.options, study.resolved.get(base, ""))
         _check_options(encoder, settings.options)
+        if encoder.fitting and (
+            idle := settings.model_dump(exclude_defaults=True).keys() - {"base"}
+        ):
+            raise SettingsError(f"{encoder.name} is no network, and takes no `{min(idle)}`")
         forms = select_forms(encoder, settings.variant)
         if settings.bands == "all":
             _check_widening(forms, settings)
@@ -121,9 +134,9 @@ class GridEncoder:
         label = f"{name} (random weights)" if is_random else name
         departure = encoder.recipes.get(study.recipe, Departure())
         true_resolution = study.rules_in_force.true_resolution
-        head = _head(encoder, settings.head, study.model.head)
-        width = encoder_width(encoder, study.model)
-        return cls(label, forms, width, head, settings, departure, study.recipe, true_resolution)
+        own, width = _own_head(encoder, settings.head), encoder_width(encoder, study.model)
+        head = own or HEADS[study.head], bool(own)
+        return cls(label, forms, width, *head, settings, departure, study.recipe, true_resolution)
 
     def set_up(self, dataset: Dataset) -> Setup:
         view = dataset.view_under(self.recipe)
@@ -168,6 +181,7 @@ class GridEncoder:
         return Setup(
             encoder,
             self.head,
+            self.has_own_head,
             channels,
             freezable=bool(
                 form.weights or (form.source_files and self.settings.weights == "random")
@@ -228,12 +242,14 @@ def encoder_width(encoder: Encoder, model: ModelSettings) -> int:
     return model.unet_width if encoder.is_half_a_unet else model.decoder_channels
 
 
-def _head(encoder: Encoder, its_own: str | None, the_studys: str) -> Head:
+def _own_head(encoder: Encoder, named: str | None) -> Head | None:
     """Half a U-Net stays a U-Net unless its own block says otherwise, so that `model.head`
     cannot turn the baseline into something else."""
-    if encoder.is_half_a_unet and its_own in (None, MIRROR.name):
+    if encoder.fitting:
+        return HEAD_KINDS[encoder.fitting.heads[0]]
+    if encoder.is_half_a_unet and named in (None, MIRROR.name):
         return MIRROR
-    return HEADS[its_own or the_studys]
+    return HEADS[named] if named else None
 
 
 def _check_options(encoder: Encoder, options: Mapping[str, float]) -> None:

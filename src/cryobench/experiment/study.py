@@ -1,5 +1,6 @@
 """A study: checked settings, the folder that their paths start at, and the store."""
 
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +11,8 @@ from typing import Self
 from numpy.typing import ArrayLike
 
 from cryobench.config import Settings, load_settings
-from cryobench.config.protocols import PROTOCOLS, Protocol
+from cryobench.config.protocols import FROZEN, PROTOCOLS, Protocol
+from cryobench.config.recipes import Decision
 from cryobench.config.training import TrainSettings
 from cryobench.core.bands import (
     FLIPS_FALSIFY,
@@ -25,11 +27,12 @@ from cryobench.core.errors import SettingsError, bullets, unknown
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.manifest import Manifest
 from cryobench.datasets.registry import available_datasets, under_rules
-from cryobench.experiment.decisions import Hardware, hardware_of
+from cryobench.experiment.decisions import Hardware, earlier_trainings, hardware_of
 from cryobench.experiment.setups import GridEncoder, Setup
 from cryobench.metrics.confusion import Scores, scores
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.storage import Store, open_store
+from cryobench.training.records import TrainingRecord
 
 NO_ATTENTION = "adapters go on the linear layers of attention, and it has none"
 NOT_FROZEN = (
@@ -45,8 +48,9 @@ class Study:
 
     `datasets` and `entries` are those of grid.datasets and grid.encoders, and `setups` are by
     dataset and encoder. `unadaptable` are the pretrained encoders that the grid would give
-    adapters, but that have no attention. `params` and `overrides` are as the user typed them, for
-    the commands that the report suggests.
+    adapters, but that have no attention. `shortlist` has the encoders that the recipe picked, if
+    the grid named none. `params` and `overrides` are as the user typed them, for the commands that
+    the report suggests.
     """
 
     settings: Settings
@@ -56,6 +60,7 @@ class Study:
     entries: list[GridEncoder]
     setups: Setups
     unadaptable: list[str]
+    shortlist: tuple[Decision, ...] = ()
     # Within `run`, where the later stages need not look at the files again.
     is_just_ingested: bool = False
     params: Path | None = None
@@ -72,13 +77,14 @@ class Study:
         root = root.resolve()
         problems: list[str] = []
         datasets = _datasets(settings, root, problems)
+        settings, shortlist = _with_shortlist(settings, datasets, problems)
         entries = _entries(settings, root, problems)
         setups = _setups(entries, datasets, problems)
         problems += _mismatches(settings, datasets, setups)
         unadaptable = [] if problems else _unadaptable(settings, setups, problems)
         _refuse(problems)
         store = open_store(settings.store, root, settings.s3)
-        return cls(settings, root, store, datasets, entries, setups, unadaptable)
+        return cls(settings, root, store, datasets, entries, setups, unadaptable, shortlist)
 
     def as_ingested(self, manifest_of: Callable[[str], Manifest | None]) -> Self:
         """With each band meaning what ingest found. Until then it is told from the first file's
@@ -111,9 +117,22 @@ class Study:
         """Of a confusion matrix, by this study's rules."""
         return scores(counts, self.settings.rules_in_force.skip_absent_classes)
 
-    @property
+    @cached_property
+    def earlier_trainings(self) -> list[TrainingRecord]:
+        """Those that an earlier version of the recipe left in the store, unless it upgrades."""
+        keeps = self.settings.recipe_in_force.adapts and not self.settings.upgrade
+        return earlier_trainings(self.store) if keeps else []
+
+    @cached_property
     def protocols(self) -> list[Protocol]:
-        return [PROTOCOLS[name] for name in self.settings.grid.protocols]
+        grid, usual = self.settings.grid, self.settings.recipe_in_force.protocol
+        if "protocols" in grid.model_fields_set or not usual:
+            return [PROTOCOLS[name] for name in grid.protocols]
+        # An earlier version took a grid without protocols for `frozen`.
+        earlier = [own.spec for own in self.earlier_trainings if not own.spec.data.fixed_windows]
+        pretrained = {spec.model.trained for spec in earlier if spec.model.encoder.weights_sha256}
+        was_frozen = earlier and (not pretrained or FROZEN.trained in pretrained)
+        return [FROZEN if was_frozen else PROTOCOLS[usual]]
 
     @property
     def exclusions(self) -> list[Diagnostic]:
@@ -129,9 +148,8 @@ class Study:
         """Empty if the grid has that encoder under that protocol."""
         if protocol.trained == "adapters" and encoder in self.unadaptable:
             return NO_ATTENTION
-        if not self.setups[next(iter(self.datasets)), encoder].freezable:
-            return protocol.fitting.needs_pretraining
-        return ""
+        setup = self.setups[next(iter(self.datasets)), encoder]
+        return "" if setup.freezable else setup.fitting(protocol).needs_pretraining
 
     @property
     def diagnostics(self) -> list[Diagnostic]:
@@ -189,6 +207,22 @@ def _datasets(settings: Settings, root: Path, problems: list[str]) -> dict[str, 
     return found
 
 
+def _with_shortlist(
+    settings: Settings, datasets: dict[str, Dataset], problems: list[str]
+) -> tuple[Settings, tuple[Decision, ...]]:
+    """With the recipe's encoders and protocol, if the grid names no encoder."""
+    grid, recipe = settings.grid, settings.recipe_in_force
+    if grid.encoders:
+        return settings, ()
+    if not recipe.shortlist:
+        problems.append("grid.encoders is missing. Name some, or let `recipe: best` choose them")
+        return settings, ()
+    picked = tuple(pkgutil.resolve_name(recipe.shortlist)(list(datasets.values())))
+    protocols = grid.protocols if "protocols" in grid.model_fields_set else (recipe.protocol,)
+    filled = {"encoders": tuple(own.value for own in picked), "protocols": protocols}
+    return settings.model_copy(update={"grid": grid.model_copy(update=filled)}), picked
+
+
 def _entries(settings: Settings, root: Path, problems: list[str]) -> list[GridEncoder]:
     """Blocks outside the grid are checked too: a misspelt name would otherwise do nothing."""
     classed = [name for c in settings.cluster.gpu_classes.values() for name in c.encoders]
@@ -224,13 +258,13 @@ def _mismatches(settings: Settings, datasets: dict[str, Dataset], setups: Setups
             if canonical(band) not in known:
                 yield f"datasets.{name}.band_map: {unknown('band', band, sorted(known))}"
     for setup, name in product(setups.values(), settings.grid.protocols):
-        head = PROTOCOLS[name].fitting.head(setup.head)
+        head = setup.fitting(PROTOCOLS[name]).head(setup.head)
         if settings.train.batch_size < head.smallest_batch:
             yield (
                 f"train.batch_size: the {head.name} head needs at least {head.smallest_batch}, "
                 f"found {settings.train.batch_size}"
             )
-    is_all_untrained = setups and not any(setup.freezable for setup in setups.values())
+    is_all_untrained = setups and not any(s.freezable or s.encoder.fitting for s in setups.values())
     for name in settings.grid.protocols:
         if PROTOCOLS[name].fitting.needs_pretraining and is_all_untrained:
             yield f"grid.protocols: {name} needs a pretrained encoder, and grid.encoders has none"

@@ -37,10 +37,9 @@ def export_command(study: Study, dataset: str, folder: str, *options: str) -> st
 
 
 def options_for(study: Study, cell: Cell) -> list[str]:
-    """Those with which `export` gives this cell's model. Of folds, it averages all."""
+    """Those with which `export` gives this cell's model."""
     options = ["--encoder", cell.encoder, "--protocol", cell.protocol.name]
-    options += ["--seed", str(cell.seed)] * (len(study.settings.grid.seeds) > 1)
-    return options + ["--ensemble"] * bool(study.datasets[cell.dataset].split.folds)
+    return options + ["--seed", str(cell.seed)] * (len(study.settings.grid.seeds) > 1)
 
 
 def predict_command(study: Study, data: IngestedDataset, folder: str | Path, has_code: bool) -> str:
@@ -93,7 +92,7 @@ def _environment() -> Environment:
 def model_card(study: Study, picked: Pick, record: ModelRecord, folder: Path) -> str:
     has_code = record.spec.model.encoder.name.startswith(plugins.PREFIX)
     methods = Methods(study, picked.results)
-    paragraph = methods.of_export(picked.jobs, picked.by, picked.among, bool(record.calibration))
+    paragraph = methods.of_export(picked, bool(record.calibration))
     command = predict_command(study, picked.jobs[0].data.whole, folder, has_code)
     return (
         _environment()

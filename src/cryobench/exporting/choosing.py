@@ -15,10 +15,12 @@ from cryobench.datasets.patches import is_patched
 from cryobench.evaluation.measuring import on_validation
 from cryobench.evaluation.metrics import METRICS, Metric
 from cryobench.evaluation.results import Result, result_of
+from cryobench.experiment.earlier import is_kept
 from cryobench.experiment.grid import Cell, cells
 from cryobench.experiment.jobs import Job, stored_record
 from cryobench.experiment.ledger import Ledger
-from cryobench.experiment.selection import merit
+from cryobench.experiment.selection import default_model, merit
+from cryobench.experiment.study import Study
 from cryobench.experiment.weights import provide_weights
 
 
@@ -27,13 +29,22 @@ class Pick:
     """The models that are exported, or before `refitted` those that chose their settings.
 
     `results` are those of their cell, one for each seed that is used. `by` is what chose it, if
-    not mIoU, and `among` is the number of candidates.
+    not mIoU, and `among` is the number of candidates. One that `is_default` was kept although
+    another is ahead on a thin validation.
     """
 
     results: list[Result]
     jobs: list[Job]
     by: Metric | None
     among: int
+    is_default: bool = False
+
+    @property
+    def chosen_by(self) -> str | None:
+        """In words, unless it is the best mIoU on validation."""
+        if self.is_default:
+            return "default, since validation has too few places to choose by"
+        return f"{self.by.title} on validation" if self.by else None
 
     @property
     def is_refit(self) -> bool:
@@ -58,6 +69,7 @@ def pick(
     by: str = "miou",
 ) -> Pick:
     """`wanted` has the values that a cell's fields must have, or None."""
+    study, recipe = ledger.study, ledger.study.settings.recipe_in_force
     among = _matching(ledger, dataset, wanted)
     metric = _metric(ledger, dataset, by)
     standing = partial(_standing, ledger, metric)
@@ -74,7 +86,16 @@ def pick(
         )
     if lacking := sum(not result.jobs for result in results):
         log.warning("%s had no model to choose", count(lacking, "cell"))
-    best = max(rivals.values(), key=lambda seeds: standing([own.jobs for own in seeds]))
+    default = (
+        None if metric else default_model(study, {r.cell: r.jobs[0] for r in results if r.jobs})
+    )
+    found = {cell: standing([own.jobs for own in seeds]) for cell, seeds in rivals.items()}
+
+    def with_head_start(cell: Cell) -> tuple[float, ...]:
+        is_default = default is not None and replace(cell, seed=default.seed) == default
+        return *found[cell][:-1], found[cell][-1] + recipe.head_start * is_default
+
+    best = rivals[chosen := max(found, key=with_head_start)]
     jobs = [job for result in best for job in result.jobs]
     if ensemble and len(best if refit else jobs) == 1:
         folds = "" if refit else ", or set `split.folds`"
@@ -82,9 +103,14 @@ def pick(
             f"--ensemble: {best[0].cell} has one model, and so nothing to average. Add "
             f"seeds to grid.seeds{folds}, and run again"
         )
-    if not (ensemble or refit):
-        jobs = [max(jobs, key=lambda job: standing([[job]]))]
-    return Pick(best, jobs, metric, len(rivals))
+    return Pick(best, jobs, metric, len(rivals), found[chosen] < max(found.values()))
+
+
+def models_exported(study: Study, result: Result) -> int:
+    """By default. One fold's model has met only some labels, so all are averaged. A recipe that is
+    after a good map repeats their training on all labels instead, which gives one quick model."""
+    first, adapts = result.jobs[0], study.settings.recipe_in_force.adapts
+    return 1 if adapts and first.training.fraction == 1 and not is_kept(first) else len(result.jobs)
 
 
 def refitted(ledger: Ledger, picked: Pick) -> Pick:
@@ -116,13 +142,12 @@ def _standing(
         return is_sound, miou
     data = seeds[0][0].data
     demerit = by.rank(on_validation(ledger.study, by, seeds), data)
-    # One fold's validation may hold nothing to measure, and that fold then comes last.
-    if demerit is None and len(seeds[0]) >= data.manifest.folds:
+    if demerit is None:
         raise DataError(
             f"--by {by.option}: the validation labels of {data.dataset.name} hold "
             f"nothing to measure {by.title} on. Choose others with `split.val`"
         )
-    return is_sound, *(-value for value in demerit or [np.inf]), miou
+    return is_sound, *(-value for value in demerit), miou
 
 
 def _matching(ledger: Ledger, dataset: str, wanted: dict[str, object]) -> list[Cell]:
@@ -139,8 +164,8 @@ def _matching(ledger: Ledger, dataset: str, wanted: dict[str, object]) -> list[C
 
 
 def _refitted(ledger: Ledger, result: Result) -> Job:
+    from cryobench.evaluation.running import device_for
     from cryobench.experiment.fitting import train_job
-    from cryobench.inference.devices import choose_device
 
     store, settings = ledger.study.store, ledger.study.settings
     if (job := ledger.refit(result.jobs)) is None:
@@ -150,10 +175,10 @@ def _refitted(ledger: Ledger, result: Result) -> Job:
         )
     if not job.stored_record:
         if not is_patched(store, job.data.manifest):
-            raise DataError("--refit needs the patches. Run `cryobench patch`")
+            raise DataError("training on all labels needs the patches. Run `cryobench patch`")
         if job.weights:
             provide_weights(store, job.encoder)
-        train_job(store, job, choose_device(settings.device), settings.speed, str(job.training))
+        train_job(store, job, device_for(ledger.study, job), settings.speed, str(job.training))
         job = replace(job, stored_record=stored_record(store, job))
     if not job.is_done:
         raise DataError(f"--refit: {job.training} diverged: {job.record.reason}. Lower train.lr")

@@ -98,8 +98,7 @@ class HeldOut:
 
 
 def _own_test(study: Study, pick: Pick) -> SceneCounts | None:
-    from cryobench.evaluation.running import ensemble_scenes
-    from cryobench.inference.devices import choose_device
+    from cryobench.evaluation.running import device_for, ensemble_scenes
 
     manifest, evaluation = pick.jobs[0].data.manifest, pick.results[0].evaluation
     if pick.is_refit or not evaluation or len({job.training.part for job in pick.jobs}) > 1:
@@ -111,7 +110,7 @@ def _own_test(study: Study, pick: Pick) -> SceneCounts | None:
     if not is_patched(study.store, manifest, ["test"]):
         log.warning("to test the ensemble, run `cryobench patch` and export again")
         return None
-    return ensemble_scenes(study.store, pick.jobs, choose_device(study.settings.device))
+    return ensemble_scenes(study.store, pick.jobs, device_for(study, pick.jobs[0]))
 
 
 def calibrate(study: Study, pick: Pick, tests: bool) -> Calibration | None:

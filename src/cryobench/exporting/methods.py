@@ -18,6 +18,7 @@ from cryobench.experiment.data import IngestedDataset
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.setups import Setup
 from cryobench.experiment.study import Study
+from cryobench.exporting.choosing import Pick
 from cryobench.metrics.intervals import FEWEST_GROUPS, FEWEST_SCENES
 from cryobench.render.references import Citations
 from cryobench.render.words import distinct, listed
@@ -54,29 +55,37 @@ def protocol_gloss(protocol: Protocol) -> str:
     return f"trains {part.get(str(protocol.trained), 'all layers')}{few}{search}"
 
 
-def protocol_in_words(protocol: Protocol, fraction: float, is_pretrained: bool = True) -> str:
-    """What a newcomer needs to know of a leaderboard's protocol."""
-    what = (
-        _how_trained(protocol)
-        if is_pretrained
-        else "it has no pretrained weights, so all of it learns from your labels"
-    )
+def protocol_in_words(protocol: Protocol, fraction: float, setup: Setup | None = None) -> str:
+    """What a newcomer needs to know of a leaderboard's protocol, or of one model under it."""
+    what = _how_trained(protocol)
     few = f", from {100 * fraction:g} % of the training tiles" * (fraction < 1)
+    if setup and setup.encoder.fitting:
+        return setup.encoder.fitting.description + few
+    if setup and not setup.freezable:
+        what = "it has no pretrained weights, so all of it learns from your labels"
     search = ", at the best of several learning rates" * protocol.searches_rate
     return what + few + search
+
+
+def _networks(results: Sequence[Result]) -> list[Result]:
+    return [result for result in results if not result.jobs[0].training.fitting.on_pixels]
 
 
 def _training_sentences(results: Sequence[Result], cited: Citations) -> Iterator[str]:
     """One account for each set of trainings that shared their settings."""
     accounts: dict[str, list[Job]] = {}
-    by_kind: dict[tuple[str, Fitting], list[Job]] = {}
-    for job in (job for result in results for job in result.jobs):
-        by_kind.setdefault((job.training.dataset, job.training.fitting), []).append(job)
+    by_kind: dict[tuple[str, Fitting, float], list[Job]] = {}
+    for job in (job for result in _networks(results) for job in result.jobs):
+        kind = job.training.dataset, job.training.fitting, job.spec.optimisation.average
+        by_kind.setdefault(kind, []).append(job)
     for jobs in by_kind.values():
         accounts.setdefault(_account(jobs, cited), []).extend(jobs)
+    everyone = {job.training.encoder for jobs in accounts.values() for job in jobs}
     for account, jobs in accounts.items():
         kinds = distinct(job.training.fitting.noun for job in jobs)
         where = f" on {listed(distinct(j.training.dataset for j in jobs))}" * (len(accounts) > 1)
+        names = distinct(job.training.encoder for job in jobs)
+        where = f" of {listed(names)}" * (len(names) < len(everyone)) + where
         yield f"{listed(kinds).capitalize()}{where} {account}"
     seeds = distinct(str(result.cell.seed) for result in results)
     yield f"The random {'seeds were' if len(seeds) > 1 else 'seed was'} {listed(seeds)}."
@@ -109,6 +118,7 @@ def _account(jobs: Sequence[Job], cited: Citations) -> str:
     crops += part(" ({} % aimed at rare classes)", lambda job: 100 * job.spec.data.rare_crops)
     interval = either(lambda job: job.spec.optimisation.eval_interval)
     kept = f"Validation came every {interval} epochs, and the weights with its best mIoU were kept"
+    kept = kept if interval else "The last weights were kept"
     kept += part(
         ", from a moving average over {} % of the steps",
         lambda job: 100 * job.spec.optimisation.average,
@@ -117,6 +127,7 @@ def _account(jobs: Sequence[Job], cited: Citations) -> str:
         ", stopping after {} validations with no gain", lambda job: job.spec.optimisation.patience
     )
     inference = jobs[0].inference
+    precision = listed(distinct(job.record.precision for job in jobs), "or")
     mapped = distinct(
         [
             f"overlapped by {100 * inference.overlap:g} %" * bool(inference.overlap),
@@ -127,7 +138,7 @@ def _account(jobs: Sequence[Job], cited: Citations) -> str:
         f"took {length} in batches of {either(lambda job: job.spec.optimisation.batch_size)} "
         f"{crops}, with {listed(varied) if varied else 'no augmentation'}. It minimised {loss} "
         f"with AdamW{cited.of('method:adamw')} and a weight decay of {first.weight_decay:g}, in "
-        f"{first.precision}. The rate {schedule}{_DECAYS[first.decay]}. {kept}."
+        f"{precision}. The rate {schedule}{_DECAYS[first.decay]}. {kept}."
         + (f" In prediction, windows {listed(mapped)}." if mapped else "")
     )
 
@@ -168,24 +179,20 @@ class Methods:
             return "No model has been trained yet."
         return " ".join([*self._common(), *self._scores(), *self._closing()])
 
-    def of_export(
-        self, jobs: Sequence[Job], by: Metric | None, among: int, is_calibrated: bool
-    ) -> str:
-        """`jobs` are the exported models, chosen `among` that many candidates."""
-        measure = by.title if by else "mIoU"
+    def of_export(self, picked: Pick, is_calibrated: bool) -> str:
+        jobs, by, among = picked.jobs, picked.by, picked.among
+        how = f"the best of {among:,} by {by.title if by else 'mIoU'} on validation"
+        how = f"chosen among {among:,} by {picked.chosen_by}" if picked.is_default else how
         sentences = [
             *self._common(),
-            f"This model was the best of {among:,} by {measure} on validation."
-            if among > 1
-            else "This model was the only one considered for export.",
+            f"This model was {how if among > 1 else 'the only one considered for export'}.",
             *([by.definition] if by and by.definition else []),
             *[FOLDS_FLATTER] * bool(among > 1 and jobs[0].data.manifest.folds),
         ]
         if jobs[0].training.part == "all":
             steps = listed([f"{n:,}" for n in sorted({job.steps for job in jobs})], "or")
-            sentences.append(f"It was then trained again on all labels, for {steps} steps.")
-        elif len(jobs) == 1 and (fold := jobs[0].training.fold):
-            sentences.append(f"It is the model of fold {fold} alone.")
+            length = f", for {steps} steps" * (not jobs[0].training.fitting.on_pixels)
+            sentences.append(f"It was then trained again on all labels{length}.")
         if len(jobs) > 1:
             sentences.append(f"It averages the probabilities of {len(jobs)} models.")
         if is_calibrated:
@@ -290,14 +297,24 @@ class Methods:
         start = "pretrained" if weights else "from random weights"
         if weights and weights.ancestor:
             start = f"from a model trained on {weights.ancestor.dataset}"
+        if encoder.fitting:
+            formulas = listed(distinct(job.formula for job in jobs), "or")
+            what = encoder.fitting.description.replace(" is ", " was ", 1)
+            return f"{name}{source}, in which {what}{f' ({formulas})' if formulas else ''}"
         kinds = distinct(HEAD_KINDS[job.spec.model.head.kind].name for job in jobs)
         heads = listed([f"{kind} head{self.cited.once(f'head:{kind}')}" for kind in kinds], "or")
         windows = listed(distinct("{} x {}".format(*j.spec.model.window) for j in jobs), "or")
+        larger = [job.spec.model.larger_window for job in jobs]
+        if sizes := distinct("{} x {}".format(*own) for own in larger if own):
+            windows += f" px, or in prediction {listed(sizes, 'or')}"
+        frozen = distinct(kind for job in jobs for kind in job.spec.optimisation.frozen_layers)
+        if frozen:
+            start += f" and with its {listed(frozen).replace('_', ' ')} layers frozen"
         return f"{name}{source}, {start}, with the {heads} and windows of {windows} px"
 
     def _protocols(self) -> Iterator[str]:
         cells: dict[Protocol, list[Result]] = {}
-        for result in self._trained:
+        for result in _networks(self._trained):
             cells.setdefault(result.cell.protocol, []).append(result)
         for protocol, own in cells.items():
             rates = [f"{lr:g}" for lr in dict.fromkeys(t.lr for r in own for t in r.candidates)]
@@ -311,7 +328,8 @@ class Methods:
                 percent = listed([f"{100 * share:g} %" for share in shares], "or")
                 rate += f", on a stratified {percent} of the training tiles"
             jobs = [job for result in own for job in result.jobs]
-            what = "every weight was trained"
+            has_frozen = any(job.spec.optimisation.frozen_layers for job in jobs)
+            what = f"every {'other ' * has_frozen}weight was trained"
             if any(job.training.trained != "all" for job in jobs):
                 what = _how_trained(protocol).replace(" is ", " was ").replace(" are ", " were ")
             if adapters := next(filter(None, (job.spec.model.adapters for job in jobs)), None):
@@ -320,7 +338,7 @@ class Methods:
             yield f"Under the {protocol} protocol, {what}, with {rate}."
         in_full = {
             result.cell.encoder: None
-            for result in self._trained
+            for result in _networks(self._trained)
             if result.chosen and result.chosen.training.trained != result.cell.protocol.trained
         }
         if in_full:

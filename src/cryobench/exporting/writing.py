@@ -22,7 +22,7 @@ from cryobench.experiment.jobs import Job
 from cryobench.experiment.ledger import Ledger, change_in
 from cryobench.experiment.study import Study
 from cryobench.exporting.card import model_card
-from cryobench.exporting.choosing import Pick, pick, refitted
+from cryobench.exporting.choosing import Pick, models_exported, pick, refitted
 from cryobench.exporting.held_out import HeldOut, calibrate
 from cryobench.geo.ground import Place, affine_map, to_degrees
 from cryobench.inference.distribution import TrainingDistribution, judged_bands
@@ -88,7 +88,8 @@ def export(
             "Train longer or on more labels. --force exports it all the same, and its card and "
             "maps then say so"
         )
-    picked = refitted(ledger, picked) if refit else picked
+    if refit or (not ensemble and models_exported(study, picked.results[0]) < len(picked.jobs)):
+        picked = refitted(ledger, picked)
     _require_whole_patches(study.store, picked)
     tensors = joined(trained_model(study.store, job).state_dict() for job in picked.jobs)
     record = _record(ledger, picked, tensors_sha256(tensors), change)
@@ -180,7 +181,7 @@ def _change(ledger: Ledger, dataset: str, force: bool) -> str:
 def _record(ledger: Ledger, picked: Pick, sha256: str, change: str) -> ModelRecord:
     cell, settings, job = picked.results[0].cell, ledger.study.settings, picked.jobs[0]
     dataset, manifest, whole = job.data.dataset, job.data.manifest, job.data.whole
-    sides = list(filter(None, job.data.pixel_sides))
+    sides, on_pixels = list(filter(None, job.data.pixel_sides)), job.training.fitting.on_pixels
 
     def of_each(fact: Callable[[Job], object]) -> object:
         facts = list(dict.fromkeys(map(fact, picked.jobs)))
@@ -213,19 +214,20 @@ def _record(ledger: Ledger, picked: Pick, sha256: str, change: str) -> ModelReco
             "encoder": cell.encoder,
             "head": HEAD_KINDS[job.spec.model.head.kind].name,
             "protocol": cell.protocol.name,
-            "chosen by": f"{picked.by.title} on validation" if picked.by else None,
+            "formula": "; ".join(job.formula for job in picked.jobs if job.formula) or None,
+            "chosen by": picked.chosen_by,
             "share of labels": cell.fraction if cell.fraction < 1 else None,
             "seed": of_each(lambda own: own.training.seed),
             "fold": of_each(lambda own: own.training.fold),
             "refit": "trained on all labels" if picked.is_refit else None,
             "started from": job.weights.source if job.weights and job.weights.ancestor else None,
             "recipe": settings.recipe,
-            "precision": job.spec.optimisation.precision,
-            "rate": of_each(lambda own: own.training.lr),
+            "precision": of_each(lambda own: own.record.precision),
+            "rate": of_each(lambda own: own.training.lr or None),
             "epoch": None
-            if picked.is_refit
+            if picked.is_refit or on_pixels
             else of_each(lambda own: own.record.history.best.epoch),
-            "steps": of_each(lambda own: own.steps) if picked.is_refit else None,
+            "steps": of_each(lambda own: own.steps) if picked.is_refit and not on_pixels else None,
             "training tiles": of_each(lambda own: len(own.tiles)),
             # That of a fold or a refit is its own, since it has met other labels.
             "data version": job.data.version if len(picked.jobs) == 1 else whole.version,
@@ -279,11 +281,6 @@ def _warnings(picked: Pick) -> list[str]:
         for own in result.diagnostics
         if own.message != result.unfit
     ]
-    if len(picked.jobs) == 1 and (fold := picked.jobs[0].training.fold):
-        found.append(
-            f"this is the model of fold {fold} alone. `export --ensemble` averages all folds, and "
-            "`export --refit` trains on all labels"
-        )
     thin = (own for own in whole.manifest.diagnostics if own.code == THIN_VALIDATION)
     return found + [own.message for own in (*whole.diagnostics, *thin)]
 

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from torch.backends import cudnn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from cryobench.config.cluster import NEEDS_GPU
-from cryobench.config.training import Precision
+from cryobench.config.training import Precision, WantedPrecision
 from cryobench.core import __version__
 from cryobench.core.errors import CryobenchError, SettingsError
 from cryobench.core.parallel import cores
@@ -197,11 +197,21 @@ def explaining_memory(device: torch.device, advice: str) -> Iterator[None]:
         raise CryobenchError(f"{device} ran out of memory. {advice}") from error
 
 
+def has_fast_bf16(device: torch.device) -> bool:
+    """Other devices lack it, or imitate it more slowly than they compute in fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    is_native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return is_native and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 class Arithmetic:
     """Where a model computes and how exactly: a device with a precision."""
 
-    def __init__(self, device: torch.device, precision: Precision = "fp32") -> None:
-        self.device, self.precision = device, precision
+    def __init__(self, device: torch.device, precision: WantedPrecision = "fp32") -> None:
+        if precision == "auto":
+            precision = "bf16" if has_fast_bf16(device) else "fp32"
+        self.device, self.precision = device, cast(Precision, precision)
         self._is_rounded = device.type == "cuda" and precision != "fp32"
         if self._is_rounded and torch.cuda.get_device_capability(device) < (8, 0):
             raise SettingsError(

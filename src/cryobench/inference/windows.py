@@ -19,6 +19,7 @@ from cryobench.inference.devices import Arithmetic, is_out_of_memory, prefetched
 from cryobench.inference.features import FeatureCache
 from cryobench.inference.records import Normalisation
 from cryobench.models.segmenter import Segmenter
+from cryobench.models.spec import TrainingSpec
 
 # Even fresh snow is not this far from what a model was trained on.
 MOST_DEVIATIONS_OFF = 10
@@ -39,7 +40,7 @@ class Inputs:
         self._empty = [slot for slot, c in enumerate(channels) if c.index is None]
         self._runs = list(_runs(channels))
         moments = torch.tensor([_moments(c, normalisation) for c in channels], dtype=torch.float32)
-        self._mean, self._std = moments.T[:, :, None, None]
+        self.mean, self.std = moments.T[:, :, None, None]
 
     def batch(self, crops: Sequence[tuple[Pixels, tuple[int, int]]]) -> Pixels:
         """The windows with these top left corners, padded right and bottom if a tile is smaller.
@@ -57,8 +58,8 @@ class Inputs:
             values = torch.from_numpy(image)[:, :height, :width]
             for slots, bands in self._runs:
                 part = values[slots]
-                torch.sub(torch.from_numpy(source[bands]), self._mean[slots], out=part)
-                part /= self._std[slots]
+                torch.sub(torch.from_numpy(source[bands]), self.mean[slots], out=part)
+                part /= self.std[slots]
             own_labels[:height, :width] = found
             if (absent := own_labels == NO_DATA).any():
                 image[:, absent], own_labels[absent] = 0, IGNORED
@@ -133,6 +134,22 @@ class Predictor:
 
     def __post_init__(self) -> None:
         self._at_once, self.flips = self.batch_size, False
+
+    @classmethod
+    def of(
+        cls,
+        model: Segmenter,
+        spec: TrainingSpec,
+        normalisation: Normalisation,
+        arithmetic: Arithmetic,
+        most_pixels: int | None = None,
+    ) -> "Predictor":
+        """In the windows that the model is validated, tested and mapped in."""
+        inputs = Inputs(spec.model.encoder.channels, normalisation, spec.model.as_mapped.window)
+        at_once = spec.model.windows_at_once(spec.optimisation.batch_size)
+        if most_pixels:
+            at_once = min(at_once, max(1, most_pixels // math.prod(inputs.window)))
+        return cls(model, inputs, at_once, arithmetic)
 
     def masks(self, tiles: Iterable[Pixels]) -> Iterator[tuple[Pixels, np.ndarray]]:
         """Each tile with its predicted class indices, in order."""
@@ -225,7 +242,8 @@ class Predictor:
                 if self._at_once == 1:
                     raise CryobenchError(
                         f"{self.arithmetic.device} has too little memory for one window of "
-                        f"{max(self.inputs.window)} px. Lower train.crop, or use another device"
+                        f"{max(self.inputs.window)} px. Lower train.crop or model.window, or "
+                        "use another device"
                     ) from error
             self._at_once = max(1, min(self._at_once, windows) // 2)
             log.warning("out of memory: inference goes on with %d windows at once", self._at_once)

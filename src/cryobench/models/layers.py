@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cryobench.config.training import LayerKind
 from cryobench.core.bands import RGB, canonical
 from cryobench.core.errors import CryobenchError
 
@@ -65,6 +66,15 @@ def folded(model: nn.Module) -> Iterator[None]:
     finally:
         for block in blocks:
             block.fold(False)
+
+
+def layers_of(network: nn.Module, kinds: Sequence[LayerKind]) -> list[nn.Module]:
+    def kind(layer: nn.Module) -> LayerKind | None:
+        if isinstance(layer, nn.Conv2d) and layer.groups == layer.in_channels > 1:
+            return "depthwise"
+        return "batch_norm" if isinstance(layer, nn.BatchNorm2d) else None
+
+    return [layer for layer in network.modules() if kind(layer) in kinds]
 
 
 def quick_layout(features: Tensor) -> torch.memory_format:

@@ -11,15 +11,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cryobench.config.heads import HEAD_KINDS
 from cryobench.config.protocols import Trained
+from cryobench.config.training import LayerKind
 from cryobench.core.errors import CryobenchError, WeightsError
 from cryobench.core.hashing import content_key
 from cryobench.models.adapters import adapter_parameters, add_adapters, attention_weights
 from cryobench.models.encoders.checkpoints import load_strictly
 from cryobench.models.encoders.contract import shape_problem
-from cryobench.models.encoders.declaration import Encoder
+from cryobench.models.encoders.declaration import Anatomy, Encoder
 from cryobench.models.encoders.plugins import as_theirs
 from cryobench.models.heads import Shapes
-from cryobench.models.layers import folded, resize, widen
+from cryobench.models.layers import folded, layers_of, resize, widen
 from cryobench.models.spec import ModelSpec
 
 # What the head's tensors are called in stored and exported models.
@@ -44,6 +45,7 @@ class Segmenter(nn.Module):
         self.add_module(HEAD_TENSORS, head)
         self.reads_image: bool = getattr(head, "reads_image", False)
         self.recall: Recall | None = None
+        self._frozen: list[nn.Module] = []
         if trained != "all":
             encoder.requires_grad_(False)
             for parameter in adapter_parameters(encoder).values():
@@ -58,7 +60,14 @@ class Segmenter(nn.Module):
         super().train(mode)
         if self.trained != "all":
             self.encoder.eval()
+        for layer in self._frozen:
+            layer.eval()
         return self
+
+    def freeze(self, kinds: Sequence[LayerKind]) -> None:
+        """Keep these layers of the encoder as they are, with batch norm's statistics."""
+        self._frozen = [layer.requires_grad_(False) for layer in layers_of(self.encoder, kinds)]
+        self.train(self.training)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.decode(self.encode(images), images)
@@ -179,11 +188,6 @@ def _seed(seed: int, purpose: str) -> None:
     torch.manual_seed(int(content_key(seed, purpose)[:8], 16))
 
 
-class Anatomy(NamedTuple):
-    has_attention: bool
-    has_batch_norm: bool
-
-
 def anatomy(encoder: Encoder) -> Anatomy:
     config = encoder.trial_config()
     try:
@@ -195,7 +199,8 @@ def anatomy(encoder: Encoder) -> Anatomy:
             network = encoder.build(config)
     return Anatomy(
         has_attention=any(attention_weights(network)),
-        has_batch_norm=any(isinstance(layer, nn.BatchNorm2d) for layer in network.modules()),
+        has_batch_norm=bool(layers_of(network, ["batch_norm"])),
+        has_depthwise=bool(layers_of(network, ["depthwise"])),
     )
 
 

@@ -4,12 +4,13 @@ A spec is stored and keyed as one flat record. There, a field that `_NAMES` lack
 as in `model.adapters`.
 """
 
+import math
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from cryobench.config.protocols import Trained
-from cryobench.config.training import AugmentSpec, Decay, Precision
+from cryobench.config.training import AugmentSpec, Decay, LayerKind, WantedPrecision
 from cryobench.core.bands import RGB, Channel
 from cryobench.core.hashing import content_key
 from cryobench.models.encoders.declaration import EncoderConfig
@@ -86,7 +87,8 @@ class AdapterSpec(BaseModel, frozen=True):
 class ModelSpec(BaseModel, frozen=True):
     """All that is needed to build a model. `window` is the size of its input.
 
-    `inherits` says how much of it starts as a model that was exported earlier.
+    `inherits` says how much of it starts as a model that was exported earlier. `larger_window` is
+    set where it is validated, tested and mapped in other windows than it is trained on.
     """
 
     encoder: EncoderSpec
@@ -95,6 +97,16 @@ class ModelSpec(BaseModel, frozen=True):
     window: tuple[int, int]
     adapters: AdapterSpec | None = None
     inherits: Literal["encoder", "encoder and head"] | None = None
+    larger_window: tuple[int, int] | None = None
+
+    @property
+    def as_mapped(self) -> Self:
+        window = self.larger_window or self.window
+        return self.model_copy(update={"window": window, "larger_window": None})
+
+    def windows_at_once(self, batch_size: int) -> int:
+        """In a map: as many pixels as a batch of crops has."""
+        return max(batch_size * math.prod(self.window) // math.prod(self.as_mapped.window), 1)
 
     @property
     def borrows_encoder(self) -> bool:
@@ -143,7 +155,7 @@ class OptimisationSpec(BaseModel, frozen=True):
     epochs: int
     batch_size: int
     eval_interval: int
-    precision: Precision = "fp32"
+    precision: WantedPrecision = "fp32"
     steps: int | None = None
     stop_after: int | None = None
     dice: float = 0.0
@@ -151,6 +163,7 @@ class OptimisationSpec(BaseModel, frozen=True):
     warmup: float = 0.0
     decay: Decay = "stepped"
     encoder_lr_factor: float = 1.0
+    frozen_layers: tuple[LayerKind, ...] = ()
     average: float = 0.0
     patience: int = 0
 

@@ -4,7 +4,6 @@ Every map is made by `Model.write_maps`. It opens a scene by the read options, m
 of it, and has a `MapFolder` write that by the output options.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any, cast, get_args
 import numpy as np
 import torch
 
-from cryobench.config.training import Precision
+from cryobench.config.training import WantedPrecision
 from cryobench.core.bands import FLIPS_FALSIFY, may_flip, parse_flags
 from cryobench.core.errors import (
     DataError,
@@ -36,7 +35,7 @@ from cryobench.inference.exports import (
     open_export,
     read_export_tensors,
 )
-from cryobench.inference.windows import Inputs, Predictor, ensemble_of
+from cryobench.inference.windows import Predictor, ensemble_of
 from cryobench.models.encoders import plugins
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.encoders.registry import find_encoder, select_forms
@@ -345,7 +344,8 @@ def load_model(
     Args:
         folder: The exported model.
         device: "cpu", "cuda", "cuda:<number>" or "mps". "auto" takes a GPU if there is one.
-        precision: "fp32", "tf32" or "bf16". By default, that of its training.
+        precision: "fp32", "tf32", "bf16", or "auto" for bf16 where that is fast. By default, as
+            its training was set.
         trust_code: Allow a model whose encoder is `python:FILE:FUNCTION`. Building it runs the
             Python files in its folder, so read them first.
         flips: Predict each window in every flip and quarter turn, and average them. By default
@@ -365,23 +365,21 @@ def load_model(
         made = model.write_map("scenes/new.tif", "maps", areas=True)
         print(made.area_km2)
     """
-    if precision not in (None, *get_args(Precision)):
-        raise SettingsError(unknown("precision", precision, get_args(Precision)))
+    if precision not in (None, *get_args(WantedPrecision)):
+        raise SettingsError(unknown("precision", precision, get_args(WantedPrecision)))
     files, record = open_export(folder)
     if flips and not may_flip(record.meanings):
         raise SettingsError(f"--flips: {FLIPS_FALSIFY}")
-    spec, trained_with, chosen = record.spec.model, record.spec.optimisation, choose_device(device)
-    arithmetic = Arithmetic(chosen, cast(Precision, precision or trained_with.precision))
-    batch_size = trained_with.batch_size
-    if chosen.type == "cpu":
-        batch_size = min(batch_size, max(1, CPU_PIXELS_AT_ONCE // math.prod(spec.window)))
+    spec, chosen = record.spec, choose_device(device)
+    arithmetic = Arithmetic(chosen, cast(WantedPrecision, precision or spec.optimisation.precision))
     encoder, tensors = _encoder(files, record, trust_code), read_export_tensors(files, record)
     members = [
-        Predictor(
+        Predictor.of(
             _network(files, record, encoder, of_member(tensors, number)).to(chosen),
-            Inputs(spec.encoder.channels, normalisation, spec.window),
-            batch_size,
+            spec,
+            normalisation,
             arithmetic,
+            CPU_PIXELS_AT_ONCE if chosen.type == "cpu" else None,
         )
         for number, normalisation in enumerate([record.normalisation, *record.other_members])
     ]

@@ -17,6 +17,7 @@ from cryobench.datasets.inspection import InspectionCache, cache_name
 from cryobench.datasets.manifest import THIN_VALIDATION, Ingested
 from cryobench.datasets.survey import listed, refusal, survey
 from cryobench.evaluation.results import Result, standing
+from cryobench.experiment.earlier import earlier_rules
 from cryobench.experiment.grid import Training, cells, shards, trainings
 from cryobench.experiment.heartbeats import read_heartbeats
 from cryobench.experiment.jobs import Job, make_job
@@ -52,6 +53,7 @@ def plan(study: Study) -> dict[str, Any]:
     grid = cells(study)
     results = [standing(ledger, cell) for cell in grid]
     estimator = Estimator(ledger, trainings(study, grid))
+    notes += map(str, earlier_rules(filter(None, map(ledger.job, trainings(study, grid)))))
 
     def part(own: list[Result]) -> dict[str, Any]:
         needed = trainings(study, [result.cell for result in own])
@@ -124,11 +126,19 @@ def _choices(ledger: Ledger, among: Sequence[Training]) -> list[dict[str, Any]]:
         return []
     presets = [d.unless_given(study.settings) for d in study.settings.recipe_in_force.presets]
     hardware = Decision("hardware", *study.hardware)
-    found = [{"dataset": None, "only_for": "", **d._asdict()} for d in (hardware, *presets)]
+    decisions = [*study.shortlist, *_protocol(study), hardware, *presets]
+    found = [{"dataset": None, "only_for": "", **own._asdict()} for own in decisions]
     for name in study.datasets:
-        own = [training for training in among if training.dataset == name]
+        own = [t for t in among if t.dataset == name and not t.fitting.on_pixels]
         found += [{"dataset": name, **row} for row in _of_dataset(ledger, own)]
     return found
+
+
+def _protocol(study: Study) -> Iterator[Decision]:
+    usual = study.settings.recipe_in_force.protocol
+    is_chosen = study.shortlist or "protocols" not in study.settings.grid.model_fields_set
+    if is_chosen and [protocol.name for protocol in study.protocols] == [usual]:
+        yield Decision("grid.protocols", usual, "a network maps best once all of it has learnt")
 
 
 def _of_dataset(ledger: Ledger, own: Sequence[Training]) -> Iterator[dict[str, Any]]:
@@ -136,8 +146,8 @@ def _of_dataset(ledger: Ledger, own: Sequence[Training]) -> Iterator[dict[str, A
     takers: dict[str, dict[Any, list[tuple[Training, Decision]]]] = defaultdict(dict)
     for training in own:
         data = ledger.data(training.dataset)
-        made = make_job(ledger.study, training, data, None).decisions if data else ()
-        for decision in (*made, *_bands(ledger.study, training)):
+        job = ledger.job(training) or (data and make_job(ledger.study, training, data, None))
+        for decision in (*(job.decisions if job else ()), *_bands(ledger.study, training)):
             takers[decision.setting].setdefault(decision.value, []).append((training, decision))
     for by_value in takers.values():
         for pairs in by_value.values():
@@ -247,7 +257,7 @@ class Estimator:
         self._timed: dict[str, list[Timed]] = defaultdict(list)
         self._sharers = Counter(training.encoding for training in among)
         for job in map(ledger.job, among) if any(map(ledger.is_unfinished, among)) else ():
-            if job and job.is_done and (work := self._work(job)):
+            if job and job.is_done and (work := self._work(job)) and work[0]:
                 machine, seconds = job.record.machine, job.record.history.seconds
                 timed = Timed(job.training, work[0], seconds, machine.threads)
                 self._timed[machine.device].append(timed)
@@ -296,7 +306,8 @@ class Estimator:
             return None
         encoder, head, encoder_parameters, head_parameters, adapter_parameters = size
         spec = job.spec
-        validations = math.ceil(spec.optimisation.epochs / spec.optimisation.eval_interval) + 1
+        interval = spec.optimisation.eval_interval
+        validations = math.ceil(spec.optimisation.epochs / interval) + 1 if interval else 1
         crops, windows = job.steps * spec.optimisation.batch_size, self._validation_windows(job)
         # How often the encoder runs, for training and for validation.
         passes = [crops * ENCODER_PASSES[spec.model.trained], validations * windows]

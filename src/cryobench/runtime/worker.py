@@ -81,7 +81,8 @@ def run_task(
     # Another process may have done it in the meantime.
     job = as_stored(study.store, job, with_rungs=job.pause is not None)
     if job.status == "pending":
-        train_job(study.store, job, choose_device(device), study.settings.speed, label, watch)
+        chosen = choose_device(job.training.device(device))
+        train_job(study.store, job, chosen, study.settings.speed, label, watch)
 
 
 class _Worker(logging.Handler):

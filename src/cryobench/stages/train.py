@@ -74,7 +74,9 @@ def _run_all(study: Study, scheduler: Scheduler, watchers: Watchers, keep_going:
         return
     log.info("train: %s to run", count(len(scheduler), "training"))
     watchers.drop_fatal_jobs(scheduler)
-    layout = _layout(study.settings, keep_going) if len(scheduler) > 1 else None
+    # A pod that only fits on pixels has no GPU, and must not size the networks of the others.
+    has_networks = any(not job.training.fitting.on_pixels for job in scheduler.ready())
+    layout = _layout(study.settings, keep_going) if len(scheduler) > 1 and has_networks else None
     if layout:
         where = f"{', '.join(layout.devices)}, with {count(layout.threads, 'thread')} each"
         log.info("train: up to %d at once on %s", layout.workers, where)
@@ -118,8 +120,9 @@ def _one_by_one(
         job, label = ready[0], scheduler.label(ready[0])
         watchers.began(job)
         with isolated(study.store, "train", job.key, label, keep_going):
-            choose_device(study.settings.device)
-            _remember_hardware(study)
+            if not job.training.fitting.on_pixels:
+                choose_device(study.settings.device)
+                _remember_hardware(study)
             run_task(study, job, label, study.settings.device, partial(watchers.learned, job))
         yield job
 

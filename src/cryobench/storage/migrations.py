@@ -29,6 +29,21 @@ NOT_NOTED = ""
 # How version 0.1 said in a model's warnings that it was unfit.
 _FAILING = re.compile(r"(with seed -?\d+, )?((predicts one class|scores no better than) .*)")
 
+# What the `best` of version 0.1 left in its trainings.
+_MARKS_OF_BEST = {"warmup": 0.1, "decay": "cosine", "dice": 1, "average": 0.1}
+_ALWAYS_IN_BEST = {
+    "model.head": "unet",
+    "train.precision": "fp32",
+    "train.average": 0.1,
+    "inference.overlap": 0.25,
+    "inference.flips": True,
+}
+_SIZES_OF_BEST = {
+    "cpu": (4, 8, range(400, 2001, 100)),
+    "small_gpu": (4, 16, range(1000, 10_001, 100)),
+    "gpu": (8, 32, range(1000, 20_001, 100)),
+}
+
 
 # Records whose fields have changed.
 
@@ -81,11 +96,44 @@ def bias_without_background(
     return bias | {"classes": kept, "background": [name for name in classes if name not in wanted]}
 
 
+def _choices_in_spec(training: Fields) -> None:
+    """A training that does not say in which precision it ran is from before `best` changed."""
+    if "precision" in training:
+        return
+    spec, history = training["spec"], training["history"]
+    training["precision"] = spec.get("precision", "fp32")
+    augment, epochs_run = spec.get("data.augment", {}), max(len(history["losses"]), 1)
+    marks = [spec.get(f"optimisation.{name}") == own for name, own in _MARKS_OF_BEST.items()]
+    # A user may have overruled some.
+    if sum(marks) + (spec["lr"] == 6e-3) >= 2:
+        training["earlier_choices"] = {
+            "train.crop": max(spec["window"]),
+            "train.steps": spec.get("optimisation.steps")
+            or spec["epochs"] * history["steps"] // epochs_run,
+            "train.eval_interval": spec["eval_interval"],
+            "train.rare_crops": spec.get("data.rare_crops", 0),
+            "train.encoder_lr_factor": spec.get("optimisation.encoder_lr_factor", 1),
+            "train.augment.flips": augment.get("flips", False),
+            **{f"train.augment.{n}": augment.get(n, 0) for n in ("scale", "gain", "offset")},
+        }
+
+
+def choices_of_first_best(stored: Fields, hardware: str) -> Fields:
+    """All that the first `best` set for a training, from those of its choices that are stored.
+
+    A length that it never chose was a user's, for one command perhaps, and is left out.
+    """
+    batch_size, width, lengths = _SIZES_OF_BEST[hardware]
+    choices = stored | _ALWAYS_IN_BEST | {"train.batch_size": batch_size, "model.unet_width": width}
+    return {k: v for k, v in choices.items() if k != "train.steps" or v in lengths}
+
+
 # Each changes a record's fields in place, and leaves today's alone.
 MIGRATIONS: dict[str, list[Callable[[Fields], None]]] = {
     "MeasuresRecord": [_measures_by_scene],
     "ModelRecord": [_model_bias, _unfit_in_warnings],
     "Ingested": [_guess_places],
+    "TrainingRecord": [_choices_in_spec],
 }
 
 

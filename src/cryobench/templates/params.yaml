@@ -10,8 +10,8 @@ device: auto                     # or cpu, cuda, cuda:1, mps
 
 grid:
   datasets: [melt_ponds]         # built in (cryobench list datasets), or declared below
-  encoders: [unet, "timm:resnet18.a1_in1k"]   # cryobench list encoders
-  protocols: [finetune]          # any of frozen, few_shot, finetune, lr_search, lora, probe
+  # encoders: [unet, forest]     # left out, the recipe picks them; see cryobench list encoders
+  # protocols: [finetune]        # any of frozen, few_shot, finetune, lr_search, lora, probe
   seeds: [234]                   # three or more show how much of a gap is chance
 
 train:                           # the recipe chooses whatever you leave out

@@ -1,9 +1,12 @@
 """What a training leaves in the store."""
 
-from typing import Literal
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from cryobench.config.training import Precision
 from cryobench.inference.records import Machine, Normalisation
 from cryobench.models.spec import TrainingSpec
 from cryobench.storage import Record
@@ -46,8 +49,35 @@ class RungRecord(Record):
     counts: dict[int, Counts | None]
 
 
+class Cuts(BaseModel):
+    """A fitted threshold. `bands` has the index of one of the dataset's, or of the two whose
+    normalised difference it cuts. `classes` has that of each interval, from low to high."""
+
+    bands: list[int]
+    cuts: list[float]
+    classes: list[int]
+
+    def formula(self, bands: Sequence[str], classes: Sequence[str]) -> str:
+        """Such as `lake where (green - nir) / (green + nir) > 0.2, else land`."""
+        first, *second = (bands[band] for band in self.bands)
+        index = f"({first} - {second[0]}) / ({first} + {second[0]})" if second else first
+        names, cuts = [classes[own] for own in self.classes], [f"{cut:.10g}" for cut in self.cuts]
+        if not cuts:
+            return f"{names[0]} everywhere"
+        where = [f"{low} < {index} <= {high}" for low, high in pairwise(cuts)]
+        where = [f"{index} <= {cuts[0]}", *where, f"{index} > {cuts[-1]}"]
+        told = [f"{name} where {own}" for name, own in zip(names, where, strict=True)]
+        # The first class is usually the background.
+        rest = self.classes.index(min(self.classes))
+        return ", ".join([*told[:rest], *told[rest + 1 :], f"else {names[rest]}"])
+
+
 class TrainingRecord(Record):
-    """A training that has ended. Divergence is an end too: it would only diverge again."""
+    """A training that has ended. Divergence is an end too: it would only diverge again.
+
+    `precision` is the one that it ran in. `earlier_choices` is filled in as it is read, if an
+    earlier version trained it: its values of the settings that `best` decided then.
+    """
 
     spec: TrainingSpec
     status: Literal["done", "diverged"]
@@ -61,3 +91,6 @@ class TrainingRecord(Record):
     machine: Machine
     compiled: bool = False
     winograd: bool = False
+    precision: Precision
+    cuts: Cuts | None = None
+    earlier_choices: dict[str, Any] = Field(default={}, exclude=True)

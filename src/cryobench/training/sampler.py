@@ -65,7 +65,7 @@ class Batches:
     def __init__(
         self, patches: Patches, tiles: Sequence[Tile], inputs: Inputs, spec: TrainingSpec
     ) -> None:
-        self._patches, self._tiles, self._inputs, self._spec = patches, tiles, inputs, spec
+        self.patches, self._tiles, self._inputs, self._spec = patches, tiles, inputs, spec
         self.steps_per_epoch = spec.steps_per_epoch(len(tiles))
         self.scheduled_steps = spec.scheduled_steps(len(tiles))
         is_plain = not spec.data.rare_crops and spec.data.augment == AugmentSpec()
@@ -89,7 +89,7 @@ class Batches:
     def _fixed(self, rng: np.random.RandomState, number: int, first_step: int) -> Iterator[Pixels]:
         for indices in self._order(rng, len(self._windows))[first_step:]:
             chosen = (self._windows[index] for index in indices)
-            yield self._inputs.batch([(self._patches.read(tile), at) for tile, at in chosen])
+            yield self._inputs.batch([(self.patches.read(tile), at) for tile, at in chosen])
 
     def _random(self, rng: np.random.RandomState, number: int, first_step: int) -> Iterator[Pixels]:
         order = self._order(rng, len(self._tiles))
@@ -101,7 +101,7 @@ class Batches:
                 own = np.random.default_rng([self._spec.optimisation.seed, number, step])
                 tiles = [self._cropper.crop(tile, own) for tile in chosen]
             else:
-                tiles = list(map(self._patches.read, chosen))
+                tiles = list(map(self.patches.read, chosen))
             shapes = [tile.labels.shape for tile in tiles]
             spare = np.maximum(np.subtract(shapes, self._inputs.window), 0)
             corners = (places[step] * (spare + 1)).astype(int).tolist()

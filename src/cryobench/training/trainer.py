@@ -2,6 +2,7 @@
 
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice
@@ -22,7 +23,7 @@ from cryobench.models.spec import TrainingSpec
 from cryobench.models.winograd import WinogradConvolutions
 from cryobench.training.checkpoint import Checkpoint, Tensors
 from cryobench.training.losses import Loss
-from cryobench.training.records import History, Validation
+from cryobench.training.records import Cuts, History, Validation
 from cryobench.training.sampler import Batches
 from cryobench.training.signals import deferred_stop
 
@@ -34,11 +35,48 @@ class _StopRequestedError(Exception):
     """Leaves a validation, so that the model has its own weights again before it is saved."""
 
 
-class Trainer:
-    """Trains one model, validates it as it goes, and can stop and resume at any step.
+class Learner(ABC):
+    """Fits one model. After `fit`, also one that diverged, `history` and `best_weights` are its
+    outcome."""
 
-    After `fit`, also one that diverged, `history` and `best_weights` are its outcome. `ema` is the
-    exponential moving average of the weights. `train.average` is its span, as a share of the steps.
+    is_compiled = uses_winograd = False
+    cuts: Cuts | None = None
+
+    def __init__(self, predictor: Predictor, spec: TrainingSpec, validation: Patches) -> None:
+        self.predictor, self.spec, self.validation = predictor, spec, validation
+        self.arithmetic = predictor.arithmetic
+        self.model = predictor.model.to(self.arithmetic.device)
+        self.features: FeatureCache | None = None
+        self.history = History()
+        self.best_weights: Tensors = {}
+
+    @abstractmethod
+    def fit(
+        self,
+        checkpoint: Checkpoint,
+        description: str,
+        pause: int | None = None,
+        watch: Callable[[History], None] = lambda _: None,
+    ) -> None:
+        """To its end, or until it has taken `pause` steps. `watch` is given the history whenever an
+        epoch has ended and has had its validation."""
+
+    def _scored(self, epoch: int, between_tiles: Callable[[], None] = lambda: None) -> Validation:
+        tiles = map(self.validation.read, self.validation.tiles)
+        classes = self.spec.model.head.classes
+        counts = self.predictor.counts(tiles, classes, self.features, between_tiles)
+        return Validation(epoch=epoch, miou=scores(counts).miou, counts=counts.tolist())
+
+    def _keep_weights(self) -> None:
+        weights = self.model.learned()
+        self.best_weights = {name: t.to("cpu", copy=True) for name, t in weights.items()}
+
+
+class Trainer(Learner):
+    """Trains a network, validates it as it goes, and can stop and resume at any step.
+
+    `ema` is the exponential moving average of the weights. `train.average` is its span, as a share
+    of the steps.
     """
 
     def __init__(
@@ -51,14 +89,12 @@ class Trainer:
         compiled: bool = False,
         winograd: bool = False,
     ) -> None:
-        self.predictor, self.spec, self.batches = predictor, spec, batches
-        self.validation, self.features = validation, features
-        self.arithmetic, settings = predictor.arithmetic, spec.optimisation
+        super().__init__(predictor, spec, validation)
+        self.batches, self.features, self._epoch_loss = batches, features, torch.zeros(())
+        model, settings = self.model, spec.optimisation
         self.total_steps = settings.stop_after or batches.scheduled_steps
-        self.model = model = predictor.model.to(self.arithmetic.device)
-        self.history, self._epoch_loss = History(), torch.zeros(())
-        self.best_weights: Tensors = {}
         self.ema: Tensors = {}
+        model.freeze(settings.frozen_layers)
 
         if compiled:
             # A process trains many models, and torch stops compiling a function after a few.
@@ -86,8 +122,6 @@ class Trainer:
         pause: int | None = None,
         watch: Callable[[History], None] = lambda _: None,
     ) -> None:
-        """To its end, or until it has taken `pause` steps. `watch` is given the history whenever an
-        epoch has ended and has had its validation."""
         if saved := checkpoint.load(self.model.learned()):
             self._resume(*saved)
         history = self.history
@@ -143,17 +177,17 @@ class Trainer:
         history, patience = self.history, self.spec.optimisation.patience
         return history.steps == self.total_steps or 0 < patience <= history.validations_without_gain
 
-    def best_so_far(self) -> Validation:
+    def best_so_far(self) -> Validation | None:
         """With the weights as they are now among the candidates. That one stays off the record,
         so a pause cannot change which checkpoint is chosen in the end."""
         history = self.history
         epoch, step = divmod(history.steps, self.batches.steps_per_epoch)
-        if not step and history.validations[-1].epoch == epoch:
-            return history.best
-        # An unbroken training would not have looked here, and so would not have diverged.
-        with self._ema_weights(), suppress(DivergedError):
-            return max(history.best, self._scored(epoch), key=lambda found: found.miou)
-        return history.best
+        found = list(history.validations)
+        if step or all(done.epoch != epoch for done in found):
+            # An unbroken training would not have looked here, and so would not have diverged.
+            with self._ema_weights(), suppress(DivergedError):
+                found.append(self._scored(epoch))
+        return max(found, key=lambda validation: validation.miou, default=None)
 
     def step(self, batch: Pixels) -> None:
         """Reads nothing back from the device, except the loss at the end of an epoch."""
@@ -199,21 +233,12 @@ class Trainer:
     def _validate_if_due(
         self, epoch: int, is_last: bool, between_tiles: Callable[[], None]
     ) -> None:
-        # The untrained model is a candidate too.
-        is_due = is_last or epoch % self.spec.optimisation.eval_interval == 0
+        # With an interval, the untrained model is a candidate too.
+        interval = self.spec.optimisation.eval_interval
+        is_due = is_last or (interval and epoch % interval == 0)
         is_new = all(done.epoch != epoch for done in self.history.validations)
         if is_due and is_new and self.spec.data.val:
             self.validate(epoch, between_tiles)
-
-    def _scored(self, epoch: int, between_tiles: Callable[[], None] = lambda: None) -> Validation:
-        tiles = map(self.validation.read, self.validation.tiles)
-        classes = self.spec.model.head.classes
-        counts = self.predictor.counts(tiles, classes, self.features, between_tiles)
-        return Validation(epoch=epoch, miou=scores(counts).miou, counts=counts.tolist())
-
-    def _keep_weights(self) -> None:
-        weights = self.model.learned()
-        self.best_weights = {name: t.to("cpu", copy=True) for name, t in weights.items()}
 
     def _update_ema(self, memory: float) -> None:
         """The newest weights count for one part in `memory`. Batch norm's statistics are in it."""

@@ -6,8 +6,10 @@ A `revision` is a commit at which other public projects fetch that very file.
 
 from dataclasses import replace
 
+from cryobench.config.protocols import CUTTING, GROWING_TREES
 from cryobench.core.bands import RGB
 from cryobench.models.encoders.declaration import (
+    Anatomy,
     Departure,
     Encoder,
     Statistics,
@@ -334,11 +336,47 @@ def _galileo(size: str, taps: tuple[int, ...]) -> Encoder:
 
 GALILEO = _galileo("nano", (0, 1, 2, 3)), _galileo("tiny", TAPS_OF_12), _galileo("base", TAPS_OF_12)
 
+CONVNEXT = Encoder(
+    name="convnext_lite",
+    summary="ConvNeXt-T without its last stage, pretrained on ImageNet-12k",
+    build=lazy("convnext:build"),
+    convert=lazy("convnext:convert"),
+    bands=RGB,
+    input_size=224,
+    fixed_size=False,
+    weights=Weights(
+        "model.safetensors",
+        hub="timm/convnext_tiny.in12k_ft_in1k",
+        revision="aa096f03029c7f0ec052013f64c819b34f8ad790",
+    ),
+    statistics=Statistics((123.675, 116.28, 103.53), (58.395, 57.12, 57.375), EIGHT_BIT),
+    anatomy=Anatomy(has_depthwise=True),
+    licence="Apache-2.0",
+    citation="Liu et al. 2022, arXiv:2201.03545",
+)
+FOREST = Encoder(
+    name="forest",
+    summary="a random forest on the bands and their local statistics",
+    build=lazy("pixels:local_statistics"),
+    input_size=256,
+    fixed_size=False,
+    fitting=GROWING_TREES,
+    citation="Breiman 2001, doi:10.1023/A:1010933404324",
+)
+THRESHOLD = Encoder(
+    name="threshold",
+    summary="the best cut of one band or normalised difference",
+    build=lazy("pixels:bands_alone"),
+    input_size=256,
+    fixed_size=False,
+    fitting=CUTTING,
+)
+
 BUILT_IN = {
     encoder.name: encoder
     for encoder in (
         *(UNET, VIT, CROMA, DOFA, GFM_SWIN, PRITHVI, REMOTECLIP, SATLASNET, SCALE_MAE),
         *(SPECTRALGPT, S12_MOCO, S12_DINO, S12_MAE, S12_DATA2VEC, TERRAMIND, PRITHVI_V2),
-        *GALILEO,
+        *(*GALILEO, CONVNEXT, FOREST, THRESHOLD),
     )
 }

@@ -3,12 +3,14 @@
 import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from cryobench.core.errors import WeightsError
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+
+    from cryobench.config.protocols import Fitting
 
 
 @dataclass(frozen=True)
@@ -150,6 +152,14 @@ class EncoderConfig:
     architecture: str = ""
 
 
+class Anatomy(NamedTuple):
+    """The kinds of layer in an encoder that decide how it is best trained."""
+
+    has_attention: bool = False
+    has_batch_norm: bool = False
+    has_depthwise: bool = False
+
+
 class VariantAbsentError(WeightsError):
     """Raised by a converter: the file may be sound, but it is not for this variant."""
 
@@ -235,6 +245,10 @@ class Encoder:
     needs_resolution: bool = False
     # The rest are cryobench's own, and no part of the public interface.
     is_baseline: bool = False
+    # Its own way of fitting, under every protocol.
+    fitting: "Fitting | None" = None
+    # Spares building it to find out.
+    anatomy: Anatomy | None = None
     architecture: str = ""
     package: str = ""
     trial: EncoderConfig | None = None

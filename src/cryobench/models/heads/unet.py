@@ -1,4 +1,4 @@
-"""The expanding half of a U-Net: one for any encoder, and one for the U-Net baseline's own."""
+"""The expanding half of a U-Net: two for any encoder, and one for the U-Net baseline's own."""
 
 import math
 from collections.abc import Sequence
@@ -11,8 +11,32 @@ from torch.nn import functional as F
 from cryobench.models.heads import Shapes
 from cryobench.models.layers import ConvBnRelu, double_conv, doubling, quick_layout, resize
 
-# Levels double in width as they halve in size, this many times.
-MOST_DOUBLINGS = 4
+
+def _levels(shapes: Shapes, widths: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
+    """The widths of the levels that are finer than any map, and for each other level those of its
+    maps and of itself. `widths` go by how often the image has been halved."""
+
+    def halvings(side: int) -> int:
+        return round(math.log2(shapes.image[1] / side))
+
+    def width_at(level: int) -> int:
+        return widths[min(level, len(widths) - 1)]
+
+    return [width_at(level) for level in range(halvings(shapes.maps[0][1]))], [
+        (sum(shape[0] for shape in run), width_at(halvings(size[0])))
+        for size, run in groupby(shapes.maps, lambda shape: tuple(shape[1:]))
+    ]
+
+
+def _by_level(maps: Sequence[Tensor]) -> list[Tensor]:
+    """Maps of one size are joined, and make one level."""
+    # Not groupby, which torch.compile cannot trace over sizes.
+    runs: list[list[Tensor]] = []
+    for features in maps:
+        if not runs or runs[-1][0].shape[-2:] != features.shape[-2:]:
+            runs.append([])
+        runs[-1].append(features)
+    return [torch.cat(run, 1) for run in runs]
 
 
 class UNetHead(nn.Module):
@@ -27,20 +51,8 @@ class UNetHead(nn.Module):
 
     def __init__(self, shapes: Shapes, width: int, classes: int) -> None:
         super().__init__()
-
-        def halvings(side: int) -> int:
-            return round(math.log2(shapes.image[1] / side))
-
-        def width_at(level: int) -> int:
-            return width * 2 ** min(level, MOST_DOUBLINGS)
-
-        stem = [width_at(level) for level in range(halvings(shapes.maps[0][1]))]
+        stem, joined = _levels(shapes, [width * times for times in (1, 2, 4, 8, 16)])
         self.stem = nn.ModuleList(double_conv(*pair) for pair in pairwise([shapes.image[0], *stem]))
-        # Maps of one size are joined, and make one level.
-        joined = [
-            (sum(shape[0] for shape in run), width_at(halvings(size[0])))
-            for size, run in groupby(shapes.maps, lambda shape: tuple(shape[1:]))
-        ]
         self.laterals = nn.ModuleList(ConvBnRelu(*pair, 1) for pair in joined)
         widths = [*stem, *(narrowed for _, narrowed in joined)]
         self.blocks = nn.ModuleList(
@@ -54,20 +66,47 @@ class UNetHead(nn.Module):
         skips: list[Tensor] = []
         for block in self.stem:
             skips.append(block(F.max_pool2d(skips[-1], 2) if skips else images))
-        # Not groupby, which torch.compile cannot trace over sizes.
-        runs: list[list[Tensor]] = []
-        for features in maps:
-            if not runs or runs[-1][0].shape[-2:] != features.shape[-2:]:
-                runs.append([])
-            runs[-1].append(features)
-        skips += [
-            narrow(torch.cat(run, 1)) for narrow, run in zip(self.laterals, runs, strict=True)
-        ]
+        skips += [narrow(own) for narrow, own in zip(self.laterals, _by_level(maps), strict=True)]
         features = skips.pop()
         logits = self.classifiers[-1](features)
         for level, skip in reversed(list(enumerate(skips))):
             size = skip.shape[-2:]
             features = self.blocks[level](torch.cat([skip, resize(features, size)], dim=1))
+            logits = resize(logits, size) + self.classifiers[level](features)
+        return logits
+
+
+class LeanHead(nn.Module):
+    """The same plan for a third of the arithmetic. Each level adds the one below to its own
+    features, rather than joining them, and convolves only once."""
+
+    reads_image = True
+
+    def __init__(self, shapes: Shapes, width: int, classes: int) -> None:
+        super().__init__()
+        stem, joined = _levels(shapes, [width * times for times in (1, 2, 4, 8, 12)])
+        self.stem = nn.ModuleList(
+            ConvBnRelu(*pair, 3) for pair in pairwise([shapes.image[0], *stem])
+        )
+        self.laterals = nn.ModuleList(ConvBnRelu(*pair, 1) for pair in joined)
+        widths = [*stem, *(narrowed for _, narrowed in joined)]
+        self.narrowing = nn.ModuleList(
+            nn.Conv2d(below, own, 1, bias=False) for own, below in pairwise(widths)
+        )
+        self.blocks = nn.ModuleList(ConvBnRelu(own, own, 3) for own in widths)
+        self.classifiers = nn.ModuleList(nn.Conv2d(own, classes, 1) for own in widths)
+
+    def forward(self, maps: Sequence[Tensor], images: Tensor) -> Tensor:
+        images, *maps = (x.to(memory_format=quick_layout(x)) for x in (images, *maps))
+        skips: list[Tensor] = []
+        for block in self.stem:
+            skips.append(block(F.avg_pool2d(skips[-1], 2) if skips else images))
+        skips += [narrow(own) for narrow, own in zip(self.laterals, _by_level(maps), strict=True)]
+        features = self.blocks[-1](skips.pop())
+        logits = self.classifiers[-1](features)
+        for level, skip in reversed(list(enumerate(skips))):
+            size = skip.shape[-2:]
+            features = self.blocks[level](skip + resize(self.narrowing[level](features), size))
             logits = resize(logits, size) + self.classifiers[level](features)
         return logits
 

@@ -38,7 +38,7 @@ class TrainingCurves(NamedTuple):
 
 def training_curves(study: Study, result: Result) -> TrainingCurves | None:
     """Of the chosen rate and the first fold. A long training's losses are averaged in runs."""
-    if result.chosen is None:
+    if result.chosen is None or result.chosen.training.fitting.on_pixels:
         return None
     history = result.chosen.record.history
     run = -(-len(history.losses) // MOST_POINTS) or 1
@@ -121,7 +121,9 @@ def rate_curves(analysis: Analysis) -> Drawn | None:
         runs = sum(len({training.part for training in r.candidates}) for r in entry.results)
         return {lr: statistics.fmean(v) if len(v) == runs else None for lr, v in found.items()}
 
-    lines = {n: {d: curve(e) for d, e in row.entries.items()} for n, row in board.rows.items()}
+    networks = {n for (_, n), setup in analysis.study.setups.items() if not setup.encoder.fitting}
+    rows = (row for name, row in board.rows.items() if name in networks)
+    lines = {row.encoder: {d: curve(e) for d, e in row.entries.items()} for row in rows}
     caption = (
         "Validation mIoU at each rate, as a mean over seeds: test is read only for the chosen "
         "one. A rate that diverged or was pruned leaves a gap."

@@ -13,6 +13,7 @@ from cryobench.datasets.manifest import THIN_VALIDATION
 from cryobench.evaluation.measuring import Scorer
 from cryobench.evaluation.metrics import Measures
 from cryobench.evaluation.results import Result, external_records, external_results, result_of
+from cryobench.experiment.earlier import earlier_rules
 from cryobench.experiment.evaluations import MeasuresRecord
 from cryobench.experiment.grid import Cell, cells
 from cryobench.experiment.ledger import Ledger
@@ -82,7 +83,7 @@ class Analysis:
             self.results, self.data, study.settings.report.draws, skip_absent
         )
         self.contests = [Contest(b, self.resampled, self._guests(b)) for b in self.boards]
-        self.contenders = {n: contenders(self.results, self.boards, n) for n in self.data}
+        self.contenders = {n: contenders(study, self.results, self.boards, n) for n in self.data}
 
     def board(self, protocol: Protocol | None) -> Leaderboard | None:
         return next((board for board in self.boards if board.protocol == protocol), None)
@@ -165,7 +166,7 @@ class Analysis:
         for result in self.results:
             key, job = _architecture(result.cell), result.chosen
             if key not in found and job and result.evaluation:
-                device, window = result.evaluation.machine.device, job.spec.model.window
+                device, window = result.evaluation.machine.device, job.spec.model.as_mapped.window
                 names = job.profile_file(device), first_profile_file(job.spec.model_dump(), device)
                 stored = (self.ledger.store.read(name, Profile) for name in names)
                 views = (8 if window[0] == window[1] else 4) if job.inference.flips else 1
@@ -221,6 +222,7 @@ class Analysis:
             share = f"{count(len(missing), 'cell')} of {len(self.results):,}"
             yield Diagnostic("no score", f"No score for {share}, under {boards}")
         yield from (Diagnostic("excluded", str(reason)) for reason in self.study.exclusions)
+        yield from earlier_rules(job for result in self.results for job in result.jobs)
         if len(self.study.settings.grid.seeds) == 1:
             yield Diagnostic(
                 "one seed",

@@ -9,7 +9,8 @@ from functools import cached_property
 from cryobench.config.protocols import Protocol
 from cryobench.evaluation.results import Result
 from cryobench.experiment.grid import Cell
-from cryobench.experiment.selection import merit
+from cryobench.experiment.selection import default_model, merit
+from cryobench.experiment.study import Study
 
 
 @dataclass(frozen=True)
@@ -161,12 +162,14 @@ class Contender:
     """An encoder under one protocol, with all its seeds.
 
     `best` is the seed that `export` would take. `boards` has several where protocols share their
-    trainings, as U-Net's frozen and finetune do.
+    trainings, as U-Net's frozen and finetune do. `overtaken_by` is set where it is the first only
+    by default, since validation is too thin to choose by.
     """
 
     entry: Entry
     best: Result
     boards: list[str]
+    overtaken_by: "Contender | None" = None
 
     @property
     def name(self) -> str:
@@ -177,7 +180,7 @@ class Contender:
 
 
 def contenders(
-    results: Sequence[Result], boards: Sequence[Leaderboard], dataset: str
+    study: Study, results: Sequence[Result], boards: Sequence[Leaderboard], dataset: str
 ) -> list[Contender]:
     """The first is the one that `export` takes. Masks from another tool come last."""
     found: dict[tuple[str, ...], Contender] = {}
@@ -191,7 +194,15 @@ def contenders(
     # A tie goes to the first in the grid, and not by the leaderboards' order, which is the test's.
     places = {result.cell: place for place, result in enumerate(results)}
     in_grid_order = sorted(found.values(), key=lambda own: places[own.best.cell])
-    return sorted(in_grid_order, key=lambda own: _merit(own.best), reverse=True)
+    ranked = sorted(in_grid_order, key=lambda own: _merit(own.best), reverse=True)
+    trained = {r.cell: r.jobs[0] for r in results if r.jobs and r.cell.dataset == dataset}
+    if (cell := default_model(study, trained)) and not ranked[0].stands_for(cell):
+        default = next(own for own in ranked if own.stands_for(cell))
+        is_sound, miou = _merit(default.best)
+        if (is_sound, miou + study.settings.recipe_in_force.head_start) > _merit(ranked[0].best):
+            others = (own for own in ranked if own is not default)
+            return [replace(default, overtaken_by=ranked[0]), *others]
+    return ranked
 
 
 def _merit(result: Result) -> tuple[bool, float]:

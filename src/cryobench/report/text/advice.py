@@ -13,6 +13,7 @@ from cryobench.evaluation.results import Result
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.selection import merit
 from cryobench.exporting.card import export_command, model_folder, options_for
+from cryobench.exporting.choosing import models_exported
 from cryobench.metrics.intervals import ENOUGH_GROUPS
 from cryobench.render.tables import OF_A_SCORE
 from cryobench.render.words import duration
@@ -96,7 +97,11 @@ def _winning_rates(result: Result) -> Iterator[float]:
 
 def _rates(analysis: Analysis, results: Sequence[Result]) -> Iterator[Step]:
     protocols, rates = analysis.study.protocols, analysis.study.settings.lr_search.rates
-    searches = (result for result in results if result.cell.protocol.searches_rate)
+    searches = (
+        result
+        for result in results
+        if result.cell.protocol.searches_rate and result.jobs[0].training.lr
+    )
     winners = [rate for result in searches for rate in _winning_rates(result)]
     for end, rate, further in (("highest", max(rates), 3), ("lowest", min(rates), 1 / 3)):
         if len(rates) > 1 and 2 * (wins := winners.count(rate)) > len(winners):
@@ -178,7 +183,7 @@ def disagreement(
             f"{opening}. On test, {rival.cell.model} has {figures}, with an mIoU of "
             f"{rival.scores.miou:.1f}."
         )
-        options = ["--by", metric.option] + ["--ensemble"] * bool(data.manifest.folds)
+        options = "--by", metric.option
         yield Line(
             "But",
             f"{facts} If that matters most to you, let validation choose by it. It may then pick "
@@ -209,10 +214,11 @@ def cheaper(analysis: Analysis, chosen: Contender, rivals: Sequence[Contender]) 
         and (share := _share_of_cost(cost, ours))
         and _is_as_good(analysis, chosen, rival)
     ]
-    if not offers:
+    # A validation that cannot choose cannot say what is as good either.
+    if not offers or chosen.overtaken_by:
         return
     share, rival, cost = min(offers, key=lambda offer: offer[0])
-    cell, folds = rival.best.cell, analysis.data[cost.dataset].manifest.folds or 1
+    cell, folds = rival.best.cell, models_exported(study, rival.best)
     behind = analysis.validation_miou(chosen.best) - analysis.validation_miou(rival.best)
     text = (
         f"{rival.name}{OF_A_SCORE * rival.best.flagged} is only {behind:.1f} behind on validation, "

@@ -7,13 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cryobench.core.text import count
 from cryobench.evaluation.results import Result
 from cryobench.exporting.card import export_command, model_folder, options_for, predict_command
+from cryobench.exporting.choosing import models_exported
 from cryobench.exporting.methods import FOLDS_FLATTER, protocol_in_words
 from cryobench.metrics.intervals import scene_interval
 from cryobench.models.encoders import plugins
 from cryobench.render.tables import OF_A_DATASET, OF_A_SCORE
-from cryobench.render.words import duration, listed, with_interval
+from cryobench.render.words import distinct, duration, listed, with_interval
 from cryobench.report.stats.analysis import Analysis, Cost
 from cryobench.report.stats.comparisons import OVER_SCENES
 from cryobench.report.stats.leaderboard import Contender, Entry
@@ -57,12 +59,14 @@ class Answer:
     lines: list[Line]
     commands: list[str]
     steps: list[Step]
+    is_default: bool
 
     @property
     def headline(self) -> str:
         model = self.result.cell.model
         if self.verdict in NOT_TO_USE:
-            return f"the best on validation, {model}, {NOT_TO_USE[self.verdict]}"
+            why = "the default" if self.is_default else "the best on validation"
+            return f"{why}, {model}, {NOT_TO_USE[self.verdict]}"
         return f"use {model}"
 
     def in_brief(self) -> list[str]:
@@ -96,16 +100,18 @@ def _answer(analysis: Analysis, chosen: Contender, rivals: Sequence[Contender]) 
     return Answer(
         dataset=cell.dataset,
         result=result,
-        protocol=protocol_in_words(cell.protocol, cell.fraction, setup.freezable),
+        protocol=protocol_in_words(cell.protocol, cell.fraction, setup),
         verdict=verdict,
         scores="; ".join([score, *errors]),
         lines=[
             Line("Score", score + _on_what(analysis, chosen, has_rivals=bool(rivals))),
             Line("How sure", f"{verdict}: {reason}. {evidence}".strip(), f"{verdict}: {reason}."),
+            *_by_default(analysis, chosen),
+            *_formula(analysis, [chosen, *rivals]),
             *([Line("Errors", " ".join(errors.values()))] if errors else []),
             *entered_masks(analysis, chosen),
             *disagreement(analysis, chosen, rivals),
-            *_time(result, analysis.cost_of(cell), data.manifest.folds or 1),
+            *_time(result, analysis.cost_of(cell), models_exported(study, result)),
             *cheaper(analysis, chosen, rivals),
         ],
         commands=[
@@ -113,14 +119,38 @@ def _answer(analysis: Analysis, chosen: Contender, rivals: Sequence[Contender]) 
             predict_command(study, data, folder, setup.encoder.name.startswith(plugins.PREFIX)),
         ],
         steps=next_steps(analysis, cell.dataset),
+        is_default=chosen.overtaken_by is not None,
     )
+
+
+def _by_default(analysis: Analysis, chosen: Contender) -> Iterator[Line]:
+    if rival := chosen.overtaken_by:
+        places = analysis.data[rival.best.cell.dataset].validation_places
+        lead = analysis.validation_miou(rival.best) - analysis.validation_miou(chosen.best)
+        text = (
+            f"It is the default. {rival.name} is {lead:.1f} ahead on validation, but with only "
+            f"{count(places, 'place')} there, that may be luck. Set `split.folds` to find out."
+        )
+        yield Line("Why", text, text)
+
+
+def _formula(analysis: Analysis, contenders: Sequence[Contender]) -> Iterator[Line]:
+    """That of the threshold which is best on validation, if there is one."""
+    for own in contenders:
+        if formulas := distinct(job.formula for job in own.best.jobs):
+            score = f" scores {own.best.scores.miou:.1f} on test" if own.best.scores else ""
+            by_fold = ", by fold" * (len(formulas) > 1)
+            text = f"The best threshold{score}{by_fold}: {'; '.join(formulas)}."
+            yield Line("Formula", text, text * (own is contenders[0]))
+            return
 
 
 def _verdict(analysis: Analysis, chosen: Contender, rivals: Sequence[Contender]) -> Verdict:
     result, has_seeds = chosen.best, len(chosen.entry.results) > 1
     data = analysis.data[result.cell.dataset]
     if result.unfit:
-        return Verdict(UNFIT, "it is the best on validation, and fails on test")
+        why = "the default" if chosen.overtaken_by else "the best on validation"
+        return Verdict(UNFIT, f"it is {why}, and fails on test")
     if data.has_leak:
         return Verdict(
             NO_VERDICT,

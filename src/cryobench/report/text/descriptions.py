@@ -7,6 +7,7 @@ from itertools import product
 
 import numpy as np
 
+from cryobench.config.heads import HEAD_KINDS
 from cryobench.config.protocols import Protocol
 from cryobench.datasets.declaration import SPLITS
 from cryobench.datasets.manifest import Manifest
@@ -49,6 +50,14 @@ def split_table(dataset: str, manifest: Manifest) -> Table:
     )
 
 
+def head_of(analysis: Analysis, result: Result) -> str:
+    """The name of the one that it was trained with, or else of the one that it will be."""
+    if result.chosen:
+        return HEAD_KINDS[result.chosen.spec.model.head.kind].name
+    setup = analysis.study.setups[result.cell.dataset, result.cell.encoder]
+    return setup.fitting(result.cell.protocol).head(setup.head).name
+
+
 def inputs_table(analysis: Analysis, dataset: str) -> Table:
     rows, manifest = [], analysis.data[dataset].manifest
     for name in analysis.study.encoders:
@@ -60,11 +69,8 @@ def inputs_table(analysis: Analysis, dataset: str) -> Table:
         weights = setup.encoder.weights
         licence = setup.encoder.licence if weights else None
         given = weights.file if weights and weights.path else None
-        heads = {
-            protocol.fitting.head(setup.head).name: None
-            for protocol in analysis.study.protocols
-            if not analysis.study.reason_to_leave_out(name, protocol)
-        }
+        own = (r for r in analysis.results if (r.cell.dataset, r.cell.encoder) == (dataset, name))
+        heads = {head_of(analysis, result): None for result in own if result.candidates}
         rows.append([name, seen, setup.normalisation, licence, ", ".join(heads), given])
     columns = ["encoder", "bands", "statistics", "licence of the weights", "head", "starts from"]
     return Table(f"{dataset}-inputs", f"{dataset}: what each encoder saw", columns, rows, labels=6)

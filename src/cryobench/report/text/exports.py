@@ -14,7 +14,7 @@ from cryobench.render.tables import CsvRow, csv_text
 from cryobench.render.words import distinct
 from cryobench.report.stats.analysis import Analysis
 from cryobench.report.stats.comparisons import AVERAGE
-from cryobench.report.text.descriptions import CANDIDATE_COLUMNS, candidate_rows
+from cryobench.report.text.descriptions import CANDIDATE_COLUMNS, candidate_rows, head_of
 from cryobench.report.text.field_scores import note_on
 from cryobench.storage.folder import FolderStore
 
@@ -27,7 +27,7 @@ RESULT_COLUMNS = (
     *("variant", "taps", "normalisation", "data_version", "data_pin", "weights_sha256"),
     *("training", "evaluation", "reason", "warnings", "data_warnings"),
     *("rules", "baseline_miou", *HEADLINE_MEASURES[:3], "arithmetic", "head", "train_seconds"),
-    *("fronts", "test_groups", "unfit"),
+    *("fronts", "test_groups", "unfit", "formula"),
 )
 WARNINGS = ("warnings", "data_warnings")
 CLASS_COLUMNS = (*CELL_COLUMNS, "class", "pixels", "iou", "f1", "precision", "recall", *WARNINGS)
@@ -105,7 +105,7 @@ def _model_columns(analysis: Analysis, result: Result) -> CsvRow:
     setup = analysis.study.setups[result.cell.dataset, result.cell.encoder]
     row: CsvRow = {
         "bands": setup.seen,
-        "head": result.cell.protocol.fitting.head(setup.head).name,
+        "head": head_of(analysis, result),
         "variant": setup.encoder.variant,
         "taps": " ".join(map(str, setup.encoder.taps)),
         "normalisation": setup.normalisation,
@@ -115,10 +115,12 @@ def _model_columns(analysis: Analysis, result: Result) -> CsvRow:
     if result.data and any(c.how == "matched" and c.name != c.source for c in setup.channels):
         row["bands"] = bands_seen(setup, result.data.manifest)
     if len({training.lr for training in result.candidates}) == 1:
-        row["lr"] = next(iter(result.candidates)).lr
+        row["lr"] = next(iter(result.candidates)).lr or None
     if job := result.chosen:
         row |= {
             "lr": result.rate,
+            "arithmetic": " ".join(dict.fromkeys(own.record.precision for own in result.jobs)),
+            "formula": "; ".join(own.formula for own in result.jobs if own.formula),
             "val_miou": analysis.validation_miou(result),
             "best_epoch": result.epoch,
             "train_seconds": result.train_seconds,
