@@ -87,10 +87,10 @@ def label_points(points, mask):
         database.executemany("UPDATE points SET reference = ? WHERE fid = ?", rows)
 
 
-def scenes_by_name():
+def scenes_by_name(module="geo.sources"):
     """A map knows its scene by its path, and a fixture is used in other folders than its own."""
     by_name = property(lambda scene: scene.stem)
-    return patch("cryobench.geo.sources.UnopenedScene.identity", by_name)
+    return patch(f"cryobench.{module}.UnopenedScene.identity", by_name)
 
 
 def write_weights(encoder, folder):

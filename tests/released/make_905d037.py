@@ -20,7 +20,7 @@ from cryobench.cli import main
 FIXTURE = Path(__file__).parent.resolve() / "905d037"
 assert cryobench.__version__ == "0.1.0"
 
-with tempfile.TemporaryDirectory() as scratch, inputs.scenes_by_name():
+with tempfile.TemporaryDirectory() as scratch, inputs.scenes_by_name("mapping.finding"):
     os.chdir(scratch)
     shutil.copy(FIXTURE / "params.yaml", ".")
     inputs.write_scenes(Path())

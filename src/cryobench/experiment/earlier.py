@@ -4,9 +4,8 @@ Today's rules would give them other keys. So their stored choices stand in for t
 those choices, with the settings as they are now, give a stored training's very key.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cache
 
 from cryobench.config.recipes import Decision
 from cryobench.core.diagnostics import Diagnostic
@@ -27,7 +26,7 @@ class EarlierChoices:
 
     def __init__(self, study: Study) -> None:
         self._study = study
-        self._matching: Callable[..., tuple[Decision, ...]] = cache(self._match)
+        self._matches: dict[tuple[Training, str], tuple[Decision, ...]] = {}
 
     def job(self, training: Training, data: IngestedDataset, weights: StoredWeights | None) -> Job:
         """By the earlier choices if there are any, and otherwise by today's rules."""
@@ -36,7 +35,9 @@ class EarlierChoices:
             every = trainings(study, cells(study, training.dataset))
             alike = [other for other in every if _model(other) == _model(training)]
             for other in sorted(alike, key=lambda t: (t != training, t.part != training.part)):
-                if kept := self._matching(other, data, weights):
+                if (key := (other, weights.file if weights else "")) not in self._matches:
+                    self._matches[key] = self._match(other, data, weights)
+                if kept := self._matches[key]:
                     return make_job(study, training, data, weights, kept)
         return make_job(study, training, data, weights)
 

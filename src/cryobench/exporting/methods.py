@@ -298,7 +298,7 @@ class Methods:
         if weights and weights.ancestor:
             start = f"from a model trained on {weights.ancestor.dataset}"
         if encoder.fitting:
-            formulas = listed(distinct(job.formula for job in jobs), "or")
+            formulas = ", or ".join(distinct(job.formula for job in jobs))
             what = encoder.fitting.description.replace(" is ", " was ", 1)
             return f"{name}{source}, in which {what}{f' ({formulas})' if formulas else ''}"
         kinds = distinct(HEAD_KINDS[job.spec.model.head.kind].name for job in jobs)
