@@ -110,9 +110,21 @@ def test_a_notebooks_choice_of_tf32_neither_breaks_nor_rounds_fp32(study, monkey
 
 
 def test_best_with_flips_and_overlap(study):
-    study.change(recipe="best")
+    study.change(recipe="best", inference={"flips": True})
     study.run()
-    assert_like_the_cpu(study)
+    assert_like_the_cpu(study, study.results()[0].chosen.record.precision)
+
+
+def test_a_forest_is_fitted_on_the_cpu_and_maps_alike_on_the_device(study):
+    study.change(grid={"encoders": ["forest", "threshold"]})
+    study.run()
+    for result in study.results():
+        assert result.chosen.record.machine.device == "cpu"
+        here, there = (
+            logits(*predictor_and_tiles(study, result.chosen, device, "fp32")).argmax(-3)
+            for device in ("cpu", DEVICE)
+        )
+        assert (here == there).float().mean() > 0.999
 
 
 @needs_cuda

@@ -23,20 +23,24 @@ from tests.support.toys import add_transformer
 from tests.support.trainings import copy_of, interrupt
 
 FORMS = [form for encoder in BUILT_IN.values() for form in encoder.forms()]
+WITHOUT_ATTENTION = {"unet", "convnext_lite", "forest", "threshold"}
 # One of each way of computing attention. Swin and BEiT read weights without calling their layers.
 QUICK = {"galileo_nano", "s12_data2vec", "satlasnet"}
 
 
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form.title)
-def test_every_built_in_encoder_but_the_unet_takes_adapters(form):
-    assert anatomy(form).has_attention == (form.name != "unet")
+def test_every_built_in_transformer_takes_adapters(form):
+    found = anatomy(form)
+    assert found.has_attention == (form.name not in WITHOUT_ATTENTION)
+    assert form.anatomy in (None, found)
 
 
 @pytest.mark.parametrize(
     "form",
     [
         pytest.param(form, id=form.title, marks=[] if form.name in QUICK else [pytest.mark.slow])
-        for form in (*FORMS[1:], find_encoder("timm:test_vit"))
+        for form in (*FORMS, find_encoder("timm:test_vit"))
+        if form.name not in WITHOUT_ATTENTION
     ],
 )
 def test_adapters_start_as_nothing_reach_every_tap_and_merge_exactly(form):

@@ -110,7 +110,7 @@ def test_a_report_of_the_papers_size(page, tmp_path):
         dataset = re.match(r"\w+", card.locator("h2").inner_text())[0]
         best = max((r for r in rows if r["dataset"] == dataset), key=lambda r: float(r["val_miou"]))
         options = "--encoder {encoder} --protocol {protocol} --seed {seed}".format_map(best)
-        assert options + " --ensemble" * (dataset == "lakes") + " -o" in card.inner_text()
+        assert options + " -o" in card.inner_text()
 
     compared = [r for r in study.table("comparisons.csv") if r["protocol"] == "frozen"]
     row = next(r for r in compared if r["dataset"] == "lakes")

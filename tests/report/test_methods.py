@@ -67,7 +67,7 @@ def test_the_card_has_the_methods_of_its_own_model(study):
         f"(8 steps) in batches of {job.spec.optimisation.batch_size}",
         "Dice loss (Milletari et al., 2016)",
         "rose over 10 % of the steps and fell along a cosine",
-        "windows overlapped by 25 %",
+        "windows overlapped by 12.5 %",
         "averages the probabilities of 2 models",
     ):
         assert fact in card
@@ -77,7 +77,7 @@ def test_the_card_has_the_methods_of_its_own_model(study):
 def test_every_built_in_is_cited_and_bibtex_reads_them_all(tmp_path):
     cited = Citations()
     for kind, names in (("encoder", ENCODERS), ("dataset", DATASETS)):
-        assert [name for name in names if not cited.of(f"{kind}:{name}")] == []
+        assert {name for name in names if not cited.of(f"{kind}:{name}")} <= {"threshold"}
     cited.of(*(subject for work in known_works().values() for subject in work["about"]))
     assert cited.as_declared("Me & you_2 {2020") == " (Me & you_2 {2020)"
     entries = cited.bibtex().split("\n\n")

@@ -50,19 +50,15 @@ def export(study, folder, *options):
     return json.loads((folder / "model.json").read_text()), (folder / "README.md").read_text(), said
 
 
-def test_a_fold_was_trained_on_all_but_its_test_and_their_ensemble_on_everything(
-    original, tmp_path
-):
+def test_the_export_of_folds_has_met_every_label(original, tmp_path):
     [result] = original.results()
     images = {path.stem: path for path in original.data.rglob("images/*")}
-    for options in [], ["--ensemble"]:
-        record, _, _ = export(original, tmp_path, *options)
-        fold = 0 if options else record["provenance"]["fold"] - 1
-        model, view = cryobench.load_model(tmp_path), result.data.manifest.seen_as(fold)
-        for split in "train", "val", "test":
-            made = model.write_map(images[view.split(split)[0].sample], tmp_path / "maps")
-            is_met = bool(options) or split != "test"
-            assert cryobench.assess(made.path, made.path).trained_on == is_met
+    record, _, said = export(original, tmp_path)
+    assert (record["provenance"]["fold"], "ensemble of 3" in said.out) == ("1, 2, 3", True)
+    model, view = cryobench.load_model(tmp_path), result.data.manifest.seen_as(0)
+    for split in "train", "val", "test":
+        made = model.write_map(images[view.split(split)[0].sample], tmp_path / "maps")
+        assert cryobench.assess(made.path, made.path).trained_on == 1
 
 
 def test_every_scene_is_scored_once_by_the_model_that_never_met_it(original, tmp_path):
@@ -142,16 +138,12 @@ def test_an_ensemble_of_folds_claims_no_score_of_its_own(original, tmp_path):
     assert "the models of the 3 folds (seed 0)" in said.out
 
 
-def test_one_folds_model_is_scored_on_its_own_fold(original, tmp_path):
-    record, card, _ = export(original, tmp_path)
-    job = original.results()[0].jobs[record["provenance"]["fold"] - 1]
-    model, files = load_model(tmp_path), files_of(original, job, "test")
-    truth = np.stack([read(mask_of(path))[0] for path in files])
-    found = np.stack([model.predict(read(path), LAKES["bands"]) for path in files])
-    lake = 100 * (truth & found).sum() / (truth | found).sum()
-    assert record["scores"]["test_iou"]["lake"] == pytest.approx(lake)
-    assert record["scores"]["test_scenes"] == len(files)
-    assert "alone. " in card
+def test_best_exports_one_model_that_was_trained_on_all_folds(study, tmp_path):
+    study.change(recipe="best", datasets=FOLDED, train={"epochs": 12})
+    assert "--ensemble" not in study.run().out
+    record, _, said = export(study, tmp_path)
+    assert (record["provenance"]["training tiles"], record["other_members"]) == (13, [])
+    assert "refitted on all labels" in said.out
 
 
 def test_a_refit_of_folds_takes_every_scene(folded, tmp_path):

@@ -111,6 +111,6 @@ RECIPES = {
         shortlist="cryobench.experiment.best:shortlist",
         head="lean",
         protocol="finetune",
-        head_start=15,
+        head_start=10,
     ),
 }

@@ -16,7 +16,7 @@ from cryobench.training import trainer
 from tests.support.stand_ins import LAYOUTS, write_stand_in
 from tests.support.studies import LAKES, REPOSITORY
 
-FORMS = [form for encoder in BUILT_IN.values() for form in encoder.forms()]
+FORMS = [form for encoder in BUILT_IN.values() if not encoder.fitting for form in encoder.forms()]
 LARGE = {"croma (optical)", "croma (joint)", "scale_mae", "prithvi_v2", "terramind"}
 LARGE |= {"spectralgpt", "galileo_base"}
 
@@ -56,7 +56,8 @@ def test_the_docs_table_is_current():
 def test_params_yaml_lists_the_papers_fifteen_models():
     listed = load_settings(REPOSITORY / "params.yaml").grid.encoders
     assert len(listed) == 15
-    assert set(listed) == BUILT_IN.keys() - {"prithvi_v2", *(encoder.name for encoder in GALILEO)}
+    ours = {"prithvi_v2", "convnext_lite", "forest", "threshold"}
+    assert set(listed) == BUILT_IN.keys() - ours - {encoder.name for encoder in GALILEO}
 
 
 def test_list_shows_licences_and_sources(cli):

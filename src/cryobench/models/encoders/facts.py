@@ -10,13 +10,13 @@ def facts(form: Encoder) -> dict[str, str]:
     """Of one variant, as the `paper` recipe uses it."""
     departure = form.recipes.get(RECIPE, Departure())
     size = "whole tile" if form.input_size is None else f"{form.input_size} px"
-    weights = form.weights
+    weights, every = form.weights, "-" if form.fitting else "each stage"
     by_hand = "" if weights is None or weights.hub or weights.url else ", by hand"
     return {
         "model": form.summary,
         "bands": _bands(form, departure),
         "input": size,
-        "taps": ", ".join(map(str, departure.taps or form.taps)) or "each stage",
+        "taps": ", ".join(map(str, departure.taps or form.taps)) or every,
         "weights": f"{weights.file} from {weights.source}{by_hand}" if weights else "none",
         "licence": form.licence or "-",
         "citation": form.citation or "-",
