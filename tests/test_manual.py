@@ -37,7 +37,7 @@ PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])
 @pytest.mark.parametrize(
     ("shorter", "least_iou"),
     [
-        (["--set", "grid.encoders=unet", "--set", "train.epochs=40"], 0.55),
+        (["--set", "grid.encoders=unet", "--set", "train.steps=120"], 0.55),
         pytest.param([], 0.7, marks=pytest.mark.slow),
     ],
 )

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import rasterio
 import torch
 
 from cryobench import load_model
@@ -100,20 +101,61 @@ def test_the_length_follows_the_labelled_pixels_unless_it_is_given(tmp_path, ove
     assert job_at(tmp_path, *overrides).steps == steps
 
 
-@pytest.mark.parametrize(("scenes", "interval"), [(4, 400), (5, 50)])
-def test_validation_chooses_an_epoch_only_if_it_has_enough_scenes(tmp_path, scenes, interval):
-    write(tmp_path, stripe(40), val=scenes)
-    assert job_at(tmp_path).spec.optimisation.eval_interval == interval
+def test_the_last_weights_are_kept_unless_patience_needs_validations(tmp_path):
+    write(tmp_path, stripe(40), val=5)
+    assert job_at(tmp_path).spec.optimisation.eval_interval == 0
+    assert job_at(tmp_path, "train.patience=2").spec.optimisation.eval_interval == 5
 
 
-@pytest.mark.parametrize(("width", "scale", "rare"), [(4, 0.2, 0.3), (40, 0.5, 0)])
-def test_thin_and_rare_objects_change_the_crops(tmp_path, width, scale, rare):
+@pytest.mark.parametrize(("width", "scale"), [(2, 0.2), (40, 0.5)])
+def test_thin_objects_are_zoomed_less(tmp_path, width, scale):
     write(tmp_path, stripe(width))
     job = job_at(tmp_path)
-    assert (job.spec.data.augment.scale, job.spec.data.rare_crops) == (scale, rare)
+    assert job.spec.data.augment.scale == scale
     reasons = " ".join(decision.reason for decision in job.decisions)
     assert f"lake, is about {width} px wide" in reasons
-    assert f"lake, has {100 * width / 160:g} % of the pixels" in reasons
+    assert f"lake, has {100 * width / 160:.2g} % of the pixels" in reasons
+
+
+@pytest.mark.parametrize(
+    ("shape", "change", "window", "overlap"),
+    [
+        ((200, 900), "model.head=lean", (224, 512), 0.125),
+        ((100, 100), "model.head=lean", (100, 100), 0.125),
+        ((200, 900), "grid.encoders=vit", (224, 224), 0.25),
+        ((200, 900), "encoders.unet.head=upernet", (128, 128), 0.25),
+    ],
+)
+def test_only_convolutions_map_in_larger_windows(tmp_path, shape, change, window, overlap):
+    write(tmp_path, stripe(40, shape))
+    job = job_at(tmp_path, change)
+    assert (job.spec.model.as_mapped.window, job.inference.overlap) == (window, overlap)
+
+
+@pytest.mark.parametrize(
+    ("bands", "extras"),
+    [
+        (["dem", "red", "VV", "nir", "slope"], ((0, 4), (2,))),
+        (["VV", "VH", "dem", "x", "y"], ((2,), (3, 4))),
+        (["red", "green", "blue", "nir", "swir1"], ()),
+        (["dem", "slope", "x", "y", "z"], ()),
+    ],
+)
+def test_the_main_kind_of_band_is_never_hidden(tmp_path, bands, extras):
+    write(tmp_path, stripe(40), bands=5)
+    assert job_at(tmp_path, bands=bands).spec.data.augment.extras == extras
+
+
+@pytest.mark.parametrize(("classes", "last"), [(2, ["threshold"]), (3, [])])
+def test_she_names_only_her_data_and_plan_says_why(study, classes, last):
+    own = LAKES | {"classes": dict(zip("abc", range(classes), strict=False))}
+    typed = {"recipe": "best", "device": "cpu", "grid": {"datasets": ["lakes"]}}
+    study.params.write_text(json.dumps(typed | {"datasets": {"lakes": own}}))
+    plan, expected = study.plan(), ["convnext_lite", "forest", *last]
+    assert [shard["shard"] for shard in plan["shards"]] == [f"lakes/{name}" for name in expected]
+    of_grid = [own["value"] for own in plan["choices"] if own["setting"].startswith("grid.")]
+    assert of_grid == [*expected, "finetune"]
+    assert "grid.encoders is missing" in study.command("plan", "--set", "recipe=fair", status=2).err
 
 
 def test_held_out_labels_decide_nothing(tmp_path):
@@ -140,7 +182,7 @@ def test_augmentation_follows_what_the_bands_measure(tmp_path, bands, flips, sca
     augment = job.spec.data.augment
     found = augment.flips, augment.scale, augment.gain
     assert tuple(map(bool, found)) == (flips, scale, gain)
-    assert job.inference.flips == flips
+    assert not job.inference.flips
     assert study_at(tmp_path, bands=bands).diagnostics == []
 
 
@@ -186,13 +228,18 @@ def test_an_rgb_encoder_is_shown_every_band_unless_told_otherwise(
 
 
 @pytest.mark.parametrize(
-    ("encoder", "factor"),
-    [(BACKBONE, 0.33), ("timm:test_vit.r160_in1k", 0.01), ("timm:test_convnext.r160_in1k", 0.01)],
+    ("encoder", "factor", "frozen"),
+    [
+        (BACKBONE, 0.05, ("batch_norm",)),
+        ("timm:test_vit.r160_in1k", 0.01, None),
+        ("timm:test_convnext.r160_in1k", 0.025, ("depthwise",)),
+    ],
 )
-def test_only_a_network_with_batch_norm_is_tuned_at_a_high_rate(tmp_path, encoder, factor):
+def test_an_encoders_layers_decide_how_it_is_tuned(tmp_path, encoder, factor, frozen):
     write(tmp_path, stripe(40))
     job = job_at(tmp_path, f'grid.encoders="{encoder}"')
     assert decided(job)["train.encoder_lr_factor"] == factor
+    assert decided(job).get("train.frozen_layers") == frozen
 
 
 def pretend_gpu(monkeypatch, gigabytes):
@@ -243,11 +290,34 @@ def test_a_study_learns_and_its_export_maps_as_it_was_tested(finished, tmp_path)
     assert float(row["miou"]) > 70
     finished.command("export", "--dataset", "lakes", "-o", tmp_path / "model", "--refit")
     record = json.loads((tmp_path / "model/model.json").read_text())
-    assert record["inference"]["flips"]
+    assert record["inference"] == {"flips": False, "overlap": 0.125}
     assert load_model(tmp_path / "model").classes == ("land", "lake")
     # A later study can start from it.
     finished.change(encoders={"unet": {"weights": str(tmp_path / "model")}})
     assert finished.work_done_by("--set", "train.steps=2") == (1, 1)
+
+
+@pytest.mark.parametrize(("is_fast", "precision"), [(True, "bf16"), (False, "fp32")])
+def test_a_model_maps_in_bf16_only_where_that_is_fast(finished, monkeypatch, is_fast, precision):
+    monkeypatch.setattr("cryobench.inference.devices.has_fast_bf16", lambda _: is_fast)
+    assert finished.plan()["trainings"]["left"] == 0
+    finished.command("export", "--dataset", "lakes", "-o", finished.folder / "model")
+    scene = next(finished.data.glob("test/images/*"))
+    made = load_model(finished.folder / "model", "cpu").write_map(scene, finished.folder / "maps")
+    assert made.settings["precision"] == precision
+
+
+def test_a_map_in_larger_windows_has_the_counts_of_the_test(study):
+    under_best(study).change(train={"crop": 32}, model={"window": 64})
+    study.run()
+    study.command("export", "--dataset", "lakes", "-o", study.folder / "model")
+    model, [result] = load_model(study.folder / "model"), study.results()
+    assert model.record.spec.model.larger_window == (64, 64)
+    counts = np.zeros(4, int)
+    for scene in study.data.glob("test/images/*"):
+        with rasterio.open(scene.parents[1] / "masks" / scene.name) as file:
+            counts += np.bincount((2 * file.read(1) + model.predict(scene)).ravel(), minlength=4)
+    np.testing.assert_array_equal(counts.reshape(2, 2), result.evaluation.counts)
 
 
 def test_a_store_keeps_its_hardware_so_that_another_machine_finds_the_work(finished, monkeypatch):

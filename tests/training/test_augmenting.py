@@ -1,3 +1,4 @@
+from collections import Counter
 from types import SimpleNamespace
 from typing import Annotated
 
@@ -8,6 +9,7 @@ from scipy import ndimage
 from cryobench.config.training import Augmentation, AugmentSettings, AugmentSpec
 from cryobench.core.bands import band_kind
 from cryobench.core.labels import IGNORED, NO_DATA, Pixels
+from cryobench.core.tiling import Box
 from cryobench.inference.records import Normalisation
 from cryobench.models.spec import DataSpec
 from cryobench.training import transforms
@@ -128,6 +130,26 @@ def test_the_asked_share_of_crops_finds_a_pond_in_another_tile(share):
     crops = crops_of(tiles, (16, 16), 1000, rare_crops=share)
     assert np.mean([crop.labels.any() for crop in crops]) == pytest.approx(share, abs=0.04)
     assert {crop.labels.shape for crop in crops} == {(16, 16)}
+
+
+def test_crops_can_be_kept_off_ground_without_labels():
+    labels = np.full((100, 100), NO_DATA)
+    labels[90:, 40:50] = 0
+    tile = Held(np.ones((1, 100, 100)), labels)
+    tile.box = Box(0, 0, 100, 100)
+    aimed, plain = (crops_of([tile], (16, 16), 200, labelled_crops=on) for on in (True, False))
+    assert all((crop.labels == 0).any() for crop in aimed)
+    # Corners in 10 of 85 rows and 25 of 85 columns reach the labels.
+    assert np.mean([(crop.labels == 0).any() for crop in plain]) == pytest.approx(0.035, abs=0.03)
+
+
+def test_dropout_gives_a_whole_kind_of_band_its_mean():
+    spec = AugmentSpec.of(AugmentSettings(dropout=0.25), ["VV", "red", "dem", "VH"])
+    usual = Normalisation(mean=[1, 2, 3, 4], std=[1] * 4)
+    crop = Pixels(np.full((4, 2, 2), 9), np.zeros((2, 2), np.uint8))
+    found = Counter(tuple(augmented(crop, spec, usual, seed)[:, 0, 0]) for seed in range(1600))
+    expected = {(9, 9, 9, 9): 900, (1, 9, 9, 4): 300, (9, 9, 3, 9): 300, (1, 9, 3, 4): 100}
+    assert found == pytest.approx(expected, abs=50)
 
 
 def test_a_new_augmentation_moves_no_key_and_no_random_stream_until_it_is_used(monkeypatch):

@@ -1,10 +1,12 @@
 """The settings that go beyond the paper's protocol, through whole studies."""
 
+import re
+
 import pytest
 import torch
 
 from cryobench.training.trainer import learning_rate
-from tests.support.studies import BACKBONE, LAKES
+from tests.support.studies import BACKBONE, LAKES, write_timm_checkpoint
 from tests.support.trainings import before_and_after, copy_of, interrupt, outcome, train
 from tests.training.test_loop import trainer_for
 
@@ -17,6 +19,7 @@ EVERY_PART = {
     "warmup": 0.2,
     "decay": "cosine",
     "encoder_lr_factor": 0.3,
+    "frozen_layers": ["batch_norm"],
     "average": 0.3,
     "patience": 5,
 }
@@ -64,6 +67,33 @@ def test_with_every_part_a_resumed_training_equals_an_unbroken_one(
     interrupt(study, monkeypatch, step)
     assert f"resuming at step {step} of 11" in study.run().err
     assert outcome(study) == outcome(unbroken)
+
+
+@pytest.mark.parametrize(
+    ("encoder", "kind", "names"),
+    [
+        (BACKBONE, "batch_norm", r"bn\d|downsample\.1"),
+        ("timm:test_convnext.r160_in1k", "depthwise", "conv_dw"),
+    ],
+)
+def test_frozen_layers_keep_their_weights_and_statistics(study, cli, encoder, kind, names):
+    checkpoint = write_timm_checkpoint(study.folder / "weights.safetensors", encoder)
+    cli("weights", "fetch", encoder, "--from", checkpoint, "--params", study.params)
+    study.change(grid={"encoders": [encoder], "protocols": ["finetune"]})
+    trainer, scratch = prepared(study, steps=3, crop=48, frozen_layers=kind)
+    before = {name: t.clone() for name, t in trainer.model.encoder.state_dict().items()}
+    trainer.fit(scratch, "test")
+    kept = {name for name, t in trainer.model.encoder.state_dict().items() if t.equal(before[name])}
+    assert kept == {name for name in before if re.search(names, name)} != set()
+
+
+def test_with_no_interval_only_the_last_weights_are_validated_also_in_a_race(study):
+    search = {"rates": [0.01, 0.003, 0.001], "halving": True}
+    study.change(train={"eval_interval": 0}, grid={"protocols": ["lr_search"]}, lr_search=search)
+    train(study)
+    [result] = study.results()
+    assert [own.epoch for own in result.chosen.record.history.validations] == [6]
+    assert result.pruned
 
 
 def test_steps_may_end_within_an_epoch_which_is_then_validated(study):

@@ -36,7 +36,7 @@ class Augmentation:
 
     words: str
     suits: Callable[[Sequence[str]], bool] = lambda _bands: True
-    changes: Literal["sensors", "radar"] | None = None
+    changes: Literal["sensors", "radar", "extras"] | None = None
 
     def as_shown(self, amount: float) -> float:
         return 100 * amount if "%" in self.words else amount
@@ -55,6 +55,9 @@ class AugmentSettings(Section):
         Number, Field(ge=0, le=3), Augmentation("offsets of up to {} deviations", changes="sensors")
     ] = 0
     speckle: Annotated[Share, Augmentation("speckle of up to {} %", changes="radar")] = 0
+    dropout: Annotated[
+        Share, Augmentation("each further kind of band hidden in {} % of crops", changes="extras")
+    ] = 0
 
     @classmethod
     @cache
@@ -70,18 +73,22 @@ class AugmentSpec(AugmentSettings, extra="ignore"):
     """The augmentations of one training, and which of its dataset's bands they change.
 
     `sensors` has the indices of the optical bands, the thermal ones and the radar ones: each set
-    gets one gain and one offset. Those in `radar` get speckle.
+    gets one gain and one offset. Those in `radar` get speckle. `extras` has those of each kind but
+    the main one, which is the first of those three that the dataset has.
     """
 
     sensors: tuple[tuple[int, ...], ...] = ()
     radar: tuple[int, ...] = ()
+    extras: tuple[tuple[int, ...], ...] = ()
 
     @classmethod
     def of(cls, wanted: AugmentSettings, bands: Sequence[str]) -> Self:
         """What would change none of these bands is left at its default, and so out of the key."""
         kinds = list(map(band_kind, bands))
-        sensed = {kind: tuple(i for i, own in enumerate(kinds) if own == kind) for kind in SENSED}
-        groups = {"sensors": tuple(filter(None, sensed.values())), "radar": sensed["radar"]}
+        of_kind = {kind: tuple(i for i, own in enumerate(kinds) if own == kind) for kind in kinds}
+        sensors = tuple(of_kind[kind] for kind in SENSED if kind in of_kind)
+        extras = tuple(own for own in of_kind.values() if sensors and own != sensors[0])
+        groups = {"sensors": sensors, "radar": of_kind.get("radar", ()), "extras": extras}
         fields: dict[str, Any] = {}
         for name, own in wanted.declared().items():
             is_idle = not own.suits(bands) or (own.changes and not groups[own.changes])
@@ -112,6 +119,7 @@ class TrainSettings(Section):
     precision: WantedPrecision = "fp32"
     augment: AugmentSettings = Field(default_factory=AugmentSettings)
     rare_crops: Share = 0
+    labelled_crops: bool = False
     dice: Annotated[Number, Field(ge=0)] = 0
     class_weights: Annotated[str | dict[Text, Rate], BeforeValidator(_weighting)] = "none"
     warmup: Annotated[Number, Field(ge=0, lt=1)] = 0

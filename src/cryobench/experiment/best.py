@@ -9,7 +9,7 @@ import numpy as np
 from cryobench.config.heads import UPERNET
 from cryobench.config.recipes import SET_BY_USER, Decision
 from cryobench.config.schema import HardwareName
-from cryobench.config.training import SMALLEST_CROP
+from cryobench.config.training import SMALLEST_CROP, AugmentSettings, AugmentSpec
 from cryobench.core.bands import FLIPS_FALSIFY, SENSED, band_kind, may_flip, may_scale
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.manifest import Tile
@@ -19,12 +19,12 @@ from cryobench.models.encoders.catalogue import CONVNEXT, FOREST, THRESHOLD
 # How often each labelled pixel is trained on, if the hardware affords it.
 PASSES = 40
 WINDOW = 512
-GAIN, OFFSET = 0.2, 0.3
+GAIN, OFFSET, DROPOUT = 0.25, 0.3, 0.2
 SCALE, SCALE_IF_THIN = 0.5, 0.2
-THIN_PIXELS = 8
-RARE_SHARE, RARE_CROPS = 0.05, 0.3
+THIN_PIXELS = 3
+RARE_CROPS = 0.4
 # Of the head's rate.
-ADAPTER_RATE, BATCH_NORM_RATE, GENTLE_RATE = 0.1, 0.33, 0.01
+ADAPTER_RATE, BATCH_NORM_RATE, CONVOLUTION_RATE, ATTENTION_RATE = 0.1, 0.05, 0.025, 0.01
 
 
 class Budget(NamedTuple):
@@ -150,33 +150,48 @@ def _widths(classes: Sequence[str], tiles: Sequence[Tile]) -> dict[str, float]:
     return {name: 2 * a / e for name, a, e in zip(classes, pixels, edges, strict=False) if e}
 
 
-def _rare_crops(facts: Facts) -> Iterator[Decision]:
+def _dropout(facts: Facts) -> Iterator[Decision]:
+    bands = facts.manifest.meanings
+    if extras := AugmentSpec.of(AugmentSettings(dropout=DROPOUT), bands).extras:
+        names = ", ".join(bands[band] for kind in extras for band in kind)
+        reason = f"the model should not lean on {names}, which may differ in another region"
+        yield Decision("train.augment.dropout", DROPOUT, reason)
+
+
+def _aim(facts: Facts) -> Iterator[Decision]:
     classes = facts.manifest.classes
     pixels = np.sum([tile.class_pixels for tile in facts.tiles], axis=0)
     shares = {name: n / pixels.sum() for name, n in zip(classes, pixels, strict=True) if n}
     name = min(shares, key=shares.__getitem__)
     found = f"the rarest class, {name}, has {100 * shares[name]:.2g} % of the pixels"
-    if shares[name] < RARE_SHARE:
-        yield Decision("train.rare_crops", RARE_CROPS, f"{found}, so many crops would miss it")
-    else:
-        yield Decision("train.rare_crops", 0, found)
+    yield Decision("train.rare_crops", RARE_CROPS, found)
+    yield Decision("train.labelled_crops", True, "no crop is spent on padding or unlabelled ground")
 
 
-def _encoder_rate(facts: Facts) -> Iterator[Decision]:
-    """For a pretrained encoder that is not frozen."""
+def _encoder(facts: Facts) -> Iterator[Decision]:
+    """For a pretrained one that is not frozen."""
     setup = facts.setup
     if facts.trained == "head" or not setup.encoder.weights:
         return
     if facts.trained == "adapters":
-        factor, reason = ADAPTER_RATE, "adapters change a pretrained network, and a head is new"
-    elif setup.anatomy.has_batch_norm and not setup.anatomy.has_attention:
-        factor, reason = BATCH_NORM_RATE, "convolutions with batch norm bear a high rate"
-    else:
-        factor, reason = GENTLE_RATE, "at a high rate it would forget its pre-training"
+        reason = "adapters change a pretrained network, and a head is new"
+        yield Decision("train.encoder_lr_factor", ADAPTER_RATE, reason)
+        return
+    anatomy = setup.anatomy
+    factor = BATCH_NORM_RATE if anatomy.has_batch_norm else CONVOLUTION_RATE
+    factor = ATTENTION_RATE if anatomy.has_attention else factor
+    reason = "at a higher rate it would forget its pre-training"
     yield Decision("train.encoder_lr_factor", factor, reason)
+    frozen = {}
+    if anatomy.has_batch_norm:
+        frozen["batch_norm"] = "a few crops would spoil batch norm's statistics"
+    if anatomy.has_depthwise:
+        frozen["depthwise"] = "learning depthwise kernels would take nearly half of a CPU's step"
+    if frozen:
+        yield Decision("train.frozen_layers", tuple(frozen), ", and ".join(frozen.values()))
 
 
 RULES: tuple[Rule, ...] = (
     *(_batches, _length, _head, _arithmetic, _validations, _windows),
-    *(_variations, _scale, _rare_crops, _encoder_rate),
+    *(_variations, _scale, _dropout, _aim, _encoder),
 )

@@ -179,6 +179,7 @@ def make_job(
             val=data.val_key,
             statistics=data.statistics_key,
             rare_crops=train.rare_crops,
+            labelled_crops=train.labelled_crops,
             augment=AugmentSpec.of(train.augment, bands),
         ),
         model=model,

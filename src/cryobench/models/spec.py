@@ -138,6 +138,7 @@ class DataSpec(BaseModel, frozen=True):
     epoch_steps: int | None = None
     label_share: float = 1.0
     rare_crops: float = 0.0
+    labelled_crops: bool = False
     augment: AugmentSpec = AugmentSpec()
     fixed_windows: bool = False
 

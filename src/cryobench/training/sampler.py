@@ -14,6 +14,9 @@ from cryobench.inference.windows import Inputs
 from cryobench.models.spec import DataSpec, TrainingSpec
 from cryobench.training import transforms
 
+# Of a tile. With more labels than this, hardly any crop would miss them.
+WELL_LABELLED = 0.9
+
 
 class Cropper:
     """Cuts one crop at a time, no larger than the window. All its chance comes from `rng`."""
@@ -33,6 +36,8 @@ class Cropper:
             pixels, spot = self._rare_pixel(rng)
         else:
             pixels = self._patches.read(tile)
+            if self._spec.labelled_crops and sum(tile.class_pixels) < WELL_LABELLED * tile.box.area:
+                spot = _any_of(pixels.labels < len(tile.class_pixels), rng)
         size = np.array(pixels.labels.shape)
         shape = np.minimum(window, size)
         # It cannot zoom out beyond the tile.
@@ -52,10 +57,13 @@ class Cropper:
         wanted = rng.choice(self._rare)
         chances = self._pixels[:, wanted] / self._pixels[:, wanted].sum()
         pixels = self._patches.read(self._tiles[rng.choice(len(self._tiles), p=chances)])
-        # A fold's gap may have cut them off.
-        if not len(places := np.flatnonzero(pixels.labels == wanted)):
-            return pixels, None
-        return pixels, np.array(divmod(rng.choice(places), pixels.labels.shape[1]))
+        return pixels, _any_of(pixels.labels == wanted, rng)
+
+
+def _any_of(wanted: np.ndarray, rng: np.random.Generator) -> np.ndarray | None:
+    """A row and a column. None if a fold's gap has cut them all off."""
+    places = np.flatnonzero(wanted)
+    return np.array(divmod(rng.choice(places), wanted.shape[1])) if len(places) else None
 
 
 class Batches:
@@ -68,7 +76,8 @@ class Batches:
         self.patches, self._tiles, self._inputs, self._spec = patches, tiles, inputs, spec
         self.steps_per_epoch = spec.steps_per_epoch(len(tiles))
         self.scheduled_steps = spec.scheduled_steps(len(tiles))
-        is_plain = not spec.data.rare_crops and spec.data.augment == AugmentSpec()
+        is_aimed = spec.data.rare_crops or spec.data.labelled_crops
+        is_plain = not is_aimed and spec.data.augment == AugmentSpec()
         self._cropper = None if is_plain else Cropper(patches, tiles, inputs, spec.data)
 
     def epoch(self, number: int, first_step: int = 0) -> Iterator[Pixels]:

@@ -81,11 +81,20 @@ def radiometric_jitter(crop: Pixels, spec: AugmentSpec, inputs: Inputs, rng: Gen
     return crop
 
 
+def band_dropout(crop: Pixels, spec: AugmentSpec, inputs: Inputs, rng: Generator) -> Pixels:
+    """Hidden bands hold their mean, as absent ones do."""
+    for bands in spec.extras:
+        for band in bands if rng.random() < spec.dropout else ():
+            crop.image[band] = inputs.normalisation.mean[band]
+    return crop
+
+
 # Each runs only if one of its settings is on. They share a random stream, so their order is fixed.
 TRANSFORMS: dict[Transform, tuple[str, ...]] = {
     flips_and_turns: ("flips",),
     speckle: ("speckle",),
     radiometric_jitter: ("gain", "offset"),
+    band_dropout: ("dropout",),
 }
 # Or a model would be trained without it, and stored and described as if with it.
 if _idle := set(AugmentSpec.declared()).difference(["scale"], *TRANSFORMS.values()):

@@ -76,9 +76,25 @@ class UNetHead(nn.Module):
         return logits
 
 
+class _PixelNorm(nn.LayerNorm):
+    """Over each pixel's channels."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(features.movedim(1, -1)).movedim(-1, 1)
+
+
+def _conv_norm_relu(inputs: int, outputs: int, kernel: int) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False)
+    return nn.Sequential(convolution, _PixelNorm(outputs), nn.ReLU())
+
+
 class LeanHead(nn.Module):
-    """The same plan for a third of the arithmetic. Each level adds the one below to its own
-    features, rather than joining them, and convolves only once."""
+    """The same plan for less arithmetic. Each level adds the one below to its own features, rather
+    than joining them, and convolves only once.
+
+    Only the stem's levels have batch norm. On the coarse ones, a few crops would give it too few
+    different pixels, and it would learn other statistics than a map is made with.
+    """
 
     reads_image = True
 
@@ -88,12 +104,17 @@ class LeanHead(nn.Module):
         self.stem = nn.ModuleList(
             ConvBnRelu(*pair, 3) for pair in pairwise([shapes.image[0], *stem])
         )
-        self.laterals = nn.ModuleList(ConvBnRelu(*pair, 1) for pair in joined)
+        self.laterals = nn.ModuleList(
+            nn.Sequential(_PixelNorm(wide), _conv_norm_relu(wide, own, 1)) for wide, own in joined
+        )
         widths = [*stem, *(narrowed for _, narrowed in joined)]
         self.narrowing = nn.ModuleList(
             nn.Conv2d(below, own, 1, bias=False) for own, below in pairwise(widths)
         )
-        self.blocks = nn.ModuleList(ConvBnRelu(own, own, 3) for own in widths)
+        self.blocks = nn.ModuleList(
+            (ConvBnRelu if level < len(stem) else _conv_norm_relu)(own, own, 3)
+            for level, own in enumerate(widths)
+        )
         self.classifiers = nn.ModuleList(nn.Conv2d(own, classes, 1) for own in widths)
 
     def forward(self, maps: Sequence[Tensor], images: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from cryobench.models.encoders.checkpoints import tensors_in, without
 from cryobench.models.encoders.declaration import EncoderConfig
+from cryobench.models.layers import quick_layout
 
 DEPTHS, WIDTHS = (3, 3, 9), (96, 192, 384)
 
@@ -20,7 +21,7 @@ class ThreeStages(nn.Module):
         self.stem, self.stages = whole.stem, whole.stages[: len(DEPTHS)]
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        maps = [self.stem(images)]
+        maps = [self.stem(images.to(memory_format=quick_layout(images)))]
         for stage in self.stages:
             maps.append(stage(maps[-1]))
         return maps[1:]
