@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import cryobench
+from cryobench.models.spec import TrainingSpec
 from tests.released import inputs
-from tests.support.studies import TinyStudy
+from tests.support.studies import TinyStudy, rewrite_record
 
 FIXTURE = Path(__file__).parent / "905d037-defaults"
 RECORDED = json.loads((FIXTURE / "recorded.json").read_text())
@@ -62,6 +63,33 @@ def test_a_short_trial_does_not_pass_for_the_recipes_choice(stored):
         if json.loads(file.read_text())["history"]["steps"] > 20:
             shutil.rmtree(file.parent)
     assert stored.plan()["trainings"]["left"] == 2
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("window", [32, 16]),
+        ("data.rare_crops", 0.5),
+        ("eval_interval", 5),
+        ("data.augment", {"flips": False}),
+        ("data.augment", {"gain": 0.4}),
+        ("data.augment", {"scale": 0}),
+    ],
+)
+def test_nor_does_one_with_any_other_setting_of_her_own(stored, field, value):
+    for file in list(stored.store.glob("trainings/*/training.json")):
+        record = json.loads(file.read_text())
+        own = record["spec"][field]
+        record["spec"][field] = own | value if isinstance(value, dict) else value
+        moved = file.parent.with_name(TrainingSpec.model_validate(record["spec"]).key) / file.name
+        moved.parent.mkdir()
+        rewrite_record(file.rename(moved), record)
+    assert stored.plan()["trainings"]["left"] == 2
+
+
+def test_the_same_ones_are_kept_after_the_report_has_been_replaced(stored):
+    stored.run("--set", "grid.encoders=patches", "--set", "train.steps=500")
+    assert choices(stored.plan("--set", "grid.encoders=patches"))["train.steps"] == 400
 
 
 @pytest.mark.parametrize("change", ["model.head=lean", "train.lr=0.002", "hardware=gpu"])

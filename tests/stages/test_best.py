@@ -171,8 +171,8 @@ def test_held_out_labels_decide_nothing(tmp_path):
     ("bands", "flips", "scale", "gain"),
     [
         (["red", "nir"], True, True, True),
-        (["VV", "dem"], True, False, True),
-        (["red", "aspect"], False, False, True),
+        (["VV", "dem"], True, True, True),
+        (["red", "aspect"], False, True, True),
         (["ndwi", "x"], True, True, False),
     ],
 )

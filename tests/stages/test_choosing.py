@@ -40,7 +40,7 @@ def chosen(study):
     said = " ".join(study.command("aggregate").out.split())
     folder = cryobench.export(study.params, "lakes", study.folder / "model", force=True)
     provenance = cryobench.load_model(folder).record.provenance
-    assert f"{provenance['encoder']} under finetune" in said.partition(". ")[0]
+    assert f"--encoder {provenance['encoder']} --protocol finetune" in said
     assert ("It is the default" in said) == ("default" in str(provenance["chosen by"]))
     return provenance["encoder"], "It is the default" in said
 
@@ -53,6 +53,9 @@ def test_two_places_overrule_it_only_by_ten_points(original, tmp_path, forest, e
     study = original.copied_to(tmp_path / "study")
     with_validation(study, forest=forest, network=70)
     assert chosen(study) == expected
+    named = "--encoder", expected[0], "--protocol", "finetune", "-o", tmp_path / "named"
+    said = study.command("export", "--dataset", "lakes", "--force", *named).out
+    assert ("chosen by default" in said) == expected[1]
 
 
 def test_five_places_choose_freely(original, tmp_path):

@@ -137,10 +137,10 @@ def test_crops_can_be_kept_off_ground_without_labels():
     labels[90:, 40:50] = 0
     tile = Held(np.ones((1, 100, 100)), labels)
     tile.box = Box(0, 0, 100, 100)
-    aimed, plain = (crops_of([tile], (16, 16), 200, labelled_crops=on) for on in (True, False))
+    aimed, plain = (crops_of([tile], (16, 16), 2000, labelled_crops=on) for on in (True, False))
     assert all((crop.labels == 0).any() for crop in aimed)
     # Corners in 10 of 85 rows and 25 of 85 columns reach the labels.
-    assert np.mean([(crop.labels == 0).any() for crop in plain]) == pytest.approx(0.035, abs=0.03)
+    assert np.mean([(crop.labels == 0).any() for crop in plain]) == pytest.approx(0.035, abs=0.012)
 
 
 def test_dropout_gives_a_whole_kind_of_band_its_mean():

@@ -72,7 +72,7 @@ def test_with_every_part_a_resumed_training_equals_an_unbroken_one(
 @pytest.mark.parametrize(
     ("encoder", "kind", "names"),
     [
-        (BACKBONE, "batch_norm", r"bn\d|downsample\.1"),
+        (BACKBONE, "batch_norm", r"bn\d|downsample\.2|conv1\.[14]\."),
         ("timm:test_convnext.r160_in1k", "depthwise", "conv_dw"),
     ],
 )
@@ -93,7 +93,7 @@ def test_with_no_interval_only_the_last_weights_are_validated_also_in_a_race(stu
     train(study)
     [result] = study.results()
     assert [own.epoch for own in result.chosen.record.history.validations] == [6]
-    assert result.pruned
+    assert all(min(job.rungs) == 3 for job in result.candidates.values())
 
 
 def test_steps_may_end_within_an_epoch_which_is_then_validated(study):

@@ -53,8 +53,8 @@ def print_summary(summary: "Summary") -> None:
         _print_cells([str(result.cell) for result in gaps], "listed in the report")
     if summary.answers:
         print(
-            "\nWhich model to use, chosen on validation. mIoU is the overlap of map and labels, "
-            "from 0 to 100. Brackets hold 95 % intervals."
+            "\nWhich model to use, chosen without the test. mIoU is the overlap of map and "
+            "labels, from 0 to 100. Brackets hold 95 % intervals."
             + f" {SYNTHETIC}."
             * analysis.study.settings.report.synthetic
         )

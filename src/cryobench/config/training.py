@@ -13,7 +13,7 @@ from cryobench.core.bands import SENSED, band_kind, may_flip, may_scale
 Precision = Literal["fp32", "tf32", "bf16"]
 # `auto` is bf16 on a device where that is fast, and otherwise fp32.
 WantedPrecision = Literal[Precision, "auto"]
-LayerKind = Literal["batch_norm", "depthwise"]
+LayerKind = Literal["batch_norm", "depthwise", "first_stage"]
 Decay = Literal["stepped", "cosine"]
 Share = Annotated[Number, Field(ge=0, le=1)]
 
@@ -50,6 +50,8 @@ class AugmentSettings(Section):
 
     flips: Annotated[bool, Augmentation("flips and quarter turns", may_flip)] = False
     scale: Annotated[Share, Augmentation("scaling by up to {} %", may_scale)] = 0
+    # Lets `scale` change bands that it does not suit. It enters a key only through that.
+    scale_terrain: bool = False
     gain: Annotated[Share, Augmentation("a gain of up to {} %", changes="sensors")] = 0
     offset: Annotated[
         Number, Field(ge=0, le=3), Augmentation("offsets of up to {} deviations", changes="sensors")
@@ -91,7 +93,8 @@ class AugmentSpec(AugmentSettings, extra="ignore"):
         groups = {"sensors": sensors, "radar": of_kind.get("radar", ()), "extras": extras}
         fields: dict[str, Any] = {}
         for name, own in wanted.declared().items():
-            is_idle = not own.suits(bands) or (own.changes and not groups[own.changes])
+            suits = own.suits(bands) or (own.suits is may_scale and wanted.scale_terrain)
+            is_idle = not suits or (own.changes and not groups[own.changes])
             if (amount := getattr(wanted, name)) and not is_idle:
                 fields[name] = amount
                 if own.changes:

@@ -130,10 +130,10 @@ def _variations(facts: Facts) -> Iterator[Decision]:
 
 
 def _scale(facts: Facts) -> Iterator[Decision]:
-    scale: float
     if not may_scale(facts.manifest.meanings):
-        scale, reason = 0, "a zoom would falsify the terrain"
-    elif widths := _widths(facts.manifest.classes, facts.tiles):
+        reason = "a zoom falsifies slopes a little, and helps all the same"
+        yield Decision("train.augment.scale_terrain", True, reason)
+    if widths := _widths(facts.manifest.classes, facts.tiles):
         name = min(widths, key=widths.__getitem__)
         scale, reason = SCALE, f"the narrowest class, {name}, is about {widths[name]:.0f} px wide"
         if widths[name] < THIN_PIXELS:
@@ -187,6 +187,9 @@ def _encoder(facts: Facts) -> Iterator[Decision]:
         frozen["batch_norm"] = "a few crops would spoil batch norm's statistics"
     if anatomy.has_depthwise:
         frozen["depthwise"] = "learning depthwise kernels would take nearly half of a CPU's step"
+    # A widened first layer has yet to learn what the further bands mean.
+    if anatomy.has_first_stage and not setup.is_widened:
+        frozen["first_stage"] = "the first stage serves as it is"
     if frozen:
         yield Decision("train.frozen_layers", tuple(frozen), ", and ".join(frozen.values()))
 

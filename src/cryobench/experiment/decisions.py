@@ -69,12 +69,14 @@ def _with(block: Block, setting: str, value: Any) -> Block:
 
 
 def earlier_trainings(store: Store) -> list[TrainingRecord]:
-    """Those with choices of an earlier version. Where two would suit one cell, the one that was
-    last reported comes first."""
+    """Those of an earlier version. Two may suit one cell, so the ones that it last reported come
+    first. Its report is moved to kept/ by the next."""
     names = sorted(name for name in store.sizes("trainings") if name.endswith("/training.json"))
     records = map_on_cores(partial(store.read_unless_damaged, kind=TrainingRecord), names)
-    found = [record for record in records if record and record.earlier_choices]
-    reported = (found and store.read_bytes("report/results.csv")) or b""
+    found = [record for record in records if record and record.is_earlier]
+    reported = b""
+    for name in ("report/kept/results.csv", "report/results.csv") if found else ():
+        reported = reported or store.read_bytes(name) or b""
     return sorted(found, key=lambda record: record.spec.key.encode() not in reported)
 
 

@@ -14,6 +14,7 @@ from cryobench.experiment.data import IngestedDataset
 from cryobench.experiment.grid import Training, cells, trainings
 from cryobench.experiment.jobs import Job, make_job, obeyed
 from cryobench.experiment.study import Study
+from cryobench.models.spec import TrainingSpec
 from cryobench.models.weights import StoredWeights
 from cryobench.storage.migrations import choices_of_first_best
 
@@ -48,16 +49,22 @@ class EarlierChoices:
         today = make_job(study, training, data, weights)
         length_is_chosen = not ({"epochs", "steps"} & settings.train.model_fields_set)
         for record in study.earlier_trainings:
-            if record.spec.data.train != today.spec.data.train or record.spec.key == today.key:
+            if _subject(record.spec) != _subject(today.spec):
                 continue
-            choices = choices_of_first_best(record.earlier_choices, study.hardware.name)
+            sizes = study.hardware.name, min(data.tile_shape), len(today.tiles)
+            choices = choices_of_first_best(record.spec.model_dump(), *sizes)
             if not length_is_chosen:
                 choices.pop("train.steps", None)
             decisions = (Decision(*own, KEPT).unless_given(settings) for own in choices.items())
             kept = obeyed(decisions, training.fitting)
-            if make_job(study, training, data, weights, kept).key == record.spec.key:
+            if make_job(study, training, data, weights, kept).key == record.spec.key != today.key:
                 return kept
         return ()
+
+
+def _subject(spec: TrainingSpec) -> object:
+    """What no recipe chooses."""
+    return spec.data.train, spec.model.encoder.name, spec.optimisation.seed, spec.optimisation.lr
 
 
 def _model(training: Training) -> Training:

@@ -35,9 +35,12 @@ def default_model(study: Study, jobs: Mapping[Cell, Job]) -> Cell | None:
     """The cell that has the recipe's head start, with all its seeds, among some of one dataset.
 
     Only where validation has too few places to choose by. It is the pretrained network that is
-    likeliest to be the best: with the most labels, trained in full, and else first in the grid.
+    likeliest to be the best: with the most labels, trained in full, and else first in the grid. A
+    probe is only for screening.
     """
-    pretrained = [cell for cell, job in jobs.items() if job.weights]
+    pretrained = [
+        cell for cell, job in jobs.items() if job.weights and not job.spec.data.fixed_windows
+    ]
     if not (pretrained and study.settings.recipe_in_force.head_start):
         return None
     if jobs[pretrained[0]].data.whole.validation_places >= ENOUGH_TO_CHOOSE:

@@ -129,9 +129,16 @@ class Study:
         if "protocols" in grid.model_fields_set or not usual:
             return [PROTOCOLS[name] for name in grid.protocols]
         # An earlier version took a grid without protocols for `frozen`.
-        earlier = [own.spec for own in self.earlier_trainings if not own.spec.data.fixed_windows]
-        pretrained = {spec.model.trained for spec in earlier if spec.model.encoder.weights_sha256}
-        was_frozen = earlier and (not pretrained or FROZEN.trained in pretrained)
+        names = {setup.encoder.name for setup in self.setups.values()}
+        trained = {
+            spec.model.trained
+            for spec in (record.spec for record in self.earlier_trainings)
+            if spec.model.encoder.name in names and not spec.data.fixed_windows
+            # Either sets it apart from the paper's.
+            if spec.optimisation.average or spec.optimisation.decay == "cosine"
+        }
+        can_freeze = any(setup.freezable for setup in self.setups.values())
+        was_frozen = FROZEN.trained in trained if can_freeze else bool(trained)
         return [FROZEN if was_frozen else PROTOCOLS[usual]]
 
     @property
@@ -172,6 +179,12 @@ class Study:
         idle = (Diagnostic("idle setting", message) for message in self._idle_settings())
         return [*found, *self.exclusions, *idle]
 
+    @property
+    def _scales_terrain(self) -> bool:
+        augment = self.settings.train.augment
+        is_given = "scale_terrain" in augment.model_fields_set
+        return augment.scale_terrain if is_given else self.settings.recipe_in_force.adapts
+
     def _idle_settings(self) -> Iterator[str]:
         """What the user has set, and will have no effect."""
         train, augment = self.settings.train, self.settings.train.augment
@@ -181,7 +194,7 @@ class Study:
             bands = dataset.meanings or dataset.bands
             if (augment.flips or self.settings.inference.flips) and not may_flip(bands):
                 yield f"{name} is never flipped: {FLIPS_FALSIFY}"
-            if augment.scale and not may_scale(bands):
+            if augment.scale and not (may_scale(bands) or self._scales_terrain):
                 yield f"{name} is never scaled: that would falsify its terrain"
             unnamed = [band for band in bands if band_kind(band) == "other"]
             if unnamed and (augment.gain or augment.offset or augment.speckle):
@@ -210,7 +223,7 @@ def _datasets(settings: Settings, root: Path, problems: list[str]) -> dict[str, 
 def _with_shortlist(
     settings: Settings, datasets: dict[str, Dataset], problems: list[str]
 ) -> tuple[Settings, tuple[Decision, ...]]:
-    """With the recipe's encoders and protocol, if the grid names no encoder."""
+    """With the recipe's encoders, if the grid names none."""
     grid, recipe = settings.grid, settings.recipe_in_force
     if grid.encoders:
         return settings, ()
@@ -218,8 +231,7 @@ def _with_shortlist(
         problems.append("grid.encoders is missing. Name some, or let `recipe: best` choose them")
         return settings, ()
     picked = tuple(pkgutil.resolve_name(recipe.shortlist)(list(datasets.values())))
-    protocols = grid.protocols if "protocols" in grid.model_fields_set else (recipe.protocol,)
-    filled = {"encoders": tuple(own.value for own in picked), "protocols": protocols}
+    filled = {"encoders": tuple(own.value for own in picked)}
     return settings.model_copy(update={"grid": grid.model_copy(update=filled)}), picked
 
 

@@ -40,6 +40,8 @@ def _from_export(store: Store, encoder: Encoder, weights: Weights) -> StoredWeig
 
     files, record = open_export(weights.path)
     theirs = record.spec.model.encoder
+    if not record.spec.optimisation.lr:
+        raise WeightsError(f"{weights.path} is a {theirs.name}: only a network can be trained on")
     if (theirs.name, theirs.variant) != (encoder.name, encoder.variant):
         variant = f" and `variant: {theirs.variant}`" if theirs.variant else ""
         raise WeightsError(

@@ -70,7 +70,10 @@ def pick(
 ) -> Pick:
     """`wanted` has the values that a cell's fields must have, or None."""
     study, recipe = ledger.study, ledger.study.settings.recipe_in_force
-    among = _matching(ledger, dataset, wanted)
+    among, is_narrowed = (
+        _matching(ledger, dataset, wanted),
+        any(v is not None for v in wanted.values()),
+    )
     metric = _metric(ledger, dataset, by)
     standing = partial(_standing, ledger, metric)
     if refit and not (among := [cell for cell in among if cell.fraction == 1]):
@@ -103,6 +106,11 @@ def pick(
             f"--ensemble: {best[0].cell} has one model, and so nothing to average. Add "
             f"seeds to grid.seeds{folds}, and run again"
         )
+    if is_narrowed and not metric and recipe.head_start:
+        # The report's command names the model that it recommends.
+        free = pick(ledger, dataset, {}, ensemble=False, refit=False)
+        if free.is_default and free.results[0].cell in (result.cell for result in best):
+            return Pick(best, jobs, metric, free.among, is_default=True)
     return Pick(best, jobs, metric, len(rivals), found[chosen] < max(found.values()))
 
 
@@ -170,16 +178,18 @@ def _refitted(ledger: Ledger, result: Result) -> Job:
     store, settings = ledger.study.store, ledger.study.settings
     if (job := ledger.refit(result.jobs)) is None:
         raise SettingsError(
-            f"--refit: {result.title} never improved on validation, so there is no training to "
-            "repeat"
+            f"{result.title} never improved on validation, so there is no training to repeat on "
+            "all labels"
         )
     if not job.stored_record:
+        rather = ". --ensemble averages the folds instead" * (len(result.jobs) > 1)
         if not is_patched(store, job.data.manifest):
-            raise DataError("training on all labels needs the patches. Run `cryobench patch`")
+            raise DataError(f"a refit needs the patches. Run `cryobench patch`{rather}")
+        log.info("training %s%s", job.training, rather)
         if job.weights:
             provide_weights(store, job.encoder)
         train_job(store, job, device_for(ledger.study, job), settings.speed, str(job.training))
         job = replace(job, stored_record=stored_record(store, job))
     if not job.is_done:
-        raise DataError(f"--refit: {job.training} diverged: {job.record.reason}. Lower train.lr")
+        raise DataError(f"{job.training} diverged: {job.record.reason}. Lower train.lr")
     return job

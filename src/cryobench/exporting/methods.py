@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from cryobench.config.heads import HEAD_KINDS
-from cryobench.config.protocols import Fitting, Protocol
+from cryobench.config.protocols import Protocol
 from cryobench.config.schema import changes_in_words
 from cryobench.config.training import AugmentSpec
 from cryobench.core.bands import describe_in_words
@@ -15,6 +15,7 @@ from cryobench.datasets.manifest import Manifest
 from cryobench.evaluation.metrics import FRONT_ERROR, METRICS, Metric
 from cryobench.evaluation.results import Result
 from cryobench.experiment.data import IngestedDataset
+from cryobench.experiment.earlier import is_kept
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.setups import Setup
 from cryobench.experiment.study import Study
@@ -74,9 +75,9 @@ def _networks(results: Sequence[Result]) -> list[Result]:
 def _training_sentences(results: Sequence[Result], cited: Citations) -> Iterator[str]:
     """One account for each set of trainings that shared their settings."""
     accounts: dict[str, list[Job]] = {}
-    by_kind: dict[tuple[str, Fitting, float], list[Job]] = {}
+    by_kind: dict[tuple[object, ...], list[Job]] = {}
     for job in (job for result in _networks(results) for job in result.jobs):
-        kind = job.training.dataset, job.training.fitting, job.spec.optimisation.average
+        kind = job.training.dataset, job.training.fitting, job.inference, is_kept(job)
         by_kind.setdefault(kind, []).append(job)
     for jobs in by_kind.values():
         accounts.setdefault(_account(jobs, cited), []).extend(jobs)
@@ -299,6 +300,7 @@ class Methods:
             start = f"from a model trained on {weights.ancestor.dataset}"
         if encoder.fitting:
             formulas = ", or ".join(distinct(job.formula for job in jobs))
+            formulas = formulas and "by fold: " * bool(jobs[0].training.fold) + formulas
             what = encoder.fitting.description.replace(" is ", " was ", 1)
             return f"{name}{source}, in which {what}{f' ({formulas})' if formulas else ''}"
         kinds = distinct(HEAD_KINDS[job.spec.model.head.kind].name for job in jobs)

@@ -69,12 +69,15 @@ def folded(model: nn.Module) -> Iterator[None]:
 
 
 def layers_of(network: nn.Module, kinds: Sequence[LayerKind]) -> list[nn.Module]:
+    """A network has a first stage only if it says which layers that is."""
+
     def kind(layer: nn.Module) -> LayerKind | None:
         if isinstance(layer, nn.Conv2d) and layer.groups == layer.in_channels > 1:
             return "depthwise"
         return "batch_norm" if isinstance(layer, nn.BatchNorm2d) else None
 
-    return [layer for layer in network.modules() if kind(layer) in kinds]
+    first = getattr(network, "first_stage", []) if "first_stage" in kinds else []
+    return [*first, *(layer for layer in network.modules() if kind(layer) in kinds)]
 
 
 def quick_layout(features: Tensor) -> torch.memory_format:

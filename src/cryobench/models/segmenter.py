@@ -201,6 +201,7 @@ def anatomy(encoder: Encoder) -> Anatomy:
         has_attention=any(attention_weights(network)),
         has_batch_norm=bool(layers_of(network, ["batch_norm"])),
         has_depthwise=bool(layers_of(network, ["depthwise"])),
+        has_first_stage=bool(layers_of(network, ["first_stage"])),
     )
 
 

@@ -17,7 +17,7 @@ from cryobench.datasets.inspection import InspectionCache, cache_name
 from cryobench.datasets.manifest import THIN_VALIDATION, Ingested
 from cryobench.datasets.survey import listed, refusal, survey
 from cryobench.evaluation.results import Result, standing
-from cryobench.experiment.earlier import earlier_rules
+from cryobench.experiment.earlier import KEPT, earlier_rules
 from cryobench.experiment.grid import Training, cells, shards, trainings
 from cryobench.experiment.heartbeats import read_heartbeats
 from cryobench.experiment.jobs import Job, make_job
@@ -135,10 +135,10 @@ def _choices(ledger: Ledger, among: Sequence[Training]) -> list[dict[str, Any]]:
 
 
 def _protocol(study: Study) -> Iterator[Decision]:
-    usual = study.settings.recipe_in_force.protocol
-    is_chosen = study.shortlist or "protocols" not in study.settings.grid.model_fields_set
-    if is_chosen and [protocol.name for protocol in study.protocols] == [usual]:
-        yield Decision("grid.protocols", usual, "a network maps best once all of it has learnt")
+    usual, first = study.settings.recipe_in_force.protocol, study.protocols[0].name
+    if "protocols" not in study.settings.grid.model_fields_set:
+        reason = "a network maps best once all of it has learnt" if first == usual else KEPT
+        yield Decision("grid.protocols", first, reason)
 
 
 def _of_dataset(ledger: Ledger, own: Sequence[Training]) -> Iterator[dict[str, Any]]:

@@ -30,18 +30,21 @@ NOT_NOTED = ""
 _FAILING = re.compile(r"(with seed -?\d+, )?((predicts one class|scores no better than) .*)")
 
 # What the `best` of version 0.1 left in its trainings.
-_MARKS_OF_BEST = {"warmup": 0.1, "decay": "cosine", "dice": 1, "average": 0.1}
 _ALWAYS_IN_BEST = {
     "model.head": "unet",
     "train.precision": "fp32",
     "train.average": 0.1,
+    "train.augment.flips": True,
+    "train.augment.gain": 0.2,
+    "train.augment.offset": 0.3,
     "inference.overlap": 0.25,
     "inference.flips": True,
 }
+# The crop, the batch, the width and the lengths.
 _SIZES_OF_BEST = {
-    "cpu": (4, 8, range(400, 2001, 100)),
-    "small_gpu": (4, 16, range(1000, 10_001, 100)),
-    "gpu": (8, 32, range(1000, 20_001, 100)),
+    "cpu": (128, 4, 8, range(400, 2001, 100)),
+    "small_gpu": (256, 4, 16, range(1000, 10_001, 100)),
+    "gpu": (256, 8, 32, range(1000, 20_001, 100)),
 }
 
 
@@ -96,36 +99,37 @@ def bias_without_background(
     return bias | {"classes": kept, "background": [name for name in classes if name not in wanted]}
 
 
-def _choices_in_spec(training: Fields) -> None:
-    """A training that does not say in which precision it ran is from before `best` changed."""
-    if "precision" in training:
-        return
-    spec, history = training["spec"], training["history"]
-    training["precision"] = spec.get("precision", "fp32")
-    augment, epochs_run = spec.get("data.augment", {}), max(len(history["losses"]), 1)
-    marks = [spec.get(f"optimisation.{name}") == own for name, own in _MARKS_OF_BEST.items()]
-    # A user may have overruled some.
-    if sum(marks) + (spec["lr"] == 6e-3) >= 2:
-        training["earlier_choices"] = {
-            "train.crop": max(spec["window"]),
-            "train.steps": spec.get("optimisation.steps")
-            or spec["epochs"] * history["steps"] // epochs_run,
-            "train.eval_interval": spec["eval_interval"],
-            "train.rare_crops": spec.get("data.rare_crops", 0),
-            "train.encoder_lr_factor": spec.get("optimisation.encoder_lr_factor", 1),
-            "train.augment.flips": augment.get("flips", False),
-            **{f"train.augment.{n}": augment.get(n, 0) for n in ("scale", "gain", "offset")},
-        }
+def _precision_of_training(training: Fields) -> None:
+    """One that does not say in which it ran is also from before `best` changed."""
+    if "precision" not in training:
+        training |= {"precision": training["spec"].get("precision", "fp32"), "is_earlier": True}
 
 
-def choices_of_first_best(stored: Fields, hardware: str) -> Fields:
-    """All that the first `best` set for a training, from those of its choices that are stored.
+def choices_of_first_best(spec: Fields, hardware: str, tile_side: int, tiles: int) -> Fields:
+    """The settings that the first `best` chose, if a training with this stored spec was its work.
 
-    A length that it never chose was a user's, for one command perhaps, and is left out.
+    A value that it never chose was a user's, for one command perhaps. Another stands in for it, so
+    that the training is found only by settings that give that value.
     """
-    batch_size, width, lengths = _SIZES_OF_BEST[hardware]
-    choices = stored | _ALWAYS_IN_BEST | {"train.batch_size": batch_size, "model.unet_width": width}
-    return {k: v for k, v in choices.items() if k != "train.steps" or v in lengths}
+    crop, batch_size, width, lengths = _SIZES_OF_BEST[hardware]
+    epochs, usual = spec["epochs"], max(tiles // spec["batch_size"], 1)
+    own = spec["epoch_steps"] or usual
+    steps = (spec["optimisation.steps"] or epochs * own) * usual / own
+    stored_and_possible = {
+        # With equal pixels, the stored length was rounded up.
+        "train.steps": (round(steps, -2) if own != usual else steps, lengths),
+        "train.eval_interval": (spec["eval_interval"], (epochs, math.ceil(epochs / 8))),
+        "train.augment.scale": (spec["data.augment"]["scale"], (0.5, 0.2)),
+        "train.rare_crops": (spec["data.rare_crops"], (0, 0.3)),
+        "train.encoder_lr_factor": (spec["optimisation.encoder_lr_factor"], (0.33, 0.1, 0.01)),
+    }
+    return {
+        "train.crop": min(crop, max(tile_side, 32)),
+        "train.batch_size": batch_size,
+        "model.unet_width": width,
+        **_ALWAYS_IN_BEST,
+        **{k: own[own.index(v) if v in own else 0] for k, (v, own) in stored_and_possible.items()},
+    }
 
 
 # Each changes a record's fields in place, and leaves today's alone.
@@ -133,7 +137,7 @@ MIGRATIONS: dict[str, list[Callable[[Fields], None]]] = {
     "MeasuresRecord": [_measures_by_scene],
     "ModelRecord": [_model_bias, _unfit_in_warnings],
     "Ingested": [_guess_places],
-    "TrainingRecord": [_choices_in_spec],
+    "TrainingRecord": [_precision_of_training],
 }
 
 

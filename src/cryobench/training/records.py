@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, Field
 
@@ -75,8 +75,8 @@ class Cuts(BaseModel):
 class TrainingRecord(Record):
     """A training that has ended. Divergence is an end too: it would only diverge again.
 
-    `precision` is the one that it ran in. `earlier_choices` is filled in as it is read, if an
-    earlier version trained it: its values of the settings that `best` decided then.
+    `precision` is the one that it ran in. One that `is_earlier` is from before the rules of
+    `best` changed, which is found as it is read.
     """
 
     spec: TrainingSpec
@@ -93,4 +93,4 @@ class TrainingRecord(Record):
     winograd: bool = False
     precision: Precision
     cuts: Cuts | None = None
-    earlier_choices: dict[str, Any] = Field(default={}, exclude=True)
+    is_earlier: bool = Field(default=False, exclude=True)

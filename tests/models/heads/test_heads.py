@@ -32,7 +32,7 @@ def run_head(name, kind):
     images = torch.randn(2, 3, 70, 98, requires_grad=True)
     maps = [torch.randn(2, *shape, requires_grad=True) for shape in MAPS[kind]]
     head = built(name, images, maps, 3)
-    return head, images, maps, head(maps, images) if name == "unet" else head(maps)
+    return head, images, maps, head(maps, images) if name in ("unet", "lean") else head(maps)
 
 
 @pytest.mark.parametrize("kind", MAPS)
@@ -42,7 +42,7 @@ def test_every_map_reaches_the_logits(name, kind):
     logits.square().sum().backward()
     assert logits.shape[:2] == (2, 3)
     assert all(features.grad.any() for features in maps)
-    if name == "unet":
+    if name in ("unet", "lean"):
         assert logits.shape[2:] == (70, 98)
 
 

@@ -350,7 +350,7 @@ CONVNEXT = Encoder(
         revision="aa096f03029c7f0ec052013f64c819b34f8ad790",
     ),
     statistics=Statistics((123.675, 116.28, 103.53), (58.395, 57.12, 57.375), EIGHT_BIT),
-    anatomy=Anatomy(has_depthwise=True),
+    anatomy=Anatomy(has_depthwise=True, has_first_stage=True),
     licence="Apache-2.0",
     citation="Liu et al. 2022, arXiv:2201.03545",
 )

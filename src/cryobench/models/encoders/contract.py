@@ -60,6 +60,8 @@ def check_contract(form: Encoder, model: nn.Module) -> Iterator[Check]:
         "determinism when frozen": lambda: _determinism(model, images),
         "gradients when fine-tuned": lambda: _gradients(model, images),
     }
+    if form.fitting:
+        del checks["gradients when fine-tuned"]
     for name, check in checks.items():
         try:
             yield Check(name, True, check())

@@ -158,6 +158,7 @@ class Anatomy(NamedTuple):
     has_attention: bool = False
     has_batch_norm: bool = False
     has_depthwise: bool = False
+    has_first_stage: bool = False
 
 
 class VariantAbsentError(WeightsError):

@@ -74,7 +74,8 @@ def leaderboard_table(analysis: Analysis, contest: Contest) -> Table:
     if board.protocol.searches_rate:
         rates = ", ".join(f"{rate:g}" for rate in analysis.study.settings.lr_search.rates)
         notes.append(
-            f"The rate is the best on validation of {rates}: our choice, as the paper gives none."
+            f"A network's rate is the best on validation of {rates}: our choice, as the paper "
+            "gives none."
         )
         if pruned := sum(len(result.pruned) for result in analysis.results):
             notes.append(f"Halving pruned {count(pruned, 'training')}.")

@@ -6,8 +6,8 @@ from typing import Any
 from timm.models.convnext import ConvNeXt
 from torch import Tensor, nn
 
-from cryobench.models.encoders.checkpoints import tensors_in, without
 from cryobench.models.encoders.declaration import EncoderConfig
+from cryobench.models.encoders.families.parts import tensors_in, without
 from cryobench.models.layers import quick_layout
 
 DEPTHS, WIDTHS = (3, 3, 9), (96, 192, 384)
@@ -19,6 +19,7 @@ class ThreeStages(nn.Module):
         # timm builds four stages, so the last is left empty.
         whole = ConvNeXt(depths=(*DEPTHS, 0), dims=(*WIDTHS, 1), num_classes=0)
         self.stem, self.stages = whole.stem, whole.stages[: len(DEPTHS)]
+        self.first_stage = [self.stem, self.stages[0]]
 
     def forward(self, images: Tensor) -> list[Tensor]:
         maps = [self.stem(images.to(memory_format=quick_layout(images)))]
