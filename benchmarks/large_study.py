@@ -153,6 +153,7 @@ def write_trainings(study: Study) -> None:
         store.write_bytes(f"{job.folder}/model", b"0")
         size = float(np.exp(noise(job.training.encoder, "size")))
         record = records.TrainingRecord(
+            precision="fp32",
             spec=job.spec,
             status="done",
             history=history,

@@ -18,7 +18,7 @@ from cryobench.config import Settings
 from cryobench.datasets.patches import training_normalisation
 from cryobench.datasets.synthetic import write_raster
 from cryobench.evaluation.results import result_of
-from cryobench.experiment.fitting import make_trainer
+from cryobench.experiment.fitting import on_crops
 from cryobench.experiment.grid import cells, trainings
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.ledger import Ledger
@@ -84,7 +84,7 @@ class Bench:
 
     def trainer(self) -> Trainer:
         stages.patch(self.study)
-        return make_trainer(self.study.store, self.jobs[0], self.device, self.study.settings.speed)
+        return on_crops(self.study.store, self.jobs[0], self.device, self.study.settings.speed)
 
     def baseline(self, job: Job | None = None) -> Baseline:
         job = job or self.jobs[0]

@@ -135,13 +135,13 @@ def test_only_convolutions_map_in_larger_windows(tmp_path, shape, change, window
 @pytest.mark.parametrize(
     ("bands", "extras"),
     [
-        (["dem", "red", "VV", "nir", "slope"], ((0, 4), (2,))),
-        (["VV", "VH", "dem", "x", "y"], ((2,), (3, 4))),
+        (["dem", "red", "VV", "nir", "slope"], ((2,),)),
+        (["VV", "VH", "tir", "x", "red"], ((2,), (0, 1))),
         (["red", "green", "blue", "nir", "swir1"], ()),
         (["dem", "slope", "x", "y", "z"], ()),
     ],
 )
-def test_the_main_kind_of_band_is_never_hidden(tmp_path, bands, extras):
+def test_only_a_further_sensor_is_hidden(tmp_path, bands, extras):
     write(tmp_path, stripe(40), bands=5)
     assert job_at(tmp_path, bands=bands).spec.data.augment.extras == extras
 

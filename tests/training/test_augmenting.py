@@ -144,7 +144,7 @@ def test_crops_can_be_kept_off_ground_without_labels():
 
 
 def test_dropout_gives_a_whole_kind_of_band_its_mean():
-    spec = AugmentSpec.of(AugmentSettings(dropout=0.25), ["VV", "red", "dem", "VH"])
+    spec = AugmentSpec.of(AugmentSettings(dropout=0.25), ["VV", "red", "tir", "VH"])
     usual = Normalisation(mean=[1, 2, 3, 4], std=[1] * 4)
     crop = Pixels(np.full((4, 2, 2), 9), np.zeros((2, 2), np.uint8))
     found = Counter(tuple(augmented(crop, spec, usual, seed)[:, 0, 0]) for seed in range(1600))

@@ -58,7 +58,7 @@ class AugmentSettings(Section):
     ] = 0
     speckle: Annotated[Share, Augmentation("speckle of up to {} %", changes="radar")] = 0
     dropout: Annotated[
-        Share, Augmentation("each further kind of band hidden in {} % of crops", changes="extras")
+        Share, Augmentation("each further sensor hidden in {} % of crops", changes="extras")
     ] = 0
 
     @classmethod
@@ -75,8 +75,8 @@ class AugmentSpec(AugmentSettings, extra="ignore"):
     """The augmentations of one training, and which of its dataset's bands they change.
 
     `sensors` has the indices of the optical bands, the thermal ones and the radar ones: each set
-    gets one gain and one offset. Those in `radar` get speckle. `extras` has those of each kind but
-    the main one, which is the first of those three that the dataset has.
+    gets one gain and one offset. Those in `radar` get speckle. `extras` is `sensors` without the
+    first.
     """
 
     sensors: tuple[tuple[int, ...], ...] = ()
@@ -87,10 +87,9 @@ class AugmentSpec(AugmentSettings, extra="ignore"):
     def of(cls, wanted: AugmentSettings, bands: Sequence[str]) -> Self:
         """What would change none of these bands is left at its default, and so out of the key."""
         kinds = list(map(band_kind, bands))
-        of_kind = {kind: tuple(i for i, own in enumerate(kinds) if own == kind) for kind in kinds}
-        sensors = tuple(of_kind[kind] for kind in SENSED if kind in of_kind)
-        extras = tuple(own for own in of_kind.values() if sensors and own != sensors[0])
-        groups = {"sensors": sensors, "radar": of_kind.get("radar", ()), "extras": extras}
+        sensed = {kind: tuple(i for i, own in enumerate(kinds) if own == kind) for kind in SENSED}
+        sensors = tuple(filter(None, sensed.values()))
+        groups = {"sensors": sensors, "radar": sensed["radar"], "extras": sensors[1:]}
         fields: dict[str, Any] = {}
         for name, own in wanted.declared().items():
             suits = own.suits(bands) or (own.suits is may_scale and wanted.scale_terrain)

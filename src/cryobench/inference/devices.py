@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -211,7 +211,8 @@ class Arithmetic:
     def __init__(self, device: torch.device, precision: WantedPrecision = "fp32") -> None:
         if precision == "auto":
             precision = "bf16" if has_fast_bf16(device) else "fp32"
-        self.device, self.precision = device, cast(Precision, precision)
+        self.device = device
+        self.precision: Precision = precision
         self._is_rounded = device.type == "cuda" and precision != "fp32"
         if self._is_rounded and torch.cuda.get_device_capability(device) < (8, 0):
             raise SettingsError(

@@ -79,7 +79,8 @@ class PixelLearner(Learner):
         features, labels = [], []
         for tile in map(self._patches.read, tiles):
             wanted = rng.random(tile.labels.shape) < chances[tile.labels]
-            for corner in product(*map(window_offsets, tile.labels.shape, inputs.window)):
+            rows, cols = map(window_offsets, tile.labels.shape, inputs.window)
+            for corner in product(rows, cols):
                 window = Box(*corner, *inputs.window).slices
                 if len((places := wanted[window].nonzero())[0]):
                     image = torch.from_numpy(inputs.batch([(tile, corner)]).image)

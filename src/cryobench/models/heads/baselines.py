@@ -10,7 +10,7 @@ from cryobench.models.heads import Shapes
 
 DEPTH = 12
 # So that the nodes which they have reached stay in the processor's cache.
-PIXELS_AT_ONCE = 2048
+PIXELS_AT_ONCE = 8192
 LEAST_CHANCE = 1e-4
 # Well above what standardising a band in float32, and undoing that, changes of it.
 ROUNDING = 1e-5
