@@ -46,7 +46,7 @@ def declarations(data: Path, work: Path) -> dict[str, dict[str, Any]]:
 
 
 def study_of(name: str, data: Path, work: Path, seeds: list[int], *overrides: str) -> Study:
-    """`best`, held to the peer's encoder, steps, batch and crop."""
+    """A ResNet-18 under `best`, until the overrides say otherwise."""
     settings = {
         "recipe": "best",
         "device": "cpu",

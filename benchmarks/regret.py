@@ -21,8 +21,10 @@ from cryobench.experiment.study import Study
 
 CPU = torch.device("cpu")
 # Short trainings are the hard case, since a low rate has had the least time.
-SEARCH = "grid.protocols=[lr_search]", "train.steps=200", "train.crop=96", "inference.flips=false"
-RECIPES = {"best": [], "paper": ["recipe=paper", "model.decoder_channels=64"]}
+SEARCH = (
+    *("recipe=paper", "grid.protocols=[lr_search]", "lr_search.halving=true"),
+    *("train.steps=200", "train.crop=96", "model.decoder_channels=64"),
+)
 
 
 def finished(study: Study, job: Job) -> Job:
@@ -52,19 +54,14 @@ def compared(study: Study) -> list[str]:
 
 
 def main() -> None:
-    parser = arguments(__doc__)
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
-    options = parser.parse_args()
+    options = arguments(__doc__).parse_args()
     rows = [
-        [name, recipe, str(seed), *compared(study)]
-        for recipe in options.recipes
+        [name, str(seed), *compared(study_of(name, options.data, options.work, [seed], *SEARCH))]
         for name in options.sets
         for seed in options.seeds
-        for changes in [[*SEARCH, "lr_search.halving=true", *RECIPES[recipe]]]
-        for study in [study_of(name, options.data, options.work, [seed], *changes)]
     ]
-    header = ["set", "recipe", "seed", "full search", "halving", "on validation", "on test"]
-    print_table("The chosen rate, and the mIoU that halving lost", header, rows, labels=2)
+    header = ["set", "seed", "full search", "halving", "on validation", "on test"]
+    print_table("The chosen rate, and the mIoU that halving lost", header, rows)
 
 
 if __name__ == "__main__":

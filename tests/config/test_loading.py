@@ -34,6 +34,8 @@ def test_defaults_are_the_papers(load):
         "steps": None,
         "augment": dict.fromkeys([*AugmentSettings.model_fields, "flips", "scale", "gain"], 0),
         "rare_crops": 0,
+        "labelled_crops": False,
+        "frozen_layers": (),
         "dice": 0,
         "class_weights": "none",
         "warmup": 0,

@@ -183,4 +183,5 @@ def test_a_new_augmentation_moves_no_key_and_no_random_stream_until_it_is_used(m
 def test_every_declared_augmentation_is_carried_out():
     done = {name for settings in transforms.TRANSFORMS.values() for name in settings}
     # The sampler zooms as it cuts.
-    assert done | {"scale"} == set(AugmentSettings.model_fields) == set(AugmentSpec.declared())
+    amounts = AugmentSettings.model_fields.keys() - {"scale_terrain"}
+    assert done | {"scale"} == amounts == set(AugmentSpec.declared())

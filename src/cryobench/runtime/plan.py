@@ -136,7 +136,7 @@ def _choices(ledger: Ledger, among: Sequence[Training]) -> list[dict[str, Any]]:
 
 def _protocol(study: Study) -> Iterator[Decision]:
     usual, first = study.settings.recipe_in_force.protocol, study.protocols[0].name
-    if "protocols" not in study.settings.grid.model_fields_set:
+    if usual and "protocols" not in study.settings.grid.model_fields_set:
         reason = "a network maps best once all of it has learnt" if first == usual else KEPT
         yield Decision("grid.protocols", first, reason)
 
