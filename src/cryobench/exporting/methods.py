@@ -46,6 +46,11 @@ def _how_trained(protocol: Protocol) -> str:
     return protocol.fitting.description or _TRAINED[protocol.trained]
 
 
+def _but_frozen(jobs: Sequence[Job]) -> str:
+    has_frozen = any(job.spec.optimisation.frozen_layers for job in jobs)
+    return " outside a few frozen layers" * has_frozen
+
+
 def protocol_gloss(protocol: Protocol) -> str:
     """A few words that follow its name, for a reader who has not yet met encoders and heads."""
     if protocol.fitting.gloss:
@@ -56,9 +61,11 @@ def protocol_gloss(protocol: Protocol) -> str:
     return f"trains {part.get(str(protocol.trained), 'all layers')}{few}{search}"
 
 
-def protocol_in_words(protocol: Protocol, fraction: float, setup: Setup | None = None) -> str:
+def protocol_in_words(
+    protocol: Protocol, fraction: float, jobs: Sequence[Job], setup: Setup | None = None
+) -> str:
     """What a newcomer needs to know of a leaderboard's protocol, or of one model under it."""
-    what = _how_trained(protocol)
+    what = _how_trained(protocol) + _but_frozen(jobs)
     few = f", from {100 * fraction:g} % of the training tiles" * (fraction < 1)
     if setup and setup.encoder.fitting:
         return setup.encoder.fitting.description + few
@@ -330,8 +337,7 @@ class Methods:
                 percent = listed([f"{100 * share:g} %" for share in shares], "or")
                 rate += f", on a stratified {percent} of the training tiles"
             jobs = [job for result in own for job in result.jobs]
-            has_frozen = any(job.spec.optimisation.frozen_layers for job in jobs)
-            what = f"every {'other ' * has_frozen}weight was trained"
+            what = f"every weight was trained{_but_frozen(jobs)}"
             if any(job.training.trained != "all" for job in jobs):
                 what = _how_trained(protocol).replace(" is ", " was ").replace(" are ", " were ")
             if adapters := next(filter(None, (job.spec.model.adapters for job in jobs)), None):

@@ -53,7 +53,7 @@ function curveSketches(pair) {
   return ["validation mIoU", "training loss"].flatMap((title, kind) => {
     const lines = SIDES.map((side, place) => [...side, pair[place].curves?.[kind] ?? []]);
     const values = lines.flatMap(([, , points]) => points.map(([, value]) => value));
-    if (!values.length) return [];
+    if (lines.every(([, , points]) => points.length < 2)) return [];
     const high = Math.max(...values);
     const top = Math.max(LEAST_SPAN, 10 * Math.ceil(high / 10));
     const limits = kind ? [0, high] : [Math.min(10 * Math.floor(Math.min(...values) / 10), top - LEAST_SPAN), top];

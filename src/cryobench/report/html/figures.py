@@ -158,12 +158,16 @@ def training(analysis: Analysis, dataset: str) -> Drawn | None:
         "Score": {name: curves.validation for name, curves in found.items()},
         "Loss": {name: curves.loss for name, curves in found.items()},
     }
+    labels = ["validation mIoU", "training loss"]
+    rising = "A score that still rises at the end asks for longer training. "
+    # One validation at the end is no curve.
+    if all(len(curves.validation) < 2 for curves in found.values()):
+        panels, labels, rising = {"Loss": panels["Loss"]}, labels[1:], ""
     caption = (
         f"{dataset}: training curves of the best models, each with its best seed"
-        f"{' and its first fold' * bool(analysis.data[dataset].manifest.folds)}. A score that "
-        "still rises at the end asks for longer training. The loss is what training makes small."
+        f"{' and its first fold' * bool(analysis.data[dataset].manifest.folds)}. {rising}"
+        "The loss is what training makes small."
     )
-    labels = "validation mIoU", "training loss"
     return Drawn(f"{dataset}-training", caption, drawing.curves(panels, "epoch", labels, False))
 
 

@@ -123,7 +123,11 @@ class Page:
         )
         return {
             "title": board.title,
-            "protocol": methods.protocol_in_words(board.protocol, board.fraction),
+            "protocol": methods.protocol_in_words(
+                board.protocol,
+                board.fraction,
+                [job for r in analysis.results if r.cell.board == board.title for job in r.jobs],
+            ),
             "main": self._scored(rankings.leaderboard_table(analysis, contest), board=board.title),
             "further": self._scored(*further, board=board.title),
         }

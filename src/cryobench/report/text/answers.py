@@ -100,7 +100,7 @@ def _answer(analysis: Analysis, chosen: Contender, rivals: Sequence[Contender]) 
     return Answer(
         dataset=cell.dataset,
         result=result,
-        protocol=protocol_in_words(cell.protocol, cell.fraction, setup),
+        protocol=protocol_in_words(cell.protocol, cell.fraction, result.jobs, setup),
         verdict=verdict,
         scores="; ".join([score, *errors]),
         lines=[
