@@ -77,7 +77,8 @@ def write_study(folder: Path, scenes: dict[str, int], side: int) -> Study:
         }
     del datasets["glid"]
     datasets["lakes"]["split"] = {"folds": 3}
-    encoders = [name for name in BUILT_IN if not name.startswith(("prithvi_v2", "galileo"))]
+    # The paper's fifteen come first.
+    encoders = list(BUILT_IN)[:15]
     grid = {"datasets": list(CLASSES), "encoders": encoders, "protocols": PROTOCOLS}
     settings = {"grid": grid | {"seeds": [0, 1, 2]}, "datasets": datasets}
     settings |= {"lr_search": {"halving": True}, "report": {"synthetic": True}}
