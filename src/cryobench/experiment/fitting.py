@@ -26,7 +26,7 @@ from cryobench.inference.windows import Inputs, Predictor, check_units
 from cryobench.models.segmenter import Recall, Segmenter, build_model
 from cryobench.storage import Store
 from cryobench.storage.tensors import read_tensors, write_tensors
-from cryobench.training.baselines import ForestLearner, ThresholdLearner
+from cryobench.training.baselines import ForestLearner, PixelLearner, ThresholdLearner
 from cryobench.training.checkpoint import Checkpoint
 from cryobench.training.records import History, RungRecord, TrainingRecord
 from cryobench.training.sampler import Batches
@@ -110,9 +110,9 @@ def on_crops(store: Store, job: Job, device: torch.device, speed: SpeedSettings)
     spec, features = job.spec, None
     predictor, batches, validation = _model_and_data(store, job, device)
     if spec.model.trained == "head" and speed.feature_cache_gb:
-        rounding = spec.optimisation.model_dump(include={"batch_size", "precision"})
-        rounding |= describe_machine(device).model_dump()
-        rounding["precision"] = predictor.arithmetic.precision
+        batch_size, precision = spec.optimisation.batch_size, predictor.arithmetic.precision
+        rounding = describe_machine(device).model_dump()
+        rounding |= {"batch_size": batch_size, "precision": precision}
         tiles = spec.data.val, predictor.inputs.normalisation.model_dump()
         key = features_key(predictor.model.encoder, spec.model.as_mapped, tiles, rounding)
         features = FeatureCache(key, speed.feature_cache_gb * 1e9)
@@ -126,14 +126,14 @@ def on_features(store: Store, job: Job, device: torch.device, speed: SpeedSettin
     return Trainer(predictor, job.spec, batches, validation)
 
 
-def forest(store: Store, job: Job, device: torch.device, speed: SpeedSettings) -> Learner:
+def _on_pixels(
+    learner: type[PixelLearner], store: Store, job: Job, device: torch.device, speed: SpeedSettings
+) -> Learner:
     predictor, batches, validation = _model_and_data(store, job, device)
-    return ForestLearner(predictor, job.spec, batches.patches, job.tiles, validation)
+    return learner(predictor, job.spec, batches.patches, job.tiles, validation)
 
 
-def threshold(store: Store, job: Job, device: torch.device, speed: SpeedSettings) -> Learner:
-    predictor, batches, validation = _model_and_data(store, job, device)
-    return ThresholdLearner(predictor, job.spec, batches.patches, job.tiles, validation)
+forest, threshold = partial(_on_pixels, ForestLearner), partial(_on_pixels, ThresholdLearner)
 
 
 def window_recall(model: Segmenter, job: Job, device: torch.device, speed: SpeedSettings) -> Recall:

@@ -104,9 +104,7 @@ def _own_test(study: Study, pick: Pick) -> SceneCounts | None:
     if pick.is_refit or not evaluation or len({job.training.part for job in pick.jobs}) > 1:
         return None
     if len(pick.jobs) == 1:
-        scenes, own = evaluation.scenes, {tile.scene for tile in manifest.split("test")}
-        names = tuple(name for name in scenes.names if name in own)
-        return SceneCounts(names, scenes.counts[[name in own for name in scenes.names]])
+        return evaluation.scenes
     if not is_patched(study.store, manifest, ["test"]):
         log.warning("to test the ensemble, run `cryobench patch` and export again")
         return None
