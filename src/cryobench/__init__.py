@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from cryobench.analysis.timeseries.building import series
     from cryobench.analysis.timeseries.tables import Series
     from cryobench.api import Results, export, read_results, run
+    from cryobench.geo.search import search
     from cryobench.pipelines.submission import submit
     from cryobench.predict.model import Model, load_model
     from cryobench.predict.zonal import read_zones
@@ -46,6 +47,7 @@ __all__ = [
     "read_zones",
     "run",
     "sample",
+    "search",
     "series",
     "submit",
 ]
@@ -53,6 +55,7 @@ __all__ = [
 # Imported on first use, because torch and kfp take seconds.
 _MODULES = {
     "submit": "pipelines.submission",
+    "search": "geo.search",
     "read_zones": "predict.zonal",
     "sample": "analysis.sampling",
     **dict.fromkeys(("load_model", "Model"), "predict.model"),

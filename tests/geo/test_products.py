@@ -15,7 +15,7 @@ from cryobench.core.errors import DataError
 from cryobench.core.tiling import Box
 from cryobench.geo.ground import Footprint
 from cryobench.geo.products import open_product
-from cryobench.geo.sensors import date_in, sensor_of
+from cryobench.geo.sensors import acquisition_in, sensor_of
 from cryobench.geo.sources import Unreadable, find_sources
 from tests.fakes.products import (
     COMMON,
@@ -314,7 +314,7 @@ def test_a_footprint_is_the_convex_hull(seed):
     ],
 )
 def test_dates_in_names(name, expected):
-    assert date_in(name) == expected
+    assert acquisition_in(name).date == expected
 
 
 @pytest.mark.parametrize(

@@ -247,7 +247,7 @@ def toy_reflectance(product, metadata):
 TOY = Sensor(
     name="Toy 1",
     in_names=r"^TOY1_",
-    day_in_names=r"^TOY1_(\d{7})",
+    dates_in_names={r"^TOY1_(\d{7})": "%Y%j"},
     bands={"B1": "nir", "B2": "red", "B3": "green", "B4": "blue"},
     layout=NamedFiles(
         re.compile(r"(?P<id>TOY1_\d{7})\.(?P<part>B\d|sky|info)(?P<ending>\.\w+)"),

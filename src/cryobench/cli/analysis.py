@@ -8,6 +8,7 @@ import typer
 
 from cryobench.cli.options import (
     Buffer,
+    DateFormat,
     Folder,
     Force,
     PixelSize,
@@ -199,6 +200,13 @@ def series(
     max_unfamiliar: Annotated[
         float, text_option("SHARE", "How much more of a date than usual may be unlike training.")
     ] = 0.03,
+    passes: Annotated[
+        str | None,
+        text_option(
+            "REGEX", "Picks a map's sensor or orbit from its name. `none` takes all as alike."
+        ),
+    ] = None,
+    date_format: DateFormat = None,
     pixel_size: PixelSize = None,
     force: Force = False,
 ) -> None:
@@ -218,11 +226,14 @@ def series(
         keep=keep or (),
         min_observed=min_observed,
         max_unfamiliar=max_unfamiliar,
+        passes=passes,
+        date_format=date_format,
         pixel_size=pixel_size,
         force=force,
     )
     whole = next(row for row in found.trends if row["class"] == found.of_class)
-    print(f"Area of {found.of_class}: {tables.rate_in_words(whole)}.")
+    several = f"the maps show {len(found.places)} separate places"
+    print(f"Area of {found.of_class}: {several if found.places else tables.rate_in_words(whole)}.")
     zoned = tables.of_zones(found.trends, found.of_class)
     # Those first that need a look, and then those that change.
     zoned.sort(key=lambda row: row["direction"] in (tables.UNTOLD, tables.UNCHANGED))

@@ -1,5 +1,6 @@
 """The commands that take a model out of a study, and make maps with it."""
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,7 +9,9 @@ import typer
 from cryobench.cli.options import (
     DEFAULT_PARAMS,
     Buffer,
+    DateFormat,
     Folder,
+    Force,
     Overrides,
     Params,
     PixelSize,
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
     from cryobench.predict.records import Map
 
 SOME_FAILED, ALL_FAILED = 1, 2
+MOST_LISTED = 40
 
 
 def export(
@@ -94,6 +98,37 @@ def export(
     print(f"Its card: {out / 'README.md'}")
 
 
+def search(
+    catalogue: Annotated[str, text_option("URL", "The address of a STAC API.")],
+    collection: Annotated[str, text_option("ID", "One of its collections.")],
+    area: Annotated[Path, text_option("FILE", "Polygons round your area.")],
+    dates: Annotated[str, text_option("A/B", "As in 2016/2024 or 2020-06-01/2020-09-30.")],
+    out: Folder,
+    months: Annotated[str | None, text_option("A-B", "Only these, as in 7-9 or dec-feb.")] = None,
+    max_cloud: Annotated[
+        float | None, text_option("PERCENT", "The most of your area that may be unseen.")
+    ] = None,
+    clearest: Annotated[bool, flag("clearest", "Keep each year's clearest overpass.")] = False,
+    force: Force = False,
+) -> None:
+    """Find an area's scenes in a STAC catalogue, and save their items for `predict` or `images`."""
+    from cryobench.geo import search as searching
+    from cryobench.render.words import percent
+
+    found = searching.search(
+        *(catalogue, collection, area, dates, out),
+        months=months,
+        max_cloud=max_cloud,
+        clearest=clearest,
+        force=force,
+    )
+    for scene in found[:MOST_LISTED]:
+        clear = "" if scene.clear is None else f", {percent(scene.clear)} of your area clear"
+        print(f"{scene.path}: {scene.date}{clear}")
+    print(f"Saved {count(len(found), 'item')}. Only the rectangle round your area will be read.")
+    print(f"To map them: {shlex.join(['cryobench', 'predict', 'MODEL', str(out), '-o', 'maps'])}")
+
+
 def predict(
     model_dir: Annotated[Path, typer.Argument(metavar="MODEL_DIR")],
     images: Annotated[list[str], typer.Argument(metavar="IMAGE...")],
@@ -130,6 +165,15 @@ def predict(
     cloud_mask: Annotated[
         str | None, text_option("FILE", "Your own mask, 0 where clear. It may hold {stem}.")
     ] = None,
+    layer: Annotated[
+        list[str] | None,
+        text_option("NAME=FILE", "A layer that the model needs, on any grid. It may hold {stem}."),
+    ] = None,
+    area: Annotated[
+        str | None,
+        text_option("FILE", "Map only the rectangle round these polygons, or `all` of a scene."),
+    ] = None,
+    date_format: DateFormat = None,
     overlap: Annotated[
         float | None, typer.Option(help="Of windows, up to 0.75, if not as tested.")
     ] = None,
@@ -158,7 +202,7 @@ def predict(
     from cryobench.core.progress import log
     from cryobench.inference.exports import open_export
     from cryobench.predict.mosaic import MOSAIC
-    from cryobench.predict.scenes import find_scenes, frames_in
+    from cryobench.predict.scenes import ReadOptions, find_scenes, frames_in
 
     if stack and (mosaic or frames):
         other = "--mosaic" if mosaic else "--frames"
@@ -166,6 +210,11 @@ def predict(
             f"--stack takes the files as one scene, and {other} as several. Give one"
         )
     _, record = open_export(model_dir)
+    if strays := [text for text in layer or () if "=" not in text.strip("=")]:
+        raise SettingsError(f"--layer is like elevation=dem.tif, and not '{strays[0]}'")
+    pairs = (text.split("=", 1) for text in layer or ())
+    layers = {name.strip(): Path(file.strip()).expanduser() for name, file in pairs}
+    ReadOptions(layers=layers).layers_for(record)
     scenes = frames_in(images) if frames else find_scenes(images, record, stack)
     if len(scenes) == 1 and (problem := scenes[0].problem):
         raise DataError(problem)
@@ -182,7 +231,7 @@ def predict(
     from cryobench.predict.sieve import least_area
     from cryobench.render.words import bias_in_words
 
-    reading = read_options(bands, nodata, clouds, cloud_mask)
+    reading = read_options(bands, nodata, clouds, cloud_mask, layers, pixel_size, area, date_format)
     options = PredictOptions(overlap, pixel_size, force)
     outputs = OutputOptions(
         polygons=polygons,
@@ -198,10 +247,14 @@ def predict(
     model = load_model(
         model_dir, device, precision, trust_code=trust_code, flips=flips, calibrated=calibrated
     )
-    failed = len(stems)
+    failed, unmasked = len(stems), 0
     for made in model.write_maps(scenes, out, reading, options, outputs, on_error=log.error):
         print(_summary(made))
-        failed -= 1
+        failed, unmasked = failed - 1, unmasked + made.may_hold_cloud
+    if unmasked:
+        print(
+            f"Cloud was not masked in {count(unmasked, 'map')}. If there is any, give --cloud-mask."
+        )
     if failed < len(stems):
         print(bias_in_words(record.area_bias, model.classes))
     if failed:

@@ -49,6 +49,10 @@ Force = Annotated[
 PixelSize = Annotated[
     float | None, typer.Option(metavar="METRES", help="For areas without georeferencing.")
 ]
+DateFormat = Annotated[
+    str | None,
+    typer.Option(metavar="FORMAT", help="For names that allow two dates, as in lake_%d-%m-%Y."),
+]
 ZonesFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Polygons by which to split the areas.")
 ]

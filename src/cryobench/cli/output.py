@@ -39,7 +39,7 @@ def print_table(
 
 
 def print_summary(summary: "Summary") -> None:
-    from cryobench.report.text.findings import SYNTHETIC, findings
+    from cryobench.report.text.findings import SYNTHETIC, TWINS, findings
     from cryobench.report.text.rankings import leaderboard_table
 
     analysis, found = summary.analysis, findings(summary.analysis)
@@ -47,6 +47,8 @@ def print_summary(summary: "Summary") -> None:
         table = leaderboard_table(analysis, contest)
         print_table(table.title, table.columns, table.texts)
         print(*filter(None, [table.note, " ".join(found.get(contest.board.title, ()))]), sep="\n")
+    if TWINS in found:
+        print(f"\n{TWINS}:", *found[TWINS], sep="\n")
     print("", *found.get("Cautions", ()), sep="\n")
     for reason, gaps in analysis.gaps.items():
         print(f"{count(len(gaps), 'cell')} {gaps[0].status}: {reason}")

@@ -1,7 +1,7 @@
 """The `datasets:` block: a user's own images and labels."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
@@ -9,11 +9,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from cryobench.config.values import Integer, Number, Rate, Section, Seed, Several, Text, as_list
 from cryobench.core.bands import canonical, parse_flags
 from cryobench.core.errors import unknown
+from cryobench.core.formulas import Formula, parse_formula
 from cryobench.core.labels import COLOUR, TRANSPARENT
 
 # Class indices are stored in a byte, whose two highest values mark pixels that are not scored.
 MOST_CLASSES = 254
 MOST_FOLDS = 100
+LONGEST_RANGE = 2**16
 
 
 def mask_code(value: int | str) -> int:
@@ -31,9 +33,44 @@ def _mask_value(value: Any) -> int | str:
     if re.fullmatch(r"-?\d+(\.0*)?", str(value)):
         return int(float(value))
     raise ValueError(
-        f'a mask value is a whole number, a colour in quotes such as "#ff0000", or transparent; '
-        f"found {'nothing' if value is None else repr(value)}"
+        "a mask value is a whole number, a range such as 128-255, a colour in quotes such as "
+        f'"#ff0000", or transparent; found {"nothing" if value is None else repr(value)}'
     )
+
+
+def _with_ranges_spelt_out(values: Any) -> list[Any]:
+    found: list[Any] = []
+    for value in as_list(values):
+        if not (
+            ends := re.fullmatch(r"(\d{1,18}) *(?:-|–|\.\.|to) *(\d{1,18})", str(value).strip())
+        ):
+            found.append(value)
+        elif 0 <= int(ends[2]) - int(ends[1]) < LONGEST_RANGE:
+            found += range(int(ends[1]), int(ends[2]) + 1)
+        else:
+            raise ValueError(
+                f"the range {value} must run upwards, over at most {LONGEST_RANGE:,} values"
+            )
+    return found
+
+
+def _formulas(given: Any) -> list[str]:
+    """Each as text, with any name before an equals sign."""
+    entries = [
+        entry
+        for one in as_list(given or ())
+        for entry in (map("{0[0]}={0[1]}".format, one.items()) if isinstance(one, dict) else [one])
+    ]
+    # In brackets, YAML parts nd(a, b) at its comma.
+    texts = re.findall(r"(?:[^,(]|\([^)]*\)?)+", ",".join(map(str, entries)))
+    for text in texts:
+        _formula(text)
+    return texts
+
+
+def _formula(text: str) -> Formula:
+    name, _, formula = text.rpartition("=")
+    return parse_formula(formula, name.strip())
 
 
 def _pattern(pattern: str) -> str:
@@ -54,7 +91,8 @@ def has_stem(pattern: str) -> bool:
 
 
 MaskValues = Annotated[
-    tuple[Annotated[int | str, BeforeValidator(_mask_value)], ...], BeforeValidator(as_list)
+    tuple[Annotated[int | str, BeforeValidator(_mask_value)], ...],
+    BeforeValidator(_with_ranges_spelt_out),
 ]
 Numbers = Annotated[tuple[Number, ...], BeforeValidator(as_list)]
 Pattern = Annotated[Text, AfterValidator(_pattern)]
@@ -63,7 +101,8 @@ Pattern = Annotated[Text, AfterValidator(_pattern)]
 class SplitSettings(Section):
     """How the splits that the folders lack are cut from the training data.
 
-    With `folds`, all labels are pooled and cut anew. `gap` is in pixels, for a lone scene.
+    With `folds`, all labels are pooled and cut anew. `gap` is in pixels, for a lone scene. They
+    are cut `by` date if that is asked for, or if there are too few places.
     """
 
     seed: Seed = 0
@@ -71,11 +110,14 @@ class SplitSettings(Section):
     test: Several[Text] | None = None
     folds: Annotated[Integer, Field(ge=2, le=MOST_FOLDS)] | None = None
     gap: Annotated[Integer, Field(ge=0)] | None = None
+    by: Literal["place", "date"] = "place"
 
     @model_validator(mode="after")
     def _folds_alone(self) -> Self:
         if self.folds and (self.val or self.test):
             raise ValueError("folds test every group in turn, so remove `val` and `test`")
+        if self.by == "date" and (self.val or self.test):
+            raise ValueError("`by: date` holds out the latest dates, so remove `val` and `test`")
         if self.gap is not None and not self.folds:
             raise ValueError("a gap lies between folds, so set `folds` too")
         return self
@@ -91,6 +133,12 @@ class BuiltInSettings(Section):
     """A built-in dataset, cut in another way."""
 
     split: SplitSettings
+
+    @model_validator(mode="after")
+    def _by_place(self) -> Self:
+        if self.split.by == "date":
+            raise ValueError("`split.by` is for a dataset of your own")
+        return self
 
 
 class FrontSettings(Section):
@@ -116,6 +164,9 @@ class FolderSettings(Section):
     masks: Pattern
     bands: Several[Text]
     classes: dict[Text, MaskValues]
+    layers: dict[Text, Pattern] = Field(default_factory=dict)
+    derive: Annotated[tuple[str, ...], BeforeValidator(_formulas)] = ()
+    omit: Annotated[tuple[Text, ...], BeforeValidator(as_list)] = ()
     ignore: MaskValues = ()
     scene: Expression | None = None
     group: Expression | None = None
@@ -146,6 +197,23 @@ class FolderSettings(Section):
             for pattern in self.images
             for band in (self.bands if "{band}" in pattern else [""])
         ]
+
+    @property
+    def formulas(self) -> list[Formula]:
+        return list(map(_formula, self.derive))
+
+    @property
+    def omitted(self) -> tuple[str, ...]:
+        wanted = {*map(canonical, self.omit)}
+        return tuple(band for band in (*self.bands, *self.layers) if canonical(band) in wanted)
+
+    def model_bands(self, names: Sequence[str] = ()) -> tuple[str, ...]:
+        """Those that a model gets. Any `names` stand in for those of `bands`."""
+        pairs = zip(
+            (*self.bands, *self.layers), (*(names or self.bands), *self.layers), strict=True
+        )
+        derived = (formula.name for formula in self.formulas if formula.kind != "decibels")
+        return *(name for band, name in pairs if band not in self.omitted), *derived
 
     @field_validator("bands")
     @classmethod
@@ -201,7 +269,12 @@ class FolderSettings(Section):
     @model_validator(mode="after")
     def _consistent_patterns(self) -> Self:
         first = self.images[0]
-        for pattern in (*self.images[1:], self.masks, self.cloud_masks or ""):
+        for pattern in (
+            *self.images[1:],
+            self.masks,
+            self.cloud_masks or "",
+            *self.layers.values(),
+        ):
             if "{split}" in pattern and "{split}" not in first:
                 raise ValueError(f"'{pattern}' has {{split}} but '{first}' has not; add it there")
         if len({has_stem(pattern) for pattern in self.images}) > 1:
@@ -215,10 +288,21 @@ class FolderSettings(Section):
             "wavelengths": self.wavelengths,
             "ranges": self.ranges,
         }
-        for key, bands in named.items():
+        given, read = self.model_bands(), (*self.bands, *self.layers)
+        for key, bands in (*named.items(), ("omit", self.omit)):
             for band in bands:
-                if canonical(band) not in map(canonical, self.bands):
-                    raise ValueError(f"{key}: {unknown('band', band, self.bands)}")
+                if canonical(band) not in map(canonical, known := read if key == "omit" else given):
+                    raise ValueError(f"{key}: {unknown('band', band, known)}")
+        every = [*read, *(own.name for own in self.formulas if own.kind != "decibels")]
+        for index, band in enumerate(every):
+            if canonical(band) in map(canonical, every[:index]):
+                raise ValueError(f"{band} is twice among `bands`, `layers` and `derive`. Keep one")
+        if not given:
+            raise ValueError("`omit` leaves the model no band")
+        # What a number means is not known until the files are.
+        if not any(re.search(r"(?i)B\d", band) for band in self.bands):
+            for formula in self.formulas:
+                formula.among(read, read)
         for key, numbers in (("scale", self.scale), ("offset", self.offset)):
             if numbers is not None and len(numbers) not in (1, len(self.bands)):
                 raise ValueError(

@@ -103,14 +103,15 @@ class UndeclaredValuesError(DataError):
         if len(found) > MOST_VALUES_SHOWN:
             shown.append(f"and {len(found) - MOST_VALUES_SHOWN} more (was it smoothed, or a JPEG?)")
         declared = ", ".join(
-            f"{name}: {'/'.join(map(_spelt, values[:4]))}"
-            for name, values in legend.classes.items()
+            f"{name}: {_all_spelt(values)}" for name, values in legend.classes.items()
         )
         self.fact = (
             f"{path} holds undeclared mask values {', '.join(shown)}; the classes are {declared}"
         )
         super().__init__(
             f"{self.fact}. Add each value to a class under `classes`, or list it under `ignore`"
+            + ". A range such as 128-255 takes in a smoothed edge"
+            * (len(found) > MOST_VALUES_SHOWN)
         )
 
     @classmethod
@@ -119,6 +120,11 @@ class UndeclaredValuesError(DataError):
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return type(self), (self.path, self.found, self.legend)
+
+
+def _all_spelt(codes: Sequence[int]) -> str:
+    is_range = len(codes) > 4 and max(codes) - min(codes) == len(codes) - 1
+    return f"{min(codes)}-{max(codes)}" if is_range else "/".join(map(_spelt, codes[:4]))
 
 
 def _spelt(code: float) -> str:

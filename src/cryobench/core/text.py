@@ -1,5 +1,6 @@
 """The words that messages share, and how they are kept short whatever they quote."""
 
+import re
 from collections.abc import Sequence
 
 # In characters.
@@ -24,3 +25,8 @@ def bounded(message: str) -> str:
     """A message whose length does not grow with the input that it quotes."""
     lines = (shortened(line, LONGEST_LINE) for line in message.split("\n"))
     return shortened("\n".join(lines), LONGEST_MESSAGE)
+
+
+def original_stem(stem: str) -> str:
+    """As it was before Roboflow or Label Studio renamed its image."""
+    return re.sub(r"(_[A-Za-z]{3,4})?\.rf\.[0-9A-Za-z]{20,}$|^(?!\d{8})[0-9a-f]{8}-", "", stem)

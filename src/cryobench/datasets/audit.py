@@ -39,11 +39,12 @@ def audit(
     tiles: Sequence[Tile],
     ranges: Sequence[tuple[float, float]],
     edge_fits: dict[str, EdgeFit],
+    is_by_date: bool,
 ) -> list[Diagnostic]:
     """`ranges` are by band. `edge_fits` is a cache, and is brought up to date."""
     items = audited(samples, inspections, tiles)
     return [
-        *_of_splits(dataset.classes, items, folds=len(tiles[0].roles)),
+        *_of_splits(dataset.classes, items, len(tiles[0].roles), is_by_date),
         *_unlabelled(items),
         *_lost_labels(dataset.classes, items),
         *_band_values(dataset, ranges, items),
@@ -52,14 +53,19 @@ def audit(
     ]
 
 
-def _of_splits(classes: Sequence[str], items: Sequence[Item], folds: int) -> list[Diagnostic]:
+def _of_splits(
+    classes: Sequence[str], items: Sequence[Item], folds: int, is_by_date: bool
+) -> list[Diagnostic]:
     """With folds, each is audited by itself, and a diagnostic names those that it holds for."""
     if not folds:
-        return [*leaks(items, len(classes)), *_class_balance(classes, items, SPLITS)]
+        return [*leaks(items, len(classes), is_by_date), *_class_balance(classes, items, SPLITS)]
     by_message = defaultdict(list)
     for fold in range(folds):
         cut = [item.in_fold(fold) for item in items]
-        for found in (*leaks(cut, len(classes)), *_class_balance(classes, cut, SPLITS[:2])):
+        for found in (
+            *leaks(cut, len(classes), is_by_date),
+            *_class_balance(classes, cut, SPLITS[:2]),
+        ):
             by_message[found.message].append((fold + 1, found))
     # The folds' tests are scored together.
     pooled = _class_balance(classes, items, ["test"])
@@ -104,7 +110,8 @@ def _lost_labels(classes: Sequence[str], items: Sequence[Item]) -> Iterator[Diag
             yield Diagnostic(
                 "nodata",
                 f"{lost / (lost + kept):.0%} of the pixels labelled '{name}' lie where "
-                "the image has no data, and are not scored. Check its nodata value and alpha band",
+                "the image has no data, and are not scored. Check its nodata value and alpha "
+                "band. If its black margins are data, set `nodata: []`",
                 cases=[str(item) for item in items if item.measures.lost[index]],
             )
 

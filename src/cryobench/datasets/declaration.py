@@ -1,12 +1,13 @@
 """What a dataset tells the stages. Built-in datasets and the user's own look the same here."""
 
+import datetime
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from cryobench.config import SplitSettings
 from cryobench.core.bands import RGB, WAVELENGTHS, canonical, common, renumbered, wavelength_of
@@ -59,6 +60,7 @@ class Sample:
     pixel_metres: float | None = None
     tiling: Callable[[int, int], list[Box]] | None = None
     front: Callable[[], Front] | None = None
+    date: datetime.date | None = None
 
 
 class SceneFiles(BaseModel, frozen=True):
@@ -68,6 +70,7 @@ class SceneFiles(BaseModel, frozen=True):
     images: tuple[str, ...]
     cloud_mask: str | None = None
     is_product: bool = False
+    layers: dict[str, str] = Field(default_factory=dict)
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterator
+from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from cryobench.datasets.imagery import (
 )
 from cryobench.datasets.patterns import PLACEHOLDER
 from cryobench.geo.assets import shown
+from cryobench.geo.dates import overpass_dates, settled
 from cryobench.geo.sensors import may_be_renumbered, product_part
 from cryobench.geo.sensors.declaration import Product
 from cryobench.geo.sources import PlainFile, UnopenedScene, Unreadable
@@ -46,7 +48,7 @@ FILL_ADVICE = "Set `nodata: {}`, or `nodata: []` if it is data"
 def folder_dataset(name: str, settings: FolderSettings) -> Dataset:
     return Dataset(
         name=name,
-        bands=settings.bands,
+        bands=settings.model_bands(),
         legend=_legend(settings),
         find=partial(_find, settings),
         folders=_folders([*settings.image_patterns, *_label_patterns(settings)]),
@@ -67,7 +69,7 @@ def folder_dataset(name: str, settings: FolderSettings) -> Dataset:
 
 
 def _label_patterns(settings: FolderSettings) -> list[str]:
-    return [settings.masks, *filter(None, [settings.cloud_masks])]
+    return [settings.masks, *filter(None, [settings.cloud_masks]), *settings.layers.values()]
 
 
 def _values(settings: FolderSettings) -> ValueRules:
@@ -110,6 +112,7 @@ class _Files(NamedTuple):
     images: list[Path]
     mask: Path
     cloud_mask: Path | None
+    layers: dict[str, Path]
 
 
 def _find(settings: FolderSettings, root: Path) -> Listing:
@@ -117,6 +120,7 @@ def _find(settings: FolderSettings, root: Path) -> Listing:
     scenes = {pattern: find_images(pattern, root, settings.bands) for pattern in (first, *further)}
     labels = {pattern: patterns.find(pattern, root) for pattern in _label_patterns(settings)}
     keys = {settings.cloud_masks: "cloud_masks", settings.masks: "masks"}
+    keys |= {pattern: f"layers.{name}" for name, pattern in settings.layers.items()}
     listing = Listing(
         problems=[
             f"no file matches {keys.get(pattern, 'images')}: {pattern} "
@@ -133,14 +137,17 @@ def _find(settings: FolderSettings, root: Path) -> Listing:
     masks = Partners(settings.masks, labels[settings.masks], "mask")
     clouds = [Partners(p, labels[p], "cloud mask") for p in filter(None, [settings.cloud_masks])]
 
+    layers = {n: Partners(p, labels[p], f"{n} layer") for n, p in settings.layers.items()}
+
     # Where they share a folder, `*.png` also matches the masks.
     found = [image for pattern in whole for image in scenes[pattern]]
-    partners = [*bands, masks, *clouds]
+    partners = [*bands, masks, *clouds, *layers.values()]
     in_use = {p for m in found for x in partners for p in x.candidates(m) if p != m.path}
     images = [match for match in found if match.path not in in_use]
     users: dict[object, ImageMatch] = {}
     origins = Origins(settings)
-    for image in images:
+    taken = settled([image.source.taken for image in images], [image.name for image in images])
+    for image, day in zip(images, overpass_dates(taken), strict=True):
         try:
             if isinstance(image.source, Unreadable):
                 raise DataError(image.source.problem)
@@ -148,6 +155,7 @@ def _find(settings: FolderSettings, root: Path) -> Listing:
                 [image.path, *(partner.of(image) for partner in bands)],
                 masks.of(image),
                 next((partner.of(image) for partner in clouds), None),
+                {name: partner.of(image) for name, partner in layers.items()},
             )
             split = _split_of(image)
             if (twin := users.setdefault((split, image.name), image)) is not image:
@@ -158,7 +166,7 @@ def _find(settings: FolderSettings, root: Path) -> Listing:
                     f"{twin} and {image} would share the mask {files.mask}. Add {{split}} to "
                     "`masks`"
                 )
-            listing.samples += _samples(settings, image, split, files, origins)
+            listing.samples += _samples(settings, image, split, day, files, origins)
             listing.example = listing.example or _example(settings, root, image, files)
         except DataError as error:
             listing.problems.append(str(error))
@@ -182,6 +190,7 @@ def _example(settings: FolderSettings, root: Path, image: ImageMatch, files: _Fi
         images=tuple(map(named, files.images)),
         cloud_mask=named(files.cloud_mask) if files.cloud_mask else None,
         is_product=isinstance(image.source, Product),
+        layers={name: named(path) for name, path in files.layers.items()},
     )
 
 
@@ -212,24 +221,38 @@ def _look_for_skipped(
 
 
 def _samples(
-    settings: FolderSettings, image: ImageMatch, split: Split, files: _Files, origins: Origins
+    settings: FolderSettings,
+    image: ImageMatch,
+    split: Split,
+    day: date | None,
+    files: _Files,
+    origins: Origins,
 ) -> Iterator[Sample]:
     from cryobench.datasets.pairs import open_pair
     from cryobench.geo.images import LabelRules
 
     parts = [image.source, *(part_beside(image, path) for path in files.images[1:])]
-    meanings, values = origins.add(parts), _values(settings)
-    request = Request(settings.bands, meanings, values, origins.flags, FILL_ADVICE, in_order=True)
+    if isinstance(parts[0], Product):
+        parts[0] = parts[0].as_backscatter("power")
+    meanings = origins.add(parts)
+    request = Request(
+        *(settings.bands, meanings, _values(settings), origins.flags, FILL_ADVICE),
+        in_order=True,
+        derivation=origins.derivation,
+        pixel_size=settings.pixel_size,
+    )
     rules = LabelRules(
         _legend(settings), settings.layer, settings.field, settings.outside, settings.where
     )
-    behind = [p for p in (*files_behind(image), files.cloud_mask) if p and p not in files.images]
+    others = *files_behind(image), files.cloud_mask, *files.layers.values()
+    behind = [path for path in others if path and path not in files.images]
     for frame in _frames(image.path, files.mask):
         name = image.name if frame is None else f"{image.name}_{frame:04d}"
         scene = UnopenedScene(
             name,
             tuple(PlainFile(p.path, frame) if isinstance(p, PlainFile) else p for p in parts),
             cloud_mask=PlainFile(files.cloud_mask, frame) if files.cloud_mask else None,
+            layers=files.layers,
         )
         yield Sample(
             name,
@@ -240,6 +263,7 @@ def _samples(
             group=_part_of(image.path, name, "group", settings.group) if settings.group else "",
             tags={k: _part_of(image.path, name, f"tags.{k}", e) for k, e in settings.tags.items()},
             pixel_metres=settings.pixel_size,
+            date=day,
         )
 
 

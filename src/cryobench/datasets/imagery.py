@@ -9,30 +9,32 @@ from typing import NamedTuple
 
 from cryobench.config import FolderSettings
 from cryobench.config.datasets import has_stem
-from cryobench.core.bands import USUAL_NUMBERING, common, flags_in_force, renumbered
+from cryobench.core.bands import USUAL_NUMBERING, common, flags_in_force, in_words, renumbered
 from cryobench.core.errors import DataError
-from cryobench.core.text import count
+from cryobench.core.text import count, original_stem
 from cryobench.datasets import patterns
 from cryobench.datasets.declaration import Listing
 from cryobench.datasets.patterns import Match
 from cryobench.geo.assets import is_url, shown
 from cryobench.geo.cubes import Cube, cubes_in, is_cube
 from cryobench.geo.sensors import product_part, sensor_of
-from cryobench.geo.sensors.declaration import Product, Sensor, band_number
+from cryobench.geo.sensors.declaration import Product, Sensor, band_number, is_guessed_numbering
 from cryobench.geo.sources import (
     PlainFile,
     SceneSource,
+    UnopenedScene,
     Unreadable,
     band_meanings,
     find_sources,
     named_bands,
+    takes_by_name,
 )
-from cryobench.geo.values import Origin, Units
+from cryobench.geo.values import BACKSCATTER, Derivation, Origin, Units
 
 USE_COMMON_NAMES = "Write `bands` with common names, such as [red, green, blue, nir]"
 NAMED_ONE_BY_ONE = (
-    "its band files are named one by one, so they are read as they are stored, with no cloud "
-    'flags. For reflectance, name whole products, as in images: "scenes/*"'
+    "its band files are named one by one, so they are read as they are stored. For reflectance, "
+    'name whole products, as in images: "scenes/*"'
 )
 
 
@@ -49,9 +51,10 @@ class ImageMatch(NamedTuple):
         return str(self.path if isinstance(self.source, Unreadable) else self.source)
 
     @property
-    def names(self) -> tuple[str, str]:
+    def names(self) -> tuple[str, ...]:
         """Those that its mask may have, the better first."""
-        return self.name, self.stem or self.path.stem
+        stem = self.stem or self.path.stem
+        return self.name, stem, original_stem(stem)
 
     @property
     def is_whole(self) -> bool:
@@ -73,6 +76,8 @@ def find_images(pattern: str, root: Path, bands: Sequence[str]) -> list[ImageMat
         part, sensor = parts[path], sensor_of(path.name)
         if not (part and sensor.bands):
             return False
+        if len(part.bands) > 1:
+            return takes_by_name(part, bands)
         known = {common(name) for name in sensor.bands.values()}
         is_known = len(bands) > 1 or common(bands[0]) in known or bool(band_number(bands[0]))
         return part.is_metadata or (is_known and matched[path.parent, part.product] > 1)
@@ -92,6 +97,8 @@ def find_images(pattern: str, root: Path, bands: Sequence[str]) -> list[ImageMat
 
 def files_behind(image: ImageMatch) -> list[Path]:
     """Those of a product's files whose coming or going changes how it is read."""
+    if isinstance(image.source, PlainFile) and image.source.quality:
+        return [Path(image.source.quality.asset.shown)]
     if not isinstance(product := image.source, Product):
         return []
     assets = [band.asset for band in product.bands.values()]
@@ -103,7 +110,8 @@ def part_beside(image: ImageMatch, path: Path) -> SceneSource:
     """A further file of the same scene. Of an array with a time, the same date's step."""
     found: list[SceneSource] = [*cubes_in(path)] if is_cube(path) else [PlainFile(path)]
     if len(found) > 1:
-        found = [cube for cube in found if cube.date and cube.date == image.source.date]
+        day = image.source.taken.date
+        found = [cube for cube in found if day and cube.taken.date == day]
     if len(found) != 1:
         raise DataError(f"{path} does not have one step of the same date as {image.source}")
     return found[0]
@@ -155,7 +163,7 @@ def meanings_at_a_glance(settings: FolderSettings, root: Path) -> tuple[str, ...
     except DataError:
         # Ingest reports a file that cannot be read.
         return ()
-    return () if meanings == settings.bands else meanings
+    return () if meanings == settings.bands else settings.model_bands(meanings)
 
 
 class _SceneOrigin(NamedTuple):
@@ -177,7 +185,7 @@ class Origins:
         self._meanings_by_sensor: dict[str, tuple[str, ...]] = {}
         # Each message, with the products that it concerns. With none, it is about all the files.
         self._messages: dict[str, list[str]] = defaultdict(list)
-        self._has_products = False
+        self._has_products = self._has_flags = False
 
     def add(self, parts: Sequence[SceneSource]) -> tuple[str, ...]:
         """Returns what the declared bands mean in this scene."""
@@ -186,13 +194,33 @@ class Origins:
         self._scenes.append(scene)
         return scene.meanings
 
+    @property
+    def derivation(self) -> Derivation | None:
+        """Of the latest scene. All agree on it, or else they are refused."""
+        settings, scene = self._settings, self._scenes[-1]
+        if not (settings.layers or settings.derive or settings.omit):
+            return None
+        read, meant = (*self._bands, *settings.layers), (*scene.meanings, *settings.layers)
+        try:
+            formulas = tuple(formula.among(read, meant) for formula in settings.formulas)
+        except ValueError as error:
+            raise DataError(f"derive: {error}") from error
+        return Derivation(
+            read=self._bands,
+            meanings=scene.meanings,
+            layers=tuple(settings.layers),
+            formulas=formulas,
+            omitted=settings.omitted,
+            backscatter=scene.units if scene.units and scene.units in BACKSCATTER else "power",
+        )
+
     def _product(self, product: Product) -> _SceneOrigin:
         if self._settings.scale or self._settings.offset:
             raise DataError(
                 f"{product} is a product, whose metadata gives its scale and offset. "
                 "Remove `scale` and `offset`"
             )
-        self._has_products = True
+        self._has_products = self._has_flags = True
         for diagnostic in product.diagnostics_under(self.flags):
             self._messages[diagnostic.message].append(product.name)
         sensor, bands = product.sensor, self._bands
@@ -210,12 +238,26 @@ class Origins:
         names = [part.path.name for part in parts if isinstance(part, PlainFile | Cube)]
         sensor = sensor_of(names[0])
         scene = _SceneOrigin(str(parts[0]), sensor, self._meanings_in(sensor, parts))
+        has_flags = bool(UnopenedScene("", tuple(parts)).flags_beside)
+        self._has_flags |= has_flags
+        if sensor.name and self.flags and not has_flags:
+            self._messages[sensor.unmasked].append(parts[0].name)
+        if not sensor.name and is_guessed_numbering(self._bands):
+            meant = ", ".join(f"{b} as {in_words(b)}" for b in self._bands if band_number(b))
+            message = (
+                f"its files name no sensor, so band numbers are read as {USUAL_NUMBERING}'s: "
+                f"{meant}. {USE_COMMON_NAMES}"
+            )
+            self._messages[message] = []
         if not (sensor.name and (first := product_part(names[0]))):
             return scene
-        self._messages[NAMED_ONE_BY_ONE].append(first.product)
+        if not sensor.is_radar:
+            self._messages[NAMED_ONE_BY_ONE].append(first.product)
         own = tuple(part.part for part in map(product_part, names) if part)
         own = own if len(own) == len(self._bands) else ()
-        return scene._replace(level=first.level, units="digital numbers", own_names=own)
+        return scene._replace(
+            level=first.level, units=first.layout.stored_as(first.product), own_names=own
+        )
 
     def _meanings_in(self, sensor: Sensor, parts: Sequence[SceneSource]) -> tuple[str, ...]:
         """Each sensor's first scene stands for the rest, so that they need not be opened."""
@@ -261,19 +303,25 @@ class Origins:
             listing.warn(
                 f"{plain} does not give its units. Check that they are those of the products"
             )
-        if self._settings.clouds and scenes and not self._has_products:
+        if self._settings.clouds and scenes and not self._has_flags:
             listing.problems.append(
                 "`clouds` chooses among a product's quality flags, and `images` names no product. "
                 "Remove it, or give `cloud_masks`"
             )
         meanings = scenes[0].meanings if scenes else self._bands
-        own_names = zip(*(scene.own_names for scene in scenes if scene.own_names), strict=True)
+        by_band = zip(*(scene.own_names for scene in scenes if scene.own_names), strict=True)
+        own_names = [" or ".join(sorted(set(names) - {""})) for names in by_band]
+        derivation = None
+        # A formula that lacks a band is among the problems already.
+        with suppress(DataError):
+            derivation = self.derivation if scenes else None
         listing.origin = Origin(
             sensors=tuple(sorted({scene.sensor.name for scene in scenes} - {""})),
             levels=tuple(sorted({scene.level for scene in scenes if scene.level})),
             units=min(filter(None, units), default=None),
-            meanings=() if meanings == self._bands else meanings,
-            own_names=tuple(" or ".join(sorted(set(names) - {""})) for names in own_names),
+            meanings=() if meanings == self._bands else self._settings.model_bands(meanings),
+            own_names=self._settings.model_bands(own_names) if own_names else (),
+            derivation=derivation,
             clouds=self._settings.clouds,
             own_cloud_masks=bool(self._settings.cloud_masks),
         )
@@ -284,6 +332,11 @@ class Origins:
             yield (
                 f"{raw.name} is in digital numbers, and {other.name} in reflectance. Put each "
                 f"product's {raw.sensor.metadata} beside its bands"
+            )
+        if len(radar := [scene for units, scene in by_units.items() if units in BACKSCATTER]) > 1:
+            yield (
+                f"{radar[0].name} is in {radar[0].units}, and {radar[1].name} in {radar[1].units}. "
+                'Name whole products, as in images: "scenes/*", which are all read as power'
             )
         by_meaning = {tuple(map(common, scene.meanings)): scene.name for scene in self._scenes}
         if len(by_meaning) > 1:

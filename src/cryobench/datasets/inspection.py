@@ -36,20 +36,25 @@ SETTLED_AFTER_NS = 2 * 10**9
 SIDECARS = (".aux.xml", ".msk")
 WORLD_FILES = (".wld", ".tfw", ".pgw", ".jgw", ".j2w")
 # Raise this when an inspection learns more: older ones are then made again, and no key moves.
-INSPECTION_VERSION = 4
+INSPECTION_VERSION = 5
 SKETCH_SIDE = 16
+PIXELS_SAMPLED, FEWEST_FOR_A_CONTRAST = 2**14, 20
 
 
 class Measures(BaseModel, frozen=True):
     """`ranges` are by band, and empty with no data. `lost` are each class's labelled pixels where
     the image has none. `turned` is a hash that survives flips and quarter turns, and `upright`
-    one that does not. `sketch` is a coarse copy of the labels, in hex."""
+    one that does not. `sketch` is a coarse copy of the labels, in hex. `darkest` is about each
+    band's first percentile. `contrasts` are by class and band: how many deviations its mean lies
+    from that of the other classes, or None unless it has both."""
 
     ranges: list[tuple[float, float]]
     lost: list[int]
     upright: str
     turned: str
     sketch: str
+    darkest: list[float] = []
+    contrasts: list[list[float] | None] = []
 
 
 class EdgeFit(BaseModel, frozen=True):
@@ -128,7 +133,7 @@ def inspect(
         tiles=tiles,
         measures=measures,
         version=INSPECTION_VERSION,
-        # Only labels that are shapes have these.
+        # Only a user's own dataset has these.
         diagnostics=list(getattr(reader, "diagnostics", ())),
         label_entry=getattr(reader, "label_entry", ""),
     )
@@ -210,6 +215,8 @@ class _Gatherer:
         self._lost = np.zeros(classes, np.int64)
         self._sketch = np.zeros((SKETCH_SIDE, SKETCH_SIDE), np.uint8)
         self._sketched = [(2 * np.arange(SKETCH_SIDE) + 1) * n // (2 * SKETCH_SIDE) for n in shape]
+        self._step = max(round((shape[0] * shape[1] / PIXELS_SAMPLED) ** 0.5), 1)
+        self._sampled: dict[Box, tuple[np.ndarray, np.ndarray]] = {}
         self._adding = threading.Lock()
 
     def add(self, box: Box, fresh: Box, decoded: Decoded, pixels: Pixels) -> None:
@@ -225,7 +232,10 @@ class _Gatherer:
             mixed ^= band.astype(np.float32).view(np.uint32)
             mixed ^= mixed >> 15
             mixed *= np.uint32(2654435761)
+        every = np.s_[-fresh.row % self._step :: self._step, -fresh.col % self._step :: self._step]
+        seen = ~absent[every]
         with self._adding:
+            self._sampled[box] = image[:, *every][:, seen], labels[every][seen]
             self._lost += lost
             self._low = np.minimum(self._low, extremes[0])
             self._high = np.maximum(self._high, extremes[1])
@@ -244,10 +254,27 @@ class _Gatherer:
             return hashlib.sha256(b"|".join(parts)).hexdigest()[:KEY_LENGTH]
 
         has_data = bool(np.isfinite(self._low).all())
+        pieces = (self._sampled[box] for box in sorted(self._sampled))
+        values, labels = (np.concatenate(own, axis=-1) for own in zip(*pieces, strict=True))
         return Measures(
+            darkest=np.percentile(values, 1, axis=1).tolist() if labels.size else [],
+            contrasts=[
+                _contrast(values, labels, n, len(self._lost)) for n in range(len(self._lost))
+            ],
             ranges=list(zip(self._low, self._high, strict=True)) if has_data else [],
             lost=self._lost.tolist(),
             upright=digest([sums.tobytes() for sums in self._sums]),
             turned=digest(sorted(min(sums.tobytes(), sums[::-1].tobytes()) for sums in self._sums)),
             sketch=self._sketch.tobytes().hex(),
         )
+
+
+def _contrast(values: np.ndarray, labels: np.ndarray, own: int, classes: int) -> list[float] | None:
+    inside, outside = values[:, labels == own], values[:, (labels != own) & (labels < classes)]
+    if min(inside.shape[1], outside.shape[1]) < FEWEST_FOR_A_CONTRAST:
+        return None
+    means = [part.mean(axis=1, dtype=float) for part in (inside, outside)]
+    spread = np.sqrt(sum(part.var(axis=1, dtype=float) for part in (inside, outside)) / 2)
+    return np.round(
+        (means[0] - means[1]) / np.maximum(spread, 1e-9 * np.abs(means[0]) + 1e-30), 3
+    ).tolist()

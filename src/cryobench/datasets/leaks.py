@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import shapely
@@ -13,6 +13,8 @@ from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial import KDTree
 
 from cryobench.core.diagnostics import Diagnostic
+from cryobench.core.errors import DataError
+from cryobench.core.text import original_stem
 from cryobench.core.tiling import Box
 from cryobench.datasets.declaration import SPLITS, Sample, Split
 from cryobench.datasets.inspection import Inspection, Measures
@@ -41,6 +43,12 @@ _EDGE = np.linspace(0, 1, 4, endpoint=False)
 _ACROSS = np.concatenate([_EDGE, np.ones(4), 1 - _EDGE, np.zeros(4)])
 _DOWN = np.roll(_ACROSS, 4)
 
+KNOWN_PLACE = (
+    "the test is of places that training saw on other dates. So its scores are for new dates of a "
+    "known place, and are optimistic for any other"
+)
+T = TypeVar("T")
+
 PLACE_TAGS = ("glacier", "lake", "place", "site", "location")
 # Under the second, a few files may be alike by chance, and must be more so.
 FEWEST_ALIKE, ENOUGH_ALIKE = 3, 8
@@ -60,6 +68,10 @@ class Item:
         is_frame = file.lower().endswith(".npy") and name not in file
         return f"{file} ({name})" if is_frame else file
 
+    @property
+    def key(self) -> tuple[Split, str]:
+        return self.sample.split, self.sample.name
+
     def in_fold(self, fold: int) -> "Item":
         tiles = [tile.model_copy(update={"split": tile.roles[fold]}) for tile in self.tiles]
         return replace(self, tiles=tiles)
@@ -77,9 +89,53 @@ def audited(
     ]
 
 
-def leaks(items: Sequence[Item], classes: int) -> list[Diagnostic]:
-    checks = _copies, _overlaps, _shared_names, _lone_scene
-    return [*(found for check in checks for found in check(items)), *_same_places(items, classes)]
+def leaks(items: Sequence[Item], classes: int, is_by_date: bool) -> list[Diagnostic]:
+    """Where the splits were cut by date, they are meant to share their places."""
+    found = [*_copies(items), *_overlaps(items, is_by_date), *_lone_scene(items)]
+    return found if is_by_date else [*found, *_shared_names(items), *_same_places(items, classes)]
+
+
+def copies(items: Sequence[Item]) -> Iterator[tuple[Item, Item]]:
+    """Those with the same pixels, however turned, or that a labelling tool made from one image."""
+    first: dict[object, Item] = {}
+    for item in items:
+        stem = original_stem(item.sample.name)
+        traits = [("pixels", item.measures.turned)] * _is_varied(item)
+        for trait in traits + [("name", stem)] * (stem != item.sample.name):
+            if (twin := first.setdefault(trait, item)) is not item:
+                yield twin, item
+
+
+def overlapping_items(
+    items: Sequence[Item], least: float = LEAST_OVERLAP
+) -> Iterator[tuple[Item, Item]]:
+    """Enough pairs to link all those whose tiles share this much ground."""
+    boxes = [(item, item.source, tile.box) for item in items for tile in item.tiles]
+    return _linked(boxes, least) if len(items) > 1 else iter(())
+
+
+def overlapping_across(
+    tiles: Sequence[Tile], sources: Mapping[tuple[Split, str], SampleRecord]
+) -> set[int]:
+    """The ids of some tiles that overlap one of a later split. Only those of `sources` count."""
+    footprints = {
+        split: _footprints(
+            (id(tile), sources[tile.found_in, tile.sample], tile.box)
+            for tile in tiles
+            if tile.split == split and (tile.found_in, tile.sample) in sources
+        )
+        for split in SPLITS
+    }
+    pairs = (_overlapping(footprints[one], footprints[later]) for one, later in SPLIT_PAIRS)
+    return {tile for found in pairs for tile, _, _ in found}
+
+
+def centres(items: Sequence[Item]) -> np.ndarray:
+    """On the unit sphere. Raises DataError unless each has a place on Earth."""
+    found = _footprints((n, i.source, Box(0, 0, *i.source.shape)) for n, i in enumerate(items))
+    if len(found.owners) < len(items):
+        raise DataError("not all images have a place on Earth")
+    return found.centres[np.argsort(found.owners)]
 
 
 def independent_groups(manifest: Manifest) -> dict[str, int]:
@@ -101,8 +157,9 @@ def independent_groups(manifest: Manifest) -> dict[str, int]:
         for trait in traits if manifest.scenes_known else [("", "")]:
             scenes.merge(tile.scene, first_with.setdefault(trait, tile.scene))
     scene_of = {tile.sample: tile.scene for tile in tiles}
-    for one, other in _on_the_same_ground(list(sources.values())):
-        scenes.merge(scene_of[one.name], scene_of[other.name])
+    wholes = [(name, source, Box(0, 0, *source.shape)) for name, source in sources.items()]
+    for one, other in _linked(wholes, SAME_GROUND):
+        scenes.merge(scene_of[one], scene_of[other])
     numbers: dict[str, int] = {}
     return {scene: numbers.setdefault(scenes[scene], len(numbers)) for scene in sorted(scenes)}
 
@@ -148,9 +205,13 @@ def _leak(code: str, split: Split, total: int, what: str, cases: list[str]) -> I
         yield Diagnostic(code, message, "", "misleading" if split == "test" else "warning", cases)
 
 
+def _is_varied(item: Item) -> bool:
+    """Blank images are alike without being copies."""
+    return any(low < high for low, high in item.measures.ranges)
+
+
 def _copies(items: Sequence[Item]) -> Iterator[Diagnostic]:
-    # Blank images are alike without being copies.
-    varied = [item for item in items if any(low < high for low, high in item.measures.ranges)]
+    varied = list(filter(_is_varied, items))
     for earlier, later in SPLIT_PAIRS:
         upright = {item.measures.upright: item for item in _within(varied, earlier)}
         turned = {item.measures.turned: item for item in _within(varied, earlier)}
@@ -205,6 +266,8 @@ def _same_places(items: Sequence[Item], classes: int) -> Iterator[Diagnostic]:
         by_start[_prefix(item.source)].append(item)
     test = _within(items, "test")
     repeats = {item: start for item in test if len(by_start[start := _prefix(item.source)]) > 1}
+    # Of these, the footprints and the dates tell more.
+    repeats = {i: start for i, start in repeats.items() if not (i.source.place and i.sample.date)}
     if len(repeats) < FEWEST_TO_JUDGE:
         return
 
@@ -255,9 +318,9 @@ def _commonest(labels: np.ndarray, classes: int) -> np.ndarray:
     return _votes(labels, classes).argmax(axis=0)
 
 
-def _overlaps(items: Sequence[Item]) -> Iterator[Diagnostic]:
-    if sum(bool(item.source.place) for item in items) < 2:
-        return
+def _overlaps(items: Sequence[Item], is_by_date: bool) -> Iterator[Diagnostic]:
+    """The same ground on another date is no leak, but a test of something else."""
+    known: dict[int, str] = {}
     footprints = {
         split: _footprints(
             (number, item.source, tile.box)
@@ -270,27 +333,32 @@ def _overlaps(items: Sequence[Item]) -> Iterator[Diagnostic]:
     for earlier, later in SPLIT_PAIRS:
         cases: dict[int, str] = {}
         for one, other, share in _overlapping(footprints[later], footprints[earlier]):
-            if one != other:
-                cases.setdefault(one, f"{items[one]} and {items[other]} ({share:.0%})")
+            days = items[one].sample.date, items[other].sample.date
+            is_revisit = all(days) and days[0] != days[1]
+            if one != other and (later == "test" or not is_revisit):
+                case = f"{items[one]} and {items[other]} ({share:.0%})"
+                (known if is_revisit else cases).setdefault(one, case)
         what = f"overlap a {earlier} image on the ground"
         yield from _leak("overlap", later, len(_within(items, later)), what, list(cases.values()))
+    if known or is_by_date:
+        yield Diagnostic("known place", KNOWN_PLACE, "", "misleading", list(known.values()))
 
 
-def _on_the_same_ground(
-    sources: Sequence[SampleRecord],
-) -> Iterator[tuple[SampleRecord, SampleRecord]]:
-    """Enough pairs of files to link all those that show one place."""
-    left = [source for source in sources if source.place]
+def _linked(boxes: Sequence[tuple[T, SampleRecord, Box]], least: float) -> Iterator[tuple[T, T]]:
+    """Enough pairs of owners to link all those whose boxes share this much ground."""
+    left = [entry for entry in boxes if entry[1].place]
     while len(left) > 1:
-        found = _footprints((n, source, Box(0, 0, *source.shape)) for n, source in enumerate(left))
-        linked = DisjointSet(range(len(left)))
+        found = _footprints((n, source, box) for n, (_, source, box) in enumerate(left))
+        linked, alike = DisjointSet(range(len(left))), DisjointSet(range(len(left)))
         for one, other, share in _overlapping(found, found):
-            if share >= SAME_GROUND and linked.merge(one, other):
-                yield left[one], left[other]
-        if linked.n_subsets == len(left):
+            if share >= least and linked.merge(one, other):
+                yield left[one][0], left[other][0]
+            if share >= max(least, SAME_GROUND):
+                alike.merge(one, other)
+        if alike.n_subsets == len(left):
             return
         # The dates of one orbit are each other's nearest, and hide those of another orbit.
-        left = [left[min(subset)] for subset in linked.subsets()]
+        left = [left[min(subset)] for subset in alike.subsets()]
 
 
 class _Footprints(NamedTuple):

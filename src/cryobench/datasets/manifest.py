@@ -1,5 +1,6 @@
 """The manifest: every tile of a dataset, its split, and hashes of its decoded pixels."""
 
+import datetime
 import hashlib
 import statistics
 from collections.abc import Iterable, Sequence
@@ -22,7 +23,7 @@ from cryobench.geo.values import BandsOfOrigin, Origin
 from cryobench.storage import Record
 
 # Raise this when the same files would now give other tiles.
-READER_VERSION = 2
+READER_VERSION = 3
 # With fewer scenes, which of them validate can matter more than which model is validated.
 ENOUGH_TO_CHOOSE = 5
 THIN_VALIDATION = "thin validation"
@@ -84,6 +85,7 @@ class SampleRecord(BaseModel, frozen=True):
     pixel_metres: float | None
     tags: dict[str, str]
     front: Front | None
+    date: datetime.date | None = None
 
     def pixel_size(self, box: Box | None = None) -> PixelSize | None:
         """A declared size wins over the georeferencing. With neither, it is not guessed."""
@@ -129,6 +131,8 @@ class Manifest(Record, BandsOfOrigin):
     # In pixels, around each fold's test blocks of a lone scene.
     gap: int = 0
     example: SceneFiles | None = None
+    # How the splits were cut, if not at random.
+    cut_by: Literal["", "date", "strips"] = ""
     # With no `group`: the words of names whose files seem to show one place. None if the labels
     # were not looked at.
     places_by_name: tuple[str, ...] | None = None

@@ -9,6 +9,7 @@ import numpy as np
 from affine import Affine
 from rasterio.crs import CRS
 
+from cryobench.core.diagnostics import Diagnostic, counted
 from cryobench.core.errors import DataError
 from cryobench.core.labels import Decoded, Legend
 from cryobench.core.tiling import Box
@@ -21,8 +22,8 @@ from cryobench.geo.images import (
     RasterMask,
     open_layer,
 )
-from cryobench.geo.rasters import Grid, Layer, RasterLayer
-from cryobench.geo.scenes import Scene, open_scene
+from cryobench.geo.rasters import Extent, Grid, Layer, RasterLayer
+from cryobench.geo.scenes import SATURATED, Scene, open_scene
 from cryobench.geo.sources import PlainFile, UnopenedScene
 from cryobench.geo.values import Request
 from cryobench.geo.vectors.sources import VECTOR_SUFFIXES
@@ -40,19 +41,26 @@ def _place_of(layer: Layer) -> Place | None:
 
 
 class _UsersPair:
-    """Only labels that are shapes give it `diagnostics` and a `label_entry`."""
+    """Only labels that are shapes give it a `label_entry`."""
 
     def __init__(self, scene: Scene, labels: Layer | Path, rules: LabelRules) -> None:
         self._scene, self.shape, self.place = scene, scene.shape, _place_of(scene.first)
+        self._of_labels: Sequence[Diagnostic] = ()
         if isinstance(labels, Path):
             from cryobench.geo.labels.opening import shape_mask
 
             shapes = shape_mask(labels, scene.first, rules)
             self._labels, self.files = shapes.read, [*scene.files, *shapes.files]
-            self.diagnostics, self.label_entry = shapes.diagnostics, shapes.entry
+            self._of_labels, self.label_entry = shapes.diagnostics, shapes.entry
         else:
             self._labels = RasterMask(labels, scene.first, rules).read
             self.files = [*scene.files, *labels.files]
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        saturated = self._scene.saturation
+        cases = [f"{self._scene.stem} ({saturated})"] if saturated else []
+        return [*self._of_labels, *counted("images", "saturated", "product", SATURATED, cases)]
 
     def read(self, box: Box) -> Decoded:
         image, no_data = self._scene.values(box)
@@ -104,18 +112,6 @@ def open_published(
         yield _PublishedPair(pixels, labels, bands, legend)
 
 
-class _Footprint(Layer):
-    """An image's size and place, for reading a mask on its grid when the image is not at hand."""
-
-    def __init__(self, source: SampleRecord) -> None:
-        self.path, self.shape = Path(source.file), source.shape
-        if place := source.place:
-            self.grid = Grid(CRS.from_user_input(place.crs), Affine(*place.transform))
-
-    def read(self, bands: Sequence[int], box: Box) -> tuple[np.ndarray, np.ndarray]:
-        return np.empty((0, box.height, box.width)), np.ones((box.height, box.width), bool)
-
-
 @contextmanager
 def open_prediction(path: Path, source: SampleRecord, legend: Legend) -> Iterator[RasterMask]:
     with open_layer(path, None, MASK_BAND_COUNTS) as layer:
@@ -123,4 +119,6 @@ def open_prediction(path: Path, source: SampleRecord, legend: Legend) -> Iterato
         named = {tags.get(CLASS_TAG.format(value)): [value] for value in range(len(legend.classes))}
         if named.keys() == legend.classes.keys():
             legend = Legend({name: named[name] for name in legend.classes}, palette="index")
-        yield RasterMask(layer, _Footprint(source), LabelRules(legend))
+        place = source.place
+        grid = Grid(CRS.from_user_input(place.crs), Affine(*place.transform)) if place else None
+        yield RasterMask(layer, Extent(Path(source.file), source.shape, grid), LabelRules(legend))

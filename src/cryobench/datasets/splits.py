@@ -66,7 +66,7 @@ def cut_splits(
     free = [group for group in order if group not in assigned]
     for split in PERCENT:
         if split not in present and not named[split]:
-            size = _share_of(split, len(order))
+            size = share_of(split, len(order))
             assigned |= dict.fromkeys(free[:size], split)
             free = free[size:]
     if not free:
@@ -79,16 +79,20 @@ def cut_splits(
     return assigned | dict.fromkeys(free, "train")
 
 
-def cut_folds(tiles: Sequence[Tile], settings: SplitSettings, are_blocks: bool) -> list[Tile]:
-    """The tiles with their role in each fold, in the order in which they are tested."""
+def cut_folds(
+    tiles: Sequence[Tile], settings: SplitSettings, are_blocks: bool, order: Sequence[str] = ()
+) -> list[Tile]:
+    """The tiles with their role in each fold, in the order in which they are tested. Groups that
+    are neighbours in any `order` share a fold."""
     folds = settings.folds or 0
     sizes, classes_of = Counter(tile.group for tile in tiles), _classes_by_group(tiles)
     _check(tiles, sorted(sizes), folds, "block" if are_blocks else "group")
-    strips = _strips(tiles, folds) if are_blocks else None
+    runs = np.array_split(_winding(tiles) if are_blocks else order, folds)
+    strips = {str(group): fold for fold, run in enumerate(runs) for group in run}
 
     def drawn(draw: int) -> dict[str, Roles]:
-        order = seeded_order(set(sizes), settings.seed + (draw << 32))
-        return _roles(order, strips or _balanced(order, sizes, folds), folds)
+        groups = seeded_order(set(sizes), settings.seed + (draw << 32))
+        return _roles(groups, strips or _balanced(groups, sizes, folds), folds)
 
     def absent(roles: dict[str, Roles]) -> int:
         # From train or val. The folds' tests are pooled, so one of them may lack a class.
@@ -149,7 +153,7 @@ def _first_best(drawn: Callable[[int], Cut], absent: Callable[[Cut], int]) -> Cu
     return min(tried, key=lambda entry: entry[0])[1]
 
 
-def _share_of(split: Split, groups: int) -> int:
+def share_of(split: Split, groups: int) -> int:
     """How many of so many groups are cut for a split."""
     return max(1, (groups * PERCENT[split] + 50) // 100)
 
@@ -190,17 +194,12 @@ def _balanced(order: Sequence[str], sizes: Mapping[str, int], folds: int) -> dic
     return fold_of
 
 
-def _strips(blocks: Sequence[Tile], folds: int) -> dict[str, int]:
-    """Neighbours share a fold, in strips across the scene, so that few labels lie in a gap."""
+def _winding(blocks: Sequence[Tile]) -> list[str]:
+    """Their groups, in strips across the scene, so that few labels lie in a gap."""
     corners = np.array([block.box[:2] for block in blocks])
     along, across = corners.T if np.ptp(corners[:, 0]) >= np.ptp(corners[:, 1]) else corners.T[::-1]
     line = np.unique(along, return_inverse=True)[1]
-    winding = np.lexsort([np.where(line % 2, -across, across), line])
-    return {
-        blocks[index].group: fold
-        for fold, strip in enumerate(np.array_split(winding, folds))
-        for index in strip
-    }
+    return [blocks[n].group for n in np.lexsort([np.where(line % 2, -across, across), line])]
 
 
 def _roles(order: Sequence[str], fold_of: Mapping[str, int], folds: int) -> dict[str, Roles]:
@@ -209,7 +208,7 @@ def _roles(order: Sequence[str], fold_of: Mapping[str, int], folds: int) -> dict
         rest = [group for group in order if fold_of[group] != fold]
         # From the furthest fold. So a group validates at most once, and a block lies far from test.
         far = [group for group in rest if fold_of[group] == (fold + folds // 2) % folds]
-        for group in far[: min(_share_of("val", len(order)), len(rest) - 1)]:
+        for group in far[: min(share_of("val", len(order)), len(rest) - 1)]:
             roles[group][fold] = "val"
     for group, fold in fold_of.items():
         roles[group][fold] = "test"

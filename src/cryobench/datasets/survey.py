@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cryobench.config import SplitSettings
 from cryobench.core.diagnostics import Diagnostic
@@ -14,8 +15,11 @@ from cryobench.core.text import count
 from cryobench.datasets.declaration import SPLITS, Dataset, Listing, Sample
 from cryobench.datasets.imagery import nothing_clear
 from cryobench.datasets.inspection import Inspection, InspectionCache, cache_key, inspect
-from cryobench.datasets.manifest import Manifest, Tile
+from cryobench.datasets.manifest import Manifest
 from cryobench.datasets.splits import cut_folds, cut_tiles, gap_between
+
+if TYPE_CHECKING:
+    from cryobench.datasets.repairs import Cut
 
 
 def listed(dataset: Dataset, root: Path) -> Listing:
@@ -43,7 +47,7 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
     for message in cloudy:
         listing.warn(message)
     try:
-        tiles = _split(dataset, listing, [t for i in inspections for t in i.tiles])
+        tiles, cut_by, of_cut = _split(dataset, listing, inspections)
         has_gap = dataset.split.folds and len(listing.samples) == 1
         gap = gap_between(tiles, dataset.split.gap) if has_gap else 0
     except DataError as error:
@@ -55,20 +59,25 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
         listing.warn("split.gap is not used: it is for the blocks of a lone scene")
     by_band = zip(*filter(None, (found.measures.ranges for found in inspections)), strict=True)
     ranges = [(min(low for low, _ in band), max(high for _, high in band)) for band in by_band]
-    diagnostics = [*listing.diagnostics, *_label_diagnostics(inspections, root)]
+    diagnostics = [*listing.diagnostics, *_label_diagnostics(inspections, root), *of_cut]
     places = None
     if audits:
         from cryobench.datasets.audit import audit
         from cryobench.datasets.leaks import places_by_name
 
-        diagnostics += audit(dataset, listing.samples, inspections, tiles, ranges, cache.edge_fits)
+        surveyed = listing.samples, inspections, tiles, ranges
+        diagnostics += audit(dataset, *surveyed, cache.edge_fits, cut_by == "date")
         is_grouped = any(sample.group for sample in listing.samples)
         places = () if is_grouped else places_by_name(inspections, len(dataset.classes))
     return Manifest(
         bands=dataset.bands,
         classes=dataset.classes,
         tiles=tiles,
-        sources=[inspection.source for inspection in inspections],
+        sources=[
+            found.source.model_copy(update={"date": sample.date})
+            for found, sample in zip(inspections, listing.samples, strict=True)
+        ],
+        cut_by=cut_by,
         band_ranges=ranges,
         tile_side=dataset.tile_side,
         scenes_known=dataset.scenes_known,
@@ -96,10 +105,7 @@ def _inspect_all(
     dataset: Dataset, root: Path, listing: Listing, cache: InspectionCache
 ) -> list[Inspection]:
     """Decodes the samples that `cache` does not know. A lone training scene is cut into blocks."""
-    samples = listing.samples
-    training = [sample for sample in samples if sample.split == "train"]
-    must_cut = {sample.split for sample in samples} != set(SPLITS)
-    lone = training[0] if len(training) == 1 and must_cut else None
+    samples, lone = listing.samples, _lone(listing.samples)
     keys = [cache_key(dataset, sample, sample is lone) for sample in samples]
     known = {key: found for key in keys if (found := cache.entries.get(key)) and found.is_current}
     new = {key: (s, s is lone) for key, s in zip(keys, samples, strict=True) if key not in known}
@@ -173,11 +179,14 @@ def _added_up(alike: list[Diagnostic], root: Path) -> Diagnostic:
     return Diagnostic(first.code, message, cases=cases)
 
 
-def _split(dataset: Dataset, listing: Listing, all_tiles: list[Tile]) -> list[Tile]:
+def _split(dataset: Dataset, listing: Listing, inspections: Sequence[Inspection]) -> "Cut":
+    from cryobench.datasets.leaks import audited
+    from cryobench.datasets.repairs import Cut, cut_without_leaks
+
     present = {sample.split for sample in listing.samples}
     if "train" not in present:
         raise DataError("it has no train split. Add a train folder, or drop {split} from the paths")
-    tiles = [tile for tile in all_tiles if any(tile.class_pixels)]
+    tiles = [tile for found in inspections for tile in found.tiles if any(tile.class_pixels)]
     if empty := present - {tile.split for tile in tiles}:
         raise DataError(f"{min(empty)} has no labelled pixel: all are nodata or ignored")
     seen = [n for i, n in enumerate(dataset.classes) if any(t.class_pixels[i] for t in tiles)]
@@ -187,6 +196,22 @@ def _split(dataset: Dataset, listing: Listing, all_tiles: list[Tile]) -> list[Ti
             "that `classes` has their values (a see-through background is `transparent`)"
         )
 
+    to_cut = [s for s in listing.samples if dataset.split.folds or s.split == "train"]
+    has_all = len(present) == len(SPLITS) and not dataset.split.folds
+    # A benchmark's splits stay as they were published, and a lone scene is cut in blocks.
+    if not (dataset.card or has_all or _lone(listing.samples)) and len(to_cut) > 1:
+        return cut_without_leaks(
+            audited(listing.samples, inspections, tiles), present, dataset.split
+        )
+    if dataset.split.by == "date":
+        raise DataError("split.by: there are no dates to cut, in one scene or in three folders")
     if dataset.split.folds:
-        return cut_folds(tiles, dataset.split, are_blocks=len(listing.samples) == 1)
-    return cut_tiles(tiles, present, dataset.split)
+        return Cut(cut_folds(tiles, dataset.split, are_blocks=len(listing.samples) == 1))
+    return Cut(cut_tiles(tiles, present, dataset.split))
+
+
+def _lone(samples: Sequence[Sample]) -> Sample | None:
+    """The only training scene, if splits must be cut from it."""
+    training = [sample for sample in samples if sample.split == "train"]
+    must_cut = {sample.split for sample in samples} != set(SPLITS)
+    return training[0] if len(training) == 1 and must_cut else None

@@ -20,6 +20,8 @@ from cryobench.metrics.intervals import FEWEST_GROUPS
 
 # More groups than this are no breakdown that a reader could take in.
 MOST_SUBSETS = 24
+# Of a class's labels, the share that one of two datasets may lack and still be paired.
+MOST_HIDDEN = 0.02
 
 
 class IngestedDataset:
@@ -107,6 +109,28 @@ class IngestedDataset:
             for tile in tiles:
                 found["group", tile.group].add(tile.scene)
         return dict(sorted(found.items()))
+
+    def has_labels_of(self, other: "IngestedDataset") -> bool:
+        """It is the other with different bands: the same tiles, splits and labels. A band with a
+        few gaps of its own, which then hide a few labels, does not part them."""
+        ours, theirs = self.manifest, other.manifest
+        if ours.classes != theirs.classes or len(ours.tiles) != len(theirs.tiles):
+            return False
+        hidden = np.zeros(len(ours.classes), int)
+        for one, twin in zip(ours.tiles, theirs.tiles, strict=True):
+            if any(
+                getattr(one, key) != getattr(twin, key) for key in ("name", "split", "roles", "box")
+            ):
+                return False
+            gaps = np.subtract(one.class_pixels, twin.class_pixels)
+            is_only_hidden = gaps.any() and not gaps.min() < 0 < gaps.max()
+            if one.label_hash != twin.label_hash and not is_only_hidden:
+                return False
+            hidden += np.abs(gaps)
+        labelled = np.sum([tile.class_pixels for tile in ours.tiles], axis=0)
+        return (
+            bool(np.all(hidden <= MOST_HIDDEN * labelled)) and self.test_groups == other.test_groups
+        )
 
     @property
     def validation_places(self) -> int:

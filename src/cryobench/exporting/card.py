@@ -49,6 +49,9 @@ def predict_command(study: Study, data: IngestedDataset, folder: str | Path, has
     is_plain = source.file.lower().endswith(_PLAIN_RASTERS)
     files = manifest.example or (SceneFiles(images=(source.file,)) if is_plain else None)
 
+    derivation = manifest.origin and manifest.origin.derivation
+    unused = derivation.unused if derivation else ()
+
     def located(file: str) -> str:
         return file if is_url(file) else _as_argument(start / file)
 
@@ -57,7 +60,9 @@ def predict_command(study: Study, data: IngestedDataset, folder: str | Path, has
     if files and source.file.lower().endswith(".npy"):
         words += ["--frames"] * (sum(other.file == source.file for other in manifest.sources) > 1)
     if not (files and files.is_product):
-        words += ["--bands", ",".join(manifest.bands)]
+        words += ["--bands", ",".join(derivation.read if derivation else manifest.bands)]
+    for name, file in files.layers.items() if files else ():
+        words += ["--layer", f"{name}={located(file)}"] * (name not in unused)
     if files and files.cloud_mask:
         words += ["--cloud-mask", located(files.cloud_mask)]
     if source.pixel_metres:

@@ -243,6 +243,12 @@ class Methods:
             f"{'band' if len(manifest.bands) == 1 else 'bands'} {listed(manifest.band_labels)}"
             f"{f' and pixels of {pixel}' if pixel else ''} (data version {data.version[:10]})."
         )
+        if (
+            formulas := manifest.origin
+            and manifest.origin.derivation
+            and manifest.origin.derivation.formulas
+        ):
+            yield f"Its derived bands were {listed(list(map(str, formulas)))}."
         scenes = [len({tile.scene for tile in manifest.split(split)}) for split in SPLITS]
         if manifest.folds:
             gap = f", with a gap of {manifest.gap} px around test blocks" * bool(manifest.gap)
@@ -253,8 +259,10 @@ class Methods:
         else:
             cut = {tile.split for tile in manifest.tiles if tile.split != tile.found_in}
             given = data.dataset.split
+            ways = {"date": "by the latest dates", "strips": "at an end of the ground"}
+            how = ways.get(manifest.cut_by, f"at random with seed {given.seed}")
             hows = [
-                f"for {word} {'by name' if named else f'at random with seed {given.seed}'}"
+                f"for {word} {'by name' if named else how}"
                 for s, word, named in (
                     ("val", "validation", given.val),
                     ("test", "testing", given.test),

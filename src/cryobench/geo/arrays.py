@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -19,9 +19,11 @@ from cryobench.core.errors import DataError
 from cryobench.core.labels import NOT_PREDICTED
 from cryobench.core.tiling import Box
 from cryobench.geo.cubes import UNNAMED, Cube, explained, time_dimension
-from cryobench.geo.rasters import Grid, Layer, equals, gdal_settings
+from cryobench.geo.ground import to_degrees
+from cryobench.geo.rasters import Grid, Layer, checked_grid, equals, gdal_settings
 from cryobench.geo.sensors import sensor_of
 from cryobench.geo.sensors.declaration import Sensor, band_number
+from cryobench.geo.surface import ELLIPSOID
 
 # A dimension's name, or its `axis` or `standard_name`.
 X = {"x", "lon", "longitude", "easting", "projection_x_coordinate"}
@@ -30,6 +32,9 @@ BANDS = {"band", "bands", "channel", "channels", "variable", "wavelength"}
 KILOMETRES = {"km", "kilometer", "kilometers", "kilometre", "kilometres"}
 # In pixels. Coordinates in float32 are this rough.
 TOLERANCE = 0.1
+CRS_ATTRIBUTES = ("crs", "crs_wkt", "spatial_ref", "epsg", "proj:epsg", "proj:code")
+# Two spellings of one system agree to the first. Longitudes may be of another datum, or rough.
+SAME_METRES, NEAR_METRES = 5, 50_000
 BACKWARDS = slice(None, None, -1)
 
 # What GDAL and rioxarray call bands that have no name.
@@ -51,7 +56,8 @@ def _plane_of(data: xr.Dataset, path: Path) -> _Plane:
     placed = [found for found in data.data_vars.values() if {y, x} <= set(found.dims)]
     if not placed:
         raise DataError(f"{path} has no variable along both {y} and {x}. Put it on a grid")
-    crs, stored = _grid_mapping(data, placed, path)
+    systems, stored = _grid_mapping(data, placed, path)
+    crs = _settled(systems, data, (y, x), path)
     if not (x in data.coords and y in data.coords):
         # GDAL writes the bottom row first, even of a picture that has no coordinates.
         upright = {y: BACKWARDS} if "GDAL" in data.attrs else {}
@@ -105,7 +111,8 @@ def _dimensions(data: xr.Dataset, path: Path) -> tuple[str, str]:
 
 def _grid_mapping(
     data: xr.Dataset, placed: list[xr.DataArray], path: Path
-) -> tuple[CRS | None, Affine | None]:
+) -> tuple[list[CRS], Affine | None]:
+    """Every coordinate system that it states for its bands, the surest first."""
     names = {v.encoding.get("grid_mapping") or v.attrs.get("grid_mapping") for v in placed} - {None}
     # Arithmetic on an array drops the attribute, and leaves the coordinate that it named.
     names = names & set(data.variables) or {
@@ -115,19 +122,64 @@ def _grid_mapping(
     }
     if len(names) > 1:
         raise DataError(f"{path} has several grid mappings. Keep the variables of one")
-    try:
-        with gdal_settings():
+    mapping = data[names.pop()].attrs if names else {}
+    systems = []
+    with gdal_settings():
+        try:
+            if mapping:
+                systems += [xr.Dataset(coords={"spatial_ref": ((), 0, mapping)}).rio.crs]
+        except (RioXarrayError, CRSError, ValueError) as error:
+            raise DataError(f"{path} has no usable grid mapping ({error}). Correct it") from error
+        for attributes in (mapping, *(found.attrs for found in placed), data.attrs):
             # GDAL's Zarr has an attribute of its own.
-            if not names and (wkt := placed[0].attrs.get("_CRS", {}).get("wkt")):
-                return CRS.from_wkt(wkt), None
-            if not names:
-                return placed[0].rio.crs or data.rio.crs, None
-            mapping = data[names.pop()]
-            crs = xr.Dataset(coords={"spatial_ref": ((), 0, mapping.attrs)}).rio.crs
-    except (RioXarrayError, CRSError, ValueError) as error:
-        raise DataError(f"{path} has no usable grid mapping ({error}). Correct it") from error
-    numbers = str(mapping.attrs.get("GeoTransform", "")).split()
-    return crs, Affine.from_gdal(*map(float, numbers)) if len(numbers) == 6 else None
+            stated = attributes.get("_CRS", {}).get("wkt"), *map(attributes.get, CRS_ATTRIBUTES)
+            for text in (text for text in stated if text is not None):
+                with suppress(CRSError, ValueError):
+                    systems += [CRS.from_user_input(int(text) if str(text).isdigit() else text)]
+    numbers = str(mapping.get("GeoTransform", "")).split()
+    stored = Affine.from_gdal(*map(float, numbers)) if len(numbers) == 6 else None
+    return list(filter(None, systems)), stored
+
+
+def _settled(
+    systems: list[CRS], data: xr.Dataset, plane: tuple[str, str], path: Path
+) -> CRS | None:
+    """The one that its coordinates bear out, where those that it states put it in other places."""
+    if not systems or not {*plane} <= {*data.coords}:
+        return next(iter(systems), None)
+    middle = {name: data.sizes[name] // 2 for name in plane}
+    y, x = (float(data[name][index]) for name, index in middle.items())
+    in_km = str(data[plane[1]].attrs.get("units")).lower() in KILOMETRES
+    places = {
+        crs: np.array(to.transform(*np.multiply((x, y), 1000 if in_km and crs.is_projected else 1)))
+        for crs in systems
+        if (to := to_degrees(crs.to_wkt()))
+        and (crs.is_geographic or not _in_degrees(data[plane[1]]))
+    }
+    places = {crs: own for crs, own in places.items() if abs(own[1]) <= 90}
+    beside = [
+        float(found.isel(middle))
+        for names in (("lon", "longitude"), ("lat", "latitude"))
+        for name, found in data.variables.items()
+        if str(name).lower() in names and {*found.dims} == {*plane}
+    ]
+
+    def is_near(one: np.ndarray, other: Sequence[float] | np.ndarray, metres: float) -> bool:
+        return ELLIPSOID.inv(*one, *other)[2] < metres
+
+    if has_degrees := len(beside) == 2 and np.isfinite(beside).all():
+        places = {crs: own for crs, own in places.items() if is_near(own, beside, NEAR_METRES)}
+    if not places and len({*systems}) == 1 and not (has_degrees or _in_degrees(data[plane[1]])):
+        return systems[0]
+    first = next(iter(places.values()), None)
+    if first is None or not all(is_near(first, own, SAME_METRES) for own in places.values()):
+        stated = " and ".join(dict.fromkeys(crs.to_string()[:40] for crs in systems))
+        fact = "do not fit" if first is None else "cannot tell which is right of"
+        raise DataError(
+            f"{path}: its coordinates {fact} {stated}, which it states. Correct its `crs` "
+            "attributes and its grid mapping, so that all give the true system"
+        )
+    return next(iter(places))
 
 
 def _in_degrees(coordinate: xr.DataArray) -> bool:
@@ -180,7 +232,8 @@ class CubeLayer(Layer):
         self._sheets = sheets
         self.shape, self.count = (data.sizes[plane.y], data.sizes[plane.x]), len(sheets)
         self._check_limits([sheet.values.dtype.name for sheet in sheets])
-        self.grid, self.names = plane.grid, [sheet.name for sheet in sheets]
+        self.grid = plane.grid and checked_grid(plane.grid, self.shape, self.path)
+        self.names = [sheet.name for sheet in sheets]
         self.files = [] if cube.data is not None else _files_of(cube.path)
         attributes = [sheet.values.attrs for sheet in sheets]
         self.scales = [_number(found.get("scale_factor", 1)) for found in attributes]

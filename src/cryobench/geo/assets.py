@@ -5,9 +5,10 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urljoin, urlsplit
 
 from cryobench.core.errors import DataError
@@ -20,6 +21,8 @@ SECONDS_OF_SILENCE = 20
 RETRIES, SECONDS_BEFORE_RETRY = 2, 0.5
 PASSING_FAULTS = (429, 500, 502, 503, 504)
 MOST_RESPONSE_BYTES = 50 * 10**6
+
+BUCKET, BLOBS = "s3://", ".blob.core.windows.net"
 
 
 class Asset(NamedTuple):
@@ -114,8 +117,69 @@ def _patience() -> int:
     return max(1, round(float(os.environ.get("GDAL_HTTP_TIMEOUT", SECONDS_OF_SILENCE))))
 
 
-def gdal_options() -> dict[str, object]:
-    return {
+def signed(address: str) -> str:
+    """With the token that the Planetary Computer's files need, if its package is installed."""
+    if (urlsplit(address).hostname or "").endswith(BLOBS):
+        import requests
+
+        # Other accounts on that service have no such token, and may need none.
+        with suppress(ImportError, requests.HTTPError):
+            import planetary_computer
+
+            return planetary_computer.sign_url(address)
+    return address
+
+
+def access_advice(address: str) -> str:
+    if address.startswith(BUCKET):
+        return (
+            "Check your AWS keys, and AWS_ENDPOINT_URL for a service other than Amazon's. If the "
+            "bucket charges its readers, agree to that with AWS_REQUEST_PAYER=requester"
+        )
+    if (urlsplit(address).hostname or "").endswith(BLOBS):
+        return "The Planetary Computer's files need `pip install 'cryobench[planetary]'`"
+    return "Check the address, or try later"
+
+
+def _bucket_client() -> tuple[Any, Any]:
+    """With the user's credentials, or None for a public bucket."""
+    return _client_under(tuple(sorted(x for x in os.environ.items() if x[0].startswith("AWS_"))))
+
+
+@cache
+def _client_under(environment: tuple[tuple[str, str], ...]) -> tuple[Any, Any]:
+    import boto3
+    import botocore.config
+
+    session = boto3.Session()
+    credentials = session.get_credentials()
+    unsigned = None if credentials else botocore.config.Config(signature_version=botocore.UNSIGNED)
+    return session.client("s3", config=unsigned), credentials
+
+
+def _bucket_options() -> dict[str, object]:
+    """What boto3 finds, in GDAL's terms."""
+    client, credentials = _bucket_client()
+    options: dict[str, object] = {"AWS_NO_SIGN_REQUEST": "YES"}
+    if credentials:
+        key, secret, token, *_ = credentials.get_frozen_credentials()
+        options = {"aws_access_key_id": key, "aws_secret_access_key": secret}
+        options |= {"aws_session_token": token or "", "AWS_REGION": client.meta.region_name}
+    if not (endpoint := urlsplit(client.meta.endpoint_url)).netloc.endswith(".amazonaws.com"):
+        options |= {"AWS_S3_ENDPOINT": endpoint.netloc, "AWS_VIRTUAL_HOSTING": "FALSE"}
+        options |= {"AWS_HTTPS": "YES" if endpoint.scheme == "https" else "NO"}
+    return options
+
+
+def gdal_address(asset: Asset) -> str:
+    """Signed only now, since a token soon expires."""
+    url = asset.address.removeprefix("/vsicurl/")
+    return f"/vsicurl/{signed(url)}" if is_url(url) else asset.address
+
+
+def gdal_options(assets: Iterable[Asset]) -> dict[str, object]:
+    in_bucket = any(asset.shown.startswith(BUCKET) for asset in assets)
+    return (_bucket_options() if in_bucket else {}) | {
         "GDAL_HTTP_CONNECTTIMEOUT": _patience(),
         "GDAL_HTTP_LOW_SPEED_TIME": _patience(),
         "GDAL_HTTP_LOW_SPEED_LIMIT": 1,
@@ -126,6 +190,8 @@ def gdal_options() -> dict[str, object]:
 
 def resolved(href: str, base: str) -> str:
     """A link's target. What a server's document links to is never a file on this machine."""
+    if base.startswith(BUCKET) and "://" not in href:
+        return urljoin(base.replace("s3", "http", 1), href).replace("http", "s3", 1)
     if is_url(base) or is_url(href):
         return urljoin(base, href)
     if "://" in href and not href.startswith("file://"):
@@ -137,12 +203,14 @@ def asset_at(address: str) -> Asset:
     if is_url(address):
         return Asset(f"/vsicurl/{address}", shown(address), None)
     if "://" in address:
-        return Asset(address, address, None)
+        return Asset(address.replace(BUCKET, "/vsis3/", 1), address, None)
     return Asset(str(Path(address).absolute()), address, Path(address))
 
 
-def fetch(address: str) -> bytes:
-    """A small document, from a file or a URL."""
+def fetch(address: str, body: object = None) -> bytes:
+    """A small document, from a file, a bucket or a URL. With a `body`, it is asked for by POST."""
+    if address.startswith(BUCKET):
+        return _from_bucket(address)
     if not is_url(address):
         try:
             return Path(address).read_bytes()
@@ -157,13 +225,15 @@ def fetch(address: str) -> bytes:
         read=False,
         backoff_factor=SECONDS_BEFORE_RETRY,
         status_forcelist=PASSING_FAULTS,
+        allowed_methods=None,
         raise_on_status=False,
         respect_retry_after_header=False,
     )
     try:
         with requests.Session() as session:
             session.mount(f"{urlsplit(address).scheme}://", HTTPAdapter(max_retries=retry))
-            with session.get(address, timeout=_patience(), stream=True) as reply:
+            method, url = "GET" if body is None else "POST", signed(address)
+            with session.request(method, url, json=body, timeout=_patience(), stream=True) as reply:
                 if reply.ok:
                     return _within_limit(reply.iter_content(2**20), address)
     except requests.Timeout:
@@ -172,7 +242,21 @@ def fetch(address: str) -> bytes:
         cause = f"the connection failed with {type(error).__name__}"
     else:
         cause = f"the server answered {reply.status_code} {reply.reason}"
-    raise DataError(f"{shown(address)} cannot be fetched: {cause}. Check the address, or try later")
+    raise DataError(f"{shown(address)} cannot be fetched: {cause}. {access_advice(address)}")
+
+
+def _from_bucket(address: str) -> bytes:
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    bucket, _, key = address.removeprefix(BUCKET).partition("/")
+    payer = {"RequestPayer": "requester"} if os.environ.get("AWS_REQUEST_PAYER") else {}
+    try:
+        reply = _bucket_client()[0].get_object(Bucket=bucket, Key=key, **payer)
+        return _within_limit(reply["Body"].iter_chunks(2**20), address)
+    except (BotoCoreError, ClientError) as error:
+        raise DataError(
+            f"{address} cannot be fetched: {error}. {access_advice(address)}"
+        ) from error
 
 
 def _within_limit(chunks: Iterable[bytes], address: str) -> bytes:

@@ -5,14 +5,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cryobench.core.errors import DataError
-from cryobench.geo.sensors import date_in
+from cryobench.geo.dates import Acquisition, Moment, moments_in
+from cryobench.geo.sensors import acquisition_in
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -31,7 +31,7 @@ class Cube:
 
     name: str
     path: Path
-    date: date | None
+    taken: Acquisition
     step: tuple[str, int] | None = None
     data: "xr.Dataset | None" = None
 
@@ -80,20 +80,23 @@ def time_dimension(data: "xr.Dataset | xr.DataArray") -> str | None:
 
 
 def _steps(whole: "xr.Dataset", stem: str, path: Path, data: "xr.Dataset | None") -> list[Cube]:
-    dimension = time_dimension(whole)
+    dimension, named = time_dimension(whole), acquisition_in(stem)
     if dimension is None:
         moments = [
             found.values
             for name, found in whole.variables.items()
             if not found.ndim and found.dtype.kind == "M" and str(name).lower() in TIME_NAMES
         ]
-        return [Cube(stem, path, _day(moments[0]) if moments else date_in(stem), None, data)]
+        return [Cube(stem, path, named.at(*_moments(moments[0])) if moments else named, None, data)]
     times = whole[dimension].values
     if len(times) == 1:
-        return [Cube(stem, path, _day(times[0]) or date_in(stem), (dimension, 0), data)]
+        return [
+            Cube(stem, path, named.at(*_moments(times[0]) or named.moments), (dimension, 0), data)
+        ]
     if not len(times):
         raise DataError(f"{path} has no step along {dimension}. Select at least one")
-    days = [_day(time) for time in times]
+    steps = [named.at(*_moments(time)) for time in times]
+    days = [step.date for step in steps]
     choices = [[f"{n:04d}" for n in range(len(times))]]
     if None not in days:
         seconds = [str(time)[:19].replace(":", "") for time in times]
@@ -101,14 +104,14 @@ def _steps(whole: "xr.Dataset", stem: str, path: Path, data: "xr.Dataset | None"
         choices = [[str(day) for day in days], seconds, numbered]
     labels = next(labels for labels in choices if len(set(labels)) == len(times))
     return [
-        Cube(f"{stem}_{label}", path, day, (dimension, index), data)
-        for index, (label, day) in enumerate(zip(labels, days, strict=True))
+        Cube(f"{stem}_{label}", path, step, (dimension, index), data)
+        for index, (label, step) in enumerate(zip(labels, steps, strict=True))
     ]
 
 
-def _day(time: Any) -> date | None:
+def _moments(time: Any) -> tuple[Moment, ...]:
     # A bare number, such as a step's index, is no date.
-    return None if np.asarray(time).dtype.kind in "iuf" else date_in(str(time))
+    return () if np.asarray(time).dtype.kind in "iuf" else moments_in(str(time))
 
 
 @contextmanager

@@ -58,6 +58,13 @@ def _to_space() -> "Transformer":
 
 def ground_sizes(crs: str, to_map: ToMap, rows: ArrayLike, cols: ArrayLike) -> np.ndarray | None:
     """The height, width and area of pixels centred on these positions, along a first axis."""
+    if (steps := ground_steps(crs, to_map, rows, cols)) is None:
+        return None
+    return np.linalg.norm([*steps, np.cross(*steps)], axis=-1)
+
+
+def ground_steps(crs: str, to_map: ToMap, rows: ArrayLike, cols: ArrayLike) -> np.ndarray | None:
+    """One pixel down and one across, as vectors in space with their metres along a last axis."""
     transformer = to_degrees(crs)
     if transformer is None:
         return None
@@ -70,8 +77,7 @@ def ground_sizes(crs: str, to_map: ToMap, rows: ArrayLike, cols: ArrayLike) -> n
 
     with np.errstate(invalid="ignore"):
         down, across = in_space(0.5, 0) - in_space(-0.5, 0), in_space(0, 0.5) - in_space(0, -0.5)
-        sizes = np.linalg.norm([down, across, np.cross(down, across)], axis=-1)
-    return sizes if np.isfinite(sizes).all() else None
+    return np.stack([down, across]) if np.isfinite([down, across]).all() else None
 
 
 def affine_map(

@@ -1,8 +1,8 @@
 """A product's bands as one raster: calibrated, on the finest grid, and with its clouds masked."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,16 +12,20 @@ from rasterio.errors import RasterioError
 
 from cryobench.core.errors import DataError
 from cryobench.core.tiling import Box
-from cryobench.geo.assets import Asset, gdal_options, is_url
+from cryobench.geo.assets import BUCKET, Asset, access_advice, gdal_address, gdal_options, is_url
 from cryobench.geo.ground import Footprint
 from cryobench.geo.rasters import Layer, RasterLayer, equals, gdal_settings
-from cryobench.geo.sensors.declaration import Product, ProductBand
+from cryobench.geo.sensors.declaration import Product, ProductBand, QualityBand, band_number
+from cryobench.geo.surface import Georeference, Surface
 
 # In pixels: below this, two positions differ only by rounding.
 TOLERANCE = 1e-3
 
 SAMPLE_SIDE = 256
 MOST_SHARE_BELOW_LEAST = 0.01
+# Snow and ice are dark only in these, so only they can show an offset that was applied already.
+DARK_ON_ICE = ("swir2", "swir1")
+LEAST_SATURATED = 0.01
 
 
 class _Axis(NamedTuple):
@@ -120,8 +124,26 @@ class ProductLayer(Layer):
         self.shape, self.grid, self.file = finest.shape, finest.grid, finest.file
         self.files = [*product.metadata, *(asset.file for asset in rasters if asset.file)]
         self.footprint: Footprint = Footprint(self.shape)
-        for band in self._bands:
-            _check(product, band, rasters[band.asset])
+        self._saturation = product.saturation
+        for band in (*self._bands, *_witnesses(product, self._bands)):
+            if band.asset in rasters:
+                _check(product, band, rasters[band.asset])
+
+    def saturated(self) -> dict[str, float]:
+        """By band, the share of a sample of its pixels that is too bright to measure, if any is."""
+        if self._saturation not in self._rasters:
+            return {}
+        first = self._bands[0]
+        with _explained(self._saturation):
+            bits = _sample(self._rasters[self._saturation], 0).astype(np.uint16)
+            values = _sample(self._rasters[first.asset], first.position)
+        imaged = np.mean(~_is_fill(first, self._rasters[first.asset], values))
+        shares = {
+            name: float(np.mean(bits >> int(number[1:]) - 1 & 1) / max(imaged, 1e-9))
+            for name, band in zip(self.names, self._bands, strict=True)
+            if (number := band_number(band.name)) and name
+        }
+        return {name: min(share, 1) for name, share in shares.items() if share >= LEAST_SATURATED}
 
     def read(self, bands: Sequence[int], box: Box) -> tuple[np.ndarray, np.ndarray]:
         image = np.empty((len(bands), box.height, box.width), np.float32)
@@ -132,7 +154,12 @@ class ProductLayer(Layer):
             with _explained(band.asset):
                 [values], lacking = raster.read([band.position], onto.source)
             lacking |= _is_fill(band, raster, values)
-            out[:] = onto.bilinear(values, lacking) * np.float64(band.scale) + band.offset
+            scale, offset = band.scale, band.offset
+            if scale is None:
+                scale, offset = raster.scales[band.position], raster.offsets[band.position]
+            found = onto.bilinear(values, lacking) * np.float64(scale) + offset
+            with np.errstate(all="ignore"):
+                out[:] = band.convert(found) if band.convert else found
             lacking = onto.nearest(lacking) | onto.outside
             hidden |= lacking
             fill &= lacking
@@ -161,6 +188,17 @@ def _is_fill(band: ProductBand, raster: Layer, values: np.ndarray) -> np.ndarray
     return found
 
 
+def _sample(raster: RasterLayer, position: int) -> np.ndarray:
+    shape = tuple(min(side, SAMPLE_SIDE) for side in raster.shape)
+    return raster.file.read(position + 1, out_shape=shape)
+
+
+def _witnesses(product: Product, bands: Sequence[ProductBand]) -> list[ProductBand]:
+    """A further band to look at, if an offset of these may have been applied already."""
+    dark = [band for name in DARK_ON_ICE if (band := product.band(name))]
+    return dark[:1] if any(band.least for band in bands) else []
+
+
 def _check(product: Product, band: ProductBand, raster: RasterLayer) -> None:
     """Refuses a file whose values were converted since its metadata was written."""
     if band.position >= raster.count:
@@ -168,9 +206,8 @@ def _check(product: Product, band: ProductBand, raster: RasterLayer) -> None:
     may_be_converted = band.is_counts and raster.file.dtypes[band.position].startswith("float")
     if not (may_be_converted or band.least):
         return
-    shape = tuple(min(side, SAMPLE_SIDE) for side in raster.shape)
     with _explained(band.asset):
-        values = raster.file.read(band.position + 1, out_shape=shape)
+        values = _sample(raster, band.position)
     values = values[~_is_fill(band, raster, values)]
     if may_be_converted and (values != np.round(values)).any():
         raise DataError(
@@ -195,23 +232,52 @@ def open_product(
     # A quality band also marks fill, but that alone is not worth a download or a refusal.
     if (quality := product.quality) and (flags or (quality.asset.file or Path()).is_file()):
         assets.append(quality.asset)
+    # These only inform, and the user may not have downloaded them.
+    extras = [band.asset for band in _witnesses(product, product.select(names))]
+    extras += filter(None, [product.saturation])
+    with _reading(assets), ExitStack() as stack:
+        rasters = {}
+        for asset in dict.fromkeys([*assets, *extras]):
+            with nullcontext() if asset in assets else suppress(DataError):
+                rasters[asset] = stack.enter_context(_open_asset(asset))
+        yield ProductLayer(product, names, flags, rasters)
+
+
+@contextmanager
+def _open_asset(asset: Asset) -> Iterator[RasterLayer]:
+    """Within `_reading`."""
+    if asset.file is None and not (is_url(asset.shown) or asset.shown.startswith(BUCKET)):
+        raise DataError(
+            f"{asset.shown} cannot be read: only files, HTTP and s3:// are. Use a catalogue that "
+            "gives such addresses"
+        )
+    with _explained(asset):
+        file = rasterio.open(gdal_address(asset))
+    with file:
+        yield RasterLayer(Path(asset.shown), file)
+
+
+def flags_at(
+    quality: QualityBand, flags: Sequence[str], points: Callable[[Surface], np.ndarray]
+) -> np.ndarray:
+    """Whether each point is hidden. `points` gives their columns and rows on the band's grid."""
+    with _reading([quality.asset]), _open_asset(quality.asset) as raster:
+        cols, rows = np.floor(points(Surface(Georeference.of(raster.file), raster.shape)))
+        inside = (rows >= 0) & (rows < raster.shape[0]) & (cols >= 0) & (cols < raster.shape[1])
+        hidden, rows, cols = ~inside, rows[inside].astype(int), cols[inside].astype(int)
+        if inside.any():
+            box = Box(rows.min(), cols.min(), np.ptp(rows) + 1, np.ptp(cols) + 1)
+            with _explained(quality.asset):
+                values, _ = raster.read(range(raster.count), box)
+            own = values[:, rows - box.row, cols - box.col]
+            hidden[inside] = quality.kind.marked(own, ["fill", "defective", *flags])
+    return hidden
+
+
+def _reading(assets: Sequence[Asset]) -> rasterio.Env:
     # GDAL's own threads would print their errors, and it would look for sidecars on a server.
     options = {"GDAL_NUM_THREADS": "1", "GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR"}
-    with (
-        gdal_settings(CPL_VSIL_GZIP_WRITE_PROPERTIES="NO", **options, **gdal_options()),
-        ExitStack() as stack,
-    ):
-        rasters = {}
-        for asset in dict.fromkeys(assets):
-            if asset.file is None and not is_url(asset.shown):
-                raise DataError(
-                    f"{product} has an asset at {asset.shown}, and only files and HTTP are read. "
-                    "Use a catalogue that gives https addresses"
-                )
-            with _explained(asset):
-                file = stack.enter_context(rasterio.open(asset.address))
-                rasters[asset] = RasterLayer(Path(asset.shown), file)
-        yield ProductLayer(product, names, flags, rasters)
+    return gdal_settings(CPL_VSIL_GZIP_WRITE_PROPERTIES="NO", **options, **gdal_options(assets))
 
 
 @contextmanager
@@ -225,5 +291,5 @@ def _explained(asset: Asset) -> Iterator[None]:
         if isinstance(cause, DataError):
             raise
         told = re.sub(r"\?\S+", "", str(cause).strip().replace(asset.address, "it"))
-        advice = "Download it again" if asset.file else "Check the address, or try later"
+        advice = "Download it again" if asset.file else access_advice(asset.shown)
         raise DataError(f"{asset.shown} cannot be read ({told}). {advice}") from error

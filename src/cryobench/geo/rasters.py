@@ -35,6 +35,8 @@ CACHE_BYTES = 2**29
 MOST_PIXELS = 10**10
 LONGEST_SIDE = 10**6
 MOST_BANDS = 1024
+USUAL_FILL_VALUES = (-9999, -99999, -32767, -32768, -(2**31))
+LEAST_PIXEL_METRES, MOST_DEGREES = 0.01, 1000
 BLACK_AND_WHITE = np.array([[0, 0, 0, 255], [255, 255, 255, 255]], np.uint8)
 
 
@@ -96,6 +98,17 @@ def equals(values: np.ndarray, number: float | None) -> np.ndarray:
     return values == number
 
 
+def refuse_untagged_fill(values: np.ndarray, whose: str, advice: str, also: float = np.nan) -> None:
+    """`advice` says how to declare the value in `{}`. `also` is a further one that is suspect."""
+    values = values[np.isfinite(values)]
+    for extreme in (values.min(), values.max()) if values.size else ():
+        if extreme.item() in (*USUAL_FILL_VALUES, also) or abs(extreme.item()) > 1e30:
+            raise DataError(
+                f"{whose} holds {extreme}, which looks like a fill value but is not tagged as one. "
+                + advice.format(extreme)
+            )
+
+
 def _all_files(file: rasterio.DatasetReader) -> list[Path]:
     """GDAL lists a VRT's sources, but not theirs."""
     files, waiting = [Path(file.name)], list(map(Path, file.files))
@@ -106,6 +119,39 @@ def _all_files(file: rasterio.DatasetReader) -> list[Path]:
                 with explained(path), rasterio.open(path) as inner:
                     waiting += map(Path, inner.files)
     return files
+
+
+def fits_its_system(grid: Grid, shape: tuple[int, int]) -> bool:
+    """False for metres in a system of degrees, and for degrees in one of metres."""
+    xs, ys = np.abs(grid.transform @ tuple(corners(shape).T))
+    side = abs(grid.transform.determinant) ** 0.5
+    may_be_degrees = xs.max() <= 540 + side and ys.max() <= 90 + side
+    if grid.crs and grid.crs.is_projected:
+        return not (may_be_degrees and side < LEAST_PIXEL_METRES)
+    # A grid may run a little past the pole, but not by kilometres.
+    return not (grid.crs and grid.crs.is_geographic) or max(xs.max(), ys.max()) < MOST_DEGREES
+
+
+def checked_grid(grid: Grid, shape: tuple[int, int], path: Path) -> Grid:
+    if not fits_its_system(grid, shape):
+        assert grid.crs
+        units = "metres" if grid.crs.is_geographic else "degrees"
+        raise DataError(
+            f"{path} is said to be in {grid.crs.to_string()[:40]}, but its corner at "
+            f"{grid.transform.c:.7g}, {grid.transform.f:.7g} looks like {units}. Give it its true "
+            "coordinate system, as with gdal_edit -a_srs"
+        )
+    return grid
+
+
+class Extent(Layer):
+    """A size and a place with no pixels, on whose grid others are read."""
+
+    def __init__(self, path: Path, shape: tuple[int, int], grid: Grid | None) -> None:
+        self.path, self.shape, self.grid = path, shape, grid
+
+    def read(self, bands: Sequence[int], box: Box) -> tuple[np.ndarray, np.ndarray]:
+        return np.empty((0, box.height, box.width)), np.ones((box.height, box.width), bool)
 
 
 class RasterLayer(Layer):
@@ -122,7 +168,7 @@ class RasterLayer(Layer):
         self.names, self.nodata = file.descriptions, file.nodatavals
         self.scales, self.offsets = file.scales, file.offsets
         if not file.transform.is_identity:
-            self.grid = Grid(file.crs or None, file.transform)
+            self.grid = checked_grid(Grid(file.crs or None, file.transform), self.shape, path)
         if self.count > 1 and file.colorinterp[-1] == ColorInterp.alpha:
             self.alpha = self.count - 1
         white_is_zero = file.tags(ns="IMAGE_STRUCTURE").get("MINISWHITE") == "YES"
@@ -268,6 +314,13 @@ class Regridded(Layer):
             return None
         top, left = math.floor(top), math.floor(left)
         return Box(top, left, math.ceil(bottom) - top, math.ceil(right) - left)
+
+    def source_steps(self) -> np.ndarray:
+        """How many of the file's columns and rows the middle pixel spans."""
+        around = corners((1, 1)) + np.array(self.shape[::-1]) // 2
+        world = transform(self._to.crs, self._from.crs, *(self._to.transform @ tuple(around.T)))
+        found = np.array(~self._from.transform @ tuple(map(np.array, world)))
+        return np.hypot(*(found[:, [1, 3]] - found[:, :1]).T)
 
     def read(self, bands: Sequence[int], box: Box) -> tuple[np.ndarray, np.ndarray]:
         source = self.source_box(box) or Box(0, 0, 1, 1)

@@ -5,18 +5,20 @@ Files that name every band are read by name. Otherwise the user says their order
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from affine import Affine
 
 from cryobench.core.bands import (
     USUAL_NUMBERING,
     WAVELENGTHS,
+    band_kind,
     canonical,
     common,
     covers,
@@ -29,17 +31,30 @@ from cryobench.core.labels import Decoded, Pixels, combine
 from cryobench.core.text import count
 from cryobench.core.tiling import Box
 from cryobench.geo.cubes import Cube
+from cryobench.geo.derived import Deriver, ExtraLayer, open_layers
+from cryobench.geo.extents import window_round
 from cryobench.geo.images import open_layer
+from cryobench.geo.margins import Margins
 from cryobench.geo.products import ProductLayer, open_product
-from cryobench.geo.rasters import ArrayLayer, Layer, corners, equals, on_grid_of
+from cryobench.geo.rasters import (
+    ArrayLayer,
+    Extent,
+    Grid,
+    Layer,
+    corners,
+    equals,
+    on_grid_of,
+    refuse_untagged_fill,
+)
 from cryobench.geo.sensors import sensor_of
 from cryobench.geo.sensors.declaration import Product, Sensor, band_number
 from cryobench.geo.sources import SceneSource, UnopenedScene, Unreadable, band_meanings
-from cryobench.geo.surface import Georeference
+from cryobench.geo.surface import Georeference, Surface
 from cryobench.geo.values import Request
 
-USUAL_FILL_VALUES = (-9999, -99999, -32767, -32768, -(2**31))
-MOST_SATURATED = 0.02
+MOST_SATURATED, HIGHEST_COUNT = 0.02, 2**16 - 1
+SATURATED = "saturated, so that the brightest ground all has one value"
+MARGINS_KEPT = 8
 
 
 @contextmanager
@@ -51,11 +66,32 @@ def open_scene(listed: UnopenedScene, request: Request) -> Iterator["Scene"]:
         layers = [stack.enter_context(_open(p, request, number, is_alone)) for p in listed.parts]
         if listed.array is not None:
             layers = [ArrayLayer(Path(listed.stem), listed.array, [number], first_wins=True)]
-        match = _BandMatch(listed, layers, request)
+        match, masks = _BandMatch(listed, layers, request), []
         if mask := listed.cloud_mask:
             cloud = stack.enter_context(open_layer(mask.path, mask.frame, [1]))
-            layers[0] = _CloudMasked(layers[0], cloud)
-        yield Scene(listed, layers, request, match)
+            if cloud.count != 1:
+                raise DataError(
+                    f"{cloud.path} has {cloud.count} bands. "
+                    "A cloud mask has one, which is 0 if clear"
+                )
+            masks.append(_Mask(on_grid_of(layers[0], cloud), lambda values: values[0] != 0))
+        if request.flags and (beside := listed.flags_beside):
+            flags = stack.enter_context(open_layer(Path(beside.asset.shown), None, [1]))
+            is_hidden = partial(beside.kind.marked, flags=["fill", "defective", *request.flags])
+            masks.append(_Mask(on_grid_of(layers[0], flags), is_hidden))
+        extras = stack.enter_context(open_layers(listed.layers, layers[0], request))
+        yield Scene(listed, layers, request, match, masks, extras)
+
+
+class _Mask(NamedTuple):
+    """It hides the pixels that it marks, and those that it does not reach."""
+
+    layer: Layer
+    marks: Callable[[np.ndarray], np.ndarray]
+
+    def hidden(self, box: Box) -> np.ndarray:
+        values, unknown = self.layer.read(range(self.layer.count), box)
+        return unknown | self.marks(values)
 
 
 def _open(
@@ -115,39 +151,86 @@ def _sources(parts: Sequence[_LayerBands]) -> list[tuple[Layer, int]]:
 
 
 class Scene:
-    """An open scene, on the grid of its `first` file.
+    """An open scene, on the grid of its `first` file, or on the part of that which has its area.
 
     Messages call it `name`, and its outputs are called `stem`. It depends on its `files`, and
     `hides_cloud` if flags or a mask are in force.
     """
 
     def __init__(
-        self, listed: UnopenedScene, layers: Sequence[Layer], request: Request, match: "_BandMatch"
+        self,
+        listed: UnopenedScene,
+        layers: Sequence[Layer],
+        request: Request,
+        match: "_BandMatch",
+        masks: Sequence[_Mask],
+        extras: Mapping[str, ExtraLayer],
     ) -> None:
-        self._listed, self._request, self.first = listed, request, layers[0]
-        self.name, self.stem, self.date = str(listed), listed.stem, listed.date
-        self.shape, self.files = self.first.shape, [f for layer in layers for f in layer.files]
+        self._listed, self._request, self._layers, self._masks = listed, request, layers, masks
+        self.name, self.stem, self.first = str(listed), listed.stem, layers[0]
+        self.taken, self.date = listed.taken, listed.date
+        opened: list[Layer | ExtraLayer] = [*layers, *(m.layer for m in masks), *extras.values()]
+        self.files = [file for layer in opened for file in layer.files]
         has_flags = request.flags and any(product.quality for product in listed.products)
-        self.hides_cloud = bool(has_flags or listed.cloud_mask)
+        self.hides_cloud = bool(has_flags or masks)
 
         aligned = [self.first, *(on_grid_of(self.first, layer) for layer in layers[1:])]
         shown = [x if x.palette is None else _Colours(x, x.palette) for x in aligned]
         self._parts, self._names, self._order = match.select(shown)
-        self.diagnostics = match.diagnostics
+        self._diagnostics = match.diagnostics
         for product in listed.products:
             for found in product.diagnostics_under(request.flags):
                 self.warn(found.code, found.message)
         sources, rules = [_sources(self._parts)[index] for index in self._order], request.values
         self._scale = rules.scale or [x.scales[b] if x.scales else 1.0 for x, b in sources]
         self._offset = rules.offset or [x.offsets[b] if x.offsets else 0.0 for x, b in sources]
+        # A product marks its own fill, and terrain may well be 0 at the sea.
+        self._sensed = [
+            index
+            for index, name in enumerate(self._names)
+            if band_kind(name) not in ("terrain", "direction")
+            if rules.nodata != () and not listed.products
+        ]
+
+        self._deriver, self._window = None, Box(0, 0, *self.first.shape)
+        area = (
+            next((own.area for own in listed.products), ()) if listed.area is None else listed.area
+        )
+        if request.derivation or len(area):
+            whole = Surface(_georeference(self.first), self.first.shape, request.pixel_size)
+        if derivation := request.derivation:
+            parts = self._observed, request.bands, extras, whole, self.name
+            self._deriver = Deriver(derivation, *parts)
+        if len(area):
+            self._window = window = window_round(area, whole, self.name)
+            assert self.first.grid
+            corner = self.first.grid.transform @ Affine.translation(window.col, window.row)
+            self.first = Extent(self.first.path, window[2:], Grid(self.first.grid.crs, corner))
+        self.shape, self.is_cropped = self.first.shape, bool(len(area))
 
     def warn(self, code: str, message: str) -> None:
-        self.diagnostics.append(Diagnostic(code, message, self.name))
+        self._diagnostics.append(Diagnostic(code, message, self.name))
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        """Once all of it has been read."""
+        found = [*self._diagnostics, *(self._deriver.diagnostics if self._deriver else ())]
+        if self.saturation:
+            found.append(
+                Diagnostic("saturated", f"it is {SATURATED}: {self.saturation}", self.name)
+            )
+        return found
+
+    @cached_property
+    def saturation(self) -> str:
+        """How much of each band is, by a product's own flags. Empty if next to none is."""
+        shares = (x.saturated() for x in self._layers if isinstance(x, ProductLayer))
+        found = (f"{100 * own:.0f} % of {in_words(n)}" for x in shares for n, own in x.items())
+        return ", ".join(found)
 
     @cached_property
     def georeference(self) -> Georeference:
-        first = self.first
-        return Georeference.of(first.file) if first.file else Georeference(*first.grid or ())
+        return _georeference(self.first)
 
     @property
     def identity(self) -> str:
@@ -173,14 +256,18 @@ class Scene:
         return combine(Decoded(image, np.zeros(no_data.shape, np.uint8), no_data))
 
     def values(self, box: Box) -> tuple[np.ndarray, np.ndarray]:
-        """The requested bands, and where the scene has no data."""
-        values, fills, hidden = zip(*(self._read(part, box) for part in self._parts), strict=True)
-        image, fill = np.concatenate(values), np.concatenate(fills)
-        # One band may well be black or saturated, so such a fill counts only in all of a file's.
-        natural = (image == 0) | (image == 255) if image.dtype == np.uint8 else image == 0
-        no_data = np.any(hidden, axis=0) | (fill & ~natural).any(axis=0)
-        no_data |= np.any([part.all(axis=0) for part in fills], axis=0)
-        if self._request.values.nodata != ():
+        """The dataset's bands, and where the scene has no data."""
+        box = box._replace(row=box.row + self._window.row, col=box.col + self._window.col)
+        return self._deriver.values(box) if self._deriver else self._observed(box)
+
+    def _observed(self, box: Box) -> tuple[np.ndarray, np.ndarray]:
+        """Of the requested bands, in a box of the whole grid."""
+        image, no_data = self._stored(box)
+        if (is_black := self._is_black(image) & ~no_data).any():
+            no_data |= is_black & self._margins.within(box)
+        for mask in self._masks:
+            no_data |= mask.hidden(box)
+        if self._request.values.nodata != () and image.dtype != np.uint8:
             self._refuse_untagged_fill(image, no_data)
         if set(self._scale) == {1} and set(self._offset) == {0}:
             return image[self._order], no_data
@@ -191,6 +278,35 @@ class Scene:
             ):
                 out[:] = image[band].astype(np.float64) * scale + offset
         return scaled, no_data
+
+    def _stored(self, box: Box) -> tuple[np.ndarray, np.ndarray]:
+        values, fills, hidden = zip(*(self._read(part, box) for part in self._parts), strict=True)
+        image, fill = np.concatenate(values), np.concatenate(fills)
+        # One band may well be black or saturated, so such a fill counts only in all of a file's.
+        natural = (image == 0) | (image == 255) if image.dtype == np.uint8 else image == 0
+        no_data = np.any(hidden, axis=0) | (fill & ~natural).any(axis=0)
+        return image, no_data | np.any([part.all(axis=0) for part in fills], axis=0)
+
+    def _is_black(self, image: np.ndarray) -> np.ndarray:
+        found = np.full(image.shape[1:], bool(self._sensed))
+        for band in self._sensed:
+            if found.any():
+                found &= image[band] == 0
+        return found
+
+    @cached_property
+    def _margins(self) -> Margins:
+        def is_blank(box: Box) -> np.ndarray:
+            image, no_data = self._stored(box)
+            return no_data | self._is_black(image) | ~np.isfinite(image).all(axis=0)
+
+        # A large scene is opened again for each pack of its patches.
+        stamps = [(str(file), file.stat().st_ctime_ns) for file in self.files if file.is_file()]
+        key = repr((stamps, self._listed.parts, self._request))
+        found = _margins_of(key) if stamps and self._listed.identity else []
+        if not found:
+            found.append(Margins(is_blank, self._layers[0].shape))
+        return found[0]
 
     def _read(self, part: _LayerBands, box: Box) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Its values, where each band holds fill, and where all of it is hidden."""
@@ -213,21 +329,25 @@ class Scene:
         return values[:1], fill[:1], hidden
 
     def _refuse_untagged_fill(self, image: np.ndarray, no_data: np.ndarray) -> None:
-        if image.dtype == np.uint8:
-            return
+        tags = (tag for part in self._parts for tag in part.layer.nodata)
+        has_other_fill = bool(self._request.values.nodata) or any(tag is not None for tag in tags)
         for name, band in zip(self._names, image, strict=True):
-            values = band[~no_data & np.isfinite(band)]
-            for extreme in (values.min(), values.max()) if values.size else ():
-                # A few pixels at the top of 16 bits are saturation.
-                is_wide = (
-                    extreme.item() == 2**16 - 1 and np.mean(values == extreme) > MOST_SATURATED
-                )
-                if extreme.item() in USUAL_FILL_VALUES or abs(extreme.item()) > 1e30 or is_wide:
-                    raise DataError(
-                        f"{self._parts[0].layer.path}: band {name} holds {extreme}, which looks "
-                        "like a fill value but is not tagged as one. "
-                        + self._request.fill_advice.format(extreme)
-                    )
+            values = band[~no_data]
+            # A few pixels at the top of 16 bits are saturation. So are many, if fill is otherwise.
+            is_wide = (values == HIGHEST_COUNT).sum() > MOST_SATURATED * values.size
+            also = HIGHEST_COUNT if is_wide and not has_other_fill else np.nan
+            whose = f"{self._parts[0].layer.path}: band {name}"
+            refuse_untagged_fill(values, whose, self._request.fill_advice, also)
+
+
+@lru_cache(MARGINS_KEPT)
+def _margins_of(key: str) -> list[Margins]:
+    """A place to keep them."""
+    return []
+
+
+def _georeference(layer: Layer) -> Georeference:
+    return Georeference.of(layer.file) if layer.file else Georeference(*layer.grid or ())
 
 
 def _option(request: Request) -> str:
@@ -445,24 +565,6 @@ def _by_position(layers: Sequence[Layer], number: int) -> list[_LayerBands] | No
     opaque = [_LayerBands(x, [band for band in bands if band != x.alpha]) for x, bands, _ in whole]
     greys = [part._replace(grey=len(part.bands) == 3) for part in opaque]
     return next((parts for parts in (opaque, whole, greys) if len(_sources(parts)) == number), None)
-
-
-class _CloudMasked(Layer):
-    """A layer that is hidden wherever the user's mask is not 0, or does not reach."""
-
-    def __init__(self, layer: Layer, mask: Layer) -> None:
-        if mask.count != 1:
-            raise DataError(
-                f"{mask.path} has {mask.count} bands. A cloud mask has one, which is 0 if clear"
-            )
-        vars(self).update(vars(layer))
-        self._clear, self._mask = layer, on_grid_of(layer, mask)
-        self.files = [*layer.files, *mask.files]
-
-    def read(self, bands: Sequence[int], box: Box) -> tuple[np.ndarray, np.ndarray]:
-        values, hidden = self._clear.read(bands, box)
-        [cloud], unknown = self._mask.read([0], box)
-        return values, hidden | unknown | (cloud != 0)
 
 
 class _Colours(Layer):

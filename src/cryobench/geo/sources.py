@@ -2,33 +2,56 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import date
-from functools import cache, partial
+from functools import cache, cached_property, lru_cache, partial
+from itertools import product
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
 import numpy as np
 
-from cryobench.core.bands import common, covers, renumbered
+from cryobench.core.bands import band_kind, common, covers, renumbered
 from cryobench.core.errors import DataError
-from cryobench.geo.assets import ARCHIVES, RASTERS, Package, is_archive, is_url, shown
+from cryobench.geo import sensors
+from cryobench.geo.assets import (
+    ARCHIVES,
+    BUCKET,
+    RASTERS,
+    Package,
+    asset_at,
+    is_archive,
+    is_url,
+    shown,
+)
 from cryobench.geo.cubes import NETCDF, Cube, cubes_in, is_cube
+from cryobench.geo.dates import Acquisition
 from cryobench.geo.sensors import (
     ProductPart,
-    date_in,
+    acquisition_in,
     layouts,
     product_part,
+    refusal,
     sensor_of,
     stored_product,
 )
-from cryobench.geo.sensors.declaration import IndexedFolder, Product, Sensor, band_number
+from cryobench.geo.sensors.declaration import (
+    IndexedFolder,
+    Product,
+    QualityBand,
+    Sensor,
+    band_number,
+)
 
 # Of a product's named files.
 BAND_ENDINGS, METADATA_ENDINGS = (".tif", ".tiff"), (".txt", ".xml", ".json")
 # The rasters that can name their bands.
 DESCRIBED = (*RASTERS, ".img")
+# In the name of a band file of no known product: what comes before and after the band.
+_BAND_FILE = re.compile(
+    r"(?i)(.*?)(?<![a-z0-9])(?:S[RT]_)?B(?:\d\d?|8A)(?:_\d\dm)?((?![a-z0-9]).*)"
+)
 
 
 @dataclass(frozen=True)
@@ -45,9 +68,33 @@ class PlainFile:
     def name(self) -> str:
         return self.path.stem if self.frame is None else f"{self.path.stem}_{self.frame:04d}"
 
-    @property
-    def date(self) -> date | None:
-        return date_in(self.path.name)
+    @cached_property
+    def taken(self) -> Acquisition:
+        return acquisition_in(self.path.name)
+
+    @cached_property
+    def quality(self) -> QualityBand | None:
+        """The band of flags that its publisher put beside it, if it is there."""
+        part, folders = product_part(self.path.name), [self.path.parent]
+        if part:
+            files = _names_in(folders[0])[1].get(part.product, {})
+            found = (
+                QualityBand(kind, asset_at(str(folders[0] / name)))
+                for name, own in files.items()
+                for kind in sensor_of(part.product).quality
+                if own.part == kind.name.upper() and own.ending in BAND_ENDINGS
+            )
+            return next(found, None)
+        if not (band := _BAND_FILE.fullmatch(self.path.stem)):
+            return None
+        # A SAFE has its classes with the bands of 20 m.
+        folders += [folders[0].with_name("R20m")] * (folders[0].name == "R10m")
+        kinds = dict.fromkeys(q for sensor in sensors.SENSORS for q in sensor.quality if q.in_items)
+        for folder, kind, size, ending in product(folders, kinds, ("", "_20m", "_60m"), RASTERS):
+            wanted = f"{band[1]}{kind.name}{size}{band[2]}{ending}".lower()
+            if name := _names_in(folder)[0].get(wanted):
+                return QualityBand(kind, asset_at(str(folder / name)))
+        return None
 
 
 @dataclass(frozen=True)
@@ -58,7 +105,7 @@ class Unreadable:
     name: str
     problem: str
     is_bystander: bool = False
-    date: None = None
+    taken: Acquisition = field(default_factory=Acquisition)
 
     def __str__(self) -> str:
         return self.name
@@ -70,19 +117,34 @@ SceneSource = PlainFile | Product | Cube | Unreadable
 @dataclass(frozen=True, eq=False)
 class UnopenedScene:
     """A scene for `open_scene`. Its `parts` are stacked on the first one's grid, and it has an
-    `array` in their place if it is a bare one. `stem` names its outputs."""
+    `array` in their place if it is a bare one. `stem` names its outputs. `layers` are by name.
+    `dated` replaces what its first part says of itself, and only its `area` is read, if it has one.
+    """
 
     stem: str
     parts: tuple[SceneSource, ...] = ()
     array: np.ndarray | None = None
     cloud_mask: PlainFile | None = None
+    layers: Mapping[str, Path | np.ndarray] = field(default_factory=dict)
+    dated: Acquisition | None = None
+    area: Sequence[tuple[float, float]] | None = None
 
     def __str__(self) -> str:
         return str(self.parts[0]) if self.parts else self.stem
 
     @property
+    def taken(self) -> Acquisition:
+        return self.dated or (self.parts[0].taken if self.parts else Acquisition())
+
+    @property
     def date(self) -> date | None:
-        return self.parts[0].date if self.parts else None
+        return self.taken.date
+
+    @property
+    def flags_beside(self) -> QualityBand | None:
+        """Those of its band files, if it is no product."""
+        found = (part.quality for part in self.parts if isinstance(part, PlainFile))
+        return None if self.products else next(filter(None, found), None)
 
     @property
     def products(self) -> list[Product]:
@@ -132,10 +194,12 @@ def find_sources(
 
     def sources(address: str | Path) -> Iterator[SceneSource]:
         path = Path(address)
-        if is_url(address):
+        if is_url(address) or str(address).startswith(BUCKET):
             yield from _stac(str(address))
         elif not path.exists():
             yield PlainFile(path)
+        elif reason := refusal(path.parent.name if path.suffix == ".safe" else path.name):
+            raise DataError(f"{path} {reason}")
         elif is_cube(path):
             yield from cubes_in(path)
         elif path.is_dir() or is_archive(path):
@@ -175,6 +239,18 @@ def _named_files(package: Package) -> dict[str, dict[str, ProductPart]]:
     return found
 
 
+def _names_in(folder: Path) -> tuple[dict[str, str], dict[str, dict[str, ProductPart]]]:
+    """A folder's files by their names in lower case, and by product."""
+    return _listed(folder, folder.stat().st_mtime_ns) if folder.is_dir() else ({}, {})
+
+
+@lru_cache(16)
+def _listed(folder: Path, _: int) -> tuple[dict[str, str], dict[str, dict[str, ProductPart]]]:
+    """Once while it stays as it is, since each of its thousands of files may ask."""
+    package = Package(folder)
+    return {name.lower(): name for name in package.names}, dict(_named_files(package))
+
+
 def _named_product(package: Package, files: dict[str, ProductPart]) -> Product:
     rasters = {p.part: package.asset(name) for name, p in files.items() if p.ending in BAND_ENDINGS}
     metadata = [name for name, p in files.items() if p.is_metadata and p.ending in METADATA_ENDINGS]
@@ -200,13 +276,22 @@ def _packaged(path: Path) -> Iterator[SceneSource]:
             yield _attempt(path.name, partial(layout.describe, package, name))
         if named or indexed:
             return
-    if path.is_dir() and not any(re.fullmatch(x.folder, path.name, re.I) for x in layouts()):
+    if path.is_dir() and (items := _items_in(path)):
+        yield from (source for item in items for source in _stac(str(item)))
+    elif path.is_dir() and not any(re.fullmatch(x.folder, path.name, re.I) for x in layouts()):
         problem = f"{path} is a folder with no product. Name its files, as in scenes/*.tif"
         yield Unreadable(path.name, problem, is_bystander=True)
     else:
-        known = " nor ".join(layout.contents for layout in layouts())
-        problem = f"{path} holds neither {known}. Download it again, or unpack its rasters"
+        meant = [x.contents for x in layouts() if re.match(x.folder, path.name, re.I)]
+        known = meant[0] if meant else "a product that cryobench knows"
+        problem = f"{path} does not hold {known}. Download it again, or unpack its rasters"
         yield Unreadable(path.name, problem)
+
+
+def _items_in(folder: Path) -> list[Path]:
+    """Those that `search` saved."""
+    files = (path for path in sorted(folder.glob("*.json")) if path.is_file())
+    return [path for path in files if b'"cryobench:area"' in path.read_bytes()]
 
 
 def _stac(address: str) -> Iterator[SceneSource]:
@@ -257,3 +342,10 @@ def named_bands(part: SceneSource) -> list[tuple[str, str]]:
         return []
     own = [name for name in names if name]
     return list(zip(own, sensor_of(part.path.name).meanings(own), strict=True))
+
+
+def takes_by_name(part: ProductPart, bands: Sequence[str]) -> bool:
+    """A file of several bands is read as its product, unless they are only counted or lettered."""
+    words = {common(band) for band in bands if not band_number(band)}
+    sensed = [band for band in bands if band_kind(band) != "terrain"]
+    return all(common(band) in words & {*map(common, part.bands)} for band in sensed)

@@ -1,12 +1,14 @@
 """What is asked of a scene: its bands, how numbers become values, and the imagery's origin."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+import numpy as np
 from pydantic import BaseModel
 
 from cryobench.core.bands import band_labels
+from cryobench.core.formulas import Formula
 
 
 class ValueRules(BaseModel, frozen=True):
@@ -17,7 +19,41 @@ class ValueRules(BaseModel, frozen=True):
     offset: tuple[float, ...] | None = None
 
 
-Units = Literal["reflectance", "digital numbers"]
+Units = Literal["reflectance", "digital numbers", "power", "amplitude", "decibels"]
+
+# -50 dB, far below any radar's noise. Removing that noise can leave a power of zero or less.
+LEAST_POWER = 1e-5
+_Convert = Callable[[np.ndarray], np.ndarray]
+# To power, and back.
+BACKSCATTER: dict[Units | None, tuple[_Convert, _Convert]] = {
+    "power": (np.asarray, np.asarray),
+    "amplitude": (np.square, lambda power: np.sqrt(np.maximum(power, 0))),
+    "decibels": (
+        lambda decibels: 10 ** (decibels / 10),
+        lambda power: 10 * np.log10(np.maximum(power, LEAST_POWER)),
+    ),
+}
+
+
+class Derivation(BaseModel, frozen=True):
+    """How a dataset's bands are made, where they are not simply those of a scene.
+
+    A scene gives those that are `read`, which have these `meanings`. The `layers` are further
+    files. The `formulas` are of both, and `omitted` ones serve for nothing else. Radar bands are
+    read as `backscatter`.
+    """
+
+    read: tuple[str, ...]
+    meanings: tuple[str, ...]
+    layers: tuple[str, ...] = ()
+    formulas: tuple[Formula, ...] = ()
+    omitted: tuple[str, ...] = ()
+    backscatter: Units = "power"
+
+    @property
+    def unused(self) -> set[str]:
+        """A scene that is to be mapped need not have these."""
+        return {*self.omitted} - {band for formula in self.formulas for band in formula.of}
 
 
 class Origin(BaseModel, frozen=True):
@@ -35,6 +71,7 @@ class Origin(BaseModel, frozen=True):
     own_names: tuple[str, ...] = ()
     clouds: tuple[str, ...] | None = None
     own_cloud_masks: bool = False
+    derivation: Derivation | None = None
 
 
 class BandsOfOrigin:
@@ -69,6 +106,8 @@ class Request:
         given: The names of the files' bands in their order, from --bands.
         as_written: Band numbers are matched as they are, whatever the files' sensor.
         trained_on: The sensor whose numbers `bands` are, where `meanings` differ from them.
+        derivation: What is then made of those bands.
+        pixel_size: In metres, for the slope of a scene with no georeferencing.
     """
 
     bands: Sequence[str]
@@ -80,3 +119,5 @@ class Request:
     given: Sequence[str] | None = None
     as_written: bool = False
     trained_on: str = ""
+    derivation: Derivation | None = None
+    pixel_size: float | None = None

@@ -60,6 +60,29 @@ def trends(days: np.ndarray, values: np.ndarray, resolution: float = 0) -> list[
     return found
 
 
+def trends_within(
+    days: np.ndarray, values: np.ndarray, passes: np.ndarray, resolution: float = 0
+) -> list[Trend | None]:
+    """As `trends`, where each date has a pass and each pass a level of its own.
+
+    The rate is the mean of the passes' rates, weighted as least squares would. So are the ends of
+    its interval: the passes see the same seasons, and their errors need not cancel.
+    """
+    each = [np.where(passes == name, values, np.nan) for name in np.unique(passes)]
+    if len(each) == 1:
+        return trends(days, values, resolution)
+    found: list[Trend | None] = []
+    for row, lines in enumerate(zip(*(trends(days, own, resolution) for own in each), strict=True)):
+        dated = [(days[np.isfinite(own[row])], x) for own, x in zip(each, lines, strict=True) if x]
+        if not (dated := [(own, line) for own, line in dated if len(own) > 2] or dated):
+            found.append(None)
+            continue
+        ends = [[end for end in line.rate[:3] if end is not None] for _, line in dated]
+        rate = np.average(ends, axis=0, weights=[own.var() * len(own) for own, _ in dated])
+        found.append(Trend(Interval(*rate.tolist()), any(line.is_bent for _, line in dated)))
+    return found
+
+
 def _lines(days: np.ndarray, values: np.ndarray, resolution: float) -> Iterator[Trend]:
     years, levels = (days - days.mean()) / DAYS_A_YEAR, values.mean(axis=1, keepdims=True)
     # Sums in another order differ in their last digits, which is no change.

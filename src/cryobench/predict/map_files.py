@@ -2,10 +2,13 @@
 
 import json
 import math
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from datetime import date
+from dataclasses import replace
+from datetime import date, time
+from functools import cached_property
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
@@ -21,13 +24,15 @@ from rasterio.errors import RasterioError
 from rasterio.windows import Window
 
 from cryobench.core import __version__
+from cryobench.core.bands import band_kind
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import DataError, SettingsError, StoreError
 from cryobench.core.labels import NO_DATA, NOT_PREDICTED, FrontClasses, Pixels
 from cryobench.core.tiling import Box, abutting
+from cryobench.geo.dates import Acquisition, Moment
 from cryobench.geo.images import CLASS_TAG, open_layer
 from cryobench.geo.rasters import Layer, corners, gdal_settings
-from cryobench.geo.sensors import date_in
+from cryobench.geo.sensors import acquisition_in
 from cryobench.geo.surface import Georeference, Surface
 from cryobench.inference.exports import AreaBias
 from cryobench.storage.guard import OverwriteGuard
@@ -37,6 +42,8 @@ from cryobench.storage.migrations import bias_without_background
 MODEL, SETTINGS, BIAS, FRONT = "MODEL_SHA256", "SETTINGS", "AREA_BIAS", "FRONT"
 DATE, OBSERVED, UNFAMILIAR, WARNINGS = "DATE", "OBSERVED", "UNFAMILIAR", "WARNINGS"
 FOOTPRINT, TRAINED_ON, ZONES = "FOOTPRINT_PIXELS", "TRAINED_ON", "ZONES_KEY"
+# The time of day, the sensor and the orbit, as far as they are known.
+PASS = "PASS"
 # A key of the scene, because maps are shared and a path may say more than its owner would.
 SCENE = "SCENE_KEY"
 # Of its tiles in turn. It tells a map that was edited from one that was only saved again.
@@ -134,6 +141,13 @@ def _write_class_names(sidecar: Path, classes: Iterable[str]) -> None:
     ElementTree.ElementTree(root).write(sidecar, "utf-8")
 
 
+def pass_tag(taken: Acquisition, bands: Sequence[str]) -> str:
+    kinds, clock = {*map(band_kind, bands)}, taken.moment and taken.moment.time
+    is_radar = "radar" in kinds if kinds & {"radar", "optical", "thermal"} else taken.is_radar
+    known = {"sensor": taken.sensor, "orbit": taken.orbit, "is_radar": is_radar}
+    return json.dumps(known | {"time": clock and clock.isoformat()})
+
+
 def in_one_line(diagnostics: Iterable[Diagnostic]) -> str:
     """As a map's tag and the tables' column `warnings` have them."""
     return "; ".join(found.message for found in diagnostics)
@@ -184,11 +198,24 @@ class MapFile:
             crc = zlib.crc32(self.read(box).tobytes(), crc)
         return self.tags.get(PIXELS) != str(crc)
 
+    @cached_property
+    def taken(self) -> Acquisition:
+        """From its tags, or else from its name. A date with no `PASS` beside it may merely be the
+        first in its scene's name, and gives way if the name does not bear it out."""
+        named = acquisition_in(self.path.name)
+        noted = json.loads(self.tags.get(PASS, "{}"))
+        found = replace(named, **{key: own for key, own in noted.items() if key != "time"})
+        with suppress(KeyError, ValueError):
+            day = date.fromisoformat(self.tags[DATE])
+            if noted:
+                return found.at(Moment(day, noted["time"] and time.fromisoformat(noted["time"])))
+            digits = re.sub(r"\D", "", self.path.name)
+            return found if f"{day:%Y%m%d}" in digits and found.moments else found.at(Moment(day))
+        return found
+
     @property
     def date(self) -> date | None:
-        with suppress(KeyError, ValueError):
-            return date.fromisoformat(self.tags[DATE])
-        return date_in(self.path.name)
+        return self.taken.date
 
     @property
     def bias(self) -> AreaBias | None:

@@ -4,7 +4,7 @@ Every map is made by `Model.write_maps`. It opens a scene by the read options, m
 of it, and has a `MapFolder` write that by the output options.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -24,6 +24,7 @@ from cryobench.core.errors import (
 )
 from cryobench.core.progress import log
 from cryobench.geo.cubes import is_xarray
+from cryobench.geo.extents import read_area
 from cryobench.geo.sources import UnopenedScene
 from cryobench.inference.devices import Arithmetic, choose_device
 from cryobench.inference.exports import (
@@ -48,7 +49,9 @@ from cryobench.predict.scenes import (
     Imagery,
     Labelled,
     ReadOptions,
+    dated,
     open_for_model,
+    scene_bands,
     scenes_of,
     scenes_to_join,
 )
@@ -78,7 +81,12 @@ class Model:
     @property
     def bands(self) -> tuple[str, ...]:
         """The bands that a scene must have: those of the dataset that it was trained on."""
-        return self._record.bands
+        return scene_bands(self._record).read
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        """The further rasters that it needs beside each scene, such as "elevation"."""
+        return scene_bands(self._record).layers
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -100,6 +108,8 @@ class Model:
         overlap: float | None = None,
         clouds: Sequence[str] | None = None,
         cloud_mask: File | None = None,
+        layers: Mapping[str, File | np.ndarray] | None = None,
+        pixel_size: float | None = None,
         force: bool = False,
     ) -> Any:
         """Give each pixel of a scene a class, and return the result as an array.
@@ -120,6 +130,9 @@ class Model:
                 or [] for none. By default, those of training.
             cloud_mask: A raster of your own that is 0 where the scene is clear. It replaces the
                 flags, unless `clouds` is given too.
+            layers: A raster on any grid for each of the model's `layers`, such as
+                {"elevation": "dem.tif"}, or an array of the image's height and width.
+            pixel_size: In metres, for an image with no georeferencing.
             force: Map an image whose values seem to be in other units than the model's.
 
         Returns:
@@ -143,8 +156,8 @@ class Model:
                 f"{scenes[0]} is one of {len(scenes)} scenes. Use write_map, which maps each, or "
                 "open an array with xarray and pass that"
             )
-        reading = read_options(bands, nodata, clouds, cloud_mask)
-        options = PredictOptions(overlap, None, force)
+        reading = read_options(bands, nodata, clouds, cloud_mask, layers, pixel_size)
+        options = PredictOptions(overlap, pixel_size, force)
         for scene in scenes:
             with self._predicting([scene], reading, options) as prediction:
                 shape = (len(self.classes),) * probabilities + prediction.scene.shape
@@ -175,6 +188,9 @@ class Model:
         pixel_size: float | None = None,
         clouds: Sequence[str] | None = None,
         cloud_mask: File | None = None,
+        layers: Mapping[str, File | np.ndarray] | None = None,
+        area: File | None = None,
+        date_format: str | None = None,
         name: str | None = None,
         mosaic: bool = False,
         doubt: bool = False,
@@ -202,6 +218,11 @@ class Model:
             pixel_size: In metres, for the areas of an image with no georeferencing.
             clouds: As for `predict`.
             cloud_mask: As for `predict`. `{stem}` in the path stands for each scene's.
+            layers: As for `predict`. `{stem}` in a path stands for each scene's.
+            area: A file of polygons. Only the rectangle round them is read and mapped. By default
+                that is the area for which `search` found an item, and "all" is the whole scene.
+            date_format: Where the date stands in a name that allows several, such as
+                "lake_%d-%m-%Y".
             name: Replaces the stem in the files' names.
             mosaic: Join the scenes into one map, by default `mosaic.tif`. A list in `image` then
                 holds scenes, the best first, and not the bands of one scene.
@@ -228,7 +249,9 @@ class Model:
             made = model.write_map("scenes/new.tif", "maps", polygons=True, min_area=0.01)
             print(made.path, made.area_km2, made.observed)
         """
-        reading = read_options(bands, nodata, clouds, cloud_mask)
+        reading = read_options(
+            bands, nodata, clouds, cloud_mask, layers, pixel_size, area, date_format
+        )
         options = PredictOptions(overlap, pixel_size, force)
         outputs = OutputOptions(
             polygons=polygons,
@@ -263,6 +286,7 @@ class Model:
 
         With `on_error`, that is told of a scene that cannot be mapped, and the rest are mapped.
         """
+        scenes = dated(scenes, reading.date_format)
         with MapFolder(folder, outputs) as maps:
             if outputs.mosaic:
                 with self._predicting(scenes, reading, options, outputs.mosaic) as prediction:
@@ -308,6 +332,11 @@ def _read_settings(record: ModelRecord, reading: ReadOptions) -> dict[str, Any]:
         "nodata": list(map(str, reading.nodata or ())) or None,
         "clouds": list(reading.flags(record)),
         "cloud_mask": reading.cloud_mask and Path(reading.cloud_mask).name,
+        "layers": {
+            name: "an array" if isinstance(given, np.ndarray) else Path(given).name
+            for name, given in reading.layers_for(record).items()
+        }
+        or None,
     }
     return {key: value for key, value in settings.items() if value is not None}
 
@@ -317,6 +346,10 @@ def read_options(
     nodata: Sequence[float] | float | None,
     clouds: Sequence[str] | None,
     cloud_mask: File | None,
+    layers: Mapping[str, File | np.ndarray] | None = None,
+    pixel_size: float | None = None,
+    area: File | None = None,
+    date_format: str | None = None,
 ) -> ReadOptions:
     """From the options as a user may spell them."""
     given = bands.split(",") if isinstance(bands, str) else () if bands is None else bands
@@ -327,7 +360,13 @@ def read_options(
     except ValueError as error:
         raise SettingsError(f"--clouds: {error}") from error
     fills = None if nodata is None else np.ravel(nodata).tolist()
-    return ReadOptions(names if any(names) else None, fills, flags, cloud_mask)
+    outline = (
+        None if area is None else [] if area == "all" else read_area(Path(area)).outline.tolist()
+    )
+    named = names if any(names) else None
+    return ReadOptions(
+        named, fills, flags, cloud_mask, layers or {}, outline, date_format, pixel_size
+    )
 
 
 def load_model(

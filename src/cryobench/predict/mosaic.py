@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
+from datetime import date
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -25,6 +26,7 @@ from cryobench.core.labels import NO_DATA, NOT_PREDICTED, Pixels
 from cryobench.core.parallel import allow_open_files
 from cryobench.core.text import count
 from cryobench.core.tiling import Box
+from cryobench.geo.dates import overpass_dates
 from cryobench.geo.rasters import (
     GRID_TOLERANCE,
     LONGEST_SIDE,
@@ -79,9 +81,15 @@ class Mosaic:
         self.georeference = Georeference(*grid)
         self.name, self.stem = f"the mosaic of {count(len(scenes), 'scene')}", stem
         self.identity = "\n".join(sorted(scene.identity for scene in scenes))
-        self.date = scenes[0].date if len({scene.date for scene in scenes}) == 1 else None
-        self.hides_cloud = any(scene.hides_cloud for scene in scenes)
-        self.diagnostics = list(_diagnostics(scenes))
+        days = overpass_dates([scene.taken for scene in scenes])
+        first = min(scenes, key=lambda scene: scene.date or date.max).taken
+        self.taken = first if len({*days}) == 1 else first.at()
+        self.date, self.hides_cloud = self.taken.date, any(scene.hides_cloud for scene in scenes)
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        """Once all of it has been read."""
+        return list(_diagnostics([layer.scene for layer in self._layers]))
 
     def read(self, box: Box) -> Pixels:
         image, bands = np.zeros((self._bands, *box[2:]), np.float32), range(self._bands)
@@ -136,7 +144,7 @@ def _diagnostics(scenes: Sequence["Scene"]) -> Iterator[Diagnostic]:
     for (first, found), *others in concerned.values():
         more = f" and {len(others)} more" if others else ""
         yield replace(found, message=f"{first}{more}: {found.message}")
-    if len(dates := sorted({scene.date for scene in scenes if scene.date})) > 1:
+    if len(dates := sorted(filter(None, {*overpass_dates([s.taken for s in scenes])}))) > 1:
         message = f"it joins scenes from {dates[0]} to {dates[-1]}, so its areas are of no one date"
         yield Diagnostic("several dates", message)
     sizes = (scene.georeference.sizes(*np.divide(scene.shape, 2)) for scene in scenes)

@@ -13,6 +13,7 @@ from typing import NamedTuple, Self
 
 import shapely
 
+from cryobench.core.bands import band_kind
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.hashing import content_key
 from cryobench.core.progress import log
@@ -227,6 +228,7 @@ class _MapWriter:
             prediction.model.area_bias,
             areas.by_zone,
             prediction.settings,
+            not scene.hides_cloud and "optical" in map(band_kind, prediction.model.meanings),
         )
 
     def publish(self, made: Map, folder: Path, keys: Mapping[str, str | None]) -> None:
@@ -274,6 +276,7 @@ class _MapWriter:
             map_files.FRONT: model.front and json.dumps(model.front[:2]),
             map_files.OBSERVED: f"{made.observed:.6f}",
             map_files.DATE: made.date,
+            map_files.PASS: map_files.pass_tag(scene.taken, model.meanings),
             map_files.UNFAMILIAR: None if made.unfamiliar is None else f"{made.unfamiliar:.4f}",
             map_files.TRAINED_ON: trained_on_tag(model, self._prediction.surface),
         }

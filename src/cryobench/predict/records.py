@@ -51,6 +51,7 @@ class Map(Diagnosed):
     `unfamiliar` is the share of that which is unlike any pixel in training, if the model can tell.
     `bias` is the model's error in each class's area on held-out labels, if it was measured.
     `zones` has the areas of each zone by its name, and `settings` are those that made the map.
+    It `may_hold_cloud` if it is of optical bands, and neither flags nor a mask hid any.
     """
 
     path: Path
@@ -63,10 +64,12 @@ class Map(Diagnosed):
     bias: AreaBias | None
     zones: dict[str, ZoneArea]
     settings: dict[str, Any]
+    may_hold_cloud: bool = False
 
     def caption(self, classes: Sequence[str]) -> str:
         """What a reader of the areas must know."""
         seen = f"{percent(self.observed)} of the scene was observed."
+        seen += " Cloud was not masked." * self.may_hold_cloud
         warnings = (f"Warning: {warning}." for warning in self.warnings)
         return " ".join([seen, bias_in_words(self.bias, classes), *warnings])
 

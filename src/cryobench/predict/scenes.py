@@ -1,25 +1,40 @@
 """The scenes in what the user gave `predict`, opened as a model needs them, and how each differs
 from those of its training."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import compress
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
-from cryobench.core.bands import flags_in_force
-from cryobench.core.errors import DataError, File
-from cryobench.geo.assets import is_url
+from cryobench.core.bands import band_kind, canonical, flags_in_force
+from cryobench.core.errors import DataError, File, SettingsError
+from cryobench.geo.assets import BUCKET, is_url
 from cryobench.geo.cubes import cubes_of, is_xarray
+from cryobench.geo.dates import settled
 from cryobench.geo.rasters import load_array
 from cryobench.geo.scenes import Scene, open_scene
-from cryobench.geo.sensors import may_be_renumbered, product_part, sensor_called, sensor_of
+from cryobench.geo.sensors import (
+    may_be_renumbered,
+    product_part,
+    sensor_called,
+    sensor_of,
+    sensor_of_item,
+)
 from cryobench.geo.sensors.declaration import REFLECTANCE, Product
-from cryobench.geo.sources import PlainFile, UnopenedScene, Unreadable, find_sources, named_bands
-from cryobench.geo.values import Origin, Request, ValueRules
+from cryobench.geo.sources import (
+    PlainFile,
+    UnopenedScene,
+    Unreadable,
+    find_sources,
+    named_bands,
+    takes_by_name,
+)
+from cryobench.geo.values import BACKSCATTER, Derivation, Origin, Request, Units, ValueRules
 from cryobench.inference.exports import ModelRecord
 from cryobench.storage import migrations
 
@@ -41,17 +56,23 @@ def find_scenes(
     With `stack` they are the parts of one scene. What cannot be read is listed all the same, and
     raises its error when it is opened.
     """
-    given: list[str | Path] = [str(image) if is_url(image) else Path(image) for image in images]
+    given: list[str | Path] = [
+        str(image) if is_url(image) or str(image).startswith(BUCKET) else Path(image)
+        for image in images
+    ]
     addresses = given if stack else list(dict.fromkeys(given))
     if not addresses:
         raise DataError("no image was given")
-    wants_products = bool(model.origin and model.origin.units == "reflectance")
+    wants_products = bool(model.origin and model.origin.units in ("reflectance", *BACKSCATTER))
+    bands = scene_bands(model).meanings
 
     def may_join_product(path: Path) -> bool:
         """Not a band file that this model could take as a plain raster."""
         part = product_part(path.name)
-        is_band = bool(part and not part.is_metadata)
-        return wants_products or not (is_band and (stack or len(model.bands) == 1))
+        if part and len(part.bands) > 1:
+            return takes_by_name(part, bands)
+        is_band = bool(part and not part.is_metadata and (part.bands or stack))
+        return wants_products or not (is_band and (stack or len(bands) == 1))
 
     sources = [source for _, source in find_sources(addresses, may_join_product)]
     if not stack or len(addresses) == 1:
@@ -60,6 +81,24 @@ def find_scenes(
         problem = f"{sources[0]} and the rest hold several scenes, which cannot be stacked as one"
         sources = [Unreadable(sources[0].name, f"{problem}. Give them one at a time")]
     return [UnopenedScene(sources[0].name, tuple(sources))]
+
+
+def scene_bands(model: ModelRecord) -> Derivation:
+    """What a scene must give, and what the model makes of that."""
+    if not (derivation := model.origin and model.origin.derivation):
+        return Derivation(read=model.bands, meanings=model.meanings)
+    pairs = zip(derivation.read, derivation.meanings, strict=True)
+    used = {band: meaning for band, meaning in pairs if band not in derivation.unused}
+    layers = tuple(name for name in derivation.layers if name not in derivation.unused)
+    return derivation.model_copy(
+        update={"read": tuple(used), "meanings": tuple(used.values()), "layers": layers}
+    )
+
+
+def dated(scenes: Sequence[UnopenedScene], written: str | None) -> list[UnopenedScene]:
+    """With the dates that their names give together, or by the user's format."""
+    taken = settled([scene.taken for scene in scenes], [scene.stem for scene in scenes], written)
+    return [replace(scene, dated=own) for scene, own in zip(scenes, taken, strict=True)]
 
 
 def frames_in(files: Sequence[File]) -> list[UnopenedScene]:
@@ -106,12 +145,29 @@ def scenes_to_join(
 
 class ReadOptions(NamedTuple):
     """What the user says of her scenes. `clouds` are quality flags, and None for the model's
-    choice. `cloud_mask` may hold {stem}."""
+    choice. `cloud_mask` and the files of `layers` may hold {stem}. `area` is an outline in
+    degrees: None for any that `search` noted, and empty for the whole scene."""
 
     bands: Sequence[str] | None = None
     nodata: Sequence[float] | None = None
     clouds: Sequence[str] | None = None
     cloud_mask: File | None = None
+    layers: Mapping[str, File | np.ndarray] = {}
+    area: Sequence[tuple[float, float]] | None = None
+    date_format: str | None = None
+    pixel_size: float | None = None
+
+    def layers_for(self, model: ModelRecord) -> dict[str, File | np.ndarray]:
+        """By the model's own names."""
+        given = {canonical(name): file for name, file in self.layers.items()}
+        wanted = scene_bands(model).layers
+        if lacking := [name for name in wanted if canonical(name) not in given]:
+            options = " ".join(f"--layer {name}=FILE" for name in lacking)
+            raise SettingsError(f"the model needs a layer beside each scene. Give {options}")
+        if idle := [name for name in self.layers if canonical(name) not in map(canonical, wanted)]:
+            takes = f"Its layers are {', '.join(wanted)}" if wanted else "It was trained with none"
+            raise SettingsError(f"the model takes no layer called {idle[0]}. {takes}")
+        return {name: given[canonical(name)] for name in wanted}
 
     def flags(self, model: ModelRecord) -> Sequence[str]:
         """The quality flags that hide a product's pixels."""
@@ -129,18 +185,30 @@ def open_for_model(
     if listed.problem:
         raise DataError(listed.problem)
     origin = model.origin or Origin()
-    parts = (_in_units_of(origin, p) if isinstance(p, Product) else p for p in listed.parts)
-    listed = replace(listed, parts=tuple(parts), cloud_mask=_cloud_mask(listed, reading))
+    parts = (_in_units_of(model, p) if isinstance(p, Product) else p for p in listed.parts)
+    listed = replace(
+        listed,
+        parts=tuple(parts),
+        cloud_mask=PlainFile(_file_for(listed, reading.cloud_mask)) if reading.cloud_mask else None,
+        layers={
+            name: given if isinstance(given, np.ndarray) else _file_for(listed, given)
+            for name, given in reading.layers_for(model).items()
+        },
+        area=reading.area,
+    )
+    wanted = scene_bands(model)
     as_written, guesses = (False, []) if model.origin else _guess_numbering(listed, model, reading)
     request = Request(
-        bands=model.bands,
-        meanings=model.meanings,
+        bands=wanted.read,
+        meanings=wanted.meanings,
         values=_values(listed, model, reading),
         flags=reading.flags(model),
         fill_advice="Tag it, or give --nodata={}",
         given=reading.bands,
         as_written=as_written,
         trained_on=next(iter(origin.sensors), ""),
+        derivation=origin.derivation and wanted,
+        pixel_size=reading.pixel_size,
     )
     with open_scene(listed, request) as scene:
         for guess in guesses:
@@ -148,7 +216,9 @@ def open_for_model(
         for product in listed.products:
             _compare_product(scene, product, origin, model.band_ranges)
         if not listed.products:
-            _compare_plain_file(scene, origin, reading)
+            _compare_plain_file(scene, listed, model, reading)
+        if doubt := listed.taken.doubt(listed.stem):
+            scene.warn("no date", f"its map has no date, since {doubt}")
         if origin.own_cloud_masks and not listed.cloud_mask:
             scene.warn(
                 "no cloud mask", "training had cloud masks of its own. Give one with --cloud-mask"
@@ -156,14 +226,12 @@ def open_for_model(
         yield scene
 
 
-def _cloud_mask(listed: UnopenedScene, reading: ReadOptions) -> PlainFile | None:
-    if not reading.cloud_mask:
-        return None
-    path = Path(str(reading.cloud_mask).replace("{stem}", listed.stem))
+def _file_for(listed: UnopenedScene, pattern: File) -> Path:
+    path = Path(str(pattern).replace("{stem}", listed.stem))
     if not path.is_file():
         found = "is a folder. Name its files, as in scenes/*.tif" if path.is_dir() else "is absent"
         raise DataError(f"{path} {found}")
-    return PlainFile(path)
+    return path
 
 
 def _values(listed: UnopenedScene, model: ModelRecord, reading: ReadOptions) -> ValueRules:
@@ -171,21 +239,39 @@ def _values(listed: UnopenedScene, model: ModelRecord, reading: ReadOptions) -> 
     rules = model.values
     if listed.products and not (model.origin and model.origin.units == "digital numbers"):
         rules = ValueRules(nodata=rules.nodata)
+    if derivation := model.origin and model.origin.derivation:
+        used = [band not in derivation.unused for band in derivation.read]
+        by_band = {key: own for key, own in rules if key != "nodata" and len(own or ()) > 1}
+        rules = rules.model_copy(update={k: tuple(compress(v, used)) for k, v in by_band.items()})
     if reading.nodata is None:
         return rules
     return rules.model_copy(update={"nodata": (*(rules.nodata or ()), *reading.nodata)})
 
 
-def _in_units_of(origin: Origin, product: Product) -> Product:
+def _in_units_of(model: ModelRecord, product: Product) -> Product:
+    origin = model.origin or Origin()
+    if product.units in BACKSCATTER:
+        return product.as_backscatter(_backscatter_of(model))
     if origin.units == "digital numbers":
         return _in_digital_numbers(origin, product)
     if origin.units and product.units == "digital numbers":
-        metadata = product.sensor.metadata
-        raise DataError(
-            f"{product} has no {metadata} file, so its values are digital numbers, and the model "
-            f"was trained on reflectance. Put the {metadata} beside its bands"
-        )
-    return product
+        why = ". ".join(own.message for own in product.diagnostics)
+        raise DataError(f"{product} cannot be mapped by a model of reflectance: {why}")
+    # Its one file is also a plain raster, such as the model was trained on.
+    is_one_file = len({band.asset for band in product.bands.values()}) == 1 < len(product.bands)
+    return product.uncalibrated() if is_one_file and not origin.units else product
+
+
+def _backscatter_of(model: ModelRecord) -> Units:
+    """What its radar bands were read as. Of plain rasters, only decibels are mostly negative."""
+    origin = model.origin or Origin()
+    if origin.units and origin.units in BACKSCATTER:
+        return origin.units
+    formulas = origin.derivation.formulas if origin.derivation else ()
+    converted = {band for own in formulas if own.kind == "decibels" for band in own.of}
+    means = zip(model.bands, model.normalisation.mean, strict=True)
+    radar = [mean for band, mean in means if band_kind(band) == "radar" and band not in converted]
+    return "decibels" if radar and max(radar) < 0 else "power"
 
 
 def _in_digital_numbers(origin: Origin, product: Product) -> Product:
@@ -226,21 +312,27 @@ def _compare_product(
         )
 
 
-def _compare_plain_file(scene: Scene, origin: Origin, reading: ReadOptions) -> None:
-    if reading.clouds:
+def _compare_plain_file(
+    scene: Scene, listed: UnopenedScene, model: ModelRecord, reading: ReadOptions
+) -> None:
+    origin, sensor = model.origin or Origin(), sensor_of(scene.first.path.name)
+    if reading.clouds and not listed.flags_beside:
         scene.warn("clouds unused", "it is no product and has no flags, so --clouds is not used")
-    sensor = sensor_of(scene.first.path.name).name
-    _compare_sensor(scene, sensor, origin)
-    if sensor and origin.units == "reflectance":
+    elif sensor.name and reading.flags(model) and not scene.hides_cloud:
+        scene.warn("no quality band", sensor.unmasked)
+    _compare_sensor(scene, sensor.name, origin)
+    if sensor.name and origin.units == "reflectance":
         scene.warn(
             "unknown units",
-            "it is no product, so cloud is not masked and its values are taken for "
-            "reflectance x 10,000, as in training. Check their units",
+            "it is no product, so its values are taken for reflectance x 10,000, as in training. "
+            "Check their units",
         )
 
 
 def _compare_sensor(scene: Scene, sensor: str, origin: Origin) -> None:
-    if sensor and origin.sensors and sensor not in origin.sensors:
+    # An item's platform may have been noted as it was spelt, such as sentinel-1a.
+    known = {name for own in origin.sensors for name in (own, sensor_of_item("", own).name)}
+    if sensor and known and sensor not in known:
         scene.warn(
             "other sensor",
             f"the sensor differs: it is from {sensor}, and the model was trained on "

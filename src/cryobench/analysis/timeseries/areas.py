@@ -6,9 +6,10 @@ A gap is filled from the dates before and after it, so that it shows no change o
 import math
 from collections.abc import Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import accumulate, compress
+from typing import Any, NamedTuple
 
 import numpy as np
 import shapely
@@ -43,13 +44,13 @@ LEAST_CLOUD_SHARE, LEAST_CLOUD_PIXELS = 0.02, 10
 class AreasThroughTime:
     """Of one zone. `seen` and `filled` are by date and class, in the unit of `pixel_areas`: what
     the date's map shows, and what other dates show in its gaps. `known` is the share of the zone
-    that some date saw. `reasons` say why a date is not used, and a `doubtful` one is used though
-    it stands out."""
+    that some date of its pass saw. `reasons` say why a date is not used, and a `doubtful` one is
+    used though it stands out."""
 
     seen: np.ndarray
     filled: np.ndarray
     observed: np.ndarray
-    known: float
+    known: np.ndarray
     reasons: list[str]
     doubtful: np.ndarray
 
@@ -66,18 +67,62 @@ class AreasThroughTime:
     def whole_areas(self) -> np.ndarray:
         """In all of the zone. NaN also where the ground that no date saw could change one."""
         areas = self.areas
-        unknown = areas.sum(axis=1, keepdims=True) * (1 / (self.known or 1) - 1 - 1e-9)
+        unknown = areas.sum(axis=1, keepdims=True) * (
+            1 / np.where(self.known, self.known, 1)[:, None] - 1 - 1e-9
+        )
         return np.where(unknown <= NEGLIGIBLE * areas, areas, np.nan)
 
 
-class AreaTally:
-    """Reads all the maps, and tallies each zone by date. Its arrays have the whole as a last zone.
+class Tallied(NamedTuple):
+    """`areas` has the whole and then each zone by its name. `thumbnails` are by date. The whole is
+    the share of the ground that was ever seen which is `compared`."""
+
+    areas: dict[str, AreasThroughTime]
+    thumbnails: list[Thumbnail]
+    compared: float
+
+
+def tally_areas(
+    stack: Stack, zoning: Zoning | None, set_aside: Sequence[str], least: float, screen: Screen
+) -> Tallied:
+    """Each pass by itself, so that none fills another's gaps or makes its dates look cloudy."""
+    ground = _common_ground(list(compress(stack.footprints, [not why for why in set_aside])))
+    passes = list(stack.by_pass.values())
+    tallies = [
+        _AreaTally(stack.only(own), zoning, [set_aside[n] for n in own], ground) for own in passes
+    ]
+    each = [t.screened(least, screen.only(own)) for t, own in zip(tallies, passes, strict=True)]
+    order = np.argsort(np.concatenate(passes))
+
+    def in_order(zone: str) -> AreasThroughTime:
+        joined: dict[str, Any] = {
+            own.name: np.concatenate([getattr(areas[zone], own.name) for areas in each])[order]
+            for own in fields(AreasThroughTime)
+        }
+        return AreasThroughTime(**joined | {"reasons": joined["reasons"].tolist()})
+
+    thumbnails = [thumbnail for tally in tallies for thumbnail in tally.thumbnails]
+    return Tallied(
+        {zone: in_order(zone) for zone in each[0]} if len(passes) > 1 else each[0],
+        [thumbnails[index] for index in order],
+        min(tally.compared / (tally.ever_seen or 1) for tally in tallies),
+    )
+
+
+class _AreaTally:
+    """Tallies each zone by date, for one pass. Its arrays have the whole as a last zone.
 
     `set_aside` has, for each date, a reason not to believe it at all or an empty one. `thumbnails`
     are by date. Of the area that was `ever_seen`, the whole is the part that is `compared`.
     """
 
-    def __init__(self, stack: Stack, zoning: Zoning | None, set_aside: Sequence[str]) -> None:
+    def __init__(
+        self,
+        stack: Stack,
+        zoning: Zoning | None,
+        set_aside: Sequence[str],
+        ground: shapely.Geometry,
+    ) -> None:
         self._stack, self._zoning, self._set_aside = stack, zoning, set_aside
         self._names = zoning.zones.names if zoning else []
         if (rows := len(self._names) * len(stack.dates) * len(stack.classes)) > MOST_ROWS:
@@ -85,8 +130,8 @@ class AreaTally:
                 f"the series would have {rows:,} rows, and the limit is {MOST_ROWS:,}. Choose "
                 "fewer zones, with --zones and --zone-where"
             )
-        self._trusted = np.array([not reason for reason in set_aside])
-        self._ground = _common_ground(list(compress(stack.footprints, self._trusted)))
+        self._trusted = np.array([not reason or all(set_aside) for reason in set_aside])
+        self._ground = ground
         # Each tile's zones are drawn once, and kept at a bit for each pixel.
         self._masks: dict[Box, list[tuple[int, tuple[slice, slice], np.ndarray, tuple]]] = {}
         self._count(np.zeros((len(self._names) + 1, len(stack.dates)), bool))
@@ -147,8 +192,7 @@ class AreaTally:
             replace(_without(own, out), doubtful=named & ~out) if (out | named).any() else own
             for own, out, named in zip(zones, cloudy, doubtful, strict=True)
         )
-        names = (f"{name} (zone)" if name == WHOLE else name for name in self._names)
-        return {WHOLE: whole, **dict(zip(names, zones, strict=True))}
+        return {WHOLE: whole, **dict(zip(map(zone_name, self._names), zones, strict=True))}
 
     def _odd(
         self, zones: Sequence[AreasThroughTime], passing: np.ndarray, screen: Screen
@@ -167,7 +211,7 @@ class AreaTally:
         total = seen.sum(axis=1)
         ground = max(total[0] + self._hidden[zone, 0] + beyond, 1e-9)
         observed = total / np.where(total > 0, total + self._hidden[zone] + beyond, 1)
-        known = float((total + filled.sum(axis=1))[self._trusted].max() / ground)
+        known = np.full(len(seen), (total + filled.sum(axis=1))[self._trusted].max() / ground)
 
         def reason(index: int) -> str:
             outline, visible, open_ended = self._outlines[:, zone, index]
@@ -236,6 +280,10 @@ class AreaTally:
         weights = np.broadcast_to(sizes, keys.shape).ravel()
         totals = np.bincount(keys.ravel(), weights, number * (classes + 1))
         return totals.reshape(number, -1)[:, :-1]
+
+
+def zone_name(name: str) -> str:
+    return f"{name} (zone)" if name == WHOLE else name
 
 
 def _hide_cloud(values: np.ndarray, cloudy: np.ndarray, zones: Iterator[Member]) -> None:

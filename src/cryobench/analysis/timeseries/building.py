@@ -1,26 +1,31 @@
 """Make a series from a folder of maps, say what its reader should know, and write its files."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import date
-from itertools import compress
+from functools import partial
+from itertools import compress, product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from cryobench.analysis.timeseries import tables
-from cryobench.analysis.timeseries.areas import WHOLE, AreasThroughTime, AreaTally
+from cryobench.analysis.timeseries.areas import WHOLE, AreasThroughTime, tally_areas
 from cryobench.analysis.timeseries.change import write_change
 from cryobench.analysis.timeseries.cloud import CLOUDY, Screen
-from cryobench.analysis.timeseries.page import page
-from cryobench.analysis.timeseries.stack import Stack
-from cryobench.analysis.timeseries.tables import Series, write_table
+from cryobench.analysis.timeseries.grouping import JOINED, Dated, places_of
+from cryobench.analysis.timeseries.page import page, page_of_places
+from cryobench.analysis.timeseries.stack import Folder, Stack
+from cryobench.analysis.timeseries.tables import Row, Series, write_table
 from cryobench.analysis.timeseries.termini import Terminus, read_gauges, terminus, write_lines
 from cryobench.core.diagnostics import Diagnostic
-from cryobench.core.errors import File, SettingsError, unknown
+from cryobench.core.errors import DataError, File, SettingsError, unknown
 from cryobench.core.labels import classes_of_interest
 from cryobench.core.progress import log
-from cryobench.core.text import few
+from cryobench.core.text import count, few
 from cryobench.inference.distribution import WARN_SHARE
 from cryobench.predict.map_files import OBSERVED, UNFAMILIAR, staging
 from cryobench.predict.records import update_tables
@@ -31,6 +36,8 @@ from cryobench.storage.migrations import unrecorded_series
 
 PAGE, AREA_TABLE, TREND_TABLE = "series.html", "series.csv", "series.trends.csv"
 FRONT_TABLE, FRONT_LINES = "series.fronts.csv", "series.fronts.gpkg"
+# The folder that has one for each separate place.
+PLACES = "series"
 LEAST_OBSERVED, MOST_UNFAMILIAR = 0.8, 0.03
 LONGEST_SEASON_MONTHS = 3
 
@@ -49,6 +56,8 @@ def series(
     keep: Sequence[date | str] = (),
     min_observed: float = LEAST_OBSERVED,
     max_unfamiliar: float = MOST_UNFAMILIAR,
+    passes: str | None = None,
+    date_format: str | None = None,
     pixel_size: float | None = None,
     force: bool = False,
 ) -> Series:
@@ -75,6 +84,9 @@ def series(
             must have observed to be used.
         max_unfamiliar: How far a date's share of unfamiliar pixels may lie above that of the
             clearest quarter of the dates.
+        passes: A regular expression that picks each map's sensor or orbit from its name, or
+            "none" to take all dates as alike. By default, the maps tell their passes.
+        date_format: Where the date stands in a name that allows several, such as "lake_%d-%m-%Y".
         pixel_size: In metres, for maps with no georeferencing.
         force: Replace outputs that you made or edited. They go to the folder kept/.
 
@@ -94,73 +106,171 @@ def series(
     if not (0 <= min_observed <= 1 and 0 <= max_unfamiliar <= 1):
         raise SettingsError("--min-observed and --max-unfamiliar are shares, from 0 to 1")
     with ExitStack() as resources:
-        stack = Stack(folder, resources, pixel_size)
-        sides = _front(stack, front, is_needed=bool(centre_line or box))
-        pair_of_names = [stack.classes[side] for side in sides or ()]
-        name = of_class or classes_of_interest(stack.classes, pair_of_names)[0]
-        if name not in stack.classes:
-            raise SettingsError(f"--class: {unknown('name', name, stack.classes)}")
-        gauges = [
-            gauge
-            for path, are_boxes in ((centre_line, False), (box, True))
-            for gauge in (read_gauges(Path(path), stack.surface, are_boxes) if path else ())
-        ]
-        pair = sorted({*stack.indices(change or (), "--change")})
-        if change and len(pair) != 2:
-            raise SettingsError("--change takes two different dates")
-        set_aside = _set_aside(stack, skip, max_unfamiliar)
-        zones = as_zones(zones, zone_field) or kept_zones(folder)
-        zoning = Zoning(zones, stack.surface) if zones else None
-        screen = Screen(stack.days, _believed(stack, keep))
-        guard = OverwriteGuard(
-            folder, "series", force, unrecorded=lambda: unrecorded_series(folder)
+        source = Folder(folder, resources, pixel_size, date_format)
+        kept = [keep] if isinstance(keep, str | date) else keep
+        wanted = _Wanted(
+            *(as_zones(zones, zone_field) or kept_zones(folder), of_class, centre_line, box, front),
+            source.check_dates(change or (), "--change"),
+            source.check_dates(skip, "--skip"),
+            None if "all" in kept else source.check_dates(kept, "--keep"),
+            *(min_observed, max_unfamiliar, force),
         )
-        guard.check([PAGE, AREA_TABLE, TREND_TABLE])
-        guard.check([FRONT_TABLE] * bool(gauges) + [FRONT_LINES] * bool(sides))
-        _, made = resources.enter_context(staging(guard))
+        if change and len({*wanted.change}) != 2:
+            raise SettingsError("--change takes two different dates")
+        places = _with_two_dates(source)
+        if len(places) == 1:
+            [maps] = places.values()
+            found = _of_one_place(Stack(folder, source, maps, passes), wanted, False)
+        else:
+            found = _of_several_places(source, places, passes, wanted)
+    # She may have corrected a map since, and the folder's tables must not disagree.
+    update_tables(folder, ())
+    for warning in found.warnings:
+        log.warning("%s", warning)
+    return found
 
-        tally = AreaTally(stack, zoning, set_aside)
-        areas = tally.screened(min_observed, screen)
-        termini = [
-            terminus(stack, g, sides, set_aside, min_observed, screen) for g in gauges if sides
-        ]
+
+class _Wanted(NamedTuple):
+    """The options of `series`, checked. `keep` is None for every date."""
+
+    zones: Zones | None
+    of_class: str | None
+    centre_line: File | None
+    box: File | None
+    front: Sequence[str] | None
+    change: list[date]
+    skip: list[date]
+    keep: list[date] | None
+    min_observed: float
+    max_unfamiliar: float
+    force: bool
+
+
+def _with_two_dates(source: Folder) -> dict[str, list[Dated]]:
+    places = places_of(source.maps)
+    found = {name: maps for name, maps in places.items() if len({own.date for own in maps}) > 1}
+    if not found:
+        raise DataError(
+            f"no two dates in {source.path} show the same ground, so there is nothing to compare. "
+            "Check the maps' georeferencing"
+        )
+    if alone := [own.file.path.name for name in places.keys() - found for own in places[name]]:
+        message = f"left out, since no other date shows their ground: {few(sorted(alone))}"
+        source.diagnostics.append(Diagnostic("left out", message))
+    return found
+
+
+def _guard(folder: Path, force: bool, *others: str) -> OverwriteGuard:
+    guard = OverwriteGuard(folder, "series", force, unrecorded=lambda: unrecorded_series(folder))
+    guard.check([PAGE, AREA_TABLE, TREND_TABLE, *others])
+    return guard
+
+
+def _write_tables(folder: Path, found: Series) -> None:
+    write_table(folder / AREA_TABLE, tables.AREA_COLUMNS, found._area_rows())
+    write_table(folder / TREND_TABLE, tables.TREND_COLUMNS, found.trends)
+    if found.fronts:
+        write_table(folder / FRONT_TABLE, tables.FRONT_COLUMNS, found.fronts)
+
+
+def _of_one_place(stack: Stack, wanted: _Wanted, has_neighbours: bool) -> Series:
+    least, lines_given = wanted.min_observed, (wanted.centre_line, wanted.box)
+    sides = _front(stack, wanted.front, is_needed=any(lines_given))
+    pair_of_names = [stack.classes[side] for side in sides or ()]
+    name = wanted.of_class or classes_of_interest(stack.classes, pair_of_names)[0]
+    if name not in stack.classes:
+        raise SettingsError(f"--class: {unknown('name', name, stack.classes)}")
+    gauges = [
+        gauge
+        for path, are_boxes in zip(lines_given, (False, True), strict=True)
+        for gauge in (
+            read_gauges(Path(path), stack.surface, are_boxes, has_neighbours) if path else ()
+        )
+    ]
+    set_aside = _set_aside(stack, wanted.skip, wanted.max_unfamiliar)
+    zoning = Zoning(wanted.zones, stack.surface) if wanted.zones else None
+    believed = np.array([wanted.keep is None or day in wanted.keep for day in stack.dates])
+    screen, others = (
+        Screen(stack.days, believed),
+        [FRONT_TABLE] * bool(gauges) + [FRONT_LINES] * bool(sides),
+    )
+    with staging(_guard(stack.folder, wanted.force, *others)) as (_, made):
+        areas, thumbnails, compared = tally_areas(stack, zoning, set_aside, least, screen)
+        if has_neighbours:
+            areas = {
+                zone: own for zone, own in areas.items() if zone == WHOLE or own.observed.any()
+            }
+        termini = [terminus(stack, g, sides, set_aside, least, screen) for g in gauges if sides]
         whole = areas[WHOLE]
         # From here on, a date on which the whole is cloudy is not believed at all.
         set_aside = [a if a == CLOUDY else b for a, b in zip(whole.reasons, set_aside, strict=True)]
-        pair = pair or _change_dates(whole, set_aside, min_observed)
-        of_trends = [*stack.differences, *_of_the_seasons(stack, whole)]
+        pair = _asked_for(stack, wanted.change) or _change_dates(stack, whole, set_aside, least)
+        of_trends = [*stack.differences, *_of_the_passes(stack), *_of_the_seasons(stack, whole)]
         of_change = list(_of_the_change(stack, pair, areas, set_aside))
         diagnostics = [
             *stack.diagnostics,
-            *_of_the_ground(stack, tally, whole),
+            *_of_the_ground(stack, compared, whole),
             *of_trends,
             *_of_cloud(stack, areas, termini),
             *stack.map_diagnostics(range(len(stack.dates))),
             *of_change,
         ]
         found = Series(
-            folder / PAGE,
+            stack.folder / PAGE,
             name,
             list(tables.trend_rows(stack, areas, termini, of_trends)),
             list(tables.front_rows(stack, termini)),
-            write_change(stack, pair, name, zoning, areas, of_change, force) if pair else None,
+            write_change(stack, pair, name, zoning, areas, of_change, wanted.force)
+            if pair
+            else None,
             {day: why for day, why in zip(stack.dates, whole.reasons, strict=True) if why},
             stack.first.bias,
             diagnostics,
-            stack,
-            areas,
+            partial(tables.area_rows, stack, areas),
         )
-        write_table(made / AREA_TABLE, tables.AREA_COLUMNS, tables.area_rows(stack, areas))
-        write_table(made / TREND_TABLE, tables.TREND_COLUMNS, found.trends)
-        if termini:
-            write_table(made / FRONT_TABLE, tables.FRONT_COLUMNS, found.fronts)
+        _write_tables(made, found)
         lines = write_lines(made / FRONT_LINES, stack, sides, termini, set_aside) if sides else []
-        html = page(found, stack, areas, termini, lines, tally.thumbnails, min_observed)
+        html = page(found, stack, areas, termini, lines, thumbnails, least)
         (made / PAGE).write_bytes(html.encode())
-    # She may have corrected a map since, and the folder's tables must not disagree.
-    update_tables(folder, ())
-    for warning in found.warnings:
-        log.warning("%s", warning)
+    return found
+
+
+def _of_several_places(
+    source: Folder, places: Mapping[str, list[Dated]], passes: str | None, wanted: _Wanted
+) -> Series:
+    """Each has its series in a folder of its own, and the tables beside the maps gather them."""
+    guard, each = _guard(source.path, wanted.force), {}
+    of_folder, source.diagnostics = source.diagnostics, []
+    for name, maps in places.items():
+        stack = Stack(source.path / PLACES / name, source, maps, passes)
+        each[name] = _of_one_place(stack, wanted, has_neighbours=True)
+
+    def renamed(rows_of: Callable[[Series], Iterable[Row]]) -> Iterator[Row]:
+        for name, own in each.items():
+            yield from (
+                row | {"zone": name} if row["zone"] == WHOLE else row for row in rows_of(own)
+            )
+
+    told: dict[Diagnostic, list[str]] = defaultdict(list)
+    for name, own in each.items():
+        for one in own.diagnostics:
+            told[one].append(name)
+    first = next(iter(each.values()))
+    found = Series(
+        source.path / PAGE,
+        first.of_class,
+        list(renamed(lambda own: own.trends)),
+        [row for own in each.values() for row in own.fronts],
+        None,
+        {},
+        first.bias,
+        of_folder + [replace(d, message=f"{few(names)}: {d.message}") for d, names in told.items()],
+        partial(renamed, lambda own: own._area_rows()),
+        each,
+    )
+    with staging(guard) as (_, made):
+        _write_tables(made, found)
+        (made / PAGE).write_bytes(page_of_places(found).encode())
     return found
 
 
@@ -178,7 +288,7 @@ def _front(stack: Stack, given: Sequence[str] | None, is_needed: bool) -> tuple[
     return stack.classes.index(names[0]), stack.classes.index(names[1])
 
 
-def _set_aside(stack: Stack, skip: Sequence[date | str], most: float) -> list[str]:
+def _set_aside(stack: Stack, skip: Sequence[date], most: float) -> list[str]:
     """By date, a reason not to believe any of it: it is out of distribution, or she says so."""
     shares = [max(float(file.tags.get(UNFAMILIAR, 0)) for file in own) for own in stack.files]
     usual = np.quantile(shares, 0.25, method="lower")
@@ -186,7 +296,7 @@ def _set_aside(stack: Stack, skip: Sequence[date | str], most: float) -> list[st
         f"{percent(share)} unlike any pixel in training" if share > usual + most else ""
         for share in shares
     ]
-    for index in stack.indices(skip, "--skip"):
+    for index in stack.indices(skip):
         reasons[index] = "skipped as asked"
     if all(reasons):
         raise SettingsError("--skip leaves no date to use")
@@ -197,26 +307,46 @@ def _set_aside(stack: Stack, skip: Sequence[date | str], most: float) -> list[st
     return reasons
 
 
-def _believed(stack: Stack, keep: Sequence[date | str]) -> np.ndarray:
-    days = [keep] if isinstance(keep, str | date) else keep
-    believed = np.full(len(stack.dates), "all" in days)
-    believed[stack.indices([day for day in days if day != "all"], "--keep")] = True
-    return believed
+def _asked_for(stack: Stack, days: Sequence[date]) -> list[int]:
+    """Of one pass, if the two days have one in common. Empty unless this place has both."""
+    pairs = list(product(*(stack.indices([day]) for day in sorted(days)))) if days else []
+    return list(max(pairs, key=lambda pair: len({*stack.passes[[*pair]]}) == 1, default=[]))
 
 
-def _change_dates(whole: AreasThroughTime, set_aside: Sequence[str], least: float) -> list[int]:
-    """Two, or none. A map of change fills no gap, so it can take dates that a trend cannot."""
+def _change_dates(
+    stack: Stack, whole: AreasThroughTime, set_aside: Sequence[str], least: float
+) -> list[int]:
+    """The two of one pass that are furthest apart, or none. A map of change fills no gap, so it
+    can take dates that a trend cannot."""
     is_clear = (whole.observed >= least) & [not reason for reason in set_aside]
-    found = np.flatnonzero(whole.used if whole.used.sum() > 1 else is_clear).tolist()
-    return [found[0], found[-1]] if len(found) > 1 else []
+    for usable in (whole.used, is_clear):
+        spans = [
+            own[usable[own]][[0, -1]] for own in stack.by_pass.values() if usable[own].sum() > 1
+        ]
+        if spans:
+            return max(spans, key=lambda pair: np.ptp(stack.days[pair])).tolist()
+    return []
 
 
-def _of_the_ground(stack: Stack, tally: AreaTally, whole: AreasThroughTime) -> Iterator[Diagnostic]:
-    if (share := tally.compared / (tally.ever_seen or 1)) < 0.999:
+def _of_the_passes(stack: Stack) -> Iterator[Diagnostic]:
+    sizes = [f"{name} ({count(len(own), 'date')})" for name, own in stack.by_pass.items()]
+    if len(sizes) > 1:
+        yield Diagnostic(
+            "passes",
+            f"the dates are of {len(sizes)} passes, which may see the same ground differently: "
+            f"{few(sizes)}. Trends are taken within each, and --passes none takes them as alike",
+        )
+    if joined := few([name for name in stack.by_pass if JOINED in name]):
+        message = f"taken as alike, since one has under three dates: {joined}"
+        yield Diagnostic("passes", f"{message}. A difference between them can pass for change")
+
+
+def _of_the_ground(stack: Stack, compared: float, whole: AreasThroughTime) -> Iterator[Diagnostic]:
+    if compared < 0.999:
         yield Diagnostic(
             "common ground",
-            f"the maps cover different ground. The whole area is the {percent(share)} of it that "
-            "the maps of most dates share",
+            f"the maps cover different ground. The whole area is the {percent(compared)} of it "
+            "that the maps of most dates share",
         )
     tagged = [float(own[0].tags.get(OBSERVED, 1)) for own in stack.files]
     if (whole.observed > np.add(tagged, 0.02)).any():
@@ -275,5 +405,7 @@ def _of_the_change(
     doubted = (n for n in pair if not set_aside[n] and any(x.doubtful[n] for x in areas.values()))
     if days := " and ".join(str(stack.dates[n]) for n in doubted):
         told.append(f"{days}, which may show cloud. Choose other dates with --change")
+    if len(names := list(dict.fromkeys(stack.passes[pair]))) > 1:
+        told.append(f"two passes, {' and '.join(names)}, whose difference shows as change")
     if told:
         yield Diagnostic("doubtful dates", f"the map of change rests on {', and on '.join(told)}")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cryobench.analysis.timeseries.areas import AreasThroughTime
+from cryobench.analysis.timeseries.areas import WHOLE, AreasThroughTime, zone_name
 from cryobench.analysis.timeseries.cloud import CLOUDY
 from cryobench.analysis.timeseries.stack import Stack
 from cryobench.core.diagnostics import Diagnosed, Diagnostic
@@ -58,14 +58,15 @@ def write_change(
     force: bool,
 ) -> Change:
     """Each map of change is a set of outputs of its own, so that those of other dates stay."""
-    surface, index, (whole, *parts) = stack.surface, stack.classes.index(of_class), zones.values()
+    surface, index, whole = stack.surface, stack.classes.index(of_class), zones[WHOLE]
     first, last = (stack.dates[n] for n in pair)
     name = f"change_{first}_{last}.tif"
     earlier = unnoted([name]) if name in stack.changes else None
     guard = OverwriteGuard(stack.folder, name, force, unrecorded=lambda: earlier)
     # She may ask for a date on which the whole is cloudy, and then gets all of it with a warning.
     dates = [n for n in pair if whole.reasons[n] != CLOUDY]
-    is_cloudy = [any(own.reasons[n] == CLOUDY for n in dates) for own in parts]
+    parts = (zones.get(zone_name(name)) for name in (zoning.zones.names if zoning else ()))
+    is_cloudy = [bool(own and any(own.reasons[n] == CLOUDY for n in dates)) for own in parts]
     diagnostics = [*of_dates, *stack.differences, *stack.map_diagnostics(pair)]
     areas, small, either = Areas(surface, [*KINDS]), Thumbnail(surface.shape, 0, PICTURE_SIDE), 0
     with (

@@ -51,6 +51,9 @@ class Screen:
     days: np.ndarray
     believed: np.ndarray
 
+    def only(self, indices: np.ndarray) -> "Screen":
+        return Screen(self.days[indices], self.believed[indices])
+
     def __call__(
         self,
         values: np.ndarray,

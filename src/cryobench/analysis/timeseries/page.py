@@ -5,7 +5,7 @@ import io
 from collections.abc import Sequence
 from datetime import date
 from functools import cache
-from itertools import count
+from itertools import count, cycle
 
 import numpy as np
 import PIL.Image
@@ -39,6 +39,7 @@ from cryobench.render.words import amount, bias_in_words, percent
 # So that a flat series does not look like a steep one.
 LEAST_SPAN = 0.02
 INK = "#1b2530"
+PASS_MARKS = ((BLUE, "o"), ("#d55e00", "s"), ("#009e73", "^"), ("#cc79a7", "D"), ("#e69f00", "v"))
 MOST_CHARTS, MOST_ZONES_LISTED, MOST_THUMBNAILS = 100, 2000, 400
 
 
@@ -62,18 +63,22 @@ def page(
     def chart(zone: str, index: int, is_small: bool) -> Markup:
         own, label = areas[zone], f"{stack.classes[index]}, {stack.area_unit}"
         values, trend = own.areas[:, index] / stack.area_scale, trends[zone, stack.classes[index]]
-        label += ", where observed" * (own.known < 1 - NEGLIGIBLE)
-        return inline(_through_time(stack.dates, values, own.doubtful, trend, label, is_small))
+        label += ", where observed" * bool(own.known.min() < 1 - NEGLIGIBLE)
+        return inline(
+            _through_time(stack.dates, stack.passes, values, own.doubtful, trend, label, is_small)
+        )
 
     def front_chart(own: Terminus) -> Markup:
         trend, label = trends[own.gauge.name, FRONT], f"position, {stack.length_unit}"
-        return inline(_through_time(stack.dates, own.positions, own.doubtful, trend, label))
+        return inline(
+            _through_time(stack.dates, stack.passes, own.positions, own.doubtful, trend, label)
+        )
 
     zones = [name for name, own in areas.items() if name != WHOLE and own.observed.any()]
     zones.sort(key=lambda n: (-min(areas[n].used.sum(), 2), -areas[n].seen[:, number].max()))
     pictures = [_coloured(thumbnail.classes, colours) for thumbnail in thumbnails]
     clearest, every = pictures[whole.observed.argmax()], -(-len(pictures) // MOST_THUMBNAILS)
-    return _template().render(
+    return _template("series.html").render(
         title=stack.folder.resolve().name,
         found=found,
         stack=stack,
@@ -96,24 +101,57 @@ def page(
     )
 
 
+def page_of_places(found: Series) -> str:
+    """Each place's answer and chart, with a link to its own page."""
+    charts, words = {}, {}
+    for number, (name, own) in enumerate(found.places.items()):
+        rows, [trend] = (
+            [row for row in table if (row["zone"], row["class"]) == (WHOLE, own.of_class)]
+            for table in (own.areas, own.trends)
+        )
+        words[name] = tables.rate_in_words(trend)
+        if number < MOST_CHARTS:
+            dates, passes, doubtful = (
+                np.array([r[k] for r in rows]) for k in ("date", "pass", "doubtful")
+            )
+            whole = [row["seen_km2"] + row["filled_km2"] if row["used"] else np.nan for row in rows]
+            svg = _through_time(
+                dates.tolist(), passes, np.array(whole), doubtful, trend, f"{own.of_class}, km2"
+            )
+            charts[name] = inline_svg(svg, f"f{number}")
+    links = {
+        n: own.page.relative_to(found.page.parent).as_posix() for n, own in found.places.items()
+    }
+    return _template("places.html").render(
+        title=found.page.resolve().parent.name,
+        found=found,
+        bias=bias_in_words(found.bias, [found.of_class]),
+        words=words,
+        charts=charts,
+        links=links,
+    )
+
+
 @cache
-def _template() -> Template:
+def _template(name: str) -> Template:
     environment = page_templates()
     environment.filters["percent"] = percent
     names = {"version": __version__, "all": WHOLE, "front": FRONT, "kinds": KINDS}
     limits = {"most_charts": MOST_CHARTS, "most_listed": MOST_ZONES_LISTED}
-    return environment.get_template("series.html", globals=names | limits)
+    return environment.get_template(name, globals=names | limits)
 
 
 def _through_time(
     dates: Sequence[date],
+    passes: np.ndarray,
     values: np.ndarray,
     doubtful: np.ndarray,
     trend: Row,
     label: str,
     is_small: bool = False,
 ) -> str:
-    """A date that is not used is NaN, and a cross on the axis. A doubtful one is a ring."""
+    """A date that is not used is NaN, and a cross on the axis. A doubtful one is a ring. Each
+    pass has its own mark, and its own level for the one trend."""
     svg, times, used = io.StringIO(), date_axis.date2num(dates), np.isfinite(values)
     # A page has up to a hundred small charts, and to fit their margins would draw each twice.
     drawing = svg_figure(3.6, 2.0, svg, None) if is_small else svg_figure(7.5, 3.0, svg)
@@ -121,20 +159,28 @@ def _through_time(
         if is_small:
             figure.subplots_adjust(left=0.22, right=0.96, bottom=0.2, top=0.96)
         axes, size = figure.subplots(), 3 if used.sum() > 40 else 5
-        axes.plot(times[~doubtful], values[~doubtful], "o", color=BLUE, ms=size)
-        axes.plot(times[doubtful], values[doubtful], "o", color=BLUE, ms=size + 1, mfc="white")
 
         def line(shown: np.ndarray, rate: float) -> tuple[np.ndarray, np.ndarray]:
             span = np.array([times[shown][0], times[shown].mean(), times[shown][-1]])
             return span, values[shown].mean() + rate * (span - span[1]) / DAYS_A_YEAR
 
-        if trend["rate"] is not None:
-            axes.plot(*line(used, trend["rate"]), color=INK, lw=1.2)
-        if trend["low"] is not None:
-            upper = line(used, trend["high"])[1]
-            axes.fill_between(*line(used, trend["low"]), upper, color=BLUE, alpha=0.12, lw=0)
-        if trend["rate_without"] is not None:
-            axes.plot(*line(used & ~doubtful, trend["rate_without"]), "--", color=INK, lw=1)
+        names = np.unique(passes)
+        for name, (colour, mark) in zip(names, cycle(PASS_MARKS)):
+            own = used & (passes == name)
+            sure, odd = own & ~doubtful, own & doubtful
+            # A name is the user's text, and no formula.
+            shown = " " + name.replace("$", r"\$")
+            axes.plot(times[sure], values[sure], mark, color=colour, ms=size, label=shown)
+            axes.plot(times[odd], values[odd], mark, color=colour, ms=size + 1, mfc="white")
+            if trend["rate"] is not None and own.sum() > 1:
+                axes.plot(*line(own, trend["rate"]), color=INK, lw=1.2)
+            if trend["low"] is not None and own.sum() > 1:
+                upper = line(own, trend["high"])[1]
+                axes.fill_between(*line(own, trend["low"]), upper, color=colour, alpha=0.12, lw=0)
+            if trend["rate_without"] is not None and sure.sum() > 1:
+                axes.plot(*line(sure, trend["rate_without"]), "--", color=INK, lw=1)
+        if len(names) > 1 and not is_small:
+            figure.legend(loc="outside upper left", ncols=min(len(names), 4), frameon=False)
         foot, heights = axes.get_xaxis_transform(), np.full((~used).sum(), 0.03)
         axes.plot(times[~used], heights, "x", color=GREY, ms=5, transform=foot)
         if used.any():

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from copy import copy
 from datetime import date
 from pathlib import Path
 from statistics import mode
@@ -11,15 +12,16 @@ from statistics import mode
 import numpy as np
 import shapely
 
+from cryobench.analysis.timeseries.grouping import Dated, passes_of
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import DataError, SettingsError
 from cryobench.core.labels import NOT_PREDICTED
 from cryobench.core.parallel import allow_open_files
 from cryobench.core.text import count, few
 from cryobench.core.tiling import Box
+from cryobench.geo.dates import moments_in, overpass_dates, settled
 from cryobench.geo.images import open_layer
 from cryobench.geo.rasters import Layer
-from cryobench.geo.sensors import date_in
 from cryobench.geo.surface import Georeference, Surface
 from cryobench.predict import map_files
 from cryobench.predict.map_files import MapFile, class_values, tagged_classes
@@ -35,26 +37,95 @@ _RASTER = re.compile(r"(?i)[^.].*(?<!\.probabilities)(?<!\.doubt)\.tiff?")
 IDLE = ("zones", "buffer", "temperature")
 
 
-class Stack:
-    """`files` are by date. Those of one date are joined, and the first by name wins.
+class Folder:
+    """The dated `maps` of a folder. `changes` names the maps of change that a series wrote."""
 
-    `differences` between them can pass for change, and so go with every trend. `changes` names the
-    maps of change that an earlier series wrote.
+    def __init__(
+        self, path: Path, resources: ExitStack, pixel_size: float | None, date_format: str | None
+    ) -> None:
+        self.path, self.pixel_size, self.diagnostics = path, pixel_size, list[Diagnostic]()
+        files = self._open(resources)
+        self.changes = {file.path.name for file in files if map_files.CHANGE in file.tags}
+        self.maps = self._dated([f for f in files if f.path.name not in self.changes], date_format)
+
+    def _open(self, resources: ExitStack) -> list[MapFile]:
+        if not (folder := self.path).is_dir():
+            raise DataError(
+                f"{folder} is not a folder. Name the one that `predict` wrote its maps in"
+            )
+        paths = [path for path in sorted(folder.iterdir()) if _RASTER.fullmatch(path.name)]
+        if len(paths) > MOST_MAPS:
+            raise DataError(f"{folder} has {len(paths):,} rasters, and the limit is {MOST_MAPS:,}")
+        allow_open_files()
+        layers = [resources.enter_context(open_layer(path, None, [1])) for path in paths]
+        if plain := few([x.path.name for x in layers if x.count == 1 and not tagged_classes(x)]):
+            message = f"left out, since they do not name their classes as a map does: {plain}"
+            self.diagnostics.append(Diagnostic("left out", message))
+        return [MapFile(layer, metres=self.pixel_size) for layer in layers if tagged_classes(layer)]
+
+    def _dated(self, files: Sequence[MapFile], written: str | None) -> list[Dated]:
+        maps, undated, stems = [], [], [file.path.stem for file in files]
+        taken = settled([file.taken for file in files], stems, written if files else None)
+        for file, own, day in zip(files, taken, overpass_dates(taken), strict=True):
+            if doubt := own.doubt(file.path.stem):
+                raise DataError(f"{file.path}: {doubt}")
+            if day:
+                maps.append(Dated(file, own, day))
+            elif len(found := _YEAR.findall(file.path.stem)) == 1:
+                [(year, month)] = found
+                maps.append(
+                    Dated(file, own, date(int(year), int(month or 7), 15 if month else 1), True)
+                )
+            else:
+                undated.append(file.path.name)
+        if (days := len({own.date for own in maps})) < 2:
+            lacking = f" {few(undated)}: no date. {DATE_ADVICE}" if undated else ""
+            has = f"{count(len(files), 'map')} of {count(days, 'date')}"
+            raise DataError(f"{self.path} has {has} by `predict`, and a series needs two.{lacking}")
+        if undated:
+            message = f"left out, for lack of a date: {few(undated)}. {DATE_ADVICE}"
+            self.diagnostics.append(Diagnostic("left out", message))
+        if rough := few([own.file.path.name for own in maps if own.is_rough]):
+            message = f"dated to the middle of their year or month: {rough}"
+            self.diagnostics.append(Diagnostic("rough date", message))
+        return maps
+
+    def check_dates(self, days: Sequence[date | str] | date | str, option: str) -> list[date]:
+        """Those that the user gave in an option. One may be given alone."""
+        found, known = [], sorted({own.date for own in self.maps})
+        for day in [days] if isinstance(days, str | date) else days:
+            if len(moments := moments_in(str(day))) != 1:
+                raise SettingsError(f"{option}: '{day}' is not a date such as {known[0]}")
+            wanted = moments[0].date
+            if (nearest := min(known, key=lambda own: abs(own - wanted))) != wanted:
+                raise SettingsError(f"{option}: no map is of {wanted}. The nearest is of {nearest}")
+            found.append(wanted)
+        return found
+
+
+class Stack:
+    """The maps of one place, whose outputs go to `folder`. `files` and `passes` are by date, and
+    a day that has two passes is two dates. The maps of one are joined: the first by name wins.
+
+    `differences` between them can pass for change, and so go with every trend.
     """
 
-    def __init__(self, folder: Path, resources: ExitStack, pixel_size: float | None) -> None:
-        self.folder, self.diagnostics = folder, list[Diagnostic]()
-        maps = self._open(resources, pixel_size)
-        self.changes = {file.path.name for file in maps if map_files.CHANGE in file.tags}
-        by_date = self._dated([file for file in maps if file.path.name not in self.changes])
-        self.dates = sorted(by_date)
+    def __init__(
+        self, folder: Path, source: Folder, maps: Sequence[Dated], passes: str | None
+    ) -> None:
+        self.folder, self.changes, self.diagnostics = folder, source.changes, [*source.diagnostics]
+        by_date, pixel_size = defaultdict(list), source.pixel_size
+        for own, name in zip(maps, passes_of(maps, passes), strict=True):
+            by_date[own.date, name].append(own.file)
+        self.dates = [day for day, _ in sorted(by_date)]
+        self.passes = np.array([name for _, name in sorted(by_date)])
         self.days = np.array([day.toordinal() for day in self.dates], float)
-        self.files = [by_date[day] for day in self.dates]
+        self.files = [by_date[key] for key in sorted(by_date)]
         files = [file for own in self.files for file in own]
         self.first, self.classes = files[0], files[0].classes
         if others := [file.path.name for file in files if file.classes != self.classes]:
             raise DataError(
-                f"{few(others)} in {folder} do not have the classes of {self.first.path.name}, "
+                f"{few(others)} in {source.path} do not have the classes of {self.first.path.name}, "
                 f"{', '.join(self.classes)}. Keep each kind of map in a folder of its own"
             )
         self.surface, pieces = _placed(files, pixel_size)
@@ -65,8 +136,9 @@ class Stack:
         self._outlines = {file: self._pieces[file].outline(file.footprint) for file in files}
         # By date, in columns and rows.
         self.footprints = [shapely.union_all([*map(self._outlines.get, own)]) for own in self.files]
-        self._mind_overlaps()
-        self.differences = list(self._differences(files))
+        self._mind_overlaps({own.file for own in maps if own.is_rough})
+        each = ([f for n in own for f in self.files[n]] for own in self.by_pass.values())
+        self.differences = list(dict.fromkeys(d for own in each for d in self._differences(own)))
         # By date, the warnings that its maps were made with.
         tags = ("; ".join(f.tags.get(map_files.WARNINGS, "") for f in own) for own in self.files)
         self.told = [list(filter(None, dict.fromkeys(tag.split("; ")))) for tag in tags]
@@ -82,17 +154,23 @@ class Stack:
         first_wins((self._pieces[file] for file in self.files[index]), box, found, read)
         return found
 
-    def indices(self, days: Sequence[date | str], option: str) -> list[int]:
-        """Of the dates that the user gave in an option. One may be given alone."""
-        found = []
-        for day in [days] if isinstance(days, str | date) else days:
-            if (wanted := date_in(str(day))) is None:
-                raise SettingsError(f"{option}: '{day}' is not a date such as {self.dates[0]}")
-            nearest = self.dates[np.abs(self.days - wanted.toordinal()).argmin()]
-            if nearest != wanted:
-                raise SettingsError(f"{option}: no map is of {wanted}. The nearest is of {nearest}")
-            found.append(self.dates.index(wanted))
-        return found
+    @property
+    def by_pass(self) -> dict[str, np.ndarray]:
+        """The indices of each one's dates."""
+        return {
+            name: np.flatnonzero(self.passes == name) for name in sorted({*self.passes.tolist()})
+        }
+
+    def only(self, indices: np.ndarray) -> "Stack":
+        """Some of its dates, on the same grid."""
+        part = copy(self)
+        part.days, part.passes = self.days[indices], self.passes[indices]
+        for name in ("dates", "files", "footprints", "told"):
+            setattr(part, name, [getattr(self, name)[index] for index in indices])
+        return part
+
+    def indices(self, days: Sequence[date]) -> list[int]:
+        return [index for index, day in enumerate(self.dates) if day in days]
 
     def warn(self, code: str, message: str) -> None:
         self.diagnostics.append(Diagnostic(code, message))
@@ -112,51 +190,13 @@ class Stack:
                 days = "every date" if len(texts) == len(indices) else few([first, *others])
             yield Diagnostic("of a map", f"{days}: {text}")
 
-    def _open(self, resources: ExitStack, pixel_size: float | None) -> list[MapFile]:
-        if not (folder := self.folder).is_dir():
-            raise DataError(
-                f"{folder} is not a folder. Name the one that `predict` wrote its maps in"
-            )
-        paths = [path for path in sorted(folder.iterdir()) if _RASTER.fullmatch(path.name)]
-        if len(paths) > MOST_MAPS:
-            raise DataError(f"{folder} has {len(paths):,} rasters, and the limit is {MOST_MAPS:,}")
-        allow_open_files()
-        layers = [resources.enter_context(open_layer(path, None, [1])) for path in paths]
-        if plain := few([x.path.name for x in layers if x.count == 1 and not tagged_classes(x)]):
-            message = f"left out, since they do not name their classes as a map does: {plain}"
-            self.warn("left out", message)
-        return [MapFile(layer, metres=pixel_size) for layer in layers if tagged_classes(layer)]
-
-    def _dated(self, files: Sequence[MapFile]) -> dict[date, list[MapFile]]:
-        by_date, rough, undated = defaultdict(list), [], []
-        for file in files:
-            if day := file.date:
-                by_date[day].append(file)
-            elif len(found := _YEAR.findall(file.path.stem)) == 1:
-                [(year, month)] = found
-                by_date[date(int(year), int(month or 7), 15 if month else 1)].append(file)
-                rough.append(file.path.name)
-            else:
-                undated.append(file.path.name)
-        if len(by_date) < 2:
-            lacking = f" {few(undated)}: no date. {DATE_ADVICE}" if undated else ""
-            has = f"{count(len(files), 'map')} of {count(len(by_date), 'date')}"
-            raise DataError(
-                f"{self.folder} has {has} by `predict`, and a series needs two.{lacking}"
-            )
-        if undated:
-            self.warn("left out", f"left out, for lack of a date: {few(undated)}. {DATE_ADVICE}")
-        if rough:
-            self.warn("rough date", f"dated to the middle of their year or month: {few(rough)}")
-        return by_date
-
-    def _mind_overlaps(self) -> None:
+    def _mind_overlaps(self, rough: set[MapFile]) -> None:
         for day, (first, *others) in zip(self.dates, self.files, strict=True):
             covering, names = self._outlines[first], [first.path.name]
             for later in others:
                 outline, both = self._outlines[later], f"{few(names)} and {later.path.name}"
                 if (outline & covering).area > MOST_OVERLAP * outline.area:
-                    if not (first.date and later.date):
+                    if rough & {first, later}:
                         raise DataError(
                             f"{both} show the same ground, and their names give one year or "
                             f"month. {DATE_ADVICE}"

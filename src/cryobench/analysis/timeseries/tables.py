@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import date
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import chain, compress, product
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from cryobench.analysis.timeseries.termini import Terminus
 from cryobench.core.diagnostics import Diagnosed, Diagnostic
 from cryobench.core.text import count, few
 from cryobench.inference.exports import AreaBias
-from cryobench.metrics.trends import Trend, trends
+from cryobench.metrics.trends import Trend, trends_within
 from cryobench.predict.map_files import in_one_line
 from cryobench.predict.zonal import NEGLIGIBLE
 from cryobench.render.tables import write_csv
@@ -31,18 +31,18 @@ Row = dict[str, Any]
 AREA_COLUMNS = (
     *("date", "zone", "class", "area_km2", "observed", "used"),
     *("filled_km2", "pixels", "why_not_used", *BIAS_COLUMNS),
-    *("seen_km2", "seen_pixels", "doubtful", "warnings"),
+    *("seen_km2", "seen_pixels", "doubtful", "warnings", "pass"),
 )
 FRONT_COLUMNS = (
     *("date", "front", "position_m", "position_px", "observed", "used", "why_not_used"),
-    *("doubtful", "warnings"),
+    *("doubtful", "warnings", "pass"),
 )
 RATE_COLUMNS = ("rate", "low", "high", "direction")
 WITHOUT_COLUMNS = tuple(f"{name}_without" for name in RATE_COLUMNS)
 TREND_COLUMNS = (
     *("zone", "class", "unit", "rate", "low", "high", "dates", "first", "last"),
     *("direction", "shape", "doubtful_dates", *WITHOUT_COLUMNS),
-    *("unused_dates", "cloudy_dates", "observed", "warnings"),
+    *("unused_dates", "cloudy_dates", "observed", "warnings", "passes"),
 )
 # The class of a front's trend.
 FRONT = "front position"
@@ -70,6 +70,8 @@ class Series(Diagnosed):
         bias: The area bias of the model that made the first map, or None if it was not measured.
         warnings: What to know before believing a trend, such as dates of different seasons,
             dates that may be cloudy, and the maps' own warnings.
+        places: If the maps show separate places, each one's own series by its name. The rows
+            above then have that name as their zone, and there is no zone "all".
 
     Example:
         found = cryobench.series("maps")
@@ -85,13 +87,13 @@ class Series(Diagnosed):
     unused: dict[date, str]
     bias: AreaBias | None
     diagnostics: list[Diagnostic]
-    _stack: Stack
-    _zones: dict[str, AreasThroughTime]
+    _area_rows: Callable[[], Iterator[Row]] = field(repr=False)
+    places: dict[str, "Series"] = field(default_factory=dict)
 
     @cached_property
     def areas(self) -> list[Row]:
         """The rows of series.csv, one for each date, zone and class."""
-        return list(area_rows(self._stack, self._zones))
+        return list(self._area_rows())
 
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
@@ -133,6 +135,7 @@ def area_rows(stack: Stack, zones: Mapping[str, AreasThroughTime]) -> Iterator[R
                     "seen_pixels": pixels(seen),
                     "doubtful": bool(found.doubtful[index]),
                     "warnings": warnings,
+                    "pass": str(stack.passes[index]),
                 }
 
 
@@ -150,6 +153,7 @@ def front_rows(stack: Stack, termini: Sequence[Terminus]) -> Iterator[Row]:
                 "why_not_used": reason,
                 "doubtful": bool(found.doubtful[index]),
                 "warnings": "; ".join(stack.told[index]),
+                "pass": str(stack.passes[index]),
             }
 
 
@@ -164,6 +168,10 @@ def trend_rows(
     @cache
     def of_dates(reasons: tuple[str, ...]) -> Row:
         used = [n for n, why in enumerate(reasons) if not why]
+        # As in `trends_within`, a pass needs three dates, or two if none has more.
+        sizes = Counter(stack.passes[used].tolist())
+        counted = {name for name, size in sizes.items() if size >= min(max(sizes.values()), 3)}
+        used = [n for n in used if stack.passes[n] in counted]
         dated = zip(stack.dates, reasons, strict=True)
         cloudy = ", ".join(str(day) for day, why in dated if why == CLOUDY)
         told = [Diagnostic("cloud", f"left out as {CLOUDY}: {cloudy}")] if cloudy else []
@@ -173,6 +181,7 @@ def trend_rows(
             "last": stack.dates[used[-1]] if used else None,
             "unused_dates": len(reasons) - len(used),
             "cloudy_dates": cloudy,
+            "passes": "; ".join(sorted(counted)) * (len(sizes) > 1),
             "warnings": in_one_line([*told, *diagnostics, *stack.map_diagnostics(used)]),
         }
 
@@ -180,8 +189,9 @@ def trend_rows(
         values: np.ndarray, doubtful: np.ndarray, step: float, unit: str, *words: str
     ) -> Iterator[Row]:
         is_doubted = doubtful.max(axis=1)
-        others = iter(trends(stack.days, np.where(doubtful, np.nan, values)[is_doubted], step))
-        for n, found in enumerate(trends(stack.days, values, step)):
+        lines = partial(trends_within, stack.days, passes=stack.passes, resolution=step)
+        others = iter(lines(np.where(doubtful, np.nan, values)[is_doubted]))
+        for n, found in enumerate(lines(values)):
             without = _rate(next(others), words) if is_doubted[n] else (None,) * 4
             yield dict.fromkeys(TREND_COLUMNS) | {
                 "unit": f"{unit} a year",
@@ -196,7 +206,7 @@ def trend_rows(
     pixel = stack.surface.central_size[2] / stack.area_scale
     of_areas = rows(areas, doubtful, pixel, stack.area_unit, "shrinks", "grows")
     for (zone, name), row in zip(product(zones, stack.classes), of_areas, strict=True):
-        row |= {"zone": zone, "class": name, "observed": round(zones[zone].known, 6)}
+        row |= {"zone": zone, "class": name, "observed": round(float(zones[zone].known.min()), 6)}
         yield row | of_dates(tuple(zones[zone].reasons))
     for own in termini:
         measured = own.positions[None], own.doubtful[None], own.resolution, stack.length_unit
@@ -216,12 +226,18 @@ def _rate(found: Trend | None, words: Sequence[str]) -> tuple[float | str | None
 
 def rate_in_words(row: Row) -> str:
     """Of a row of the trends."""
-    if row["rate"] is None:
+    passes = row["passes"].split("; ") if row["passes"] else []
+    if row["rate"] is None and passes:
+        words = "no trend, since no two dates that can be used are of one pass"
+    elif row["rate"] is None:
         words = f"no trend, since {row['dates']} of the dates can be used"
     elif row["low"] is None:
-        words = f"{_figures(row)}, from two dates, which give no interval and no direction"
+        dates = "two dates" + " of each pass" * (len(passes) > 1)
+        words = f"{_figures(row)}, from {dates}, which give no interval and no direction"
     else:
         words = f"{_figures(row)}, from {row['dates']} dates"
+        if passes:
+            words += f", within {len(passes)} passes" if passes[1:] else f" of {passes[0]}"
         if (row["observed"] or 1) < 1 - NEGLIGIBLE:
             words += f", on the {percent(row['observed'])} of it that was ever observed"
         words += f". {_verdict(row['direction']).capitalize()}"

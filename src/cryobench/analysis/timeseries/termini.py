@@ -60,7 +60,8 @@ class Terminus:
     resolution: float
 
 
-def read_gauges(path: Path, surface: Surface, are_boxes: bool) -> list[Gauge]:
+def read_gauges(path: Path, surface: Surface, are_boxes: bool, may_miss: bool) -> list[Gauge]:
+    """With `may_miss`, those that lie elsewhere are passed over."""
     features = read_overlay(path, None, "" if are_boxes else "Line")
     rows = np.flatnonzero(shapely.get_dimensions(features.shapes) == 1 + are_boxes)
     kind = "polygons" if are_boxes else "lines"
@@ -72,12 +73,13 @@ def read_gauges(path: Path, surface: Surface, are_boxes: bool) -> list[Gauge]:
     if others := [f"feature {number}" for number in np.delete(features.ids, rows)]:
         log.warning("%s: these are not %s, and are left out: %s", path, kind, few(others))
     names = feature_names(features, rows, None)
-    return [
-        _gauge(features, row, name, surface) for row, name in zip(rows.tolist(), names, strict=True)
-    ]
+    named = zip(rows.tolist(), names, strict=True)
+    return [own for row, name in named if (own := _gauge(features, row, name, surface, may_miss))]
 
 
-def _gauge(features: Features, row: int, name: str, surface: Surface) -> Gauge:
+def _gauge(
+    features: Features, row: int, name: str, surface: Surface, may_miss: bool
+) -> Gauge | None:
     shape, called = features.shapes[row], f"'{name}' in {features.path}"
     is_line = shapely.get_dimensions(shape) == 1
     parts = shapely.get_parts(shapely.line_merge(shape) if is_line else shape)
@@ -86,6 +88,8 @@ def _gauge(features: Features, row: int, name: str, surface: Surface) -> Gauge:
     [shape] = shapes_in_pixels(features, parts, surface)
     height, width = surface.shape
     if not (np.isfinite(shape.bounds).all() and shape.intersects(shapely.box(0, 0, width, height))):
+        if may_miss:
+            return None
         raise DataError(f"{called} does not lie on the maps. Check its coordinates")
     if not WIDEST_GAP_PIXELS <= shape.length <= MOST_SAMPLES / SAMPLES_A_PIXEL:
         raise DataError(
@@ -131,7 +135,10 @@ def terminus(
     found = _followed(stack, gauge, ways, set_aside, least)
     pixel = SAMPLES_A_PIXEL * ways[0].step
     smallest = np.array([LEAST_CLOUD_PIXELS * pixel])
-    [cloudy], [doubtful] = screen(found.positions[None], smallest, can_fill=False)
+    cloudy, doubtful = np.zeros((2, len(stack.dates)), bool)
+    for own in stack.by_pass.values():
+        odd = screen.only(own)(found.positions[None, own], smallest, can_fill=False)
+        [cloudy[own]], [doubtful[own]] = odd
     reasons = [CLOUDY if is_odd else own for is_odd, own in zip(cloudy, set_aside, strict=True)]
     clear = _followed(stack, gauge, ways, reasons, least)
     return replace(clear, doubtful=doubtful, observed=found.observed)

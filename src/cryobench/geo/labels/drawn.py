@@ -21,6 +21,7 @@ from cryobench.core.diagnostics import Diagnostic, counted
 from cryobench.core.documents import parse_json
 from cryobench.core.errors import DataError
 from cryobench.core.labels import IGNORED, Legend
+from cryobench.core.text import original_stem
 from cryobench.geo.images import LabelRules
 from cryobench.geo.labels.classes import STRAY, UNCOVERED, ShapeMask, labels_of, refuse_strays
 from cryobench.geo.labels.outlines import nested
@@ -142,11 +143,15 @@ class Coco:
             raise DataError(f"{path} gives two images the same id. Export it again")
         if annotations and not any(found.get("segmentation") for found in annotations):
             raise DataError(f"{path} has boxes but no `segmentation`. Export it with the outlines")
-        self._by_stem = defaultdict(list)
+        self._by_stem, self._renamed = defaultdict(list), defaultdict(list)
         for image in images:
-            # Roboflow renames the images, and keeps their own names here.
-            name = (image.get("extra") or {}).get("name") or image["file_name"]
-            self._by_stem[_plain(name).stem].append((_plain(name), image))
+            name = _plain(image["file_name"])
+            self._by_stem[name.stem].append((name, image))
+            # Roboflow may keep an image's own name here.
+            own = _plain((image.get("extra") or {}).get("name") or "")
+            self._renamed[own.stem or original_stem(name.stem)].append(
+                (own if own.stem else name, image)
+            )
 
         categories = {str(found["id"]): found["name"] for found in document["categories"]}
         kinds = [str(annotation["category_id"]) for annotation in annotations]
@@ -174,6 +179,7 @@ class Coco:
                 continue
             lost = [f"part {n} of {case}" for n, part in enumerate(parts, 1) if part.is_empty]
             empty += [case] if len(lost) == len(parts) else lost
+            parts = _with_holes(parts)
             shapes += parts
             labels += [label] * len(parts)
         refuse_broken(self._path, broken, "shape")
@@ -196,7 +202,8 @@ class Coco:
             folders = zip(name.parent.parts[::-1], own.parent.parts[::-1], strict=False)
             return len(list(takewhile(lambda x: x[0] == x[1], folders))), name.name == own.name
 
-        listed = self._by_stem.get(own.stem)
+        listed = self._by_stem.get(own.stem) or self._renamed.get(own.stem)
+        listed = listed or self._by_stem.get(original_stem(own.stem))
         if not listed:
             example = next((f", such as {x[0][0]}" for x in self._by_stem.values()), "")
             raise DataError(
@@ -222,6 +229,24 @@ class Coco:
         is_flat = segmentation and not any(isinstance(ring, list) for ring in segmentation)
         rings = [segmentation] if is_flat else segmentation
         return [_polygon_of(_points_of(ring)) for ring in rings]
+
+
+def _with_holes(rings: list[shapely.Geometry]) -> list[shapely.Geometry]:
+    """COCO has no way to write a hole, and tools write it as a ring inside another of the same
+    annotation, where it would otherwise add nothing. A ring inside a hole is an island again."""
+    if len(rings) < 2:
+        return rings
+    valid = shapely.make_valid(rings)
+    inner, outer = shapely.STRtree(valid).query(valid, "covered_by")
+    is_nested = shapely.area(valid[inner]) < shapely.area(valid[outer])
+    inner, outer = inner[is_nested], outer[is_nested]
+    depths = np.bincount(inner, minlength=len(rings))
+    holes = (valid[inner[(outer == n) & (depths[inner] == d + 1)]] for n, d in enumerate(depths))
+    return [
+        shapely.make_valid(ring) - shapely.union_all(own) if len(own) else ring
+        for ring, own, depth in zip(rings, holes, depths, strict=True)
+        if depth % 2 == 0
+    ]
 
 
 def _plain(name: str) -> PurePath:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
@@ -10,18 +9,20 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from cryobench.core.bands import FLAGS, common, in_words, renumbered
+from cryobench.core.bands import FLAGS, band_kind, common, in_words, renumbered
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import DataError, unknown
 from cryobench.geo.assets import Asset, Document, Package
-from cryobench.geo.values import Units
+from cryobench.geo.dates import Acquisition
+from cryobench.geo.values import BACKSCATTER, Units
 
 # Optical bands are read as reflectance times this.
 REFLECTANCE = 10_000
 
-_NUMBERED = re.compile(r"(?:S[RT]_)?B0?(\d\d?)", re.IGNORECASE)
+_NUMBERED = re.compile(
+    r"(?:(?:S[RT]_)?B|(?:SRF_)?(?:VNIR|SWIR|TIR)_B(?:and)?)0?(\d\d?)(?:(?<=3)N)?", re.IGNORECASE
+)
 _BAND_FILE = re.compile(r".*[_.](B0?\d\d?)\.\w+", re.IGNORECASE)
-_DAY = re.compile(r"(?<!\d)(19[5-9]\d|20\d\d)([-_.]?)(\d\d)\2(\d\d)(?=\D|$|\d{6}(?!\d))")
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,11 +31,12 @@ class Sensor:
 
     Attributes:
         name: As messages and records give it.
-        family: Sensors of one family store their Level 2 values alike.
+        family: Sensors of one family see the ground alike, and store their Level 2 values alike.
         in_names: Found in the name of any file that is from it, whose band numbers are then its.
-        item_ids: Matches the start of a STAC item's id, where `in_names` does not.
         platforms: Matches the start of a STAC item's platform.
-        day_in_names: Finds a date that is written as the year and its day, as in 2015191.
+        nickname: Found in a name that a person gave. It tells a series' passes apart, and no more.
+        dates_in_names: Patterns whose group is the time of acquisition, each with its format.
+        orbit_in_names: Its group is the number of the track.
         bands: The common name of each of its own, such as `{"B4": "red"}`. See core/bands.py.
         only_with: Its numbers that are not meant as its own, unless with one of these others.
         stand_ins: The band that serves for one that it lacks, by `common` name.
@@ -45,14 +47,17 @@ class Sensor:
         item_scaling: Settles the scale and offset that a STAC item states for an optical band.
         has_sure_offset: No catalogue is known to state an offset that its files include.
         stores_counts: Its optical bands are whole numbers in every catalogue.
+        saturation: The part that has bit n - 1 set where band n is saturated.
+        refusals: Patterns for the names of products that cannot be used, each with what to do.
     """
 
     name: str
     family: str = ""
     in_names: str = ""
-    item_ids: str = ""
     platforms: str = ""
-    day_in_names: str = ""
+    nickname: str = ""
+    dates_in_names: Mapping[str, str] = field(default_factory=dict)
+    orbit_in_names: str = ""
     bands: Mapping[str, str] = field(default_factory=dict)
     only_with: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     stand_ins: Mapping[str, str] = field(default_factory=dict)
@@ -63,6 +68,19 @@ class Sensor:
     item_scaling: Callable[["Product", Mapping[str, Any], "Scaling"], "Scaling"] | None = None
     has_sure_offset: bool = False
     stores_counts: bool = False
+    saturation: str = ""
+    refusals: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def is_radar(self) -> bool:
+        return "radar" in map(band_kind, self.bands.values())
+
+    @property
+    def unmasked(self) -> str:
+        """What to say of a scene of its that comes with no quality band."""
+        if self.is_radar:
+            return "it has no mask of layover and shadow, so a slope in shadow may pass for water"
+        return "it comes with no flags, so cloud is not masked. If it has any, give a cloud mask"
 
     @property
     def has_own_numbers(self) -> bool:
@@ -114,6 +132,8 @@ class NamedFiles:
     given the product in digital numbers, with that metadata if it is there. It gives it in
     reflectance times `REFLECTANCE` and in kelvin, and sets any level that the names do not hold.
     `folder` matches the name of a download, and `contents` says in words what one holds.
+    `bands_in` gives the sensor's own names of a part's bands, and `stored_as` the units of the
+    files of a product with this id.
     """
 
     files: re.Pattern[str]
@@ -121,6 +141,8 @@ class NamedFiles:
     folder: str
     contents: str
     metadata: str = "metadata"
+    bands_in: Callable[[str], Sequence[str]] = lambda part: [part]
+    stored_as: Callable[[str], Units] = lambda identity: "digital numbers"
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +163,8 @@ class Quality:
     always hidden.
 
     `is_marked` is `by_bit`, `by_class` or `by_band`. `in_items` is found in the key and file name
-    of a STAC asset that is one. With a `level`, only products of that level have it.
+    of a STAC asset that is one. With a `level`, only products of that level have it. Its `fills`
+    are values that mean fill whatever their bits.
     """
 
     name: str
@@ -149,6 +172,7 @@ class Quality:
     marks: Mapping[str, tuple[int, ...]]
     in_items: str = ""
     level: int | None = None
+    fills: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         # Or it would mask nothing, in silence.
@@ -157,7 +181,9 @@ class Quality:
 
     def marked(self, values: np.ndarray, flags: Sequence[str]) -> np.ndarray:
         """Where its (bands, height, width) have any of these flags."""
-        return self.is_marked(values, [n for flag in flags for n in self.marks.get(flag, ())])
+        found = self.is_marked(values, [n for flag in flags for n in self.marks.get(flag, ())])
+        is_fill = np.isin(values[0], self.fills)
+        return found | is_fill if "fill" in flags else found & ~is_fill
 
 
 def by_bit(values: np.ndarray, bits: list[int]) -> np.ndarray:
@@ -184,17 +210,19 @@ class ProductBand(NamedTuple):
     """Band `position` of a raster. Its values are the stored ones x `scale` + `offset`.
 
     `fills` are stored values that mean no data. It `is_counts` if the publisher stores whole
-    numbers. If many are below `least`, its offset has been applied already.
+    numbers. If many are below `least`, its offset has been applied already. With no `scale`, the
+    raster's own tags give it. `convert` is applied last.
     """
 
     name: str
     asset: Asset
-    scale: float = 1.0
+    scale: float | None = 1.0
     offset: float = 0.0
     fills: tuple[float, ...] = ()
     position: int = 0
     is_counts: bool = True
     least: float | None = None
+    convert: Callable[[np.ndarray], np.ndarray] | None = None
 
 
 class QualityBand(NamedTuple):
@@ -206,19 +234,26 @@ class QualityBand(NamedTuple):
 class Product:
     """One acquisition. `name` is its id, `address` is where the user has it, and `bands` are by
     `common` name. `metadata` are the files that it was described from. `level` is 1 for the top of
-    the atmosphere and 2 for the surface.
+    the atmosphere and 2 for the surface. `saturation` has a bit for each numbered band, and `area`
+    is the outline, in degrees, of the only ground that is wanted of it.
     """
 
     name: str
     address: str
     sensor: Sensor
     level: int | None
-    date: date | None
+    taken: Acquisition
     units: Units | None
     bands: Mapping[str, ProductBand]
     quality: QualityBand | None
     metadata: tuple[Path, ...] = ()
     diagnostics: tuple[Diagnostic, ...] = ()
+    saturation: Asset | None = None
+    area: tuple[tuple[float, float], ...] = ()
+
+    @property
+    def date(self) -> date | None:
+        return self.taken.date
 
     def __str__(self) -> str:
         return self.address if self.name in self.address else f"{self.address} ({self.name})"
@@ -238,25 +273,40 @@ class Product:
 
     def diagnostics_under(self, flags: Sequence[str]) -> list[Diagnostic]:
         """With one more if it lacks the quality band that these flags need."""
-        kinds = [kind for kind in self.sensor.quality if kind.level in (None, self.level)]
-        if not flags or self.quality or not kinds:
+        if not flags or self.quality:
             return list(self.diagnostics)
-        lack = f"it has no {kinds[0].name} band, so cloud is not masked"
-        advice = "Add that band, or give a cloud mask"
-        return [*self.diagnostics, Diagnostic("no quality band", f"{lack}. {advice}")]
+        kinds = [kind for kind in self.sensor.quality if kind.level in (None, self.level)]
+        lack = self.sensor.unmasked
+        if kinds and not self.sensor.is_radar:
+            advice = "Add that band, or give a cloud mask"
+            lack = f"it has no {kinds[0].name} band, so cloud is not masked. {advice}"
+        elif not (self.sensor.is_radar or "optical" in map(band_kind, self.bands)):
+            return list(self.diagnostics)
+        return [*self.diagnostics, Diagnostic("no quality band", lack)]
 
     def rescaled(self, scale: float, offset: float) -> Self:
         """With each value x `scale` + `offset`."""
         bands = {
-            key: band._replace(scale=band.scale * scale, offset=band.offset * scale + offset)
+            key: band._replace(scale=(band.scale or 1) * scale, offset=band.offset * scale + offset)
             for key, band in self.bands.items()
         }
         return replace(self, bands=bands)
 
     def uncalibrated(self) -> Self:
-        """With the values that its files store."""
-        bands = {key: band._replace(scale=1.0, offset=0.0) for key, band in self.bands.items()}
+        """With the values that its files give as plain rasters."""
+        bands = {key: band._replace(scale=None, offset=0.0) for key, band in self.bands.items()}
         return replace(self, bands=bands, units="digital numbers", diagnostics=())
+
+    def as_backscatter(self, units: Units) -> Self:
+        """In power, amplitude or decibels, from whichever of them its files hold."""
+        if self.units not in BACKSCATTER or self.units == units:
+            return self
+        to_power, from_power = BACKSCATTER[self.units][0], BACKSCATTER[units][1]
+        bands = {
+            key: band._replace(convert=lambda values: from_power(to_power(values)))
+            for key, band in self.bands.items()
+        }
+        return replace(self, bands=bands, units=units)
 
 
 def band_number(name: str) -> str | None:
@@ -265,9 +315,7 @@ def band_number(name: str) -> str | None:
     return f"B{int(found[1])}" if found and int(found[1]) else None
 
 
-def calendar_date(text: str) -> date | None:
-    """The first that is written as 2015-07-10 or 20150710."""
-    for found in _DAY.finditer(text):
-        with suppress(ValueError):
-            return date(int(found[1]), int(found[3]), int(found[4]))
-    return None
+def is_guessed_numbering(bands: Sequence[str]) -> bool:
+    """Some are numbered, and none shows whose numbers they are: no other sensor has these."""
+    numbers = {band_number(band) or band.upper() for band in bands}
+    return any(map(band_number, bands)) and not ("B8A" in numbers or {"B8", "B12"} <= numbers)

@@ -1,4 +1,4 @@
-"""Landsat 4 to 9: their bands, and the files and calibration of Collection 2, Levels 1 and 2."""
+"""Landsat 1 to 9: their bands, and the files and calibration of Collection 2, Levels 1 and 2."""
 
 import math
 import re
@@ -9,6 +9,7 @@ from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.documents import parse_json, parse_xml
 from cryobench.core.errors import DataError
 from cryobench.geo.assets import Document
+from cryobench.geo.dates import Acquisition, moments_in
 from cryobench.geo.sensors.declaration import (
     REFLECTANCE,
     NamedFiles,
@@ -19,6 +20,8 @@ from cryobench.geo.sensors.declaration import (
 )
 
 MSS = {"B1": "green", "B2": "red", "B3": "rededge2", "B4": "nir"}
+# On Landsat 1 to 3, the first numbers were another instrument's.
+FIRST_MSS = {f"B{number}": band for number, band in enumerate(MSS.values(), 4)}
 TM = {"B1": "blue", "B2": "green", "B3": "red", "B4": "nir", "B5": "swir1", "B6": "tir"}
 TM |= {"B7": "swir2"}
 OLI = {"B1": "coastal", "B2": "blue", "B3": "green", "B4": "red", "B5": "nir", "B6": "swir1"}
@@ -34,14 +37,18 @@ QA_PIXEL = Quality(
     in_items="QA_PIXEL",
 )
 
-PRODUCT_ID = r"L[MTECO]0[4-9]_L(?P<level>[12])(?:TP|G[TS]|S[PR])_\d{6}_\d{8}_\d{8}_02_(?:T[12]|RT)"
+PRODUCT_ID = r"L[MTECO]0[1-9]_L(?P<level>[12])(?:TP|G[TS]|S[PR])_\d{6}_\d{8}_\d{8}_02_(?:T[12]|RT)"
 FILES = re.compile(
     rf"(?P<id>{PRODUCT_ID})_(?P<part>(?:S[RT]_|GM_)?B\d\d?(?:_VCID_\d)?|QA_(?:PIXEL|RADSAT)|MTL|ANG"
     r"|[SV][AZ]A|SR_(?:QA_AEROSOL|CLOUD_QA|ATMOS_OPACITY)|ST_(?:[TUD]RAD|ATRAN|EMIS|EMSD|CDIST|QA)"
     r"|thumb_(?:small|large)|(?:S[RT]_)?stac)(?P<ending>(?:\.\w+)+)",
     re.IGNORECASE,
 )
-YEAR_AND_DAY = r"((?:19[5-9]\d|20\d\d)\d{3})(?!\d)"
+# Of Collections 1 and 2, of analysis-ready tiles, and from before them.
+DATES = {
+    r"L[MTECO]0\d_(?:L\w{3}|[A-Z]{2})_\d{6}_(\d{8})": "%Y%m%d",
+    r"L[MTECO]\d{7}((?:19|20)\d{5})(?!\d)": "%Y%j",
+}
 
 
 class Mtl:
@@ -67,6 +74,10 @@ class Mtl:
     def rescaling(self, group: str, quantity: str, band: object) -> tuple[float, float]:
         scale, offset = (self.number(group, f"{quantity}_{p}_BAND_{band}") for p in ("MULT", "ADD"))
         return scale, offset
+
+    def timed(self, taken: Acquisition) -> Acquisition:
+        clock = self._groups.get("IMAGE_ATTRIBUTES", {}).get("SCENE_CENTER_TIME")
+        return taken.at(*moments_in(f"{taken.date}T{clock}") or taken.moments)
 
     def sun(self) -> float:
         """The sine of the sun's elevation."""
@@ -107,7 +118,7 @@ def _calibrated(product: Product, metadata: Document | None) -> Product:
             continue
         bands[key] = band._replace(scale=scale, offset=offset)
     if mtl:
-        return replace(product, bands=bands, units="reflectance")
+        return replace(product, bands=bands, units="reflectance", taken=mtl.timed(product.taken))
     if product.level == 1:
         result = "its values are digital numbers, not reflectance. Put the MTL beside its bands"
     else:
@@ -135,14 +146,18 @@ COLLECTION_2 = NamedFiles(
 
 def _landsat(number: int, letters: str, bands: dict[str, str]) -> Sensor:
     """`letters` are the instrument's in a name: LC08_..., or the older LC80050092015191LGN00."""
-    is_mss = bands is MSS
+    is_mss = letters == "M"
     return Sensor(
         name=f"Landsat {number} MSS" if is_mss else f"Landsat {number}",
-        family="Landsat",
+        family="Landsat MSS" if is_mss else "Landsat",
         in_names=rf"(?i)(?<![A-Z0-9])L[{letters}]0?{number}(?=[_.-]|\d{{13}})",
         # The platform alone means its main instrument.
-        platforms="" if is_mss else rf"(?i)landsat.?{number}$",
-        day_in_names=rf"L[MTECO]\d{{7}}{YEAR_AND_DAY}",
+        platforms="" if bands is MSS else rf"(?i)landsat.?{number}$",
+        nickname=""
+        if bands is MSS
+        else rf"(?i:landsat.?0?{number})" + f"|L{number}" * (number > 3),
+        dates_in_names=DATES,
+        orbit_in_names=r"L[MTECO](?:0\d_L\w{3}_|\d(?=\d{13}))(\d{3})",
         bands=bands,
         # In [B2, B3, B4, B8], the last can only be near infrared.
         only_with={"B8": ("B1", "B5")},
@@ -152,25 +167,14 @@ def _landsat(number: int, letters: str, bands: dict[str, str]) -> Sensor:
         fills=(0,),
         surface_scaling=SURFACE_REFLECTANCE,
         has_sure_offset=True,
+        saturation="QA_RADSAT",
     )
 
 
 SENSORS = [
+    *(_landsat(number, "M", FIRST_MSS) for number in (1, 2, 3)),
     *(_landsat(number, "M", MSS) for number in (4, 5)),
     *(_landsat(number, "T", TM) for number in (4, 5)),
     _landsat(7, "E", TM | {"B8": "pan"}),
     *(_landsat(number, "CO", OLI) for number in (8, 9)),
-    # Only its band numbers and dates are known: its files are read as plain rasters.
-    replace(
-        _landsat(8, "CO", OLI),
-        name="HLS L30",
-        family="HLS",
-        in_names=r"HLS\.L30\.",
-        platforms="",
-        day_in_names=rf"HLS\.[LS]30\.\w+\.{YEAR_AND_DAY}",
-        layout=None,
-        quality=(),
-        stand_ins={},
-        surface_scaling=None,
-    ),
 ]

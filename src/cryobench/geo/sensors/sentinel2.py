@@ -12,6 +12,7 @@ from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.documents import parse_xml
 from cryobench.core.errors import DataError
 from cryobench.geo.assets import Package
+from cryobench.geo.dates import Acquisition, moments_in
 from cryobench.geo.sensors.declaration import (
     REFLECTANCE,
     IndexedFolder,
@@ -23,7 +24,6 @@ from cryobench.geo.sensors.declaration import (
     Sensor,
     by_band,
     by_class,
-    calendar_date,
 )
 
 LEVELS = {"MTD_MSIL1C.xml": 1, "MTD_MSIL2A.xml": 2}
@@ -114,7 +114,7 @@ def _product(package: Package, metadata: str, elements: Elements) -> Product:
         address=str(package.path),
         sensor=SENSOR,
         level=level,
-        date=calendar_date(text("PRODUCT_START_TIME")),
+        taken=Acquisition(moments_in(text("PRODUCT_START_TIME")), SENSOR.name, is_radar=False),
         units="reflectance",
         bands=bands,
         quality=quality,
@@ -162,7 +162,13 @@ def _item_scaling(product: Product, properties: Mapping[str, Any], stated: Scali
 SENSOR = Sensor(
     name="Sentinel-2",
     family="Sentinel-2",
-    item_ids=r"S2[A-D]_",
+    in_names=r"(?<![A-Za-z0-9])(S2[A-D]_|T\d\d[A-Z]{3}_\d{8}T\d{6})",
+    nickname=r"S2[A-D]?|(?i:sentinel.?2)",
+    # As ESA and Earth Engine name them. A later date is that of processing.
+    dates_in_names=dict.fromkeys(
+        (r"S[23][A-D]_\w*?_(\d{8}T\d{6})", r"(\d{8}T\d{6})_\d{8}T\d{6}_T\d\d[A-Z]{3}"),
+        "%Y%m%dT%H%M%S",
+    ),
     platforms=r"(?i)sentinel.?2",
     bands={band: band for band in BANDS},
     layout=IndexedFolder(

@@ -61,6 +61,8 @@ class Page:
             cautions=findings.cautions(analysis),
             findings=findings.findings(analysis),
             gaps=analysis.gaps,
+            twins=scored(rankings.twins_table(analysis)),
+            twins_title=findings.TWINS,
             boards=list(map(self._board, analysis.contests)),
             labels=scored(figures.label_curves(analysis), rankings.retention_table(analysis)),
             rates=scored(
@@ -193,7 +195,7 @@ def _pair_data(analysis: Analysis) -> dict[str, Any] | None:
         return None
     names = [next(r for e in row.entries.values() for r in e.results).cell.model for row in rows]
     datasets = list(analysis.resampled.scenes)
-    sampled = [analysis.resampled.of(row) for row in rows]
+    sampled = [analysis.resampled.of(row, own.board.averaged) for own, row in placed]
 
     def gap(a: int, b: int, dataset: str) -> Comparison | None:
         """On one leaderboard it is that board's, and else one of a model against all others."""

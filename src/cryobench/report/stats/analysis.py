@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import combinations
 from typing import NamedTuple
 
 from cryobench.config.protocols import EXTERNAL, Fitting, Protocol
@@ -63,7 +64,8 @@ class Analysis:
     """The results of a study, ranked and compared.
 
     `unet` is the label of the model that the others are held against, if the grid has one.
-    `baselines` are the mIoU of the best constant answer, by dataset.
+    `baselines` are the mIoU of the best constant answer, by dataset. `twins` has, for each dataset
+    with the labels and split of an earlier one, that one's name.
     """
 
     def __init__(self, ledger: Ledger) -> None:
@@ -71,7 +73,11 @@ class Analysis:
         study = self.study
         self.results = [result_of(ledger, cell) for cell in cells(study)] + external_results(ledger)
         self.data = {name: data for name in study.datasets if (data := ledger.data(name))}
-        self.boards = leaderboards(self.results)
+        self.twins: dict[str, str] = {}
+        for (first, ours), (name, theirs) in combinations(self.data.items(), 2):
+            if self.twins.keys().isdisjoint([first, name]) and ours.has_labels_of(theirs):
+                self.twins[name] = first
+        self.boards = leaderboards(self.results, self.twins)
         setups = {label: setup for (_, label), setup in study.setups.items()}
         self.unet = next((name for name, setup in setups.items() if setup.is_baseline), None)
         self.pretrained = [name for name, setup in setups.items() if setup.encoder.weights]
@@ -80,7 +86,7 @@ class Analysis:
         }
         skip_absent = study.settings.rules_in_force.skip_absent_classes
         self.resampled = Resampled(
-            self.results, self.data, study.settings.report.draws, skip_absent
+            self.results, self.data, study.settings.report.draws, skip_absent, self.twins
         )
         self.contests = [Contest(b, self.resampled, self._guests(b)) for b in self.boards]
         self.contenders = {n: contenders(study, self.results, self.boards, n) for n in self.data}
@@ -135,6 +141,16 @@ class Analysis:
         tested = sum(bool(own.best.jobs and own.entry.values) for own in self.contenders[dataset])
         limit = self.resampled.limit(dataset)
         return Comparison(first, second, tested - 1, limit) if first and second else None
+
+    @cached_property
+    def twin_comparisons(self) -> list[tuple[str, Comparison]]:
+        """Each with its leaderboard's title. Its `a` is the model, and `b` the earlier dataset."""
+        return [
+            (contest.board.title, found)
+            for name, first in self.twins.items()
+            for contest in self.contests
+            for found in contest.of_twins(name, first)
+        ]
 
     def measures(self, *seeds: Result) -> Measures:
         """Every metric of a result, or its mean over an entry's. Empty if one has no score."""

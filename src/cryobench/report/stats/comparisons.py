@@ -103,7 +103,8 @@ def signed(found: Interval, digits: int) -> list[str]:
 
 
 class Resampled:
-    """Every evaluation, resampled by scenes and by groups. Those of one dataset are paired.
+    """Every evaluation, resampled by scenes and by groups. Those of one dataset are paired, and
+    so are those of `twins`.
 
     `scenes` has each dataset's test scenes, in the one order in which `counts` gives them, and
     `groups` the numbers of their independent groups.
@@ -115,14 +116,17 @@ class Resampled:
         data: Mapping[str, IngestedDataset],
         draws: int,
         skip_absent: bool,
+        twins: Mapping[str, str],
     ) -> None:
         self._skip_absent = skip_absent
         self.scenes: dict[str, tuple[str, ...]] = {}
         by_dataset: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
+        orders: dict[str, tuple[str, ...]] = {}
         for result in results:
             if result.evaluation:
                 dataset, own = result.cell.dataset, result.evaluation.scenes
-                order = self.scenes.setdefault(dataset, own.names)
+                order = orders.setdefault(twins.get(dataset, dataset), own.names)
+                self.scenes[dataset] = order
                 by_dataset[dataset][result.folder] = own.in_order(order)
         self.groups = {name: data[name].groups_of(scenes) for name, scenes in self.scenes.items()}
         self._limits = {
@@ -133,7 +137,7 @@ class Resampled:
         self._draws: dict[tuple[str, str], np.ndarray] = {}
         self._sampled: dict[tuple[str, ...], Sampled] = {}
         for dataset, counts in by_dataset.items():
-            seed = int(content_key(dataset), 16)
+            seed = int(content_key(twins.get(dataset, dataset)), 16)
             rows = miou_draws(list(counts.values()), draws, seed, skip_absent)
             self._draws |= zip(product([dataset], counts), rows, strict=True)
 
@@ -163,10 +167,10 @@ class Resampled:
             )
         return [self._sampled[key]]
 
-    def of(self, row: Row) -> dict[str, list[Sampled]]:
+    def of(self, row: Row, averaged: Sequence[str]) -> dict[str, list[Sampled]]:
         """By dataset and for the average, where it has a score."""
         found = {name: own for name, entry in row.entries.items() if (own := self.of_entry(entry))}
-        every = [part for [part] in found.values()]
+        every = [part for name, [part] in found.items() if name in averaged]
         return found if row.average is None else found | {AVERAGE: every}
 
 
@@ -179,7 +183,7 @@ class Contest:
     ) -> None:
         self.board, self.guests, self._resampled = board, guests, resampled
         self.rows = board.rows | {name: guest.row for name, guest in guests.items()}
-        self._sampled = {name: resampled.of(row) for name, row in self.rows.items()}
+        self._sampled = {name: resampled.of(row, board.averaged) for name, row in self.rows.items()}
         # Each guest is a family of its own, so that inviting one moves no other verdict.
         families = [
             list(combinations(board.rows, 2)),
@@ -196,6 +200,19 @@ class Contest:
         self.over_scenes = {n: scene_interval(self._sampled[n][AVERAGE]) for n in board.averages}
         self.limit = resampled.limit(AVERAGE)
         self.letters = self._letters()
+
+    def of_twins(self, dataset: str, first: str) -> list[Comparison]:
+        """Each model's score on a dataset, less that on the `first` with the same labels."""
+        both = {
+            n: s
+            for n, s in self._sampled.items()
+            if n in self.board.rows and {dataset, first} <= {*s}
+        }
+        limit = self._resampled.limit(dataset) or self._resampled.limit(first)
+        return [
+            Comparison(s[dataset], s[first], len(both), limit, dataset, n, first)
+            for n, s in both.items()
+        ]
 
     def between(self, a: str, b: str, dataset: str = AVERAGE) -> Comparison | None:
         if found := self._by_pair.get((dataset, b, a)):

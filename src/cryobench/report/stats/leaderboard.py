@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -57,13 +57,15 @@ class Row:
 
 @dataclass(frozen=True)
 class Leaderboard:
-    """`rows` are by encoder, the best first."""
+    """`rows` are by encoder, the best first. Their averages and ranks are over the `averaged`
+    datasets, in which no labels count twice."""
 
     title: str
     protocol: Protocol
     fraction: float
     datasets: list[str]
     rows: dict[str, Row]
+    averaged: list[str]
 
     @property
     def name(self) -> str:
@@ -80,7 +82,7 @@ class Leaderboard:
         """Of the same models, the best first."""
         found = {
             name: statistics.fmean(
-                entry.mean or 0 for d, entry in self.rows[name].entries.items() if d != dataset
+                self.rows[name].entries[d].mean or 0 for d in self.averaged if d != dataset
             )
             for name in self.averages
         }
@@ -100,27 +102,29 @@ class Leaderboard:
         return f"Training tiles: {', '.join(parts)}." if parts else ""
 
 
-def leaderboards(results: Sequence[Result]) -> list[Leaderboard]:
+def leaderboards(results: Sequence[Result], repeats: Collection[str] = ()) -> list[Leaderboard]:
     grouped: dict[str, list[Result]] = defaultdict(list)
     for result in results:
         grouped[result.cell.board].append(result)
     datasets = list(dict.fromkeys(result.cell.dataset for result in results))
-    return [_board(own, datasets) for own in grouped.values()]
+    return [
+        _board(own, datasets, [d for d in datasets if d not in repeats]) for own in grouped.values()
+    ]
 
 
-def _board(results: Sequence[Result], datasets: list[str]) -> Leaderboard:
+def _board(results: Sequence[Result], datasets: list[str], averaged: list[str]) -> Leaderboard:
     found: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
     for result in results:
         found[result.cell.encoder][result.cell.dataset].append(result)
     entries = {name: {d: Entry(own[d]) for d in datasets} for name, own in found.items()}
-    standing = standings({name: [e.mean for e in row.values()] for name, row in entries.items()})
+    standing = standings({name: [row[d].mean for d in averaged] for name, row in entries.items()})
     rows = {name: Row(name, entries[name], *place) for name, place in standing.items()}
     cell = results[0].cell
     if not cell.protocol.trained:
         rows = {
             name: replace(row, rank=_rank_where_entered(row, rows)) for name, row in rows.items()
         }
-    return Leaderboard(cell.board, cell.protocol, cell.fraction, datasets, rows)
+    return Leaderboard(cell.board, cell.protocol, cell.fraction, datasets, rows, averaged)
 
 
 def _rank_where_entered(own: Row, rows: Mapping[str, Row]) -> float:

@@ -1,11 +1,13 @@
 """The results as files for programs: the public CSV files, and Kubeflow's artifacts."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import SettingsError
+from cryobench.core.tiling import Box
 from cryobench.evaluation.metrics import MeasureId
 from cryobench.evaluation.results import Result
 from cryobench.exporting.methods import bands_seen
@@ -37,6 +39,17 @@ COMPARISON_COLUMNS = (
     *("fraction", "protocol_b", "covers", "p", "corrected_p", "told_apart", "warnings"),
     *("verdict", "comparisons", "scenes_low", "scenes_high", "data_warnings"),
 )
+SPLIT_COLUMNS = (
+    "dataset",
+    "image",
+    "split",
+    "fold",
+    "scene",
+    "group",
+    "date",
+    "file",
+    *Box._fields,
+)
 
 
 def csv_files(analysis: Analysis) -> dict[str, str]:
@@ -63,7 +76,32 @@ def csv_files(analysis: Analysis) -> dict[str, str]:
         "classes.csv": csv_text(CLASS_COLUMNS, (row for r in results for row in _class_rows(r))),
         "measures.csv": csv_text(MEASURE_COLUMNS, measures),
         "audit.csv": csv_text(("dataset", "kind", "summary", "files"), audit),
+        "splits.csv": csv_text(SPLIT_COLUMNS, _split_rows(analysis)),
     }
+
+
+def _split_rows(analysis: Analysis) -> Iterator[CsvRow]:
+    """One for each image and fold, or for each tile of an image that lies in several splits."""
+    for name, data in analysis.data.items():
+        by_sample = defaultdict(list)
+        for tile in data.manifest.tiles:
+            by_sample[tile.found_in, tile.sample].append(tile)
+        for source in data.manifest.sources:
+            tiles = by_sample[source.found_in, source.name]
+            row: CsvRow = {
+                "dataset": name,
+                "image": source.name,
+                "file": source.file,
+                "date": source.date,
+            }
+            is_whole = len({(tile.split, tile.roles) for tile in tiles}) == 1
+            if not tiles:
+                yield row | {"split": "left out"}
+            for tile in tiles[:1] if is_whole else tiles:
+                row |= {"scene": tile.scene, "group": tile.group}
+                row |= (Box(0, 0, *source.shape) if is_whole else tile.box)._asdict()
+                for fold, split in enumerate(tile.roles, 1) if tile.roles else [(None, tile.split)]:
+                    yield row | {"fold": fold, "split": split}
 
 
 def result_rows(analysis: Analysis) -> Iterator[CsvRow]:

@@ -17,6 +17,7 @@ MODELS, DATASETS = "models", "datasets"
 # By a caution's severity and subject.
 MARKS = {("misleading", MODELS): OF_A_SCORE, ("misleading", DATASETS): OF_A_DATASET}
 SYNTHETIC = "The scenes are synthetic, so these scores say nothing about real imagery"
+TWINS = "The same labels with other bands"
 MOST_NAMED = 6
 # A caption must leave room on its page for the table.
 MOST_IN_A_CAPTION, LONGEST_CAPTION = 3, 1100
@@ -99,8 +100,21 @@ def findings(analysis: Analysis) -> dict[str, list[str]]:
             *_unranked(contest),
         ]
         for contest in analysis.contests
-    } | {"Cautions": list(map(in_words, cautions(analysis)))}
+    } | {TWINS: list(_twins(analysis)), "Cautions": list(map(in_words, cautions(analysis)))}
     return {title: sentences for title, sentences in found.items() if sentences}
+
+
+def _twins(analysis: Analysis) -> Iterator[str]:
+    verdicts = {
+        "ahead": "That is a clear gain.",
+        "behind": "That is a clear loss.",
+        "not apart": "That could be chance.",
+    }
+    for board, gap in analysis.twin_comparisons[:MOST_NAMED]:
+        figures = f"{gap.a} under {board} scores {gap.in_words(2)} on {gap.dataset}"
+        yield f"{figures}, against {gap.b}. {(verdicts | LIMITS)[gap.verdict]}"
+    if len(analysis.twin_comparisons) > MOST_NAMED:
+        yield "The table dataset-pairs has the rest."
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -135,7 +149,8 @@ def _leader(contest: Contest) -> Iterator[str]:
     if not board.averages:
         return
     (best, average), *_ = board.averages.items()
-    score = "mIoU" if len(board.datasets) == 1 else "average mIoU"
+    score = "mIoU" if len(board.averaged) == 1 else "average mIoU"
+    score += f" on {board.averaged[0]}" * (len(board.averaged) == 1 < len(board.datasets))
     rivals = [found for name in board.averages if (found := contest.between(best, name))]
     if not rivals:
         yield f"{best} has an {score} of {average:.2f}."
@@ -187,10 +202,10 @@ def _against_unet(analysis: Analysis, contest: Contest) -> Iterator[str]:
 
 def _dependence(contest: Contest) -> Iterator[str]:
     board = contest.board
-    if len(board.datasets) < 2 or len(board.averages) < 2:
+    if len(board.averaged) < 2 or len(board.averages) < 2:
         return
     best = next(iter(board.averages))
-    leaders = {dataset: next(iter(board.averages_without(dataset))) for dataset in board.datasets}
+    leaders = {dataset: next(iter(board.averages_without(dataset))) for dataset in board.averaged}
     changes = [f"Without {d}, {name} comes first." for d, name in leaders.items() if name != best]
     yield from changes or [f"Whichever dataset is left out, {best} comes first."]
 

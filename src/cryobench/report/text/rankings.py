@@ -17,7 +17,7 @@ from cryobench.render.tables import (
     marked,
     shown,
 )
-from cryobench.render.words import duration
+from cryobench.render.words import duration, listed
 from cryobench.report.stats.analysis import Analysis
 from cryobench.report.stats.comparisons import LOCAL, OVER_SCENES, WITHHELD, Contest, signed
 from cryobench.report.stats.leaderboard import Entry, Leaderboard
@@ -54,7 +54,8 @@ def leaderboard_table(analysis: Analysis, contest: Contest) -> Table:
         rows.append([name, *cells, row.average, *within, row.rank, contest.letters.get(name)])
         rows[-1] += within_scale(contest.over_scenes.get(name)) * is_beside
     constant = [analysis.baselines.get(dataset) for dataset in board.datasets]
-    mean = None if None in constant else statistics.fmean(value or 0 for value in constant)
+    averaged = [analysis.baselines.get(dataset) for dataset in board.averaged]
+    mean = None if None in averaged else statistics.fmean(value or 0 for value in averaged)
     flagged = {name for name, data in analysis.data.items() if data.diagnostics}
     datasets = [name + OF_A_DATASET * (name in flagged) for name in board.datasets]
     covers = {found.covers for found in contest.averages.values()} - {""}
@@ -69,6 +70,8 @@ def leaderboard_table(analysis: Analysis, contest: Contest) -> Table:
         notes.append(f"There is no interval: the scores hold {LOCAL}.")
     if contest.limit == WITHHELD:
         notes.append("There are no letters: a leak withholds every verdict.")
+    if twins := list(analysis.twins):
+        notes.append(f"The average and rank leave out {listed(twins)}, whose labels count already.")
     if is_beside:
         notes.append(SCENES_NOTE)
     if board.protocol.searches_rate:
@@ -97,15 +100,15 @@ def leaderboard_table(analysis: Analysis, contest: Contest) -> Table:
 
 
 def left_out_table(board: Leaderboard) -> Table | None:
-    if len(board.datasets) < 2 or len(board.averages) < 2:
+    if len(board.averaged) < 2 or len(board.averages) < 2:
         return None
-    rankings = [board.averages, *map(board.averages_without, board.datasets)]
+    rankings = [board.averages, *map(board.averages_without, board.averaged)]
 
     def place(averages: dict[str, float], name: str) -> Shown:
         number = 1 + sum(other > averages[name] for other in averages.values())
         return Shown(number, f"{number} ({averages[name]:.2f})", {"mIoU": averages[name]})
 
-    columns = ["encoder", "all", *(f"without {dataset}" for dataset in board.datasets)]
+    columns = ["encoder", "all", *(f"without {dataset}" for dataset in board.averaged)]
     return Table(
         f"left-out-{board.name}",
         f"{board.title}: the ranking with each dataset left out",
@@ -125,17 +128,12 @@ def against_unet_table(analysis: Analysis, contest: Contest) -> Table:
         if (found := contest.between(name, reference))
     ]
     is_beside = any(gap.beside for gap in gaps)
-
-    def cells(found: Interval) -> list[Shown]:
-        texts = [*signed(found, 2), UNKNOWN, UNKNOWN]
-        return list(map(Shown, found[:3], texts))
-
     rows: list[list[Value]] = [
         [
             *(gap.a, gap.b, gap.verdict),
-            *cells(gap.difference),
+            *_signed_cells(gap.difference),
             formatted(gap.difference.p, ".2g"),
-            *(cells(gap.over_scenes)[1:] if is_beside else ()),
+            *(_signed_cells(gap.over_scenes)[1:] if is_beside else ()),
         ]
         for gap in gaps
     ]
@@ -151,6 +149,26 @@ def against_unet_table(analysis: Analysis, contest: Contest) -> Table:
         * is_beside,
         labels=3,
         best={"corrected p": "lowest"},
+    )
+
+
+def _signed_cells(found: Interval) -> list[Shown]:
+    return list(map(Shown, found[:3], [*signed(found, 2), UNKNOWN, UNKNOWN]))
+
+
+def twins_table(analysis: Analysis) -> Table:
+    return Table(
+        "dataset-pairs",
+        "Datasets with the same labels and split",
+        ["dataset", "against", "encoder", "protocol", "verdict", "difference", "low", "high"],
+        [
+            [gap.dataset, gap.b, gap.a, board, gap.verdict, *_signed_cells(gap.difference)]
+            for board, gap in analysis.twin_comparisons
+        ],
+        "The difference is one model's test mIoU on the dataset, minus that on the one that it is "
+        "held against. Both are scored on the same places. Its 95 % interval, from low to high, "
+        "allows for all the models of a protocol, and gives the verdict.",
+        labels=5,
     )
 
 
