@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyogrio
+import pyproj
 import pytest
+import rasterio
 import shapely
 from numpy.testing import assert_array_equal
 
@@ -203,3 +205,43 @@ def test_zones_are_numbered_on_a_grid(tmp_path):
     index = placed.burn(Box(0, 0, *SHAPE), zones.rows, np.full(SHAPE, -1, np.int32))
     assert_array_equal(index, 2 * painted((*B, 1)).astype(int) - 1)
     assert zones.features.values("kind")[1] == "bog"
+
+
+def spot(*pixels):
+    places = [DEGREES @ (col, row) for row, col in pixels]
+    return shapely.LineString(places) if places[1:] else shapely.Point(places[0])
+
+
+@pytest.mark.parametrize("crs", [4326, 3857, 32645])
+def test_a_point_labels_its_pixel_and_a_line_those_that_it_crosses(tmp_path, crs):
+    pair = shapely.MultiPoint([spot((0.1, 0.9)), spot((23.9, 31.9))])
+    shapes = [spot((5.2, 2.5), (6.6, 5.5)), spot((5.9, 2.1)), pair, spot((-3, 4)), spot((9, 9))]
+    onto = pyproj.Transformer.from_crs(4326, crs, always_xy=True).transform
+    shapes = shapely.transform(shapes, onto, interleaved=False)
+    path = write(
+        tmp_path / "a.gpkg", shapes, f"EPSG:{crs}", Label=["lake", "land", "1", "lake", ""]
+    )
+    expected = np.full(SHAPE, 255)
+    # The line passes into row 6 at column 4.2.
+    expected[5, 2:5] = expected[6, 4:6] = expected[0, 0] = expected[23, 31] = 1
+    expected[5, 2] = 0
+    assert_array_equal(labelled(path, role="only")[0], expected)
+    with pytest.raises(DataError, match="holds lines or points"):
+        labelled(path)
+
+
+def test_points_lie_over_polygons_and_an_unnamed_polygon_is_no_background(tmp_path):
+    shapes = [cells(*A), spot((3.5, 5.5)), cells(*B)]
+    path = write(tmp_path / "a.geojson", shapes, **{"class": ["lake", "land", ""]})
+    expected = painted((*A, 1), (3, 5, 4, 6, 0), (*B, 255))
+    assert_array_equal(labelled(path, role="only")[0], expected)
+    pins = labelled(two_kinds(tmp_path, "kml"), role="only")[0]
+    assert_array_equal(pins, painted((*A, 1), (*B, 1)))
+
+
+def test_a_line_goes_the_short_way_over_180_degrees(tmp_path):
+    path = write(tmp_path / "a.gpkg", [shapely.LineString([(179.5, -77.5), (-178.5, -77.5)])])
+    grid = "EPSG:4326", rasterio.transform.from_origin(177, -77, 1, 1)
+    assert labelled(path, grid=grid, shape=(1, 6), role="only")[0].tolist() == [
+        [255, 255, 1, 1, 1, 255]
+    ]

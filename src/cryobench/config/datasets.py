@@ -4,7 +4,14 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    field_validator,
+    model_validator,
+)
 
 from cryobench.config.values import Integer, Number, Rate, Section, Seed, Several, Text, as_list
 from cryobench.core.bands import canonical, parse_flags
@@ -161,7 +168,8 @@ Expression = Annotated[Text, AfterValidator(_expression)]
 
 class FolderSettings(Section):
     images: Several[Pattern]
-    masks: Pattern
+    # A lone pattern is written as text, because that names its manifest in a store.
+    masks: Annotated[Several[Pattern], PlainSerializer(lambda own: own if own[1:] else own[0])]
     bands: Several[Text]
     classes: dict[Text, MaskValues]
     layers: dict[Text, Pattern] = Field(default_factory=dict)
@@ -186,6 +194,7 @@ class FolderSettings(Section):
     field: Text | None = None
     outside: Text | None = None
     where: Text | None = None
+    labelled: Pattern | None = None
     band_map: dict[Text, Text] = Field(default_factory=dict)
     wavelengths: dict[Text, Annotated[Number, Field(gt=0, lt=100)]] = Field(default_factory=dict)
 
@@ -197,6 +206,10 @@ class FolderSettings(Section):
             for pattern in self.images
             for band in (self.bands if "{band}" in pattern else [""])
         ]
+
+    @property
+    def labelled_pattern(self) -> str | None:
+        return None if (self.labelled or "").lower() == "all" else self.labelled
 
     @property
     def formulas(self) -> list[Formula]:
@@ -264,6 +277,11 @@ class FolderSettings(Section):
             raise ValueError(
                 f"outside: {unknown('value', self.outside, ['ignore', *self.classes])}"
             )
+        if self.labelled and self.outside == "ignore":
+            raise ValueError(
+                "`labelled` says that outlines are complete, and `outside: ignore` that they are "
+                "not. Keep one"
+            )
         return self
 
     @model_validator(mode="after")
@@ -271,7 +289,8 @@ class FolderSettings(Section):
         first = self.images[0]
         for pattern in (
             *self.images[1:],
-            self.masks,
+            *self.masks,
+            self.labelled or "",
             self.cloud_masks or "",
             *self.layers.values(),
         ):

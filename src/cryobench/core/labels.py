@@ -156,6 +156,25 @@ def class_edges(labels: np.ndarray, classes: int) -> tuple[int, ...]:
     return tuple(found.tolist())
 
 
+def piece_pixels(labels: np.ndarray, most: int) -> tuple[int, ...]:
+    """The flat index of one pixel in the middle row of each connected piece of a class. If there
+    are more than `most`, they are evenly spread."""
+    from scipy.ndimage import label
+
+    found: list[int] = []
+    for index in np.unique(labels[labels < NO_DATA]):
+        pieces = label(labels == index, np.ones((3, 3)))[0].ravel()
+        where = np.flatnonzero(pieces)
+        sizes = np.bincount(pieces[where])[1:]
+        found += where[np.argsort(pieces[where], kind="stable")][
+            sizes.cumsum() - 1 - sizes // 2
+        ].tolist()
+    found.sort()
+    return (
+        tuple(found[n * len(found) // most] for n in range(most)) if found[most:] else tuple(found)
+    )
+
+
 def class_pixels(labels: np.ndarray, classes: int) -> tuple[int, ...]:
     return tuple(int(np.count_nonzero(labels == index)) for index in range(classes))
 

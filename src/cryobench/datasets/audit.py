@@ -16,7 +16,7 @@ from cryobench.core.text import count
 from cryobench.datasets.declaration import SPLITS, Dataset, Sample, Split
 from cryobench.datasets.inspection import EdgeFit, Inspection
 from cryobench.datasets.leaks import Item, audited, leaks
-from cryobench.datasets.manifest import Tile
+from cryobench.datasets.manifest import Tile, is_sparse
 from cryobench.datasets.shifts import shifted_labels
 
 RARE_SHARE = 0.001
@@ -42,14 +42,20 @@ def audit(
     is_by_date: bool,
 ) -> list[Diagnostic]:
     """`ranges` are by band. `edge_fits` is a cache, and is brought up to date."""
-    items = audited(samples, inspections, tiles)
+    items, sparse = audited(samples, inspections, tiles), is_sparse(tiles)
+    of_splits = _of_splits(dataset.classes, items, len(tiles[0].roles), is_by_date)
+    if sparse:
+        # Spots have no outlines, and their shares are not the ground's.
+        of_splits = [own for own in of_splits if own.code not in ("absent class", "rare class")]
+        balance = _class_balance(dataset.classes, items, ["test" if tiles[0].roles else "train"])
+        of_splits += [own for own in balance if own.code == "absent class"]
     return [
-        *_of_splits(dataset.classes, items, len(tiles[0].roles), is_by_date),
+        *of_splits,
         *_unlabelled(items),
         *_lost_labels(dataset.classes, items),
         *_band_values(dataset, ranges, items),
         *_mixed_scales(dataset.bands, items),
-        *shifted_labels(items, edge_fits),
+        *shifted_labels([] if sparse else items, edge_fits),
     ]
 
 

@@ -32,6 +32,23 @@ class Front(BaseModel, frozen=True):
     box: Box
 
 
+class LabelFile(BaseModel, frozen=True):
+    """What one image learnt of a label file, for the checks that take all the images.
+
+    Of its `spots`, which are its points and lines, or else a raster as a whole, `landed` lie on the
+    image. `lacks_field` is the refusal for the case that no other file `has_field`.
+    """
+
+    path: str
+    kind: Literal["raster", "drawing", "polygons", "spots", "empty"]
+    spots: int = 0
+    landed: list[int] = []
+    has_field: bool = False
+    lacks_field: str = ""
+    # The ground outside its polygons has a class that the user did not ask for.
+    is_presumed: bool = False
+
+
 class Reader(Protocol):
     """An open sample. `files` are all that it depends on."""
 
@@ -144,6 +161,7 @@ class Dataset:
 
     `meanings` are the bands' common names where their numbers are a sensor's own. A dataset for
     which that is possible has `glance`, to tell them from its files' names before any ingest.
+    With `is_partly_labelled`, its outlines are complete only inside the polygons of `labelled`.
     """
 
     name: str
@@ -166,6 +184,7 @@ class Dataset:
     card: Card | None = None
     meanings: tuple[str, ...] = ()
     glance: Callable[[Path], tuple[str, ...]] | None = None
+    is_partly_labelled: bool = False
 
     @property
     def classes(self) -> tuple[str, ...]:

@@ -65,11 +65,13 @@ def folder_dataset(name: str, settings: FolderSettings) -> Dataset:
         glance=partial(meanings_at_a_glance, settings)
         if may_be_renumbered(settings.bands)
         else None,
+        is_partly_labelled=bool(settings.labelled_pattern),
     )
 
 
 def _label_patterns(settings: FolderSettings) -> list[str]:
-    return [settings.masks, *filter(None, [settings.cloud_masks]), *settings.layers.values()]
+    optional = filter(None, [settings.labelled_pattern, settings.cloud_masks])
+    return [*settings.masks, *optional, *settings.layers.values()]
 
 
 def _values(settings: FolderSettings) -> ValueRules:
@@ -113,13 +115,16 @@ class _Files(NamedTuple):
     mask: Path
     cloud_mask: Path | None
     layers: dict[str, Path]
+    later_masks: list[Path]
+    labelled: Path | None
 
 
 def _find(settings: FolderSettings, root: Path) -> Listing:
     first, *further = settings.image_patterns
     scenes = {pattern: find_images(pattern, root, settings.bands) for pattern in (first, *further)}
     labels = {pattern: patterns.find(pattern, root) for pattern in _label_patterns(settings)}
-    keys = {settings.cloud_masks: "cloud_masks", settings.masks: "masks"}
+    keys = {settings.cloud_masks: "cloud_masks", settings.labelled_pattern: "labelled"}
+    keys |= dict.fromkeys(settings.masks, "masks")
     keys |= {pattern: f"layers.{name}" for name, pattern in settings.layers.items()}
     listing = Listing(
         problems=[
@@ -134,14 +139,15 @@ def _find(settings: FolderSettings, root: Path) -> Listing:
     # Further files are further bands of each scene, and further products are further scenes.
     whole = [first, *(p for p in further if any(m.is_whole for m in scenes[p]))]
     bands = [Partners(p, scenes[p], "band file") for p in further if p not in whole]
-    masks = Partners(settings.masks, labels[settings.masks], "mask")
+    masks, *later = (Partners(p, labels[p], "mask") for p in settings.masks)
+    regions = [Partners(p, labels[p], "area") for p in filter(None, [settings.labelled_pattern])]
     clouds = [Partners(p, labels[p], "cloud mask") for p in filter(None, [settings.cloud_masks])]
 
     layers = {n: Partners(p, labels[p], f"{n} layer") for n, p in settings.layers.items()}
 
     # Where they share a folder, `*.png` also matches the masks.
     found = [image for pattern in whole for image in scenes[pattern]]
-    partners = [*bands, masks, *clouds, *layers.values()]
+    partners = [*bands, masks, *later, *regions, *clouds, *layers.values()]
     in_use = {p for m in found for x in partners for p in x.candidates(m) if p != m.path}
     images = [match for match in found if match.path not in in_use]
     users: dict[object, ImageMatch] = {}
@@ -156,16 +162,19 @@ def _find(settings: FolderSettings, root: Path) -> Listing:
                 masks.of(image),
                 next((partner.of(image) for partner in clouds), None),
                 {name: partner.of(image) for name, partner in layers.items()},
+                [partner.of(image) for partner in later if partner.candidates(image)],
+                next((partner.of(image) for partner in regions if partner.candidates(image)), None),
             )
             split = _split_of(image)
             if (twin := users.setdefault((split, image.name), image)) is not image:
                 raise DataError(f"{twin} and {image} have one name in {split}; keep one")
-            twin = users.setdefault(files.mask, image)
-            if has_stem(settings.masks) and twin.path != image.path:
-                raise DataError(
-                    f"{twin} and {image} would share the mask {files.mask}. Add {{split}} to "
-                    "`masks`"
-                )
+            for mask in (
+                p for x in (masks, *later) if has_stem(x.pattern) for p in x.candidates(image)
+            ):
+                if (twin := users.setdefault(mask, image)).path != image.path:
+                    raise DataError(
+                        f"{twin} and {image} would share the mask {mask}. Add {{split}} to `masks`"
+                    )
             listing.samples += _samples(settings, image, split, day, files, origins)
             listing.example = listing.example or _example(settings, root, image, files)
         except DataError as error:
@@ -173,7 +182,7 @@ def _find(settings: FolderSettings, root: Path) -> Listing:
     origins.report_to(listing)
 
     known = in_use | {match.path for match in images}
-    if unused := [match.path for match in labels[settings.masks] if match.path not in known]:
+    if unused := [m.path for p in settings.masks for m in labels[p] if m.path not in known]:
         listing.warn(f"{count(len(unused), 'mask')} without an image, such as {unused[0]}")
     _look_for_skipped(first, root, images, known, listing)
     return listing
@@ -228,7 +237,7 @@ def _samples(
     files: _Files,
     origins: Origins,
 ) -> Iterator[Sample]:
-    from cryobench.datasets.pairs import open_pair
+    from cryobench.datasets.pairs import Labels, open_pair
     from cryobench.geo.images import LabelRules
 
     parts = [image.source, *(part_beside(image, path) for path in files.images[1:])]
@@ -242,9 +251,13 @@ def _samples(
         pixel_size=settings.pixel_size,
     )
     rules = LabelRules(
-        _legend(settings), settings.layer, settings.field, settings.outside, settings.where
+        *(_legend(settings), settings.layer, settings.field, settings.outside, settings.where),
+        role="first" if settings.masks[1:] else "only",
+        is_complete=bool(settings.labelled),
     )
+    regions = list(filter(None, [files.labelled])) if settings.labelled_pattern else None
     others = *files_behind(image), files.cloud_mask, *files.layers.values()
+    others += (*files.later_masks, files.labelled)
     behind = [path for path in others if path and path not in files.images]
     for frame in _frames(image.path, files.mask):
         name = image.name if frame is None else f"{image.name}_{frame:04d}"
@@ -254,11 +267,12 @@ def _samples(
             cloud_mask=PlainFile(files.cloud_mask, frame) if files.cloud_mask else None,
             layers=files.layers,
         )
+        first, *later = (PlainFile(path, frame) for path in (files.mask, *files.later_masks))
         yield Sample(
             name,
             split,
             (*files.images, *behind, files.mask),
-            partial(open_pair, scene, request, PlainFile(files.mask, frame), rules),
+            partial(open_pair, scene, request, Labels(first, later, regions), rules),
             scene=_part_of(image.path, name, "scene", settings.scene) if settings.scene else "",
             group=_part_of(image.path, name, "group", settings.group) if settings.group else "",
             tags={k: _part_of(image.path, name, f"tags.{k}", e) for k, e in settings.tags.items()},

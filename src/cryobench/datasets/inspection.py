@@ -1,12 +1,15 @@
 """Decode a sample into tiles and measure it, and remember that for files that have not changed."""
 
 import hashlib
+import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import pairwise, product
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -16,18 +19,21 @@ from cryobench.core import tiling
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.hashing import KEY_LENGTH, content_key
 from cryobench.core.labels import (
+    IGNORED,
     NO_DATA,
     Decoded,
     Pixels,
     UndeclaredValuesError,
     class_pixels,
     combine,
+    piece_pixels,
 )
 from cryobench.core.parallel import cores, map_on_cores
 from cryobench.core.progress import progress_bar
 from cryobench.core.tiling import Box
-from cryobench.datasets.declaration import Dataset, Reader, Sample
-from cryobench.datasets.manifest import READER_VERSION, SampleRecord, Tile
+from cryobench.datasets.declaration import SPLITS, Dataset, LabelFile, Reader, Sample
+from cryobench.datasets.manifest import READER_VERSION, SampleRecord, Tile, is_sparse
+from cryobench.geo.ground import Place
 from cryobench.storage import Record
 
 # A file written within its file system's clock tick could change again without a new timestamp.
@@ -36,9 +42,15 @@ SETTLED_AFTER_NS = 2 * 10**9
 SIDECARS = (".aux.xml", ".msk")
 WORLD_FILES = (".wld", ".tfw", ".pgw", ".jgw", ".j2w")
 # Raise this when an inspection learns more: older ones are then made again, and no key moves.
-INSPECTION_VERSION = 5
+INSPECTION_VERSION = 6
 SKETCH_SIDE = 16
 PIXELS_SAMPLED, FEWEST_FOR_A_CONTRAST = 2**14, 20
+MOST_CORRECTIONS = 1000
+# Spots are cut finer for this many blocks only while a block still shows their surroundings.
+ENOUGH_SPARSE_BLOCKS, SMALLEST_SPARSE_BLOCK = 5, 128
+
+# Aligned blocks follow the map's grid, so that those of several scenes show the same ground.
+Blocks = bool | Literal["aligned"]
 
 
 class Measures(BaseModel, frozen=True):
@@ -77,6 +89,7 @@ class Inspection(BaseModel):
     diagnostics: list[Diagnostic] = []
     # The part of a label file that is this sample's alone, such as its image in a COCO file.
     label_entry: str = ""
+    label_files: list[LabelFile] = []
 
     @property
     def is_current(self) -> bool:
@@ -96,13 +109,13 @@ def cache_name(dataset: Dataset) -> str:
     return f"cache/ingest-{content_key(dataset.name)}.json"
 
 
-def cache_key(dataset: Dataset, sample: Sample, as_blocks: bool) -> str:
+def cache_key(dataset: Dataset, sample: Sample, as_blocks: Blocks) -> str:
     identity = sample.name, sample.split, sample.group, [str(path) for path in sample.files]
     return content_key(READER_VERSION, dataset.reading, identity, as_blocks)
 
 
 def inspect(
-    dataset: Dataset, root: Path, sample: Sample, as_blocks: bool, spread: bool
+    dataset: Dataset, root: Path, sample: Sample, as_blocks: Blocks, spread: bool
 ) -> Inspection:
     """`spread` shares the sample among the cores, for when there are too few to go round."""
     with sample.open() as reader:
@@ -112,7 +125,8 @@ def inspect(
         before = stamp(files := sorted(read | sidecars))
         decode = partial(_decode, dataset, sample, reader, spread)
         if as_blocks:
-            tiles, measures = _as_blocks(decode, reader.shape)
+            place = reader.place if as_blocks == "aligned" else None
+            tiles, measures = _as_blocks(decode, reader.shape, dataset.split.folds or 0, place)
         else:
             tiles, measures = decode((sample.tiling or tiling.tiles)(*reader.shape))
         first = sample.files[0]
@@ -136,6 +150,7 @@ def inspect(
         # Only a user's own dataset has these.
         diagnostics=list(getattr(reader, "diagnostics", ())),
         label_entry=getattr(reader, "label_entry", ""),
+        label_files=getattr(reader, "label_files", []),
     )
 
 
@@ -155,18 +170,44 @@ def stamp(files: Iterable[str]) -> str:
 
 
 def _as_blocks(
-    decode: Callable[[list[Box]], tuple[list[Tile], Measures]], shape: tuple[int, int]
+    decode: Callable[[list[Box]], tuple[list[Tile], Measures]],
+    shape: tuple[int, int],
+    folds: int,
+    place: Place | None,
 ) -> tuple[list[Tile], Measures]:
     """Each block stands for a scene. They are finer if too few of them have labels."""
     a_side = tiling.FEWEST_BLOCKS_A_SIDE
     while True:
-        tiles, measures = decode(tiling.blocks(*shape, a_side))
-        labelled = sum(any(tile.class_pixels) for tile in tiles)
+        tiles, measures = decode(_aligned(shape, a_side, place) or tiling.blocks(*shape, a_side))
+        wanted, used = tiling.FEWEST_BLOCKS_A_SIDE**2, [t for t in tiles if any(t.class_pixels)]
         a_side = max(a_side, round(len(tiles) ** 0.5)) * 3 // 2
         too_small = min(shape) // a_side < SMALLEST_CROP
-        if not 0 < labelled < tiling.FEWEST_BLOCKS_A_SIDE**2 or too_small:
+        if is_sparse(tiles):
+            is_roomy = min(shape) // a_side >= SMALLEST_SPARSE_BLOCK
+            wanted = max(ENOUGH_SPARSE_BLOCKS if is_roomy else len(SPLITS), folds and max(folds, 4))
+            wanted = min(wanted, sum(sum(tile.class_pixels) for tile in used))
+        else:
+            used = [tile for tile in used if not tile.is_extra] or used
+        if not 0 < len(used) < wanted or too_small:
             blocks = [t.model_copy(update={"scene": t.name, "group": t.name}) for t in tiles]
             return blocks, measures
+
+
+def _aligned(shape: tuple[int, int], a_side: int, place: Place | None) -> list[Box]:
+    """Squares of a power of two in the map's units, so that finer ones nest in coarser ones.
+    There are none unless the image lies square on a map."""
+    if place is None or place.transform[1] or place.transform[3]:
+        return []
+    across, _, west, _, down, north = place.transform
+    most = min(tiling.TILE_SIDE, max(min(shape) / a_side, 1))
+    side = 2 ** math.floor(math.log2(most * min(abs(across), abs(down))))
+
+    def spans(start: float, step: float, length: int) -> Iterable[tuple[int, int]]:
+        squares = (start + (np.arange(length) + 0.5) * step) // side
+        return pairwise([0, *(np.flatnonzero(np.diff(squares)) + 1).tolist(), length])
+
+    found = product(spans(north, down, shape[0]), spans(west, across, shape[1]))
+    return [Box(top, left, bottom - top, right - left) for (top, bottom), (left, right) in found]
 
 
 def _decode(
@@ -182,7 +223,14 @@ def _decode(
             return fault.with_traceback(None)
         gatherer.add(box, fresh[box], decoded, pixels := combine(decoded))
         name = sample.name if len(boxes) == 1 else f"{sample.name}@{box.row}_{box.col}"
-        return Tile.of(sample, name, box, pixels, len(dataset.classes))
+        tile = Tile.of(sample, name, box, pixels, len(dataset.classes))
+        # Only a user's own dataset has these.
+        if any(tile.class_pixels) and (origins := getattr(opened, "origins", lambda _: None)(box)):
+            later, first = origins
+            corrections = piece_pixels(np.where(later, pixels.labels, IGNORED), MOST_CORRECTIONS)
+            is_extra = not (pixels.labels[first] < NO_DATA).any()
+            return tile.model_copy(update={"corrections": corrections, "is_extra": is_extra})
+        return tile
 
     def tiles_in(run: list[Box]) -> list[Tile | UndeclaredValuesError]:
         found = []
@@ -202,7 +250,14 @@ def _decode(
         outcomes = [tile_at(reader, box) for box in boxes]
     if faults := [fault for fault in outcomes if isinstance(fault, UndeclaredValuesError)]:
         raise UndeclaredValuesError.added_up(faults[0].path, faults)
-    return [tile for tile in outcomes if isinstance(tile, Tile)], gatherer.measures()
+    tiles = [tile for tile in outcomes if isinstance(tile, Tile)]
+    known = getattr(reader, "coverage", None)
+    share = min(sum(sum(tile.class_pixels) for tile in tiles) / max(gatherer.with_data, 1), 1)
+    for n, tile in enumerate(tiles):
+        coverage = share if known is None or (known and tile.is_extra) else float(known)
+        is_extra = tile.is_extra or known == 0
+        tiles[n] = tile.model_copy(update={"coverage": coverage, "is_extra": is_extra})
+    return tiles, gatherer.measures()
 
 
 class _Gatherer:
@@ -218,6 +273,7 @@ class _Gatherer:
         self._step = max(round((shape[0] * shape[1] / PIXELS_SAMPLED) ** 0.5), 1)
         self._sampled: dict[Box, tuple[np.ndarray, np.ndarray]] = {}
         self._adding = threading.Lock()
+        self.with_data = 0
 
     def add(self, box: Box, fresh: Box, decoded: Decoded, pixels: Pixels) -> None:
         """`fresh` is the part of `box` that no other tile has brought."""
@@ -237,6 +293,7 @@ class _Gatherer:
         with self._adding:
             self._sampled[box] = image[:, *every][:, seen], labels[every][seen]
             self._lost += lost
+            self.with_data += values.shape[1]
             self._low = np.minimum(self._low, extremes[0])
             self._high = np.maximum(self._high, extremes[1])
             for axis, span in enumerate(fresh.slices):

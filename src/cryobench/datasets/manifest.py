@@ -27,6 +27,8 @@ READER_VERSION = 3
 # With fewer scenes, which of them validate can matter more than which model is validated.
 ENOUGH_TO_CHOOSE = 5
 THIN_VALIDATION = "thin validation"
+# Spots cover less of their scenes, and their classes touch along fewer sides of a pixel.
+MOST_SPARSE_COVERAGE, CHANCE_EDGES = 0.3, 16
 
 PIN_FILE = "data.dvc"
 
@@ -54,6 +56,13 @@ class Tile(BaseModel, frozen=True):
     # Empty if it was ingested before outlines were measured.
     class_edges: tuple[int, ...] = ()
     roles: tuple[Split, ...] = ()
+    # The flat index of one pixel of each piece that a later file of `masks` labelled.
+    corrections: tuple[int, ...] = ()
+    # The labelled share of its whole image's data. It is 1 where outlines are known to be complete,
+    # and 0 where there are only points and lines.
+    coverage: float | None = None
+    # It has only points, lines, corrections, or labels that lie outside `labelled`.
+    is_extra: bool = False
 
     @classmethod
     def of(cls, sample: Sample, name: str, box: Box, pixels: Pixels, classes: int) -> Self:
@@ -72,6 +81,20 @@ class Tile(BaseModel, frozen=True):
             class_pixels=class_pixels(pixels.labels, classes),
             class_edges=class_edges(pixels.labels, classes),
         )
+
+
+def is_sparse(tiles: Sequence[Tile]) -> bool:
+    """Whether the labels are chosen spots, and so no sample of the ground: they cover little of it,
+    and no class is followed up to its border with another. Ask it of all a dataset's tiles."""
+    tiles = [tile for tile in tiles if any(tile.class_pixels)]
+    if not tiles or not all(tile.class_edges for tile in tiles):
+        return False
+    pixels = np.array([tile.class_pixels for tile in tiles])
+    shares = [sum(t.class_pixels) / t.box.area if t.coverage is None else t.coverage for t in tiles]
+    coverage = np.average(shares, weights=pixels.sum(axis=1))
+    edges = np.sum([tile.class_edges for tile in tiles], axis=0)
+    by_chance = np.maximum(np.sqrt(pixels.sum(axis=0)), min(CHANCE_EDGES, pixels.sum() / 10))
+    return bool(coverage == 0 or (coverage < MOST_SPARSE_COVERAGE and (edges < by_chance).all()))
 
 
 class SampleRecord(BaseModel, frozen=True):
@@ -157,7 +180,7 @@ class Manifest(Record, BandsOfOrigin):
         """All that is known against this data. The misleading ones go with every score on it."""
         found = list(self.findings)
         # It concerns what is chosen, and takes nothing from a test score.
-        if (scenes := self.validation_scenes) < ENOUGH_TO_CHOOSE:
+        if (scenes := self.validation_scenes) < ENOUGH_TO_CHOOSE and not is_sparse(self.tiles):
             few = f"validation rests on {self.in_words(scenes)}"
             message = (
                 f"in a fold, {few}, so its choice of epoch or rate may be luck"
@@ -210,6 +233,8 @@ class Manifest(Record, BandsOfOrigin):
         """A number of the units that are held out, under the name of what they really are."""
         if len(self.sources) == 1:
             return f"{count(scenes, 'block')} of one scene"
+        if all(tile.scene == tile.name != tile.sample for tile in self.tiles):
+            return count(scenes, "block")
         return count(scenes, "scene" if self.scenes_known else "tile")
 
     def sources_of(self, split: Split) -> dict[str, SampleRecord]:

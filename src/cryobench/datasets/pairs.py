@@ -1,9 +1,12 @@
 """Open a scene's image files with its labels, or with a mask that another tool made."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from affine import Affine
@@ -11,8 +14,9 @@ from rasterio.crs import CRS
 
 from cryobench.core.diagnostics import Diagnostic, counted
 from cryobench.core.errors import DataError
-from cryobench.core.labels import Decoded, Legend
+from cryobench.core.labels import IGNORED, NO_DATA, NOT_PREDICTED, Decoded, Legend
 from cryobench.core.tiling import Box
+from cryobench.datasets.declaration import LabelFile
 from cryobench.datasets.manifest import SampleRecord
 from cryobench.geo.ground import Place
 from cryobench.geo.images import (
@@ -22,11 +26,19 @@ from cryobench.geo.images import (
     RasterMask,
     open_layer,
 )
-from cryobench.geo.rasters import Extent, Grid, Layer, RasterLayer
+from cryobench.geo.rasters import Extent, Grid, Layer, RasterLayer, Regridded
 from cryobench.geo.scenes import SATURATED, Scene, open_scene
 from cryobench.geo.sources import PlainFile, UnopenedScene
 from cryobench.geo.values import Request
 from cryobench.geo.vectors.sources import VECTOR_SUFFIXES
+
+if TYPE_CHECKING:
+    from cryobench.geo.labels.classes import ShapeMask
+
+CIRCULAR = (
+    "by `predict` used as labels, so scores show how well a model agrees with that one, and not "
+    "how right it is. For an accuracy, use `cryobench sample` and `assess`"
+)
 
 
 @cache
@@ -40,21 +52,99 @@ def _place_of(layer: Layer) -> Place | None:
     return Place(crs=_crs_name(layer.grid.crs.to_wkt()), transform=layer.grid.transform[:6])
 
 
+class Labels(NamedTuple):
+    """One image's files of `masks`, and any of `labelled`. With no `regions` it is all meant."""
+
+    first: PlainFile
+    later: Sequence[PlainFile] = ()
+    regions: Sequence[Path] | None = None
+
+
 class _UsersPair:
-    """Only labels that are shapes give it a `label_entry`."""
+    """Only labels that are shapes give it a `label_entry`. `coverage` is a tile's, if the kind of
+    its labels tells."""
 
-    def __init__(self, scene: Scene, labels: Layer | Path, rules: LabelRules) -> None:
+    def __init__(self, scene: Scene, labels: Labels, rules: LabelRules, stack: ExitStack) -> None:
         self._scene, self.shape, self.place = scene, scene.shape, _place_of(scene.first)
-        self._of_labels: Sequence[Diagnostic] = ()
-        if isinstance(labels, Path):
-            from cryobench.geo.labels.opening import shape_mask
+        self.files, self._stack = list(scene.files), stack
+        self._of_labels: list[Diagnostic] = []
+        self.label_files: list[LabelFile] = []
+        [self._first] = self._opened(labels.first, rules)
+        self.label_entry = getattr(self._first, "entry", "")
+        as_later = LabelRules(rules.legend, field=rules.field, role="later")
+        self._later = [mask for file in labels.later for mask in self._opened(file, as_later)]
+        self._regions = None if labels.regions is None else list(map(self._region, labels.regions))
 
-            shapes = shape_mask(labels, scene.first, rules)
-            self._labels, self.files = shapes.read, [*scene.files, *shapes.files]
-            self._of_labels, self.label_entry = shapes.diagnostics, shapes.entry
-        else:
-            self._labels = RasterMask(labels, scene.first, rules).read
-            self.files = [*scene.files, *labels.files]
+        self.coverage: float | None = None
+        if not isinstance(self._first, RasterMask) and self._first.rules.outside != "ignore":
+            self.coverage = 1
+        elif all(file.kind in ("spots", "empty") for file in self.label_files):
+            self.coverage = 0
+
+    def _opened(self, file: PlainFile, rules: LabelRules) -> "Sequence[RasterMask | ShapeMask]":
+        if file.path.suffix.lower() not in VECTOR_SUFFIXES:
+            return self._raster(file, rules)
+        from cryobench.geo.labels.opening import shape_mask
+        from cryobench.geo.vectors.features import layers_in
+
+        # A GeoPackage keeps points and polygons in a layer each.
+        layers = layers_in(file.path) if rules.role == "later" else {}
+        each = [replace(rules, layer=layer) for layer in layers] or [rules]
+        masks = [shape_mask(file.path, self._scene.first, own) for own in each]
+        is_unsaid = rules.role != "later" and not (rules.outside or rules.is_complete)
+        for mask in masks:
+            self.files += mask.files
+            self._of_labels += mask.diagnostics
+            told = LabelFile(
+                path=str(file.path) + f" ({mask.rules.layer})" * (len(masks) > 1),
+                kind=mask.kind,
+                spots=len(mask.spots.labels) if mask.spots else 0,
+                landed=mask.spots.placed.owners.tolist() if mask.spots else [],
+                has_field=mask.lacks_field == "",
+                lacks_field=mask.lacks_field or "",
+                is_presumed=is_unsaid and mask.kind in ("polygons", "empty"),
+            )
+            self.label_files.append(told)
+        return masks
+
+    def _raster(self, file: PlainFile, rules: LabelRules) -> list[RasterMask]:
+        layer = self._stack.enter_context(open_layer(file.path, file.frame, MASK_BAND_COUNTS))
+        self.files += layer.files
+        image, here, there = self._scene.first, self._scene.first.grid, layer.grid
+        # One that corrects a single image is no fault of the others.
+        is_elsewhere = bool(
+            rules.role == "later"
+            and (here and there and here.crs and there.crs)
+            and not Regridded(layer, there, here, self.shape).source_box(Box(0, 0, *self.shape))
+        )
+        landed = [] if is_elsewhere else [0]
+        self.label_files.append(
+            LabelFile(path=str(file.path), kind="raster", spots=1, landed=landed)
+        )
+        if is_elsewhere:
+            return []
+        if names := _tagged_classes(layer):
+            [told] = counted(file.path, "circular labels", "map", CIRCULAR, [file.path.name])
+            self._of_labels.append(replace(told, severity="misleading"))
+            classes = rules.legend.classes
+            if set(names) <= set(classes):
+                codes = {own: [names.index(own)] if own in names else [] for own in classes}
+                rules = replace(rules, legend=Legend(codes, [NOT_PREDICTED], "index"))
+            elif rules.role == "later":
+                raise DataError(
+                    f"{file.path} is a map of {', '.join(names)}, but the classes are "
+                    f"{', '.join(classes)}. Use the map's names under `classes`"
+                )
+        return [RasterMask(layer, image, rules)]
+
+    def _region(self, path: Path) -> "ShapeMask":
+        from cryobench.geo.labels.opening import shape_mask
+
+        if path.suffix.lower() not in VECTOR_SUFFIXES:
+            raise DataError(f"`labelled` is a file of polygons, or `all`; found {path}")
+        mask = shape_mask(path, self._scene.first, LabelRules(Legend({"no": [0], "yes": [1]})))
+        self.files += mask.files
+        return mask
 
     @property
     def diagnostics(self) -> list[Diagnostic]:
@@ -64,20 +154,58 @@ class _UsersPair:
 
     def read(self, box: Box) -> Decoded:
         image, no_data = self._scene.values(box)
-        return Decoded(image, self._labels(box), no_data)
+        labels = self._of_first(box, self._complete(box))
+        if self._later:
+            later = self._of_later(box)
+            labels = np.where(later == NO_DATA, labels, later)
+        return Decoded(image, labels, no_data)
+
+    def origins(self, box: Box) -> tuple[np.ndarray, np.ndarray] | None:
+        """The pixels that a later file labels, and those that the first labels inside `labelled`.
+        None if there is only the one file."""
+        if not self._later and self._regions is None:
+            return None
+        complete = self._complete(box)
+        is_first = self._of_first(box, complete) < NO_DATA
+        return self._of_later(box) < NO_DATA, is_first if complete is None else is_first & complete
+
+    def _complete(self, box: Box) -> np.ndarray | None:
+        if self._regions is None:
+            return None
+        inside = [region.drawn(box) == 1 for region in self._regions]
+        return inside[0] if inside else np.zeros((box.height, box.width), bool)
+
+    def _of_first(self, box: Box, complete: np.ndarray | None) -> np.ndarray:
+        if not isinstance(self._first, RasterMask):
+            return self._first.read(box, complete)
+        # A raster cannot tell what was drawn from what was left.
+        labels = self._first.read(box)
+        return labels if complete is None else np.where(complete, labels, np.uint8(IGNORED))
+
+    def _of_later(self, box: Box) -> np.ndarray:
+        """NO_DATA where none of them draws."""
+        labels = np.full((box.height, box.width), NO_DATA, np.uint8)
+        for mask in self._later:
+            if isinstance(mask, RasterMask):
+                np.copyto(labels, own := mask.read(box), where=own != IGNORED)
+            else:
+                np.copyto(labels, own := mask.drawn(box), where=own != NO_DATA)
+        return labels
+
+
+def _tagged_classes(layer: Layer) -> list[str]:
+    """Those of a map by `predict`, by their value."""
+    tags = layer.file.tags() if isinstance(layer, RasterLayer) else {}
+    return list(takewhile(bool, (tags.get(CLASS_TAG.format(n), "") for n in range(NO_DATA))))
 
 
 @contextmanager
 def open_pair(
-    listed: UnopenedScene, request: Request, labels: PlainFile, rules: LabelRules
+    listed: UnopenedScene, request: Request, labels: Labels, rules: LabelRules
 ) -> Iterator[_UsersPair]:
     """A user's files, with all that their metadata says."""
-    with open_scene(listed, request) as scene:
-        if labels.path.suffix.lower() in VECTOR_SUFFIXES:
-            yield _UsersPair(scene, labels.path, rules)
-        else:
-            with open_layer(labels.path, labels.frame, MASK_BAND_COUNTS) as mask:
-                yield _UsersPair(scene, mask, rules)
+    with open_scene(listed, request) as scene, ExitStack() as stack:
+        yield _UsersPair(scene, labels, rules, stack)
 
 
 class _PublishedPair:

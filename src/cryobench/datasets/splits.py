@@ -4,7 +4,6 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from fractions import Fraction
-from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -14,7 +13,7 @@ from cryobench.core.errors import DataError, unknown
 from cryobench.core.hashing import seeded_order
 from cryobench.core.text import count
 from cryobench.datasets.declaration import Split
-from cryobench.datasets.manifest import Tile
+from cryobench.datasets.manifest import Tile, is_sparse
 
 PERCENT: dict[Split, int] = {"test": 20, "val": 10}
 MOST_DRAWS = 50
@@ -32,13 +31,26 @@ def cut_tiles(
 ) -> list[Tile]:
     """The tiles in their splits. Those that are not `present` in the files are cut from train."""
     classes_of = _classes_by_group(tile for tile in tiles if tile.split == "train")
-    classes = set().union(*classes_of.values())
+    classes, sparse = set().union(*classes_of.values()), is_sparse(tiles)
+    # Beside complete labels, a group with only a few extra ones would give no fair score.
+    named = {*(settings.val or ()), *(settings.test or ())}
+    whole = {tile.group for tile in tiles if not tile.is_extra} | named
+    extra = set() if sparse else classes_of.keys() - whole
+    if len(classes_of) - len(extra) <= len(PERCENT.keys() - set(present)):
+        extra = set()
+    corrected = {tile.group for tile in tiles if tile.corrections}
+
+    def drawn(draw: int) -> dict[str, Split]:
+        cut = cut_splits(classes_of.keys() - extra, present, settings, draw, corrected)
+        return cut | dict.fromkeys(extra, "train")
 
     def absent(cut: dict[str, Split]) -> int:
         found = {(split, index) for group, split in cut.items() for index in classes_of[group]}
-        return len(set(cut.values())) * len(classes) - len(found)
+        # Spots may be too few for each split to have each class, and then training comes first.
+        untrained = sum(("train", index) not in found for index in classes) * sparse
+        return (len(set(cut.values())) + len(PERCENT) * untrained) * len(classes) - len(found)
 
-    split_of = _first_best(partial(cut_splits, classes_of, present, settings), absent)
+    split_of = _first_best(drawn, absent)
     cut = [
         t.model_copy(update={"split": split_of[t.group]}) if t.split == "train" else t
         for t in tiles
@@ -47,10 +59,16 @@ def cut_tiles(
 
 
 def cut_splits(
-    groups: Iterable[str], present: Collection[Split], settings: SplitSettings, draw: int = 0
+    groups: Iterable[str],
+    present: Collection[Split],
+    settings: SplitSettings,
+    draw: int = 0,
+    corrected: Collection[str] = (),
 ) -> dict[str, Split]:
-    """The split of each group in the training data. `present` are those the files supply."""
+    """The split of each group in the training data. `present` are those the files supply.
+    The `corrected` groups are the last to be held out."""
     order = seeded_order(set(groups), settings.seed + (draw << 32))
+    order = sorted(order, key=lambda group: group in corrected)
     named: dict[Split, tuple[str, ...] | None] = {"test": settings.test, "val": settings.val}
     assigned: dict[str, Split] = {}
     for split, names in named.items():

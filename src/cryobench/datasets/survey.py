@@ -1,7 +1,8 @@
 """From a dataset's files to its manifest: check everything, split, and audit."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,8 +15,8 @@ from cryobench.core.parallel import cores, map_on_cores
 from cryobench.core.text import count
 from cryobench.datasets.declaration import SPLITS, Dataset, Listing, Sample
 from cryobench.datasets.imagery import nothing_clear
-from cryobench.datasets.inspection import Inspection, InspectionCache, cache_key, inspect
-from cryobench.datasets.manifest import Manifest
+from cryobench.datasets.inspection import Blocks, Inspection, InspectionCache, cache_key, inspect
+from cryobench.datasets.manifest import ENOUGH_TO_CHOOSE, Manifest, Tile, is_sparse
 from cryobench.datasets.splits import cut_folds, cut_tiles, gap_between
 
 if TYPE_CHECKING:
@@ -40,19 +41,27 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
     The audit changes no key, so a manifest that will not be stored can do without it.
     """
     listing = listed(dataset, root)
-    inspections = _inspect_all(dataset, root, listing, cache)
+    earlier, cache.entries = cache.entries, {}
+    # A lone training scene is cut into blocks.
+    in_blocks = _lone(listing.samples)
+    inspections = _inspect_all(dataset, root, listing, earlier, cache, in_blocks)
     if problems := _label_problems(listing.samples, inspections):
         raise refusal(dataset, problems)
+    if not in_blocks and (in_blocks := _too_few_places(dataset, listing.samples, inspections)):
+        inspections = _inspect_all(dataset, root, listing, earlier, cache, in_blocks)
+    for message in _on_no_image(inspections, root):
+        listing.warn(message)
     cloudy = nothing_clear(listing, [bool(i.measures.ranges) for i in inspections])
     for message in cloudy:
         listing.warn(message)
     try:
-        tiles, cut_by, of_cut = _split(dataset, listing, inspections)
-        has_gap = dataset.split.folds and len(listing.samples) == 1
+        tiles, cut_by, of_cut = _split(dataset, listing, inspections, bool(in_blocks))
+        has_gap = dataset.split.folds and len(in_blocks) == 1
         gap = gap_between(tiles, dataset.split.gap) if has_gap else 0
     except DataError as error:
         # Cloud, or labels that were left out, may be why.
         causes = [*cloudy, *map(str, _label_diagnostics(inspections, root))]
+        causes += _on_no_image(inspections, root)
         raise refusal(dataset, [str(error), *causes]) from error
 
     if dataset.split.gap and not has_gap:
@@ -102,13 +111,21 @@ def _not_comparable(dataset: Dataset, listing: Listing) -> str:
 
 
 def _inspect_all(
-    dataset: Dataset, root: Path, listing: Listing, cache: InspectionCache
+    dataset: Dataset,
+    root: Path,
+    listing: Listing,
+    earlier: dict[str, Inspection],
+    cache: InspectionCache,
+    in_blocks: Collection[str],
 ) -> list[Inspection]:
-    """Decodes the samples that `cache` does not know. A lone training scene is cut into blocks."""
-    samples, lone = listing.samples, _lone(listing.samples)
-    keys = [cache_key(dataset, sample, sample is lone) for sample in samples]
-    known = {key: found for key in keys if (found := cache.entries.get(key)) and found.is_current}
-    new = {key: (s, s is lone) for key, s in zip(keys, samples, strict=True) if key not in known}
+    """Decodes the samples that are not known from `earlier`, and adds them all to `cache`.
+    `in_blocks` names training samples."""
+    how: Blocks = "aligned" if len(in_blocks) > 1 else True
+    cuts = [(s, s.split == "train" and s.name in in_blocks and how) for s in listing.samples]
+    keys = [cache_key(dataset, *cut) for cut in cuts]
+    known = {key: found for key in keys if (found := earlier.get(key)) and found.is_current}
+    known |= cache.entries
+    new = {key: cut for key, cut in zip(keys, cuts, strict=True) if key not in known}
     are_few = len(new) < 2 * cores()
     attempt, work = partial(_attempt, dataset, root, are_few), list(new.values())
     if are_few:
@@ -116,7 +133,7 @@ def _inspect_all(
     else:
         outcomes = map_on_cores(attempt, work, f"ingest {dataset.name}", files=len(new))
     known |= {key: x for key, x in zip(new, outcomes, strict=True) if isinstance(x, Inspection)}
-    cache.entries = {key: known[key] for key in keys if key in known}
+    cache.entries |= {key: known[key] for key in keys if key in known}
     problems = listing.problems + [str(error) for error in outcomes if isinstance(error, DataError)]
     # Only some of the files are listed, so their undeclared values are also given together.
     if len(strays := [error for error in outcomes if isinstance(error, UndeclaredValuesError)]) > 1:
@@ -124,11 +141,11 @@ def _inspect_all(
         problems.append(str(UndeclaredValuesError.added_up(whole, strays)).split(";")[0])
     if problems:
         raise refusal(dataset, problems)
-    return list(cache.entries.values())
+    return [known[key] for key in keys]
 
 
 def _attempt(
-    dataset: Dataset, root: Path, spread: bool, work: tuple[Sample, bool]
+    dataset: Dataset, root: Path, spread: bool, work: tuple[Sample, Blocks]
 ) -> Inspection | DataError:
     try:
         return inspect(dataset, root, *work, spread)
@@ -156,7 +173,35 @@ def _label_problems(samples: Sequence[Sample], inspections: Sequence[Inspection]
     files = {sample.files[-1] for sample in samples}
     if unmatched and (len(unmatched) == len(files) or len(files) < len(samples)):
         problems += unmatched.values()
+    seen = [file for found in inspections for file in found.label_files]
+    if not any(file.has_field for file in seen):
+        problems += {file.lacks_field: None for file in seen if file.lacks_field}
+    firsts = [file for found in inspections for file in found.label_files[:1]]
+    if any(file.kind == "spots" for file in firsts):
+        problems += [
+            f"{file.path} is empty, which makes all its image background, while other files have "
+            "only points or lines. Set `outside: ignore`"
+            for file in firsts
+            if file.kind == "empty" and file.is_presumed
+        ]
     return problems
+
+
+def _on_no_image(inspections: Sequence[Inspection], root: Path) -> list[str]:
+    files, landed = {}, defaultdict[str, set[int]](set)
+    for file in (file for found in inspections for file in found.label_files):
+        files[file.path] = file
+        landed[file.path].update(file.landed)
+    return [
+        path.removeprefix(f"{root}/")
+        + (
+            f": {lost:,} of its {file.spots:,} points and lines lie" * (file.kind != "raster")
+            or " lies"
+        )
+        + " on no image. Check the coordinates, and the coordinate system"
+        for path, file in files.items()
+        if (lost := file.spots - len(landed[path]))
+    ]
 
 
 def _label_diagnostics(inspections: Sequence[Inspection], root: Path) -> list[Diagnostic]:
@@ -176,17 +221,19 @@ def _added_up(alike: list[Diagnostic], root: Path) -> Diagnostic:
     cases = [case if is_one else f"{case} in {files[x.subject]}" for x in alike for case in x.cases]
     some = f" (the first {len(cases):,})" if len(cases) < number else ""
     message = f"{where}: {count(number, first.noun)} {first.fact}{some}"
-    return Diagnostic(first.code, message, cases=cases)
+    return Diagnostic(first.code, message, severity=first.severity, cases=cases)
 
 
-def _split(dataset: Dataset, listing: Listing, inspections: Sequence[Inspection]) -> "Cut":
+def _split(
+    dataset: Dataset, listing: Listing, inspections: Sequence[Inspection], are_blocks: bool
+) -> "Cut":
     from cryobench.datasets.leaks import audited
     from cryobench.datasets.repairs import Cut, cut_without_leaks
 
     present = {sample.split for sample in listing.samples}
     if "train" not in present:
         raise DataError("it has no train split. Add a train folder, or drop {split} from the paths")
-    tiles = [tile for found in inspections for tile in found.tiles if any(tile.class_pixels)]
+    tiles = _labelled(inspections)
     if empty := present - {tile.split for tile in tiles}:
         raise DataError(f"{min(empty)} has no labelled pixel: all are nodata or ignored")
     seen = [n for i, n in enumerate(dataset.classes) if any(t.class_pixels[i] for t in tiles)]
@@ -199,19 +246,81 @@ def _split(dataset: Dataset, listing: Listing, inspections: Sequence[Inspection]
     to_cut = [s for s in listing.samples if dataset.split.folds or s.split == "train"]
     has_all = len(present) == len(SPLITS) and not dataset.split.folds
     # A benchmark's splits stay as they were published, and a lone scene is cut in blocks.
-    if not (dataset.card or has_all or _lone(listing.samples)) and len(to_cut) > 1:
+    if not (dataset.card or has_all or are_blocks) and len(to_cut) > 1:
         return cut_without_leaks(
             audited(listing.samples, inspections, tiles), present, dataset.split
         )
     if dataset.split.by == "date":
         raise DataError("split.by: there are no dates to cut, in one scene or in three folders")
+    is_one = len({tile.sample for tile in tiles if tile.split == "train"}) == 1
+    if are_blocks and not is_one:
+        tiles = _grouped_by_ground(listing.samples, inspections, tiles)
+    groups = {tile.group for tile in tiles if tile.split == "train"}
+    if are_blocks and is_sparse(tiles) and len(groups) <= len(set(SPLITS) - present):
+        raise DataError(
+            f"its labels lie in only {count(len(groups), 'block')} of the images, so none can be "
+            "held out. Label a few more places, further apart"
+        )
     if dataset.split.folds:
-        return Cut(cut_folds(tiles, dataset.split, are_blocks=len(listing.samples) == 1))
+        return Cut(cut_folds(tiles, dataset.split, are_blocks and is_one))
     return Cut(cut_tiles(tiles, present, dataset.split))
 
 
-def _lone(samples: Sequence[Sample]) -> Sample | None:
-    """The only training scene, if splits must be cut from it."""
-    training = [sample for sample in samples if sample.split == "train"]
+def _labelled(inspections: Sequence[Inspection]) -> list[Tile]:
+    return [tile for found in inspections for tile in found.tiles if any(tile.class_pixels)]
+
+
+def _to_cut(samples: Sequence[Sample]) -> list[Sample]:
     must_cut = {sample.split for sample in samples} != set(SPLITS)
-    return training[0] if len(training) == 1 and must_cut else None
+    return [sample for sample in samples if sample.split == "train" and must_cut]
+
+
+def _lone(samples: Sequence[Sample]) -> set[str]:
+    """The name of the only training scene, if splits must be cut from it."""
+    return {training[0].name} if len(training := _to_cut(samples)) == 1 else set()
+
+
+def _too_few_places(
+    dataset: Dataset, samples: Sequence[Sample], inspections: Sequence[Inspection]
+) -> set[str]:
+    """The training scenes to cut into blocks, because labels that are few lie in too few places.
+    The dates of one place have the same points, and count once."""
+    from scipy.cluster.hierarchy import DisjointSet
+
+    from cryobench.datasets.leaks import SAME_GROUND, audited, overlapping_items
+
+    tiles, split = _labelled(inspections), dataset.split
+    is_hers = dataset.card or split.val or split.test or split.by == "date"
+    if is_hers or not (_to_cut(samples) and (dataset.is_partly_labelled or is_sparse(tiles))):
+        return set()
+    own = [i for i in audited(samples, inspections, tiles) if i.tiles and i.sample.split == "train"]
+    # Beside complete labels, extra ones are never held out.
+    scored = [i for i in own if not all(tile.is_extra for tile in i.tiles)]
+    scored = own if is_sparse(tiles) else scored
+    places = DisjointSet(item.tiles[0].group for item in scored)
+    for one, other in overlapping_items(scored, SAME_GROUND):
+        places.merge(one.tiles[0].group, other.tiles[0].group)
+    enough = len(SPLITS) if any(item.sample.group for item in own) else ENOUGH_TO_CHOOSE
+    return {item.sample.name for item in own} if places.n_subsets < enough else set()
+
+
+def _grouped_by_ground(
+    samples: Sequence[Sample], inspections: Sequence[Inspection], tiles: Sequence[Tile]
+) -> list[Tile]:
+    """With one group for the blocks of several scenes that show the same ground."""
+    from scipy.cluster.hierarchy import DisjointSet
+
+    from cryobench.datasets.leaks import audited, overlapping_items
+
+    items = audited(samples, inspections, [tile for tile in tiles if tile.split == "train"])
+    blocks = [replace(item, tiles=[tile]) for item in items for tile in item.tiles]
+    places = DisjointSet(block.tiles[0].name for block in blocks)
+    # Blocks in two coordinate systems overlap in a chain. The audit names what is not joined.
+    for one, other in overlapping_items(blocks, 0.5):
+        places.merge(one.tiles[0].name, other.tiles[0].name)
+    return [
+        tile.model_copy(update={"group": min(places.subset(tile.name))})
+        if tile.split == "train"
+        else tile
+        for tile in tiles
+    ]

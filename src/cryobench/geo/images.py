@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import rasterio
@@ -58,13 +59,16 @@ def open_layer(path: Path, frame: int | None, counts: Sequence[int]) -> Iterator
 
 @dataclass(frozen=True)
 class LabelRules:
-    """All but the legend concern polygons."""
+    """All but the legend concern shapes. `role` is the file's place in `masks`. With none, it is
+    a reference for areas, and must have only polygons. With `is_complete`, `labelled` was given."""
 
     legend: Legend
     layer: str | None = None
     field: str | None = None
     outside: str | None = None
     where: str | None = None
+    role: Literal["only", "first", "later"] | None = None
+    is_complete: bool = False
 
 
 def _colour_codes(rgb: np.ndarray) -> np.ndarray:

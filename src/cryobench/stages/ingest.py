@@ -5,7 +5,7 @@ from cryobench.core.progress import busy, log
 from cryobench.core.text import count
 from cryobench.datasets.declaration import SPLITS, Dataset, Split
 from cryobench.datasets.inspection import InspectionCache, cache_name
-from cryobench.datasets.manifest import Ingested, Manifest
+from cryobench.datasets.manifest import Ingested, Manifest, is_sparse
 from cryobench.datasets.patches import is_patched
 from cryobench.datasets.survey import survey
 from cryobench.experiment.grid import cells, dataset_names
@@ -72,6 +72,11 @@ def _contents(manifest: Manifest, split: Split) -> str:
     tiles = manifest.split(split)
     sizes = f"{count(len(tiles), 'tile')} in {count(len({t.scene for t in tiles}), 'scene')}"
     origin = "" if manifest.folds or tiles[0].found_in == split else ", cut from train"
+    if is_sparse(manifest.tiles):
+        pixels = map(sum, zip(*(tile.class_pixels for tile in tiles), strict=True))
+        counts = (f"{label} {n:,}" for label, n in zip(manifest.classes, pixels, strict=True))
+        sizes = manifest.in_words(len({tile.scene for tile in tiles}))
+        return f"{sizes}{origin}; labelled pixels: {', '.join(counts)}"
     shares = zip(manifest.classes, manifest.class_shares(split), strict=True)
     balance = ", ".join(f"{label} {share:.1f} %" for label, share in shares)
     scored = sum(sum(t.class_pixels) for t in tiles) / sum(t.box.area for t in tiles)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -48,6 +49,13 @@ def refuse_strays(path: Path, what: str, strays: Iterable[object], legend: Legen
         )
 
 
+class Spots(NamedTuple):
+    """Points and lines, which are drawn over polygons. `labels` are of all in the file."""
+
+    placed: Placed
+    labels: np.ndarray
+
+
 @dataclass(frozen=True)
 class ShapeMask:
     """An image's labels from shapes: a pixel takes the class of the last one over its centre.
@@ -63,10 +71,24 @@ class ShapeMask:
     has_first_class: bool
     diagnostics: Sequence[Diagnostic]
     entry: str = ""
+    spots: Spots | None = None
+    kind: Literal["drawing", "polygons", "spots", "empty"] = "drawing"
+    # The refusal, if it has features and not the `field`. None if it has nothing to tell by.
+    lacks_field: str | None = None
 
-    def read(self, box: Box) -> np.ndarray:
+    def drawn(self, box: Box) -> np.ndarray:
+        """UNCOVERED where there is no shape."""
         labels = np.full((box.height, box.width), UNCOVERED, np.uint8)
         self.placed.burn(box, self.labels, labels)
+        if self.spots:
+            self.spots.placed.burn(box, self.spots.labels, labels, all_touched=True)
+        return labels
+
+    def read(self, box: Box, complete: np.ndarray | None = None) -> np.ndarray:
+        """Ground that is not drawn has a class only where the shapes are `complete`."""
+        labels = self.drawn(box)
+        if complete is not None:
+            labels[(labels == UNCOVERED) & ~complete] = IGNORED
         if (uncovered := labels == UNCOVERED).any():
             labels[uncovered] = self._outside()
         return labels

@@ -1,30 +1,36 @@
-"""Labels from georeferenced polygons, GLIMS's among them, in any format and coordinate system."""
+"""Labels from georeferenced shapes, GLIMS's among them, in any format and coordinate system."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import shapely
 
 from cryobench.core.diagnostics import Diagnostic, counted
-from cryobench.core.errors import DataError
+from cryobench.core.errors import DataError, unknown
+from cryobench.core.labels import IGNORED
 from cryobench.geo.images import LabelRules
-from cryobench.geo.labels.classes import STRAY, ShapeMask, labels_of, refuse_strays
+from cryobench.geo.labels.classes import STRAY, ShapeMask, Spots, labels_of, refuse_strays
 from cryobench.geo.rasters import Layer
 from cryobench.geo.vectors.features import (
     FOLDER,
     Features,
     Polygons,
+    are_spots,
+    as_text,
     fields_in,
+    layers_in,
     matching,
     nothing_matches,
     polygons_of,
     read_features,
+    spots_of,
 )
 from cryobench.geo.vectors.globe import Wrap, moved, offsets, polygons_in, without, wrap_of
-from cryobench.geo.vectors.placing import place
+from cryobench.geo.vectors.placing import place, place_spots
 from cryobench.geo.vectors.sources import files_of
 
 LINE_TYPE = "line_type"
@@ -35,24 +41,55 @@ SURVEY_FIELDS = ("src_date", "anlys_id")
 # An outcrop's outline may stray a little over its glacier's.
 LEAST_INSIDE = 0.95
 MOST_FIELDS_NAMED = 3
+# Where `suggest`, `sample` and most people put a class.
+CLASS_FIELDS = ("class", "reference", "label")
 
 
 class Outlines:
-    """A polygon file with a class for each polygon. A later class wins an overlap."""
+    """A vector file with a class for each feature. Points lie over lines, and lines over polygons.
+    Among shapes of one kind, a later class wins an overlap."""
 
     def __init__(self, path: Path, rules: LabelRules) -> None:
         features = read_features(path, rules.layer)
-        chosen, labels = matching(features, rules.where), _labels(features, rules)
-        if (types := line_types(features)) is not None:
+        chosen, types = matching(features, rules.where), line_types(features)
+        takes_spots = rules.role is not None and types is None
+        is_spot = are_spots(features.shapes) & chosen & takes_spots
+        has_polygons = (chosen & (shapely.get_dimensions(features.shapes) == 2)).any()
+        # Pins and paths share a KML file with its outlines as a matter of course.
+        is_spot &= not (features.is_kml and has_polygons)
+        self._lacks_field = _lacks_field(features, rules)
+        rules = replace(rules, field=_class_field(features, rules, is_spot.any(), chosen))
+        labels, is_blank = _labels(features, rules), np.zeros_like(chosen)
+        if takes_spots and rules.field is not None:
+            is_blank = chosen & np.array(
+                [not as_text(v) for v in features.values(rules.field)], bool
+            )
+        # What a first file has outlined, and not yet named, must not pass for the ground outside.
+        labels[is_blank] = IGNORED
+        if types is not None:
             polygons, labels, on_top = glims_polygons(features, types, chosen, labels, rules.where)
         else:
-            polygons, on_top = polygons_of(features, np.flatnonzero(chosen)), np.zeros_like(chosen)
+            is_area = chosen & ~is_spot & ~(is_blank & (rules.role == "later"))
+            polygons, on_top = polygons_of(features, np.flatnonzero(is_area)), ~is_blank
+        spots, of_spots = spots_of(features, np.flatnonzero(is_spot & ~is_blank))
         if rules.field is not None:
-            rows = np.unique(polygons.rows)
+            rows = np.union1d(polygons.rows, of_spots)
             strays = features.values(rules.field)[rows[labels[rows] == STRAY]]
-            refuse_strays(path, f"polygons have {rules.field} values", strays, rules.legend)
+            what = "features" if len(spots) else "polygons"
+            refuse_strays(path, f"{what} have {rules.field} values", strays, rules.legend)
+        order = np.lexsort((labels[of_spots], -shapely.get_dimensions(spots)))
+        self._spots, self._spot_labels = spots[order], labels[of_spots][order].astype(np.uint8)
 
-        self._diagnostics = [*polygons.diagnostics, *_folders_as_one(polygons, rules)]
+        self._kind: Literal["polygons", "spots", "empty"] = "polygons" if len(chosen) else "empty"
+        if takes_spots and not has_polygons and (is_spot.any() or _is_flat(features.geometry)):
+            self._kind, rules = "spots", _around_spots(features, spots, rules)
+        blank = features.named(np.flatnonzero(is_blank))
+        self._diagnostics = [
+            *polygons.diagnostics,
+            *_folders_as_one(polygons, rules),
+            *counted(path, "not labelled yet", "feature", "passed over, with no class yet", blank),
+            *_layers_left_out(features, rules),
+        ]
         if types is None:
             self._diagnostics += _nesting(polygons, labels, list(rules.legend.classes))
         if rules.where is not None and len(chosen) and not chosen.any():
@@ -72,6 +109,9 @@ class Outlines:
                 "on it. Georeference it, or use raster masks, LabelMe or COCO"
             )
         placed = place(self._polygons, image.grid, image.shape)
+        crs, spots = self._polygons.features.crs, None
+        if len(self._spots):
+            spots = Spots(place_spots(self._spots, crs, image.grid, image.shape), self._spot_labels)
         return ShapeMask(
             files_of(path),
             placed,
@@ -79,7 +119,65 @@ class Outlines:
             self._rules,
             self._has_first_class,
             self._diagnostics,
+            spots=spots,
+            kind=self._kind,
+            lacks_field=self._lacks_field,
         )
+
+
+def _is_flat(geometry: str) -> bool:
+    return "Point" in geometry or "Line" in geometry
+
+
+def _around_spots(features: Features, spots: np.ndarray, rules: LabelRules) -> LabelRules:
+    """Lines may be all that there is of a thin class, such as streams. Points never are."""
+    if rules.outside == "ignore" or not (rules.outside or rules.is_complete):
+        return replace(rules, outside="ignore")
+    if not len(spots) or 0 in shapely.get_dimensions(spots):
+        raise DataError(
+            f"{features.path} has no polygon, and a point says nothing of the ground around it. "
+            f"Remove `{'outside' if rules.outside else 'labelled'}`, or list a file of outlines "
+            "first in `masks`"
+        )
+    return rules
+
+
+def _layers_left_out(features: Features, rules: LabelRules) -> list[Diagnostic]:
+    layers = layers_in(features.path) if rules.role and rules.layer is None else {}
+    cases = [name for name, kind in layers.items() if _is_flat(kind) and len(layers) > 1]
+    fact = "of points or lines left out. To use one, save it as a file, and add that to `masks`"
+    return counted(features.path, "labels left out", "layer", fact, cases)
+
+
+def _lacks_field(features: Features, rules: LabelRules) -> str | None:
+    if rules.field is None or features.column(rules.field) is not None:
+        return ""
+    fault = f"{features.path}: {unknown('field', rules.field, features.columns)}"
+    return fault if len(features.ids) else None
+
+
+def _class_field(
+    features: Features, rules: LabelRules, has_spots: bool, chosen: np.ndarray
+) -> str | None:
+    """None if every feature is of the last class."""
+    is_one_of_several = rules.role in ("first", "later")
+    if rules.field and (features.column(rules.field) is not None or not is_one_of_several):
+        return rules.field
+    if not (has_spots or rules.role == "later" or rules.field):
+        return None
+    columns = {name: own for name in CLASS_FIELDS if (own := features.column(name)) is not None}
+    if columns:
+        # Beside one that she filled in, there may be one that she left empty.
+        return max(columns, key=lambda name: any(map(as_text, columns[name])))
+    classes = list(rules.legend.classes)
+    for name, column in features.columns.items():
+        named = [text for text in map(as_text, column[chosen]) if text[:1].isalpha()]
+        if set(labels_of(named, rules.legend).tolist()) - {STRAY, len(classes) - 1}:
+            raise DataError(
+                f"{features.path} would all be '{classes[-1]}', but its field `{name}` names other "
+                f"classes. Set `field: {name}`, or rename the field to `class`"
+            )
+    return None
 
 
 def _labels(features: Features, rules: LabelRules) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import io
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -41,6 +42,8 @@ class Features:
     columns: dict[str, np.ndarray]
     is_kml: bool
     unclosed: tuple[str, ...] = ()
+    # As the layer declares it, which an empty one does too.
+    geometry: str = ""
 
     def column(self, name: str) -> np.ndarray | None:
         """In any letter case, as in SQL."""
@@ -103,7 +106,19 @@ def read_features(
     if needs_crs and not parts[0].crs:
         raise DataError(f"{path} has no coordinate system. Add its .prj, or export it with one")
     features = _without_overlays(parts) if layers[0].is_kml_folder else parts[0]
-    return replace(features, unclosed=tuple(layers[0].validity.unclosed))
+    unclosed = tuple(layers[0].validity.unclosed)
+    return replace(features, unclosed=unclosed, geometry=layers[0].geometry)
+
+
+def layers_in(path: Path) -> dict[str, str]:
+    """A GeoPackage's layers with their geometry: polygons, then lines, then points."""
+    if path.suffix.lower() != ".gpkg":
+        return {}
+    # Reading the file says what is wrong with it.
+    with ogr() as pyogrio, suppress(RuntimeError):
+        found = [(name, kind) for name, kind in pyogrio.list_layers(path) if kind]
+        return dict(sorted(found, key=lambda layer: ("Point" in layer[1], "Line" in layer[1])))
+    return {}
 
 
 def _read_layer(path: Path, layer: VectorLayer) -> Features:
@@ -235,10 +250,34 @@ def _explained(features: Features, where: str, reason: str) -> str:
     )
 
 
+def are_spots(shapes: np.ndarray) -> np.ndarray:
+    """Whether each is made of points or lines."""
+    return np.isin(shapely.get_dimensions(shapes), (0, 1)) & ~shapely.is_empty(shapes)
+
+
+def spots_of(features: Features, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The single points and lines of these rows, and the row of each."""
+    shapes = features.shapes[rows]
+    while (shapely.get_type_id(shapes) > shapely.GeometryType.POLYGON).any():
+        shapes, index = shapely.get_parts(shapes, return_index=True)
+        rows = rows[index]
+    shapes, rows = shapes[are_spots(shapes)], rows[are_spots(shapes)]
+    _refuse_unless_on_earth(features, shapes, rows)
+    # A stray click can leave a line that goes nowhere.
+    is_dot = shapely.length(shapes) == 0
+    shapes[is_dot] = shapely.centroid(shapes[is_dot])
+    if wrap := wrap_of(features.crs):
+        # A line goes the short way round the globe.
+        for n in np.flatnonzero(shapely.length(shapes) > wrap.period / 2):
+            xs, ys = shapely.get_coordinates(shapes[n]).T
+            shapes[n] = shapely.linestrings(np.unwrap(xs, period=wrap.period), ys)
+    return shapes, rows
+
+
 def polygons_of(features: Features, rows: np.ndarray) -> Polygons:
     """The polygons of these rows, with a diagnostic of the rows that have none."""
     path, shapes = features.path, features.shapes[rows]
-    flat = rows[np.isin(shapely.get_dimensions(shapes), (0, 1)) & ~shapely.is_empty(shapes)]
+    flat = rows[are_spots(shapes)]
     # Pins and paths share a KML file with its outlines as a matter of course.
     if len(flat) and (not features.is_kml or len(flat) == len(rows)):
         raise DataError(

@@ -42,13 +42,15 @@ class Placed:
         self.shapes, self.owners, self._to_world = shapes, owners, to_world
         self._tree = shapely.STRtree(shapes)
 
-    def burn(self, box: Box, values: np.ndarray, out: np.ndarray) -> np.ndarray:
-        """Write each polygon's value over its pixels in `box`. A later one wins an overlap."""
+    def burn(
+        self, box: Box, values: np.ndarray, out: np.ndarray, all_touched: bool = False
+    ) -> np.ndarray:
+        """Write each shape's value over its pixels in `box`. A later one wins an overlap."""
         found = np.sort(self._tree.query(shapely.box(*_extent(self._to_world, box))))
         if len(found):
             shapes = zip(self.shapes[found], values[self.owners[found]], strict=True)
             corner = self._to_world @ Affine.translation(box.col, box.row)
-            rasterize(shapes, out=out, transform=corner)
+            rasterize(shapes, out=out, transform=corner, all_touched=all_touched)
         return out
 
 
@@ -73,6 +75,29 @@ def place(polygons: Polygons, grid: Grid, shape: tuple[int, int]) -> Placed:
         owners = np.tile(owners, len(offsets(wrap)))
     order = np.argsort(owners, kind="stable")
     return Placed(shapes[order], owners[order], grid.transform)
+
+
+def place_spots(spots: np.ndarray, crs: CRS, grid: Grid, shape: tuple[int, int]) -> Placed:
+    """The single points and lines that reach a grid, in its columns and rows."""
+    assert grid.crs
+    project, wrap = _transformer(crs.to_wkt(), grid.crs.to_wkt()).transform, wrap_of(grid.crs)
+    middle, _ = grid.transform @ (shape[1] / 2, shape[0] / 2)
+
+    def to_pixels(xs: np.ndarray, ys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        xs, ys = project(xs, ys)
+        turns = wrap.period * np.round((xs - middle) / wrap.period) if wrap else 0
+        return ~grid.transform @ (xs - turns, ys)
+
+    fine = shapely.segmentize(spots, _longest_edge(crs))
+    # Only nearby ones are projected: a far line can be thrown right across the scene.
+    window = _window(_extent(grid.transform, Box(0, 0, *shape)), grid.crs, crs)
+    frames = [moved(shapely.box(*window), east) for east in offsets(wrap_of(crs)) if window]
+    near = np.unique(shapely.STRtree(fine).query(np.array(frames, object))[1])
+    with np.errstate(invalid="ignore"):
+        found = shapely.transform(fine[near], to_pixels, interleaved=False)
+        lands = np.isfinite(shapely.bounds(found)).all(axis=1)
+    lands[lands] = shapely.intersects(found[lands], shapely.box(0, 0, *np.add(shape[::-1], -1e-9)))
+    return Placed(found[lands], near[lands], Affine.identity())
 
 
 def read_overlay(path: Path, layer: str | None, kind: str = "") -> Features:
