@@ -21,6 +21,7 @@ from cryobench.core.hashing import content_key
 from cryobench.core.progress import log
 from cryobench.experiment.grid import cells, shards
 from cryobench.experiment.study import Study
+from cryobench.models.encoders.catalogue import BUILT_IN
 from cryobench.storage.folder import FolderStore
 from cryobench.storage.guard import OverwriteGuard
 from cryobench.storage.migrations import Fields, unnoted
@@ -130,6 +131,7 @@ def shards_by_class(
     """Each GPU class's loop items. Neighbours share a pod when there would be too many pods."""
     labels = dict(zip(study.settings.grid.encoders, study.encoders, strict=True))
     class_of = {label: NO_GPU for (_, label), s in study.setups.items() if s.encoder.fitting}
+    class_of |= {name: NO_GPU for name, encoder in BUILT_IN.items() if encoder.fitting}
     class_of |= {
         labels[encoder]: name
         for name, gpu_class in study.settings.cluster.gpu_classes.items()

@@ -80,7 +80,9 @@ def _encoders_for_pods(study: Study) -> dict[str, object]:
             _refuse_absent_code(study, base)
     given = (setup.encoder.weights for setup in study.setups.values())
     resolved |= {weights.file: weights.sha256 for weights in given if weights and weights.sha256}
-    return {"encoders": blocks, "resolved": resolved}
+    # The pods pick for themselves, once they have seen the labels.
+    grid = settings.grid.model_copy(update={"encoders": ()}) if study.shortlist else settings.grid
+    return {"encoders": blocks, "resolved": resolved, "grid": grid}
 
 
 def _refuse_absent_code(study: Study, name: str) -> None:

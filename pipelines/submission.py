@@ -169,8 +169,9 @@ def ready_shards(study: Study) -> list[str]:
             write_ingested(pinned, dataset, known[name])
     # A manifest that an older reader made is not among these, so its cells are left.
     ledger = Ledger(pinned, known)
+    claimant, study = study, ledger.study
     left = [cell for cell in cells(study) if not result_of(ledger, cell).settled]
-    claim(study, work_used(ledger, cells(study)))
+    claim(claimant, work_used(ledger, cells(study)))
     encoders = (study.encoder_of(cell.dataset, cell.encoder) for cell in left)
     for encoder in {weights_key(e): e for e in encoders if e.weights}.values():
         try:
@@ -198,10 +199,15 @@ def _submissions(study: Study) -> dict[str, SubmissionRecord]:
     return {name: record for name in names if (record := read(name, SubmissionRecord))}
 
 
+def _own_shards(study: Study) -> set[str]:
+    """Before its labels were seen, and since."""
+    return set(shards([*cells(study), *cells(Ledger(study).study)]))
+
+
 def _refuse_if_live(study: Study, server: Server) -> None:
     """The server knows of a run whose pods are all waiting. The store knows of work on another
     cluster, from a pipeline that was uploaded by hand, or on someone's machine."""
-    store, own = study.store, set(shards(cells(study)))
+    store, own = study.store, _own_shards(study)
     for record in _submissions(study).values():
         if own & set(record.shards):
             action = f"tell whether the earlier run {record.run_id} has ended (--force skips this)"
@@ -221,7 +227,7 @@ def _refuse_if_live(study: Study, server: Server) -> None:
 
 
 def _note_run(study: Study, record: SubmissionRecord) -> None:
-    store, own, pipeline = study.store, set(shards(cells(study))), record.pipeline
+    store, own, pipeline = study.store, _own_shards(study), record.pipeline
     try:
         # One that was forced past, such as a run that this user may not see, would refuse for ever.
         for name, earlier in _submissions(study).items():
@@ -230,6 +236,7 @@ def _note_run(study: Study, record: SubmissionRecord) -> None:
         store.write(f"{SUBMISSIONS}/{pipeline}.json", record)
         add_claim(store, Owner.of(study), [], pipeline)
         # The pods may wait for hours, and the study's settings be edited meanwhile.
-        add_claim(store, Owner.of_pipeline(pipeline), work_used(Ledger(study), cells(study)))
+        ledger = Ledger(study)
+        add_claim(store, Owner.of_pipeline(pipeline), work_used(ledger, cells(ledger.study)))
     except StoreError as error:
         log.warning("the run has started, but a later submit will not know of it: %s", error)

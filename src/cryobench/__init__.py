@@ -19,6 +19,7 @@ from cryobench.models.encoders.declaration import (
 if TYPE_CHECKING:
     from cryobench.analysis.assessment import Assessment, Reference, assess
     from cryobench.analysis.sampling import sample
+    from cryobench.analysis.suggesting import suggest
     from cryobench.analysis.timeseries.building import series
     from cryobench.analysis.timeseries.tables import Series
     from cryobench.api import Results, export, read_results, run
@@ -50,6 +51,7 @@ __all__ = [
     "search",
     "series",
     "submit",
+    "suggest",
 ]
 
 # Imported on first use, because torch and kfp take seconds.
@@ -58,6 +60,7 @@ _MODULES = {
     "search": "geo.search",
     "read_zones": "predict.zonal",
     "sample": "analysis.sampling",
+    "suggest": "analysis.suggesting",
     **dict.fromkeys(("load_model", "Model"), "predict.model"),
     **dict.fromkeys(("assess", "Assessment", "Reference"), "analysis.assessment"),
     "series": "analysis.timeseries.building",

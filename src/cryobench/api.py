@@ -16,6 +16,7 @@ from cryobench.report.stats.analysis import Analysis
 from cryobench.report.text.answers import answers
 from cryobench.report.text.exports import comparison_rows, result_rows
 from cryobench.report.text.findings import findings
+from cryobench.report.text.points import point_answers
 from cryobench.stages.patch import repairing
 
 Params = File | Mapping[str, Any]
@@ -158,5 +159,6 @@ def _study(params: Params, overrides: Sequence[str]) -> Study:
 
 def _results(analysis: Analysis) -> Results:
     brief = {own.dataset: own.in_brief() for own in answers(analysis)}
+    brief |= {own.dataset: own.in_brief() for own in point_answers(analysis)}
     rows = list(result_rows(analysis)), list(comparison_rows(analysis))
     return Results(*rows, findings(analysis), brief)

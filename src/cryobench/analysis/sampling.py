@@ -1,9 +1,7 @@
 """Random points in each class of a map: drawn, written for the labeller, and read back."""
 
 import hashlib
-import sqlite3
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +15,7 @@ from cryobench.core.tiling import Box
 from cryobench.geo.labels.classes import STRAY, labels_of
 from cryobench.geo.vectors.features import Features, as_text
 from cryobench.geo.vectors.placing import shapes_in_pixels
-from cryobench.geo.vectors.writing import writing_geopackage
+from cryobench.geo.vectors.writing import require_geopackage, writing_geopackage
 from cryobench.metrics.stratified import ENOUGH_POINTS, FEWEST_POINTS, allocate
 from cryobench.predict.map_files import MapFile, open_map, tiles, values_at
 from cryobench.predict.records import note_sample
@@ -28,19 +26,6 @@ LAYER, NUMBER, REFERENCE, MAP = "points", "point", "reference", "map"
 MOST_POINTS = 100_000
 # In pixels. Saving in another format or system moves a point by less.
 FURTHEST_FROM_CENTRE = 0.25
-# The GeoPackage standard's schema extension, from which QGIS makes a drop-down list.
-_SCHEMA_EXTENSION = f"""
-CREATE TABLE gpkg_data_columns (
-    table_name TEXT NOT NULL, column_name TEXT NOT NULL, name TEXT, title TEXT, description TEXT,
-    mime_type TEXT, constraint_name TEXT, PRIMARY KEY (table_name, column_name));
-CREATE TABLE gpkg_data_column_constraints (
-    constraint_name TEXT NOT NULL, constraint_type TEXT NOT NULL, value TEXT, min NUMERIC,
-    min_is_inclusive BOOLEAN, max NUMERIC, max_is_inclusive BOOLEAN, description TEXT);
-INSERT INTO gpkg_data_columns VALUES ('{LAYER}', '{REFERENCE}', NULL, NULL, NULL, NULL, 'classes');
-INSERT INTO gpkg_extensions
-    SELECT name, NULL, 'gpkg_schema', 'http://www.geopackage.org/spec/#extension_schema',
-    'read-write' FROM sqlite_master WHERE type = 'table' AND name LIKE 'gpkg_data_column%';
-"""
 
 
 def sample(
@@ -74,8 +59,7 @@ def sample(
     out = Path(out)
     if not 0 < points <= MOST_POINTS or seed < 0:
         raise SettingsError(f"-n is from 1 to {MOST_POINTS:,} points, and --seed is from 0 up")
-    if out.suffix.lower() != ".gpkg":
-        raise SettingsError(f"{out} will be a GeoPackage. Give it a name that ends in .gpkg")
+    require_geopackage(out)
     _require_absent(out)
     with open_map(Path(map_file), classes) as file:
         rows, cols, key = draw(file, points, np.random.default_rng(seed))
@@ -168,13 +152,7 @@ def _write_points(path: Path, file: MapFile, rows: np.ndarray, cols: np.ndarray,
     how = f"Set `{REFERENCE}` to what lies at each point: {', '.join(file.classes)}."
     with writing_geopackage(path, file.surface.where.map_crs) as package:
         package.add(LAYER, "Point", points, fields, how)
-        with closing(sqlite3.connect(package.path)) as database, database:
-            database.executescript(_SCHEMA_EXTENSION)
-            database.executemany(
-                "INSERT INTO gpkg_data_column_constraints (constraint_name, constraint_type, "
-                "value, description) VALUES ('classes', 'enum', ?, ?)",
-                [(name, name) for name in file.classes],
-            )
+        package.offer_classes(LAYER, REFERENCE, file.classes)
 
 
 class Points:

@@ -24,7 +24,7 @@ app = typer.Typer(
 for command in (
     *(study.demo, study.init, platform.doctor, study.plan, stages.run, study.status),
     *(stages.ingest, stages.patch, stages.train, stages.evaluate, stages.aggregate),
-    *(stages.score, maps.export, maps.search, maps.predict),
+    *(stages.score, maps.export, maps.search, maps.predict, maps.suggest),
     *(analysis.sample, analysis.assess, analysis.series, study.clean),
     *(platform.compile_command, platform.submit, catalogue.check_encoder),
 ):

@@ -28,10 +28,46 @@ from cryobench.core.errors import DataError, SettingsError
 from cryobench.core.text import count
 
 if TYPE_CHECKING:
+    from cryobench.geo.sources import UnopenedScene
+    from cryobench.inference.exports import ModelRecord
     from cryobench.predict.records import Map
 
 SOME_FAILED, ALL_FAILED = 1, 2
 MOST_LISTED = 40
+
+ModelDir = Annotated[Path, typer.Argument(metavar="MODEL_DIR")]
+Bands = Annotated[str | None, text_option("A,B", "The bands' names, for files that lack them.")]
+Stack = Annotated[bool, flag("stack", "The files are the bands of one scene.")]
+NoData = Annotated[list[float] | None, typer.Option(help="A fill value with no tag.")]
+Clouds = Annotated[
+    str | None,
+    text_option(
+        "A,B",
+        "The flags that hide a product's pixels: of cloud, dilated, cirrus, shadow and snow; or "
+        "none. By default, as in training.",
+    ),
+]
+CloudMask = Annotated[
+    str | None, text_option("FILE", "Your own mask, 0 where clear. It may hold {stem}.")
+]
+Layers = Annotated[
+    list[str] | None,
+    text_option("NAME=FILE", "A layer that the model needs, on any grid. It may hold {stem}."),
+]
+Area = Annotated[
+    str | None,
+    text_option("FILE", "Map only the rectangle round these polygons, or `all` of a scene."),
+]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:<number> or mps.")]
+TrustCode = Annotated[bool, flag("trust-code", "Run the Python code in the model's folder.")]
+ForceMap = Annotated[
+    bool,
+    flag(
+        "force",
+        "Replace files that you made or edited, which go to kept/. Also map a scene that seems to "
+        "be in the wrong units.",
+    ),
+]
 
 
 def export(
@@ -89,7 +125,7 @@ def export(
     if "quoted_miou" in record.scores:
         quoted = "For comparison, {quoted_miou:.2f} is the score of {quoted_from}."
         print(quoted.format_map(record.scores))
-    print(bias_in_words(record.area_bias, record.classes))
+    print(record.scores.get("at_points") or bias_in_words(record.area_bias, record.classes))
     if (fit := record.calibration) and fit.error_before is not None:
         print(
             f"Calibration error on test: {fit.error_before:.1f} points before, and "
@@ -130,13 +166,11 @@ def search(
 
 
 def predict(
-    model_dir: Annotated[Path, typer.Argument(metavar="MODEL_DIR")],
+    model_dir: ModelDir,
     images: Annotated[list[str], typer.Argument(metavar="IMAGE...")],
     out: Folder,
-    bands: Annotated[
-        str | None, text_option("A,B", "The bands' names, for files that lack them.")
-    ] = None,
-    stack: Annotated[bool, flag("stack", "The files are the bands of one scene.")] = False,
+    bands: Bands = None,
+    stack: Stack = False,
     frames: Annotated[bool, flag("frames", "Each .npy file holds several scenes.")] = False,
     mosaic: Annotated[bool, flag("mosaic", "Join the scenes into one map, mosaic.tif.")] = False,
     probabilities: Annotated[bool, flag("probabilities", "Also <stem>.probabilities.tif.")] = False,
@@ -153,26 +187,11 @@ def predict(
         str | None, text_option("KM2", "Remove smaller patches. Or with a unit: 900m2, 20px.")
     ] = None,
     calibrated: Annotated[bool, typer.Option(help="Calibrate the probabilities.")] = True,
-    nodata: Annotated[list[float] | None, typer.Option(help="A fill value with no tag.")] = None,
-    clouds: Annotated[
-        str | None,
-        typer.Option(
-            metavar="A,B",
-            help="The flags that hide a product's pixels: of cloud, dilated, cirrus, shadow and "
-            "snow; or none. By default, as in training.",
-        ),
-    ] = None,
-    cloud_mask: Annotated[
-        str | None, text_option("FILE", "Your own mask, 0 where clear. It may hold {stem}.")
-    ] = None,
-    layer: Annotated[
-        list[str] | None,
-        text_option("NAME=FILE", "A layer that the model needs, on any grid. It may hold {stem}."),
-    ] = None,
-    area: Annotated[
-        str | None,
-        text_option("FILE", "Map only the rectangle round these polygons, or `all` of a scene."),
-    ] = None,
+    nodata: NoData = None,
+    clouds: Clouds = None,
+    cloud_mask: CloudMask = None,
+    layer: Layers = None,
+    area: Area = None,
     date_format: DateFormat = None,
     overlap: Annotated[
         float | None, typer.Option(help="Of windows, up to 0.75, if not as tested.")
@@ -181,43 +200,24 @@ def predict(
         bool | None, typer.Option(help="Average over flips and turns, if not as tested.")
     ] = None,
     pixel_size: PixelSize = None,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:<number> or mps.")] = "auto",
+    device: Device = "auto",
     precision: Annotated[
         str | None, typer.Option(help="fp32, tf32, bf16 or auto, if not as in training.")
     ] = None,
-    trust_code: Annotated[
-        bool, flag("trust-code", "Run the Python code in the model's folder.")
-    ] = False,
-    force: Annotated[
-        bool,
-        flag(
-            "force",
-            "Replace files that you made or edited, which go to kept/. Also map a scene that "
-            "seems to be in the wrong units.",
-        ),
-    ] = False,
+    trust_code: TrustCode = False,
+    force: ForceMap = False,
 ) -> None:
     """Map each image, product or array as DIR/<stem>.tif. A bad one is reported, and the rest
     are mapped."""
     from cryobench.core.progress import log
-    from cryobench.inference.exports import open_export
     from cryobench.predict.mosaic import MOSAIC
-    from cryobench.predict.scenes import ReadOptions, find_scenes, frames_in
 
     if stack and (mosaic or frames):
         other = "--mosaic" if mosaic else "--frames"
         raise SettingsError(
             f"--stack takes the files as one scene, and {other} as several. Give one"
         )
-    _, record = open_export(model_dir)
-    if strays := [text for text in layer or () if "=" not in text.strip("=")]:
-        raise SettingsError(f"--layer is like elevation=dem.tif, and not '{strays[0]}'")
-    pairs = (text.split("=", 1) for text in layer or ())
-    layers = {name.strip(): Path(file.strip()).expanduser() for name, file in pairs}
-    ReadOptions(layers=layers).layers_for(record)
-    scenes = frames_in(images) if frames else find_scenes(images, record, stack)
-    if len(scenes) == 1 and (problem := scenes[0].problem):
-        raise DataError(problem)
+    record, scenes, layers = _inputs(model_dir, images, layer, stack, frames)
     stems = [MOSAIC] if mosaic else [scene.stem for scene in scenes]
     targets = {(out / f"{stem}.tif").resolve() for stem in stems}
     if clashes := [image for image in images if Path(image).resolve() in targets]:
@@ -260,6 +260,62 @@ def predict(
     if failed:
         log.error("%s of %d could not be mapped", count(failed, "scene"), len(scenes))
         raise typer.Exit(ALL_FAILED if failed == len(scenes) else SOME_FAILED)
+
+
+def suggest(
+    model_dir: ModelDir,
+    images: Annotated[list[str], typer.Argument(metavar="SCENE...")],
+    points: Annotated[int, typer.Option("-n", "--points", help="How many, in all the scenes.")],
+    out: Annotated[Path, typer.Option("-o", "--out", metavar="NEXT.gpkg", help="A new file.")],
+    bands: Bands = None,
+    stack: Stack = False,
+    nodata: NoData = None,
+    clouds: Clouds = None,
+    cloud_mask: CloudMask = None,
+    layer: Layers = None,
+    area: Area = None,
+    device: Device = "auto",
+    trust_code: TrustCode = False,
+    force: ForceMap = False,
+) -> None:
+    """Find the places that are most worth labelling next, to fill in and add to `masks`."""
+    from cryobench.analysis import suggesting
+
+    _, scenes, layers = _inputs(model_dir, images, layer, stack)
+    suggesting.suggest(
+        *(model_dir, scenes, points, out),
+        bands=bands,
+        nodata=nodata,
+        clouds=clouds,
+        cloud_mask=cloud_mask,
+        layers=layers,
+        area=area,
+        device=device,
+        trust_code=trust_code,
+        force=force,
+    )
+    print(f"Open {out} over the imagery, and set `class` at each point that you can tell.")
+    print(f"{suggesting.sheet_of(out)} shows each place.")
+    print("Then add the file at the end of `masks`, and run: cryobench run")
+
+
+def _inputs(
+    model_dir: Path, images: list[str], layer: list[str] | None, stack: bool, frames: bool = False
+) -> "tuple[ModelRecord, list[UnopenedScene], dict[str, Path]]":
+    """The model's record, the scenes and their layers. None of this waits for torch."""
+    from cryobench.inference.exports import open_export
+    from cryobench.predict.scenes import ReadOptions, find_scenes, frames_in
+
+    _, record = open_export(model_dir)
+    if strays := [text for text in layer or () if "=" not in text.strip("=")]:
+        raise SettingsError(f"--layer is like elevation=dem.tif, and not '{strays[0]}'")
+    pairs = (text.split("=", 1) for text in layer or ())
+    layers = {name.strip(): Path(file.strip()).expanduser() for name, file in pairs}
+    ReadOptions(layers=layers).layers_for(record)
+    scenes = frames_in(images) if frames else find_scenes(images, record, stack)
+    if len(scenes) == 1 and (problem := scenes[0].problem):
+        raise DataError(problem)
+    return record, scenes, layers
 
 
 def _summary(made: "Map") -> str:

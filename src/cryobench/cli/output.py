@@ -60,8 +60,10 @@ def print_summary(summary: "Summary") -> None:
             + f" {SYNTHETIC}."
             * analysis.study.settings.report.synthetic
         )
-    for answer in summary.answers:
-        print("", *answer.in_brief(), sep="\n")
+    for lines in (
+        own.in_brief() for kind in (summary.answers, summary.point_answers) for own in kind
+    ):
+        print("", *lines, sep="\n")
     print(f"\nReport: {summary.report}")
     if summary.report != str(summary.local_report):
         print(f"A copy: {summary.local_report}")

@@ -167,9 +167,10 @@ def replay(
     study = open_study(params, overrides)
     if (settings := in_force(study.settings.wandb)) is None:
         raise SettingsError("W&B is off. Set wandb.project, and do not set WANDB_MODE=disabled")
+    ledger = Ledger(study)
     with Mirror(study, again) as mirror:
-        mirror.catch_up(cells(study))
-        mirror.report(Analysis(Ledger(study)))
+        mirror.catch_up(cells(ledger.study))
+        mirror.report(Analysis(ledger))
     print(f"Logged {count(mirror.sent, 'run')} in the project {settings.project}, {settings.mode}.")
     if mirror.unsent:
         raise typer.Exit(FAILED)

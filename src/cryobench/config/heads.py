@@ -19,7 +19,8 @@ class Head:
 
     Settings and tables call it `name`, and keys `kind`. `builder` is `module:function` in
     models/heads/, and takes the shapes, the width and the number of classes. `as_published` builds
-    it with its layers in their published order, for counting.
+    it with its layers in their published order, for counting. With one that `keeps_features`,
+    the frozen encoder's maps are kept on disk for each window, in training and in mapping.
     """
 
     name: str
@@ -29,6 +30,7 @@ class Head:
     as_published: str = ""
     smallest_batch: int = 1
     most_plain_maps: int | None = None
+    keeps_features: bool = False
 
 
 UPERNET = Head(
@@ -56,10 +58,12 @@ LEAN = Head("lean", "lean", "unet:LeanHead", lambda model: model.unet_width)
 MIRROR = Head("unet", "unet", "unet:MirrorHead", lambda model: model.unet_width)
 FOREST = Head("trees", "trees", "baselines:Forest", lambda _: TREES)
 THRESHOLD = Head("cuts", "cuts", "baselines:Threshold", lambda _: 0)
+LOGISTIC = Head("logistic", "logistic", "baselines:Logistic", lambda _: 0, keeps_features=True)
 
 HEADS = {head.name: head for head in (UPERNET, LINEAR, LIGHT, UNET_WITH_STEM, LEAN)}
 HEAD_KINDS = {
-    head.kind: head for head in (*HEADS.values(), MIRROR, DAMPED_LINEAR, FOREST, THRESHOLD)
+    head.kind: head
+    for head in (*HEADS.values(), MIRROR, DAMPED_LINEAR, FOREST, THRESHOLD, LOGISTIC)
 }
 HeadName = Annotated[str, AfterValidator(one_of("head", HEADS))]
 

@@ -4,7 +4,15 @@ way of fitting."""
 from dataclasses import dataclass
 from typing import Literal
 
-from cryobench.config.heads import DAMPED_LINEAR, FOREST, HEAD_KINDS, LIGHT, THRESHOLD, Head
+from cryobench.config.heads import (
+    DAMPED_LINEAR,
+    FOREST,
+    HEAD_KINDS,
+    LIGHT,
+    LOGISTIC,
+    THRESHOLD,
+    Head,
+)
 from cryobench.config.training import Decay
 
 # The head alone, the head and adapters inside the encoder, or every weight.
@@ -30,6 +38,8 @@ class Fitting:
         on_pixels: It is no network, and is fitted to a sample of pixels in one go, on a CPU. It
             then takes nothing from `train:`, `model:` or a recipe.
         overlap: That of its windows, if it takes nothing from `inference:`.
+        cross_validates: It is quick enough to score itself on each place in turn, and so can learn
+            from all of a few labels.
     """
 
     noun: str
@@ -46,6 +56,7 @@ class Fitting:
     warning: str = ""
     on_pixels: bool = False
     overlap: float = 0
+    cross_validates: bool = False
 
     def head(self, wanted: Head) -> Head:
         """The one that it uses where the settings name this."""
@@ -89,6 +100,16 @@ CUTTING = Fitting(
     heads=(THRESHOLD.kind,),
     on_pixels=True,
     description="one band or normalised difference is cut where that gives the best mIoU",
+)
+REGRESSING = Fitting(
+    "logistic regression",
+    "cryobench.experiment.fitting:logistic",
+    heads=(LOGISTIC.kind,),
+    on_pixels=True,
+    overlap=0.125,
+    cross_validates=True,
+    description="a logistic regression is fitted to a frozen ConvNeXt's features and the bands' "
+    "local means and deviations",
 )
 
 

@@ -71,6 +71,7 @@ class Recipe:
     which to show.
 
     `shortlist` is `module:name` of the function that picks the encoders where a grid names none.
+    `suited` is that of one which may pick others for a dataset, once it is ingested.
     `head` and `protocol` stand in likewise. Where validation is thin, its default model has a
     `head_start` of that many points.
     """
@@ -80,6 +81,7 @@ class Recipe:
     data_rules: str = ""
     widens: bool = False
     shortlist: str = ""
+    suited: str = ""
     head: str = ""
     protocol: str = ""
     head_start: float = 0
@@ -109,6 +111,7 @@ RECIPES = {
         data_rules="cryobench.experiment.best:RULES",
         widens=True,
         shortlist="cryobench.experiment.best:shortlist",
+        suited="cryobench.experiment.best:suited",
         head="lean",
         protocol="finetune",
         head_start=10,

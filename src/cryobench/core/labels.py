@@ -21,6 +21,8 @@ COLOUR = 2**40
 TRANSPARENT = -(2**40)
 
 MOST_VALUES_SHOWN = 8
+# The side of the squares in which labels are counted, in pixels.
+SPOT = 16
 
 # Whole words in the name of a class.
 _DENIAL = r"no|not|non|(non|not|no|un)(lake|pond|water|glaci|ice|snow|debris)\w*|free|off|outside"
@@ -173,6 +175,13 @@ def piece_pixels(labels: np.ndarray, most: int) -> tuple[int, ...]:
     return (
         tuple(found[n * len(found) // most] for n in range(most)) if found[most:] else tuple(found)
     )
+
+
+def spots(labels: np.ndarray) -> int:
+    """How many squares of a grid hold a label. Neighbouring pixels teach much the same."""
+    rows, cols = (np.arange(0, side, SPOT) for side in labels.shape)
+    least = np.minimum.reduceat(np.minimum.reduceat(labels, rows, 0), cols, 1)
+    return int(np.count_nonzero(least < NO_DATA))
 
 
 def class_pixels(labels: np.ndarray, classes: int) -> tuple[int, ...]:

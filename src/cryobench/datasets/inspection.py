@@ -102,6 +102,8 @@ class InspectionCache(Record):
 
     entries: dict[str, Inspection] = Field(default_factory=dict)
     edge_fits: dict[str, EdgeFit] = Field(default_factory=dict)
+    # Of the last polygons that did not look incomplete.
+    complete: str = ""
     md5_by_stamp: dict[str, str] = Field(default_factory=dict)
 
 

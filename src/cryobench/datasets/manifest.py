@@ -14,7 +14,7 @@ from cryobench.config.loading import parse_yaml
 from cryobench.core.diagnostics import Diagnostic, Severity
 from cryobench.core.errors import DataError, SettingsError
 from cryobench.core.hashing import KEY_LENGTH, content_key
-from cryobench.core.labels import NO_DATA, Pixels, class_edges, class_pixels
+from cryobench.core.labels import NO_DATA, Pixels, class_edges, class_pixels, spots
 from cryobench.core.text import count
 from cryobench.core.tiling import Box
 from cryobench.datasets.declaration import Front, Sample, SceneFiles, Split
@@ -56,6 +56,7 @@ class Tile(BaseModel, frozen=True):
     # Empty if it was ingested before outlines were measured.
     class_edges: tuple[int, ...] = ()
     roles: tuple[Split, ...] = ()
+    spots: int = 0
     # The flat index of one pixel of each piece that a later file of `masks` labelled.
     corrections: tuple[int, ...] = ()
     # The labelled share of its whole image's data. It is 1 where outlines are known to be complete,
@@ -80,6 +81,7 @@ class Tile(BaseModel, frozen=True):
             label_hash=label_hash,
             class_pixels=class_pixels(pixels.labels, classes),
             class_edges=class_edges(pixels.labels, classes),
+            spots=spots(pixels.labels),
         )
 
 
@@ -193,6 +195,11 @@ class Manifest(Record, BandsOfOrigin):
             message = f"not directly comparable with the paper: {self.not_comparable}"
             found.append(Diagnostic("not comparable", message, severity="misleading"))
         return found
+
+    @property
+    def has_chosen_labels(self) -> bool:
+        """Those to learn from are points, lines or scribbles."""
+        return is_sparse([tile for tile in self.tiles if tile.found_in == "train"])
 
     @property
     def has_groups(self) -> bool:

@@ -72,8 +72,10 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
     places = None
     if audits:
         from cryobench.datasets.audit import audit
+        from cryobench.datasets.completeness import require_complete
         from cryobench.datasets.leaks import places_by_name
 
+        require_complete(dataset, listing.samples, inspections, cache)
         surveyed = listing.samples, inspections, tiles, ranges
         diagnostics += audit(dataset, *surveyed, cache.edge_fits, cut_by == "date")
         is_grouped = any(sample.group for sample in listing.samples)
@@ -237,6 +239,11 @@ def _split(
     if empty := present - {tile.split for tile in tiles}:
         raise DataError(f"{min(empty)} has no labelled pixel: all are nodata or ignored")
     seen = [n for i, n in enumerate(dataset.classes) if any(t.class_pixels[i] for t in tiles)]
+    if len(seen) == 1 and is_sparse(tiles):
+        raise DataError(
+            f"every labelled pixel is '{seen[0]}'. Label some of the other classes too. Points and "
+            "lines take theirs from `field`, or from a field called `class`"
+        )
     if len(seen) == 1:
         raise DataError(
             f"every labelled pixel is '{seen[0]}'. Check that the labels cover the images, and "

@@ -34,7 +34,8 @@ class Result:
     `measured` says that it holds the tallies of the masks too. `pruned` are the candidates that
     halving stopped, each with where it did. `heartbeat` is that of the process which has a pending
     one in hand, or had it when it died.
-    `baseline` is the mIoU of the best constant answer.
+    `baseline` is the mIoU of the best constant answer. One that `is_at_points` has no `scores`,
+    and `at_points` instead.
     """
 
     cell: Cell
@@ -51,6 +52,23 @@ class Result:
     pruned: dict[Training, str] = field(default_factory=dict)
     heartbeat: HeartbeatRecord | None = None
     baseline: float | None = None
+
+    @property
+    def is_at_points(self) -> bool:
+        return bool(self.data and self.data.is_tested_at_points)
+
+    @property
+    def is_cross_validated(self) -> bool:
+        """Its model learnt from all labels, and its training has scored it."""
+        return bool(self.chosen and self.chosen.training.part == "all")
+
+    @property
+    def at_points(self) -> np.ndarray | None:
+        """The confusion matrix of the chosen labels that were held out, if any could be."""
+        if self.is_cross_validated:
+            curve = self.jobs[0].record.curve
+            return np.array(curve[-1].counts) if curve else None
+        return np.array(self.evaluation.counts) if self.evaluation and self.is_at_points else None
 
     @property
     def flagged(self) -> bool:
@@ -98,7 +116,7 @@ class Result:
     def title(self) -> str:
         """What a log calls the chosen training."""
         training = self.jobs[0].training
-        if training.part is None:
+        if training.fold is None:
             return str(training)
         return f"{replace(training, part=None, lr=self.rate or 0)}, {len(self.jobs)} folds"
 
@@ -127,7 +145,7 @@ def result_of(ledger: Ledger, cell: Cell) -> Result:
 def standing(ledger: Ledger, cell: Cell) -> Result:
     """Its status without its scores, which are slow to read for a whole grid."""
     result = _trained(ledger, cell)
-    files = ledger.store.sizes(result.folder) if result.chosen else {}
+    files = ledger.store.sizes(result.folder) if result.folder else {}
     is_done = f"{result.folder}/evaluation.json" in files and any(n.endswith(".zip") for n in files)
     return replace(result, status="done", reason="") if is_done else result
 
@@ -185,6 +203,8 @@ def _trained(ledger: Ledger, cell: Cell) -> Result:
     data, folder = done[0].data.whole, f"evaluations/{key}"
     pruned = {t: why for t, (status, why) in zip(jobs, statuses, strict=True) if status == "pruned"}
     result = Result(cell, jobs, "pending", "not evaluated yet", chosen, data, folder, pruned=pruned)
+    if result.is_cross_validated:
+        return replace(result, status="done", reason="", folder="", measured=True)
     if failure := failure_reason(ledger.store, "evaluate", key):
         return replace(result, status="failed", reason=failure)
     return _waiting(ledger, result, "evaluate")
@@ -198,16 +218,18 @@ def _waiting(ledger: Ledger, result: Result, *stages: Stage) -> Result:
 
 
 def _evaluated(ledger: Ledger, result: Result) -> Result | None:
-    if not (result.data and (evaluation := ledger.evaluation(result.folder, result.data))):
+    if not (result.data and result.folder):
+        return None
+    if not (evaluation := ledger.evaluation(result.folder, result.data)):
         return None
     scores = ledger.study.scores(evaluation.counts)
     baseline = ledger.study.scores(result.data.constant_counts).miou
     found = list(_of_training(ledger.study, result))
     if predicts_one_class(evaluation.counts):
         found.insert(0, (ONE_CLASS, "predicts one class for every test pixel"))
-    elif scores.miou <= baseline:
+    elif scores.miou <= baseline and not result.is_at_points:
         found.insert(0, (NO_BETTER, "scores no better than answering with one class everywhere"))
-    measured = bool(ledger.store.size(result.measures_file))
+    measured = result.is_at_points or bool(ledger.store.size(result.measures_file))
     if not measured and (failure := failure_reason(ledger.store, "measure", result.evaluation_key)):
         found.append(("unmeasured", f"its glaciological scores could not be worked out: {failure}"))
     return replace(
@@ -215,7 +237,7 @@ def _evaluated(ledger: Ledger, result: Result) -> Result | None:
         status="done",
         reason="",
         evaluation=evaluation,
-        scores=scores,
+        scores=None if result.is_at_points else scores,
         measured=measured,
         diagnostics=tuple(Diagnostic(*own, str(result.cell), "misleading") for own in found),
         baseline=baseline,

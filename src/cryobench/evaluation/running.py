@@ -184,4 +184,6 @@ def _predictor(
         store.write(profile, profile_model(model, job.encoder, spec.model.as_mapped, arithmetic))
     # Only now, or the profile would time the reading of kept features.
     model.recall = recall
-    return Predictor.of(model, spec, job.record.normalisation, arithmetic)
+    predictor = Predictor.of(model, spec, job.record.normalisation, arithmetic)
+    predictor.keep_features(spec.model, speed.feature_cache_gb if speed else 0)
+    return predictor

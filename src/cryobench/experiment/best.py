@@ -11,10 +11,11 @@ from cryobench.config.recipes import SET_BY_USER, Decision
 from cryobench.config.schema import HardwareName
 from cryobench.config.training import SMALLEST_CROP, AugmentSettings, AugmentSpec
 from cryobench.core.bands import FLIPS_FALSIFY, SENSED, band_kind, may_flip, may_scale
+from cryobench.core.labels import SPOT
 from cryobench.datasets.declaration import Dataset
-from cryobench.datasets.manifest import Tile
+from cryobench.datasets.manifest import Manifest, Tile
 from cryobench.experiment.decisions import Facts, Rule
-from cryobench.models.encoders.catalogue import CONVNEXT, FOREST, THRESHOLD
+from cryobench.models.encoders.catalogue import CONVNEXT, FOREST, LOGISTIC, THRESHOLD
 
 # How often each labelled pixel is trained on, if the hardware affords it.
 PASSES = 40
@@ -23,6 +24,7 @@ GAIN, OFFSET, DROPOUT = 0.25, 0.3, 0.2
 SCALE, SCALE_IF_THIN = 0.5, 0.2
 THIN_PIXELS = 3
 RARE_CROPS = 0.4
+SPOTS_TO_FINETUNE = 2000
 # Of the head's rate.
 ADAPTER_RATE, BATCH_NORM_RATE, CONVOLUTION_RATE, ATTENTION_RATE = 0.1, 0.05, 0.025, 0.01
 
@@ -54,6 +56,20 @@ def shortlist(datasets: Sequence[Dataset]) -> Iterator[Decision]:
     if any(len(dataset.classes) == 2 for dataset in datasets):
         threshold = "with two classes, one cut of a band or an index may be enough"
         yield Decision("grid.encoders", THRESHOLD.name, threshold)
+
+
+def suited(manifest: Manifest) -> Iterator[Decision]:
+    """The encoders for chosen labels, in place of the shortlist's."""
+    if not manifest.has_chosen_labels:
+        return
+    spots = sum(tile.spots for tile in manifest.tiles if tile.found_in == "train")
+    found = f"the labels touch {spots:,} squares of {SPOT} px"
+    if spots >= SPOTS_TO_FINETUNE:
+        yield Decision("grid.encoders", CONVNEXT.name, f"{found}, which is enough to fine-tune")
+        yield Decision("grid.encoders", LOGISTIC.name, "it fits in seconds, and may still win")
+    else:
+        reason = f"{found}, and fine-tuning starts at {SPOTS_TO_FINETUNE:,}"
+        yield Decision("grid.encoders", LOGISTIC.name, reason)
 
 
 def _batches(facts: Facts) -> Iterator[Decision]:

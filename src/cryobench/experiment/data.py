@@ -13,7 +13,7 @@ from cryobench.core.hashing import content_key
 from cryobench.core.labels import classes_of_interest
 from cryobench.core.text import count
 from cryobench.datasets.declaration import Dataset, Split
-from cryobench.datasets.manifest import Manifest, Part, SampleRecord, Tile, tiles_key
+from cryobench.datasets.manifest import Manifest, Part, SampleRecord, Tile, is_sparse, tiles_key
 from cryobench.datasets.splits import few_shot_subset
 from cryobench.experiment.evaluations import measures_key
 from cryobench.metrics.intervals import FEWEST_GROUPS
@@ -57,6 +57,16 @@ class IngestedDataset:
                 self.dataset, self.manifest.seen_as(part), self.pin, self
             )
         return self._parts[part]
+
+    @cached_property
+    def has_chosen_labels(self) -> bool:
+        return self.manifest.has_chosen_labels
+
+    @cached_property
+    def is_tested_at_points(self) -> bool:
+        """Its test is no sample of the ground, and so gives no mIoU and no area."""
+        given = [tile for tile in self.manifest.tiles if tile.found_in == "test"]
+        return is_sparse(given or self.manifest.tiles)
 
     @cached_property
     def measures_key(self) -> str:

@@ -28,6 +28,7 @@ from cryobench.storage import Store
 from cryobench.storage.tensors import read_tensors, write_tensors
 from cryobench.training.baselines import ForestLearner, PixelLearner, ThresholdLearner
 from cryobench.training.checkpoint import Checkpoint
+from cryobench.training.logistic import LogisticLearner
 from cryobench.training.records import History, RungRecord, TrainingRecord
 from cryobench.training.sampler import Batches
 from cryobench.training.trainer import Learner, Trainer
@@ -75,6 +76,7 @@ def train_job(
         winograd=trainer.uses_winograd,
         precision=trainer.arithmetic.precision,
         cuts=trainer.cuts,
+        curve=trainer.curve,
     )
     # Waiting for the store is worth as long as the training would take again.
     deadline = time.monotonic() + min(history.seconds, LONGEST_WAIT_SECONDS)
@@ -92,7 +94,7 @@ def train_job(
         log.warning("%s: diverged: %s", label, reason)
     else:
         outcome = count(history.steps, "step")
-        if history.validations:
+        if history.validations and not job.data.whole.has_chosen_labels:
             outcome = f"val mIoU {history.best.miou:.1f}"
             outcome += f" after epoch {history.best.epoch}" * bool(history.losses)
         log.info("%s: %s (%.0f s on %s)", label, outcome, history.seconds, device.type)
@@ -130,10 +132,12 @@ def _on_pixels(
     learner: type[PixelLearner], store: Store, job: Job, device: torch.device, speed: SpeedSettings
 ) -> Learner:
     predictor, batches, validation = _model_and_data(store, job, device)
+    predictor.keep_features(job.spec.model, speed.feature_cache_gb)
     return learner(predictor, job.spec, batches.patches, job.tiles, validation)
 
 
 forest, threshold = partial(_on_pixels, ForestLearner), partial(_on_pixels, ThresholdLearner)
+logistic = partial(_on_pixels, LogisticLearner)
 
 
 def window_recall(model: Segmenter, job: Job, device: torch.device, speed: SpeedSettings) -> Recall:

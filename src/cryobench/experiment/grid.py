@@ -1,8 +1,9 @@
-"""Cells, the trainings that they need, and the shards that pods run. Settings alone decide them."""
+"""Cells, the trainings that they need, and the shards that pods run. Settings decide them, and
+for chosen labels what ingest has found of those."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from operator import attrgetter
 
 from cryobench.config import Settings
@@ -83,18 +84,24 @@ def cells(study: Study, dataset: str | None = None, shard: str | None = None) ->
     grid = study.settings.grid
     result = [
         Cell(name, encoder, protocol, seed, fraction)
-        for name, encoder, protocol, seed in product(
-            dataset_names(study, dataset), study.encoders, study.protocols, grid.seeds
-        )
+        for name in dataset_names(study, dataset)
+        for encoder, protocol, seed in product(study.encoders_of(name), study.protocols, grid.seeds)
         if not study.reason_to_leave_out(encoder, protocol)
         for fraction in _values(study.settings, protocol.fractions, 1.0)
     ]
     if shard is None:
         return result
-    for name in shard.split(","):
-        if name not in shards(result):
+    wanted = shard.split(",")
+    # A pipeline may be compiled before its labels are seen. The shortlist's first shard then takes
+    # all that they ask for instead.
+    replaced = {
+        name: [f"{name}/{d.value}" for d in study.shortlist] for name in study.own_shortlists
+    }
+    for name in wanted:
+        if name not in chain(shards(result), *replaced.values()):
             raise SettingsError(f"--shard: {unknown('shard', name, shards(result))}")
-    return [cell for cell in result if cell.shard in shard.split(",")]
+    whole = {name for name, (first, *_) in replaced.items() if first in wanted}
+    return [cell for cell in result if cell.shard in wanted or cell.dataset in whole]
 
 
 def dataset_names(study: Study, only: str | None = None) -> list[str]:
@@ -114,11 +121,17 @@ def candidates(study: Study, cell: Cell) -> list[Training]:
     # A model with no pretrained weights has nothing worth freezing, and always trains in full.
     trained = protocol.trained if setup.freezable and protocol.trained else "all"
     fitting = setup.fitting(protocol)
+    trained = "head" if fitting.on_pixels and setup.freezable else trained
     rates = [0] if fitting.on_pixels else _values(settings, protocol.rates, settings.train.lr)
     folds = study.datasets[cell.dataset].split.folds
+    parts: Sequence[Part | None] = range(folds) if folds else [None]
+    # With a rival, the choice between them would be made by labels that one has met.
+    is_alone = len(study.encoders_of(cell.dataset)) == 1
+    if fitting.cross_validates and is_alone and cell.dataset in study.uncut:
+        parts = ["all"]
     return [
         Training(cell.dataset, cell.encoder, cell.seed, lr, trained, cell.fraction, fitting, part)
-        for part in (range(folds) if folds else [None])
+        for part in parts
         for lr in rates
     ]
 

@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 
 from cryobench.config import Settings
-from cryobench.config.heads import ModelSettings
+from cryobench.config.heads import HEAD_KINDS, ModelSettings
 from cryobench.config.protocols import Fitting
 from cryobench.config.recipes import Decision
 from cryobench.config.training import (
@@ -167,6 +167,8 @@ def make_job(
         window=window(setup.encoder, crop, data.tile_shape),
         adapters=AdapterSpec(**dict(settings.lora)) if training.trained == "adapters" else None,
     )
+    if head.keeps_features:
+        model = model.model_copy(update={"window": _in_strides(model.window)})
     if settings.model.window:
         model = _with_larger_window(model, setup.encoder, settings.model.window, data.tile_shape)
     if weights and weights.ancestor:
@@ -181,6 +183,11 @@ def make_job(
             rare_crops=train.rare_crops,
             labelled_crops=train.labelled_crops,
             augment=AugmentSpec.of(train.augment, bands),
+            is_chosen=data.whole.has_chosen_labels
+            and (fitting.on_pixels or settings.recipe_in_force.adapts),
+            pieces=content_key([(tile.group, tile.corrections) for tile in tiles])
+            if fitting.cross_validates or any(tile.corrections for tile in tiles)
+            else "",
         ),
         model=model,
         optimisation=optimisation_spec(
@@ -245,6 +252,8 @@ def _as_fitted(settings: Settings, fitting: Fitting) -> Settings:
     """With the schedule of a way of fitting that has its own."""
     if fitting.on_pixels:
         train = TrainSettings(epochs=1, batch_size=1, eval_interval=0, weight_decay=0)
+        if HEAD_KINDS[fitting.heads[0]].keeps_features:
+            train = train.model_copy(update={"precision": "auto"})
         model = ModelSettings()
     elif fitting.steps:
         taken = {name: getattr(settings.train, name) for name in fitting.obeys}
@@ -310,8 +319,12 @@ def _with_larger_window(
     """No larger than a tile needs, in whole strides of the deepest map."""
     if window(encoder, most, tile) == model.window:
         return model
-    sides = (min(most, SMALLEST_CROP * math.ceil(side / SMALLEST_CROP)) for side in tile)
+    sides = (min(most, side) for side in _in_strides(tile))
     return model.model_copy(update={"larger_window": tuple(sides)})
+
+
+def _in_strides(sides: Iterable[int]) -> tuple[int, ...]:
+    return tuple(SMALLEST_CROP * math.ceil(side / SMALLEST_CROP) for side in sides)
 
 
 def class_weights(

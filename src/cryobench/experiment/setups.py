@@ -198,7 +198,8 @@ class GridEncoder:
         is_told = view.band_map or self.departure.band_map or self.settings.model_fields_set & TOLD
         is_rgb = all(form.bands == RGB for form in self.forms)
         unseen = set(dataset.bands) - {channel.source for channel in channels}
-        return bool(RECIPES[self.recipe].widens and is_rgb and unseen and not is_told)
+        widens = RECIPES[self.recipe].widens or self.forms[0].fitting
+        return bool(widens and is_rgb and unseen and not is_told)
 
     def _channels(self, form: Encoder, dataset: Dataset, view: View) -> tuple[Channel, ...]:
         if self.settings.bands == "all":

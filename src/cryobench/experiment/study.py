@@ -1,8 +1,8 @@
 """A study: checked settings, the folder that their paths start at, and the store."""
 
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -61,6 +61,10 @@ class Study:
     setups: Setups
     unadaptable: list[str]
     shortlist: tuple[Decision, ...] = ()
+    # By dataset, where its labels ask for other encoders than the shortlist's.
+    own_shortlists: Mapping[str, tuple[Decision, ...]] = field(default_factory=dict)
+    # The datasets of chosen labels whose user has held none out.
+    uncut: frozenset[str] = frozenset()
     # Within `run`, where the later stages need not look at the files again.
     is_just_ingested: bool = False
     params: Path | None = None
@@ -87,18 +91,43 @@ class Study:
         return cls(settings, root, store, datasets, entries, setups, unadaptable, shortlist)
 
     def as_ingested(self, manifest_of: Callable[[str], Manifest | None]) -> Self:
-        """With each band meaning what ingest found. Until then it is told from the first file's
-        name, and a pod has no files."""
-        datasets = dict(self.datasets)
+        """With each band meaning what ingest found, and with models that suit the labels. Until
+        then the bands are told from the first file's name, and a pod has no files."""
+        datasets, uncut, own = dict(self.datasets), set(), {}
+        suited = self.shortlist and self.settings.recipe_in_force.suited
         for name, dataset in self.datasets.items():
-            if dataset.glance and (manifest := manifest_of(name)) and manifest.origin:
-                datasets[name] = replace(dataset, meanings=manifest.origin.meanings)
-        if datasets == self.datasets:
+            if manifest := manifest_of(name):
+                if dataset.glance and manifest.origin:
+                    datasets[name] = replace(dataset, meanings=manifest.origin.meanings)
+                if manifest.has_chosen_labels and _is_ours_to_cut(dataset, manifest):
+                    uncut.add(name)
+                if suited and (picked := tuple(pkgutil.resolve_name(suited)(manifest))):
+                    own[name] = picked
+        if (datasets, uncut, own) == (self.datasets, self.uncut, self.own_shortlists):
             return self
         problems: list[str] = []
-        setups = _setups(self.entries, datasets, problems)
+        settings, entries = self.settings, self.entries
+        if own:
+            names = (d.value for name in datasets for d in own.get(name, self.shortlist))
+            settings = _with_encoders(settings, names)
+            entries = _entries(settings, self.root, problems)
+        setups = _setups(entries, datasets, problems)
         _refuse(problems)
-        return replace(self, datasets=datasets, setups=setups)
+        return replace(
+            self,
+            settings=settings,
+            datasets=datasets,
+            entries=entries,
+            setups=setups,
+            uncut=frozenset(uncut),
+            own_shortlists=own,
+        )
+
+    def encoders_of(self, dataset: str) -> list[str]:
+        """The labels of those that the grid has for it."""
+        picked = [own.value for own in self.own_shortlists.get(dataset, self.shortlist)]
+        named = zip(self.settings.grid.encoders, self.encoders, strict=True)
+        return [label for name, label in named if not picked or name in picked]
 
     @cached_property
     def encoders(self) -> list[str]:
@@ -204,6 +233,11 @@ class Study:
                 )
 
 
+def _is_ours_to_cut(dataset: Dataset, manifest: Manifest) -> bool:
+    is_told = dataset.split.val or dataset.split.test or dataset.split.folds
+    return not is_told and all(tile.found_in == "train" for tile in manifest.tiles)
+
+
 def _refuse(problems: list[str]) -> None:
     if problems:
         raise SettingsError(bullets("the settings cannot be used", problems))
@@ -231,8 +265,12 @@ def _with_shortlist(
         problems.append("grid.encoders is missing. Name some, or let `recipe: best` choose them")
         return settings, ()
     picked = tuple(pkgutil.resolve_name(recipe.shortlist)(list(datasets.values())))
-    filled = {"encoders": tuple(own.value for own in picked)}
-    return settings.model_copy(update={"grid": grid.model_copy(update=filled)}), picked
+    return _with_encoders(settings, (own.value for own in picked)), picked
+
+
+def _with_encoders(settings: Settings, names: Iterable[str]) -> Settings:
+    grid = settings.grid.model_copy(update={"encoders": tuple(dict.fromkeys(names))})
+    return settings.model_copy(update={"grid": grid})
 
 
 def _entries(settings: Settings, root: Path, problems: list[str]) -> list[GridEncoder]:

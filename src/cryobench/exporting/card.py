@@ -43,7 +43,21 @@ def options_for(study: Study, cell: Cell) -> list[str]:
 
 
 def predict_command(study: Study, data: IngestedDataset, folder: str | Path, has_code: bool) -> str:
-    """On a file that the model was trained on, where `predict` can read those."""
+    # Two datasets may have scenes of one name.
+    maps = model_folder(data.dataset.name).replace("model", "maps", 1)
+    words = _model_and_scene(study, data, folder, has_code)
+    return shlex.join(["cryobench", "predict", *words, "--areas", "-o", maps])
+
+
+def suggest_command(study: Study, data: IngestedDataset, folder: str, has_code: bool) -> str:
+    words = _model_and_scene(study, data, folder, has_code)
+    return shlex.join(["cryobench", "suggest", *words, "-n", "20", "-o", "next.gpkg"])
+
+
+def _model_and_scene(
+    study: Study, data: IngestedDataset, folder: str | Path, has_code: bool
+) -> list[str]:
+    """A file that the model was trained on, where `predict` can read those."""
     manifest, start = data.manifest, study.params.parent if study.params else Path()
     source = manifest.sources[0]
     is_plain = source.file.lower().endswith(_PLAIN_RASTERS)
@@ -67,11 +81,7 @@ def predict_command(study: Study, data: IngestedDataset, folder: str | Path, has
         words += ["--cloud-mask", located(files.cloud_mask)]
     if source.pixel_metres:
         words += ["--pixel-size", f"{source.pixel_metres:g}"]
-    words += ["--trust-code"] * has_code
-    # Two datasets may have scenes of one name.
-    maps = model_folder(data.dataset.name).replace("model", "maps", 1)
-    model = _as_argument(Path(folder))
-    return shlex.join(["cryobench", "predict", model, *words, "--areas", "-o", maps])
+    return [_as_argument(Path(folder)), *words, *["--trust-code"] * has_code]
 
 
 def _as_argument(path: Path) -> str:

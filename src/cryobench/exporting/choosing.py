@@ -42,6 +42,8 @@ class Pick:
     @property
     def chosen_by(self) -> str | None:
         """In words, unless it is the best mIoU on validation."""
+        if self.results[0].is_cross_validated:
+            return "default, since it suits few labels" if self.among == 1 else "cross-validation"
         if self.is_default:
             return "default, since validation has too few places to choose by"
         return f"{self.by.title} on validation" if self.by else None
@@ -53,6 +55,12 @@ class Pick:
     @property
     def is_tested(self) -> bool:
         return all(result.scores for result in self.results)
+
+    @property
+    def lacks_corrections(self) -> bool:
+        """Some lie in a split that one of its models did not learn from."""
+        views = (job.data.manifest for job in self.jobs if job.training.fraction == 1)
+        return any(t.corrections for own in views for t in (*own.split("val"), *own.split("test")))
 
     @property
     def validated(self) -> list[Job]:
@@ -131,6 +139,8 @@ def _metric(ledger: Ledger, dataset: str, by: str) -> Metric | None:
     name = re.sub(r"[\s-]+", "_", by.strip().lower())
     if name == "miou":
         return None
+    if (data := ledger.data(dataset)) and data.has_chosen_labels:
+        raise SettingsError(f"--by {by} does not suit {dataset}: its labels are chosen points")
     options = {m.option: m for m in METRICS if not m.is_auxiliary}
     for option, metric in options.items():
         if name in (option.lower(), metric.name.lower()):
@@ -176,6 +186,8 @@ def _refitted(ledger: Ledger, result: Result) -> Job:
     from cryobench.experiment.fitting import train_job
 
     store, settings = ledger.study.store, ledger.study.settings
+    if result.is_cross_validated:
+        return result.jobs[0]
     if (job := ledger.refit(result.jobs)) is None:
         raise SettingsError(
             f"{result.title} never improved on validation, so there is no training to repeat on "

@@ -17,8 +17,10 @@ from cryobench.evaluation.metrics import AREA_BIAS, MeasureId
 from cryobench.experiment.evaluations import SceneCounts
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.study import Study
+from cryobench.exporting import points
 from cryobench.exporting.choosing import Pick
 from cryobench.inference.exports import AreaBias, Calibration
+from cryobench.metrics.confusion import accuracy
 
 CONFIDENCE_BINS = 15
 # With no error on validation, the best temperature would be zero.
@@ -37,6 +39,11 @@ class HeldOut:
         """Keys that start with `test_` are its own. `quoted_miou` is that of other models, and
         `quoted_from` says which."""
         study, pick, manifest = self._study, self._pick, self._whole
+        if (first := pick.results[0]).is_at_points:
+            score = points.score_in_words(first)
+            told = {"at_points": f"{score} {points.NO_SAMPLE}", "how": points.how_held_out(first)}
+            held = first.at_points
+            return told | ({} if held is None else {"held_out_accuracy": accuracy(held)})
         counts = [job.record.history.best.counts for job in pick.validated]
         found: dict[str, Any] = {"val_miou": study.scores(np.sum(counts, axis=0)).miou}
         if self._own is not None:

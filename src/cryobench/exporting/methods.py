@@ -197,7 +197,7 @@ class Methods:
             *([by.definition] if by and by.definition else []),
             *[FOLDS_FLATTER] * bool(among > 1 and jobs[0].data.manifest.folds),
         ]
-        if jobs[0].training.part == "all":
+        if picked.is_refit and not picked.results[0].is_cross_validated:
             steps = listed([f"{n:,}" for n in sorted({job.steps for job in jobs})], "or")
             length = f", for {steps} steps" * (not jobs[0].training.fitting.on_pixels)
             sentences.append(f"It was then trained again on all labels{length}.")
@@ -206,10 +206,11 @@ class Methods:
         if is_calibrated:
             source = self.cited.of("method:calibration")
             sentences.append(f"Its probabilities were calibrated by temperature scaling{source}.")
-        sentences.append(
-            "The 95 % intervals of its area bias are from a jackknife over independent groups of "
-            f"held-out scenes, and need {FEWEST_GROUPS} with the class."
-        )
+        if not picked.results[0].is_at_points:
+            sentences.append(
+                "The 95 % intervals of its area bias are from a jackknife over independent groups "
+                f"of held-out scenes, and need {FEWEST_GROUPS} with the class."
+            )
         return " ".join([*sentences, *self._closing()])
 
     def _common(self) -> Iterator[str]:
@@ -250,7 +251,17 @@ class Methods:
         ):
             yield f"Its derived bands were {listed(list(map(str, formulas)))}."
         scenes = [len({tile.scene for tile in manifest.split(split)}) for split in SPLITS]
-        if manifest.folds:
+        if data.has_chosen_labels:
+            yield (
+                "Its labels were chosen points, lines or areas. The classes' shares of the ground "
+                f"were estimated from the unlabelled pixels{self.cited.of('method:shares')}."
+            )
+        if data.is_tested_at_points:
+            yield "It was scored only by the share of held-out labels that was mapped right."
+        if any(r.is_cross_validated for r in self._results if r.cell.dataset == name):
+            places = count(len({tile.group for tile in manifest.tiles}), "place")
+            yield f"All labels were trained on, and their {places} were held out in turn to score."
+        elif manifest.folds:
             gap = f", with a gap of {manifest.gap} px around test blocks" * bool(manifest.gap)
             yield (
                 f"Its {manifest.in_words(scenes[2])} were cross-validated in {manifest.folds} "
@@ -362,6 +373,8 @@ class Methods:
 
     def _scores(self) -> Iterator[str]:
         settings, results = self._study.settings, self._results
+        if all(result.is_at_points for result in results):
+            return
         absent = " that the split has" * settings.rules_in_force.skip_absent_classes
         yield (
             "Only a chosen model is tested. The score is the mean intersection over union "
@@ -390,7 +403,7 @@ class Methods:
 
     def _intervals(self) -> Iterator[str]:
         settings = self._study.settings
-        tested = {r.cell.dataset: r.data for r in self._results if r.evaluation and r.data}
+        tested = {r.cell.dataset: r.data for r in self._results if r.scores and r.data}
         has_seeds = len(settings.grid.seeds) > 1
         if enough := [
             f"{data.test_places:,} in {name}"

@@ -24,6 +24,7 @@ from cryobench.experiment.study import Study
 from cryobench.exporting.card import model_card
 from cryobench.exporting.choosing import Pick, models_exported, pick, refitted
 from cryobench.exporting.held_out import HeldOut, calibrate
+from cryobench.exporting.labelled import labelled_pixels
 from cryobench.geo.ground import Place, affine_map, to_degrees
 from cryobench.inference.distribution import TrainingDistribution, judged_bands
 from cryobench.inference.exports import (
@@ -88,7 +89,8 @@ def export(
             "Train longer or on more labels. --force exports it all the same, and its card and "
             "maps then say so"
         )
-    if refit or (not ensemble and models_exported(study, picked.results[0]) < len(picked.jobs)):
+    is_of_folds = models_exported(study, picked.results[0]) < len(picked.jobs)
+    if refit or (not ensemble and (is_of_folds or picked.lacks_corrections)):
         picked = refitted(ledger, picked)
     _require_whole_patches(study.store, picked)
     tensors = joined(trained_model(study.store, job).state_dict() for job in picked.jobs)
@@ -204,9 +206,14 @@ def _record(ledger: Ledger, picked: Pick, sha256: str, change: str) -> ModelReco
         origin=manifest.origin,
         familiar=_distribution(ledger.store, job),
         inference=job.inference,
-        calibration=calibrate(ledger.study, picked, tests=not change),
+        # Chosen labels are easier or harder than the ground is.
+        calibration=None
+        if whole.has_chosen_labels
+        else calibrate(ledger.study, picked, not change),
+        feature_cache_gb=settings.speed.feature_cache_gb * job.spec.model.keeps_features,
         unfit=_unfit(picked, has_scores=not change),
         trained_on=None if change else _trained_on(picked),
+        labelled=labelled_pixels(ledger.store, picked.jobs),
         scores=held_out.scores if held_out else {},
         area_bias=held_out.area_bias if held_out else None,
         provenance={
@@ -250,9 +257,13 @@ def _unfit(picked: Pick, has_scores: bool) -> tuple[str, ...]:
     """Why it should not be used. A refit or an ensemble goes by the models that it stands for."""
     return tuple(
         f"{_of_seed(picked, result)}it {result.unfit}"
-        + f" (test mIoU {result.scores.miou:.1f}, against {result.baseline:.1f})" * has_scores
+        + (
+            f" (test mIoU {result.scores.miou:.1f}, against {result.baseline:.1f})"
+            if result.scores and has_scores
+            else ""
+        )
         for result in picked.results
-        if result.unfit and result.scores
+        if result.unfit
     )
 
 

@@ -11,6 +11,7 @@ from cryobench.core.errors import File, WeightsError
 from cryobench.core.labels import FrontClasses
 from cryobench.geo.values import BandsOfOrigin, Origin, ValueRules
 from cryobench.inference.distribution import TrainingDistribution
+from cryobench.inference.labelled import LabelledPixels
 from cryobench.inference.records import Normalisation
 from cryobench.models.spec import TrainingSpec
 from cryobench.models.weights import EXPORTED_TENSORS
@@ -89,6 +90,9 @@ class ModelRecord(Record, BandsOfOrigin):
     calibration: Calibration | None = None
     unfit: tuple[str, ...] = ()
     trained_on: tuple[Ground, ...] | None = None
+    # The study's setting, for a model that keeps the features of what it maps.
+    feature_cache_gb: float = 0
+    labelled: LabelledPixels | None = None
     # For people: no map depends on these.
     scores: dict[str, Any]
     area_bias: AreaBias | None = None

@@ -5,6 +5,7 @@ seeds and protocols. Those of training are kept only where they are fixed too.
 """
 
 import hashlib
+import math
 import os
 import shutil
 import zlib
@@ -49,13 +50,13 @@ class FeatureCache:
     """Keeps a frozen encoder's maps, so that each validation need not compute them again.
 
     A file for each batch. Other keys make room, the least recently used first. What does not fit,
-    or is damaged, is computed again.
+    or is damaged, is computed again. It writes no more once it has written `most_bytes`.
     """
 
-    def __init__(self, key: str, budget_bytes: float) -> None:
+    def __init__(self, key: str, budget_bytes: float, most_bytes: float = math.inf) -> None:
         self._files = FolderStore(features_folder() / key)
         self._budget, self._is_full = budget_bytes, False
-        self._room = 0.0
+        self._room, self._allowance = 0.0, most_bytes
 
     def read(self, batch: int | str) -> list[Tensor]:
         """Empty if it is not kept."""
@@ -69,10 +70,11 @@ class FeatureCache:
         return maps if is_sound else []
 
     def write(self, batch: int | str, maps: Sequence[Tensor]) -> None:
-        if self._is_full:
+        if self._is_full or self._allowance <= 0:
             return
         named = {str(level): features.cpu() for level, features in enumerate(maps)}
         needed = sum(features.nbytes for features in maps)
+        self._allowance -= needed
         try:
             if self._room < needed:
                 self._room = min(self._make_room(needed), max(needed, self._budget / LOOKS))

@@ -1,5 +1,8 @@
 """What is recorded of running a model: how its input is scaled, on which machine, at what cost."""
 
+import math
+from typing import Self
+
 from pydantic import BaseModel
 
 from cryobench.storage import Record
@@ -26,3 +29,9 @@ class Normalisation(BaseModel, frozen=True):
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
+
+    def rounded(self) -> Self:
+        """So coarsely that a few more tiles seldom change it, nor the features that are kept."""
+        std = tuple(2 ** (round(2 * math.log2(own)) / 2) for own in self.std)
+        mean = (round(2 * own / unit) * unit / 2 for own, unit in zip(self.mean, std, strict=True))
+        return type(self)(mean=tuple(mean), std=std)

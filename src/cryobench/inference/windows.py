@@ -4,22 +4,24 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby, islice, product
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cryobench.config.training import SMALLEST_CROP
 from cryobench.core.bands import Channel
 from cryobench.core.errors import CryobenchError, DataError, DivergedError
 from cryobench.core.labels import IGNORED, NO_DATA, Pixels
 from cryobench.core.progress import log
 from cryobench.core.tiling import Box
-from cryobench.inference.devices import Arithmetic, is_out_of_memory, prefetched
-from cryobench.inference.features import FeatureCache
+from cryobench.inference.devices import Arithmetic, describe_machine, is_out_of_memory, prefetched
+from cryobench.inference.features import FeatureCache, features_key, recalled
 from cryobench.inference.records import Normalisation
 from cryobench.models.segmenter import Segmenter
-from cryobench.models.spec import TrainingSpec
+from cryobench.models.spec import ModelSpec, TrainingSpec
 
 # Even fresh snow is not this far from what a model was trained on.
 MOST_DEVIATIONS_OFF = 10
@@ -33,9 +35,14 @@ class Inputs:
     padding are all 0, which is the band's mean."""
 
     def __init__(
-        self, channels: Sequence[Channel], normalisation: Normalisation, window: tuple[int, int]
+        self,
+        channels: Sequence[Channel],
+        normalisation: Normalisation,
+        window: tuple[int, int],
+        is_rounded: bool = False,
     ) -> None:
         self.window, self.normalisation = window, normalisation
+        normalisation = normalisation.rounded() if is_rounded else normalisation
         self._channels = len(channels)
         self._empty = [slot for slot, c in enumerate(channels) if c.index is None]
         self._runs = list(_runs(channels))
@@ -145,16 +152,38 @@ class Predictor:
         most_pixels: int | None = None,
     ) -> "Predictor":
         """In the windows that the model is validated, tested and mapped in."""
-        inputs = Inputs(spec.model.encoder.channels, normalisation, spec.model.as_mapped.window)
+        own = spec.model.as_mapped
+        inputs = Inputs(own.encoder.channels, normalisation, own.window, own.keeps_features)
         at_once = spec.model.windows_at_once(spec.optimisation.batch_size)
         if most_pixels:
             at_once = min(at_once, max(1, most_pixels // math.prod(inputs.window)))
         return cls(model, inputs, at_once, arithmetic)
 
+    def keep_features(self, spec: ModelSpec, budget_gb: float, most_gb: float = math.inf) -> None:
+        """From now on each window is encoded only once, if the model's head keeps features.
+        `most_gb` is how much of the budget this process may fill."""
+        if not (spec.keeps_features and budget_gb and self.arithmetic.device.type == "cpu"):
+            return
+        rounding = self.arithmetic.precision, describe_machine(self.arithmetic.device).model_dump()
+        inputs = self.inputs.window, self.inputs.normalisation.rounded().model_dump()
+        # A small window tells an encoder's code and weights as well as a large one.
+        small = spec.model_copy(update={"window": (SMALLEST_CROP, SMALLEST_CROP)})
+        key = features_key(self.model.encoder, small, inputs, rounding)
+        self.model.recall = partial(recalled, FeatureCache(key, budget_gb * 1e9, most_gb * 1e9))
+
     def masks(self, tiles: Iterable[Pixels]) -> Iterator[tuple[Pixels, np.ndarray]]:
         """Each tile with its predicted class indices, in order."""
         for pixels, logits in self.logits(map(self._with_corners, tiles)):
             yield pixels, class_indices(logits)
+
+    def whole_logits(self, tiles: Iterable[Pixels]) -> Iterator[tuple[Pixels, Tensor]]:
+        """From windows that abut, so that each pixel has the logits of just one."""
+        height, width = self.inputs.window
+
+        def corners(rows: int, cols: int) -> Iterable[Corner]:
+            return product(range(0, rows, height), range(0, cols, width))
+
+        return self.logits((pixels, corners(*pixels.labels.shape)) for pixels in tiles)
 
     def counts(
         self,

@@ -65,3 +65,8 @@ def mious(counts: np.ndarray, skip_absent: bool) -> np.ndarray:
 
 def predicts_one_class(counts: ArrayLike) -> bool:
     return np.count_nonzero(np.asarray(counts).sum(axis=0)) == 1
+
+
+def accuracy(counts: ArrayLike) -> float:
+    """In per cent."""
+    return float(100 * np.trace(np.asarray(counts)) / np.sum(np.asarray(counts)))

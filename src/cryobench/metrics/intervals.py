@@ -89,10 +89,15 @@ def pooled_share(rows: np.ndarray) -> Interval | None:
     if error is None:
         return Interval(100 * share)
     size = min(objects, share * (1 - share) / error**2) if error and 0 < share < 1 else objects
+    return Interval(100 * share, *wilson(share, size, reach))
+
+
+def wilson(share: float, size: float, reach: float = 1.959964) -> tuple[float, float]:
+    """The ends of the interval of a share of independent objects, in per cent."""
     centre = share + reach**2 / (2 * size)
     half = reach * math.sqrt(share * (1 - share) / size + reach**2 / (4 * size**2))
     low, high = (100 * (centre + side) / (1 + reach**2 / size) for side in (-half, half))
-    return Interval(100 * share, max(low, 0), min(high, 100))
+    return max(low, 0), min(high, 100)
 
 
 def area_bias(labelled: np.ndarray, mapped: np.ndarray) -> Interval | None:

@@ -20,6 +20,7 @@ from cryobench.models.encoders.contract import shape_problem
 from cryobench.models.encoders.declaration import Anatomy, Encoder
 from cryobench.models.encoders.plugins import as_theirs
 from cryobench.models.heads import Shapes
+from cryobench.models.heads.baselines import Forest
 from cryobench.models.layers import folded, layers_of, resize, widen
 from cryobench.models.spec import ModelSpec
 
@@ -83,6 +84,16 @@ class Segmenter(nn.Module):
         logits = self.head(maps, images) if self.reads_image else self.head(maps)
         exact = logits.to(torch.promote_types(logits.dtype, torch.float32)).contiguous()
         return resize(exact, images.shape[-2:])
+
+    @torch.no_grad()
+    def shift(self, offsets: Tensor) -> None:
+        """Add to each class's logits, for good."""
+        if isinstance(self.head, Forest):
+            self.head.prior.mul_((offsets - offsets.mean()).exp())
+            return
+        layers = (layer for layer in self.head.modules() if isinstance(layer, nn.Conv2d))
+        biases = [own.bias for own in layers if own.bias is not None]
+        [bias for bias in biases if len(bias) == len(offsets)][-1].add_(offsets)
 
     def inference(self) -> AbstractContextManager[None]:
         """Eval mode, and within the block batch norm folded: no weight may change."""

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer, model_validator
 
+from cryobench.config.heads import HEAD_KINDS
 from cryobench.config.protocols import Trained
 from cryobench.config.training import AugmentSpec, Decay, LayerKind, WantedPrecision
 from cryobench.core.bands import RGB, Channel
@@ -114,6 +115,10 @@ class ModelSpec(BaseModel, frozen=True):
         return self.trained != "all" and self.encoder.weights_sha256 is not None
 
     @property
+    def keeps_features(self) -> bool:
+        return HEAD_KINDS[self.head.kind].keeps_features
+
+    @property
     def merged(self) -> Self:
         """The same model once its adapters are folded into the encoder."""
         update = {"trained": "head", "adapters": None} if self.adapters else {}
@@ -129,7 +134,11 @@ class ModelSpec(BaseModel, frozen=True):
 
 class DataSpec(BaseModel, frozen=True):
     """The keys of the tiles that are trained on, validated on, and behind the band statistics,
-    and how crops are drawn from them. A refit has no `val`."""
+    and how crops are drawn from them. A refit has no `val`.
+
+    `is_chosen` says that the labels were chosen, so that the classes' shares of them say nothing
+    of the ground. `pieces` is the key of the tiles' places and corrections, where those matter.
+    """
 
     train: str
     val: str
@@ -141,6 +150,8 @@ class DataSpec(BaseModel, frozen=True):
     labelled_crops: bool = False
     augment: AugmentSpec = AugmentSpec()
     fixed_windows: bool = False
+    is_chosen: bool = False
+    pieces: str = ""
 
 
 class OptimisationSpec(BaseModel, frozen=True):

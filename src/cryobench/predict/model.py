@@ -61,6 +61,8 @@ from cryobench.storage.folder import FolderStore
 
 # On a CPU a larger batch is no quicker, and would take most of the memory.
 CPU_PIXELS_AT_ONCE = 2**18
+# Enough for the scenes that are mapped again in each round of corrections, and not for an archive.
+MOST_GB_KEPT = 2
 
 
 class Model:
@@ -422,6 +424,8 @@ def load_model(
         )
         for number, normalisation in enumerate([record.normalisation, *record.other_members])
     ]
+    for member in members:
+        member.keep_features(spec.model, record.feature_cache_gb, MOST_GB_KEPT)
     for reason in record.unfit:
         log.warning("%s", UNFIT.format(reason))
     predictor = ensemble_of(members, record.inference.flips if flips is None else flips)

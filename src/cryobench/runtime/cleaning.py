@@ -250,7 +250,8 @@ def _own_ids(study: Study, noted: list[Claim], forget: Sequence[str]) -> set[str
 def _used_by(study: Study) -> set[str]:
     """Also for the pinned data, which is what a cluster has while the copy here is edited."""
     views = [{}, *filter(None, [pinned_ingested(study)])]
-    return {piece for view in views for piece in work_used(Ledger(study, view), cells(study))}
+    ledgers = (Ledger(study, view) for view in views)
+    return {piece for own in ledgers for piece in work_used(own, cells(own.study))}
 
 
 def _neighbours(study: Study) -> Iterator[Study]:

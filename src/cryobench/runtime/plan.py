@@ -43,6 +43,7 @@ def plan(study: Study) -> dict[str, Any]:
     """As JSON-ready values. A cost is None until the data is ingested."""
     surveyed, notes = _current_data(study)
     ledger = Ledger(study, surveyed)
+    study = ledger.study
     notes += [
         f"{name}: {found.message}"
         for name in study.datasets
@@ -86,7 +87,8 @@ def plan(study: Study) -> dict[str, Any]:
 
 def status(study: Study) -> dict[str, Any]:
     """As JSON-ready values. A cell is running if a live process has it in hand."""
-    ledger, grid = Ledger(study), cells(study)
+    ledger = Ledger(study)
+    grid = cells(ledger.study)
     results = [standing(ledger, cell) for cell in grid]
     tallies = {shard: Counter[str]() for shard in shards(grid)}
     for result in results:
@@ -126,9 +128,12 @@ def _choices(ledger: Ledger, among: Sequence[Training]) -> list[dict[str, Any]]:
         return []
     presets = [d.unless_given(study.settings) for d in study.settings.recipe_in_force.presets]
     hardware = Decision("hardware", *study.hardware)
-    decisions = [*study.shortlist, *_protocol(study), hardware, *presets]
+    shortlist = study.shortlist * (len(study.own_shortlists) < len(study.datasets))
+    decisions = [*shortlist, *_protocol(study), hardware, *presets]
     found = [{"dataset": None, "only_for": "", **own._asdict()} for own in decisions]
     for name in study.datasets:
+        suited = study.own_shortlists.get(name, ())
+        found += [{"dataset": name, "only_for": "", **own._asdict()} for own in suited]
         own = [t for t in among if t.dataset == name and not t.fitting.on_pixels]
         found += [{"dataset": name, **row} for row in _of_dataset(ledger, own)]
     return found

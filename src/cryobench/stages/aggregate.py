@@ -19,6 +19,7 @@ from cryobench.storage.guard import write_views
 if TYPE_CHECKING:
     from cryobench.report.stats.analysis import Analysis
     from cryobench.report.text.answers import Answer
+    from cryobench.report.text.points import PointAnswer
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Summary:
     report: str
     local_report: Path
     answers: "Sequence[Answer]"
+    point_answers: "Sequence[PointAnswer]"
 
 
 def aggregate(study: Study) -> Summary:
@@ -36,19 +38,20 @@ def aggregate(study: Study) -> Summary:
     from cryobench.report.stats.analysis import Analysis
     from cryobench.report.text.answers import answers
     from cryobench.report.text.exports import csv_files
+    from cryobench.report.text.points import point_answers
 
     if pipeline := os.environ.get(PIPELINE):
         mark_over(study.store, pipeline)
     store, ledger = study.store, Ledger(study)
     note_changes(ledger, study.datasets)
     if not study.is_just_ingested:
-        claim(study, work_used(ledger, cells(study)))
+        claim(study, work_used(ledger, cells(ledger.study)))
     analysis = Analysis(ledger)
-    found = answers(analysis)
-    files = csv_files(analysis) | repairing(study, Page(analysis, found).files)
+    found = answers(analysis), point_answers(analysis)
+    files = csv_files(analysis) | repairing(study, Page(analysis, *found).files)
     write_views(store, "report/", {name: text.encode() for name, text in files.items()})
     with Mirror(study) as mirror:
         mirror.report(analysis)
     # From a bucket, this leaves a copy that a browser can open.
     copies = {name: store.local_path(f"report/{name}") for name in files}
-    return Summary(analysis, store.address("report/index.html"), copies["index.html"], found)
+    return Summary(analysis, store.address("report/index.html"), copies["index.html"], *found)

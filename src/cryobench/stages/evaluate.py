@@ -49,8 +49,8 @@ def evaluate(
     study: Study, dataset: str | None = None, shard: str | None = None, keep_going: bool = False
 ) -> bool:
     """Test each chosen model that has no score yet. Returns whether every cell has one."""
-    selected = cells(study, dataset, shard)
     ledger = Ledger(study)
+    selected = cells(study := ledger.study, dataset, shard)
     note_changes(ledger, dict.fromkeys(cell.dataset for cell in selected))
     with Heartbeat(study, "evaluate", selected):
         claim(study, work_used(ledger, selected))
@@ -71,7 +71,7 @@ def evaluate(
 
 def _evaluate_all(ledger: Ledger, selected: Sequence[Cell], keep_going: bool) -> None:
     study, results = ledger.study, [result_of(ledger, cell) for cell in selected]
-    left = {r.evaluation_key: r for r in results if r.jobs and not r.evaluation}
+    left = {r.evaluation_key: r for r in results if r.jobs and r.status != "done"}
     ready = with_patches(ledger, (r.cell.dataset for r in left.values()), ["test"], keep_going)
     for key, result in left.items():
         if result.cell.dataset in ready:
@@ -79,7 +79,8 @@ def _evaluate_all(ledger: Ledger, selected: Sequence[Cell], keep_going: bool) ->
                 from cryobench.evaluation.running import evaluate_chosen
 
                 miou = study.scores(evaluate_chosen(study, result).counts).miou
-                log.info("evaluate %s: test mIoU %.1f", result.title, miou)
+                score = "done" if result.is_at_points else f"test mIoU {miou:.1f}"
+                log.info("evaluate %s: %s", result.title, score)
     if not left:
         log.info("evaluate: nothing to evaluate")
 
@@ -89,6 +90,8 @@ def _measure_all(ledger: Ledger, results: Sequence[Result], keep_going: bool) ->
     from cryobench.evaluation.measuring import is_complete, measure
 
     def is_left(result: Result) -> bool:
+        if result.is_at_points:
+            return False
         if not (result.measured and result.data):
             return bool(result.evaluation)
         record = ledger.store.read(result.measures_file, MeasuresRecord)
@@ -113,6 +116,11 @@ def score_masks(study: Study, dataset: str, predictions: Path, name: str) -> Non
     store, ledger = study.store, Ledger(study)
     if (data := ledger.data(dataset)) is None:
         raise DataError(not_ingested(ledger, dataset))
+    if data.is_tested_at_points:
+        raise DataError(
+            f"{dataset} has chosen points for labels, which give no mIoU. Check each map with "
+            "`cryobench sample` and `cryobench assess`"
+        )
     with_patches(ledger, [dataset], ["test"], keep_going=False)
 
     # A first pass checks every file before anything is stored, and keys the masks by content.

@@ -1,6 +1,7 @@
 """Ingest: get the files, check every one, split, audit, and write the manifest."""
 
-from cryobench.core.errors import StoreError, reason_for
+from cryobench.core.errors import DataError, StoreError, reason_for
+from cryobench.core.hashing import content_key
 from cryobench.core.progress import busy, log
 from cryobench.core.text import count
 from cryobench.datasets.declaration import SPLITS, Dataset, Split
@@ -35,6 +36,8 @@ def ingest(study: Study, dataset: str | None = None, keep_going: bool = False) -
 
 
 def _ingest(study: Study, dataset: Dataset) -> Ingested:
+    from cryobench.datasets.completeness import UndrawnError
+
     supply = Supply.of(study, dataset)
     if supply.binding:
         # A pod need not pull what the store has in full from these very files.
@@ -48,6 +51,13 @@ def _ingest(study: Study, dataset: Dataset) -> Ingested:
     try:
         manifest = survey(dataset, study.root, cache)
         return Ingested(manifest=manifest, pin=supply.verified_version(cache))
+    except UndrawnError as error:
+        name = f"cache/undrawn-{content_key(dataset.name)}.png"
+        study.store.write_bytes(name, error.picture)
+        raise DataError(
+            f"{error}\n{study.store.address(name)} shows the polygons in blue, and the similar "
+            "ground in orange"
+        ) from error
     finally:
         study.store.write(cache_name(dataset), cache)
 

@@ -32,7 +32,7 @@ def patch(study: Study, dataset: str | None = None, keep_going: bool = False) ->
             continue
         claim(study, patches_used(ledger, [name]))
         clear_failure(study.store, "patch", data.version)
-        with Heartbeat(study, "patch", cells(study, name)):
+        with Heartbeat(study, "patch", cells(ledger.study, name)):
             try:
                 _patch(study, name, data.manifest)
             except StoreError:

@@ -34,10 +34,10 @@ def train(
     study: Study, dataset: str | None = None, shard: str | None = None, keep_going: bool = False
 ) -> bool:
     """Run each training that the cells still need. Returns whether every cell has a model."""
-    selected = cells(study, dataset, shard)
+    ledger = Ledger(study)
+    selected = cells(study := ledger.study, dataset, shard)
     for found in study.diagnostics:
         log.warning("%s", found)
-    ledger = Ledger(study)
     with Heartbeat(study, "train", selected) as heartbeat:
         left = [t for t in trainings(study, selected) if ledger.is_unfinished(t)]
         ready = with_patches(ledger, (t.dataset for t in left), ["train", "val"], keep_going)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, combinations, product, zip_longest
+from itertools import combinations, product
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -15,13 +15,15 @@ from cryobench.core.tiling import Box
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
 from cryobench.inference.windows import Predictor, window_offsets
-from cryobench.models.heads.baselines import DEPTH, Forest, Threshold
+from cryobench.models.heads.baselines import DEPTH, LEAST_CHANCE, Forest, Threshold
 from cryobench.models.spec import TrainingSpec
+from cryobench.training import shares
 from cryobench.training.checkpoint import Checkpoint
 from cryobench.training.records import Cuts, History
+from cryobench.training.sampler import some_tiles
 from cryobench.training.trainer import Learner
 
-MOST_PIXELS_READ, PIXELS_SAMPLED = 2**23, 60_000
+PIXELS_SAMPLED = 60_000
 SMALLEST_LEAF = 5
 # The trees learn from equal classes. Their true shares, to this power, suit mIoU best.
 PRIOR_POWER = 0.5
@@ -50,6 +52,7 @@ class PixelLearner(Learner):
     ) -> None:
         super().__init__(predictor, spec, validation)
         self._patches, self._tiles = patches, tiles
+        self._rng = np.random.default_rng(spec.optimisation.seed)
 
     @torch.no_grad()
     def fit(
@@ -60,19 +63,20 @@ class PixelLearner(Learner):
         watch: Callable[[History], None] = lambda _: None,
     ) -> None:
         started = time.monotonic()
-        self._learn(self._sample())
+        self.model.eval()
+        self._learn()
         self._keep_weights()
         if self.spec.data.val:
             self.history.validations.append(self._scored(epoch=1))
         self.history.steps, self.history.seconds = 1, time.monotonic() - started
 
-    def _learn(self, sample: Sample) -> None:
+    def _learn(self) -> None:
         raise NotImplementedError
 
     def _sample(self) -> Sample:
         """The features come from whole windows, just as they will for a map."""
-        rng, inputs = np.random.default_rng(self.spec.optimisation.seed), self.predictor.inputs
-        tiles = _some_tiles(self._tiles, rng)
+        rng, inputs = self._rng, self.predictor.inputs
+        tiles = self._tiles if self.spec.data.is_chosen else some_tiles(self._tiles, rng)
         pixels = np.sum([tile.class_pixels for tile in tiles], axis=0)
         chances = np.zeros(256)
         chances[: len(pixels)] = PIXELS_SAMPLED / len(pixels) / np.maximum(pixels, 1)
@@ -87,34 +91,30 @@ class PixelLearner(Learner):
                     features.append(self.model.encode(image)[0][0].numpy()[:, *places].T)
                     labels.append(tile.labels[window][places])
                     wanted[window] = False
-        if not labels:
-            raise DataError("no labelled pixel is left to learn from. Lower split.gap")
+        require_labels(labels)
         everywhere = np.sum([tile.class_pixels for tile in self._tiles], axis=0)
         return Sample(np.vstack(features), np.hstack(labels), everywhere / everywhere.sum())
 
 
-def _some_tiles(tiles: Sequence[Tile], rng: np.random.Generator) -> list[Tile]:
-    """Of a large dataset, the classes take turns at picking a tile that has them."""
-    order, classes = rng.permutation(len(tiles)), range(len(tiles[0].class_pixels))
-    having = ([at for at in order if tiles[at].class_pixels[index]] for index in classes)
-    picked = [tiles[at] for at in dict.fromkeys(chain(*zip_longest(*having))) if at is not None]
-    enough = np.searchsorted(np.cumsum([tile.box.area for tile in picked]), MOST_PIXELS_READ)
-    return picked[: max(int(enough) + 1, len(classes))]
+def require_labels(found: Sequence[np.ndarray]) -> None:
+    if not found:
+        raise DataError("no labelled pixel is left to learn from. Lower split.gap")
 
 
 class ForestLearner(PixelLearner):
     """scikit-learn grows the trees. They are copied into tensors, so no pickle is stored."""
 
-    def _learn(self, sample: Sample) -> None:
+    def _learn(self) -> None:
         from sklearn.ensemble import RandomForestClassifier
 
-        head = cast(Forest, self.model.head)
+        head, sample = cast(Forest, self.model.head), self._sample()
         grown = RandomForestClassifier(
             len(head.features),
             max_depth=DEPTH,
             min_samples_leaf=min(SMALLEST_LEAF, max(len(sample.labels) // 100, 1)),
             max_samples=min(len(sample.labels), PIXELS_SAMPLED // 2),
             random_state=self.spec.optimisation.seed,
+            oob_score=self.spec.data.is_chosen,
             n_jobs=torch.get_num_threads(),
         ).fit(sample.features, sample.labels)
         for number, tree in enumerate(estimator.tree_ for estimator in grown.estimators_):
@@ -131,7 +131,16 @@ class ForestLearner(PixelLearner):
             head.votes[number][:, grown.classes_.tolist()] = votes
         # A class with few labels is short of its part of the sample.
         sampled = np.bincount(sample.labels, minlength=len(sample.shares)).clip(1)
-        head.prior.copy_(torch.tensor(sample.shares**PRIOR_POWER * sampled.sum() / sampled))
+        if not self.spec.data.is_chosen:
+            head.prior.copy_(torch.tensor(sample.shares**PRIOR_POWER * sampled.sum() / sampled))
+            return
+        head.prior.fill_(1)
+        if len(grown.classes_) > 1:
+            prior = np.log(sampled[grown.classes_] / len(sample.labels))
+            unseen = np.log(grown.oob_decision_function_ + LEAST_CHANCE) - prior
+            strength = shares.strength(unseen.T, grown.classes_.searchsorted(sample.labels), prior)
+            of_labels = np.bincount(sample.labels, minlength=len(sample.shares))
+            self._match_shares(self._patches, self._tiles, of_labels, strength)
 
 
 def _rounded_down(values: np.ndarray) -> np.ndarray:
@@ -143,8 +152,9 @@ def _rounded_down(values: np.ndarray) -> np.ndarray:
 class ThresholdLearner(PixelLearner):
     """Tries every band and normalised difference, and keeps the cuts with the best mIoU."""
 
-    def _learn(self, sample: Sample) -> None:
+    def _learn(self) -> None:
         head, inputs = cast(Threshold, self.model.head), self.predictor.inputs
+        sample = self._sample()
         head.mean.copy_(inputs.mean.flatten())
         head.std.copy_(inputs.std.flatten())
         features, labels = torch.from_numpy(sample.features), sample.labels
@@ -186,8 +196,8 @@ def best_cuts(
     the ends of its own interval, so dynamic programming finds the best among `places` quantiles.
     """
     own = {int(index): values[labels == index] for index in np.unique(labels)}
-    shares = np.linspace(0, 1, max(2 * places // len(own), 2))
-    tops = np.unique([np.quantile(found, shares, method="lower") for found in own.values()])
+    levels = np.linspace(0, 1, max(2 * places // len(own), 2))
+    tops = np.unique([np.quantile(found, levels, method="lower") for found in own.values()])
     below = {
         index: weights[index] * np.r_[0, np.searchsorted(np.sort(found), tops, "right")]
         for index, found in own.items()

@@ -72,6 +72,14 @@ class Cuts(BaseModel):
         return ", ".join([*told[:rest], *told[rest + 1 :], f"else {names[rest]}"])
 
 
+class AtPoints(BaseModel, frozen=True):
+    """How models that learnt from this many `labels` did at held-out ones. In `counts`, rows are
+    the labelled classes and columns the mapped ones, and a line or polygon is shared out as one."""
+
+    labels: float
+    counts: list[list[float]]
+
+
 class TrainingRecord(Record):
     """A training that has ended. Divergence is an end too: it would only diverge again.
 
@@ -93,4 +101,6 @@ class TrainingRecord(Record):
     winograd: bool = False
     precision: Precision
     cuts: Cuts | None = None
+    # Of a model that was cross-validated on chosen labels, from the fewest labels to the most.
+    curve: tuple[AtPoints, ...] = ()
     is_earlier: bool = Field(default=False, exclude=True)

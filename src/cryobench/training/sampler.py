@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain, zip_longest
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from cryobench.training import transforms
 
 # Of a tile. With more labels than this, hardly any crop would miss them.
 WELL_LABELLED = 0.9
+MOST_PIXELS_READ = 2**23
+# Of the crops, if there are corrections. They are too small to be met by chance.
+CORRECTED_CROPS = 0.25
 
 
 class Cropper:
@@ -28,11 +32,15 @@ class Cropper:
         self._pixels = np.array([tile.class_pixels for tile in tiles], np.float64)
         totals = self._pixels.sum(axis=0)
         self._rare = np.flatnonzero((totals > 0) & (totals < totals[totals > 0].mean()))
+        self._corrections = [(tile, at) for tile in tiles for at in tile.corrections]
 
     def crop(self, tile: Tile, rng: np.random.Generator) -> Pixels:
-        """Of `tile`, unless it is one of those that seek a rare class wherever that is."""
+        """Of `tile`, unless it is one of those that seek a correction or a rare class."""
         spec, window, spot = self._spec.augment, self._inputs.window, None
-        if len(self._rare) and rng.random() < self._spec.rare_crops:
+        if self._corrections and rng.random() < CORRECTED_CROPS:
+            tile, at = self._corrections[rng.integers(len(self._corrections))]
+            pixels, spot = self._patches.read(tile), np.array(divmod(at, tile.box.width))
+        elif len(self._rare) and rng.random() < self._spec.rare_crops:
             pixels, spot = self._rare_pixel(rng)
         else:
             pixels = self._patches.read(tile)
@@ -66,6 +74,15 @@ def _any_of(wanted: np.ndarray, rng: np.random.Generator) -> np.ndarray | None:
     return np.array(divmod(rng.choice(places), wanted.shape[1])) if len(places) else None
 
 
+def some_tiles(tiles: Sequence[Tile], rng: np.random.Generator) -> list[Tile]:
+    """Of a large dataset, the classes take turns at picking a tile that has them."""
+    order, classes = rng.permutation(len(tiles)), range(len(tiles[0].class_pixels))
+    having = ([at for at in order if tiles[at].class_pixels[index]] for index in classes)
+    picked = [tiles[at] for at in dict.fromkeys(chain(*zip_longest(*having))) if at is not None]
+    enough = np.searchsorted(np.cumsum([tile.box.area for tile in picked]), MOST_PIXELS_READ)
+    return picked[: max(int(enough) + 1, len(classes))]
+
+
 class Batches:
     """The batches of each epoch. They depend only on the seed and the step's place, so a
     training can resume at any step."""
@@ -73,7 +90,7 @@ class Batches:
     def __init__(
         self, patches: Patches, tiles: Sequence[Tile], inputs: Inputs, spec: TrainingSpec
     ) -> None:
-        self.patches, self._tiles, self._inputs, self._spec = patches, tiles, inputs, spec
+        self.patches, self.tiles, self._inputs, self._spec = patches, tiles, inputs, spec
         self.steps_per_epoch = spec.steps_per_epoch(len(tiles))
         self.scheduled_steps = spec.scheduled_steps(len(tiles))
         is_aimed = spec.data.rare_crops or spec.data.labelled_crops
@@ -93,7 +110,7 @@ class Batches:
     @cached_property
     def _windows(self) -> list[tuple[Tile, tuple[int, int]]]:
         window = self._inputs.window
-        return [(tile, at) for tile in self._tiles for at in fixed_corners(tile.box, window)]
+        return [(tile, at) for tile in self.tiles for at in fixed_corners(tile.box, window)]
 
     def _fixed(self, rng: np.random.RandomState, number: int, first_step: int) -> Iterator[Pixels]:
         for indices in self._order(rng, len(self._windows))[first_step:]:
@@ -101,11 +118,11 @@ class Batches:
             yield self._inputs.batch([(self.patches.read(tile), at) for tile, at in chosen])
 
     def _random(self, rng: np.random.RandomState, number: int, first_step: int) -> Iterator[Pixels]:
-        order = self._order(rng, len(self._tiles))
+        order = self._order(rng, len(self.tiles))
         places = rng.random_sample((*order.shape, 2))
         starts = rng.random_sample(order.shape)
         for step in range(first_step, self.steps_per_epoch):
-            chosen = [self._tiles[index] for index in order[step]]
+            chosen = [self.tiles[index] for index in order[step]]
             if self._cropper:
                 own = np.random.default_rng([self._spec.optimisation.seed, number, step])
                 tiles = [self._cropper.crop(tile, own) for tile in chosen]

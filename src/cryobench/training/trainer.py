@@ -3,17 +3,19 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice
 
+import numpy as np
 import torch
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from cryobench.config.training import Decay
 from cryobench.core.errors import DivergedError
-from cryobench.core.labels import Pixels
+from cryobench.core.labels import NO_DATA, Pixels
 from cryobench.core.progress import log, progress_bar
+from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
 from cryobench.inference.devices import prefetched
 from cryobench.inference.features import FeatureCache
@@ -21,10 +23,11 @@ from cryobench.inference.windows import Predictor
 from cryobench.metrics.confusion import scores
 from cryobench.models.spec import TrainingSpec
 from cryobench.models.winograd import WinogradConvolutions
+from cryobench.training import shares
 from cryobench.training.checkpoint import Checkpoint, Tensors
 from cryobench.training.losses import Loss
-from cryobench.training.records import Cuts, History, Validation
-from cryobench.training.sampler import Batches
+from cryobench.training.records import AtPoints, Cuts, History, Validation
+from cryobench.training.sampler import Batches, some_tiles
 from cryobench.training.signals import deferred_stop
 
 DECAY_AT_TENTHS = (6, 9)
@@ -41,6 +44,7 @@ class Learner(ABC):
 
     is_compiled = uses_winograd = False
     cuts: Cuts | None = None
+    curve: tuple[AtPoints, ...] = ()
 
     def __init__(self, predictor: Predictor, spec: TrainingSpec, validation: Patches) -> None:
         self.predictor, self.spec, self.validation = predictor, spec, validation
@@ -66,6 +70,23 @@ class Learner(ABC):
         classes = self.spec.model.head.classes
         counts = self.predictor.counts(tiles, classes, self.features, between_tiles)
         return Validation(epoch=epoch, miou=scores(counts).miou, counts=counts.tolist())
+
+    def _match_shares(
+        self, patches: Patches, tiles: Sequence[Tile], of_labels: np.ndarray, strength: float = 1
+    ) -> None:
+        """Shift a model of chosen labels, so that it maps each class over its share of the ground,
+        and not of the labels. `strength` calibrates its logits."""
+        rng = np.random.default_rng(self.spec.optimisation.seed)
+        tiles, present = some_tiles(tiles, rng), of_labels > 0
+        chance, found = shares.GROUND_PIXELS / sum(tile.box.area for tile in tiles), []
+        for pixels, logits in self.predictor.whole_logits(map(patches.read, tiles)):
+            is_drawn = (rng.random(pixels.labels.shape) < chance) & (pixels.labels != NO_DATA)
+            found.append(logits.cpu().numpy()[present][:, is_drawn])
+        ground, prior = np.hstack(found), np.log(of_labels[present] / of_labels.sum())[:, None]
+        wanted = shares.estimated(strength * (ground - prior) + prior, np.exp(prior[:, 0]))
+        offsets = np.zeros(len(present), np.float32)
+        offsets[present] = shares.offsets_for(ground, wanted)
+        self.model.shift(self.arithmetic.put(offsets))
 
     def _keep_weights(self) -> None:
         weights = self.model.learned()
@@ -170,6 +191,11 @@ class Trainer(Learner):
         if not self.spec.data.val:
             with self._ema_weights():
                 self._keep_weights()
+        if self.spec.data.is_chosen:
+            self.model.load_learned(self.best_weights)
+            of_labels = np.sum([tile.class_pixels for tile in self.batches.tiles], axis=0)
+            self._match_shares(self.batches.patches, self.batches.tiles, of_labels)
+            self._keep_weights()
         history.seconds = time.monotonic() - started
 
     @property
@@ -233,8 +259,9 @@ class Trainer(Learner):
     def _validate_if_due(
         self, epoch: int, is_last: bool, between_tiles: Callable[[], None]
     ) -> None:
-        # With an interval, the untrained model is a candidate too.
-        interval = self.spec.optimisation.eval_interval
+        # With an interval, the untrained model is a candidate too. Validation cannot see what
+        # corrections teach, and would often prefer the model that they correct.
+        interval = 0 if self.spec.data.pieces else self.spec.optimisation.eval_interval
         is_due = is_last or (interval and epoch % interval == 0)
         is_new = all(done.epoch != epoch for done in self.history.validations)
         if is_due and is_new and self.spec.data.val:

@@ -5,10 +5,11 @@ run on into the next.
 """
 
 import shutil
+import sqlite3
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -18,12 +19,25 @@ import rasterio.features
 import shapely
 from affine import Affine
 
+from cryobench.core.errors import SettingsError
 from cryobench.core.tiling import Box
 from cryobench.geo.vectors.sources import ogr
 
 PIXELS_AT_ONCE = 2**20
 # A polygon is ended at a seam once it has more, and goes on as another. No GIS could draw it.
 MOST_CORNERS = 2**20
+# The GeoPackage standard's schema extension, from which QGIS makes a drop-down list.
+_SCHEMA_EXTENSION = """
+CREATE TABLE gpkg_data_columns (
+    table_name TEXT NOT NULL, column_name TEXT NOT NULL, name TEXT, title TEXT, description TEXT,
+    mime_type TEXT, constraint_name TEXT, PRIMARY KEY (table_name, column_name));
+CREATE TABLE gpkg_data_column_constraints (
+    constraint_name TEXT NOT NULL, constraint_type TEXT NOT NULL, value TEXT, min NUMERIC,
+    min_is_inclusive BOOLEAN, max NUMERIC, max_is_inclusive BOOLEAN, description TEXT);
+INSERT INTO gpkg_extensions
+    SELECT name, NULL, 'gpkg_schema', 'http://www.geopackage.org/spec/#extension_schema',
+    'read-write' FROM sqlite_master WHERE type = 'table' AND name LIKE 'gpkg_data_column%';
+"""
 
 
 class GeoPackage:
@@ -61,6 +75,26 @@ class GeoPackage:
                 )
             except RuntimeError as error:
                 raise OSError(str(error)) from error
+
+    def offer_classes(self, layer: str, field: str, classes: Sequence[str]) -> None:
+        """Have a GIS show this one field as a drop-down list."""
+        with closing(sqlite3.connect(self.path)) as database, database:
+            database.executescript(_SCHEMA_EXTENSION)
+            database.execute(
+                "INSERT INTO gpkg_data_columns (table_name, column_name, constraint_name) "
+                "VALUES (?, ?, 'classes')",
+                (layer, field),
+            )
+            database.executemany(
+                "INSERT INTO gpkg_data_column_constraints (constraint_name, constraint_type, "
+                "value, description) VALUES ('classes', 'enum', ?, ?)",
+                [(name, name) for name in classes],
+            )
+
+
+def require_geopackage(out: Path) -> None:
+    if out.suffix.lower() != ".gpkg":
+        raise SettingsError(f"{out} will be a GeoPackage. Give it a name that ends in .gpkg")
 
 
 @contextmanager

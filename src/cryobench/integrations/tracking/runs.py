@@ -58,7 +58,7 @@ def finished_runs(study: Study, results: Sequence[Result]) -> Iterator[Pending]:
         for job in result.candidates.values():
             if job and job.stored_record:
                 trainings.setdefault(job.key, (job, []))[1].append(result.cell)
-        if result.jobs and result.evaluation:
+        if result.jobs and result.evaluation and result.scores:
             found = result, result.evaluation, list[Cell]()
             evaluations.setdefault(result.evaluation_key, found)[2].append(result.cell)
     for key, training in trainings.items():
@@ -97,9 +97,9 @@ def _common(job: Job, cells: list[Cell]) -> dict[str, Any]:
     }
 
 
-def _rows(history: History) -> list[dict[str, float]]:
+def _rows(job: Job, history: History) -> list[dict[str, float]]:
     rows = {epoch: {"train/loss": loss} for epoch, loss in enumerate(history.losses, 1)}
-    for validation in history.validations:
+    for validation in [] if job.data.whole.has_chosen_labels else history.validations:
         rows.setdefault(validation.epoch, {})["val/miou"] = validation.miou
     return [{"epoch": epoch} | rows[epoch] for epoch in sorted(rows)]
 
@@ -110,7 +110,7 @@ def unfinished_training(
     return TrackedRun(
         job_type="train",
         **_common(job, cells),
-        history=_rows(history),
+        history=_rows(job, history),
         summary={"status": status},
         failed=status == "failed",
         stays_open=status == "running",
@@ -120,12 +120,12 @@ def unfinished_training(
 def _training(job: Job, cells: list[Cell]) -> TrackedRun:
     record, history = job.record, job.record.history
     summary = {"status": record.status, "seconds": history.seconds, "parameters": record.parameters}
-    if record.status == "done":
+    if record.status == "done" and not job.data.whole.has_chosen_labels:
         summary |= {"val/best_miou": history.best.miou, "val/best_epoch": history.best.epoch}
     return TrackedRun(
         job_type="train",
         **_common(job, cells),
-        history=_rows(history),
+        history=_rows(job, history),
         summary=summary | ({"reason": record.reason} if record.reason else {}),
         failed=record.status != "done",
     )
@@ -162,7 +162,8 @@ def _evaluation(
 
 def grid_run(analysis: Analysis) -> Pending:
     """Keyed by what it shows, so an unchanged report is not sent twice."""
-    results, datasets = analysis.results, analysis.study.datasets
+    results = analysis.every_result
+    datasets = [name for name in analysis.study.datasets if name not in analysis.at_points]
     recipe = analysis.study.settings.recipe
     scores = [f"mIoU {name}" for name in datasets]
     leaderboard = LoggedTable(

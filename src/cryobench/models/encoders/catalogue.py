@@ -6,7 +6,7 @@ A `revision` is a commit at which other public projects fetch that very file.
 
 from dataclasses import replace
 
-from cryobench.config.protocols import CUTTING, GROWING_TREES
+from cryobench.config.protocols import CUTTING, GROWING_TREES, REGRESSING
 from cryobench.core.bands import RGB
 from cryobench.models.encoders.declaration import (
     Anatomy,
@@ -354,6 +354,13 @@ CONVNEXT = Encoder(
     licence="Apache-2.0",
     citation="Liu et al. 2022, arXiv:2201.03545",
 )
+LOGISTIC = replace(
+    CONVNEXT,
+    name="logistic",
+    summary="a logistic regression on frozen ConvNeXt features, for few labels",
+    input_size=512,
+    fitting=REGRESSING,
+)
 FOREST = Encoder(
     name="forest",
     summary="a random forest on the bands and their local statistics",
@@ -377,6 +384,6 @@ BUILT_IN = {
     for encoder in (
         *(UNET, VIT, CROMA, DOFA, GFM_SWIN, PRITHVI, REMOTECLIP, SATLASNET, SCALE_MAE),
         *(SPECTRALGPT, S12_MOCO, S12_DINO, S12_MAE, S12_DATA2VEC, TERRAMIND, PRITHVI_V2),
-        *(*GALILEO, CONVNEXT, FOREST, THRESHOLD),
+        *(*GALILEO, CONVNEXT, LOGISTIC, FOREST, THRESHOLD),
     )
 }

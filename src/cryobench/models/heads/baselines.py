@@ -1,12 +1,14 @@
-"""A random forest and a threshold as heads, so that they are stored, tested and mapped as a
-network is. training/baselines.py fills in their tensors."""
+"""A random forest, a threshold and a logistic regression as heads, so that they are stored, tested
+and mapped as a network is. The learners in training/ fill in their tensors."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from cryobench.models.encoders.families.pixels import RADII, LocalStatistics
 from cryobench.models.heads import Shapes
+from cryobench.models.layers import resize
 
 DEPTH = 12
 # So that the nodes which they have reached stay in the processor's cache.
@@ -89,3 +91,31 @@ class Threshold(nn.Module):
 
     def _rounding(self) -> Tensor:
         return ROUNDING * (self.mean.abs() + self.std)[self.bands].max()
+
+
+class Logistic(nn.Module):
+    """Linear in the image's local statistics and in the encoder's maps, enlarged to the image.
+
+    Enlarging is linear too, so it is done to each map's few logits and not to its many features.
+    """
+
+    reads_image = True
+
+    def __init__(self, shapes: Shapes, width: int, classes: int) -> None:
+        super().__init__()
+        self.statistics = LocalStatistics(RADII)
+        self._widths = [shapes.image[0] * (1 + 2 * len(RADII)), *shapes.widths]
+        self.weight, self.bias = _fitted(sum(self._widths), classes), _fitted(classes)
+
+    def features(self, maps: Sequence[Tensor], images: Tensor) -> list[Tensor]:
+        return [*self.statistics(images), *(own.float() for own in maps)]
+
+    def forward(self, maps: Sequence[Tensor], images: Tensor) -> Tensor:
+        # The bias undoes the features' large means, which bf16 would not survive.
+        with torch.autocast(images.device.type, enabled=False):
+            logits = self.bias[:, None, None]
+            parts = zip(self.features(maps, images), self.weight.split(self._widths), strict=True)
+            for own, weight in parts:
+                part = (own.movedim(1, -1) @ weight).movedim(-1, 1).contiguous()
+                logits = logits + resize(part, images.shape[-2:])
+            return logits

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from cryobench.evaluation.results import Result
 from cryobench.experiment.study import Study
+from cryobench.metrics.confusion import accuracy
 from cryobench.report.html import drawing
 from cryobench.report.stats.analysis import Analysis
 from cryobench.report.stats.comparisons import AVERAGE, OVER_SCENES, Contest
@@ -143,6 +144,28 @@ def label_curves(analysis: Analysis) -> Drawn | None:
     }
     caption = "Label efficiency: test mIoU on nested shares of the training tiles."
     return _curves("labels", caption, lines, "training tiles asked for, %", "test mIoU")
+
+
+def learning_curve(result: Result) -> Drawn | None:
+    """Of a model that was cross-validated on chosen labels."""
+    curve = result.jobs[0].record.curve if result.is_cross_validated else ()
+    if len(curve) < 2 or not result.data:
+        return None
+    lines: dict[str, dict[float, float | None]] = defaultdict(dict)
+    for own in curve:
+        lines["all held-out labels"][round(own.labels)] = accuracy(own.counts)
+        for at, (name, row) in enumerate(
+            zip(result.data.manifest.classes, own.counts, strict=True)
+        ):
+            if sum(row) and len(own.counts) < MOST_LINES:
+                lines[name][round(own.labels)] = 100 * row[at] / sum(row)
+    name = result.cell.dataset
+    caption = (
+        f"{name}: the share of held-out labels that is right, when a quarter, a half or all of the "
+        "other places' labels are learnt from."
+    )
+    panels = drawing.curves({"Score by labels": lines}, "labels learnt from", ["right, %"])
+    return Drawn(f"{name}-learning-curve", caption, panels)
 
 
 def training(analysis: Analysis, dataset: str) -> Drawn | None:

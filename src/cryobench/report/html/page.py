@@ -28,6 +28,7 @@ from cryobench.report.stats.leaderboard import Entry
 from cryobench.report.text import descriptions, findings, rankings
 from cryobench.report.text.answers import Answer
 from cryobench.report.text.field_scores import field_tables
+from cryobench.report.text.points import PointAnswer
 from cryobench.report.text.published import beside_published
 
 Exhibit = Table | Drawn
@@ -36,14 +37,16 @@ Exhibit = Table | Drawn
 class Page:
     """`files` gives the page and all that it links to, by their names in the report's folder."""
 
-    def __init__(self, analysis: Analysis, answers: Sequence[Answer]) -> None:
-        self._analysis, self._answers = analysis, answers
+    def __init__(
+        self, analysis: Analysis, answers: Sequence[Answer], at_points: Sequence[PointAnswer] = ()
+    ) -> None:
+        self._analysis, self._answers, self._at_points = analysis, answers, at_points
         self._files: dict[str, str] = {}
 
     def files(self) -> dict[str, str]:
         analysis, settings, scored = self._analysis, self._analysis.study.settings, self._scored
         published, unlike_published = beside_published(analysis)
-        account = methods.Methods(analysis.study, analysis.results)
+        account = methods.Methods(analysis.study, analysis.every_result)
         paragraph, unchecked = account.of_study(), account.cited.unchecked_note()
         self._files |= {
             "methods.md": "\n\n".join(map(markdown, filter(None, [paragraph, unchecked]))) + "\n",
@@ -56,7 +59,11 @@ class Page:
             changes=changed_settings(settings),
             synthetic=findings.SYNTHETIC if settings.report.synthetic else "",
             version=__version__,
-            results=analysis.results,
+            results=analysis.every_result,
+            has_miou=bool(analysis.results),
+            at_points=[
+                (own, self._filed(figures.learning_curve(own.result))) for own in self._at_points
+            ],
             answers={answer.dataset: answer for answer in self._answers},
             cautions=findings.cautions(analysis),
             findings=findings.findings(analysis),

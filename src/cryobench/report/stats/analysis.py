@@ -65,14 +65,22 @@ class Analysis:
 
     `unet` is the label of the model that the others are held against, if the grid has one.
     `baselines` are the mIoU of the best constant answer, by dataset. `twins` has, for each dataset
-    with the labels and split of an earlier one, that one's name.
+    with the labels and split of an earlier one, that one's name. The datasets that are tested at
+    chosen points have no mIoU, so their results are in `at_points`, and in none of the rest.
     """
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger, self.study = ledger, ledger.study
         study = self.study
-        self.results = [result_of(ledger, cell) for cell in cells(study)] + external_results(ledger)
-        self.data = {name: data for name in study.datasets if (data := ledger.data(name))}
+        self.every_result = [result_of(ledger, c) for c in cells(study)] + external_results(ledger)
+        self.every_data = {name: data for name in study.datasets if (data := ledger.data(name))}
+        self.at_points = {
+            name: [result for result in self.every_result if result.cell.dataset == name]
+            for name, data in self.every_data.items()
+            if data.is_tested_at_points
+        }
+        self.results = [r for r in self.every_result if r.cell.dataset not in self.at_points]
+        self.data = {n: data for n, data in self.every_data.items() if n not in self.at_points}
         self.twins: dict[str, str] = {}
         for (first, ours), (name, theirs) in combinations(self.data.items(), 2):
             if self.twins.keys().isdisjoint([first, name]) and ours.has_labels_of(theirs):
@@ -201,8 +209,8 @@ class Analysis:
     def diagnostics(self) -> list[Diagnostic]:
         """Of the datasets, the cells and the whole study. The gravest come first."""
         return [
-            *(own for data in self.data.values() for own in data.diagnostics),
-            *(own for result in self.results for own in result.diagnostics),
+            *(own for data in self.every_data.values() for own in data.diagnostics),
+            *(own for result in self.every_result for own in result.diagnostics),
             *(own for name in self.data for own in self._of_splits(name)),
             *self._of_study(),
         ]
@@ -239,7 +247,7 @@ class Analysis:
             yield Diagnostic("no score", f"No score for {share}, under {boards}")
         yield from (Diagnostic("excluded", str(reason)) for reason in self.study.exclusions)
         yield from earlier_rules(job for result in self.results for job in result.jobs)
-        if len(self.study.settings.grid.seeds) == 1:
+        if len(self.study.settings.grid.seeds) == 1 and self.results:
             yield Diagnostic(
                 "one seed",
                 "With one seed, intervals cover only the choice of test places. Another seed can "
@@ -258,7 +266,7 @@ class Analysis:
     def gaps(self) -> dict[str, list[Result]]:
         """The cells that have no score, by the reason."""
         found: dict[str, list[Result]] = {}
-        for result in self.results:
+        for result in self.every_result:
             if result.status != "done":
                 found.setdefault(result.reason, []).append(result)
         return found

@@ -60,7 +60,7 @@ def head_of(analysis: Analysis, result: Result) -> str:
 
 def inputs_table(analysis: Analysis, dataset: str) -> Table:
     rows, manifest = [], analysis.data[dataset].manifest
-    for name in analysis.study.encoders:
+    for name in analysis.study.encoders_of(dataset):
         setup = analysis.study.setups[dataset, name]
         variant = f"{setup.encoder.variant}: " if setup.encoder.variant else ""
         seen = variant + bands_seen(setup, manifest)

@@ -11,6 +11,7 @@ from cryobench.core.tiling import Box
 from cryobench.evaluation.metrics import MeasureId
 from cryobench.evaluation.results import Result
 from cryobench.exporting.methods import bands_seen
+from cryobench.metrics.confusion import accuracy
 from cryobench.metrics.intervals import interval
 from cryobench.render.tables import CsvRow, csv_text
 from cryobench.render.words import distinct
@@ -29,7 +30,7 @@ RESULT_COLUMNS = (
     *("variant", "taps", "normalisation", "data_version", "data_pin", "weights_sha256"),
     *("training", "evaluation", "reason", "warnings", "data_warnings"),
     *("rules", "baseline_miou", *HEADLINE_MEASURES[:3], "arithmetic", "head", "train_seconds"),
-    *("fronts", "test_groups", "unfit", "formula"),
+    *("fronts", "test_groups", "unfit", "formula", "held_out_labels", "held_out_accuracy"),
 )
 WARNINGS = ("warnings", "data_warnings")
 CLASS_COLUMNS = (*CELL_COLUMNS, "class", "pixels", "iou", "f1", "precision", "recall", *WARNINGS)
@@ -64,7 +65,7 @@ def csv_files(analysis: Analysis) -> dict[str, str]:
     )
     audit = (
         {"dataset": name, "kind": finding.code, "summary": finding.message, "files": case}
-        for name, data in analysis.data.items()
+        for name, data in analysis.every_data.items()
         for finding in data.manifest.findings
         for case in finding.cases or [""]
     )
@@ -82,7 +83,7 @@ def csv_files(analysis: Analysis) -> dict[str, str]:
 
 def _split_rows(analysis: Analysis) -> Iterator[CsvRow]:
     """One for each image and fold, or for each tile of an image that lies in several splits."""
-    for name, data in analysis.data.items():
+    for name, data in analysis.every_data.items():
         by_sample = defaultdict(list)
         for tile in data.manifest.tiles:
             by_sample[tile.found_in, tile.sample].append(tile)
@@ -106,7 +107,7 @@ def _split_rows(analysis: Analysis) -> Iterator[CsvRow]:
 
 def result_rows(analysis: Analysis) -> Iterator[CsvRow]:
     settings = analysis.study.settings
-    for result in analysis.results:
+    for result in analysis.every_result:
         row = (
             dict.fromkeys(RESULT_COLUMNS) | _cell_columns(result) | _model_columns(analysis, result)
         )
@@ -122,8 +123,10 @@ def result_rows(analysis: Analysis) -> Iterator[CsvRow]:
             row |= {
                 "data_version": data.version,
                 "data_pin": data.pin,
-                "baseline_miou": analysis.baselines[result.cell.dataset],
+                "baseline_miou": analysis.baselines.get(result.cell.dataset),
             }
+        if (counts := result.at_points) is not None:
+            row |= {"held_out_labels": round(counts.sum()), "held_out_accuracy": accuracy(counts)}
         if result.evaluation and (found := result.scores):
             row |= {name: found.mean(name) for name in ("f1", "precision", "recall")}
             headline = {n: analysis.measures(result).get(MeasureId(n)) for n in HEADLINE_MEASURES}
@@ -159,7 +162,7 @@ def _model_columns(analysis: Analysis, result: Result) -> CsvRow:
             "lr": result.rate,
             "arithmetic": " ".join(dict.fromkeys(own.record.precision for own in result.jobs)),
             "formula": "; ".join(own.formula for own in result.jobs if own.formula),
-            "val_miou": analysis.validation_miou(result),
+            "val_miou": None if result.is_at_points else analysis.validation_miou(result),
             "best_epoch": result.epoch,
             "train_seconds": result.train_seconds,
             "train_tiles": min(len(own.tiles) for own in result.jobs),
@@ -227,7 +230,7 @@ def _cell_columns(result: Result) -> CsvRow:
 
 
 def _headline_metrics(analysis: Analysis) -> dict[str, float]:
-    results = analysis.results
+    results = analysis.every_result
     done = sum(result.status == "done" for result in results)
     flagged = sum(bool(r.diagnostics or r.data.diagnostics) for r in results if r.data)
     return {

@@ -35,7 +35,9 @@ def cautions(
     Those that say the same are joined. The subject is then MODELS or DATASETS, and the cases name
     them.
     """
-    cells = {str(result.cell): result.cell for result in analysis.results if result.diagnostics}
+    cells = {
+        str(result.cell): result.cell for result in analysis.every_result if result.diagnostics
+    }
     alike: dict[str, list[Diagnostic]] = {}
     for one in analysis.diagnostics:
         alike.setdefault(one.message, []).append(one)

@@ -1,9 +1,14 @@
-"""timm's ConvNeXt-T up to a stride of 16. Its last stage holds half of the weights, and on a small
-crop has hardly a pixel left to work on."""
+"""ConvNeXt-T up to a stride of 16. Its last stage holds half of the weights, and on a small crop
+has hardly a pixel left to work on.
 
+The tensors have the names of timm's, which is not used: it takes longer to import than a round of
+corrections takes to fit.
+"""
+
+from collections import OrderedDict
 from typing import Any
 
-from timm.models.convnext import ConvNeXt
+import torch
 from torch import Tensor, nn
 
 from cryobench.models.encoders.declaration import EncoderConfig
@@ -11,15 +16,44 @@ from cryobench.models.encoders.families.parts import tensors_in, without
 from cryobench.models.layers import quick_layout
 
 DEPTHS, WIDTHS = (3, 3, 9), (96, 192, 384)
+EPSILON, FIRST_SCALE, FIRST_DEVIATION = 1e-6, 1e-6, 0.02
+
+
+class ChannelNorm(nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.movedim(1, -1)).movedim(-1, 1)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.full([width], FIRST_SCALE))
+        self.conv_dw = nn.Conv2d(width, width, 7, padding=3, groups=width)
+        self.norm = nn.LayerNorm(width, EPSILON)
+        widening, narrowing = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.mlp = nn.Sequential(OrderedDict(fc1=widening, act=nn.GELU(), fc2=narrowing))
+
+    def forward(self, features: Tensor) -> Tensor:
+        change = self.mlp(self.norm(self.conv_dw(features).movedim(1, -1))) * self.gamma
+        return change.movedim(-1, 1) + features
+
+
+def _stage(before: int, width: int, depth: int) -> nn.Module:
+    halving = [ChannelNorm(before, EPSILON), nn.Conv2d(before, width, 2, 2)] if before else []
+    blocks = nn.Sequential(*(Block(width) for _ in range(depth)))
+    return nn.Sequential(OrderedDict(downsample=nn.Sequential(*halving), blocks=blocks))
 
 
 class ThreeStages(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        # timm builds four stages, so the last is left empty.
-        whole = ConvNeXt(depths=(*DEPTHS, 0), dims=(*WIDTHS, 1), num_classes=0)
-        self.stem, self.stages = whole.stem, whole.stages[: len(DEPTHS)]
+        self.stem = nn.Sequential(nn.Conv2d(3, WIDTHS[0], 4, 4), ChannelNorm(WIDTHS[0], EPSILON))
+        self.stages = nn.ModuleList(map(_stage, (0, *WIDTHS), WIDTHS, DEPTHS))
         self.first_stage = [self.stem, self.stages[0]]
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+                nn.init.normal_(layer.weight, std=FIRST_DEVIATION)
+                nn.init.zeros_(layer.bias)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         maps = [self.stem(images.to(memory_format=quick_layout(images)))]

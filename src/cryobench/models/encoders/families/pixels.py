@@ -1,10 +1,12 @@
-"""What the forest and the threshold are shown of each pixel. Nothing here is learnt."""
+"""What the models that are no networks are shown of each pixel. Nothing here is learnt."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cryobench.models.encoders.declaration import EncoderConfig
+
+RADII = (1, 4, 12)
 
 
 class LocalStatistics(nn.Module):
@@ -32,7 +34,7 @@ def _local_mean(values: Tensor, radius: int) -> Tensor:
 
 
 def local_statistics(config: EncoderConfig) -> nn.Module:
-    return LocalStatistics(radii=(1, 4, 12))
+    return LocalStatistics(RADII)
 
 
 def bands_alone(config: EncoderConfig) -> nn.Module:

@@ -1,0 +1,224 @@
+"""Fit a logistic regression to frozen features, from labels as few as they are, and score it on
+each place in turn."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import NamedTuple, Self, cast
+
+import numpy as np
+import torch
+from scipy import ndimage, optimize, special
+from torch import Tensor
+from torch.nn import functional as F
+
+from cryobench.core.labels import NO_DATA
+from cryobench.core.progress import progress_bar
+from cryobench.core.tiling import Box
+from cryobench.datasets.manifest import Tile
+from cryobench.inference.windows import window_offsets
+from cryobench.metrics.confusion import scores
+from cryobench.models.heads.baselines import Logistic
+from cryobench.training import shares
+from cryobench.training.baselines import PixelLearner, require_labels
+from cryobench.training.records import AtPoints, Validation
+from cryobench.training.sampler import some_tiles
+
+# The variance of the prior of each standardised feature's weight: scikit-learn's C.
+PRIOR_VARIANCE = 0.004
+MOST_LABELS, GROUND_IN_A_FOLD = 4000, 4000
+FOLDS, INNER_FOLDS = 5, 3
+# The curve is drawn with the labels cut into this many parts, of which two are tried.
+PARTS = (4, 2, 1)
+ABSENT = -30.0
+
+
+class Labels(NamedTuple):
+    """Some labelled pixels. A `piece` is one point, line or polygon, and a `place` is a group."""
+
+    features: np.ndarray
+    classes: np.ndarray
+    piece: np.ndarray
+    place: np.ndarray
+    is_correction: np.ndarray
+
+    def only(self, wanted: np.ndarray) -> Self:
+        return type(self)(*(values[wanted] for values in self))
+
+    def dealt(self, units: np.ndarray, hands: int) -> np.ndarray:
+        """The hand of each pixel, when whole units are dealt out by class, the rarest first."""
+        rarity = np.bincount(self.classes)[self.classes]
+        order = units[np.lexsort([self.classes, rarity])]
+        known, first = np.unique(order, return_index=True)
+        return np.argsort(np.argsort(first))[np.searchsorted(known, units)] % hands
+
+
+class Linear(NamedTuple):
+    """Logits as (classes, pixels), from features as (pixels, features)."""
+
+    weight: np.ndarray
+    bias: np.ndarray
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        return (features @ self.weight + self.bias).T
+
+
+def regression(features: np.ndarray, labels: np.ndarray, prior: np.ndarray) -> Linear:
+    """The likeliest weights under their prior. `prior` is added to its logits, and is not in it."""
+    wanted = np.eye(len(prior), dtype=np.float32)[labels]
+
+    def model(values: np.ndarray) -> Linear:
+        rows = values.reshape(-1, len(prior)).astype(np.float32)
+        return Linear(rows[1:], rows[0])
+
+    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
+        own = model(values)
+        logs = special.log_softmax(own(features).T + prior, axis=1)
+        errors, pull = np.exp(logs, dtype=np.float32) - wanted, own.weight / PRIOR_VARIANCE
+        slope = np.vstack([errors.sum(axis=0), features.T @ errors + pull])
+        return (own.weight * pull).sum() / 2 - (wanted * logs).sum(), slope.ravel().astype(float)
+
+    start = np.zeros((features.shape[1] + 1) * len(prior))
+    return model(optimize.minimize(loss, start, jac=True, method="L-BFGS-B", tol=1e-6).x)
+
+
+def fitted(labels: Labels, ground: np.ndarray, classes: int, known: np.ndarray | None) -> Linear:
+    """A model that maps each class over its share of `ground`, estimated unless it is `known`."""
+    present, own, numbers = np.unique(labels.classes, return_inverse=True, return_counts=True)
+    whole = Linear(np.zeros((ground.shape[1], classes), np.float32), np.full(classes, ABSENT))
+    if len(present) == 1:
+        whole.bias[present] = 0
+        return whole
+    prior = np.log(numbers / numbers.sum())
+    plain, factor = regression(labels.features, own, prior), _strength(labels, own, prior)
+    logits = factor * plain(ground) + prior[:, None]
+    if known is None:
+        wanted = shares.estimated(logits, np.exp(prior), 1 - labels.is_correction.mean())
+    else:
+        wanted = known[present] / known[present].sum()
+    whole.weight[:, present] = factor * plain.weight
+    whole.bias[present] = factor * plain.bias + prior + shares.offsets_for(logits, wanted)
+    return whole
+
+
+def _strength(labels: Labels, own: np.ndarray, prior: np.ndarray) -> float:
+    """The prior that ranks pixels best leaves the model too unsure to count them."""
+    hand, logits, truth = labels.dealt(labels.piece, INNER_FOLDS), [], []
+    for is_held in (hand == fold for fold in np.unique(hand)):
+        if len(np.unique(own[~is_held])) == len(prior):
+            model = regression(labels.features[~is_held], own[~is_held], prior)
+            logits.append(model(labels.features[is_held]))
+            truth.append(own[is_held])
+    return shares.strength(np.hstack(logits), np.hstack(truth), prior) if logits else 1.0
+
+
+def curve(labels: Labels, ground: np.ndarray, classes: int) -> Iterator[AtPoints]:
+    """How it does at the labels of each place, when it learns from ever more of the others'.
+
+    Corrections lie where a model erred or doubted, so they are learnt from and never scored. Nor is
+    a class that no other place has.
+    """
+    fold = labels.dealt(labels.place, FOLDS)
+    weights = ~labels.is_correction / np.bincount(labels.piece)[labels.piece]
+    for parts in PARTS:
+        counts, sizes, tried = np.zeros((classes, classes)), [], min(parts, 2)
+        for is_held in (fold == own for own in np.unique(fold)):
+            rest = labels.only(~is_held)
+            scored = is_held & np.isin(labels.classes, rest.classes) & ~labels.is_correction
+            if len(np.unique(rest.classes)) < 2 or not scored.any():
+                continue
+            for hand in range(tried):
+                some = rest.only(rest.dealt(rest.piece, parts) == hand)
+                mapped = fitted(some, ground, classes, None)(labels.features[scored]).argmax(axis=0)
+                np.add.at(counts, (labels.classes[scored], mapped), weights[scored] / tried)
+                sizes.append(len(np.unique(some.piece)))
+        if sizes:
+            yield AtPoints(labels=float(np.mean(sizes)), counts=counts.round(6).tolist())
+
+
+class LogisticLearner(PixelLearner):
+    """With no validation split, it stands in for one by its cross-validation."""
+
+    def _learn(self) -> None:
+        head, rng = cast(Logistic, self.model.head), self._rng
+        is_chosen, classes = self.spec.data.is_chosen, len(head.bias)
+        tiles = self._tiles if is_chosen else some_tiles(self._tiles, rng)
+        labels, ground = self._with_features(tiles, self._picked(tiles))
+        mean, deviation = ground.mean(axis=0), ground.std(axis=0)
+        deviation[deviation <= 1e-5 * (1 + np.abs(mean))] = np.inf
+        ground = rng.permutation((ground - mean) / deviation)
+        labels = labels._replace(features=(labels.features - mean) / deviation)
+        known = None if is_chosen else np.sum([tile.class_pixels for tile in tiles], axis=0)
+        model = fitted(labels, ground, classes, known)
+        weight = model.weight / deviation[:, None]
+        head.weight.copy_(torch.tensor(weight))
+        head.bias.copy_(torch.tensor(model.bias - mean @ weight))
+        if is_chosen and not self.spec.data.val:
+            self.curve = tuple(curve(labels, ground[:GROUND_IN_A_FOLD], classes))
+            found = np.rint(self.curve[-1].counts if self.curve else np.zeros((classes, classes)))
+            own = Validation(epoch=1, miou=scores(found).miou, counts=found.astype(int).tolist())
+            self.history.validations.append(own)
+
+    def _picked(self, tiles: Sequence[Tile]) -> np.ndarray:
+        """Rows of tile, flat index, class, piece and whether that is a correction. A piece gives
+        the root of its pixels, since neighbours teach much the same."""
+        found: list[np.ndarray] = []
+        for number, tile in enumerate(tiles):
+            labels = self._patches.read(tile).labels
+            for index in np.flatnonzero(tile.class_pixels):
+                pieces = ndimage.label(labels == index, np.ones((3, 3)))[0]
+                corrected = pieces.flat[list(tile.corrections)]
+                for piece, at in ndimage.value_indices(pieces.ravel(), ignore_value=0).items():
+                    own = self._rng.choice(at[0], round(len(at[0]) ** 0.5), replace=False)
+                    row = number, own, index, len(found), piece in corrected
+                    found.append(np.stack(np.broadcast_arrays(*row), axis=1))
+        require_labels(found)
+        rows = self._rng.permutation(np.vstack(found))
+        # Each class keeps its corrections first.
+        rows = rows[np.argsort(-rows[:, 4], kind="stable")]
+        most = MOST_LABELS // len(present := np.unique(rows[:, 2]))
+        return np.vstack([rows[rows[:, 2] == own][:most] for own in present])
+
+    def _with_features(self, tiles: Sequence[Tile], rows: np.ndarray) -> tuple[Labels, np.ndarray]:
+        """And the features of pixels at random. All come from whole windows, as in a map."""
+        inputs, used = self.predictor.inputs, np.unique(rows[:, 0])
+        chance = shares.GROUND_PIXELS / sum(tiles[number].box.area for number in used)
+        features: dict[int, np.ndarray] = {}
+        ground = []
+        with progress_bar("features", len(used)) as advance:
+            for number in used:
+                pixels, own = (
+                    self._patches.read(tiles[number]),
+                    np.flatnonzero(rows[:, 0] == number),
+                )
+                shape = pixels.labels.shape
+                row_at = np.full(shape, -1)
+                row_at.flat[rows[own, 1]] = own
+                is_drawn = (self._rng.random(shape, np.float32) < chance) & (
+                    pixels.labels != NO_DATA
+                )
+                tops, lefts = map(window_offsets, shape, inputs.window)
+                for corner in product(tops, lefts):
+                    window = Box(*corner, *inputs.window).slices
+                    places = np.nonzero(is_drawn[window] | (row_at[window] >= 0))
+                    if len(places[0]):
+                        found = self._at(inputs.batch([(pixels, corner)]).image, places)
+                        features.update(zip(row_at[window][places], found, strict=True))
+                        ground.append(found[is_drawn[window][places]])
+                        row_at[window], is_drawn[window] = -1, False
+                advance(1)
+        place = np.unique([tile.group for tile in tiles], return_inverse=True)[1][rows[:, 0]]
+        stacked = np.stack([features[at] for at in range(len(rows))])
+        return Labels(stacked, rows[:, 2], rows[:, 3], place, rows[:, 4] > 0), np.vstack(ground)
+
+    def _at(self, window: np.ndarray, places: Sequence[np.ndarray]) -> np.ndarray:
+        """The features of a window at these rows and columns, as the head enlarges them."""
+        image = torch.from_numpy(window)
+        with self.arithmetic.autocast():
+            maps: Sequence[Tensor] = self.model.encode(image)
+        centres = (np.stack(places, axis=1) + 0.5) / window.shape[-2:] * 2 - 1
+        grid = torch.tensor(centres, dtype=torch.float32).flip(1)[None, None]
+        sampled = (
+            F.grid_sample(own, grid, padding_mode="border", align_corners=False)[0, :, 0]
+            for own in cast(Logistic, self.model.head).features(maps, image)
+        )
+        return torch.cat(list(sampled)).T.numpy()
