@@ -4,7 +4,14 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
 
 from cryobench.config.values import Integer, Number, Rate, Section, Seed, Several, Text, as_list
 from cryobench.core.bands import canonical, parse_flags
@@ -159,6 +166,12 @@ def _expression(text: str) -> str:
 Expression = Annotated[Text, AfterValidator(_expression)]
 
 
+def _one_or_named(given: Any) -> Any:
+    """Chosen here, so that an error is that of one form and not of both."""
+    form: Any = dict[Text, Several[Expression]] if isinstance(given, dict) else Expression | None
+    return TypeAdapter(form).validate_python(given)
+
+
 class FolderSettings(Section):
     images: Several[Pattern]
     masks: Pattern
@@ -169,7 +182,7 @@ class FolderSettings(Section):
     omit: Annotated[tuple[Text, ...], BeforeValidator(as_list)] = ()
     ignore: MaskValues = ()
     scene: Expression | None = None
-    group: Expression | None = None
+    group: Annotated[str | dict[str, tuple[str, ...]] | None, BeforeValidator(_one_or_named)] = None
     tags: dict[Text, Expression] = Field(default_factory=dict)
     pixel_size: Rate | None = None
     lakes: Text | None = None

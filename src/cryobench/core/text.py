@@ -29,4 +29,6 @@ def bounded(message: str) -> str:
 
 def original_stem(stem: str) -> str:
     """As it was before Roboflow or Label Studio renamed its image."""
-    return re.sub(r"(_[A-Za-z]{3,4})?\.rf\.[0-9A-Za-z]{20,}$|^(?!\d{8})[0-9a-f]{8}-", "", stem)
+    is_date = r"(19|20)\d{6}|\d{4}(19|20)\d\d"
+    stem = re.sub(r"(_[A-Za-z]{3,4})?\.rf\.[0-9A-Za-z]{20,}$", "", stem)
+    return re.sub(rf"^(?!{is_date})[0-9a-f]{{8}}-", "", stem)

@@ -260,7 +260,7 @@ def _samples(
             (*files.images, *behind, files.mask),
             partial(open_pair, scene, request, PlainFile(files.mask, frame), rules),
             scene=_part_of(image.path, name, "scene", settings.scene) if settings.scene else "",
-            group=_part_of(image.path, name, "group", settings.group) if settings.group else "",
+            group=_group_of(image.path, name, settings.group) if settings.group else "",
             tags={k: _part_of(image.path, name, f"tags.{k}", e) for k, e in settings.tags.items()},
             pixel_metres=settings.pixel_size,
             date=day,
@@ -286,6 +286,16 @@ def _split_of(image: ImageMatch) -> Split:
             "or move it away"
         )
     return SPLIT_NAMES[name]
+
+
+def _group_of(path: Path, name: str, given: str | dict[str, tuple[str, ...]]) -> str:
+    if isinstance(given, str):
+        return _part_of(path, name, "group", given)
+    found = [group for group, own in given.items() if any(re.fullmatch(e, name) for e in own)]
+    if len(found) != 1:
+        under = " and ".join(found) or "no name"
+        raise DataError(f"{path}: `group` lists '{name}' under {under}. List it under one")
+    return found[0]
 
 
 def _part_of(path: Path, name: str, key: str, expression: str) -> str:

@@ -23,7 +23,7 @@ from cryobench.geo.images import (
     open_layer,
 )
 from cryobench.geo.rasters import Extent, Grid, Layer, RasterLayer
-from cryobench.geo.scenes import SATURATED, Scene, open_scene
+from cryobench.geo.scenes import Scene, open_scene
 from cryobench.geo.sources import PlainFile, UnopenedScene
 from cryobench.geo.values import Request
 from cryobench.geo.vectors.sources import VECTOR_SUFFIXES
@@ -58,9 +58,10 @@ class _UsersPair:
 
     @property
     def diagnostics(self) -> list[Diagnostic]:
-        saturated = self._scene.saturation
-        cases = [f"{self._scene.stem} ({saturated})"] if saturated else []
-        return [*self._of_labels, *counted("images", "saturated", "product", SATURATED, cases)]
+        found = list(self._of_labels)
+        for code, (fact, how) in self._scene.flaws.items():
+            found += counted("images", code, "scene", fact, [f"{self._scene.stem} ({how})"])
+        return found
 
     def read(self, box: Box) -> Decoded:
         image, no_data = self._scene.values(box)

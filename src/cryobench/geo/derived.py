@@ -4,149 +4,25 @@ Each value follows from the scene's whole grid and never from the window that is
 training and maps agree, with no seams.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import lru_cache
-from itertools import product
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-from affine import Affine
-from rasterio.enums import Resampling
-from rasterio.vrt import WarpedVRT
-from rasterio.windows import Window
 
-from cryobench.core.bands import band_kind, canonical
-from cryobench.core.diagnostics import Diagnostic
+from cryobench.core.bands import band_kind
 from cryobench.core.errors import DataError
 from cryobench.core.formulas import Formula
 from cryobench.core.tiling import Box
 from cryobench.geo.ground import ground_steps
-from cryobench.geo.images import open_layer
-from cryobench.geo.rasters import (
-    ANY_CRS,
-    ArrayLayer,
-    Layer,
-    Regridded,
-    equals,
-    explained,
-    on_grid_of,
-    refuse_untagged_fill,
-)
+from cryobench.geo.layers import ExtraLayer
 from cryobench.geo.surface import Surface
-from cryobench.geo.values import BACKSCATTER, Derivation, Request
+from cryobench.geo.values import BACKSCATTER, Derivation
 
-# A layer is warped in blocks of this side, and a pixel's size is worked out this far apart.
-BLOCK, LATTICE = 256, 16
-BLOCKS_KEPT = 256
-# In the layer's pixels. GDAL's usual eighth would show as lines in the slope.
-WARP_TOLERANCE = 1e-3
+# A pixel's size is worked out this far apart.
+LATTICE = 16
 HIGHEST_RATIO = 100
 WARN_SHARE_LACKING = 0.01
 
 Read = Callable[[Box], tuple[np.ndarray, np.ndarray]]
-
-
-class ExtraLayer:
-    """One band of a further file, on a scene's grid and one pixel beyond it, with NaN for no data.
-
-    A measurement is interpolated, or averaged if it is finer. Classes and directions, of which a
-    mean would be nonsense, take the nearest value.
-    """
-
-    def __init__(
-        self, name: str, layer: Layer, scene: Layer, request: Request, stack: ExitStack
-    ) -> None:
-        spelt = [canonical(own or "") for own in layer.names]
-        if layer.count > 1 and spelt.count(canonical(name)) != 1:
-            raise DataError(
-                f"{layer.path} has {layer.count} bands, and none is called {name}. A layer has one "
-                "band, or names the one that is meant"
-            )
-        self._name, self._band = name, spelt.index(canonical(name)) if layer.count > 1 else 0
-        self._layer, self._whole = on_grid_of(scene, layer), Box(0, 0, *scene.shape)
-        self.files, self._request = layer.files, request
-        # A fill of 0 is the images', and sea level to a terrain model.
-        self._fills = [number for number in request.values.nodata or () if number]
-        self._warped = self._least = None
-        self._block = lru_cache(BLOCKS_KEPT)(self._read_block)
-        if not isinstance(self._layer, Regridded):
-            return
-        if not layer.file:
-            raise DataError(f"{layer.path} is on another grid than the scene. Save it as a GeoTIFF")
-        kind, stored = band_kind(name), np.dtype(layer.file.dtypes[self._band]).kind
-        is_smooth = kind != "direction" and (kind != "other" or stored == "f")
-        self._warped = stack.enter_context(
-            self._warp(layer, Resampling.bilinear if is_smooth else Resampling.nearest)
-        )
-        if layer.nodata[self._band] is None and not self._fills and stored != "u":
-            self._least = stack.enter_context(self._warp(layer, Resampling.min))
-
-    def _warp(self, layer: Layer, resampling: Resampling) -> WarpedVRT:
-        assert isinstance(self._layer, Regridded)
-        assert self._layer.grid
-        (crs, transform), tag = self._layer.grid, layer.nodata[self._band]
-        is_float = layer.file.dtypes[self._band].startswith("float")
-        # Left to GDAL, how much is averaged would differ from block to block.
-        across, down = np.minimum(1 / self._layer.source_steps(), 1)
-        return WarpedVRT(
-            layer.file,
-            src_crs=layer.file.crs or ANY_CRS,
-            src_nodata=tag
-            if tag is not None
-            else next(iter(self._fills), np.nan if is_float else None),
-            crs=crs or ANY_CRS,
-            transform=transform @ Affine.translation(-1, -1),
-            height=self._whole.height + 2,
-            width=self._whole.width + 2,
-            nodata=np.nan,
-            dtype="float64" if layer.file.dtypes[self._band] == "float64" else "float32",
-            resampling=resampling,
-            tolerance=WARP_TOLERANCE,
-            XSCALE=across,
-            YSCALE=down,
-        )
-
-    def read(self, box: Box) -> np.ndarray:
-        found, reach = np.full(box[2:], np.nan, np.float32), self._whole.widened(1)
-        rows, cols = (range((s.start + 1) // BLOCK * BLOCK - 1, s.stop, BLOCK) for s in box.slices)
-        for row, col in product(rows, cols):
-            block = Box(row, col, BLOCK, BLOCK).overlap(reach if self._warped else self._whole)
-            if block and (shared := block.overlap(box)):
-                found[shared.within(box).slices] = self._block(block)[shared.within(block).slices]
-        return found
-
-    def _read_block(self, box: Box) -> np.ndarray:
-        layer, band = self._layer, self._band
-        if self._warped:
-            window = Window(box.col + 1, box.row + 1, box.width, box.height)
-            with explained(layer.path):
-                values = self._warped.read(band + 1, window=window)
-                stored = self._least.read(band + 1, window=window) if self._least else values
-            hidden = np.zeros(values.shape, bool)
-        else:
-            [values], hidden = layer.read([band], box)
-            stored, hidden = values, hidden | layer.tagged([band], values[None])[0]
-            for number in self._fills:
-                hidden |= equals(values, number)
-        refuse_untagged_fill(stored[~hidden], f"{layer.path}", self._request.fill_advice)
-        scale, offset = (layer.scales[band], layer.offsets[band]) if layer.scales else (1, 0)
-        return np.where(hidden, np.nan, values * np.float64(scale) + offset).astype(np.float32)
-
-
-@contextmanager
-def open_layers(
-    files: Mapping[str, Path | np.ndarray], scene: Layer, request: Request
-) -> Iterator[dict[str, ExtraLayer]]:
-    with ExitStack() as stack:
-        found = {}
-        for name, file in files.items():
-            if isinstance(file, np.ndarray):
-                layer: Layer = ArrayLayer(Path(name), file, [1])
-            else:
-                layer = stack.enter_context(open_layer(file, None, [1]))
-            found[name] = ExtraLayer(name, layer, scene, request, stack)
-        yield found
 
 
 class Deriver:
@@ -199,27 +75,32 @@ class Deriver:
                 else:
                     made.append(self._index(formula, bands))
         image = np.stack([*own.values(), *made], dtype=np.float32)
-        return image, no_data | np.isnan(image).any(axis=0)
+        # An omitted band's gaps count too, so that a dataset has the same labels without it.
+        return image, no_data | ~np.isfinite([*bands.values(), *made]).all(axis=0)
 
     @property
-    def diagnostics(self) -> Iterator[Diagnostic]:
-        """Once the scene has been read."""
-        for name, pixels in self._lacking.items():
-            if (share := pixels / max(self._observed, 1)) >= WARN_SHARE_LACKING:
-                message = f"{name} has no value on {100 * share:.0f} % of it, which is not mapped"
-                yield Diagnostic("layer", f"{message}. Give a layer that covers it", self._scene)
+    def gaps(self) -> str:
+        """Once the scene has been read: how much of it each layer lacks. Empty if next to none."""
+        shares = {name: own / max(self._observed, 1) for name, own in self._lacking.items()}
+        return ", ".join(
+            f"{name} lacks {100 * share:.0f} %"
+            for name, share in shares.items()
+            if share >= WARN_SHARE_LACKING
+        )
 
     def _index(self, formula: Formula, bands: Mapping[str, np.ndarray]) -> np.ndarray:
-        """Noise takes dark water below zero, where either formula would give any number at all."""
         first, second = (
-            np.maximum(
-                self._power(name, bands[name]) if band_kind(name) == "radar" else bands[name], 0
-            )
+            self._power(name, bands[name]) if band_kind(name) == "radar" else bands[name]
             for name in formula.of
         )
-        if formula.kind == "ratio":
-            return np.where(first + second == 0, 1, np.minimum(first / second, HIGHEST_RATIO))
-        return np.where(first + second == 0, 0, (first - second) / (first + second))
+        # Noise takes dark water below zero, where either formula would give any number at all.
+        if is_light := {*map(band_kind, formula.of)} <= {"optical", "radar"}:
+            first, second = np.maximum(first, 0), np.maximum(second, 0)
+        if formula.kind == "difference":
+            return np.where(first + second == 0, 0, (first - second) / (first + second))
+        ratio = np.where(first == second, 1, first / second)
+        is_bounded = is_light | np.isinf(ratio)
+        return np.where(is_bounded, ratio.clip(-HIGHEST_RATIO, HIGHEST_RATIO), ratio)
 
     def _power(self, name: str, values: np.ndarray) -> np.ndarray:
         units = self._derivation.backscatter

@@ -315,13 +315,6 @@ class Regridded(Layer):
         top, left = math.floor(top), math.floor(left)
         return Box(top, left, math.ceil(bottom) - top, math.ceil(right) - left)
 
-    def source_steps(self) -> np.ndarray:
-        """How many of the file's columns and rows the middle pixel spans."""
-        around = corners((1, 1)) + np.array(self.shape[::-1]) // 2
-        world = transform(self._to.crs, self._from.crs, *(self._to.transform @ tuple(around.T)))
-        found = np.array(~self._from.transform @ tuple(map(np.array, world)))
-        return np.hypot(*(found[:, [1, 3]] - found[:, :1]).T)
-
     def read(self, bands: Sequence[int], box: Box) -> tuple[np.ndarray, np.ndarray]:
         source = self.source_box(box) or Box(0, 0, 1, 1)
         if source.height * source.width > MOST_SOURCE_PIXELS and box.height * box.width > 1:

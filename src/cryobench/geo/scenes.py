@@ -31,9 +31,10 @@ from cryobench.core.labels import Decoded, Pixels, combine
 from cryobench.core.text import count
 from cryobench.core.tiling import Box
 from cryobench.geo.cubes import Cube
-from cryobench.geo.derived import Deriver, ExtraLayer, open_layers
+from cryobench.geo.derived import Deriver
 from cryobench.geo.extents import window_round
 from cryobench.geo.images import open_layer
+from cryobench.geo.layers import ExtraLayer, open_layers
 from cryobench.geo.margins import Margins
 from cryobench.geo.products import ProductLayer, open_product
 from cryobench.geo.rasters import (
@@ -54,6 +55,7 @@ from cryobench.geo.values import Request
 
 MOST_SATURATED, HIGHEST_COUNT = 0.02, 2**16 - 1
 SATURATED = "saturated, so that the brightest ground all has one value"
+UNCOVERED = "only partly covered by a layer, so that the rest has no data"
 MARGINS_KEPT = 8
 
 
@@ -214,12 +216,17 @@ class Scene:
     @property
     def diagnostics(self) -> list[Diagnostic]:
         """Once all of it has been read."""
-        found = [*self._diagnostics, *(self._deriver.diagnostics if self._deriver else ())]
-        if self.saturation:
-            found.append(
-                Diagnostic("saturated", f"it is {SATURATED}: {self.saturation}", self.name)
-            )
+        found = list(self._diagnostics)
+        for code, (fact, how) in self.flaws.items():
+            found.append(Diagnostic(code, f"it is {fact}: {how}", self.name))
         return found
+
+    @property
+    def flaws(self) -> dict[str, tuple[str, str]]:
+        """Once all of it has been read: by its code, each fact and how far it holds here."""
+        gaps = self._deriver.gaps if self._deriver else ""
+        found = {"layer": (UNCOVERED, gaps), "saturated": (SATURATED, self.saturation)}
+        return {code: own for code, own in found.items() if own[1]}
 
     @cached_property
     def saturation(self) -> str:

@@ -69,7 +69,10 @@ def wrong_units(
     Only what no ground and no cloud could give counts. The rest draws a warning at most.
     """
     used = (c.index for c in model.spec.model.encoder.channels if c.index is not None)
-    bands = judged_bands(model.bands, used)
+    derivation = model.origin and model.origin.derivation
+    # An index has no units.
+    indices = {f.name for f in derivation.formulas if f.kind != "decibels"} if derivation else ()
+    bands = judged_bands(model.bands, (n for n in used if model.bands[n] not in indices))
     if not (bands and values.size):
         return None
     if (unfamiliar or 0) >= 0.5 and (mixed_up := _wrong_product_units(model, values)):

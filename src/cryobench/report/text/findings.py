@@ -111,8 +111,8 @@ def _twins(analysis: Analysis) -> Iterator[str]:
         "not apart": "That could be chance.",
     }
     for board, gap in analysis.twin_comparisons[:MOST_NAMED]:
-        figures = f"{gap.a} under {board} scores {gap.in_words(2)} on {gap.dataset}"
-        yield f"{figures}, against {gap.b}. {(verdicts | LIMITS)[gap.verdict]}"
+        what = f"For {gap.a} under {board}, the mIoU on {gap.dataset} minus that on {gap.b}"
+        yield f"{what} is {gap.in_words(2)}. {(verdicts | LIMITS)[gap.verdict]}"
     if len(analysis.twin_comparisons) > MOST_NAMED:
         yield "The table dataset-pairs has the rest."
 
