@@ -3,6 +3,7 @@ from statistics import fmean
 
 import pytest
 
+from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
 from tests.support.folders import patched, study_of
 from tests.support.studies import REPOSITORY, TinyStudy
@@ -69,3 +70,13 @@ def test_melt_ponds_reaches_its_floors(real_data, tmp_path, cli):
     study.run()
     for encoder, floor in [("unet", 48), ("timm:resnet18.a1_in1k", 60)]:
         assert fmean(float(r["miou"]) for r in study.table() if r["encoder"] == encoder) >= floor
+
+
+def test_debris_with_and_without_terrain_is_a_pair_in_five_places(real_data, tmp_path):
+    study = example("debris", tmp_path)
+    (tmp_path / "data/debris").symlink_to(real_data("debris_glaciers_s2").resolve())
+    study.command("ingest")
+    without, terrain = map(Ledger(Study.from_file(study.params)).data, ("no_terrain", "terrain"))
+    assert (len(without.manifest.bands), len(terrain.manifest.bands)) == (7, 9)
+    assert len({tile.group for tile in terrain.manifest.tiles}) == 5
+    assert without.has_labels_of(terrain)

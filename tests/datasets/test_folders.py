@@ -38,7 +38,7 @@ def test_images_and_masks_pair_by_name_not_position(folder):
 
 def test_masks_may_lie_beside_their_images(folder):
     for name in "abc":
-        folder.write(f"{name}.png", ord(name) * np.eye(8, dtype=np.uint8))
+        folder.write(f"{name}.png", 1 + ord(name) * np.eye(8, dtype=np.uint8))
         folder.write(f"{name}_mask.png", np.eye(8, dtype=np.uint8))
     manifest = folder.manifest(images="*.png", masks="{stem}_mask.png")
     assert sorted(tile.name for tile in manifest.tiles) == ["a", "b", "c"]
@@ -53,6 +53,41 @@ def test_mask_values_become_indices_in_the_declared_order(folder):
         [1, 2, 3],
         [0, 0, IGNORED],
     ]
+
+
+def test_a_range_of_values_takes_in_a_smoothed_edge(folder):
+    mask = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    folder.scenes("abc", image=mask, mask=mask)
+    found = folder.pixels(classes={"ice": [0, "1-99"], "lake": "128-255"}, ignore="100..127")
+    assert found["a"].labels.ravel().tolist() == [0] * 100 + [IGNORED] * 28 + [1] * 128
+    with pytest.raises(DataError, match=r"(?s)ice: 0-9, lake: 255.*A range such as 128-255"):
+        folder.pixels(classes={"ice": "0-9", "lake": 255})
+    for lake, message in (("255-128", "upwards"), ("99-255", "99 is in both")):
+        with pytest.raises(ValueError, match=message):
+            folder.study(classes={"ice": "0-99", "lake": lake})
+
+
+def test_an_image_that_a_labelling_tool_renamed_finds_its_mask(folder):
+    expected = folder.scenes("abc")
+    renamed = {"a": f"a_png.rf.{'5f' * 16}", "b": "0c4fe21a-b", "c": "58204937-c"}
+    for old, new in renamed.items():
+        (folder.root / f"images/{old}.tif").rename(folder.root / f"images/{new}.tif")
+    found = folder.pixels()
+    for old, new in renamed.items():
+        np.testing.assert_array_equal(found[new].labels, expected[old][1])
+    # A date is part of the name.
+    (folder.root / "images/58204937-c.tif").rename(folder.root / "images/20190801-c.tif")
+    with pytest.raises(DataError, match="has no mask"):
+        folder.pixels()
+
+
+def test_groups_may_be_listed_by_name(folder):
+    folder.scenes(["t1", "t10", "t11", "t2"])
+    groups = {"west": "t1", "east": r"t1\d", "south": ["t2", "t3"]}
+    found = {tile.name: tile.group for tile in folder.manifest(group=groups).tiles}
+    assert found == {"t1": "west", "t10": "east", "t11": "east", "t2": "south"}
+    with pytest.raises(DataError, match=r"(?s)'t10' under east and south.*'t2' under no name"):
+        folder.manifest(group=groups | {"south": "t10"})
 
 
 def test_a_palette_mask_is_read_as_its_indices(folder):

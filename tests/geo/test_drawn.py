@@ -131,7 +131,7 @@ def runs(mask):
 def test_coco(tmp_path):
     noise = np.random.default_rng(0).integers(0, 2, LAKE.shape)
     cases = {
-        "train/a.png": ([RING, [8, 4, 11, 4, 11, 6]], LAKE),
+        "train/a.png": ([RING, RING], LAKE),
         "test\\a.png": (runs(noise), noise),
         "b.png": ({"size": [24, 32], "counts": COMPRESSED}, RAGGED),
         "c.png": (runs(LAKE), LAKE),
@@ -148,6 +148,31 @@ def test_coco(tmp_path):
         labelled(path, image="d.tif")
     with pytest.raises(DataError, match="could be 'train/a"):
         labelled(path, image="val/a.tif")
+
+
+def test_in_coco_a_ring_within_another_is_a_hole_and_one_within_that_an_island(tmp_path):
+    boxes = [(6, 3, 16, 9), (4, 2, 20, 10), (8, 4, 11, 6), (18, 8, 24, 14)]
+    rings = [[left, top, right, top, right, end, left, end] for left, top, right, end in boxes]
+    labels, _ = labelled(coco(tmp_path, {"a.png": rings}), grid=None)
+    expected = painted((2, 4, 10, 20, 1), (3, 6, 9, 16, 0), (4, 8, 6, 11, 1), (8, 18, 14, 24, 1))
+    assert_array_equal(labels, expected)
+
+
+@pytest.mark.parametrize(
+    ("listed", "extra", "image"),
+    [
+        (f"a_png.rf.{'5f' * 16}.jpg", "a.png", f"a_png.rf.{'5f' * 16}.jpg"),
+        (f"a-1_png.rf.{'5f' * 16}.jpg", "a.1.png", "a.1.tif"),
+        (f"a_png.rf.{'5f' * 16}.jpg", None, "a.tif"),
+        ("images/3/0c4fe21a-a.png", None, "a.tif"),
+        ("a.png", None, "0c4fe21a-a.png"),
+    ],
+)
+def test_coco_finds_an_image_that_a_tool_renamed(tmp_path, listed, extra, image):
+    path = coco(tmp_path, {listed: [RING], "b.png": None})
+    document = json.loads(path.read_text())
+    document["images"][0]["extra"] = extra and {"name": extra}
+    assert_array_equal(labelled(write_json(path, document), grid=None, image=image)[0], LAKE)
 
 
 @pytest.mark.parametrize(

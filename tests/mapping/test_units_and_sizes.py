@@ -43,6 +43,7 @@ def trained_on(values, names):
         normalisation=Normalisation(mean=values.mean(axis=1), std=values.std(axis=1)),
         spec=SimpleNamespace(model=SimpleNamespace(encoder=SimpleNamespace(channels=channels))),
         familiar=None,
+        origin=None,
     )
 
 

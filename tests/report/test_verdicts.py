@@ -43,7 +43,9 @@ def contest_of(rng, models, seeds, groups, visits):
             )
         )
     data = SimpleNamespace(groups_of=lambda _: group, has_leak=False, few_places="")
-    return Contest(leaderboards(results)[0], Resampled(results, {"lakes": data}, 200, False), {})
+    return Contest(
+        leaderboards(results)[0], Resampled(results, {"lakes": data}, 200, False, {}), {}
+    )
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
