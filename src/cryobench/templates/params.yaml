@@ -25,6 +25,8 @@ datasets:                        # your own; add the name to grid.datasets too
   #   masks: "data/lakes/{split}/masks/{stem}.tif"  # {split} is optional: missing splits are cut
   #   bands: [B4, B3, B2]                           # in the file's order
   #   classes: {land: 0, lake: 255}                 # name: value in the mask files
+  #   layers: {elevation: data/dem.tif}             # optional: further rasters, on any grid
+  #   derive: [slope]                               # optional: also ndwi, ndsi, decibels and more
   #   ignore: [128]                                 # optional: mask values that are not scored
   #   group: "^([^_]+)_"                            # optional: what must not straddle splits
   #   split: {folds: 5}                             # optional: test every scene once
