@@ -93,6 +93,20 @@ class Channel(BaseModel, frozen=True):
     std: float | None = None
 
 
+def linear_for_decibels(channels: Iterable[Channel], means: Sequence[float]) -> str:
+    """What to say if a band with these `means` is linear where published statistics are in
+    decibels. Linear values lie too near 0 dB for their distance to tell."""
+    for channel in channels:
+        is_in_decibels = band_kind(channel.name) == "radar" and (channel.mean or 0) < 0
+        if is_in_decibels and channel.index is not None and means[channel.index] >= 0:
+            return (
+                f"band {channel.source} has mean {means[channel.index]:.3g}, so it is not in "
+                "decibels, as the encoder's own statistics are. If it is linear backscatter, add "
+                "`derive: [decibels]` to the dataset. Or use `normalisation: dataset`"
+            )
+    return ""
+
+
 def canonical(name: str) -> str:
     """One spelling for each band: `b02`, `B2` and `Blue` all give `B2`."""
     upper = re.sub(r"^B0+(?=\d)", "B", name.strip().upper())

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from cryobench.config.protocols import EXTERNAL
+from cryobench.core.bands import linear_for_decibels
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.hashing import content_key
 from cryobench.experiment.data import IngestedDataset
@@ -237,6 +238,10 @@ def _of_training(study: Study, result: Result) -> Iterator[tuple[str, str]]:
             first = "the model that it started from" if inherited else "the untrained model"
             message = f"{_where(job)}training never improved on validation, so this is {first}"
             yield "no gain", message
+    channels, means = chosen.spec.model.encoder.channels, chosen.record.normalisation.mean
+    # Only an earlier version can have trained it.
+    if chosen.encoder.statistics and (problem := linear_for_decibels(channels, means)):
+        yield "units", problem
     setup = study.setups[cell.dataset, cell.encoder]
     if setup.is_bare_function and cell.protocol.trained != "all":
         yield "not frozen", NOT_FROZEN

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cryobench.core.bands import Channel
+from cryobench.core.bands import Channel, linear_for_decibels
 from cryobench.core.errors import CryobenchError, DataError, DivergedError
 from cryobench.core.labels import IGNORED, NO_DATA, Pixels
 from cryobench.core.progress import log
@@ -84,6 +84,8 @@ def _moments(channel: Channel, found: Normalisation) -> tuple[float | None, floa
 
 def check_units(channels: Sequence[Channel], found: Normalisation, units: str) -> None:
     """A model's own statistics on data in other units would give a poor but plausible score."""
+    if problem := linear_for_decibels(channels, found.mean):
+        raise DataError(problem)
     for channel in channels:
         if channel.index is None or channel.mean is None or channel.std is None:
             continue
