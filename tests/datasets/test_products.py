@@ -206,7 +206,7 @@ def test_only_what_got_the_wrong_bands_trains_again(folder, monkeypatch, sensor,
 
 
 def test_band_files_named_one_by_one_keep_their_values(folder):
-    names = landsats(folder, qa="cloud")
+    names = landsats(folder)
     images = [f"scenes/{{stem}}_SR_B{n}.TIF" for n in (3, 2, 1)]
     for bands in (["red", "green", "blue"], ["B4", "B3", "B2"]):
         study = study_of(folder, images=images, bands=bands)

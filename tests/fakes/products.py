@@ -164,3 +164,52 @@ def write_item(folder, name, reflectance, added=1000, scaling=None, scl=4, **pro
     item |= {"properties": known | properties, "assets": assets}
     (folder / f"{name}.json").write_text(json.dumps(item))
     return folder / f"{name}.json"
+
+
+def hyp3_id(scale="p", day=15):
+    return f"S1A_IW_202008{day}T121500_DVP_RTC30_G_g{scale}uned_1A2B"
+
+
+def backscatter(seed=0):
+    """Linear power in VV and VH, and the lake."""
+    reflectance, lake = lake_scene(seed)
+    return (reflectance[3:5] ** 2 / 2).astype(np.float32), lake
+
+
+def write_hyp3(folder, name, power, layover=None):
+    """In the units that its name gives, with all that ASF delivers."""
+    stored = {"p": power, "a": np.sqrt(power), "d": 10 * np.log10(power)}[name[-10]]
+    for band, plane in zip(("VV", "VH"), stored, strict=True):
+        write_band(folder / f"{name}_{band}.tif", plane)
+    ones = np.ones(power.shape[1:], np.uint8)
+    write_band(folder / f"{name}_ls_map.tif", ones if layover is None else layover, nodata=0)
+    for part in ("dem", "inc_map", "area", "rgb"):
+        write_band(folder / f"{name}_{part}.tif", ones)
+    rest = ".README.md.txt .log .kmz .png .png.aux.xml _rgb.png _VV.tif.xml _shape.shp _shape.dbf"
+    return _with_companions(folder, name, rest)
+
+
+def write_hls(folder, name, reflectance, fmask=64):
+    bands = "B02 B03 B04 B05 B06 B07" if ".L30." in name else "B02 B03 B04 B08 B11 B12"
+    for band, plane in zip(bands.split(), reflectance, strict=True):
+        stored = np.nan_to_num(np.round(plane * 1e4), nan=-9999).astype(np.int16)
+        with rasterio.open(write_band(folder / f"{name}.{band}.tif", stored), "r+") as file:
+            file.scales = [1e-4]
+    flags = np.full(reflectance.shape[1:], fmask, np.uint8)
+    write_band(folder / f"{name}.Fmask.tif", flags, nodata=255)
+    return _with_companions(folder, name, ".jpg .cmr.xml _stac.json .SZA.tif .B04.tif.aux.xml")
+
+
+def write_planet(folder, name, stored, kind="AnalyticMS_SR", cloud=False):
+    """`cloud` is where its mask has that."""
+    mask = np.zeros((8, *stored.shape[1:]), np.uint8)
+    mask[0], mask[5], mask[6] = np.logical_not(cloud), cloud, 90
+    write_band(folder / f"{name}_3B_udm2_clip.tif", mask, 3)
+    _with_companions(folder, name, "_metadata.json")
+    return write_band(folder / f"{name}_3B_{kind}_clip.tif", counts(stored), 3)
+
+
+def _with_companions(folder, name, endings):
+    for ending in endings.split():
+        (folder / f"{name}{ending}").write_text("<none/>")
+    return folder

@@ -220,7 +220,7 @@ def test_damaged_products_are_refused_by_name_and_in_silence(tmp_path, capfd):
     metadata.write_text(metadata.read_text().replace("BOA_ADD_OFFSET", "OTHER"))
     refused(safe, "baseline 05.00 has an offset")
     metadata.unlink()
-    refused(safe, "holds neither")
+    refused(safe, "does not hold a Sentinel-2 MTD")
     assert capfd.readouterr().err == ""
 
 

@@ -192,6 +192,13 @@ class Origins:
         first = parts[0]
         scene = self._product(first) if isinstance(first, Product) else self._plain(parts)
         self._scenes.append(scene)
+        if not any(map(band_number, scene.sensor.bands)) and is_guessed_numbering(self._bands):
+            meant = ", ".join(f"{b} as {in_words(b)}" for b in self._bands if band_number(b))
+            message = (
+                f"its files name no sensor whose band numbers are known, so they are read as "
+                f"{USUAL_NUMBERING}'s: {meant}. {USE_COMMON_NAMES}"
+            )
+            self._messages[message] = []
         return scene.meanings
 
     @property
@@ -242,14 +249,9 @@ class Origins:
         self._has_flags |= has_flags
         if sensor.name and self.flags and not has_flags:
             self._messages[sensor.unmasked].append(parts[0].name)
-        if not sensor.name and is_guessed_numbering(self._bands):
-            meant = ", ".join(f"{b} as {in_words(b)}" for b in self._bands if band_number(b))
-            message = (
-                f"its files name no sensor, so band numbers are read as {USUAL_NUMBERING}'s: "
-                f"{meant}. {USE_COMMON_NAMES}"
-            )
-            self._messages[message] = []
-        if not (sensor.name and (first := product_part(names[0]))):
+        if not (sensor.name and (first := product_part(names[0])) and first.bands):
+            return scene._replace(units=sensor.backscatter_in(names[0]))
+        if len(first.bands) > 1:
             return scene
         if not sensor.is_radar:
             self._messages[NAMED_ONE_BY_ONE].append(first.product)

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import urljoin, urlsplit
@@ -122,11 +123,17 @@ def signed(address: str) -> str:
     if (urlsplit(address).hostname or "").endswith(BLOBS):
         import requests
 
-        # Other accounts on that service have no such token, and may need none.
-        with suppress(ImportError, requests.HTTPError):
-            import planetary_computer
+        try:
+            # Other accounts on that service have no such token, and may need none.
+            with suppress(ImportError, requests.HTTPError):
+                import planetary_computer
 
-            return planetary_computer.sign_url(address)
+                return planetary_computer.sign_url(address)
+        except (requests.RequestException, ValueError) as error:
+            raise DataError(
+                f"{shown(address)} cannot be signed: the Planetary Computer gave no token "
+                f"({type(error).__name__}). Try later"
+            ) from None
     return address
 
 
@@ -136,7 +143,7 @@ def access_advice(address: str) -> str:
             "Check your AWS keys, and AWS_ENDPOINT_URL for a service other than Amazon's. If the "
             "bucket charges its readers, agree to that with AWS_REQUEST_PAYER=requester"
         )
-    if (urlsplit(address).hostname or "").endswith(BLOBS):
+    if (urlsplit(address).hostname or "").endswith(BLOBS) and not find_spec("planetary_computer"):
         return "The Planetary Computer's files need `pip install 'cryobench[planetary]'`"
     return "Check the address, or try later"
 
@@ -163,8 +170,8 @@ def _bucket_options() -> dict[str, object]:
     options: dict[str, object] = {"AWS_NO_SIGN_REQUEST": "YES"}
     if credentials:
         key, secret, token, *_ = credentials.get_frozen_credentials()
-        options = {"aws_access_key_id": key, "aws_secret_access_key": secret}
-        options |= {"aws_session_token": token or "", "AWS_REGION": client.meta.region_name}
+        options = {"AWS_ACCESS_KEY_ID": key, "AWS_SECRET_ACCESS_KEY": secret}
+        options |= {"AWS_SESSION_TOKEN": token or "", "AWS_REGION": client.meta.region_name}
     if not (endpoint := urlsplit(client.meta.endpoint_url)).netloc.endswith(".amazonaws.com"):
         options |= {"AWS_S3_ENDPOINT": endpoint.netloc, "AWS_VIRTUAL_HOSTING": "FALSE"}
         options |= {"AWS_HTTPS": "YES" if endpoint.scheme == "https" else "NO"}

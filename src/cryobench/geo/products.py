@@ -274,10 +274,14 @@ def flags_at(
     return hidden
 
 
-def _reading(assets: Sequence[Asset]) -> rasterio.Env:
+@contextmanager
+def _reading(assets: Sequence[Asset]) -> Iterator[None]:
     # GDAL's own threads would print their errors, and it would look for sidecars on a server.
     options = {"GDAL_NUM_THREADS": "1", "GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR"}
-    return gdal_settings(CPL_VSIL_GZIP_WRITE_PROPERTIES="NO", **options, **gdal_options(assets))
+    with gdal_settings(CPL_VSIL_GZIP_WRITE_PROPERTIES="NO", **options):
+        # An environment is not made with keys, but takes them once it stands.
+        rasterio.env.setenv(**gdal_options(assets))
+        yield
 
 
 @contextmanager

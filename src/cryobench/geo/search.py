@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -118,9 +119,7 @@ def search(
                 f"leaves {100 * (1 - best):.0f} % unseen. Raise --max-cloud, or widen the search"
             )
     if clearest:
-        overpasses = _clearest_of_each_year(
-            overpasses, season[0] if season != sorted(season) else 1
-        )
+        overpasses = _clearest_of_each_year(overpasses, _first_month(season))
     return _saved(overpasses, ground, Path(folder), collection, force)
 
 
@@ -156,6 +155,13 @@ def _months(given: str | Sequence[int] | None) -> list[int]:
     return list(dict.fromkeys(found))
 
 
+def _first_month(season: list[int]) -> int:
+    """Of a year that does not cut the season in two."""
+    if len(season) == 12:
+        return season[0]
+    return max({*range(1, 13)} - {*season}) + 1 if {12, 1} <= {*season} else 1
+
+
 def _bounds(outline: np.ndarray) -> list[float]:
     """West is beyond east across the date line, as STAC has it."""
     lons, lats = np.unwrap(outline[:, 0], period=360), outline[:, 1]
@@ -169,13 +175,15 @@ def _items(catalogue: str, collection: str, area: Area, period: str) -> list[dic
     """With addresses that hold wherever they are saved."""
     import pystac
     from pystac_client import Client
+    from pystac_client.errors import ClientTypeError
     from pystac_client.exceptions import APIError
-    from pystac_client.warnings import DoesNotConformTo
+    from pystac_client.warnings import DoesNotConformTo, PystacClientWarning
 
     if not is_url(catalogue):
         raise SettingsError(f"--catalogue is an address that starts with https://, not {catalogue}")
     try:
-        with busy(f"search {collection}"):
+        with busy(f"search {collection}"), warnings.catch_warnings():
+            warnings.simplefilter("ignore", PystacClientWarning)
             client = Client.open(catalogue, timeout=3 * SECONDS_OF_SILENCE)
             # One past the limit, or the first pages would pass for the whole search.
             items = list(
@@ -190,6 +198,8 @@ def _items(catalogue: str, collection: str, area: Area, period: str) -> list[dic
             names = [] if items else [own.id for own in client.get_collections()]
     except (
         APIError,
+        ClientTypeError,
+        AttributeError,
         DoesNotConformTo,
         pystac.STACError,
         pystac.STACTypeError,
@@ -236,8 +246,13 @@ def _judged(candidates: list[_Candidate], area: Area) -> list[_Candidate]:
                 own.product.quality, DEFAULT_FLAGS, lambda s: in_pixels(area.points, s)
             )
             return own._replace(clear=1.0 * (own.inside & ~hidden))
-        cloud = own.item["properties"].get("eo:cloud_cover") or 0
-        return own._replace(clear=own.inside * (1 - max(cloud, 0) / 100))
+        cloud = 0 if own.product.taken.is_radar else own.item["properties"].get("eo:cloud_cover")
+        if not isinstance(cloud, int | float) or cloud < 0:
+            raise DataError(
+                f"{own.product.name} has neither cloud flags nor a cloud cover, so it cannot be "
+                "judged. Search without --max-cloud and --clearest"
+            )
+        return own._replace(clear=own.inside * (1 - cloud / 100))
 
     if blind := [
         c.product.name for c in candidates if not (c.product.quality or c.product.taken.is_radar)
@@ -250,11 +265,9 @@ def _overpasses(candidates: list[_Candidate]) -> list[list[_Candidate]]:
     """By date. An area may lie on several tiles of one."""
     found: list[list[_Candidate]] = []
     for own in sorted(candidates, key=lambda own: (_start(own), own.product.name)):
-        last = found[-1][-1] if found else None
-        is_same = last and last.item["properties"].get("platform") == own.item["properties"].get(
-            "platform"
-        )
-        if last and is_same and _start(own) - _start(last) <= LONGEST_OVERPASS:
+        last = found[-1][-1] if found else own
+        platforms = {one.item["properties"].get("platform") for one in (last, own)}
+        if found and len(platforms) == 1 and _start(own) - _start(last) <= LONGEST_OVERPASS:
             found[-1].append(own)
         else:
             found.append([own])

@@ -19,6 +19,7 @@ from cryobench.geo.assets import (
     ARCHIVES,
     BUCKET,
     RASTERS,
+    Asset,
     Package,
     asset_at,
     is_archive,
@@ -33,6 +34,7 @@ from cryobench.geo.sensors import (
     layouts,
     product_part,
     refusal,
+    refuse_twins,
     sensor_of,
     stored_product,
 )
@@ -43,6 +45,7 @@ from cryobench.geo.sensors.declaration import (
     Sensor,
     band_number,
 )
+from cryobench.storage.guard import KEPT
 
 # Of a product's named files.
 BAND_ENDINGS, METADATA_ENDINGS = (".tif", ".tiff"), (".txt", ".xml", ".json")
@@ -50,8 +53,9 @@ BAND_ENDINGS, METADATA_ENDINGS = (".tif", ".tiff"), (".txt", ".xml", ".json")
 DESCRIBED = (*RASTERS, ".img")
 # In the name of a band file of no known product: what comes before and after the band.
 _BAND_FILE = re.compile(
-    r"(?i)(.*?)(?<![a-z0-9])(?:S[RT]_)?B(?:\d\d?|8A)(?:_\d\dm)?((?![a-z0-9]).*)"
+    r"(?i)(.*?)(?<![a-z0-9])(?:(?:S[RT]_)?B(?:\d\d?|8A)(?:_\d\dm)?|[HV]{2})((?![a-z0-9]).*)"
 )
+PICTURES = (*RASTERS, ".png", ".jpg", ".jpeg")
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ class PlainFile:
         """The band of flags that its publisher put beside it, if it is there."""
         part, folders = product_part(self.path.name), [self.path.parent]
         if part:
-            files = _names_in(folders[0])[1].get(part.product, {})
+            files = _names_in(folders[0])[1].get(part.product, {}) if part.bands else {}
             found = (
                 QualityBand(kind, asset_at(str(folders[0] / name)))
                 for name, own in files.items()
@@ -88,8 +92,11 @@ class PlainFile:
         if not (band := _BAND_FILE.fullmatch(self.path.stem)):
             return None
         # A SAFE has its classes with the bands of 20 m.
-        folders += [folders[0].with_name("R20m")] * (folders[0].name == "R10m")
-        kinds = dict.fromkeys(q for sensor in sensors.SENSORS for q in sensor.quality if q.in_items)
+        if (here := folders[0].absolute()).name == "R10m":
+            folders.append(here.with_name("R20m"))
+        sensor = sensor_of(self.path.name)
+        telling = (q for known in sensors.SENSORS for q in known.quality if q.in_items)
+        kinds = sensor.quality if sensor.name else tuple(dict.fromkeys(telling))
         for folder, kind, size, ending in product(folders, kinds, ("", "_20m", "_60m"), RASTERS):
             wanted = f"{band[1]}{kind.name}{size}{band[2]}{ending}".lower()
             if name := _names_in(folder)[0].get(wanted):
@@ -176,21 +183,37 @@ def find_sources(
 ) -> Iterator[tuple[str | Path, SceneSource]]:
     """Each scene, after the address that led to it.
 
-    Of a product's loose files, the first stands for the product and the rest give nothing.
-    Those for which `may_join_product` is false are taken as plain files.
+    Of a product's loose band files, the first stands for the product and the rest give nothing.
+    Those for which `may_join_product` is false are taken as plain files. A product that an item
+    and its own files both lead to is given once.
     """
+    addresses = list(addresses)
     folder_of = cache(Package)
     products_in = cache(lambda folder: _named_files(folder_of(folder)))
-    seen: set[tuple[Path, str]] = set()
+    named = ((Path(x), product_part(Path(x).name)) for x in addresses if not is_url(x))
+    joined = {path: part for path, part in named if part and may_join_product(path)}
+    with_bands = {(path.parent, part.product) for path, part in joined.items() if _is_band(part)}
+    seen: set[object] = set()
 
-    def loose_files(path: Path) -> dict[str, ProductPart]:
-        part = product_part(path.name)
-        if not (part and may_join_product(path)):
-            return {}
+    def is_new(*key: object) -> bool:
+        before = len(seen)
+        seen.add(key)
+        return len(seen) > before
+
+    def loose_files(path: Path) -> dict[str, ProductPart] | None:
+        """None if it stands alone. Empty if another file stands for its product."""
+        if not (part := joined.get(path)):
+            return None
         files = products_in(path.parent)[part.product]
-        # A product's STAC file belongs to the bands beside it, and stands alone if there are none.
-        has_bands = any(name.lower().endswith(BAND_ENDINGS) for name in files)
-        return files if has_bands or not part.part.endswith("STAC") else {}
+        if len(part.bands) > 1 and _is_band(part):
+            return {n: p for n, p in files.items() if n == path.name or not _is_band(p)}
+        if not _is_band(part) and (path.parent, part.product) in with_bands:
+            return {}
+        # A browse image may be what she maps, and a STAC file may lead to bands elsewhere.
+        is_picture = part.ending in PICTURES and not part.bands
+        if is_picture or (part.part.endswith("STAC") and not any(map(_is_band, files.values()))):
+            return None
+        return files if is_new(path.parent.resolve(), part.product) else {}
 
     def sources(address: str | Path) -> Iterator[SceneSource]:
         path = Path(address)
@@ -206,11 +229,10 @@ def find_sources(
             yield from _packaged(path)
         elif _indexed_by(path.name):
             yield from _packaged(path.parent)
-        elif files := loose_files(path):
-            identity = next(iter(files.values())).product
-            if (key := (path.parent.resolve(), identity)) not in seen:
-                seen.add(key)
-                yield _attempt(identity, partial(_named_product, folder_of(path.parent), files))
+        elif (files := loose_files(path)) is not None:
+            if files:
+                describe = partial(_named_product, folder_of(path.parent), files)
+                yield _attempt(joined[path].product, describe)
         elif path.suffix.lower() in (".json", ".geojson"):
             yield from _stac(str(path))
         else:
@@ -218,9 +240,22 @@ def find_sources(
 
     for address in addresses:
         try:
-            yield from ((address, source) for source in sources(address))
+            for source in sources(address):
+                if not isinstance(source, Product) or is_new(*_pixels_of(source)):
+                    yield address, source
         except DataError as error:
             yield address, Unreadable(Path(address).stem, str(error))
+
+
+def _is_band(part: ProductPart) -> bool:
+    return bool(part.bands) and part.ending in BAND_ENDINGS
+
+
+def _pixels_of(found: Product) -> tuple[object, ...]:
+    """The same for two descriptions of one product."""
+    part = product_part(found.name + ".tif")
+    files = frozenset(band.asset.address for band in found.bands.values())
+    return part.product if part else found.name, files or found.address, found.area
 
 
 def _attempt(name: str, describe: Callable[[], Product]) -> Product | Unreadable:
@@ -252,7 +287,10 @@ def _listed(folder: Path, _: int) -> tuple[dict[str, str], dict[str, dict[str, P
 
 
 def _named_product(package: Package, files: dict[str, ProductPart]) -> Product:
-    rasters = {p.part: package.asset(name) for name, p in files.items() if p.ending in BAND_ENDINGS}
+    rasters: dict[str, Asset] = {}
+    for name, own in files.items():
+        if own.ending in BAND_ENDINGS:
+            refuse_twins(rasters.setdefault(own.part, package.asset(name)), package.asset(name))
     metadata = [name for name, p in files.items() if p.is_metadata and p.ending in METADATA_ENDINGS]
     part = next(iter(files.values()))
     address = package.path if part.product in package.path.name else package.path / part.product
@@ -289,7 +327,9 @@ def _packaged(path: Path) -> Iterator[SceneSource]:
 
 
 def _items_in(folder: Path) -> list[Path]:
-    """Those that `search` saved."""
+    """Those that `search` saved, but not those that a later search put aside."""
+    if folder.name == KEPT:
+        return []
     files = (path for path in sorted(folder.glob("*.json")) if path.is_file())
     return [path for path in files if b'"cryobench:area"' in path.read_bytes()]
 

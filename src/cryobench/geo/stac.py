@@ -185,7 +185,8 @@ def stac_product(address: str, document: dict[str, Any], with_metadata: bool = T
 
 
 def _product(address: str, item: pystac.Item, with_metadata: bool) -> Product:
-    if reason := sensors.refusal(item.id):
+    # A corrected product may keep the name of the raw one that it was made from.
+    if (reason := sensors.refusal(item.id)) and "rtc" not in str(item.collection_id).lower():
         raise DataError(f"{item.id} {reason}")
     entries = [entry for key in item.assets for entry in _asset_bands(address, item, key)]
     metadata, facts = () if is_url(address) else (Path(address),), item.properties
@@ -241,7 +242,9 @@ def _from_named_files(
     parts = [(part, entry) for entry in entries if (part := sensors.product_part(entry.file_name))]
     if not parts:
         return None
-    first, rasters = parts[0][0], {part.part: entry.asset for part, entry in parts}
+    # NASA lists each file twice, and its bucket is closed outside its own region.
+    best_last = sorted(parts, key=lambda pair: _fineness(pair[1]), reverse=True)
+    first, rasters = parts[0][0], {part.part: entry.asset for part, entry in best_last}
     stored = sensors.stored_product(first, shown(address), rasters, metadata)
     if not (stored.level == 2 and stored.sensor.surface_scaling):
         # What an item states may be for radiance, so the publisher's metadata is needed.

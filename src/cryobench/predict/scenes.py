@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
-from cryobench.core.bands import band_kind, canonical, flags_in_force
+from cryobench.core.bands import band_kind, canonical, covers, flags_in_force
 from cryobench.core.errors import DataError, File, SettingsError
 from cryobench.geo.assets import BUCKET, is_url
 from cryobench.geo.cubes import cubes_of, is_xarray
@@ -28,6 +28,7 @@ from cryobench.geo.sensors import (
 from cryobench.geo.sensors.declaration import REFLECTANCE, Product
 from cryobench.geo.sources import (
     PlainFile,
+    SceneSource,
     UnopenedScene,
     Unreadable,
     find_sources,
@@ -72,7 +73,10 @@ def find_scenes(
         if part and len(part.bands) > 1:
             return takes_by_name(part, bands)
         is_band = bool(part and not part.is_metadata and (part.bands or stack))
-        return wants_products or not (is_band and (stack or len(bands) == 1))
+        # Radar files may have been called anything, and been stacked with the product's DEM.
+        sensor = sensor_of(path.name)
+        has_its_names = not sensor.is_radar or covers(sensor.bands, bands)
+        return (wants_products and has_its_names) or not (is_band and (stack or len(bands) == 1))
 
     sources = [source for _, source in find_sources(addresses, may_join_product)]
     if not stack or len(addresses) == 1:
@@ -185,7 +189,7 @@ def open_for_model(
     if listed.problem:
         raise DataError(listed.problem)
     origin = model.origin or Origin()
-    parts = (_in_units_of(model, p) if isinstance(p, Product) else p for p in listed.parts)
+    parts = (_in_units_of(model, part, reading) for part in listed.parts)
     listed = replace(
         listed,
         parts=tuple(parts),
@@ -214,7 +218,7 @@ def open_for_model(
         for guess in guesses:
             scene.warn("band numbers", guess)
         for product in listed.products:
-            _compare_product(scene, product, origin, model.band_ranges)
+            _compare_product(scene, product, model)
         if not listed.products:
             _compare_plain_file(scene, listed, model, reading)
         if doubt := listed.taken.doubt(listed.stem):
@@ -237,7 +241,8 @@ def _file_for(listed: UnopenedScene, pattern: File) -> Path:
 def _values(listed: UnopenedScene, model: ModelRecord, reading: ReadOptions) -> ValueRules:
     """The dataset's `scale` and `offset` are for its files' stored values."""
     rules = model.values
-    if listed.products and not (model.origin and model.origin.units == "digital numbers"):
+    is_calibrated = any(p.units != "digital numbers" or p.diagnostics for p in listed.products)
+    if is_calibrated and not (model.origin and model.origin.units):
         rules = ValueRules(nodata=rules.nodata)
     if derivation := model.origin and model.origin.derivation:
         used = [band not in derivation.unused for band in derivation.read]
@@ -248,22 +253,43 @@ def _values(listed: UnopenedScene, model: ModelRecord, reading: ReadOptions) -> 
     return rules.model_copy(update={"nodata": (*(rules.nodata or ()), *reading.nodata)})
 
 
-def _in_units_of(model: ModelRecord, product: Product) -> Product:
+def _in_units_of(model: ModelRecord, part: SceneSource, reading: ReadOptions) -> SceneSource:
     origin = model.origin or Origin()
-    if product.units in BACKSCATTER:
-        return product.as_backscatter(_backscatter_of(model))
+    if isinstance(part, PlainFile) and (origin.units or origin.derivation):
+        held = sensor_of(part.path.name).backscatter_in(part.path.name)
+        if held and (wanted := _backscatter_of(model)) and held != wanted:
+            raise DataError(
+                f"{part} is in {held}, and the model was trained on {wanted}. Give the "
+                "whole product, which is converted, with --area to clip it"
+            )
+    if not isinstance(part, Product):
+        return part
+    if part.units in BACKSCATTER:
+        if not (units := _backscatter_of(model)) and part.units == "amplitude":
+            raise DataError(
+                f"{part} is in amplitude, and the model was trained on plain rasters that may have "
+                "been in power. If they were in amplitude too, give its band files with --stack. "
+                "If not, order it in power"
+            )
+        return part.as_backscatter(units or "power")
     if origin.units == "digital numbers":
-        return _in_digital_numbers(origin, product)
-    if origin.units and product.units == "digital numbers":
-        why = ". ".join(own.message for own in product.diagnostics)
-        raise DataError(f"{product} cannot be mapped by a model of reflectance: {why}")
-    # Its one file is also a plain raster, such as the model was trained on.
-    is_one_file = len({band.asset for band in product.bands.values()}) == 1 < len(product.bands)
-    return product.uncalibrated() if is_one_file and not origin.units else product
+        return _in_digital_numbers(origin, part)
+    if origin.units and part.units == "digital numbers":
+        why = ". ".join(own.message for own in part.diagnostics)
+        raise DataError(f"{part} cannot be mapped by a model of reflectance: {why}")
+    assets = [band.asset for band in part.bands.values()]
+    if origin.units or not len({*assets}) == 1 < len(assets):
+        return part
+    # A provider's one file is also a plain raster, such as the model was trained on.
+    if not (own := product_part(Path(assets[0].shown).name)):
+        return part
+    is_loose = assets[0].file and assets[0].file.suffix.lower() == own.ending
+    return PlainFile(Path(assets[0].shown)) if reading.bands and is_loose else part.uncalibrated()
 
 
-def _backscatter_of(model: ModelRecord) -> Units:
-    """What its radar bands were read as. Of plain rasters, only decibels are mostly negative."""
+def _backscatter_of(model: ModelRecord) -> Units | None:
+    """What its radar bands were read as. Of plain rasters, only decibels can be told: they are
+    mostly negative."""
     origin = model.origin or Origin()
     if origin.units and origin.units in BACKSCATTER:
         return origin.units
@@ -271,7 +297,9 @@ def _backscatter_of(model: ModelRecord) -> Units:
     converted = {band for own in formulas if own.kind == "decibels" for band in own.of}
     means = zip(model.bands, model.normalisation.mean, strict=True)
     radar = [mean for band, mean in means if band_kind(band) == "radar" and band not in converted]
-    return "decibels" if radar and max(radar) < 0 else "power"
+    if radar and max(radar) < 0:
+        return "decibels"
+    return "power" if converted else None
 
 
 def _in_digital_numbers(origin: Origin, product: Product) -> Product:
@@ -285,7 +313,8 @@ def _in_digital_numbers(origin: Origin, product: Product) -> Product:
         if product.units == "reflectance":
             return product.rescaled(1 / (REFLECTANCE * scale), -offset / scale)
     is_same_level = product.level in (origin.levels or [None])
-    if product.sensor.name in origin.sensors and is_same_level:
+    is_akin = product.level == 2 and product.sensor.family in {s.family for s in trained_on} - {""}
+    if (product.sensor.name in origin.sensors or is_akin) and is_same_level:
         return product.uncalibrated()
     level = "".join(f", Level {level}" for level in origin.levels[:1])
     raise DataError(
@@ -295,9 +324,8 @@ def _in_digital_numbers(origin: Origin, product: Product) -> Product:
     )
 
 
-def _compare_product(
-    scene: Scene, product: Product, origin: Origin, ranges: list[tuple[float, float]]
-) -> None:
+def _compare_product(scene: Scene, product: Product, model: ModelRecord) -> None:
+    origin, ranges = model.origin or Origin(), model.band_ranges
     _compare_sensor(scene, product.sensor.name, origin)
     if product.level and origin.levels and product.level not in origin.levels:
         now, before = LEVELS[product.level], LEVELS[origin.levels[0]]
@@ -308,6 +336,13 @@ def _compare_product(
             "it is read as reflectance x 10,000, and the model was trained on plain rasters whose "
             f"units are not known (from {np.min(ranges):.5g} to {np.max(ranges):.5g}). If those "
             "were others, such as digital numbers, this map is wrong: train on products, or give "
+            "such files with --stack",
+        )
+    if product.units in BACKSCATTER and not _backscatter_of(model):
+        scene.warn(
+            "unknown units",
+            "it is read as linear power, and the model was trained on plain rasters whose units "
+            "are not known. If those were amplitude, this map is wrong: train on products, or give "
             "such files with --stack",
         )
 

@@ -129,10 +129,19 @@ def product_part(name: str) -> ProductPart | None:
         if isinstance(layout, NamedFiles) and (found := layout.files.fullmatch(name)):
             # Where the letter case does not matter, one product must not become two.
             identity = found["id"].upper() if layout.files.flags & re.IGNORECASE else found["id"]
-            level = int(digit) if (digit := found.groupdict().get("level")) else None
+            level = int(digit) if (digit := found.groupdict().get("level")) else layout.level
             part, ending = (found["part"] or "").upper(), found["ending"].lower()
             return ProductPart(identity, part, ending, level, layout)
     return None
+
+
+def refuse_twins(first: Asset, second: Asset) -> None:
+    """Both claim one place in a product, and may be of other ground or in other units."""
+    if first != second:
+        raise DataError(
+            f"{first.shown} and {second.shown} are two versions of one product's file. Give each "
+            "version a folder of its own, and name that"
+        )
 
 
 def stored_product(
@@ -142,12 +151,12 @@ def stored_product(
     identity = any_part.product
     if (sensor := sensor_of(identity)) is UNKNOWN:
         raise DataError(f"{address} is from an instrument with no optical bands. Leave it out")
-    bands = {
-        common(meaning): ProductBand(own, asset, fills=sensor.fills, position=position)
-        for part, asset in sorted(rasters.items())
-        for position, own in enumerate(any_part.layout.bands_in(part))
-        if (meaning := sensor.meaning(own))
-    }
+    bands: dict[str, ProductBand] = {}
+    for part, asset in sorted(rasters.items()):
+        for position, own in enumerate(any_part.layout.bands_in(part)):
+            if meaning := sensor.meaning(own):
+                band = ProductBand(own, asset, fills=sensor.fills, position=position)
+                refuse_twins(bands.setdefault(common(meaning), band).asset, asset)
     flagged = (QualityBand(q, a) for q in sensor.quality if (a := rasters.get(q.name.upper())))
     return Product(
         name=identity,

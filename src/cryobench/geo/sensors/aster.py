@@ -13,7 +13,14 @@ BANDS |= {"B13": "tir", "B14": "tir2"}
 BANDS |= {f"B{number}": f"aster{number}" for number in (5, 7, 8, 9, 10, 11, 12)}
 SURFACE_REFLECTANCE = 0.001
 # Without the time of processing, which may differ between its bands.
-PRODUCT_ID = r"AST_(?:L1T|07|07XT)_00\d{15}"
+PRODUCT_ID = r"AST_(?:L(?P<level>1)T|07|07XT)_00\d{15}"
+# As versions 4 and 3 name them, and then the files that come with them.
+FILES = re.compile(
+    rf"(?P<id>{PRODUCT_ID})_\d{{14}}(?:_\d+)?"
+    r"(?:[_.](?:(?:SRF_)?(?:VNIR|SWIR|TIR)_|SurfaceReflectance(?:VNIR|SWIR)\.)?"
+    r"(?P<part>B(?:and)?\d\d?[NB]?|QA\w*|BR\w*))?"
+    r"(?P<ending>(?(part)(?:\.\w+)+|(?:\.\w+)*\.(?:xml|met|txt)))"
+)
 BY_GAIN = Diagnostic(
     "no metadata",
     "its values are digital numbers, whose scale depends on the scene's gain and sun. For "
@@ -22,10 +29,9 @@ BY_GAIN = Diagnostic(
 
 
 def _calibrated(product: Product, metadata: Document | None) -> Product:
-    if product.name.startswith("AST_L1T"):
-        return replace(product, level=1, diagnostics=(BY_GAIN,))
-    scaled = product.rescaled(SURFACE_REFLECTANCE * REFLECTANCE, 0)
-    return replace(scaled, level=2, units="reflectance")
+    if product.level == 1:
+        return replace(product, diagnostics=(BY_GAIN,))
+    return replace(product.rescaled(SURFACE_REFLECTANCE * REFLECTANCE, 0), units="reflectance")
 
 
 SENSOR = Sensor(
@@ -38,13 +44,12 @@ SENSOR = Sensor(
     bands=BANDS,
     stand_ins={"B8A": "B8"},
     layout=NamedFiles(
-        re.compile(
-            rf"(?P<id>{PRODUCT_ID})_\d{{14}}(?:_\d+)?_"
-            r"(?P<part>(?:SRF_)?(?:VNIR|SWIR|TIR)_B\d\d[NB]?|\w*QA\w*)(?P<ending>(?:\.\w+)+)"
-        ),
+        FILES,
         _calibrated,
         rf"{PRODUCT_ID}_[\d_]+",
         "the bands of an ASTER product",
+        bands_in=lambda part: [part.replace("BAND", "B")],
+        level=2,
     ),
     fills=(0,),
 )

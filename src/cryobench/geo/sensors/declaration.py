@@ -22,6 +22,8 @@ REFLECTANCE = 10_000
 _NUMBERED = re.compile(
     r"(?:(?:S[RT]_)?B|(?:SRF_)?(?:VNIR|SWIR|TIR)_B(?:and)?)0?(\d\d?)(?:(?<=3)N)?", re.IGNORECASE
 )
+# Any other word, such as dB, may say that the values were converted.
+_CLIPPED = re.compile(r"_[HV]{2}(?:\.tif)?(?:[_.](?:clip|crop|subset)(?:p?ed)?(?:_to_.+)?)?\.tif$")
 _BAND_FILE = re.compile(r".*[_.](B0?\d\d?)\.\w+", re.IGNORECASE)
 
 
@@ -92,6 +94,12 @@ class Sensor:
         """What its products' file of calibration is called."""
         return self.layout.metadata if isinstance(self.layout, NamedFiles) else "metadata"
 
+    def backscatter_in(self, name: str) -> Units | None:
+        """The units of a radar band's file, even a clipped one, if its name gives them."""
+        if self.is_radar and isinstance(self.layout, NamedFiles) and _CLIPPED.search(name):
+            return self.layout.stored_as(name)
+        return None
+
     def meaning(self, own: str) -> str | None:
         """The common name of one of its bands, however its number is spelt."""
         return self.bands.get(band_number(own) or own.upper())
@@ -132,8 +140,8 @@ class NamedFiles:
     given the product in digital numbers, with that metadata if it is there. It gives it in
     reflectance times `REFLECTANCE` and in kelvin, and sets any level that the names do not hold.
     `folder` matches the name of a download, and `contents` says in words what one holds.
-    `bands_in` gives the sensor's own names of a part's bands, and `stored_as` the units of the
-    files of a product with this id.
+    `bands_in` gives the sensor's own names of a part's bands, and `stored_as` the units of a band
+    file with this name. `level` is that of the files whose names hold none.
     """
 
     files: re.Pattern[str]
@@ -142,7 +150,8 @@ class NamedFiles:
     contents: str
     metadata: str = "metadata"
     bands_in: Callable[[str], Sequence[str]] = lambda part: [part]
-    stored_as: Callable[[str], Units] = lambda identity: "digital numbers"
+    stored_as: Callable[[str], Units] = lambda name: "digital numbers"
+    level: int | None = None
 
 
 @dataclass(frozen=True, eq=False)

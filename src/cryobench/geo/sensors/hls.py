@@ -8,8 +8,8 @@ from cryobench.geo.assets import Document
 from cryobench.geo.sensors import landsat, sentinel2
 from cryobench.geo.sensors.declaration import NamedFiles, Product, Quality, Sensor, by_bit
 
-# From hundredths of a degree Celsius to kelvin.
-TEMPERATURE = {"scale": 0.01, "offset": 273.15}
+# In kelvin. Its thermal bands are stored in hundredths of a degree Celsius.
+FREEZING = 273.15
 FMASK = Quality(
     "Fmask",
     by_bit,
@@ -23,10 +23,10 @@ PRODUCT_ID = r"HLS\.[LS]30\.T\w{5}\.\d{7}T\d{6}\.v2\.\d"
 def _calibrated(product: Product, metadata: Document | None) -> Product:
     """Its optical bands are stored as reflectance x 10,000 already."""
     bands = {
-        key: band._replace(**TEMPERATURE) if band_kind(key) == "thermal" else band  # type: ignore[arg-type]
+        key: band._replace(scale=0.01, offset=FREEZING) if band_kind(key) == "thermal" else band
         for key, band in product.bands.items()
     }
-    return replace(product, bands=bands, level=2, units="reflectance")
+    return replace(product, bands=bands, units="reflectance")
 
 
 GRANULE = NamedFiles(
@@ -37,6 +37,7 @@ GRANULE = NamedFiles(
     _calibrated,
     PRODUCT_ID,
     "the files of an HLS granule",
+    level=2,
 )
 
 SENSORS = [

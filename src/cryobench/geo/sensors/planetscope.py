@@ -49,10 +49,8 @@ def _bands_in(part: str) -> tuple[str, ...]:
 
 def _calibrated(product: Product, metadata: Document | None) -> Product:
     """Its one image may come in several kinds, and so gives it its name."""
-    names = {PurePath(band.asset.shown).stem for band in product.bands.values()}
+    names = [PurePath(band.asset.shown).stem for band in product.bands.values()]
     product = replace(product, name=max(names, default=product.name))
-    if len(names) > 1:
-        raise DataError(f"{' and '.join(sorted(names))} show one scene. Keep one in its folder")
     if "_SR" in product.name or not names:
         return replace(product, level=2, units="reflectance")
     if metadata is None:

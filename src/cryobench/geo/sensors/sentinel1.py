@@ -22,7 +22,8 @@ SCALES: dict[str, Units] = {"p": "power", "a": "amplitude", "d": "decibels"}
 LS_MAP = Quality("ls_map", by_bit, {"shadow": (1, 2, 3, 4)})
 MASK = Quality("mask", by_class, {"shadow": (1, 2, 3), "fill": (255,)})
 
-HYP3_ID = r"S1[A-D]_\w\w_\d{8}T\d{6}_\w{3}_RTC\d\d_[GS]_[gs][pad]\w{4}_[0-9A-F]{4}"
+HYP3_START = r"S1[A-D]_\w\w_\d{8}T\d{6}_\w{3}_RTC\d\d_[GS]_[gs]([pad])"
+HYP3_ID = rf"{HYP3_START}\w{{4}}_[0-9A-F]{{4}}"
 OPERA_ID = r"OPERA_L2_RTC-S1_T\d{3}-\d{6}-\w{3}_\d{8}T\d{6}Z_\d{8}T\d{6}Z_S1[A-D]_\d\d_v\d+\.\d+"
 RAW = (
     "is a raw Sentinel-1 product, neither calibrated nor corrected for terrain, so its lakes would "
@@ -31,8 +32,8 @@ RAW = (
 )
 
 
-def _hyp3_units(identity: str) -> Units:
-    return SCALES[identity.split("_")[-2][1]]
+def _hyp3_units(name: str) -> Units:
+    return SCALES[re.findall(HYP3_START, name)[0]]
 
 
 def _as_stored(product: Product, metadata: Document | None) -> Product:
@@ -53,7 +54,7 @@ _SENSOR = Sensor(name="Sentinel-1", family="Sentinel-1", bands=POLARISATIONS, fi
 SENSORS = [
     replace(
         _SENSOR,
-        in_names=r"(?<![A-Za-z0-9])S1[A-D]_(?!\w\w_\d{8}T\d{6}_\w{3}_RTC)(?!\d\d_v)",
+        in_names=rf"(?<![A-Za-z0-9])(?!{HYP3_START})S1[A-D]_(?!\d\d_v)",
         platforms=r"(?i)sentinel.?1",
         nickname=r"S1[A-D]?|(?i:sentinel.?1)",
         dates_in_names={r"S1[A-D]_\w*?_(\d{8}T\d{6})": "%Y%m%dT%H%M%S"},
@@ -65,7 +66,7 @@ SENSORS = [
     ),
     replace(
         _SENSOR,
-        in_names=r"S1[A-D]_\w\w_\d{8}T\d{6}_\w{3}_RTC",
+        in_names=HYP3_START,
         layout=NamedFiles(
             _files(HYP3_ID, "ls_map|dem|inc_map|area|rgb|shape"),
             _as_stored,
@@ -81,11 +82,11 @@ SENSORS = [
         dates_in_names={r"OPERA_L2_RTC-S1_[^_]+_(\d{8}T\d{6})Z": "%Y%m%dT%H%M%S"},
         orbit_in_names=r"OPERA_L2_RTC-S1_T(\d{3})",
         layout=NamedFiles(
-            _files(OPERA_ID, "mask|BROWSE\\w*"),
+            _files(OPERA_ID, r"mask|BROWSE[-\w]*"),
             _as_stored,
             OPERA_ID,
             "the files of an OPERA RTC product",
-            stored_as=lambda identity: "power",
+            stored_as=lambda name: "power",
         ),
         quality=(MASK,),
     ),
