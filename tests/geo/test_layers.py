@@ -179,6 +179,12 @@ def test_a_void_hides_its_own_ground_and_lowers_none_beside_it(tmp_path):
         whole(image, dem=plain)
 
 
+def test_a_fill_of_zero_hides_radar_and_not_the_sea(tmp_path):
+    image, layer = blank(tmp_path), write(tmp_path / "l.tif", np.eye(SIDE, dtype=np.float32))
+    assert not whole(image, nodata=(0,), elevation=layer)[1].any()
+    np.testing.assert_array_equal(whole(image, nodata=(0,), VV=layer)[1], 1 - np.eye(SIDE))
+
+
 def test_a_netcdf_layer_is_found_by_name_and_unpacked(tmp_path):
     (x, y), heights = centres(scaled(3), (16, 16)), hillside(UTM)
     variables = {n: (("y", "x"), k * heights(scaled(3), (16, 16))) for k, n in enumerate("ab")}

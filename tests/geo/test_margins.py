@@ -12,7 +12,9 @@ from cryobench.core.labels import NO_DATA
 from cryobench.core.tiling import Box
 from cryobench.datasets.synthetic import write_raster
 from cryobench.geo import margins
-from cryobench.geo.images import open_layer
+from cryobench.geo.scenes import open_scene
+from cryobench.geo.sources import PlainFile, UnopenedScene
+from cryobench.geo.values import Request, ValueRules
 from tests.support.folders import UserFolder
 
 
@@ -61,8 +63,9 @@ def test_saturation_is_data_where_fill_is_something_else(tmp_path):
 
 
 def system_of(path):
-    with open_layer(path, None, [1]) as layer:
-        return layer.grid.crs.to_epsg()
+    request = Request(["red"], ["red"], ValueRules(), (), "", in_order=True)
+    with open_scene(UnopenedScene("a", (PlainFile(path),)), request) as scene:
+        return scene.georeference.crs.to_epsg()
 
 
 def cube(path, of_file, of_band, mapping=None, degrees_of=None):

@@ -20,7 +20,7 @@ from cryobench.core.labels import NOT_PREDICTED
 from cryobench.core.tiling import Box
 from cryobench.geo.cubes import UNNAMED, Cube, explained, time_dimension
 from cryobench.geo.ground import to_degrees
-from cryobench.geo.rasters import Grid, Layer, checked_grid, equals, gdal_settings
+from cryobench.geo.rasters import Grid, Layer, equals, gdal_settings
 from cryobench.geo.sensors import sensor_of
 from cryobench.geo.sensors.declaration import Sensor, band_number
 from cryobench.geo.surface import ELLIPSOID
@@ -232,8 +232,7 @@ class CubeLayer(Layer):
         self._sheets = sheets
         self.shape, self.count = (data.sizes[plane.y], data.sizes[plane.x]), len(sheets)
         self._check_limits([sheet.values.dtype.name for sheet in sheets])
-        self.grid = plane.grid and checked_grid(plane.grid, self.shape, self.path)
-        self.names = [sheet.name for sheet in sheets]
+        self.grid, self.names = plane.grid, [sheet.name for sheet in sheets]
         self.files = [] if cube.data is not None else _files_of(cube.path)
         attributes = [sheet.values.attrs for sheet in sheets]
         self.scales = [_number(found.get("scale_factor", 1)) for found in attributes]

@@ -15,7 +15,7 @@ import numpy as np
 from pyproj import Transformer
 from pyproj.exceptions import ProjError
 
-from cryobench.core.bands import band_kind, canonical
+from cryobench.core.bands import SENSED, band_kind, canonical
 from cryobench.core.errors import DataError
 from cryobench.core.tiling import Box
 from cryobench.geo.ground import affine_map
@@ -27,11 +27,12 @@ from cryobench.geo.rasters import (
     equals,
     on_grid_of,
     refuse_untagged_fill,
+    refuse_wrong_system,
 )
 from cryobench.geo.values import Request
 
 # It is read in fixed blocks, so that no value depends on the window that is asked for.
-BLOCK, BLOCKS_KEPT = 256, 256
+BLOCK, BLOCKS_KEPT = 256, 32
 # A block's place is worked out at so many points a side, if straight lines between them stray by
 # less than this share of the layer's pixel.
 NODES, TOLERANCE = 17, 1e-3
@@ -60,6 +61,7 @@ class ExtraLayer:
         self._name, self._layer, [self._band], self._request = name, layer, bands, request
         self.files, self._reach = layer.files, Box(0, 0, *scene.shape).widened(1)
         self._block = lru_cache(BLOCKS_KEPT)(self._read_block)
+        refuse_wrong_system(layer)
         here, there = scene.grid, layer.grid
         self._grids = (
             (here, there) if here and there and bool(here.crs) == bool(there.crs) else None
@@ -167,8 +169,9 @@ class ExtraLayer:
         for plane in alpha:
             hidden |= plane == 0
         # An image's black or white is a real height.
-        for number in (own for own in fills or () if not 0 <= own <= 255):
-            hidden |= equals(values, number)
+        for number in fills or ():
+            if band_kind(self._name) in SENSED or not 0 <= number <= 255:
+                hidden |= equals(values, number)
         if fills != ():
             refuse_untagged_fill(values[~hidden], str(layer.path), self._request.fill_advice, 65535)
         found = np.full(box[2:], np.nan, np.result_type(values, np.float32))

@@ -132,16 +132,15 @@ def fits_its_system(grid: Grid, shape: tuple[int, int]) -> bool:
     return not (grid.crs and grid.crs.is_geographic) or max(xs.max(), ys.max()) < MOST_DEGREES
 
 
-def checked_grid(grid: Grid, shape: tuple[int, int], path: Path) -> Grid:
-    if not fits_its_system(grid, shape):
+def refuse_wrong_system(layer: Layer) -> None:
+    if (grid := layer.grid) and not fits_its_system(grid, layer.shape):
         assert grid.crs
         units = "metres" if grid.crs.is_geographic else "degrees"
         raise DataError(
-            f"{path} is said to be in {grid.crs.to_string()[:40]}, but its corner at "
+            f"{layer.path} is said to be in {grid.crs.to_string()[:40]}, but its corner at "
             f"{grid.transform.c:.7g}, {grid.transform.f:.7g} looks like {units}. Give it its true "
             "coordinate system, as with gdal_edit -a_srs"
         )
-    return grid
 
 
 class Extent(Layer):
@@ -168,7 +167,7 @@ class RasterLayer(Layer):
         self.names, self.nodata = file.descriptions, file.nodatavals
         self.scales, self.offsets = file.scales, file.offsets
         if not file.transform.is_identity:
-            self.grid = checked_grid(Grid(file.crs or None, file.transform), self.shape, path)
+            self.grid = Grid(file.crs or None, file.transform)
         if self.count > 1 and file.colorinterp[-1] == ColorInterp.alpha:
             self.alpha = self.count - 1
         white_is_zero = file.tags(ns="IMAGE_STRUCTURE").get("MINISWHITE") == "YES"

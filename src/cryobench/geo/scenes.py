@@ -46,6 +46,7 @@ from cryobench.geo.rasters import (
     equals,
     on_grid_of,
     refuse_untagged_fill,
+    refuse_wrong_system,
 )
 from cryobench.geo.sensors import sensor_of
 from cryobench.geo.sensors.declaration import Product, Sensor, band_number
@@ -68,6 +69,8 @@ def open_scene(listed: UnopenedScene, request: Request) -> Iterator["Scene"]:
         layers = [stack.enter_context(_open(p, request, number, is_alone)) for p in listed.parts]
         if listed.array is not None:
             layers = [ArrayLayer(Path(listed.stem), listed.array, [number], first_wins=True)]
+        for layer in layers:
+            refuse_wrong_system(layer)
         match, masks = _BandMatch(listed, layers, request), []
         if mask := listed.cloud_mask:
             cloud = stack.enter_context(open_layer(mask.path, mask.frame, [1]))

@@ -108,8 +108,8 @@ def wrong_units(
 
 def _wrong_product_units(model: ModelRecord, values: np.ndarray) -> str | None:
     """Level 2's stored numbers overlap reflectance x 10,000, so only the kinds of pixel tell."""
-    scalings = {own.family: own.surface_scaling for own in SENSORS if own.surface_scaling}
-    for family, scaling in scalings.items():
+    scalings = {own.surface_scaling: own.family for own in SENSORS if own.surface_scaling}
+    for scaling, family in scalings.items():
         scale, offset = np.multiply(scaling, REFLECTANCE)
         stored, scaled = f"{family}'s stored numbers", "reflectance x 10,000"
         for found, wanted, converted in (
