@@ -133,7 +133,7 @@ def test_band_values_that_contradict_the_declaration(folder, settings, second, e
 
 def test_true_elevation_beside_reflectance_is_fine(folder):
     stack(folder, (0, 1), (4000, 6000))
-    assert findings(folder, bands=["B4", "DEM"]) == {}
+    assert findings(folder, bands=["red", "DEM"]) == {}
 
 
 def test_a_file_on_another_scale(folder):

@@ -145,7 +145,9 @@ def test_what_cannot_be_cut_is_explained(lone, split, said):
     assert said in lone.command("ingest", status=2).err
 
 
-def test_a_copy_is_found_in_the_fold_that_it_leaks_into(study):
+def test_a_copy_is_found_in_the_fold_that_it_leaks_into(study, monkeypatch):
+    # As in a built-in dataset, whose cut is never repaired.
+    monkeypatch.setattr("cryobench.datasets.repairs._crossing", lambda *_: [])
     for kind in ("images", "masks"):
         for number, path in enumerate(sorted((study.data / "train" / kind).iterdir())):
             shutil.copy(path, path.with_name(f"twin{number}.tif"))

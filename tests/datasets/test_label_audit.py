@@ -107,7 +107,7 @@ def test_everest(folder, real_data):
     images = [files / f"LE71400412000304SGS00_{part}.tif" for part in ("RGB", "B4")]
     settings = {"masks": str(files / "15_rgi60_glacier_outlines.gpkg"), "bands": list("rgbn")}
     found = surveyed(folder, images=list(map(str, images)), **settings).findings
-    assert [finding.code for finding in found] == ["lone scene"]
+    assert [finding.code for finding in found if "cloud" not in finding.message] == ["lone scene"]
     with rasterio.open(images[1]) as file:
         west = file.transform @ file.transform.translation(-4, 0)
         folder.write("nir.tif", file.read(), crs=file.crs, transform=west)

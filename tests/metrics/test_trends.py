@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from cryobench.metrics.trends import bridge, trends
+from cryobench.metrics.trends import bridge, trends, trends_within
 
 SHAPES = {
     "none": np.zeros_like,
@@ -140,3 +140,13 @@ def test_gaps_are_bridged_by_time():
     before, after, weight = bridge(np.array([0.0, 10, 20, 50, 60]), seen)
     assert (before.ravel().tolist(), after.ravel().tolist()) == ([1, 1, 1, 3, 3], [1, 1, 3, 3, 3])
     assert weight.ravel().tolist() == [0, 0, 0.25, 0, 0]
+
+
+def test_passes_have_one_slope_and_levels_of_their_own():
+    rng, years = np.random.default_rng(0), np.arange(12)
+    days, later = 735_000 + 365.25 * years, np.isin(years, [3, 6, 8, 9, 10, 11])
+    values = 0.1 * years - 5 * later + rng.normal(0, 0.3, (400, 12))
+    rates, lows, highs = np.transpose([x.rate[:3] for x in trends_within(days, values, later)])
+    expected = np.linalg.lstsq(np.column_stack([years, later, ~later]), values.T)[0][0]
+    assert rates == pytest.approx(expected)
+    assert np.mean((lows < 0.1) & (highs > 0.1)) >= 0.95

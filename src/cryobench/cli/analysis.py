@@ -211,7 +211,7 @@ def series(
     force: Force = False,
 ) -> None:
     """Turn the dated maps in DIR into a table and a page of areas and fronts through time."""
-    from cryobench.analysis.timeseries import building, tables
+    from cryobench.analysis.timeseries import areas, building, tables
     from cryobench.render.words import bias_in_words
 
     found = building.series(
@@ -231,9 +231,9 @@ def series(
         pixel_size=pixel_size,
         force=force,
     )
-    whole = next(row for row in found.trends if row["class"] == found.of_class)
+    wholes = (r for r in found.trends if (r["zone"], r["class"]) == (areas.WHOLE, found.of_class))
     several = f"the maps show {len(found.places)} separate places"
-    print(f"Area of {found.of_class}: {several if found.places else tables.rate_in_words(whole)}.")
+    print(f"Area of {found.of_class}: {next(map(tables.rate_in_words, wholes), several)}.")
     zoned = tables.of_zones(found.trends, found.of_class)
     # Those first that need a look, and then those that change.
     zoned.sort(key=lambda row: row["direction"] in (tables.UNTOLD, tables.UNCHANGED))

@@ -17,6 +17,7 @@ from cryobench.datasets.declaration import SPLITS, Dataset, Sample, Split
 from cryobench.datasets.inspection import EdgeFit, Inspection
 from cryobench.datasets.leaks import Item, audited, leaks
 from cryobench.datasets.manifest import Tile
+from cryobench.datasets.oddities import mixed_offsets, odd_masks
 from cryobench.datasets.shifts import shifted_labels
 
 RARE_SHARE = 0.001
@@ -43,12 +44,16 @@ def audit(
 ) -> list[Diagnostic]:
     """`ranges` are by band. `edge_fits` is a cache, and is brought up to date."""
     items = audited(samples, inspections, tiles)
+    # A test that the files give is audited in full, however validation was cut.
+    is_by_date &= any(t.roles or (t.found_in, t.split) == ("train", "test") for t in tiles)
     return [
         *_of_splits(dataset.classes, items, len(tiles[0].roles), is_by_date),
-        *_unlabelled(items),
+        *_unlabelled(items, inspections),
         *_lost_labels(dataset.classes, items),
         *_band_values(dataset, ranges, items),
         *_mixed_scales(dataset.bands, items),
+        *mixed_offsets(dataset.bands, items),
+        *odd_masks(dataset.classes, items),
         *shifted_labels(items, edge_fits),
     ]
 
@@ -79,8 +84,9 @@ def _merged(alike: Sequence[tuple[int, Diagnostic]], folds: int) -> Diagnostic:
     return replace(first, message=f"in {where}, {first.message}", cases=cases)
 
 
-def _unlabelled(items: Sequence[Item]) -> Iterator[Diagnostic]:
-    if empty := [str(item) for item in items if not item.tiles]:
+def _unlabelled(items: Sequence[Item], inspections: Sequence[Inspection]) -> Iterator[Diagnostic]:
+    pairs = zip(items, inspections, strict=True)
+    if empty := [str(i) for i, own in pairs if not any(any(t.class_pixels) for t in own.tiles)]:
         message = f"left out {count(len(empty), 'image')} with no labelled pixel"
         yield Diagnostic("files", message, cases=empty)
 

@@ -36,7 +36,7 @@ SETTLED_AFTER_NS = 2 * 10**9
 SIDECARS = (".aux.xml", ".msk")
 WORLD_FILES = (".wld", ".tfw", ".pgw", ".jgw", ".j2w")
 # Raise this when an inspection learns more: older ones are then made again, and no key moves.
-INSPECTION_VERSION = 5
+INSPECTION_VERSION = 6
 SKETCH_SIDE = 16
 PIXELS_SAMPLED, FEWEST_FOR_A_CONTRAST = 2**14, 20
 
@@ -46,7 +46,7 @@ class Measures(BaseModel, frozen=True):
     the image has none. `turned` is a hash that survives flips and quarter turns, and `upright`
     one that does not. `sketch` is a coarse copy of the labels, in hex. `darkest` is about each
     band's first percentile. `contrasts` are by class and band: how many deviations its mean lies
-    from that of the other classes, or None unless it has both."""
+    from that of the other classes, or None unless it has both. `drawn` is a hash of the labels."""
 
     ranges: list[tuple[float, float]]
     lost: list[int]
@@ -55,6 +55,7 @@ class Measures(BaseModel, frozen=True):
     sketch: str
     darkest: list[float] = []
     contrasts: list[list[float] | None] = []
+    drawn: str = ""
 
 
 class EdgeFit(BaseModel, frozen=True):
@@ -217,6 +218,7 @@ class _Gatherer:
         self._sketched = [(2 * np.arange(SKETCH_SIDE) + 1) * n // (2 * SKETCH_SIDE) for n in shape]
         self._step = max(round((shape[0] * shape[1] / PIXELS_SAMPLED) ** 0.5), 1)
         self._sampled: dict[Box, tuple[np.ndarray, np.ndarray]] = {}
+        self._drawn: dict[Box, bytes] = {}
         self._adding = threading.Lock()
 
     def add(self, box: Box, fresh: Box, decoded: Decoded, pixels: Pixels) -> None:
@@ -234,6 +236,7 @@ class _Gatherer:
             mixed *= np.uint32(2654435761)
         every = np.s_[-fresh.row % self._step :: self._step, -fresh.col % self._step :: self._step]
         seen = ~absent[every]
+        self._drawn[box] = hashlib.sha256(np.ascontiguousarray(decoded.labels).data).digest()
         with self._adding:
             self._sampled[box] = image[:, *every][:, seen], labels[every][seen]
             self._lost += lost
@@ -261,6 +264,7 @@ class _Gatherer:
             contrasts=[
                 _contrast(values, labels, n, len(self._lost)) for n in range(len(self._lost))
             ],
+            drawn=digest([self._drawn[box] for box in sorted(self._drawn)]),
             ranges=list(zip(self._low, self._high, strict=True)) if has_data else [],
             lost=self._lost.tolist(),
             upright=digest([sums.tobytes() for sums in self._sums]),

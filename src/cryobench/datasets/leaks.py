@@ -281,7 +281,7 @@ def _same_places(items: Sequence[Item], classes: int) -> Iterator[Diagnostic]:
         what = (
             "seem to show a place that train shows too. Copying the training labels of files whose "
             f"names start alike scores about {copied:.0f} mIoU without seeing the image. Set "
-            "`group` to keep each place in one split"
+            "`group` to keep each place in one split, or `split: {by: date}` to follow known places"
         )
         cases = [f"{item} and {by_start[start][0]}" for item, start in repeats.items()]
         yield from _leak("same place", "test", len(test), what, cases)

@@ -39,7 +39,14 @@ def cut_without_leaks(
     cutter = _Cutter(items, present, settings)
     if settings.by == "date":
         return cutter.by_date()
-    plain = Cut(cutter.cut())
+    try:
+        plain = Cut(cutter.cut())
+    except DataError:
+        # One or two places, each a group, can still be followed through their dates.
+        if not (settings.val or settings.test or settings.folds):
+            with suppress(DataError):
+                return cutter.by_date()
+        raise
     overlaps = list(overlapping_items(cutter.own))
     if not (crossing := _crossing(plain, [*cutter.copies, *overlaps])):
         return plain

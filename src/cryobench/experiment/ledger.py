@@ -240,17 +240,19 @@ def change_in(study: Study, data: IngestedDataset) -> str:
     if seen := own.read_unless_damaged(name, InspectionCache):
         cache.entries |= {key: entry for key, entry in seen.entries.items() if entry.is_current}
     known = dict(cache.entries)
+    is_older = read_ingested(study, dataset, study.store).reader_version < READER_VERSION
+    rules = ", as the rules for reading and splitting have changed in this version" * is_older
     try:
         now = survey(dataset, study.root, cache, audits=False)
     except DataError:
-        return "it can no longer be read; `cryobench ingest` says why"
+        return f"it can no longer be read{rules}; `cryobench ingest` says why"
     finally:
         if cache.entries != known:
             with suppress(StoreError):
                 own.write(name, cache)
     if now.version != data.version:
         differing = sorted({sample for sample, *_ in _contents(before) ^ _contents(now)})
-        return f"in {few(differing, 3)}" if differing else "its splits differ"
+        return (f"in {few(differing, 3)}" if differing else "its splits differ") + rules
     return "" if measures_key(dataset, now) == data.measures_key else "in a place or a front"
 
 

@@ -44,8 +44,10 @@ _FORMS = [
         (rf"{_YEAR}[-_]?doy[-_]?(?P<j>\d{{3}})", ()),
     )
 ]
-_CODES = {"Y": r"\d{4}", "y": r"\d\d", "j": r"\d{1,3}", "b": "[A-Za-z]{3}", "B": "[A-Za-z]+"}
-_CODES |= dict.fromkeys("mdHMS", r"\d\d?")
+_CODES = {"Y": r"(?:19|20)\d\d", "y": r"\d\d", "j": r"\d{1,3}", "b": "[A-Za-z]{3}"}
+_CODES |= {"B": "[A-Za-z]+"} | dict.fromkeys("mdHMS", r"\d\d?")
+# Numbers that are written with nothing between them have all their digits.
+_JOINED_CODES = _CODES | {"j": r"\d{3}"} | dict.fromkeys("mdHMS", r"\d\d")
 
 
 class Moment(NamedTuple):
@@ -60,10 +62,6 @@ class Moment(NamedTuple):
         """Midnight exactly is how a day with no time is stored."""
         utc = when.replace(tzinfo=None) - (when.utcoffset() or timedelta())
         return cls(utc.date(), utc.time().replace(microsecond=0) if utc.time() != time() else None)
-
-    @property
-    def exact(self) -> datetime | None:
-        return None if self.time is None else datetime.combine(self.date, self.time)
 
 
 @dataclass(frozen=True)
@@ -90,8 +88,9 @@ class Acquisition:
         """If the name allows several dates: which, and how to choose."""
         if len(self.moments) < 2:
             return ""
-        days, last = " or ".join(str(own.date) for own in self.moments), self.moments[-1]
-        return f"it could be of {days}. Choose with --date-format, as in {_format_of(name, last)}"
+        days = " or ".join(str(own.date) for own in self.moments)
+        ways = " or ".join(f"{_format_of(name, own)!r} for {own.date}" for own in self.moments)
+        return f"it could be of {days}. Choose with --date-format {ways}"
 
 
 def moments_in(text: str) -> tuple[Moment, ...]:
@@ -101,6 +100,23 @@ def moments_in(text: str) -> tuple[Moment, ...]:
         if not any(moment.date == own.date or _are_close(moment, own) for own in found):
             found.append(moment)
     return tuple(found)
+
+
+def rough_date(name: str) -> date | None:
+    """The middle of the one year or month that it gives."""
+    form = rf"(?<![a-z\d])(?:{_WORD}{_GAP})?{_YEAR}(?:[-_](?P<m>0[1-9]|1[0-2]))?(?![a-z\d])"
+    name = re.sub(rf"(?i)(?<!\d){_YEAR}{_GAP}{_WORD}", r"_\g<b>_\g<Y>", name)
+    if len(found := re.findall(form, name, re.IGNORECASE)) != 1:
+        return None
+    [(word, year, number)] = found
+    month = MONTHS.index(word[:3].lower()) + 1 if word else int(number or 0)
+    return date(int(year), month, 15) if month else date(int(year), 7, 1)
+
+
+def without_dates(text: str) -> str:
+    for match, _ in list(_dates(text)):
+        text = text[: match.start()] + " " * len(match[0]) + text[match.end() :]
+    return text
 
 
 def _dates(text: str) -> Iterator[tuple[re.Match[str], Moment]]:
@@ -132,11 +148,13 @@ def _moment(match: re.Match[str], order: str) -> Moment | None:
 
 
 def _are_close(one: Moment, other: Moment) -> bool:
-    return bool(one.exact and other.exact and abs(one.exact - other.exact) <= LONGEST_OVERPASS)
+    """One of them may be at midnight exactly, and so have no time."""
+    first, second = (datetime.combine(own.date, own.time or time()) for own in (one, other))
+    return bool(one.time or other.time) and abs(first - second) <= LONGEST_OVERPASS
 
 
 def _format_of(name: str, moment: Moment) -> str:
-    """A --date-format that gives this date of a name, with the word that stands before it."""
+    """A --date-format that gives this date of a name, and if it can, that of names like it."""
     for match, own in _dates(name):
         if own == moment:
             codes = {"d": "m", "m": "d"} if moment.order == MONTH_FIRST else {}
@@ -145,25 +163,33 @@ def _format_of(name: str, moment: Moment) -> str:
             for key in sorted(keys, key=match.start, reverse=True):
                 code = "B" if key == "b" and len(match[key]) > 3 else codes.get(key, key)
                 written = f"{written[: match.start(key)]}%{code}{written[match.end(key) :]}"
-            word = re.search(r"[^\W_]*[\W_]*$", name[: match.start()])
-            if not moment.order and word:
-                return repr(written[word.start() :])
-            return repr(written[match.start() :])
-    return "'lake_%Y-%m-%d'"
+            before, written = name[: match.start()], written[match.start() :]
+            word = re.findall(r"[^\W\d_]+[-_. ]*$", before) * (not moment.order)
+            for start in (*word, "", "*", before.rpartition("%")[2]):
+                if (found := formatted_moment(name, start + written)) and found.date == own.date:
+                    return start + written
+    return "lake_%Y-%m-%d"
 
 
 def formatted_moment(name: str, written: str) -> Moment | None:
-    """The first part of a name that fits the user's format, such as `lake_%d-%m-%Y`."""
+    """The first part of a name that fits the user's format, such as `lake_%d-%m-%Y`. After a `*`,
+    the last."""
     codes = re.findall("%(.?)", written)
     if not ({*codes} <= _CODES.keys() and {*codes} & {*"Yy"}) or len({*codes}) < len(codes):
         raise SettingsError(
             f"--date-format is like 'lake_%d-%m-%Y', and not '{written}'. It has the year, and no "
             f"code twice. The codes are {', '.join(f'%{code}' for code in _CODES)}"
         )
-    pattern = re.sub("%(.)", lambda code: _CODES[code[1]], re.escape(written))
-    for match in re.finditer(rf"(?=((?:(?<!\d)|(?=\D)){pattern}))", name):
+    form, known = (
+        written.strip("*"),
+        _JOINED_CODES if re.search("%[^bB]%[^bB]", written) else _CODES,
+    )
+    pattern = re.sub("%(.)", lambda code: known[code[1]], re.escape(form))
+    # It takes no part of a number, unless the rest is a time of day.
+    whole = rf"(?=((?:(?<!\d)|(?=\D)){pattern})(?:(?<!\d)|(?:\d{{4}}|\d{{6}})?(?!\d)))"
+    for text in re.findall(whole, name)[:: -1 if written.startswith("*") else 1]:
         with suppress(ValueError):
-            found = Moment.of(datetime.strptime(match[1], written))
+            found = Moment.of(datetime.strptime(text, form))
             timed = (own for own in moments_in(name) if own.date == found.date and own.time)
             return found if found.time else next(timed, found)._replace(order="")
     return None
@@ -197,7 +223,7 @@ def overpass_dates(taken: Sequence[Acquisition]) -> list[date | None]:
     def follows(own: Acquisition, other: Acquisition) -> bool:
         assert own.moment
         assert other.moment
-        if own.moment.time and other.moment.time:
+        if own.moment.time or other.moment.time:
             return _are_close(own.moment, other.moment)
         # No satellite flies one track on two days running.
         return (own.sensor, own.orbit) == (other.sensor, other.orbit) and own.orbit[-1:].isdigit()

@@ -201,14 +201,16 @@ class MapFile:
     @cached_property
     def taken(self) -> Acquisition:
         """From its tags, or else from its name. A date with no `PASS` beside it may merely be the
-        first in its scene's name, and gives way if the name does not bear it out."""
+        first in its scene's name, so a name that holds it is read again."""
         named = acquisition_in(self.path.name)
         noted = json.loads(self.tags.get(PASS, "{}"))
         found = replace(named, **{key: own for key, own in noted.items() if key != "time"})
         with suppress(KeyError, ValueError):
             day = date.fromisoformat(self.tags[DATE])
             if noted:
-                return found.at(Moment(day, noted["time"] and time.fromisoformat(noted["time"])))
+                clock = noted["time"] and time.fromisoformat(noted["time"])
+                order = "".join(own.order for own in named.moments if own.date == day)
+                return found.at(Moment(day, clock, order))
             digits = re.sub(r"\D", "", self.path.name)
             return found if f"{day:%Y%m%d}" in digits and found.moments else found.at(Moment(day))
         return found

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import shapely
+from scipy.ndimage import maximum_filter
 
 from cryobench.analysis.timeseries.cloud import CLOUDY, OddDates, Screen
 from cryobench.analysis.timeseries.stack import Stack
@@ -34,6 +35,7 @@ VALUES_AT_ONCE = 2**23
 THUMBNAIL_SIDE = 256
 # With fewer pixels of outline, the share that was seen says nothing.
 SHORTEST_OUTLINE = 10
+FRINGE_PIXELS = 2
 # Of the share that may be hidden. Before a pixel's first sight or after its last, no change shows.
 OPEN_ENDED_SHARE = 0.1
 # Cloud is looked for where it changes a class by this share of its area, and by as many pixels.
@@ -228,6 +230,7 @@ class _AreaTally:
         return AreasThroughTime(seen, filled, observed, known, reasons, np.zeros(len(seen), bool))
 
     def _add(self, box: Box, wide: np.ndarray, zones: Iterator[Member]) -> None:
+        wide = _without_fringe(wide, self._trusted)
         is_seen = wide != NOT_PREDICTED
         is_known = is_seen[self._trusted].any(axis=0)
         before, after, weight = self._bridged(wide, is_seen, is_known)
@@ -284,6 +287,17 @@ class _AreaTally:
 
 def zone_name(name: str) -> str:
     return f"{name} (zone)" if name == WHOLE else name
+
+
+def _without_fringe(values: np.ndarray, trusted: np.ndarray) -> np.ndarray:
+    """The edge of a radar shadow or of a scene wavers. What few dates saw there counts as never
+    seen, or else it would be a gap in the outlines of all the others."""
+    sights = np.count_nonzero(values[trusted] != NOT_PREDICTED, axis=0)
+    # The last row and column may lie beyond the maps.
+    if not (is_unseen := np.pad(sights[:-1, :-1] == 0, (0, 1))).any():
+        return values
+    is_fringe = maximum_filter(is_unseen, 2 * FRINGE_PIXELS + 1) & (2 * sights < trusted.sum())
+    return np.where(is_fringe & (sights > 0), np.uint8(NOT_PREDICTED), values)
 
 
 def _hide_cloud(values: np.ndarray, cloudy: np.ndarray, zones: Iterator[Member]) -> None:

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import date
 from functools import partial
-from itertools import compress, product
+from itertools import chain, compress, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -244,6 +244,14 @@ def _of_several_places(
     for name, maps in places.items():
         stack = Stack(source.path / PLACES / name, source, maps, passes)
         each[name] = _of_one_place(stack, wanted, has_neighbours=True)
+    days = [{own.date for own in maps} for maps in places.values()]
+    if 2 * len(set.intersection(*days)) > len(set.union(*days)):
+        # On the same dates they also have a sum, unless no one grid can hold them.
+        plain = wanted._replace(zones=None, centre_line=None, box=None)
+        with suppress(DataError):
+            every = sorted(chain(*places.values()), key=lambda own: own.file.path)
+            stack = Stack(source.path / PLACES / WHOLE, source, every, passes)
+            each[WHOLE] = _of_one_place(stack, plain, has_neighbours=True)
 
     def renamed(rows_of: Callable[[Series], Iterable[Row]]) -> Iterator[Row]:
         for name, own in each.items():

@@ -4,7 +4,6 @@ A pass is one way of seeing the ground: a sensor, and for radar an orbit. A lake
 smaller from one radar orbit than from the next, so only dates of one pass are compared.
 """
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,10 +17,10 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from cryobench.core.errors import SettingsError
-from cryobench.geo.dates import Acquisition
-from cryobench.geo.rasters import corners
+from cryobench.core.labels import NOT_PREDICTED
+from cryobench.geo.dates import Acquisition, without_dates
 from cryobench.geo.sensors import sensor_called
-from cryobench.predict.map_files import MapFile
+from cryobench.predict.map_files import MapFile, tiles
 
 ONE_PASS, JOINED = "none", " and "
 # Neighbouring radar tracks cross a place about eight minutes apart. Of scenes that may not be
@@ -31,7 +30,7 @@ MINUTES_BETWEEN_TRACKS, MINUTES_BETWEEN_DIRECTIONS, MINUTES_A_DAY = 4, 180, 1440
 FEWEST_DATES_ALONE = 3
 # From this ratio, the pixels of two unnamed sensors show that they differ.
 OTHER_SIZE = 1.3
-TOUCHING_METRES = 100
+TOUCHING_METRES, LONGEST_NAME = 100, 60
 
 
 class Dated(NamedTuple):
@@ -122,35 +121,44 @@ def _clusters(values: np.ndarray, gap: float) -> np.ndarray:
 
 
 def places_of(maps: Sequence[Dated]) -> dict[str, list[Dated]]:
-    """By a name for each piece of ground that touches no other. Pieces that are mapped on the same
-    dates are one place, with the name ''."""
+    """By a name for each piece of observed ground that touches no other."""
     if not all(own.file.surface.is_on_earth for own in maps):
         return {"": list(maps)}
-    outlines = _outlines([own.file for own in maps])
-    pairs = shapely.STRtree(outlines).query(outlines, "dwithin", TOUCHING_METRES)
-    links = coo_array((np.ones(pairs.shape[1]), pairs), (len(maps),) * 2)
-    number, pieces = connected_components(links, directed=False)
-    places = [
-        [own for own, n in zip(maps, pieces, strict=True) if n == piece] for piece in range(number)
-    ]
-    days = [{own.date for own in place} for place in places]
-    if 2 * len(set.intersection(*days)) > len(set.union(*days)):
+    # Maps with one frame are of one place, whatever cloud hides in each.
+    frames: dict[object, list[Dated]] = defaultdict(list)
+    for own in maps:
+        frames[own.file.layer.grid or own.file.path, own.file.shape].append(own)
+    if len(frames) == 1:
         return {"": list(maps)}
-    # By the words that their maps' names start with, if those differ.
-    stems = ([own.file.path.stem for own in place] for place in places)
-    starts = map(os.path.commonprefix, stems)
-    names = [re.sub(r"(?:[\W_]+(?:19|20?)\d*.*|[\W_]+)$|^[\W_]+", "", start) for start in starts]
-    if len({name.lower() for name in names} - {"", "all"}) < len(places):
-        names = [f"place {number}" for number in range(1, len(places) + 1)]
-    return dict(zip(names, places, strict=True))
+    outlines = _outlines([[own.file for own in alike] for alike in frames.values()])
+    pairs = shapely.STRtree(outlines).query(outlines, "dwithin", TOUCHING_METRES)
+    links = coo_array((np.ones(pairs.shape[1]), pairs), (len(frames),) * 2)
+    number, pieces = connected_components(links, directed=False)
+    places: list[list[Dated]] = [[] for _ in range(number)]
+    for alike, piece in zip(frames.values(), pieces, strict=True):
+        places[piece] += alike
+    places = [sorted(place, key=lambda own: own.file.path) for place in places]
+    return dict(zip(_names(places), places, strict=True))
 
 
-def _outlines(files: Sequence[MapFile]) -> np.ndarray:
-    """In metres, on a plane round the first."""
-    rings = []
-    for file in files:
-        ring = shapely.LinearRing(corners(file.shape)).segmentize(max(file.shape) / 4)
-        rings.append(file.surface.degrees(*shapely.get_coordinates(ring).T))
+def _names(places: Sequence[Sequence[Dated]]) -> list[str]:
+    """The words that a place's maps all have in their names, and another's do not."""
+    shared = []
+    for place in places:
+        first, *others = (re.findall(r"[^\W_]+", without_dates(m.file.path.stem)) for m in place)
+        shared.append([word for word in first if all(word in own for own in others)])
+    # A bare number or letter says little without the others.
+    telling = [[w for w in own if not all(w in other for other in shared)] for own in shared]
+    for words, shortest in (telling, 3), (shared, 1):
+        names = ["_".join(own)[:LONGEST_NAME] for own in words]
+        if len({name.lower() for name in names if len(name) >= shortest} - {"all"}) == len(places):
+            return names
+    return [f"place {number}" for number in range(1, len(places) + 1)]
+
+
+def _outlines(frames: Sequence[Sequence[MapFile]]) -> np.ndarray:
+    """Of what the maps of each frame observed, in metres on a plane round the first."""
+    rings = [files[0].surface.degrees(*_observed(files).T) for files in frames]
     lon, lat = (own[0] for own in rings[0])
     local = f"+proj=aeqd +lon_0={lon} +lat_0={lat} +ellps=WGS84"
     plane = Transformer.from_crs("EPSG:4326", local, always_xy=True)
@@ -158,3 +166,20 @@ def _outlines(files: Sequence[MapFile]) -> np.ndarray:
     return shapely.convex_hull(
         [shapely.MultiPoint(xy[np.isfinite(xy).all(axis=1)]) for xy in points]
     )
+
+
+def _observed(files: Sequence[MapFile]) -> np.ndarray:
+    """Points round their pixels that have a class, as (column, row). With none, the centre."""
+    shape, points = files[0].shape, []
+    for box in tiles(shape):
+        is_seen = np.zeros(box[2:], bool)
+        for file in files:
+            if not is_seen.all():
+                is_seen |= file.read(box) != NOT_PREDICTED
+        rows = np.flatnonzero(is_seen.any(axis=1))
+        for cols in is_seen.argmax(axis=1), box.width - is_seen[:, ::-1].argmax(axis=1):
+            points += [np.column_stack([box.col + cols[rows], box.row + rows + n]) for n in (0, 1)]
+    if not len(found := np.concatenate(points)):
+        return np.array([shape[::-1]]) / 2
+    # A line through them has the same hull, and is far quicker to make.
+    return shapely.get_coordinates(shapely.LineString(found).convex_hull.segmentize(max(shape) / 4))

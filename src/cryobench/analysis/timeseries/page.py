@@ -172,9 +172,13 @@ def _through_time(
             shown = " " + name.replace("$", r"\$")
             axes.plot(times[sure], values[sure], mark, color=colour, ms=size, label=shown)
             axes.plot(times[odd], values[odd], mark, color=colour, ms=size + 1, mfc="white")
-            if trend["rate"] is not None and own.sum() > 1:
-                axes.plot(*line(own, trend["rate"]), color=INK, lw=1.2)
-            if trend["low"] is not None and own.sum() > 1:
+            if own.sum() < 2 or (trend["passes"] and name not in trend["passes"].split("; ")):
+                continue
+            if trend["rate"] is not None:
+                axes.plot(
+                    *line(own, trend["rate"]), color=colour if names[1:].size else INK, lw=1.2
+                )
+            if trend["low"] is not None:
                 upper = line(own, trend["high"])[1]
                 axes.fill_between(*line(own, trend["low"]), upper, color=colour, alpha=0.12, lw=0)
             if trend["rate_without"] is not None and sure.sum() > 1:

@@ -19,7 +19,7 @@ from cryobench.core.labels import NOT_PREDICTED
 from cryobench.core.parallel import allow_open_files
 from cryobench.core.text import count, few
 from cryobench.core.tiling import Box
-from cryobench.geo.dates import moments_in, overpass_dates, settled
+from cryobench.geo.dates import moments_in, overpass_dates, rough_date, settled
 from cryobench.geo.images import open_layer
 from cryobench.geo.rasters import Layer
 from cryobench.geo.surface import Georeference, Surface
@@ -31,7 +31,6 @@ MOST_MAPS = 3000
 # Of a map, with others of its date. Neighbouring tiles share less.
 MOST_OVERLAP = 0.6
 DATE_ADVICE = "Put the date in a file's name, as in lake_2021-08-30.tif"
-_YEAR = re.compile(r"(?<![A-Za-z0-9])(19[5-9]\d|20\d\d)(?:[-_](0[1-9]|1[0-2]))?(?![A-Za-z0-9])")
 _RASTER = re.compile(r"(?i)[^.].*(?<!\.probabilities)(?<!\.doubt)\.tiff?")
 # These settings do not change the class of a pixel.
 IDLE = ("zones", "buffer", "temperature")
@@ -71,11 +70,8 @@ class Folder:
                 raise DataError(f"{file.path}: {doubt}")
             if day:
                 maps.append(Dated(file, own, day))
-            elif len(found := _YEAR.findall(file.path.stem)) == 1:
-                [(year, month)] = found
-                maps.append(
-                    Dated(file, own, date(int(year), int(month or 7), 15 if month else 1), True)
-                )
+            elif middle := rough_date(file.path.stem):
+                maps.append(Dated(file, own, middle, True))
             else:
                 undated.append(file.path.name)
         if (days := len({own.date for own in maps})) < 2:
@@ -125,7 +121,7 @@ class Stack:
         self.first, self.classes = files[0], files[0].classes
         if others := [file.path.name for file in files if file.classes != self.classes]:
             raise DataError(
-                f"{few(others)} in {source.path} do not have the classes of {self.first.path.name}, "
+                f"{few(others)} in {source.path} do not have the classes of {files[0].path.name}, "
                 f"{', '.join(self.classes)}. Keep each kind of map in a folder of its own"
             )
         self.surface, pieces = _placed(files, pixel_size)
@@ -139,9 +135,10 @@ class Stack:
         self._mind_overlaps({own.file for own in maps if own.is_rough})
         each = ([f for n in own for f in self.files[n]] for own in self.by_pass.values())
         self.differences = list(dict.fromkeys(d for own in each for d in self._differences(own)))
-        # By date, the warnings that its maps were made with.
+        # By date, the warnings that its maps were made with. Any doubt of the date is settled.
         tags = ("; ".join(f.tags.get(map_files.WARNINGS, "") for f in own) for own in self.files)
-        self.told = [list(filter(None, dict.fromkeys(tag.split("; ")))) for tag in tags]
+        told = (dict.fromkeys(tag.split("; ")) for tag in tags)
+        self.told = [[one for one in own if one and "--date-format" not in one] for own in told]
 
     def read(self, index: int, box: Box) -> np.ndarray:
         """The classes of one date."""

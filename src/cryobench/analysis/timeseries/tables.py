@@ -71,7 +71,7 @@ class Series(Diagnosed):
         warnings: What to know before believing a trend, such as dates of different seasons,
             dates that may be cloudy, and the maps' own warnings.
         places: If the maps show separate places, each one's own series by its name. The rows
-            above then have that name as their zone, and there is no zone "all".
+            above then have that name as their zone. Their sum is "all", if they share their dates.
 
     Example:
         found = cryobench.series("maps")
