@@ -144,3 +144,11 @@ def test_it_replaces_only_the_mosaic_of_the_same_scenes(cut, predict):
     predict(first, second, "--mosaic")
     predict(second, first, "--mosaic")
     assert "Name another folder" in predict(first, "--mosaic", status=2).err
+
+
+@pytest.mark.usefixtures("any_pixel_size")
+def test_an_overpass_across_midnight_has_its_first_date(cut, model, tmp_path):
+    files = [cut("a_20200802T000004.tif", (0, 48)), cut("b_20200801T235951.tif", (48, 96))]
+    found = cryobench.load_model(model).write_map(files, tmp_path / "maps", mosaic=True)
+    assert str(found.date) == "2020-08-01"
+    assert not any("no one date" in warning for warning in found.warnings)
