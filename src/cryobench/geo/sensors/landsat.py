@@ -165,7 +165,7 @@ def _landsat(number: int, letters: str, bands: dict[str, str]) -> Sensor:
         layout=COLLECTION_2,
         quality=(QA_PIXEL,),
         fills=(0,),
-        surface_scaling=SURFACE_REFLECTANCE,
+        surface_scaling=None if is_mss else SURFACE_REFLECTANCE,
         has_sure_offset=True,
         saturation="QA_RADSAT",
     )
