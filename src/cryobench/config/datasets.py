@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     PlainSerializer,
+    TypeAdapter,
     field_validator,
     model_validator,
 )
@@ -166,6 +167,12 @@ def _expression(text: str) -> str:
 Expression = Annotated[Text, AfterValidator(_expression)]
 
 
+def _one_or_named(given: Any) -> Any:
+    """Chosen here, so that an error is that of one form and not of both."""
+    form: Any = dict[Text, Several[Expression]] if isinstance(given, dict) else Expression | None
+    return TypeAdapter(form).validate_python(given)
+
+
 class FolderSettings(Section):
     images: Several[Pattern]
     # A lone pattern is written as text, because that names its manifest in a store.
@@ -177,7 +184,7 @@ class FolderSettings(Section):
     omit: Annotated[tuple[Text, ...], BeforeValidator(as_list)] = ()
     ignore: MaskValues = ()
     scene: Expression | None = None
-    group: Expression | None = None
+    group: Annotated[str | dict[str, tuple[str, ...]] | None, BeforeValidator(_one_or_named)] = None
     tags: dict[Text, Expression] = Field(default_factory=dict)
     pixel_size: Rate | None = None
     lakes: Text | None = None

@@ -69,7 +69,10 @@ def wrong_units(
     Only what no ground and no cloud could give counts. The rest draws a warning at most.
     """
     used = (c.index for c in model.spec.model.encoder.channels if c.index is not None)
-    bands = judged_bands(model.bands, used)
+    derivation = model.origin and model.origin.derivation
+    # An index has no units.
+    indices = {f.name for f in derivation.formulas if f.kind != "decibels"} if derivation else ()
+    bands = judged_bands(model.bands, (n for n in used if model.bands[n] not in indices))
     if not (bands and values.size):
         return None
     if (unfamiliar or 0) >= 0.5 and (mixed_up := _wrong_product_units(model, values)):
@@ -105,8 +108,8 @@ def wrong_units(
 
 def _wrong_product_units(model: ModelRecord, values: np.ndarray) -> str | None:
     """Level 2's stored numbers overlap reflectance x 10,000, so only the kinds of pixel tell."""
-    scalings = {own.family: own.surface_scaling for own in SENSORS if own.surface_scaling}
-    for family, scaling in scalings.items():
+    scalings = {own.surface_scaling: own.family for own in SENSORS if own.surface_scaling}
+    for scaling, family in scalings.items():
         scale, offset = np.multiply(scaling, REFLECTANCE)
         stored, scaled = f"{family}'s stored numbers", "reflectance x 10,000"
         for found, wanted, converted in (
