@@ -1,18 +1,22 @@
 """Points, lines, corrections and outlines that are not complete."""
 
 import json
+import re
+from contextlib import nullcontext
+from itertools import product
 
 import numpy as np
 import pytest
 import rasterio
 import shapely
 from numpy.testing import assert_array_equal
+from PIL import Image
 from rasterio.transform import from_origin
 
-from cryobench import stages
 from cryobench.core.errors import DataError
 from cryobench.core.labels import IGNORED, combine, piece_pixels
 from cryobench.core.tiling import Box
+from cryobench.datasets.completeness import DRAWN, SIMILAR
 from cryobench.datasets.inspection import InspectionCache
 from cryobench.datasets.manifest import is_sparse
 from cryobench.datasets.survey import survey
@@ -73,10 +77,12 @@ def labelled_places(manifest):
 def test_six_points_ingest_and_are_counted(folder, caplog):
     caplog.set_level("INFO")
     manifest = folder.manifest(masks=folder.points())
-    assert is_sparse(manifest.tiles) and labelled_places(manifest) == [3, 3]
+    assert is_sparse(manifest.tiles)
+    assert labelled_places(manifest) == [3, 3]
     assert all(np.sum([tile.class_pixels for tile in manifest.split("train")], axis=0))
     assert list(told(manifest)) == ["lone scene"]
-    assert "labelled pixels: ice" in caplog.text and "%" not in caplog.text
+    assert "labelled pixels: ice 3, lake 3" in caplog.text
+    assert "%" not in caplog.text
 
 
 def test_a_half_done_file_and_points_on_no_image(folder):
@@ -113,7 +119,8 @@ def test_a_point_seen_on_many_dates_stays_in_one_split(folder, split):
                 Box(row - corners[tile.sample][0], col - corners[tile.sample][1], 1, 1)
             )
         ]
-        assert len(sides) == 6 and len(set(sides)) == 1
+        assert len(sides) == 6
+        assert len(set(sides)) == 1
     assert "overlap" not in told(manifest)
 
 
@@ -127,7 +134,8 @@ def test_which_labels_are_sparse(folder):
     for number, (row, col) in enumerate(SIX):
         dots[row : row + 5, col : col + 5] = number % 2
     patch[50:130, 50:130], patch[60:70, 60:70] = 0, 1
-    assert sparse(dots) and not sparse(patch)
+    assert sparse(dots)
+    assert not sparse(patch)
     areas = folder.shapes(
         "areas.gpkg", [box(0, 0, 80, 80), box(140, 140, 220, 220)], ["ice", "lake"]
     )
@@ -192,7 +200,8 @@ def test_an_edited_map_goes_by_its_tags_and_makes_scores_circular(folder):
 
 
 def test_one_pattern_keeps_the_name_of_its_manifest(folder):
-    written = '{"images":["images/*.tif"],"masks":"m.gpkg","bands":["x"],"classes":{"ice":[0],"lake":[1]}}'
+    written = '{"images":["images/*.tif"],"masks":"m.gpkg","bands":["x"],'
+    written += '"classes":{"ice":[0],"lake":[1]}}'
     for masks in "m.gpkg", ["m.gpkg"]:
         assert folder.study(masks=masks).datasets["own"].reading == written
 
@@ -208,7 +217,8 @@ def test_outside_labelled_only_what_is_drawn_counts_and_is_never_tested(folder):
     manifest = folder.surveyed(**keys)
     assert labelled_places(manifest) == [128 * 128 - 2200, 2400]
     for tile in manifest.split("test") + manifest.split("val"):
-        assert tile.sample == "a" and tile.box.overlap(Box(0, 0, 128, 128))
+        assert tile.sample == "a"
+        assert tile.box.overlap(Box(0, 0, 128, 128))
 
 
 def test_the_ground_around_points_is_never_given_a_class(folder):
@@ -222,3 +232,46 @@ def test_the_ground_around_points_is_never_given_a_class(folder):
     with pytest.raises(DataError, match=r"b\.geojson is empty"):
         folder.surveyed(masks="own/{stem}.geojson")
     assert is_sparse(folder.surveyed(masks="own/{stem}.geojson", outside="ignore").tiles)
+
+
+def sixteen_lakes(folder):
+    """Each is 20 px square, so 0.04 km2."""
+    image, corners = folder.rng.normal(200, 10, (SIDE, SIDE)), range(20, SIDE, 64)
+    for row, col in product(corners, corners):
+        image[row : row + 20, col : col + 20] -= 150
+    folder.scene(image=image.astype(np.float32))
+    return [box(row, col, row + 20, col + 20) for row, col in product(corners, corners)]
+
+
+@pytest.mark.parametrize("drawn", [1, 3, 8])
+def test_undrawn_lakes_stop_ingest_with_a_picture_of_them(folder, drawn):
+    lakes = sixteen_lakes(folder)
+    keys = {"masks": folder.shapes("lakes.gpkg", lakes[::-1][:drawn])}
+    with pytest.raises(DataError, match="is all the 'lake' drawn") as raised:
+        folder.manifest(**keys)
+    covered, similar = map(float, re.findall(r"([\d.]+) km2", str(raised.value)))
+    assert covered == pytest.approx(0.04 * drawn, rel=0.01)
+    assert similar == pytest.approx(0.04 * (16 - drawn), rel=0.35)
+    [file] = re.findall(r"\S+\.png", str(raised.value))
+    marked = np.asarray(Image.open(file))[:, -SIDE:]
+    assert (marked[215:230, 215:230] == DRAWN).all()
+    assert (marked[20:40, 20:40] == SIMILAR).all(axis=2).mean() > 0.5
+    assert not (marked[50:75] == SIMILAR).all(axis=2).any()
+
+
+def test_outlines_pass_if_they_are_complete_or_she_says_so(folder):
+    lakes = sixteen_lakes(folder)
+    assert labelled_places(folder.surveyed(masks=folder.shapes("all.gpkg", lakes)))[1] == 6400
+    some = folder.shapes("some.gpkg", lakes[::3])
+    assert labelled_places(folder.surveyed(masks=some, labelled="all"))[1] == 2400
+    assert labelled_places(folder.surveyed(masks=some, outside="ice"))[1] == 2400
+
+
+@pytest.mark.parametrize("where", [None, "Area < 12", "Area < 1", "CenLon < 86.9"])
+def test_everests_inventory_passes_and_a_part_of_it_does_not(real_data, tmp_path, where):
+    source = real_data("everest_landsat_rgi").resolve()
+    keys = {"images": f"{source}/*_RGB.tif", "masks": str(next(source.glob("*.gpkg")))}
+    keys |= {"bands": ["red", "green", "blue"], "where": where}
+    with pytest.raises(DataError, match="looks the same") if where else nullcontext():
+        pixels = labelled_places(Folder(tmp_path).surveyed(**keys))
+        assert round(pixels[1] / sum(pixels), 3) == 0.540

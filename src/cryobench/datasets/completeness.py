@@ -37,8 +37,8 @@ FEWEST_INSIDE, FEWEST_OUTSIDE = 20, 4000
 RECALLS = np.array([0.25, 0.5, 0.75])
 # Undrawn over drawn area. Less is believed if it hardly grows from the strictest setting on.
 MOST_UNDRAWN, MOST_IF_STEADY, STEADY = 1.0, 0.4, 1.5
-# Of the outside. If more of it is similar, the bands tell nothing of what was drawn.
-MOST_SIMILAR = 0.6
+# In mere noise, over this share of the outside is similar, and neighbours are less correlated.
+MOST_SIMILAR, LEAST_PATTERN = 0.6, 0.3
 # In pixels: what may be an outline's own error, and the squares that are held out together.
 RIM, SQUARE = 2, 32
 PICTURE_SIDE = 600
@@ -59,7 +59,7 @@ class _Window(NamedTuple):
 
 
 class _Points(NamedTuple):
-    """`units` are held out whole: the pieces of a class, and for the outside two sets of squares."""
+    """`units` are held out whole: a class's pieces, and for the outside two sets of squares."""
 
     features: np.ndarray
     labels: np.ndarray
@@ -92,7 +92,7 @@ def require_complete(
         hits, is_similar, forest, threshold = _look_alikes(own)
         each = max(totals[0] / OUTSIDE, 1) / RECALLS / totals[index]
         ratios, surely = hits * each, ((hits - 2 * np.sqrt(hits)) * each).min()
-        if ratios.min() * totals[index] > MOST_SIMILAR * totals[0]:
+        if ratios.min() * totals[index] > MOST_SIMILAR * totals[0] and _is_noise(own.features):
             continue
         if surely >= (MOST_IF_STEADY if ratios[-1] <= STEADY * ratios[0] else MOST_UNDRAWN):
             window = chosen[np.bincount(own.windows[is_similar]).argmax()]
@@ -160,6 +160,13 @@ def _features(image: np.ndarray, rows: np.ndarray, cols: np.ndarray) -> np.ndarr
     return np.column_stack(found)
 
 
+def _is_noise(features: np.ndarray) -> bool:
+    """No band shows anything that could have been drawn."""
+    level, near = (own - own.mean(axis=0) for own in (features[:, ::5], features[:, 1::5]))
+    together = (level * near).mean(axis=0)
+    return bool((together <= LEAST_PATTERN * level.std(axis=0) * near.std(axis=0)).all())
+
+
 def _look_alikes(points: _Points) -> tuple[np.ndarray, np.ndarray, "ExtraTreesClassifier", float]:
     """How many points outside pass for the inside at each of RECALLS, and which do at the middle
     one. Then a forest, with its threshold for the last."""
@@ -199,14 +206,15 @@ def _question(
     areas = (
         f"{float(f'{area:.{n}g}'):,.10g} {unit}" for area, n in ((drawn, 3), (drawn * ratio, 2))
     )
+    first, name = dataset.classes[0], dataset.classes[index]
     return UndrawnError(
-        f"dataset {dataset.name}: is all the '{dataset.classes[index]}' drawn? The polygons cover "
+        f"dataset {dataset.name}: is all the '{name}' drawn? The polygons cover "
         f"{next(areas)}, and roughly {next(areas)} outside them looks the same, as in "
-        f"{shown.source.file}. That ground would be learnt and scored as '{dataset.classes[0]}'. "
+        f"{shown.source.file}. That ground would be learnt and scored as '{first}'. "
         "Add one of these to the dataset:\n"
         "  labelled: all         if it is all drawn\n"
         "  labelled: done.gpkg   polygons around the ground on which it is all drawn\n"
-        f"  outside: ignore       if the polygons are examples. Then mark some '{dataset.classes[0]}' too, "
+        f"  outside: ignore       if the polygons are examples. Then mark some '{first}' too, "
         "in a second file of `masks` with a field `class`"
     )
 

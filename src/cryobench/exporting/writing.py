@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import shapely
@@ -13,6 +12,7 @@ from rasterio.crs import CRS
 
 from cryobench.config.heads import HEAD_KINDS
 from cryobench.core.errors import DamagedError, DataError, StoreError
+from cryobench.core.labels import IGNORED
 from cryobench.core.progress import log
 from cryobench.datasets.manifest import THIN_VALIDATION, Manifest, Tile
 from cryobench.datasets.patches import IMAGES, DamagedPackError, Patches, packs
@@ -24,7 +24,7 @@ from cryobench.experiment.study import Study
 from cryobench.exporting.card import model_card
 from cryobench.exporting.choosing import Pick, models_exported, pick, refitted
 from cryobench.exporting.held_out import HeldOut, calibrate
-from cryobench.exporting.labelled import labelled_pixels
+from cryobench.exporting.labelled import MOST_PACKS, labelled_pixels, spread
 from cryobench.geo.ground import Place, affine_map, to_degrees
 from cryobench.inference.distribution import TrainingDistribution, judged_bands
 from cryobench.inference.exports import (
@@ -51,10 +51,7 @@ from cryobench.storage.guard import OverwriteGuard, Written, checksum
 from cryobench.storage.migrations import NOT_NOTED, Fields, unrecorded_model
 from cryobench.storage.store import with_checksum
 
-T = TypeVar("T")
-PIXELS_SAMPLED = 50_000
-# From a bucket, each pack that is looked at must be downloaded.
-MOST_PACKS, MOST_TILES = 16, 256
+PIXELS_SAMPLED, MOST_TILES = 50_000, 256
 
 
 def export(
@@ -311,26 +308,24 @@ def _distribution(store: Store, job: Job) -> TrainingDistribution | None:
 def sample_pixels(store: Store, manifest: Manifest, tiles: Sequence[Tile]) -> np.ndarray | None:
     """Labelled pixels of these training tiles, as (pixels, bands). None if their patches are gone.
 
-    Each class gives as many, so that a scene full of a rare one does not seem strange.
+    Each class gives as many, so that a scene full of a rare one does not seem strange. Chosen
+    labels are too few to show all the kinds of ground, so the ground between them counts as a class.
     """
-    names = {tile.name for tile in tiles}
+    names, is_chosen = {tile.name for tile in tiles}, manifest.has_chosen_labels
     used = [pack for pack in packs(manifest, ["train"]) if names & {t.name for t in pack.tiles}]
-    chosen = _spread(used, MOST_PACKS)
+    chosen = spread(used, MOST_PACKS)
     if not all(pack.record(store) for pack in chosen):
         return None
     at_hand = [tile for pack in chosen for tile in pack.tiles if tile.name in names]
     patches, rng, found = Patches(store, manifest, "train"), np.random.default_rng(0), []
-    for index in range(len(manifest.classes)):
-        having = _spread([tile for tile in at_hand if tile.class_pixels[index]], MOST_TILES)
-        for image, labels in map(patches.read, having):
-            each = max(PIXELS_SAMPLED // len(manifest.classes) // len(having), 1)
-            places = rng.choice(np.flatnonzero(labels == index), each)
+    kinds = {n: [t for t in at_hand if t.class_pixels[n]] for n in range(len(manifest.classes))}
+    for label, having in (kinds | {IGNORED: at_hand} if is_chosen else kinds).items():
+        for image, labels in map(patches.read, having := spread(having, MOST_TILES)):
+            places = np.flatnonzero(labels == label)
+            each = max(PIXELS_SAMPLED // len(kinds) // len(having), 1)
+            places = rng.choice(places, min(each, len(places)) if is_chosen else each)
             found.append(image.reshape(len(image), -1)[:, places].T)
     return np.concatenate(found)
-
-
-def _spread(items: Sequence[T], most: int) -> Sequence[T]:
-    return items[:: max(-(-len(items) // most), 1)]
 
 
 def outlines_of(used: Iterable[tuple[Manifest, Iterable[Tile]]]) -> tuple[Ground, ...] | None:

@@ -10,7 +10,7 @@ from cryobench.metrics.intervals import Interval
 _UNITS = ((1e-3, "ms"), (1, "s"), (60, "min"), (3600, "h"))
 
 BIAS_COLUMNS = ("bias_percent", "bias_low_percent", "bias_high_percent", "bias_measured_on")
-NOT_MEASURED = "not measured: export the model again once it is tested, or use `cryobench assess`"
+NOT_MEASURED = "not measured. For an area with an interval, use `cryobench sample` and `assess`"
 
 
 def listed(names: Sequence[str], joint: str = "and", most: int | None = None) -> str:

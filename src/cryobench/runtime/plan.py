@@ -129,7 +129,8 @@ def _choices(ledger: Ledger, among: Sequence[Training]) -> list[dict[str, Any]]:
     presets = [d.unless_given(study.settings) for d in study.settings.recipe_in_force.presets]
     hardware = Decision("hardware", *study.hardware)
     shortlist = study.shortlist * (len(study.own_shortlists) < len(study.datasets))
-    decisions = [*shortlist, *_protocol(study), hardware, *presets]
+    has_network = any(not training.fitting.on_pixels for training in among)
+    decisions = [*shortlist, *[*_protocol(study), hardware, *presets] * has_network]
     found = [{"dataset": None, "only_for": "", **own._asdict()} for own in decisions]
     for name in study.datasets:
         suited = study.own_shortlists.get(name, ())

@@ -64,7 +64,12 @@ def _ingest(study: Study, dataset: Dataset) -> Ingested:
 
 def _announce(name: str, manifest: Manifest) -> None:
     log.info("ingest %s:", name)
-    if manifest.folds:
+    if is_sparse(manifest.tiles):
+        pixels = map(sum, zip(*(tile.class_pixels for tile in manifest.tiles), strict=True))
+        counts = (f"{label} {n:,}" for label, n in zip(manifest.classes, pixels, strict=True))
+        where = manifest.in_words(len({tile.scene for tile in manifest.tiles}))
+        log.info("    chosen labels in %s; labelled pixels: %s", where, ", ".join(counts))
+    elif manifest.folds:
         gap = f", with no label used within {manifest.gap} px of a test block" * bool(manifest.gap)
         tested = _contents(manifest, "test")
         log.info("    %s, each tested once in %d folds%s", tested, manifest.folds, gap)
@@ -82,11 +87,6 @@ def _contents(manifest: Manifest, split: Split) -> str:
     tiles = manifest.split(split)
     sizes = f"{count(len(tiles), 'tile')} in {count(len({t.scene for t in tiles}), 'scene')}"
     origin = "" if manifest.folds or tiles[0].found_in == split else ", cut from train"
-    if is_sparse(manifest.tiles):
-        pixels = map(sum, zip(*(tile.class_pixels for tile in tiles), strict=True))
-        counts = (f"{label} {n:,}" for label, n in zip(manifest.classes, pixels, strict=True))
-        sizes = manifest.in_words(len({tile.scene for tile in tiles}))
-        return f"{sizes}{origin}; labelled pixels: {', '.join(counts)}"
     shares = zip(manifest.classes, manifest.class_shares(split), strict=True)
     balance = ", ".join(f"{label} {share:.1f} %" for label, share in shares)
     scored = sum(sum(t.class_pixels) for t in tiles) / sum(t.box.area for t in tiles)

@@ -85,6 +85,7 @@ def _split_rows(analysis: Analysis) -> Iterator[CsvRow]:
     """One for each image and fold, or for each tile of an image that lies in several splits."""
     for name, data in analysis.every_data.items():
         by_sample = defaultdict(list)
+        is_uncut = any(result.is_cross_validated for result in analysis.at_points.get(name, ()))
         for tile in data.manifest.tiles:
             by_sample[tile.found_in, tile.sample].append(tile)
         for source in data.manifest.sources:
@@ -102,7 +103,7 @@ def _split_rows(analysis: Analysis) -> Iterator[CsvRow]:
                 row |= {"scene": tile.scene, "group": tile.group}
                 row |= (Box(0, 0, *source.shape) if is_whole else tile.box)._asdict()
                 for fold, split in enumerate(tile.roles, 1) if tile.roles else [(None, tile.split)]:
-                    yield row | {"fold": fold, "split": split}
+                    yield row | {"fold": fold, "split": "all" if is_uncut else split}
 
 
 def result_rows(analysis: Analysis) -> Iterator[CsvRow]:
