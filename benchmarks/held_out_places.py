@@ -90,7 +90,11 @@ SETS = {
     ),
     "caffe": RealSet(
         _caffe,
-        {"bands": ["SAR"], "classes": {"no information": 1, "rock": 2, "glacier": 3, "ocean": 4}},
+        {
+            "bands": ["SAR"],
+            "classes": {"no information": 1, "rock": 2, "glacier": 3, "ocean": 4},
+            "nodata": [],
+        },
         ("JAC", "DBE", "Jorum"),
     ),
     "everest": RealSet(

@@ -33,6 +33,7 @@ def declarations(data: Path, work: Path) -> dict[str, dict[str, Any]]:
             "masks": data / "caffe_256/zones_processed_256/train/{stem}_zones.png",
             "bands": ["SAR"],
             "classes": {"no information": 1, "rock": 2, "glacier": 3, "ocean and melange": 4},
+            "nodata": [],
             "group": "^([^_]+)_",
             "split": {"val": "Jorum", "test": "JAC"},
         },

@@ -14,5 +14,6 @@ datasets:
     masks: "data/caffe_256/zones_processed_256/train/{stem}_zones.png"
     bands: [SAR]
     classes: {no information: 1, rock: 2, glacier: 3, ocean and melange: 4}
+    nodata: []  # the black margins are labelled, as `no information`
     # A glacier's scenes share one footprint, so a split by scene would leak the answer.
     group: "^([^_]+)_"
