@@ -1,5 +1,7 @@
 """The command line. Commands import what they need when they run, so that --help is quick."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -77,6 +79,11 @@ def _start(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:
+        # The libraries are a million objects that never die. Walking them, as they are imported
+        # and again at the end, would take a quarter of a short command's time.
+        gc.set_threshold(50_000, 20, 20)
+        atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="cryobench")
     except (CryobenchError, OSError) as error:

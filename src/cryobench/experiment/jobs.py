@@ -168,7 +168,9 @@ def make_job(
         adapters=AdapterSpec(**dict(settings.lora)) if training.trained == "adapters" else None,
     )
     if head.keeps_features:
-        model = model.model_copy(update={"window": _in_strides(model.window)})
+        # It has no crops, and a model is tried on one when it is built.
+        windows = {"window": (SMALLEST_CROP,) * 2, "larger_window": _in_strides(model.window)}
+        model = model.model_copy(update=windows)
     if settings.model.window:
         model = _with_larger_window(model, setup.encoder, settings.model.window, data.tile_shape)
     if weights and weights.ancestor:

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cryobench.config.training import SMALLEST_CROP
 from cryobench.core.bands import Channel, linear_for_decibels
 from cryobench.core.errors import CryobenchError, DataError, DivergedError
 from cryobench.core.labels import IGNORED, NO_DATA, Pixels
@@ -168,9 +167,7 @@ class Predictor:
             return
         rounding = self.arithmetic.precision, describe_machine(self.arithmetic.device).model_dump()
         inputs = self.inputs.window, self.inputs.normalisation.rounded().model_dump()
-        # A small window tells an encoder's code and weights as well as a large one.
-        small = spec.model_copy(update={"window": (SMALLEST_CROP, SMALLEST_CROP)})
-        key = features_key(self.model.encoder, small, inputs, rounding)
+        key = features_key(self.model.encoder, spec, inputs, rounding)
         self.model.recall = partial(recalled, FeatureCache(key, budget_gb * 1e9, most_gb * 1e9))
 
     def masks(self, tiles: Iterable[Pixels]) -> Iterator[tuple[Pixels, np.ndarray]]:

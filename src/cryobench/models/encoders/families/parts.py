@@ -1,6 +1,7 @@
 """What the families are made from: tapped transformers, and the steps of their converters.
 
-No step changes the checkpoint that it is given.
+No step changes the checkpoint that it is given. timm takes seconds to import, so it waits until a
+transformer is built.
 """
 
 import math
@@ -10,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 from cryobench.core.errors import WeightsError
@@ -29,6 +29,8 @@ def layer_norm(eps: float, bias: bool = True) -> Any:
 
 
 def blocks(depth: int, width: int, heads: int, **options: Any) -> nn.ModuleList:
+    from timm.models.vision_transformer import Block
+
     return nn.ModuleList(Block(width, heads, **options) for _ in range(depth))
 
 
@@ -69,6 +71,8 @@ def grid_positions(side: int) -> tuple[Tensor, Tensor]:
 
 
 def plain_vit(bands: int, width: int, depth: int, heads: int, **options: Any) -> Any:
+    from timm.models.vision_transformer import VisionTransformer
+
     return VisionTransformer(
         in_chans=bands, embed_dim=width, depth=depth, num_heads=heads, num_classes=0, **options
     )
