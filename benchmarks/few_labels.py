@@ -34,7 +34,7 @@ from cryobench.core.labels import IGNORED
 from cryobench.metrics.confusion import confusion, scores
 from cryobench.models.encoders.families.pixels import LocalStatistics
 
-FOR_A_CLASS, TO_START, ROUNDS, TO_MATCH, MANY = 50, 5, (50, 100, 150, 200), 400, 500
+FOR_A_CLASS, TO_START, ROUNDS, TO_MATCH, MANY = 50, 10, (50, 100, 150, 200), 400, 500
 # The column `best` of benchmarks/accuracy.py, for cuts a and b.
 WITH_ALL_LABELS = {
     "ponds": (71.2, 77.7),
@@ -77,8 +77,8 @@ class Cut:
             labels = np.full(mask.shape, IGNORED, np.uint8)
             for index, code in enumerate(self.declaration["classes"].values()):
                 labels[mask == code] = index
-            if "nodata" in self.declaration:
-                labels[(image == self.declaration["nodata"]).all(axis=0)] = IGNORED
+            if self.declaration.get("nodata") == 0:
+                labels[(image == 0).all(axis=0)] = IGNORED
             yield Scene(path, image, labels)
 
     def in_each_class(self, number: int, rng: np.random.Generator) -> np.ndarray:

@@ -254,7 +254,7 @@ class Methods:
         if data.has_chosen_labels:
             yield (
                 "Its labels were chosen points, lines or areas. The classes' shares of the ground "
-                f"were estimated from the unlabelled pixels{self.cited.of('method:shares')}."
+                "were estimated from the unlabelled pixels."
             )
         if data.is_tested_at_points:
             yield "It was scored only by the share of held-out labels that was mapped right."

@@ -309,7 +309,7 @@ def sample_pixels(store: Store, manifest: Manifest, tiles: Sequence[Tile]) -> np
     """Labelled pixels of these training tiles, as (pixels, bands). None if their patches are gone.
 
     Each class gives as many, so that a scene full of a rare one does not seem strange. Chosen
-    labels are too few to show all the kinds of ground, so the ground between them counts as a class.
+    labels are too few to show all kinds of ground, so what lies between them counts as a class.
     """
     names, is_chosen = {tile.name for tile in tiles}, manifest.has_chosen_labels
     used = [pack for pack in packs(manifest, ["train"]) if names & {t.name for t in pack.tiles}]

@@ -138,9 +138,13 @@ class ForestLearner(PixelLearner):
         if len(grown.classes_) > 1:
             prior = np.log(sampled[grown.classes_] / len(sample.labels))
             unseen = np.log(grown.oob_decision_function_ + LEAST_CHANCE) - prior
-            strength = shares.strength(unseen.T, grown.classes_.searchsorted(sample.labels), prior)
+            own = grown.classes_.searchsorted(sample.labels)
+
+            def estimate(ground: np.ndarray) -> np.ndarray:
+                return shares.from_held_out(unseen.T, own, np.ones(len(own), bool), ground)[1]
+
             of_labels = np.bincount(sample.labels, minlength=len(sample.shares))
-            self._match_shares(self._patches, self._tiles, of_labels, strength)
+            self._match_shares(self._patches, self._tiles, of_labels, estimate)
 
 
 def _rounded_down(values: np.ndarray) -> np.ndarray:

@@ -89,26 +89,26 @@ def fitted(labels: Labels, ground: np.ndarray, classes: int, known: np.ndarray |
         whole.bias[present] = 0
         return whole
     prior = np.log(numbers / numbers.sum())
-    plain, factor = regression(labels.features, own, prior), _strength(labels, own, prior)
-    logits = factor * plain(ground) + prior[:, None]
-    if known is None:
-        wanted = shares.estimated(logits, np.exp(prior), 1 - labels.is_correction.mean())
-    else:
+    factor, wanted = _calibration(labels._replace(classes=own), ground, prior)
+    if known is not None:
         wanted = known[present] / known[present].sum()
+    plain = regression(labels.features, own, prior)
     whole.weight[:, present] = factor * plain.weight
-    whole.bias[present] = factor * plain.bias + prior + shares.offsets_for(logits, wanted)
+    whole.bias[present] = factor * plain.bias + shares.offsets_for(factor * plain(ground), wanted)
     return whole
 
 
-def _strength(labels: Labels, own: np.ndarray, prior: np.ndarray) -> float:
+def _calibration(labels: Labels, ground: np.ndarray, prior: np.ndarray) -> tuple[float, np.ndarray]:
     """The prior that ranks pixels best leaves the model too unsure to count them."""
-    hand, logits, truth = labels.dealt(labels.piece, INNER_FOLDS), [], []
-    for is_held in (hand == fold for fold in np.unique(hand)):
-        if len(np.unique(own[~is_held])) == len(prior):
-            model = regression(labels.features[~is_held], own[~is_held], prior)
-            logits.append(model(labels.features[is_held]))
-            truth.append(own[is_held])
-    return shares.strength(np.hstack(logits), np.hstack(truth), prior) if logits else 1.0
+    hand, on_ground = labels.dealt(labels.piece, INNER_FOLDS), []
+    held = np.zeros((len(prior), len(hand)))
+    for fold in np.unique(hand):
+        # A class's only piece cannot be held out.
+        rest = labels.only((hand != fold) | ~np.isin(labels.classes, labels.classes[hand != fold]))
+        model = regression(rest.features, rest.classes, prior)
+        held[:, hand == fold] = model(labels.features[hand == fold])
+        on_ground.append(model(ground[fold::INNER_FOLDS]))
+    return shares.from_held_out(held, labels.classes, ~labels.is_correction, np.hstack(on_ground))
 
 
 def curve(labels: Labels, ground: np.ndarray, classes: int) -> Iterator[AtPoints]:

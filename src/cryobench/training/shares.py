@@ -10,35 +10,50 @@ GROUND_PIXELS, ROUNDS = 16_000, 100
 # It makes the likeliest class of a pixel change smoothly with the offsets.
 SHARPNESS = 8
 WEAKEST, STRONGEST = 0.2, 20
+# As in Platt's scaling, this many labels of a class are taken to be wrong, or a few easy ones
+# would make the model certain.
+WRONG_LABELS = 0.2
+# The deviation of the prior of each class's offset, in logits.
+OFFSET_DEVIATION = 3
 
 
-def strength(logits: np.ndarray, labels: np.ndarray, prior: np.ndarray) -> float:
-    """The factor that calibrates logits of held-out labels, which `prior` is added to afterwards.
+def from_held_out(
+    logits: np.ndarray, labels: np.ndarray, is_by_class: np.ndarray, ground: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """The factor that calibrates a model's logits, and the shares: the likeliest, given its logits
+    at held-out labels and on unlabelled `ground`. Neither includes a prior.
 
-    As in Platt's scaling, no label is taken as quite certain, or a few easy ones would make the
-    model so.
+    A label that was picked by its class is a draw from that class, so its likelihood is the
+    class's probability there over the class's share. A correction is picked by its place, and its
+    likelihood is the probability alone.
     """
-    classes = len(logits)
-    doubt = 1 / (np.bincount(labels, minlength=classes)[labels] + 2)
+    classes, numbers = len(logits), np.bincount(labels)
+    doubt, prior = WRONG_LABELS / (numbers[labels] + 2), np.log(numbers / len(labels))
     wanted = np.where(np.arange(classes)[:, None] == labels, 1 - doubt, doubt / (classes - 1))
+    by_class = wanted[:, is_by_class].sum(axis=1)
 
-    def loss(factor: float) -> float:
-        return -(wanted * special.log_softmax(factor * logits + prior[:, None], axis=0)).sum()
+    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
+        factor, offsets = values[0], values[1:, None]
+        logs = special.log_softmax(factor * logits + offsets, axis=0)
+        chances = special.softmax(factor * ground + offsets, axis=0)
+        shares, moved = chances.mean(axis=1) + 1e-9, (values[1:] - prior) / OFFSET_DEVIATION
+        errors, pull = np.exp(logs) - wanted, by_class / shares
+        of_ground = chances * (pull[:, None] - pull @ chances) / ground.shape[1]
+        slope = errors.sum(axis=1) + of_ground.sum(axis=1) + moved / OFFSET_DEVIATION
+        value = by_class @ np.log(shares) - (wanted * logs).sum() + moved @ moved / 2
+        return value, np.r_[(errors * logits).sum() + (of_ground * ground).sum(), slope]
 
-    return float(optimize.minimize_scalar(loss, bounds=(WEAKEST, STRONGEST)).x)
+    bounds = [(WEAKEST, STRONGEST), *[(None, None)] * classes]
+    found = optimize.minimize(loss, np.r_[1, prior], jac=True, bounds=bounds).x
+    return found[0], special.softmax(found[0] * ground + found[1:, None], axis=0).mean(axis=1)
 
 
-def estimated(logits: np.ndarray, of_labels: np.ndarray, chosen: float = 1) -> np.ndarray:
-    """From a model's logits on unlabelled ground, by the EM of Saerens et al. (2002).
-
-    It learnt the classes in the shares `of_labels`. Only the part `chosen` of the labels was picked
-    by class: a correction is picked by its place, and biases no share.
-    """
-    chances, shares = special.softmax(logits.astype(float), axis=0), of_labels
+def from_ground_alone(logits: np.ndarray) -> np.ndarray:
+    """By the EM of Saerens et al. (2002), from logits that do not include a prior."""
+    chances, shares = special.softmax(logits.astype(float), axis=0), np.ones(len(logits))
     for _ in range(ROUNDS):
-        weights = (shares / of_labels) ** chosen
         # One pixel more of each class, so that none dwindles to nothing.
-        pixels = weights * (chances @ (1 / (weights @ chances))) + 1
+        pixels = shares * (chances @ (1 / (shares @ chances))) + 1
         shares = pixels / pixels.sum()
     return shares
 

@@ -72,10 +72,14 @@ class Learner(ABC):
         return Validation(epoch=epoch, miou=scores(counts).miou, counts=counts.tolist())
 
     def _match_shares(
-        self, patches: Patches, tiles: Sequence[Tile], of_labels: np.ndarray, strength: float = 1
+        self,
+        patches: Patches,
+        tiles: Sequence[Tile],
+        of_labels: np.ndarray,
+        estimate: Callable[[np.ndarray], np.ndarray] = shares.from_ground_alone,
     ) -> None:
         """Shift a model of chosen labels, so that it maps each class over its share of the ground,
-        and not of the labels. `strength` calibrates its logits."""
+        and not of the labels. `estimate` gives those from the ground's logits, less their prior."""
         rng = np.random.default_rng(self.spec.optimisation.seed)
         tiles, present = some_tiles(tiles, rng), of_labels > 0
         chance, found = shares.GROUND_PIXELS / sum(tile.box.area for tile in tiles), []
@@ -83,9 +87,8 @@ class Learner(ABC):
             is_drawn = (rng.random(pixels.labels.shape) < chance) & (pixels.labels != NO_DATA)
             found.append(logits.cpu().numpy()[present][:, is_drawn])
         ground, prior = np.hstack(found), np.log(of_labels[present] / of_labels.sum())[:, None]
-        wanted = shares.estimated(strength * (ground - prior) + prior, np.exp(prior[:, 0]))
         offsets = np.zeros(len(present), np.float32)
-        offsets[present] = shares.offsets_for(ground, wanted)
+        offsets[present] = shares.offsets_for(ground, estimate(ground - prior))
         self.model.shift(self.arithmetic.put(offsets))
 
     def _keep_weights(self) -> None:

@@ -1,16 +1,18 @@
 """A random forest, a threshold and a logistic regression as heads, so that they are stored, tested
 and mapped as a network is. The learners in training/ fill in their tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from cryobench.models.encoders.families.pixels import RADII, LocalStatistics
+from cryobench.models.encoders.families.pixels import RADII, LocalStatistics, local_mean
 from cryobench.models.heads import Shapes
 from cryobench.models.layers import resize
 
 DEPTH = 12
+# In a map's own pixels.
+CONTEXT_RADIUS = 3
 # So that the nodes which they have reached stay in the processor's cache.
 PIXELS_AT_ONCE = 8192
 LEAST_CHANCE = 1e-4
@@ -94,9 +96,10 @@ class Threshold(nn.Module):
 
 
 class Logistic(nn.Module):
-    """Linear in the image's local statistics and in the encoder's maps, enlarged to the image.
+    """Linear in the image's local statistics, the encoder's maps, and the local means of all but
+    the deepest of those, each enlarged to the image.
 
-    Enlarging is linear too, so it is done to each map's few logits and not to its many features.
+    Means and enlarging are linear too, so they are taken of a few logits and not of many features.
     """
 
     reads_image = True
@@ -104,18 +107,24 @@ class Logistic(nn.Module):
     def __init__(self, shapes: Shapes, width: int, classes: int) -> None:
         super().__init__()
         self.statistics = LocalStatistics(RADII)
-        self._widths = [shapes.image[0] * (1 + 2 * len(RADII)), *shapes.widths]
+        self._widths = [shapes.image[0] * (1 + 2 * len(RADII)), *shapes.widths, *shapes.widths[:-1]]
         self.weight, self.bias = _fitted(sum(self._widths), classes), _fitted(classes)
 
-    def features(self, maps: Sequence[Tensor], images: Tensor) -> list[Tensor]:
-        return [*self.statistics(images), *(own.float() for own in maps)]
+    def features(self, maps: Sequence[Tensor], images: Tensor) -> Iterator[Tensor]:
+        return (local_mean(own, radius) for own, radius in self._parts(maps, images))
 
     def forward(self, maps: Sequence[Tensor], images: Tensor) -> Tensor:
         # The bias undoes the features' large means, which bf16 would not survive.
         with torch.autocast(images.device.type, enabled=False):
             logits = self.bias[:, None, None]
-            parts = zip(self.features(maps, images), self.weight.split(self._widths), strict=True)
-            for own, weight in parts:
-                part = (own.movedim(1, -1) @ weight).movedim(-1, 1).contiguous()
-                logits = logits + resize(part, images.shape[-2:])
+            parts = zip(self._parts(maps, images), self.weight.split(self._widths), strict=True)
+            for (own, radius), weight in parts:
+                part = local_mean((own.movedim(1, -1) @ weight).movedim(-1, 1), radius)
+                logits = logits + resize(part.contiguous(), images.shape[-2:])
             return logits
+
+    def _parts(self, maps: Sequence[Tensor], images: Tensor) -> list[tuple[Tensor, int]]:
+        """Each with the radius of its mean."""
+        exact = [own.to(torch.float32, memory_format=torch.channels_last) for own in maps]
+        plain = [(own, 0) for own in (*self.statistics(images), *exact)]
+        return plain + [(own, CONTEXT_RADIUS) for own in exact[:-1]]

@@ -21,13 +21,15 @@ class LocalStatistics(nn.Module):
         powers = torch.cat([images, images**2], 1).contiguous(memory_format=torch.channels_last)
         features = [images]
         for radius in self.radii:
-            mean, square = _local_mean(powers, radius).chunk(2, 1)
+            mean, square = local_mean(powers, radius).chunk(2, 1)
             features += [mean, (square - mean**2).clamp(min=0).sqrt()]
         return [torch.cat(features, 1)]
 
 
-def _local_mean(values: Tensor, radius: int) -> Tensor:
+def local_mean(values: Tensor, radius: int) -> Tensor:
     """At an edge, of the part of the square that is there."""
+    if not radius:
+        return values
     side = 2 * radius + 1
     down = F.avg_pool2d(values, (side, 1), 1, (radius, 0), count_include_pad=False)
     return F.avg_pool2d(down, (1, side), 1, (0, radius), count_include_pad=False)
