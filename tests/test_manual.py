@@ -14,6 +14,7 @@ import rasterio
 import shapely
 from pyogrio.raw import read
 from pyproj import Transformer
+from rasterio.features import rasterize
 from ruamel.yaml import YAML
 
 import cryobench
@@ -74,6 +75,53 @@ def test_everest_goes_from_its_files_to_a_map(real_data, tmp_path, monkeypatch, 
     assert float(whole["trained_on"]) == pytest.approx(13 / 16, abs=0.01)
     assert np.mean((ends[0] - 0.01 < true) & (true < ends[1] + 0.01)) > 0.93
     assert "blocks of one scene" in Path("model/README.md").read_text()
+
+
+@pytest.mark.network
+def test_everest_goes_from_no_labels_to_an_assessed_area(real_data, tmp_path, monkeypatch):
+    """The inventory answers for the labeller."""
+    page, source = "docs/few-labels.md", real_data("everest_landsat_rgi").resolve()
+    with rasterio.open(scene := next(source.glob("*_RGB.tif"))) as file:
+        crs, corner, shape = file.crs.to_wkt(), file.transform, file.shape
+    outlines = shapely.from_wkb(read(next(source.glob("*.gpkg")))[2])
+    projected = Transformer.from_crs(4326, crs, always_xy=True).transform
+    outlines = shapely.transform(outlines, projected, interleaved=False)
+    truth, names = rasterize(outlines, shape, transform=corner), np.array(["other", "glacier"], "O")
+
+    def label(path, field):
+        facts, _, shapes, values = read(path)
+        cols, rows = ~corner @ tuple(shapely.get_coordinates(shapely.from_wkb(shapes)).T)
+        fields = dict(zip(facts["fields"], values, strict=True))
+        fields[field] = names[truth[rows.astype(int), cols.astype(int)]]
+        Path(path).unlink()
+        write_polygons(Path(path), shapely.from_wkb(shapes), crs, **fields)
+
+    monkeypatch.chdir(tmp_path)
+    (settings, more), rng, right = blocks(page, "yaml"), np.random.default_rng(0), []
+    for words in commands(page):
+        said = follow(words)
+        print(said and said.out)
+        if words[0] == "mkdir":
+            shutil.copy(scene, "data")
+            rows, cols = np.vstack([rng.choice(np.argwhere(truth == n), 25) for n in (0, 1)]).T
+            clicks = shapely.points(*corner @ (cols + 0.5, rows + 0.5))
+            write_polygons(Path("data/points.gpkg"), clicks, crs, **{"class": names.repeat(25)})
+            Path("params.yaml").write_text(settings)
+        elif words[1] == "run":
+            assert "of 50 held-out labels" in said.out
+        elif words[1] == "predict":
+            assert "unlike any in training" not in said.err
+            with rasterio.open(Path("maps") / scene.name) as file:
+                right.append(np.mean(file.read(1) == truth))
+        elif words[1] == "suggest":
+            label("data/next.gpkg", "class")
+            Path("params.yaml").write_text(re.sub(r" +masks: .*\n", more, settings))
+        elif words[1] == "sample":
+            label("sample.gpkg", "reference")
+    assert 0.65 < right[0] < right[1]
+    _, glacier = rows_of(Path("assessment/assessment.csv"))
+    assert float(glacier["low_km2"]) < 254.7 < float(glacier["high_km2"])
+    print(right)
 
 
 def test_areas_and_series_from_the_command_line_and_from_python(study, monkeypatch):

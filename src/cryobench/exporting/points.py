@@ -12,11 +12,8 @@ NO_SAMPLE = (
     "Chosen labels are no sample of the ground, so they give no mIoU and no area bias, and the map "
     "may be much worse than this. For an area, run `cryobench sample` and `cryobench assess`."
 )
-# With fewer held-out labels, a trend is one or two of them.
-FEWEST_FOR_A_TREND = 20
-# Of the held-out labels, in number and in per cent.
-LEAST_GAIN, LEAST_GAIN_PERCENT = 2, 1
-FEW_ERRORS_PERCENT = 2
+# In per cent of the held-out labels.
+FEW_ERRORS, SMALL_GAIN = 2, 2
 
 
 def score_in_words(result: Result) -> str:
@@ -54,16 +51,18 @@ def whether_more_would_help(result: Result) -> str:
     curve = result.jobs[0].record.curve if result.is_cross_validated else ()
     if len(curve) < 2:
         return ""
-    half, whole = (accuracy(own.counts) for own in curve[-2:])
-    if (scored := np.sum(curve[-1].counts)) < FEWEST_FOR_A_TREND:
-        return (
-            "Too few labels are held out to show a trend, and with so few, more nearly always help."
-        )
-    trend = f"With half of the labels it got {half:.0f} % right, and with all {whole:.0f} %"
-    if whole - half >= max(LEAST_GAIN_PERCENT, 100 * LEAST_GAIN / scored):
+    first, *_, whole = (accuracy(own.counts) for own in curve)
+    steps = [f"{accuracy(own.counts):.0f} % with {own.labels:,.0f}" for own in curve]
+    trend = f"By the labels that it learnt from, it got {listed(steps)}"
+    # The standard error of a share, at its largest.
+    chance = 50 / np.sum(curve[-1].counts) ** 0.5
+    if whole >= 100 - FEW_ERRORS:
+        return f"{trend}. These are too easy to show a gain: add labels where the map is wrong."
+    if whole - first > chance and whole > accuracy(curve[-2].counts):
         return f"{trend}. It is still rising, so more should help."
-    if whole >= 100 - FEW_ERRORS_PERCENT:
+    if chance > SMALL_GAIN:
         return (
-            f"{trend}. These labels are too easy to show a gain: add some where the map is wrong."
+            f"{trend}. So few are held out that chance moves this by {chance:.0f} points. More "
+            "labels usually help, and most where the map is wrong."
         )
-    return f"{trend}. That is no clear gain: labels where it errs should help more than easy ones."
+    return f"{trend}. It has levelled off, so more labels like these will help little."

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self, cast
 import numpy as np
 import torch
 from scipy import ndimage, optimize, special
+from scipy.cluster.hierarchy import fclusterdata
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -30,14 +31,19 @@ FOLDS, INNER_FOLDS = 5, 3
 # The curve is drawn with the labels cut into this many parts, of which two are tried.
 PARTS = (4, 2, 1)
 ABSENT = -30.0
+# In pixels. Nearer labels share features, so a model that had met one would know the other, and
+# would seem sure enough to map only the lakes that were clicked on.
+CLUSTER_WIDTH = 48
 
 
 class Labels(NamedTuple):
-    """Some labelled pixels. A `piece` is one point, line or polygon, and a `place` is a group."""
+    """Some labelled pixels. A `piece` is one point, line or polygon, a `cluster` is some pieces
+    that lie close together, and a `place` is a group."""
 
     features: np.ndarray
     classes: np.ndarray
     piece: np.ndarray
+    cluster: np.ndarray
     place: np.ndarray
     is_correction: np.ndarray
 
@@ -100,10 +106,10 @@ def fitted(labels: Labels, ground: np.ndarray, classes: int, known: np.ndarray |
 
 def _calibration(labels: Labels, ground: np.ndarray, prior: np.ndarray) -> tuple[float, np.ndarray]:
     """The prior that ranks pixels best leaves the model too unsure to count them."""
-    hand, on_ground = labels.dealt(labels.piece, INNER_FOLDS), []
+    hand, on_ground = labels.dealt(labels.cluster, INNER_FOLDS), []
     held = np.zeros((len(prior), len(hand)))
     for fold in np.unique(hand):
-        # A class's only piece cannot be held out.
+        # A class's only cluster cannot be held out.
         rest = labels.only((hand != fold) | ~np.isin(labels.classes, labels.classes[hand != fold]))
         model = regression(rest.features, rest.classes, prior)
         held[:, hand == fold] = model(labels.features[hand == fold])
@@ -133,6 +139,12 @@ def curve(labels: Labels, ground: np.ndarray, classes: int) -> Iterator[AtPoints
                 sizes.append(len(np.unique(some.piece)))
         if sizes:
             yield AtPoints(labels=float(np.mean(sizes)), counts=counts.round(6).tolist())
+
+
+def _clusters(points: np.ndarray) -> np.ndarray:
+    if len(points) == 1:
+        return np.zeros(1, int)
+    return fclusterdata(points, CLUSTER_WIDTH, "distance", method="complete")
 
 
 class LogisticLearner(PixelLearner):
@@ -208,7 +220,11 @@ class LogisticLearner(PixelLearner):
                 advance(1)
         place = np.unique([tile.group for tile in tiles], return_inverse=True)[1][rows[:, 0]]
         stacked = np.stack([features[at] for at in range(len(rows))])
-        return Labels(stacked, rows[:, 2], rows[:, 3], place, rows[:, 4] > 0), np.vstack(ground)
+        _, first, piece = np.unique(rows[:, 3], return_index=True, return_inverse=True)
+        widths = np.array([tile.box.width for tile in tiles])[rows[:, 0]]
+        where = np.column_stack([2 * CLUSTER_WIDTH * place, *np.divmod(rows[:, 1], widths)])[first]
+        cluster = _clusters(where)[piece]
+        return Labels(stacked, rows[:, 2], piece, cluster, place, rows[:, 4] > 0), np.vstack(ground)
 
     def _at(self, window: np.ndarray, places: Sequence[np.ndarray]) -> np.ndarray:
         """The features of a window at these rows and columns, as the head enlarges them."""
