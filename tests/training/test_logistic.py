@@ -34,8 +34,8 @@ def test_the_regression_is_scikit_learns():
     labels = rng.choice(3, 300, p=[0.6, 0.3, 0.1])
     features = (rng.normal(size=(300, 40)) + labels[:, None] * rng.random(40)).astype(np.float32)
     prior = np.log([0.6, 0.3, 0.1])
-    ours = logistic.regression(features, labels, prior)
-    theirs = LogisticRegression(C=logistic.PRIOR_VARIANCE, tol=1e-8).fit(features, labels)
+    ours = logistic.regression(features, labels, prior, 0.01)
+    theirs = LogisticRegression(C=0.01, tol=1e-8).fit(features, labels)
     chances = special.softmax(ours(features).T + prior, axis=1)
     assert_allclose(chances, theirs.predict_proba(features), atol=3e-3)
 
@@ -51,7 +51,7 @@ def test_equal_labels_give_the_share_of_the_ground(share, apart):
     rng, labels = np.random.default_rng(0), np.arange(2000) % 2
     ground = two_bells(rng, np.arange(40_000) < 40_000 * share, apart)
     held, everywhere = two_bells(rng, labels, apart), np.ones(2000, bool)
-    factor, found = shares.from_held_out(held, labels, everywhere, ground)
+    [factor], found = shares.from_held_out(held[None], labels, everywhere, ground[None])
     assert found[1] == pytest.approx(share, rel=0.1)
     assert apart > 4 or factor == pytest.approx(2, rel=0.15)
     assert shares.from_ground_alone(2 * ground)[1] == pytest.approx(share, rel=0.1)
@@ -64,7 +64,8 @@ def test_corrections_where_it_doubts_do_not_move_the_share():
     ground = two_bells(rng, truth, 3)
     doubtful = np.argsort(np.abs(2 * ground[1] + np.log(0.05 / 0.95)))[:600]
     picked = np.r_[np.arange(1900, 2100), doubtful]
-    found = shares.from_held_out(ground[:, picked], truth[picked], np.arange(800) < 200, ground)
+    by_class = np.arange(800) < 200
+    found = shares.from_held_out(ground[None, :, picked], truth[picked], by_class, ground[None])
     assert found[1][1] == pytest.approx(0.05, rel=0.1)
 
 
@@ -86,7 +87,7 @@ def test_the_score_holds_out_places_and_leaves_out_corrections():
 
     def counts(features):
         labels = logistic.Labels(features, classes, *[np.arange(100)] * 2, place, is_correction)
-        return list(logistic.curve(labels, features, 2))
+        return list(logistic.curve(labels, features, 2, 1))
 
     learnt = counts(local.sum(axis=1, keepdims=True))
     assert [own.labels for own in learnt] == [20, 40, 80]
@@ -173,9 +174,8 @@ def test_points_on_a_few_lakes_find_the_others(lakes):
     clicked = np.isin(pieces, np.argsort(-np.bincount(pieces.ravel()))[2:5])
     clicks = [rng.choice(np.argwhere(own), 24) for own in (~lakes, clicked)]
     click("points.gpkg", np.vstack(clicks), NAMES.repeat(24))
-    mapped, said = run()
-    print(said, clicked.sum() / lakes.sum(), mapped[lakes & ~clicked].mean(), mapped.sum() / lakes.sum())
-    assert mapped[lakes & ~clicked].mean() > 0.6
+    mapped, _ = run()
+    assert mapped[lakes & ~clicked].mean() > 0.7
     assert mapped.sum() == pytest.approx(lakes.sum(), rel=0.3)
 
 

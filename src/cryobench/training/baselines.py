@@ -141,7 +141,8 @@ class ForestLearner(PixelLearner):
             own = grown.classes_.searchsorted(sample.labels)
 
             def estimate(ground: np.ndarray) -> np.ndarray:
-                return shares.from_held_out(unseen.T, own, np.ones(len(own), bool), ground)[1]
+                by_class = np.ones(len(own), bool)
+                return shares.from_held_out(unseen.T[None], own, by_class, ground[None])[1]
 
             of_labels = np.bincount(sample.labels, minlength=len(sample.shares))
             self._match_shares(self._patches, self._tiles, of_labels, estimate)

@@ -25,7 +25,7 @@ from cryobench.training.records import AtPoints, Validation
 from cryobench.training.sampler import some_tiles
 
 # The variance of the prior of each standardised feature's weight: scikit-learn's C.
-PRIOR_VARIANCE = 0.004
+PRIOR_VARIANCE, LOCAL_VARIANCE = 0.004, 0.03
 MOST_LABELS, GROUND_IN_A_FOLD = 4000, 4000
 FOLDS, INNER_FOLDS = 5, 3
 # The curve is drawn with the labels cut into this many parts, of which two are tried.
@@ -68,7 +68,9 @@ class Linear(NamedTuple):
         return (features @ self.weight + self.bias).T
 
 
-def regression(features: np.ndarray, labels: np.ndarray, prior: np.ndarray) -> Linear:
+def regression(
+    features: np.ndarray, labels: np.ndarray, prior: np.ndarray, variance: float
+) -> Linear:
     """The likeliest weights under their prior. `prior` is added to its logits, and is not in it."""
     wanted = np.eye(len(prior), dtype=np.float32)[labels]
 
@@ -79,7 +81,7 @@ def regression(features: np.ndarray, labels: np.ndarray, prior: np.ndarray) -> L
     def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
         own = model(values)
         logs = special.log_softmax(own(features).T + prior, axis=1)
-        errors, pull = np.exp(logs, dtype=np.float32) - wanted, own.weight / PRIOR_VARIANCE
+        errors, pull = np.exp(logs, dtype=np.float32) - wanted, own.weight / variance
         slope = np.vstack([errors.sum(axis=0), features.T @ errors + pull])
         return (own.weight * pull).sum() / 2 - (wanted * logs).sum(), slope.ravel().astype(float)
 
@@ -87,37 +89,52 @@ def regression(features: np.ndarray, labels: np.ndarray, prior: np.ndarray) -> L
     return model(optimize.minimize(loss, start, jac=True, method="L-BFGS-B", tol=1e-6).x)
 
 
-def fitted(labels: Labels, ground: np.ndarray, classes: int, known: np.ndarray | None) -> Linear:
+def _regressions(labels: Labels, prior: np.ndarray, local: int) -> list[Linear]:
+    """One of all the features, and one of the first `local` alone. Where the bands tell the class,
+    the encoder's many features would drown them."""
+    few = regression(labels.features[:, :local], labels.classes, prior, LOCAL_VARIANCE)
+    padded = np.pad(few.weight, [(0, labels.features.shape[1] - local), (0, 0)])
+    whole = regression(labels.features, labels.classes, prior, PRIOR_VARIANCE)
+    return [whole, Linear(padded, few.bias)]
+
+
+def fitted(
+    labels: Labels, ground: np.ndarray, classes: int, local: int, known: np.ndarray | None = None
+) -> Linear:
     """A model that maps each class over its share of `ground`, estimated unless it is `known`."""
     present, own, numbers = np.unique(labels.classes, return_inverse=True, return_counts=True)
     whole = Linear(np.zeros((ground.shape[1], classes), np.float32), np.full(classes, ABSENT))
     if len(present) == 1:
         whole.bias[present] = 0
         return whole
-    prior = np.log(numbers / numbers.sum())
-    factor, wanted = _calibration(labels._replace(classes=own), ground, prior)
+    labels, prior = labels._replace(classes=own), np.log(numbers / numbers.sum())
+    factors, wanted = _calibration(labels, ground, prior, local)
     if known is not None:
         wanted = known[present] / known[present].sum()
-    plain = regression(labels.features, own, prior)
-    whole.weight[:, present] = factor * plain.weight
-    whole.bias[present] = factor * plain.bias + shares.offsets_for(factor * plain(ground), wanted)
+    parts = zip(*_regressions(labels, prior, local), strict=True)
+    both = Linear(*(np.tensordot(factors, part, 1).astype(np.float32) for part in parts))
+    whole.weight[:, present] = both.weight
+    whole.bias[present] = both.bias + shares.offsets_for(both(ground), wanted)
     return whole
 
 
-def _calibration(labels: Labels, ground: np.ndarray, prior: np.ndarray) -> tuple[float, np.ndarray]:
-    """The prior that ranks pixels best leaves the model too unsure to count them."""
-    hand, on_ground = labels.dealt(labels.cluster, INNER_FOLDS), []
-    held = np.zeros((len(prior), len(hand)))
+def _calibration(
+    labels: Labels, ground: np.ndarray, prior: np.ndarray, local: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """How far to trust each regression, and the classes' shares."""
+    hand, held, on_ground = labels.dealt(labels.cluster, INNER_FOLDS), [], []
     for fold in np.unique(hand):
         # A class's only cluster cannot be held out.
         rest = labels.only((hand != fold) | ~np.isin(labels.classes, labels.classes[hand != fold]))
-        model = regression(rest.features, rest.classes, prior)
-        held[:, hand == fold] = model(labels.features[hand == fold])
-        on_ground.append(model(ground[fold::INNER_FOLDS]))
-    return shares.from_held_out(held, labels.classes, ~labels.is_correction, np.hstack(on_ground))
+        models = _regressions(rest, prior, local)
+        held.append([model(labels.features[hand == fold]) for model in models])
+        on_ground.append([model(ground[fold::INNER_FOLDS]) for model in models])
+    order = np.argsort(hand, kind="stable")
+    truth, is_by_class = labels.classes[order], ~labels.is_correction[order]
+    return shares.from_held_out(np.dstack(held), truth, is_by_class, np.dstack(on_ground))
 
 
-def curve(labels: Labels, ground: np.ndarray, classes: int) -> Iterator[AtPoints]:
+def curve(labels: Labels, ground: np.ndarray, classes: int, local: int) -> Iterator[AtPoints]:
     """How it does at the labels of each place, when it learns from ever more of the others'.
 
     Corrections lie where a model erred or doubted, so they are learnt from and never scored. Nor is
@@ -134,7 +151,9 @@ def curve(labels: Labels, ground: np.ndarray, classes: int) -> Iterator[AtPoints
                 continue
             for hand in range(tried):
                 some = rest.only(rest.dealt(rest.piece, parts) == hand)
-                mapped = fitted(some, ground, classes, None)(labels.features[scored]).argmax(axis=0)
+                mapped = fitted(some, ground, classes, local)(labels.features[scored]).argmax(
+                    axis=0
+                )
                 np.add.at(counts, (labels.classes[scored], mapped), weights[scored] / tried)
                 sizes.append(len(np.unique(some.piece)))
         if sizes:
@@ -160,12 +179,12 @@ class LogisticLearner(PixelLearner):
         ground = rng.permutation((ground - mean) / deviation)
         labels = labels._replace(features=(labels.features - mean) / deviation)
         known = None if is_chosen else np.sum([tile.class_pixels for tile in tiles], axis=0)
-        model = fitted(labels, ground, classes, known)
+        model = fitted(labels, ground, classes, head.widths[0], known)
         weight = model.weight / deviation[:, None]
         head.weight.copy_(torch.tensor(weight))
         head.bias.copy_(torch.tensor(model.bias - mean @ weight))
         if is_chosen and not self.spec.data.val:
-            self.curve = tuple(curve(labels, ground[:GROUND_IN_A_FOLD], classes))
+            self.curve = tuple(curve(labels, ground[:GROUND_IN_A_FOLD], classes, head.widths[0]))
             found = np.rint(self.curve[-1].counts if self.curve else np.zeros((classes, classes)))
             own = Validation(epoch=1, miou=scores(found).miou, counts=found.astype(int).tolist())
             self.history.validations.append(own)

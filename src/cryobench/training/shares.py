@@ -9,7 +9,7 @@ from scipy import optimize, special
 GROUND_PIXELS, ROUNDS = 16_000, 100
 # It makes the likeliest class of a pixel change smoothly with the offsets.
 SHARPNESS = 8
-WEAKEST, STRONGEST = 0.2, 20
+WEAKEST, STRONGEST = 0.05, 20
 # As in Platt's scaling, this many labels of a class are taken to be wrong, or a few easy ones
 # would make the model certain.
 WRONG_LABELS = 0.2
@@ -19,33 +19,37 @@ OFFSET_DEVIATION = 3
 
 def from_held_out(
     logits: np.ndarray, labels: np.ndarray, is_by_class: np.ndarray, ground: np.ndarray
-) -> tuple[float, np.ndarray]:
-    """The factor that calibrates a model's logits, and the shares: the likeliest, given its logits
-    at held-out labels and on unlabelled `ground`. Neither includes a prior.
+) -> tuple[np.ndarray, np.ndarray]:
+    """The factors by which some models' logits add up to calibrated ones, and the shares. They are
+    the likeliest, given each model's logits at held-out labels and on unlabelled `ground`. Both
+    have the models along a first axis, and include no prior.
 
     A label that was picked by its class is a draw from that class, so its likelihood is the
     class's probability there over the class's share. A correction is picked by its place, and its
     likelihood is the probability alone.
     """
-    classes, numbers = len(logits), np.bincount(labels)
+    (models, classes, _), numbers = logits.shape, np.bincount(labels)
     doubt, prior = WRONG_LABELS / (numbers[labels] + 2), np.log(numbers / len(labels))
     wanted = np.where(np.arange(classes)[:, None] == labels, 1 - doubt, doubt / (classes - 1))
     by_class = wanted[:, is_by_class].sum(axis=1)
 
-    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
-        factor, offsets = values[0], values[1:, None]
-        logs = special.log_softmax(factor * logits + offsets, axis=0)
-        chances = special.softmax(factor * ground + offsets, axis=0)
-        shares, moved = chances.mean(axis=1) + 1e-9, (values[1:] - prior) / OFFSET_DEVIATION
-        errors, pull = np.exp(logs) - wanted, by_class / shares
-        of_ground = chances * (pull[:, None] - pull @ chances) / ground.shape[1]
-        slope = errors.sum(axis=1) + of_ground.sum(axis=1) + moved / OFFSET_DEVIATION
-        value = by_class @ np.log(shares) - (wanted * logs).sum() + moved @ moved / 2
-        return value, np.r_[(errors * logits).sum() + (of_ground * ground).sum(), slope]
+    def added(own: np.ndarray, values: np.ndarray) -> np.ndarray:
+        return np.tensordot(values[:models], own, 1) + values[models:, None]
 
-    bounds = [(WEAKEST, STRONGEST), *[(None, None)] * classes]
-    found = optimize.minimize(loss, np.r_[1, prior], jac=True, bounds=bounds).x
-    return found[0], special.softmax(found[0] * ground + found[1:, None], axis=0).mean(axis=1)
+    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
+        logs = special.log_softmax(added(logits, values), axis=0)
+        chances = special.softmax(added(ground, values), axis=0)
+        shares, moved = chances.mean(axis=1) + 1e-9, (values[models:] - prior) / OFFSET_DEVIATION
+        errors, pull = np.exp(logs) - wanted, by_class / shares
+        of_ground = chances * (pull[:, None] - pull @ chances) / chances.shape[1]
+        of_factors = np.tensordot(logits, errors) + np.tensordot(ground, of_ground)
+        of_offsets = errors.sum(axis=1) + of_ground.sum(axis=1) + moved / OFFSET_DEVIATION
+        value = by_class @ np.log(shares) - (wanted * logs).sum() + moved @ moved / 2
+        return value, np.r_[of_factors, of_offsets]
+
+    bounds = [(WEAKEST, STRONGEST)] * models + [(None, None)] * classes
+    found = optimize.minimize(loss, np.r_[[1 / models] * models, prior], jac=True, bounds=bounds).x
+    return found[:models], special.softmax(added(ground, found), axis=0).mean(axis=1)
 
 
 def from_ground_alone(logits: np.ndarray) -> np.ndarray:

@@ -107,8 +107,8 @@ class Logistic(nn.Module):
     def __init__(self, shapes: Shapes, width: int, classes: int) -> None:
         super().__init__()
         self.statistics = LocalStatistics(RADII)
-        self._widths = [shapes.image[0] * (1 + 2 * len(RADII)), *shapes.widths, *shapes.widths[:-1]]
-        self.weight, self.bias = _fitted(sum(self._widths), classes), _fitted(classes)
+        self.widths = [shapes.image[0] * (1 + 2 * len(RADII)), *shapes.widths, *shapes.widths[:-1]]
+        self.weight, self.bias = _fitted(sum(self.widths), classes), _fitted(classes)
 
     def features(self, maps: Sequence[Tensor], images: Tensor) -> Iterator[Tensor]:
         return (local_mean(own, radius) for own, radius in self._parts(maps, images))
@@ -117,7 +117,7 @@ class Logistic(nn.Module):
         # The bias undoes the features' large means, which bf16 would not survive.
         with torch.autocast(images.device.type, enabled=False):
             logits = self.bias[:, None, None]
-            parts = zip(self._parts(maps, images), self.weight.split(self._widths), strict=True)
+            parts = zip(self._parts(maps, images), self.weight.split(self.widths), strict=True)
             for (own, radius), weight in parts:
                 part = local_mean((own.movedim(1, -1) @ weight).movedim(-1, 1), radius)
                 logits = logits + resize(part.contiguous(), images.shape[-2:])
