@@ -153,7 +153,7 @@ class Cut:
             np.vstack(features), self.answers(points)
         )
         return self.miou(
-            lambda own: forest.predict(np.vstack(statistics(own))).reshape(own.labels.shape)
+            lambda own: forest.predict(np.concatenate(statistics(own))).reshape(own.labels.shape)
         )
 
 
@@ -202,7 +202,7 @@ def rows_in(table: Path) -> list[dict[str, str]]:
 def report(rows: list[dict[str, str]]) -> None:
     curve = [f"suggested {total}" for total in ROUNDS]
     kinds = ["forest", "best", *curve, f"random {TO_MATCH}", f"random {MANY}"]
-    found = defaultdict(lambda: defaultdict(list))
+    found: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         found[row["set"], row["cut"]][row["labels"]].append(float(row["miou"]))
     means = {

@@ -209,7 +209,7 @@ def _warn_of_shared_ground(places: Sequence[_Place], surfaces: Sequence[Surface]
     for surface in surfaces:
         transformer = to_degrees(surface.where.map_crs)
         assert transformer
-        xs, ys = transformer.transform(*degrees, direction="INVERSE")
+        xs, ys = transformer.transform(degrees[0], degrees[1], direction="INVERSE")
         with np.errstate(invalid="ignore"):
             found = np.transpose(surface.where.to_pixels(xs, ys))
         scenes += ((found >= 0) & (found < surface.shape[::-1])).all(axis=1)

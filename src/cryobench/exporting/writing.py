@@ -319,8 +319,8 @@ def sample_pixels(store: Store, manifest: Manifest, tiles: Sequence[Tile]) -> np
     at_hand = [tile for pack in chosen for tile in pack.tiles if tile.name in names]
     patches, rng, found = Patches(store, manifest, "train"), np.random.default_rng(0), []
     kinds = {n: [t for t in at_hand if t.class_pixels[n]] for n in range(len(manifest.classes))}
-    for label, having in (kinds | {IGNORED: at_hand} if is_chosen else kinds).items():
-        for image, labels in map(patches.read, having := spread(having, MOST_TILES)):
+    for label, own in (kinds | {IGNORED: at_hand} if is_chosen else kinds).items():
+        for image, labels in map(patches.read, having := spread(own, MOST_TILES)):
             places = np.flatnonzero(labels == label)
             each = max(PIXELS_SAMPLED // len(kinds) // len(having), 1)
             places = rng.choice(places, min(each, len(places)) if is_chosen else each)
