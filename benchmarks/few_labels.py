@@ -206,7 +206,7 @@ def report(rows: list[dict[str, str]]) -> None:
     for row in rows:
         found[row["set"], row["cut"]][row["labels"]].append(float(row["miou"]))
     means = {
-        f"{name}, {cut}": [np.mean(own[kind]) for kind in kinds]
+        f"{name}, {cut}": [float(np.mean(own[kind])) for kind in kinds]
         + [dict(zip(CUTS, WITH_ALL_LABELS[name], strict=False)).get(cut, np.nan)]
         for name, cut in product(SETS, CUTS)
         if len(own := found[name, cut]) == len(kinds)

@@ -21,6 +21,7 @@ from tests.support.folders import UserFolder
 from tests.support.servers import JsonAnswers, serving, serving_catalogue, serving_ranges
 from tests.support.studies import run_cli
 
+pytestmark = pytest.mark.server
 COLLECTION = "sentinel-2-l2a"
 
 

@@ -23,7 +23,7 @@ from tests.support.toys import add_transformer
 from tests.support.trainings import copy_of, interrupt
 
 FORMS = [form for encoder in BUILT_IN.values() for form in encoder.forms()]
-WITHOUT_ATTENTION = {"unet", "convnext_lite", "forest", "threshold"}
+WITHOUT_ATTENTION = {"unet", "convnext_lite", "logistic", "forest", "threshold"}
 # One of each way of computing attention. Swin and BEiT read weights without calling their layers.
 QUICK = {"galileo_nano", "s12_data2vec", "satlasnet"}
 

@@ -22,6 +22,8 @@ EVERYTHING = AugmentSettings(flips=True, scale=0.3, gain=0.2, offset=0.5, speckl
 class Held:
     """Both a tile and, as `Patches`, its reader."""
 
+    corrections = ()
+
     def __init__(self, image, labels):
         self.pixels = Pixels(image.astype(np.float32), labels.astype(np.uint8))
         self.class_pixels = [int((labels == index).sum()) for index in range(2)]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cryobench.experiment.study import Study
-from cryobench.models.encoders.catalogue import BUILT_IN, CONVNEXT, GALILEO
+from cryobench.models.encoders.catalogue import BUILT_IN, CONVNEXT, GALILEO, LOGISTIC
 from cryobench.models.weights import stored_weights
 from cryobench.storage.tensors import read_tensors
 from tests.support.stand_ins import LAYOUTS, ORACLES, filled, oracle, uniform, write_stand_in
@@ -32,7 +32,7 @@ def test_every_pretrained_encoder_has_an_oracle():
     # test_galileo.py and test_convnext.py have theirs, which are of real weights.
     pretrained = {name for name, encoder in BUILT_IN.items() if encoder.weights}
     assert {encoder for encoder, _ in LAYOUTS.values()} == pretrained - {
-        encoder.name for encoder in (*GALILEO, CONVNEXT)
+        encoder.name for encoder in (*GALILEO, CONVNEXT, LOGISTIC)
     }
 
 

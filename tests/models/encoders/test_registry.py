@@ -56,7 +56,7 @@ def test_the_docs_table_is_current():
 def test_params_yaml_lists_the_papers_fifteen_models():
     listed = load_settings(REPOSITORY / "params.yaml").grid.encoders
     assert len(listed) == 15
-    ours = {"prithvi_v2", "convnext_lite", "forest", "threshold"}
+    ours = {"prithvi_v2", "convnext_lite", "logistic", "forest", "threshold"}
     assert set(listed) == BUILT_IN.keys() - ours - {encoder.name for encoder in GALILEO}
 
 
