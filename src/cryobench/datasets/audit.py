@@ -50,8 +50,11 @@ def audit(
     if sparse:
         # Spots have no outlines, and their shares are not the ground's.
         of_splits = [own for own in of_splits if own.code not in ("absent class", "rare class")]
-        balance = _class_balance(dataset.classes, items, ["test" if tiles[0].roles else "train"])
-        of_splits += [own for own in balance if own.code == "absent class"]
+        pixels = np.sum([tile.class_pixels for tile in tiles], axis=0)
+        of_splits += [
+            Diagnostic("absent class", f"class '{name}' has no label, so it is never mapped")
+            for name in np.compress(pixels == 0, dataset.classes)
+        ]
     return [
         *of_splits,
         *_unlabelled(items, inspections),

@@ -24,6 +24,7 @@ from cryobench.core.labels import (
     Decoded,
     Pixels,
     UndeclaredValuesError,
+    class_edges,
     class_pixels,
     combine,
     piece_pixels,
@@ -231,8 +232,13 @@ def _decode(
         if any(tile.class_pixels) and (origins := getattr(opened, "origins", lambda _: None)(box)):
             later, first = origins
             corrections = piece_pixels(np.where(later, pixels.labels, IGNORED), MOST_CORRECTIONS)
-            is_extra = not (pixels.labels[first] < NO_DATA).any()
-            return tile.model_copy(update={"corrections": corrections, "is_extra": is_extra})
+            rest, classes = np.where(later, IGNORED, pixels.labels), len(dataset.classes)
+            update = {
+                "corrections": corrections,
+                "uncorrected": (class_pixels(rest, classes), class_edges(rest, classes)),
+                "is_extra": not (pixels.labels[first] < NO_DATA).any(),
+            }
+            return tile.model_copy(update=update)
         return tile
 
     def tiles_in(run: list[Box]) -> list[Tile | UndeclaredValuesError]:
@@ -255,7 +261,8 @@ def _decode(
         raise UndeclaredValuesError.added_up(faults[0].path, faults)
     tiles = [tile for tile in outcomes if isinstance(tile, Tile)]
     known = getattr(reader, "coverage", None)
-    share = min(sum(sum(tile.class_pixels) for tile in tiles) / max(gatherer.with_data, 1), 1)
+    labelled = sum(sum(t.uncorrected[0] if t.uncorrected else t.class_pixels) for t in tiles)
+    share = min(labelled / max(gatherer.with_data, 1), 1)
     for n, tile in enumerate(tiles):
         coverage = share if known is None or (known and tile.is_extra) else float(known)
         is_extra = tile.is_extra or known == 0

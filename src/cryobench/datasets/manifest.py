@@ -27,8 +27,8 @@ READER_VERSION = 3
 # With fewer scenes, which of them validate can matter more than which model is validated.
 ENOUGH_TO_CHOOSE = 5
 THIN_VALIDATION = "thin validation"
-# Spots cover less of their scenes, and their classes touch along fewer sides of a pixel.
-MOST_SPARSE_COVERAGE, CHANCE_EDGES = 0.3, 16
+# Chosen labels cover less of their scenes, and their classes touch along fewer sides of a pixel.
+MOST_SPARSE_COVERAGE, CHANCE_EDGES = 0.75, 16
 
 PIN_FILE = "data.dvc"
 
@@ -59,8 +59,10 @@ class Tile(BaseModel, frozen=True):
     spots: int = 0
     # The flat index of one pixel of each piece that a later file of `masks` labelled.
     corrections: tuple[int, ...] = ()
-    # The labelled share of its whole image's data. It is 1 where outlines are known to be complete,
-    # and 0 where there are only points and lines.
+    # Its `class_pixels` and `class_edges` without those pieces, if there are later files.
+    uncorrected: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    # The share of its whole image's data that the first file labels. It is 1 where outlines are
+    # known to be complete, and 0 where there are only points and lines.
     coverage: float | None = None
     # It has only points, lines, corrections, or labels that lie outside `labelled`.
     is_extra: bool = False
@@ -86,15 +88,19 @@ class Tile(BaseModel, frozen=True):
 
 
 def is_sparse(tiles: Sequence[Tile]) -> bool:
-    """Whether the labels are chosen spots, and so no sample of the ground: they cover little of it,
-    and no class is followed up to its border with another. Ask it of all a dataset's tiles."""
+    """Whether the labels are chosen spots, and so no sample of the ground: they leave much of it
+    out, and no class is followed up to its border with another. Corrections are chosen in any
+    case, and have no say. Ask it of all a dataset's tiles."""
     tiles = [tile for tile in tiles if any(tile.class_pixels)]
     if not tiles or not all(tile.class_edges for tile in tiles):
         return False
-    pixels = np.array([tile.class_pixels for tile in tiles])
+    pixels, edges = np.swapaxes(
+        [t.uncorrected or (t.class_pixels, t.class_edges) for t in tiles], 0, 1
+    )
+    if not pixels.any():
+        return True
     shares = [sum(t.class_pixels) / t.box.area if t.coverage is None else t.coverage for t in tiles]
-    coverage = np.average(shares, weights=pixels.sum(axis=1))
-    edges = np.sum([tile.class_edges for tile in tiles], axis=0)
+    coverage, edges = np.average(shares, weights=pixels.sum(axis=1)), edges.sum(axis=0)
     by_chance = np.maximum(np.sqrt(pixels.sum(axis=0)), min(CHANCE_EDGES, pixels.sum() / 10))
     return bool(coverage == 0 or (coverage < MOST_SPARSE_COVERAGE and (edges < by_chance).all()))
 

@@ -73,12 +73,14 @@ class _UsersPair:
         self.label_entry = getattr(self._first, "entry", "")
         as_later = LabelRules(rules.legend, field=rules.field, role="later")
         self._later = [mask for file in labels.later for mask in self._opened(file, as_later)]
+        if self.label_files[0].kind == "spots" and self._first.rules.field:
+            _require_classes(self._later)
         self._regions = None if labels.regions is None else list(map(self._region, labels.regions))
 
         self.coverage: float | None = None
         if not isinstance(self._first, RasterMask) and self._first.rules.outside != "ignore":
             self.coverage = 1
-        elif all(file.kind in ("spots", "empty") for file in self.label_files):
+        elif self.label_files[0].kind in ("spots", "empty"):
             self.coverage = 0
 
     def _opened(self, file: PlainFile, rules: LabelRules) -> "Sequence[RasterMask | ShapeMask]":
@@ -192,6 +194,15 @@ class _UsersPair:
             else:
                 np.copyto(labels, own := mask.drawn(box), where=own != NO_DATA)
         return labels
+
+
+def _require_classes(masks: "Sequence[RasterMask | ShapeMask]") -> None:
+    """After points of several classes, the last class is no likelier than another."""
+    for mask in masks:
+        if not isinstance(mask, RasterMask) and mask.kind != "empty" and not mask.rules.field:
+            raise DataError(
+                f"{mask.files[0]} has no field `class`. Add one, with each shape's class"
+            )
 
 
 def _tagged_classes(layer: Layer) -> list[str]:

@@ -202,6 +202,7 @@ class Patches:
 
     def __init__(self, store: Store, manifest: Manifest, split: Split) -> None:
         allow_open_files()
+        self.manifest = manifest
         self.tiles, self._packs = manifest.split(split), packs(manifest, [split])
         # Once for each, because a bucket is asked whether its copy is current.
         self._opened = cache(lambda at: open_pack(store, self._packs[at], len(manifest.bands)))

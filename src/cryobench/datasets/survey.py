@@ -243,6 +243,8 @@ def _split(
         raise DataError(
             f"every labelled pixel is '{seen[0]}'. Label some of the other classes too. Points and "
             "lines take theirs from `field`, or from a field called `class`"
+            + ". Check that `labelled` lies on the images"
+            * dataset.is_partly_labelled
         )
     if len(seen) == 1:
         raise DataError(

@@ -25,6 +25,9 @@ from cryobench.storage.store import failure_reason
 # The codes of the diagnostics that make a model unfit for use.
 ONE_CLASS, NO_BETTER = "one class", "no better"
 
+# With fewer points of the other classes in the test, missing them all may be chance.
+FEWEST_MISSED = 10
+
 
 @dataclass(frozen=True)
 class Result:
@@ -65,11 +68,11 @@ class Result:
 
     @property
     def at_points(self) -> np.ndarray | None:
-        """The confusion matrix of the chosen labels that were held out, if any could be."""
-        if self.is_cross_validated:
-            curve = self.jobs[0].record.curve
-            return np.array(curve[-1].counts) if curve else None
-        return np.array(self.evaluation.counts) if self.evaluation and self.is_at_points else None
+        """The confusion matrix of the chosen labels that were held out, if two classes were. One
+        alone would be all right in a map of nothing else."""
+        held = self.jobs[0].record.curve[-1:] if self.is_cross_validated else [self.evaluation]
+        found = (np.array(own.counts) for own in held if own and self.is_at_points)
+        return next((own for own in found if np.count_nonzero(own.sum(axis=1)) > 1), None)
 
     @property
     def flagged(self) -> bool:
@@ -226,7 +229,10 @@ def _evaluated(ledger: Ledger, result: Result) -> Result | None:
     scores = ledger.study.scores(evaluation.counts)
     baseline = ledger.study.scores(result.data.constant_counts).miou
     found = list(_of_training(ledger.study, result))
-    if predicts_one_class(evaluation.counts):
+    missed = np.sum(evaluation.counts) - np.trace(evaluation.counts)
+    if predicts_one_class(evaluation.counts) and (
+        missed >= FEWEST_MISSED or not result.is_at_points
+    ):
         found.insert(0, (ONE_CLASS, "predicts one class for every test pixel"))
     elif scores.miou <= baseline and not result.is_at_points:
         found.insert(0, (NO_BETTER, "scores no better than answering with one class everywhere"))

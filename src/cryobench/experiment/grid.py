@@ -126,7 +126,8 @@ def candidates(study: Study, cell: Cell) -> list[Training]:
     folds = study.datasets[cell.dataset].split.folds
     parts: Sequence[Part | None] = range(folds) if folds else [None]
     # With a rival, the choice between them would be made by labels that one has met.
-    is_alone = len(study.encoders_of(cell.dataset)) == 1
+    is_alone = len(study.encoders_of(cell.dataset)) == len(settings.grid.seeds) == 1
+    is_alone &= not any(own.fractions for own in study.protocols)
     if fitting.cross_validates and is_alone and cell.dataset in study.uncut:
         parts = ["all"]
     return [

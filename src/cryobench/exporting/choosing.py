@@ -43,7 +43,7 @@ class Pick:
     def chosen_by(self) -> str | None:
         """In words, unless it is the best mIoU on validation."""
         if self.results[0].is_cross_validated:
-            return "default, since it suits few labels" if self.among == 1 else "cross-validation"
+            return "default, since it suits few labels"
         if self.is_default:
             return "default, since validation has too few places to choose by"
         return f"{self.by.title} on validation" if self.by else None
@@ -57,10 +57,14 @@ class Pick:
         return all(result.scores for result in self.results)
 
     @property
-    def lacks_corrections(self) -> bool:
-        """Some lie in a split that one of its models did not learn from."""
-        views = (job.data.manifest for job in self.jobs if job.training.fraction == 1)
-        return any(t.corrections for own in views for t in (*own.split("val"), *own.split("test")))
+    def lacks_labels(self) -> bool:
+        """Its models held out corrections, or chosen labels that take only seconds to learn."""
+        return any(
+            tile.corrections or (job.spec.data.is_chosen and job.training.fitting.cross_validates)
+            for job in self.jobs
+            if job.training.fraction == 1
+            for tile in (*job.data.manifest.split("val"), *job.data.manifest.split("test"))
+        )
 
     @property
     def validated(self) -> list[Job]:

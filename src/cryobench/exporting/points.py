@@ -13,7 +13,7 @@ NO_SAMPLE = (
     "may be much worse than this. For an area, run `cryobench sample` and `cryobench assess`."
 )
 # In per cent of the held-out labels.
-FEW_ERRORS, SMALL_GAIN = 2, 2
+FEW_ERRORS, SMALL_GAIN, MOST_CHANCE = 2, 2, 12
 
 
 def score_in_words(result: Result) -> str:
@@ -21,7 +21,7 @@ def score_in_words(result: Result) -> str:
     if (counts := result.at_points) is None or not result.data:
         if result.status != "done":
             return f"It has no score: {result.reason}."
-        return "It has no score: label each class in two or more parts of the ground."
+        return "It has no score, and its areas may be far off: label each class in more places."
     names, totals = result.data.manifest.classes, counts.sum(axis=1)
     share, unit = f"{accuracy(counts):.0f} %", "pixels"
     # The pixels of a line or polygon are far from independent, and would make it too narrow.
@@ -49,16 +49,16 @@ def how_held_out(result: Result) -> str:
 def whether_more_would_help(result: Result) -> str:
     """Empty if it has no curve."""
     curve = result.jobs[0].record.curve if result.is_cross_validated else ()
-    if len(curve) < 2:
+    if len(curve) < 2 or result.at_points is None:
         return ""
     first, *_, whole = (accuracy(own.counts) for own in curve)
     steps = [f"{accuracy(own.counts):.0f} % with {own.labels:,.0f}" for own in curve]
     trend = f"By the labels that it learnt from, it got {listed(steps)}"
     # The standard error of a share, at its largest.
     chance = 50 / np.sum(curve[-1].counts) ** 0.5
-    if whole >= 100 - FEW_ERRORS:
+    if min(first, whole) >= 100 - FEW_ERRORS and chance < MOST_CHANCE:
         return f"{trend}. These are too easy to show a gain: add labels where the map is wrong."
-    if whole - first > chance and whole > accuracy(curve[-2].counts):
+    if whole - first > chance and whole > accuracy(curve[-2].counts) and chance < MOST_CHANCE:
         return f"{trend}. It is still rising, so more should help."
     if chance > SMALL_GAIN:
         return (

@@ -87,7 +87,7 @@ def export(
             "maps then say so"
         )
     is_of_folds = models_exported(study, picked.results[0]) < len(picked.jobs)
-    if refit or (not ensemble and (is_of_folds or picked.lacks_corrections)):
+    if refit or (not ensemble and (is_of_folds or picked.lacks_labels)):
         picked = refitted(ledger, picked)
     _require_whole_patches(study.store, picked)
     tensors = joined(trained_model(study.store, job).state_dict() for job in picked.jobs)

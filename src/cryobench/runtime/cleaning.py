@@ -271,7 +271,8 @@ def _neighbours(study: Study) -> Iterator[Study]:
 def _gaps(study: Study) -> Iterator[str]:
     """Why some keys of its work are not known."""
     ledger, lacking = Ledger(study), "so what these settings use is not known. Run `cryobench run`"
-    for (dataset, label), setup in study.setups.items():
+    for dataset, label in dict.fromkeys((c.dataset, c.encoder) for c in cells(ledger.study)):
+        setup = ledger.study.setups[dataset, label]
         if not ledger.data(dataset):
             yield f"{dataset} is not ingested, {lacking}"
         elif setup.encoder.weights and not ledger.weights(setup.encoder):

@@ -11,6 +11,7 @@ import torch
 
 from cryobench.core.bands import band_kind
 from cryobench.core.errors import DataError
+from cryobench.core.labels import NO_DATA
 from cryobench.core.tiling import Box
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
@@ -20,11 +21,11 @@ from cryobench.models.spec import TrainingSpec
 from cryobench.training import shares
 from cryobench.training.checkpoint import Checkpoint
 from cryobench.training.records import Cuts, History
-from cryobench.training.sampler import some_tiles
+from cryobench.training.sampler import CORRECTED_CROPS, some_tiles
 from cryobench.training.trainer import Learner
 
 PIXELS_SAMPLED = 60_000
-SMALLEST_LEAF = 5
+SMALLEST_LEAF, MOST_REPEATS = 5, 50
 # The trees learn from equal classes. Their true shares, to this power, suit mIoU best.
 PRIOR_POWER = 0.5
 # Where a cut may lie, for each class: while the indices are compared, and then for the best one.
@@ -73,16 +74,25 @@ class PixelLearner(Learner):
     def _learn(self) -> None:
         raise NotImplementedError
 
+    def _some_tiles(self) -> Sequence[Tile]:
+        if self.spec.data.is_chosen:
+            return self._tiles
+        some = some_tiles(self._tiles, self._rng)
+        return some + [tile for tile in self._tiles if tile.corrections and tile not in some]
+
     def _sample(self) -> Sample:
         """The features come from whole windows, just as they will for a map."""
         rng, inputs = self._rng, self.predictor.inputs
-        tiles = self._tiles if self.spec.data.is_chosen else some_tiles(self._tiles, rng)
+        tiles = self._some_tiles()
         pixels = np.sum([tile.class_pixels for tile in tiles], axis=0)
         chances = np.zeros(256)
         chances[: len(pixels)] = PIXELS_SAMPLED / len(pixels) / np.maximum(pixels, 1)
-        features, labels = [], []
-        for tile in map(self._patches.read, tiles):
-            wanted = rng.random(tile.labels.shape) < chances[tile.labels]
+        features, labels, corrections = [], [], []
+        for own, tile in zip(tiles, map(self._patches.read, tiles), strict=True):
+            corrected = np.zeros(tile.labels.shape, bool)
+            corrected.flat[list(own.corrections)] = True
+            corrected &= tile.labels < NO_DATA
+            wanted = corrected | (rng.random(tile.labels.shape) < chances[tile.labels])
             rows, cols = map(window_offsets, tile.labels.shape, inputs.window)
             for corner in product(rows, cols):
                 window = Box(*corner, *inputs.window).slices
@@ -90,10 +100,21 @@ class PixelLearner(Learner):
                     image = torch.from_numpy(inputs.batch([(tile, corner)]).image)
                     features.append(self.model.encode(image)[0][0].numpy()[:, *places].T)
                     labels.append(tile.labels[window][places])
+                    corrections.append(corrected[window][places])
                     wanted[window] = False
         require_labels(labels)
         everywhere = np.sum([tile.class_pixels for tile in self._tiles], axis=0)
-        return Sample(np.vstack(features), np.hstack(labels), everywhere / everywhere.sum())
+        # With chosen labels the forest scores itself, which repeats would flatter.
+        rows = with_corrections_repeated(np.hstack(corrections) & (not self.spec.data.is_chosen))
+        return Sample(
+            np.vstack(features)[rows], np.hstack(labels)[rows], everywhere / everywhere.sum()
+        )
+
+
+def with_corrections_repeated(is_correction: np.ndarray) -> np.ndarray:
+    """The rows to learn from. A few corrections would be lost among the rest."""
+    times = np.clip(CORRECTED_CROPS / max(is_correction.mean(), 1e-9), 1, MOST_REPEATS)
+    return np.repeat(np.arange(len(is_correction)), np.where(is_correction, int(times), 1))
 
 
 def require_labels(found: Sequence[np.ndarray]) -> None:

@@ -2,11 +2,13 @@
 each place in turn."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import product
 from typing import NamedTuple, Self, cast
 
 import numpy as np
 import torch
+from affine import Affine
 from scipy import ndimage, optimize, special
 from scipy.cluster.hierarchy import fclusterdata
 from torch import Tensor
@@ -15,14 +17,13 @@ from torch.nn import functional as F
 from cryobench.core.labels import NO_DATA
 from cryobench.core.progress import progress_bar
 from cryobench.core.tiling import Box
-from cryobench.datasets.manifest import Tile
+from cryobench.datasets.manifest import SampleRecord, Tile
 from cryobench.inference.windows import window_offsets
 from cryobench.metrics.confusion import scores
 from cryobench.models.heads.baselines import Logistic
 from cryobench.training import shares
-from cryobench.training.baselines import PixelLearner, require_labels
+from cryobench.training.baselines import PixelLearner, require_labels, with_corrections_repeated
 from cryobench.training.records import AtPoints, Validation
-from cryobench.training.sampler import some_tiles
 
 # The variance of the prior of each standardised feature's weight: scikit-learn's C.
 PRIOR_VARIANCE, LOCAL_VARIANCE = 0.004, 0.03
@@ -111,10 +112,17 @@ def fitted(
     factors, wanted = _calibration(labels, ground, prior, local)
     if known is not None:
         wanted = known[present] / known[present].sum()
-    parts = zip(*_regressions(labels, prior, local), strict=True)
+    taught = labels.only(with_corrections_repeated(labels.is_correction))
+    parts = zip(*_regressions(taught, prior, local), strict=True)
     both = Linear(*(np.tensordot(factors, part, 1).astype(np.float32) for part in parts))
     whole.weight[:, present] = both.weight
-    whole.bias[present] = both.bias + shares.offsets_for(both(ground), wanted)
+    whole.bias[present] = both.bias
+    offsets = shares.offsets_for(logits := both(ground), wanted)
+    if known is not None:
+        whole.bias[present] += offsets
+    # A class in one cluster has no held-out label, and its share would come out as nothing.
+    elif all(np.ptp(labels.cluster[own == index]) for index in range(len(present))):
+        whole.bias[present] += shares.eased(logits, offsets)
     return whole
 
 
@@ -160,10 +168,10 @@ def curve(labels: Labels, ground: np.ndarray, classes: int, local: int) -> Itera
             yield AtPoints(labels=float(np.mean(sizes)), counts=counts.round(6).tolist())
 
 
-def _clusters(points: np.ndarray) -> np.ndarray:
+def _clusters(points: np.ndarray, width: float) -> np.ndarray:
     if len(points) == 1:
         return np.zeros(1, int)
-    return fclusterdata(points, CLUSTER_WIDTH, "distance", method="complete")
+    return fclusterdata(points, width, "distance", method="complete")
 
 
 class LogisticLearner(PixelLearner):
@@ -172,7 +180,7 @@ class LogisticLearner(PixelLearner):
     def _learn(self) -> None:
         head, rng = cast(Logistic, self.model.head), self._rng
         is_chosen, classes = self.spec.data.is_chosen, len(head.bias)
-        tiles = self._tiles if is_chosen else some_tiles(self._tiles, rng)
+        tiles = self._some_tiles()
         labels, ground = self._with_features(tiles, self._picked(tiles))
         mean, deviation = ground.mean(axis=0), ground.std(axis=0)
         deviation[deviation <= 1e-5 * (1 + np.abs(mean))] = np.inf
@@ -190,8 +198,8 @@ class LogisticLearner(PixelLearner):
             self.history.validations.append(own)
 
     def _picked(self, tiles: Sequence[Tile]) -> np.ndarray:
-        """Rows of tile, flat index, class, piece and whether that is a correction. A piece gives
-        the root of its pixels, since neighbours teach much the same."""
+        """Rows of tile, flat index, class, piece and whether that is a correction, and its first
+        pixel. It gives the root of its pixels, since neighbours teach much the same."""
         found: list[np.ndarray] = []
         for number, tile in enumerate(tiles):
             labels = self._patches.read(tile).labels
@@ -200,10 +208,12 @@ class LogisticLearner(PixelLearner):
                 corrected = pieces.flat[list(tile.corrections)]
                 for piece, at in ndimage.value_indices(pieces.ravel(), ignore_value=0).items():
                     own = self._rng.choice(at[0], round(len(at[0]) ** 0.5), replace=False)
-                    row = number, own, index, len(found), piece in corrected
+                    row = number, own, index, len(found), piece in corrected, at[0][0]
                     found.append(np.stack(np.broadcast_arrays(*row), axis=1))
         require_labels(found)
         rows = self._rng.permutation(np.vstack(found))
+        # A class that only later files have was picked as a class, like those of the first.
+        rows[:, 4] *= np.isin(rows[:, 2], rows[rows[:, 4] == 0, 2])
         # Each class keeps its corrections first.
         rows = rows[np.argsort(-rows[:, 4], kind="stable")]
         most = MOST_LABELS // len(present := np.unique(rows[:, 2]))
@@ -240,10 +250,23 @@ class LogisticLearner(PixelLearner):
         place = np.unique([tile.group for tile in tiles], return_inverse=True)[1][rows[:, 0]]
         stacked = np.stack([features[at] for at in range(len(rows))])
         _, first, piece = np.unique(rows[:, 3], return_index=True, return_inverse=True)
-        widths = np.array([tile.box.width for tile in tiles])[rows[:, 0]]
-        where = np.column_stack([2 * CLUSTER_WIDTH * place, *np.divmod(rows[:, 1], widths)])[first]
-        cluster = _clusters(where)[piece]
+        where = [self._on_ground(tiles[number], at) for number, at in rows[first][:, [0, 5]]]
+        where = np.column_stack([2 * CLUSTER_WIDTH * place[first], where])
+        cluster = _clusters(where, CLUSTER_WIDTH)[piece]
+        # One point on several dates is one label.
+        piece = _clusters(np.column_stack([2 * rows[first, 2], where]), 1.5)[piece]
         return Labels(stacked, rows[:, 2], piece, cluster, place, rows[:, 4] > 0), np.vstack(ground)
+
+    def _on_ground(self, tile: Tile, index: int) -> tuple[float, float]:
+        """Where a pixel lies, counted in pixels from its map's origin."""
+        row, col = np.add(divmod(index, tile.box.width), tile.box[:2])
+        place = self._sources[tile.sample].place
+        to_map = Affine(*place.transform) if place else Affine.identity()
+        return Affine.scale(abs(to_map.determinant) ** -0.5) @ to_map @ (col, row)
+
+    @cached_property
+    def _sources(self) -> dict[str, SampleRecord]:
+        return self._patches.manifest.sources_of("train")
 
     def _at(self, window: np.ndarray, places: Sequence[np.ndarray]) -> np.ndarray:
         """The features of a window at these rows and columns, as the head enlarges them."""

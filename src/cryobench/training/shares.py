@@ -15,6 +15,7 @@ WEAKEST, STRONGEST = 0.05, 20
 WRONG_LABELS = 0.2
 # The deviation of the prior of each class's offset, in logits.
 OFFSET_DEVIATION = 3
+EASING_STEPS, CLEARLY_FEWER = 16, 0.8
 
 
 def from_held_out(
@@ -74,3 +75,16 @@ def offsets_for(logits: np.ndarray, shares: np.ndarray) -> np.ndarray:
 
     found = optimize.minimize(misfit, offsets, jac=True, method="L-BFGS-B", tol=1e-10).x
     return found / SHARPNESS
+
+
+def eased(logits: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """As much of the offsets as leaves clearly fewer pixels near a border between classes.
+
+    People click well inside a lake, which makes its share seem too small. If the classes lie
+    apart, the gap between them is a better guide.
+    """
+    parts = np.linspace(1 + 1 / EASING_STEPS, 0, EASING_STEPS + 2)
+    mapped = (logits + parts[:, None, None] * offsets[:, None]).argmax(axis=1)
+    near = (mapped[2:] != mapped[:-2]).mean(axis=1) + 1e-3
+    near[0] *= CLEARLY_FEWER
+    return offsets * parts[1 + near.argmin()]

@@ -86,9 +86,12 @@ class Learner(ABC):
         for pixels, logits in self.predictor.whole_logits(map(patches.read, tiles)):
             is_drawn = (rng.random(pixels.labels.shape) < chance) & (pixels.labels != NO_DATA)
             found.append(logits.cpu().numpy()[present][:, is_drawn])
-        ground, prior = np.hstack(found), np.log(of_labels[present] / of_labels.sum())[:, None]
+        prior = np.log(of_labels[present] / of_labels.sum())
+        ground = np.hstack(found) - prior[:, None]
         offsets = np.zeros(len(present), np.float32)
-        offsets[present] = shares.offsets_for(ground, estimate(ground - prior))
+        offsets[present] = (
+            shares.eased(ground, shares.offsets_for(ground, estimate(ground))) - prior
+        )
         self.model.shift(self.arithmetic.put(offsets))
 
     def _keep_weights(self) -> None:

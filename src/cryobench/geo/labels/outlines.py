@@ -163,7 +163,7 @@ def _class_field(
     is_one_of_several = rules.role in ("first", "later")
     if rules.field and (features.column(rules.field) is not None or not is_one_of_several):
         return rules.field
-    if not (has_spots or rules.role == "later" or rules.field):
+    if not (has_spots or rules.role == "later" or rules.field or rules.outside == "ignore"):
         return None
     columns = {name: own for name in CLASS_FIELDS if (own := features.column(name)) is not None}
     if columns:

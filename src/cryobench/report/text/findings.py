@@ -43,7 +43,7 @@ def cautions(
         alike.setdefault(one.message, []).append(one)
     found = []
     for same in alike.values():
-        subjects = [one.subject for one in same if one.subject]
+        subjects = list(dict.fromkeys(one.subject for one in same if one.subject))
         if subjects and subjects[0] in cells:
             there = (cells[name] for name in subjects if dataset in (None, cells[name].dataset))
             subject, cases = MODELS, _models(cell for cell in there if board in (None, cell.board))
