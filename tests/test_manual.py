@@ -100,7 +100,6 @@ def test_everest_goes_from_no_labels_to_an_assessed_area(real_data, tmp_path, mo
     (settings, more), rng, right = blocks(page, "yaml"), np.random.default_rng(0), []
     for words in commands(page):
         said = follow(words)
-        print(said and said.out)
         if words[0] == "mkdir":
             shutil.copy(scene, "data")
             rows, cols = np.vstack([rng.choice(np.argwhere(truth == n), 25) for n in (0, 1)]).T
@@ -121,7 +120,6 @@ def test_everest_goes_from_no_labels_to_an_assessed_area(real_data, tmp_path, mo
     assert 0.65 < right[0] < right[1]
     _, glacier = rows_of(Path("assessment/assessment.csv"))
     assert float(glacier["low_km2"]) < 254.7 < float(glacier["high_km2"])
-    print(right)
 
 
 def test_areas_and_series_from_the_command_line_and_from_python(study, monkeypatch):

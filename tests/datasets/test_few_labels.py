@@ -137,7 +137,7 @@ def test_which_labels_are_sparse(folder):
     assert sparse(dots)
     assert not sparse(patch)
     areas = folder.shapes(
-        "areas.gpkg", [box(0, 0, 80, 80), box(140, 140, 220, 220)], ["ice", "lake"]
+        "areas.gpkg", [box(0, 0, 120, 120), box(130, 130, 250, 250)], ["ice", "lake"]
     )
     assert sparse(masks=areas, field="class", outside="ignore")
     # A thin strip, in which the classes meet along only 4 px.
@@ -145,6 +145,20 @@ def test_which_labels_are_sparse(folder):
     assert not sparse(masks=lake, labelled=folder.shapes("done.gpkg", [box(0, 0, 4, SIDE)]))
     tiles = folder.surveyed(masks=folder.points()).tiles
     assert not is_sparse([tile.model_copy(update={"class_edges": ()}) for tile in tiles])
+
+
+@pytest.mark.parametrize("radius", [0, 15])
+def test_no_correction_makes_chosen_labels_a_sample(folder, radius):
+    shapes = [at(*place).buffer(radius) if radius else at(*place) for place in SIX]
+    first = folder.shapes("first.gpkg", shapes, ["ice", "lake"] * 3)
+    halves = [box(0, 0, 240, 100), box(0, 100, 240, 240)]
+    masks = [first, folder.shapes("fixes.gpkg", halves, ["ice", "lake"])]
+    assert is_sparse(folder.surveyed(masks=masks, outside="ignore").tiles)
+
+
+def test_after_points_with_classes_a_file_without_any_is_refused(folder):
+    with pytest.raises(DataError, match=r"more\.gpkg has no field `class`"):
+        folder.surveyed(masks=[folder.points(), folder.shapes("more.gpkg", [at(3, 3)])])
 
 
 def test_later_files_win_only_where_they_draw(folder):

@@ -26,6 +26,7 @@ from tests.support.outlines import write_polygons
 from tests.support.studies import run_cli
 
 CRS, GRID, SIDE = "EPSG:32645", from_origin(5e5, 3e6, 10, 10), 384
+ON_MAP, BANDS = {"crs": CRS, "transform": GRID}, ("red", "green", "blue")
 NAMES = np.array(["land", "lake"], object)
 
 
@@ -69,6 +70,17 @@ def test_corrections_where_it_doubts_do_not_move_the_share():
     assert found[1][1] == pytest.approx(0.05, rel=0.1)
 
 
+def test_a_shift_is_eased_into_a_gap_between_classes_and_nowhere_else():
+    """The offsets cut the rare class in half."""
+    rng, truth = np.random.default_rng(0), np.arange(40_000) < 2000
+    for apart, share in (10, 0.05), (1, None):
+        values = rng.normal(apart * (truth - 0.5))
+        logits = np.stack([0 * values, values])
+        offsets = shares.eased(logits, shares.offsets_for(8 * logits, np.array([0.975, 0.025])) / 8)
+        mapped = (logits + offsets[:, None]).argmax(axis=0).mean()
+        assert mapped == pytest.approx(share or 0.025, rel=0.06)
+
+
 def test_the_head_is_linear_in_the_features_that_are_fitted():
     torch.manual_seed(0)
     image, maps = torch.randn(1, 2, 32, 64), [torch.randn(1, 3, 32 // n, 64 // n) for n in (4, 8)]
@@ -103,13 +115,10 @@ def lakes(tmp_path, monkeypatch):
     field, ground = (ndimage.gaussian_filter(rng.normal(size=(SIDE, SIDE)), n) for n in (12, 5))
     truth = field > np.quantile(field, 0.96)
     image = 150 + 12 * ground / ground.std() - 45 * truth + rng.normal(0, 15, (3, SIDE, SIDE))
-    write_raster(Path("scene.tif"), image.astype("f4"), ("red", "green", "blue"), **ON_MAP)
+    write_raster(Path("scene.tif"), image.astype("f4"), BANDS, **ON_MAP)
     clicks = [rng.choice(np.argwhere(truth == index), 40, replace=False) for index in (0, 1)]
     click("points.gpkg", np.vstack(clicks), NAMES.repeat(40))
     return truth
-
-
-ON_MAP = {"crs": CRS, "transform": GRID}
 
 
 def click(name, pixels, classes, radius=0):
@@ -162,7 +171,8 @@ def test_points_give_a_map_and_corrections_change_it_from_kept_features(lakes, m
         ThreeStages, "forward", lambda own, image: sides.append(image.shape) or forward(own, image)
     )
     second, said = run(["points.gpkg", "fixes.gpkg"])
-    assert {side[-1] for side in sides} == {32}
+    # Only a block that had no label before is new.
+    assert sum(side[-1] > 32 for side in sides) <= 1
     assert f"of {scored} held-out labels" in said
     assert (second == lakes)[*wrong.T].mean() > 0.4
     assert_array_equal(cryobench.load_model("model").predict("scene.tif"), second)
@@ -177,6 +187,39 @@ def test_points_on_a_few_lakes_find_the_others(lakes):
     mapped, _ = run()
     assert mapped[lakes & ~clicked].mean() > 0.7
     assert mapped.sum() == pytest.approx(lakes.sum(), rel=0.3)
+
+
+@pytest.mark.network
+def test_a_class_in_one_spot_is_mapped_and_gets_no_score(lakes):
+    rng, depth = np.random.default_rng(0), ndimage.distance_transform_edt(np.pad(lakes, 1))
+    inside = np.add(divmod(depth[1:-1, 1:-1].argmax(), SIDE), [[0, 0], [0, 3], [3, 0]])
+    click("points.gpkg", np.r_[rng.choice(np.argwhere(~lakes), 25), inside], NAMES.repeat([25, 3]))
+    mapped, said = run()
+    assert mapped[*inside.T].all()
+    assert "It has no score" in said
+
+
+@pytest.mark.network
+def test_a_point_counts_once_on_many_dates_and_a_later_class_is_scored(lakes):
+    for day in "2020-08-01", "2021-08-01", "2022-08-01":
+        with rasterio.open("scene.tif") as file:
+            image = file.read() + np.random.default_rng(int(day[:4])).normal(0, 5, (3, SIDE, SIDE))
+        write_raster(Path(f"dates/{day}.tif"), image.astype("f4"), BANDS, **ON_MAP)
+    spread = np.zeros_like(lakes)
+    spread[::3, ::3], rng = True, np.random.default_rng(0)
+    for name, own in zip(NAMES, (~lakes, lakes), strict=True):
+        clicks = rng.choice(np.argwhere(own & spread), 20, replace=False)
+        click(f"{name}.gpkg", clicks, np.full(20, name, object))
+    said = run(["lake.gpkg", "land.gpkg"], images="dates/*.tif")[1]
+    assert re.search(r"of 40 held-out labels.*land \d+ of 20 and lake \d+ of 20", said)
+    assert run_cli("clean", "--delete").status == 0
+
+
+@pytest.mark.network
+def test_with_several_seeds_the_score_is_not_the_one_that_chose(lakes):
+    said = run(["points.gpkg"], "grid.seeds=[0, 1]")[1]
+    assert "held-out pixels" in said
+    assert "refitted on all labels: the best on validation" in said
 
 
 def test_dots_under_a_forest_give_no_miou_and_do_not_inflate_the_lakes(lakes):
