@@ -34,7 +34,7 @@ from cryobench.core.labels import IGNORED
 from cryobench.metrics.confusion import confusion, scores
 from cryobench.models.encoders.families.pixels import LocalStatistics
 
-FOR_A_CLASS, TO_START, ROUNDS, TO_MATCH, MANY = 50, 10, (50, 100, 150, 200), 400, 500
+FOR_A_CLASS, TO_START, ROUNDS, TO_MATCH, MANY = 50, 10, (50, 100, 150, 200, 350, 500), 400, 500
 # The column `best` of benchmarks/accuracy.py, for cuts a and b.
 WITH_ALL_LABELS = {
     "ponds": (71.2, 77.7),
@@ -220,10 +220,11 @@ def report(rows: list[dict[str, str]]) -> None:
             f"{best - forest:+.1f}",
             next(enough, f"over {ROUNDS[-1]}"),
             f"{many / with_all:.1%}",
+            f"{grown[-1] / with_all:.1%}",
         )
         return [title, *(f"{value:.1f}" for value in values), *figures]
 
-    header = ["set and cut", *kinds, "all labels", "lead", "to match", "share"]
+    header = ["set and cut", *kinds, "all labels", "lead", "to match", "random", "suggested"]
     print_table("Test mIoU", header, [line(*pair) for pair in means.items()])
     for kind in "random", "suggested":
         shares = [float(row["on_edges"]) for row in rows if row["labels"].startswith(kind)]
@@ -236,7 +237,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
     parser.add_argument("--cuts", nargs="+", choices=CUTS, default=CUTS[:2])
-    parser.add_argument("--draws", nargs="+", type=int, default=[0])
+    parser.add_argument("--draws", nargs="+", type=int, default=[0, 1, 2])
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", NotGeoreferencedWarning)
