@@ -73,8 +73,7 @@ class _UsersPair:
         self.label_entry = getattr(self._first, "entry", "")
         as_later = LabelRules(rules.legend, field=rules.field, role="later")
         self._later = [mask for file in labels.later for mask in self._opened(file, as_later)]
-        if self.label_files[0].kind == "spots" and self._first.rules.field:
-            _require_classes(self._later)
+        _require_classes([self._first, *self._later])
         self._regions = None if labels.regions is None else list(map(self._region, labels.regions))
 
         self.coverage: float | None = None
@@ -198,7 +197,10 @@ class _UsersPair:
 
 def _require_classes(masks: "Sequence[RasterMask | ShapeMask]") -> None:
     """After points of several classes, the last class is no likelier than another."""
-    for mask in masks:
+    first, *later = masks
+    if isinstance(first, RasterMask) or first.kind != "spots" or not first.rules.field:
+        return
+    for mask in later:
         if not isinstance(mask, RasterMask) and mask.kind != "empty" and not mask.rules.field:
             raise DataError(
                 f"{mask.files[0]} has no field `class`. Add one, with each shape's class"

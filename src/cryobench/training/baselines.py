@@ -105,9 +105,9 @@ class PixelLearner(Learner):
         require_labels(labels)
         everywhere = np.sum([tile.class_pixels for tile in self._tiles], axis=0)
         # With chosen labels the forest scores itself, which repeats would flatter.
-        rows = with_corrections_repeated(np.hstack(corrections) & (not self.spec.data.is_chosen))
+        taken = with_corrections_repeated(np.hstack(corrections) & (not self.spec.data.is_chosen))
         return Sample(
-            np.vstack(features)[rows], np.hstack(labels)[rows], everywhere / everywhere.sum()
+            np.vstack(features)[taken], np.hstack(labels)[taken], everywhere / everywhere.sum()
         )
 
 

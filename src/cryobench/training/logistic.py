@@ -250,8 +250,8 @@ class LogisticLearner(PixelLearner):
         place = np.unique([tile.group for tile in tiles], return_inverse=True)[1][rows[:, 0]]
         stacked = np.stack([features[at] for at in range(len(rows))])
         _, first, piece = np.unique(rows[:, 3], return_index=True, return_inverse=True)
-        where = [self._on_ground(tiles[number], at) for number, at in rows[first][:, [0, 5]]]
-        where = np.column_stack([2 * CLUSTER_WIDTH * place[first], where])
+        corners = [self._on_ground(tiles[number], at) for number, at in rows[first][:, [0, 5]]]
+        where = np.column_stack([2 * CLUSTER_WIDTH * place[first], corners])
         cluster = _clusters(where, CLUSTER_WIDTH)[piece]
         # One point on several dates is one label.
         piece = _clusters(np.column_stack([2 * rows[first, 2], where]), 1.5)[piece]
