@@ -21,7 +21,13 @@ from cryobench.core.labels import IGNORED, NOT_PREDICTED, Legend, UndeclaredValu
 from cryobench.core.progress import log
 from cryobench.core.text import count, few
 from cryobench.core.tiling import Box
-from cryobench.geo.images import MASK_BAND_COUNTS, LabelRules, RasterMask, open_layer
+from cryobench.geo.images import (
+    MASK_BAND_COUNTS,
+    LabelRules,
+    RasterMask,
+    open_layer,
+    tagged_classes,
+)
 from cryobench.geo.labels.opening import shape_mask
 from cryobench.geo.rasters import corners
 from cryobench.geo.vectors.features import Features
@@ -30,7 +36,7 @@ from cryobench.geo.vectors.sources import VECTOR_SUFFIXES
 from cryobench.inference.trained_ground import trained_ground
 from cryobench.metrics.stratified import FEWEST_IN_PART, FEWEST_POINTS, Estimates, Stratified
 from cryobench.predict import map_files, zonal
-from cryobench.predict.map_files import MapFile, open_map, tagged_classes
+from cryobench.predict.map_files import MapFile, open_map
 from cryobench.predict.zonal import WHOLE, Areas, ZoneArea, Zones, Zoning
 from cryobench.render.tables import csv_text
 from cryobench.render.words import percent

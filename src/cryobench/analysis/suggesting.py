@@ -15,7 +15,7 @@ from cryobench.core.labels import Pixels
 from cryobench.core.progress import log
 from cryobench.core.text import count
 from cryobench.core.tiling import Box
-from cryobench.geo.ground import to_degrees
+from cryobench.geo.extents import in_pixels
 from cryobench.geo.sources import UnopenedScene
 from cryobench.geo.surface import Surface
 from cryobench.geo.vectors.writing import require_geopackage, writing_geopackage
@@ -204,14 +204,11 @@ def _places(
 
 
 def _warn_of_shared_ground(places: Sequence[_Place], surfaces: Sequence[Surface]) -> None:
-    degrees = np.transpose([place.coordinates(in_degrees=True) for place in places])
+    degrees = np.array([place.coordinates(in_degrees=True) for place in places])
     scenes = np.zeros(len(places), int)
     for surface in surfaces:
-        transformer = to_degrees(surface.where.map_crs)
-        assert transformer
-        xs, ys = transformer.transform(degrees[0], degrees[1], direction="INVERSE")
         with np.errstate(invalid="ignore"):
-            found = np.transpose(surface.where.to_pixels(xs, ys))
+            found = in_pixels(degrees, surface).T
         scenes += ((found >= 0) & (found < surface.shape[::-1])).all(axis=1)
     if shared := int(np.count_nonzero(scenes > 1)):
         log.warning(

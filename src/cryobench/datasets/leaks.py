@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -112,6 +112,16 @@ def overlapping_items(
     """Enough pairs to link all those whose tiles share this much ground."""
     boxes = [(item, item.source, tile.box) for item in items for tile in item.tiles]
     return _linked(boxes, least) if len(items) > 1 else iter(())
+
+
+def places_of(
+    items: Sequence[Item], least: float, name: Callable[[Item], Hashable] = lambda item: item
+) -> DisjointSet:
+    """Their names, joined where they share this much ground."""
+    places = DisjointSet(map(name, items))
+    for pair in overlapping_items(items, least):
+        places.merge(*map(name, pair))
+    return places
 
 
 def overlapping_across(

@@ -4,12 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
 
 from cryobench.core.bands import band_kind
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.text import count
-from cryobench.datasets.leaks import SAME_GROUND, Item, copies, overlapping_items
+from cryobench.datasets.leaks import SAME_GROUND, Item, copies, places_of
 
 # What is odd is rare, and it takes a few to show what is usual.
 MOST_ODD_SHARE, FEWEST_TO_COMPARE = 0.2, 5
@@ -70,9 +69,7 @@ def _repeated(items: Sequence[Item]) -> Iterator[tuple[Item, str]]:
     shared = [own for own in by_mask.values() if len(own) > 1]
     if not 0 < len(shared) <= len(by_mask) / 2:
         return
-    places, first = DisjointSet(items), dict[str | None, Item]()
-    for pair in overlapping_items(items, SAME_GROUND):
-        places.merge(*pair)
+    places, first = places_of(items, SAME_GROUND), dict[str | None, Item]()
     for item in items:
         if not item.source.place:
             places.merge(item, first.setdefault(item.sample.group, item))
@@ -110,10 +107,7 @@ def _views(items: Sequence[Item]) -> Iterator[list[Item]]:
         if item.sample.date and (size := item.source.pixel_size()):
             by_size[f"{size[2] ** 0.5:.2g}"].append(item)
     for alike in by_size.values():
-        linked = DisjointSet(alike)
-        for pair in overlapping_items(alike, SAME_VIEW):
-            linked.merge(*pair)
-        for subset in linked.subsets():
+        for subset in places_of(alike, SAME_VIEW).subsets():
             usual = np.median([np.prod(item.source.shape) for item in subset])
             own = [i for i in subset if SAME_VIEW < np.prod(i.source.shape) / usual < 1 / SAME_VIEW]
             # Chips of one scene overlap too, and each has its own area.

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
-from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -25,6 +24,7 @@ from cryobench.geo.images import (
     LabelRules,
     RasterMask,
     open_layer,
+    tagged_classes,
 )
 from cryobench.geo.rasters import Extent, Grid, Layer, RasterLayer, Regridded
 from cryobench.geo.scenes import Scene, open_scene
@@ -124,7 +124,7 @@ class _UsersPair:
         )
         if is_elsewhere:
             return []
-        if names := _tagged_classes(layer):
+        if names := tagged_classes(layer):
             [told] = counted(file.path, "circular labels", "map", CIRCULAR, [file.path.name])
             self._of_labels.append(replace(told, severity="misleading"))
             classes = rules.legend.classes
@@ -205,12 +205,6 @@ def _require_classes(masks: "Sequence[RasterMask | ShapeMask]") -> None:
             raise DataError(
                 f"{mask.files[0]} has no field `class`. Add one, with each shape's class"
             )
-
-
-def _tagged_classes(layer: Layer) -> list[str]:
-    """Those of a map by `predict`, by their value."""
-    tags = layer.file.tags() if isinstance(layer, RasterLayer) else {}
-    return list(takewhile(bool, (tags.get(CLASS_TAG.format(n), "") for n in range(NO_DATA))))
 
 
 @contextmanager

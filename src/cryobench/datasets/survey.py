@@ -294,9 +294,7 @@ def _too_few_places(
 ) -> set[str]:
     """The training scenes to cut into blocks, because labels that are few lie in too few places.
     The dates of one place have the same points, and count once."""
-    from scipy.cluster.hierarchy import DisjointSet
-
-    from cryobench.datasets.leaks import SAME_GROUND, audited, overlapping_items
+    from cryobench.datasets.leaks import SAME_GROUND, audited, places_of
 
     tiles, split = _labelled(inspections), dataset.split
     is_hers = dataset.card or split.val or split.test or split.by == "date"
@@ -306,9 +304,7 @@ def _too_few_places(
     # Beside complete labels, extra ones are never held out.
     scored = [i for i in own if not all(tile.is_extra for tile in i.tiles)]
     scored = own if is_sparse(tiles) else scored
-    places = DisjointSet(item.tiles[0].group for item in scored)
-    for one, other in overlapping_items(scored, SAME_GROUND):
-        places.merge(one.tiles[0].group, other.tiles[0].group)
+    places = places_of(scored, SAME_GROUND, lambda item: item.tiles[0].group)
     enough = len(SPLITS) if any(item.sample.group for item in own) else ENOUGH_TO_CHOOSE
     return {item.sample.name for item in own} if places.n_subsets < enough else set()
 
@@ -317,16 +313,12 @@ def _grouped_by_ground(
     samples: Sequence[Sample], inspections: Sequence[Inspection], tiles: Sequence[Tile]
 ) -> list[Tile]:
     """With one group for the blocks of several scenes that show the same ground."""
-    from scipy.cluster.hierarchy import DisjointSet
-
-    from cryobench.datasets.leaks import audited, overlapping_items
+    from cryobench.datasets.leaks import audited, places_of
 
     items = audited(samples, inspections, [tile for tile in tiles if tile.split == "train"])
     blocks = [replace(item, tiles=[tile]) for item in items for tile in item.tiles]
-    places = DisjointSet(block.tiles[0].name for block in blocks)
     # Blocks in two coordinate systems overlap in a chain. The audit names what is not joined.
-    for one, other in overlapping_items(blocks, 0.5):
-        places.merge(one.tiles[0].name, other.tiles[0].name)
+    places = places_of(blocks, 0.5, lambda block: block.tiles[0].name)
     return [
         tile.model_copy(update={"group": min(places.subset(tile.name))})
         if tile.split == "train"

@@ -21,6 +21,7 @@ from cryobench.experiment.study import NOT_FROZEN, Study
 from cryobench.metrics.confusion import Scores, predicts_one_class
 from cryobench.storage import Record, Store
 from cryobench.storage.store import failure_reason
+from cryobench.training.records import AtPoints
 
 # The codes of the diagnostics that make a model unfit for use.
 ONE_CLASS, NO_BETTER = "one class", "no better"
@@ -67,10 +68,15 @@ class Result:
         return bool(self.chosen and self.chosen.training.part == "all")
 
     @property
+    def curve(self) -> tuple[AtPoints, ...]:
+        """Its score by the number of labels. Empty unless it is cross-validated."""
+        return self.jobs[0].record.curve if self.is_cross_validated else ()
+
+    @property
     def at_points(self) -> np.ndarray | None:
         """The confusion matrix of the chosen labels that were held out, if two classes were. One
         alone would be all right in a map of nothing else."""
-        held = self.jobs[0].record.curve[-1:] if self.is_cross_validated else [self.evaluation]
+        held = self.curve[-1:] if self.is_cross_validated else [self.evaluation]
         found = (np.array(own.counts) for own in held if own and self.is_at_points)
         return next((own for own in found if np.count_nonzero(own.sum(axis=1)) > 1), None)
 

@@ -48,7 +48,7 @@ def how_held_out(result: Result) -> str:
 
 def whether_more_would_help(result: Result) -> str:
     """Empty if it has no curve."""
-    curve = result.jobs[0].record.curve if result.is_cross_validated else ()
+    curve = result.curve
     if len(curve) < 2 or result.at_points is None:
         return ""
     first, *_, whole = (accuracy(own.counts) for own in curve)

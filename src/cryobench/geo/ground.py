@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -35,6 +35,14 @@ class PixelSize(NamedTuple):
     @property
     def side(self) -> float:
         return math.sqrt(self.area)
+
+
+@lru_cache(maxsize=256)
+def transformer(source: str, target: str) -> "Transformer":
+    """Unlike GDAL's, it gives infinity for a point that has no place, and goes on."""
+    from pyproj import Transformer
+
+    return Transformer.from_crs(source, target, always_xy=True)
 
 
 @cache

@@ -1,5 +1,6 @@
 """One file of pixels in any format: open it as a layer, and read it as a mask of classes."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -55,6 +56,14 @@ def open_layer(path: Path, frame: int | None, counts: Sequence[int]) -> Iterator
             file = rasterio.open(path)
         with file:
             yield RasterLayer(path, file)
+
+
+def tagged_classes(layer: Layer) -> tuple[str, ...]:
+    """Those of a map by `predict`, by their value."""
+    tags = layer.file.tags() if layer.file else {}
+    return tuple(
+        itertools.takewhile(bool, (tags.get(CLASS_TAG.format(n), "") for n in itertools.count()))
+    )
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,12 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
-from pyproj import Transformer
 from pyproj.exceptions import ProjError
 
 from cryobench.core.bands import SENSED, band_kind, canonical
 from cryobench.core.errors import DataError
 from cryobench.core.tiling import Box
-from cryobench.geo.ground import affine_map
+from cryobench.geo.ground import affine_map, transformer
 from cryobench.geo.images import open_layer
 from cryobench.geo.rasters import (
     MOST_SOURCE_PIXELS,
@@ -36,8 +35,6 @@ BLOCK, BLOCKS_KEPT = 256, 32
 # A block's place is worked out at so many points a side, if straight lines between them stray by
 # less than this share of the layer's pixel.
 NODES, TOLERANCE = 17, 1e-3
-
-_transformer = lru_cache(16)(Transformer.from_crs)
 
 
 class ExtraLayer:
@@ -99,7 +96,7 @@ class ExtraLayer:
         x, y = affine_map(here.transform[:6], cols, rows)
         if here.crs and there.crs and here.crs != there.crs:
             try:
-                way = _transformer(here.crs.to_wkt(), there.crs.to_wkt(), always_xy=True)
+                way = transformer(here.crs.to_wkt(), there.crs.to_wkt())
             except ProjError as error:
                 raise DataError(
                     f"{self._layer.path} cannot be put in the scene's coordinate system. Give both "

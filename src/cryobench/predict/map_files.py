@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import date, time
 from functools import cached_property
-from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -30,7 +29,7 @@ from cryobench.core.errors import DataError, SettingsError, StoreError
 from cryobench.core.labels import NO_DATA, NOT_PREDICTED, FrontClasses, Pixels
 from cryobench.core.tiling import Box, abutting
 from cryobench.geo.dates import Acquisition, Moment
-from cryobench.geo.images import CLASS_TAG, open_layer
+from cryobench.geo.images import CLASS_TAG, open_layer, tagged_classes
 from cryobench.geo.rasters import Layer, corners, gdal_settings
 from cryobench.geo.sensors import acquisition_in
 from cryobench.geo.surface import Georeference, Surface
@@ -253,11 +252,6 @@ def tiles(shape: tuple[int, int]) -> list[Box]:
 def check_pixel_size(metres: float | None) -> None:
     if metres is not None and not 0 < metres < np.inf:
         raise SettingsError(f"--pixel-size is a length in metres, not {metres:g}")
-
-
-def tagged_classes(layer: Layer) -> tuple[str, ...]:
-    tags = layer.file.tags() if layer.file else {}
-    return tuple(takewhile(bool, (tags.get(CLASS_TAG.format(n), "") for n in count())))
 
 
 def is_as_published(file: rasterio.DatasetReader) -> bool:

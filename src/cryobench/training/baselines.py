@@ -11,7 +11,7 @@ import torch
 
 from cryobench.core.bands import band_kind
 from cryobench.core.errors import DataError
-from cryobench.core.labels import NO_DATA
+from cryobench.core.labels import NO_DATA, Pixels
 from cryobench.core.tiling import Box
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
@@ -80,10 +80,21 @@ class PixelLearner(Learner):
         some = some_tiles(self._tiles, self._rng)
         return some + [tile for tile in self._tiles if tile.corrections and tile not in some]
 
+    def _windows(
+        self, tile: Pixels, wanted: np.ndarray
+    ) -> Iterator[tuple[torch.Tensor, tuple[slice, slice], tuple[np.ndarray, ...]]]:
+        """Whole windows, just as a map has them: each one's input, its part of the tile, and its
+        own rows and columns of the wanted pixels that no earlier one had."""
+        inputs, left = self.predictor.inputs, wanted.copy()
+        rows, cols = map(window_offsets, wanted.shape, inputs.window)
+        for corner in product(rows, cols):
+            window = Box(*corner, *inputs.window).slices
+            if len((places := left[window].nonzero())[0]):
+                yield torch.from_numpy(inputs.batch([(tile, corner)]).image), window, places
+                left[window] = False
+
     def _sample(self) -> Sample:
-        """The features come from whole windows, just as they will for a map."""
-        rng, inputs = self._rng, self.predictor.inputs
-        tiles = self._some_tiles()
+        rng, tiles = self._rng, self._some_tiles()
         pixels = np.sum([tile.class_pixels for tile in tiles], axis=0)
         chances = np.zeros(256)
         chances[: len(pixels)] = PIXELS_SAMPLED / len(pixels) / np.maximum(pixels, 1)
@@ -93,15 +104,10 @@ class PixelLearner(Learner):
             corrected.flat[list(own.corrections)] = True
             corrected &= tile.labels < NO_DATA
             wanted = corrected | (rng.random(tile.labels.shape) < chances[tile.labels])
-            rows, cols = map(window_offsets, tile.labels.shape, inputs.window)
-            for corner in product(rows, cols):
-                window = Box(*corner, *inputs.window).slices
-                if len((places := wanted[window].nonzero())[0]):
-                    image = torch.from_numpy(inputs.batch([(tile, corner)]).image)
-                    features.append(self.model.encode(image)[0][0].numpy()[:, *places].T)
-                    labels.append(tile.labels[window][places])
-                    corrections.append(corrected[window][places])
-                    wanted[window] = False
+            for image, window, places in self._windows(tile, wanted):
+                features.append(self.model.encode(image)[0][0].numpy()[:, places[0], places[1]].T)
+                labels.append(tile.labels[window][places])
+                corrections.append(corrected[window][places])
         require_labels(labels)
         everywhere = np.sum([tile.class_pixels for tile in self._tiles], axis=0)
         # With chosen labels the forest scores itself, which repeats would flatter.

@@ -3,7 +3,6 @@ each place in turn."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import product
 from typing import NamedTuple, Self, cast
 
 import numpy as np
@@ -16,9 +15,7 @@ from torch.nn import functional as F
 
 from cryobench.core.labels import NO_DATA
 from cryobench.core.progress import progress_bar
-from cryobench.core.tiling import Box
 from cryobench.datasets.manifest import SampleRecord, Tile
-from cryobench.inference.windows import window_offsets
 from cryobench.metrics.confusion import scores
 from cryobench.models.heads.baselines import Logistic
 from cryobench.training import shares
@@ -220,32 +217,23 @@ class LogisticLearner(PixelLearner):
         return np.vstack([rows[rows[:, 2] == own][:most] for own in present])
 
     def _with_features(self, tiles: Sequence[Tile], rows: np.ndarray) -> tuple[Labels, np.ndarray]:
-        """And the features of pixels at random. All come from whole windows, as in a map."""
-        inputs, used = self.predictor.inputs, np.unique(rows[:, 0])
+        """And the features of pixels at random."""
+        used = np.unique(rows[:, 0])
         chance = shares.GROUND_PIXELS / sum(tiles[number].box.area for number in used)
         features: dict[int, np.ndarray] = {}
         ground = []
         with progress_bar("features", len(used)) as advance:
             for number in used:
-                pixels, own = (
-                    self._patches.read(tiles[number]),
-                    np.flatnonzero(rows[:, 0] == number),
-                )
-                shape = pixels.labels.shape
+                pixels = self._patches.read(tiles[number])
+                shape, own = pixels.labels.shape, np.flatnonzero(rows[:, 0] == number)
                 row_at = np.full(shape, -1)
                 row_at.flat[rows[own, 1]] = own
-                is_drawn = (self._rng.random(shape, np.float32) < chance) & (
-                    pixels.labels != NO_DATA
-                )
-                tops, lefts = map(window_offsets, shape, inputs.window)
-                for corner in product(tops, lefts):
-                    window = Box(*corner, *inputs.window).slices
-                    places = np.nonzero(is_drawn[window] | (row_at[window] >= 0))
-                    if len(places[0]):
-                        found = self._at(inputs.batch([(pixels, corner)]).image, places)
-                        features.update(zip(row_at[window][places], found, strict=True))
-                        ground.append(found[is_drawn[window][places]])
-                        row_at[window], is_drawn[window] = -1, False
+                is_drawn = self._rng.random(shape, np.float32) < chance
+                is_drawn &= pixels.labels != NO_DATA
+                for image, window, places in self._windows(pixels, is_drawn | (row_at >= 0)):
+                    found = self._at(image, places)
+                    features.update(zip(row_at[window][places], found, strict=True))
+                    ground.append(found[is_drawn[window][places]])
                 advance(1)
         place = np.unique([tile.group for tile in tiles], return_inverse=True)[1][rows[:, 0]]
         stacked = np.stack([features[at] for at in range(len(rows))])
@@ -268,12 +256,11 @@ class LogisticLearner(PixelLearner):
     def _sources(self) -> dict[str, SampleRecord]:
         return self._patches.manifest.sources_of("train")
 
-    def _at(self, window: np.ndarray, places: Sequence[np.ndarray]) -> np.ndarray:
+    def _at(self, image: Tensor, places: Sequence[np.ndarray]) -> np.ndarray:
         """The features of a window at these rows and columns, as the head enlarges them."""
-        image = torch.from_numpy(window)
         with self.arithmetic.autocast():
             maps: Sequence[Tensor] = self.model.encode(image)
-        centres = (np.stack(places, axis=1) + 0.5) / window.shape[-2:] * 2 - 1
+        centres = (np.stack(places, axis=1) + 0.5) / tuple(image.shape[-2:]) * 2 - 1
         grid = torch.tensor(centres, dtype=torch.float32).flip(1)[None, None]
         sampled = (
             F.grid_sample(own, grid, padding_mode="border", align_corners=False)[0, :, 0]

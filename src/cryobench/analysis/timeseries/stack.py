@@ -20,11 +20,11 @@ from cryobench.core.parallel import allow_open_files
 from cryobench.core.text import count, few
 from cryobench.core.tiling import Box
 from cryobench.geo.dates import moments_in, overpass_dates, rough_date, settled
-from cryobench.geo.images import open_layer
+from cryobench.geo.images import open_layer, tagged_classes
 from cryobench.geo.rasters import Layer
 from cryobench.geo.surface import Georeference, Surface
 from cryobench.predict import map_files
-from cryobench.predict.map_files import MapFile, class_values, tagged_classes
+from cryobench.predict.map_files import MapFile, class_values
 from cryobench.predict.mosaic import Piece, first_wins, on_one_grid
 
 MOST_MAPS = 3000

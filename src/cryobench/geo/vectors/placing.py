@@ -5,11 +5,9 @@ A pixel belongs to the shape that holds its centre.
 
 import math
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-import pyproj
 import shapely
 from affine import Affine
 from rasterio.crs import CRS
@@ -18,7 +16,7 @@ from rasterio.warp import transform
 
 from cryobench.core.errors import DataError
 from cryobench.core.tiling import Box
-from cryobench.geo.ground import to_degrees
+from cryobench.geo.ground import to_degrees, transformer
 from cryobench.geo.rasters import Grid
 from cryobench.geo.surface import ELLIPSOID, Surface
 from cryobench.geo.vectors.features import Features, Polygons, read_features
@@ -80,7 +78,7 @@ def place(polygons: Polygons, grid: Grid, shape: tuple[int, int]) -> Placed:
 def place_spots(spots: np.ndarray, crs: CRS, grid: Grid, shape: tuple[int, int]) -> Placed:
     """The single points and lines that reach a grid, in its columns and rows."""
     assert grid.crs
-    project, wrap = _transformer(crs.to_wkt(), grid.crs.to_wkt()).transform, wrap_of(grid.crs)
+    project, wrap = transformer(crs.to_wkt(), grid.crs.to_wkt()).transform, wrap_of(grid.crs)
     middle, _ = grid.transform @ (shape[1] / 2, shape[0] / 2)
 
     def to_pixels(xs: np.ndarray, ys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -117,7 +115,7 @@ def shapes_in_pixels(features: Features, shapes: np.ndarray, surface: Surface) -
     if not surface.is_on_earth:
         return _as_they_are(shapes, surface)
     _require_crs(features)
-    project = _transformer(features.crs.to_wkt(), where.map_crs).transform
+    project = transformer(features.crs.to_wkt(), where.map_crs).transform
     wrap = wrap_of(CRS.from_user_input(where.map_crs))
     middle, _ = where.to_map(*np.divide(surface.shape[::-1], 2)[:, None])
 
@@ -168,12 +166,6 @@ def _extent(to_world: Affine, box: Box) -> Bounds:
     return min(xs), min(ys), max(xs), max(ys)
 
 
-@lru_cache(maxsize=256)
-def _transformer(source: str, target: str) -> pyproj.Transformer:
-    """Unlike GDAL's, it gives infinity for a point that has no place, and goes on."""
-    return pyproj.Transformer.from_crs(source, target, always_xy=True)
-
-
 def _longest_edge(crs: CRS) -> float:
     return LONGEST_EDGE_DEGREES if crs.is_geographic else LONGEST_EDGE_METRES
 
@@ -183,7 +175,7 @@ def _window(extent: Bounds, crs: CRS, wanted: CRS) -> Bounds | None:
     has no place in that system."""
     left, bottom, right, top = extent
     across, up = np.meshgrid(np.linspace(left, right, 17), np.linspace(bottom, top, 17))
-    xs, ys = _transformer(crs.to_wkt(), wanted.to_wkt()).transform(across, up)
+    xs, ys = transformer(crs.to_wkt(), wanted.to_wkt()).transform(across, up)
     known = np.isfinite(xs) & np.isfinite(ys)
     if not known.any():
         return None
@@ -223,7 +215,7 @@ def _projected(
 
 def _joins_at_180(source: CRS, target: CRS, window: Bounds, wrap: Wrap) -> bool:
     latitude = (window[1] + window[3]) / 2
-    project = _transformer(source.to_wkt(), target.to_wkt()).transform
+    project = transformer(source.to_wkt(), target.to_wkt()).transform
     sides = [project(side * wrap.period * (0.5 - 1e-9), latitude) for side in (-1, 1)]
     return math.dist(*sides) < 1
 
@@ -284,7 +276,7 @@ def _through_control_points(
     _require_crs(polygons.features)
     lon, lat = surface.degrees(*shapely.get_coordinates(frame.centroid).T)
     local = CRS.from_proj4(f"+proj=aeqd +lon_0={lon[0]} +lat_0={lat[0]} +ellps=WGS84")
-    to_local = _transformer("EPSG:4326", local.to_wkt()).transform
+    to_local = transformer("EPSG:4326", local.to_wkt()).transform
     rim = frame.buffer(2, join_style="mitre").segmentize(LONGEST_EDGE_PIXELS)
     rim = shapely.transform(
         rim, lambda cols, rows: to_local(*surface.degrees(cols, rows)), interleaved=False

@@ -148,7 +148,7 @@ def label_curves(analysis: Analysis) -> Drawn | None:
 
 def learning_curve(result: Result) -> Drawn | None:
     """Of a model that was cross-validated on chosen labels."""
-    curve = result.jobs[0].record.curve if result.is_cross_validated else ()
+    curve = result.curve
     if len(curve) < 2 or not result.data:
         return None
     lines: dict[str, dict[float, float | None]] = defaultdict(dict)
