@@ -5,7 +5,7 @@ The model runs layer by layer in fp32, with torch's stock AdamW. Each sample is 
 GeoTIFF. Evaluation takes one tile at a time with all its windows in one batch, and runs the encoder
 on every pass. Each new best model is saved whole. Nothing is slowed on purpose: the files are not
 compressed, a crop is cut before it is standardised, and the frozen encoder records no gradients.
-On a GPU it is true fp32, with no TF32, and it loads in the main process.
+It has torch's defaults, by which a GPU rounds convolutions to TF32, and loads in the main process.
 """
 
 from collections.abc import Iterator, Sequence

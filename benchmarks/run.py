@@ -12,14 +12,13 @@ import math
 import os
 import sys
 import tempfile
-from collections.abc import Callable
 from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
-from timing import Bench, Times, in_turn, seconds
+from timing import Bench, Times, both_ways, seconds
 from torch.utils.flop_counter import FlopCounterMode
 
 from cryobench.config.training import TrainSettings
@@ -86,16 +85,17 @@ class Comparisons:
     def validation(self) -> Times:
         bench = self._frozen
         trainer, theirs = bench.trainer(), partial(bench.baseline().counts, bench.files("val"))
-        return in_turn(bench.plainly(theirs), partial(trainer.validate, 0), rounds=2)
+        return both_ways(theirs, partial(trainer.validate, 0), trainer.arithmetic, rounds=2)
 
     @cached_property
     def loader(self) -> Times:
         """An epoch of 32 crops, with the files in the system's cache on both sides."""
         bench = self._bench("vit", "frozen", {"train": 32, "val": 1, "test": 1}, bands=TEN_BANDS)
-        batches, files, epochs = bench.trainer().batches, bench.files("train"), count()
-        return in_turn(
+        trainer, files, epochs = bench.trainer(), bench.files("train"), count()
+        return both_ways(
             lambda: sum(1 for _ in files.epoch(BATCH, WINDOW)),
-            lambda: sum(1 for _ in batches.epoch(next(epochs))),
+            lambda: sum(1 for _ in trainer.batches.epoch(next(epochs))),
+            trainer.arithmetic,
             rounds=15,
         )
 
@@ -131,9 +131,8 @@ class Comparisons:
 def _steps(bench: Bench) -> Times:
     trainer, baseline = bench.trainer(), bench.baseline()
     theirs, ours = next(bench.files("train").epoch(BATCH, WINDOW)), next(trainer.batches.epoch(0))
-    return in_turn(
-        bench.plainly(partial(baseline.step, *theirs)), partial(trainer.step, ours), rounds=3
-    )
+    steps = partial(baseline.step, *theirs), partial(trainer.step, ours)
+    return both_ways(*steps, trainer.arithmetic, rounds=3)
 
 
 def _cells(bench: Bench) -> Times:
@@ -149,17 +148,21 @@ def _cells(bench: Bench) -> Times:
         model.load_state_dict(torch.load(max(found, key=found.__getitem__), weights_only=True))
         model.counts(test)
 
-    return {"baseline": seconds(bench.plainly(theirs)), "ours": ours}
+    return {"baseline": seconds(theirs), "ours": ours}
 
 
 def _matrix_peak(arithmetic: Arithmetic) -> float:
-    """FLOP a second, at the best of several sizes and tries."""
+    """FLOP a second, at the best of several tries, as a product or as a 1x1 convolution."""
     speeds = []
     for side in (1024, 2048, 4096):
         matrix = torch.randn(side, side, device=arithmetic.device)
         matrix = matrix.bfloat16() if arithmetic.precision == "bf16" else matrix
-        product: Callable[[], object] = partial(torch.mm, matrix, matrix)
-        speeds += [2 * side**3 / seconds(product) for _ in range(4)]
+        pixels = matrix.view(1, 32, -1, side).movedim(-1, 1)
+        products = (
+            partial(torch.mm, matrix, matrix),
+            partial(torch.conv2d, pixels, matrix[..., None, None]),
+        )
+        speeds += [2 * side**3 / seconds(product) for product in products * 4]
     return max(speeds)
 
 
@@ -168,7 +171,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--only", action="append", choices=KEYS, metavar="KEY")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--precision", default="fp32", help="ours; the baseline is always fp32")
+    parser.add_argument("--precision", default="fp32", help="of our side only")
     parser.add_argument("--compile", action="store_true")
     options = parser.parse_args()
     try:
@@ -176,7 +179,7 @@ def main() -> None:
     except SettingsError as error:
         sys.exit(str(error))
     keep_to(str(device))
-    with tempfile.TemporaryDirectory() as scratch, Arithmetic(device, options.precision).in_force():
+    with tempfile.TemporaryDirectory() as scratch:
         found = Comparisons(Path(scratch), options)
         times = {key: getattr(found, key) for key in KEYS if key in (options.only or KEYS)}
     ratios = {name: round(t["baseline"] / t["ours"], 2) for name, t in times.items()}

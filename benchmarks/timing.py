@@ -28,7 +28,7 @@ from cryobench.models.weights import fetch_weights
 from cryobench.storage.tensors import read_tensors
 from cryobench.training.trainer import Trainer
 
-SIDE = 512
+SIDE, WARM_UP = 512, 2
 RGB = ["B4", "B3", "B2"]
 
 Times = dict[str, float]
@@ -94,15 +94,6 @@ class Bench:
         moments = training_normalisation(self.study.store, self.jobs[0].data.manifest)
         return Files(self.folder / split, moments.mean, moments.std)
 
-    def plainly(self, work: Callable[[], object]) -> Callable[[], object]:
-        """In true fp32, whatever our precision."""
-
-        def run() -> None:
-            with Arithmetic(self.device, "fp32").in_force():
-                work()
-
-        return run
-
 
 def _write_tiles(folder: Path, bands: int, tiles: Mapping[str, int]) -> None:
     rng = np.random.default_rng(0)
@@ -122,9 +113,14 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def in_turn(baseline: Callable[[], object], ours: Callable[[], object], rounds: int) -> Times:
-    """Medians, after one round that is not timed."""
-    found = [(seconds(baseline), seconds(ours)) for _ in range(rounds + 1)][1:]
-    return dict(
-        zip(("baseline", "ours"), map(statistics.median, zip(*found, strict=True)), strict=True)
-    )
+def both_ways(
+    baseline: Callable[[], object], ours: Callable[[], object], arithmetic: Arithmetic, rounds: int
+) -> Times:
+    """Medians, after rounds that are not timed. The baseline has torch's own defaults."""
+
+    def median(work: Callable[[], object]) -> float:
+        return statistics.median([seconds(work) for _ in range(WARM_UP + rounds)][WARM_UP:])
+
+    theirs = median(baseline)
+    with arithmetic.in_force():
+        return {"baseline": theirs, "ours": median(ours)}

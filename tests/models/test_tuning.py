@@ -11,6 +11,9 @@ from tests.support.trainings import train
 def calls(monkeypatch):
     made, convolve = [], winograd.convolve
     monkeypatch.setattr(winograd, "convolve", lambda *a, **k: made.append(1) or convolve(*a, **k))
+    for name in ("FEWEST_CHANNELS", "FEWEST_WITH_SLOW_BLAS", "FEWEST_PIXELS"):
+        monkeypatch.setattr(winograd, name, 32)
+    monkeypatch.setattr(winograd, "PIXELS_AT_ONCE", 500)
     return made
 
 

@@ -207,8 +207,8 @@ def check_switches_after(setting):
     before = newer()
     for precision, switch in ("fp32", "ieee"), ("tf32", "tf32"):
         with Arithmetic(torch.device("cuda"), precision).in_force():
-            assert newer() == [switch] * 3 + ["ieee"] * 2
-            assert older() == (switch == "tf32",) * 2
+            assert newer() == [switch, "tf32", "tf32", "ieee", "ieee"]
+            assert older() == (True, switch == "tf32")
         assert newer() == before
     assert setting != "pass" or older() == (True, False)
 

@@ -23,9 +23,11 @@ from cryobench.config.cluster import NEEDS_GPU
 from cryobench.config.training import Precision, WantedPrecision
 from cryobench.core import __version__
 from cryobench.core.errors import CryobenchError, SettingsError
+from cryobench.core.memory import reusing_memory
 from cryobench.core.parallel import cores
 from cryobench.core.progress import log
 from cryobench.inference.records import Machine
+from cryobench.models.products import quick_products
 
 # The oldest Linux driver that runs each major version of CUDA.
 OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
@@ -224,10 +226,13 @@ class Arithmetic:
     def in_force(self) -> Iterator[None]:
         """Sets torch's switches, which are the whole process's, and puts them back."""
         with ExitStack() as stack:
-            stack.enter_context(_rounding(self._is_rounded))
+            stack.enter_context(_rounding(products_to_tf32=self._is_rounded))
             stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
             # Windows are all of one size, so the search for the best kernels is done once.
             cudnn.benchmark = True
+            if self.device.type == "cpu":
+                stack.enter_context(reusing_memory())
+                stack.enter_context(quick_products())
             if self.device.type == "mps":
                 stack.enter_context(register_module_forward_pre_hook(_contiguous_for_batch_norm))
             yield
@@ -249,8 +254,9 @@ class Arithmetic:
 
 
 @contextmanager
-def _rounding(to_tf32: bool) -> Iterator[None]:
-    """Whether CUDA rounds fp32 to TF32, whatever a notebook or a plug-in has set. A CPU never does.
+def _rounding(products_to_tf32: bool) -> Iterator[None]:
+    """How fp32 is rounded, whatever a notebook or a plug-in has set. CUDA's convolutions always
+    take TF32, which is torch's default and so the paper's. A CPU never does.
 
     torch has older and newer switches for this. Reading an older one raises if they disagree, and
     the compiler reads both. So only the newer are read here, and both are set.
@@ -268,7 +274,7 @@ def _rounding(to_tf32: bool) -> Iterator[None]:
             switch.fp32_precision = value
 
     before = [switch.fp32_precision for switch in switches]
-    set_all(["tf32" if to_tf32 else "ieee"] * len(on_cuda) + ["ieee"] * 2)
+    set_all(["tf32" if products_to_tf32 else "ieee", "tf32", "tf32", "ieee", "ieee"])
     try:
         yield
     finally:

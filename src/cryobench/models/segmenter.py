@@ -1,8 +1,8 @@
 """An encoder and a head as one network: built from a `ModelSpec`, and measured without weights."""
 
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 import torch
@@ -21,7 +21,7 @@ from cryobench.models.encoders.declaration import Anatomy, Encoder
 from cryobench.models.encoders.plugins import as_theirs
 from cryobench.models.heads import Shapes
 from cryobench.models.heads.baselines import Forest
-from cryobench.models.layers import folded, layers_of, resize, widen
+from cryobench.models.layers import folded, layers_of, quick_layout, resize, widen
 from cryobench.models.spec import ModelSpec
 
 # What the head's tensors are called in stored and exported models.
@@ -46,6 +46,8 @@ class Segmenter(nn.Module):
         self.add_module(HEAD_TENSORS, head)
         self.reads_image: bool = getattr(head, "reads_image", False)
         self.recall: Recall | None = None
+        # Channels last rounds otherwise, so a training in fp32 keeps the paper's layout.
+        self.may_reorder = False
         self._frozen: list[nn.Module] = []
         if trained != "all":
             encoder.requires_grad_(False)
@@ -74,7 +76,12 @@ class Segmenter(nn.Module):
         return self.decode(self.encode(images), images)
 
     def encode(self, images: Tensor) -> Sequence[Tensor]:
-        return self.recall(self, images) if self.recall else self.encoder(images)
+        if self.recall:
+            return self.recall(self, images)
+        is_free = self.may_reorder or torch.is_autocast_enabled(images.device.type)
+        if is_free and getattr(self.encoder, "takes_any_layout", False):
+            images = images.contiguous(memory_format=quick_layout(images))
+        return self.encoder(images)
 
     def decode(self, maps: Sequence[Tensor], images: Tensor) -> Tensor:
         """Logits in at least fp32, so that bf16 rounds neither the loss nor the sum of windows.
@@ -95,10 +102,15 @@ class Segmenter(nn.Module):
         biases = [own.bias for own in layers if own.bias is not None]
         [bias for bias in biases if len(bias) == len(offsets)][-1].add_(offsets)
 
-    def inference(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def inference(self) -> Iterator[None]:
         """Eval mode, and within the block batch norm folded: no weight may change."""
-        self.eval()
-        return folded(self)
+        before, self.may_reorder = self.may_reorder, True
+        try:
+            with folded(self.eval()):
+                yield
+        finally:
+            self.may_reorder = before
 
     def learned(self) -> dict[str, Tensor]:
         """What a checkpoint holds: everything, or with a borrowed encoder the head and adapters."""

@@ -7,7 +7,7 @@ kernel are evaluated at 36 points, multiplied there, and interpolated back. So c
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,17 +15,18 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from cryobench.models.products import has_slow_blas
+
 OUT, IN = 4, 6
 # And infinity. These round less than the usual 0, 1, -1, 2, -2.
 POINTS = (0, 1, -1, 0.5, -2)
-# Blocks at once: enough for a quick product, and few enough for memory to be reused.
-BLOCKS_AT_ONCE = 400
-# Few enough to stay in the processor's cache.
-BLOCKS_IN_A_STRIP = 128
+# Enough for a quick product, and few enough to take little memory.
+PIXELS_AT_ONCE = 2**14
 
-# Below these, moving the data or spreading the kernel costs more than is saved.
-FEWEST_CHANNELS = 64
-FEWEST_PIXELS = 1024
+# Below these, moving the data or spreading the kernel costs more than is saved. Beside a slow BLAS,
+# that moving is dearer.
+FEWEST_CHANNELS, FEWEST_WITH_SLOW_BLAS = 128, 256
+FEWEST_PIXELS = 400
 ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 
 
@@ -47,84 +48,72 @@ def spread_kernel(weight: Tensor) -> Tensor:
     return spread.view(IN * IN, *weight.shape[:2]).mT
 
 
-class _Part(NamedTuple):
-    """Some images of a batch, and the rows of blocks from `first` up to `last` in them."""
-
-    images: slice
-    first: int
-    last: int
-
-
-def _parts(images: Tensor, in_strips: bool) -> list[_Part]:
-    rows, cols = (-(-side // OUT) for side in images.shape[-2:])
-    blocks = BLOCKS_IN_A_STRIP if in_strips else BLOCKS_AT_ONCE
-    step = max(1, blocks * OUT * OUT // images[0, 0].numel())
-    height = max(1, blocks // cols) if in_strips else rows
-    return [
-        _Part(slice(start, start + step), first, min(first + height, rows))
-        for start in range(0, len(images), step)
-        for first in range(0, rows, height)
-    ]
+def pays(images: Tensor, weight: Tensor) -> bool:
+    """Whether it is quicker than the plain way. In bf16 its rounding would be too coarse."""
+    is_eager_fp32 = not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
+    return (
+        images.is_cpu
+        and is_eager_fp32
+        and min(weight.shape[:2]) >= (FEWEST_WITH_SLOW_BLAS if has_slow_blas() else FEWEST_CHANNELS)
+        and images[0, 0].numel() >= FEWEST_PIXELS
+    )
 
 
-def _spread_blocks(images: Tensor, part: _Part, side: int, transform: Tensor) -> Tensor:
+def _parts(images: Tensor) -> tuple[Tensor, ...]:
+    return images.split(max(1, PIXELS_AT_ONCE // images[0, 0].numel()))
+
+
+def _spread_blocks(images: Tensor, side: int, transform: Tensor) -> Tensor:
     """(N, C, H, W) to (points, blocks, C). Blocks of input overlap, and those of output do not."""
     rim, (height, width) = (side - OUT) // 2, images.shape[-2:]
-    top, bottom = part.first * OUT - rim, part.last * OUT + rim
-    padding = 0, 0, rim, rim + -width % OUT, max(-top, 0), max(bottom - height, 0)
-    padded = F.pad(images[part.images, :, max(top, 0) : bottom].movedim(1, -1), padding)
+    padding = 0, 0, rim, rim + -width % OUT, rim, rim + -height % OUT
+    padded = F.pad(images.movedim(1, -1), padding) if any(padding) else images.movedim(1, -1)
     blocks = padded.unfold(1, side, OUT).unfold(2, side, OUT).permute(4, 5, 0, 1, 2, 3)
     return (transform @ blocks.reshape(side * side, -1)).view(IN * IN, -1, images.shape[1])
 
 
 class _Convolution(torch.autograd.Function):
-    """With its own gradients, because autograd would keep every spread block."""
+    """With its own gradients, because those of overlapping blocks are slow in autograd."""
 
     @staticmethod
     def forward(
-        context: Any, images: Tensor, weight: Tensor, bias: Tensor, kernel: Tensor, in_strips: bool
+        context: Any, images: Tensor, weight: Tensor, bias: Tensor, kernel: Tensor
     ) -> Tensor:
-        context.save_for_backward(images, weight)
-        context.in_strips = in_strips
         into, _, back = _transforms(images.dtype)
         height, width = images.shape[-2:]
         rows, cols, channels = -(-height // OUT), -(-width // OUT), len(weight)
         result = images.new_empty(len(images), rows, OUT, cols, OUT, channels)
-        for part in _parts(images, in_strips):
-            out = result[part.images, part.first : part.last]
-            blocks = back @ (_spread_blocks(images, part, IN, into) @ kernel).flatten(1)
-            blocks = blocks.view(OUT, OUT, *out.shape[:2], cols, channels)
+        parts, kept = _parts(images), []
+        for part, out in zip(parts, result.split(len(parts[0])), strict=True):
+            spread = _spread_blocks(part, IN, into)
+            kept += [spread] * context.needs_input_grad[1]
+            blocks = back @ (spread @ kernel).flatten(1)
+            blocks = blocks.view(OUT, OUT, len(part), rows, cols, channels)
             torch.add(blocks.permute(2, 3, 0, 4, 1, 5), bias, out=out)
+        context.save_for_backward(weight, *kept)
         # Detached, or autograd would take it for a view, and refuse a ReLU in place.
         return result.flatten(3, 4).flatten(1, 2)[:, :height, :width].movedim(-1, 1).detach()
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (images, weight), (gradient,) = context.saved_tensors, gradients
-        into, kernels, back = _transforms(images.dtype)
+        (weight, *kept), (gradient,) = context.saved_tensors, gradients
+        _, kernels, back = _transforms(weight.dtype)
         spread = weight.new_zeros(IN * IN, *weight.shape[:2])
-        for part in _parts(images, context.in_strips):
-            own = _spread_blocks(gradient, part, OUT, back.T)
-            spread.baddbmm_(own.mT, _spread_blocks(images, part, IN, into))
+        for part, own in zip(kept, _parts(gradient), strict=False):
+            spread.baddbmm_(_spread_blocks(own, OUT, back.T).mT, part)
         of_weight = (spread.flatten(1).T @ kernels).view(weight.shape)
         of_images = None
         if context.needs_input_grad[0]:
             turned, no_bias = weight.flip(2, 3), weight.new_zeros(())
-            kernel = spread_kernel(turned).mT
             of_images = convolve(
-                gradient, turned.transpose(0, 1), no_bias, kernel, context.in_strips
+                gradient, turned.transpose(0, 1), no_bias, spread_kernel(turned).mT
             )
-        return of_images, of_weight, gradient.sum(dim=(0, 2, 3)), None, None
+        return of_images, of_weight, gradient.sum(dim=(0, 2, 3)), None
 
 
-def convolve(
-    images: Tensor, weight: Tensor, bias: Tensor, kernel: Tensor, in_strips: bool = False
-) -> Tensor:
-    """`F.conv2d(images, weight, bias, padding=1)`, given the weight's `spread_kernel`.
-
-    `in_strips` is quicker for large maps. It rounds otherwise, so UPerNet does not use it.
-    """
-    return _Convolution.apply(images, weight, bias, kernel, in_strips)
+def convolve(images: Tensor, weight: Tensor, bias: Tensor, kernel: Tensor) -> Tensor:
+    """`F.conv2d(images, weight, bias, padding=1)`, given the weight's `spread_kernel`."""
+    return _Convolution.apply(images, weight, bias, kernel)
 
 
 class WinogradConvolutions(TorchFunctionMode):
@@ -139,28 +128,10 @@ class WinogradConvolutions(TorchFunctionMode):
     ) -> Any:
         if func is torch.conv2d:
             given = dict(zip(ARGUMENTS, args, strict=False), **(kwargs or {}))
-            if _pays(given):
-                images, weight, bias = (given.get(name) for name in ARGUMENTS[:3])
-                return _convolved(images, weight, bias)
+            images, weight, bias = given["input"], given["weight"], given.get("bias")
+            steps = (given.get(name, int(name != "padding")) for name in ARGUMENTS[3:])
+            is_usual = all(value in (1, (1, 1), [1, 1]) for value in steps) and images.ndim == 4
+            if is_usual and weight.shape[2:] == (3, 3) and pays(images, weight):
+                bias = weight.new_zeros(len(weight)) if bias is None else bias
+                return convolve(images, weight, bias, spread_kernel(weight.detach()))
         return func(*args, **(kwargs or {}))
-
-
-def _pays(given: Mapping[str, Any]) -> bool:
-    images, weight = given["input"], given["weight"]
-    steps = (given.get(name, int(name != "padding")) for name in ARGUMENTS[3:])
-    return (
-        all(value in (1, (1, 1), [1, 1]) for value in steps)
-        and weight.shape[2:] == (3, 3)
-        and min(weight.shape[:2]) >= FEWEST_CHANNELS
-        and images.ndim == 4
-        and images[:, 0].numel() >= FEWEST_PIXELS
-        and images.is_cpu
-        # Its rounding would be too coarse in bf16.
-        and not torch.is_autocast_enabled("cpu")
-    )
-
-
-def _convolved(images: Any, weight: Any, bias: Tensor | None) -> Tensor:
-    bias = weight.new_zeros(len(weight)) if bias is None else bias
-    kernel = spread_kernel(weight.detach()).contiguous()
-    return convolve(images, weight, bias, kernel, in_strips=True)

@@ -3,22 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
-
-import psutil
 
 MOST_ON_A_GPU = 4
 # Validation and saving take more than the first steps show.
 USABLE_SHARE = 0.85
 HOST = "host"
-# Versions 2 and 1: the folder, the file of the limit, and the name of what processes hold.
-CONTROL_GROUPS = (
-    ("/sys/fs/cgroup", "memory.max", "anon"),
-    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
-)
 
 
 class Layout(NamedTuple):
@@ -103,31 +94,3 @@ class Admission:
         known = [self._peaks[tenant.kind]] if tenant.kind in self._peaks else self._peaks.values()
         peak = max((both[place != HOST] for both in known), default=0)
         return max(peak - tenant.used.get(place, 0), 0)
-
-
-def own_bytes(pid: int) -> int:
-    """Without mapped files, which the system takes back when it needs the room."""
-    try:
-        memory = psutil.Process(pid).memory_info()
-    except psutil.Error:
-        return 0
-    return memory.rss - getattr(memory, "shared", 0)
-
-
-def free_host_bytes() -> int:
-    """In a container, psutil sees the whole node."""
-    free = psutil.virtual_memory().available
-    for folder, limit, own in CONTROL_GROUPS:
-        with suppress(OSError, ValueError, KeyError):
-            used = dict(map(str.split, Path(folder, "memory.stat").read_text().splitlines()))
-            free = min(free, int(Path(folder, limit).read_text()) - int(used[own]))
-    return free
-
-
-def memory_limit() -> int:
-    """In bytes: the container's, or else the machine's."""
-    most = psutil.virtual_memory().total
-    for folder, limit, _ in CONTROL_GROUPS:
-        with suppress(OSError, ValueError):
-            most = min(most, int(Path(folder, limit).read_text()))
-    return most

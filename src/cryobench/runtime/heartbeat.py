@@ -15,6 +15,7 @@ import psutil
 from cryobench.config.cluster import PIPELINE, RETRIES
 from cryobench.core.errors import CryobenchError, StoreError, reason_for
 from cryobench.core.hashing import content_key
+from cryobench.core.memory import memory_limit, own_bytes
 from cryobench.core.progress import log, open_tasks
 from cryobench.experiment import heartbeats
 from cryobench.experiment.grid import Cell, candidates, cells, shards
@@ -24,7 +25,6 @@ from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.scheduler import Scheduler
 from cryobench.experiment.study import Study
 from cryobench.integrations.tracking.mirror import Mirror
-from cryobench.runtime.admission import memory_limit, own_bytes
 from cryobench.runtime.cleaning import Owner
 from cryobench.storage.folder import FolderStore, cache_folder, free_bytes
 from cryobench.storage.store import record_failure

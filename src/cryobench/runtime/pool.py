@@ -9,12 +9,13 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Pipe, wait
 
 from cryobench.core.errors import CryobenchError
+from cryobench.core.memory import free_host_bytes, own_bytes
 from cryobench.core.progress import log, progress_bar
 from cryobench.experiment.grid import Training
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.scheduler import Scheduler
 from cryobench.experiment.study import Study
-from cryobench.runtime.admission import HOST, Admission, Layout, Tenant, free_host_bytes, own_bytes
+from cryobench.runtime.admission import HOST, Admission, Layout, Tenant
 from cryobench.runtime.heartbeat import Watchers
 from cryobench.runtime.worker import Brief, Ended, News, Said, Stepped, Task
 from cryobench.storage.store import clear_failure, record_failure

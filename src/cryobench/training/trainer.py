@@ -130,6 +130,7 @@ class Trainer(Learner):
         self.is_compiled = compiled
         # The compiler picks its own convolutions.
         self.uses_winograd = winograd and not compiled and self.arithmetic.device.type == "cpu"
+        model.may_reorder = self.uses_winograd
         self._loss = Loss(self.arithmetic, settings.dice, settings.class_weights)
         parts: list[tuple[torch.nn.Module, float]] = [(model, 1.0)]
         if settings.encoder_lr_factor != 1:

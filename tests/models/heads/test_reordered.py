@@ -3,7 +3,6 @@ import torch
 from torch.nn import functional as F
 
 from cryobench.models import winograd
-from cryobench.models.heads import reordered
 from cryobench.models.heads.reordered import ReorderedUPerNet
 from cryobench.models.heads.upernet import UPerNet
 from cryobench.models.layers import folded
@@ -23,8 +22,7 @@ MAPS = {
 @pytest.fixture(params=["direct", "winograd"])
 def pair(request, monkeypatch):
     if request.param == "winograd":
-        monkeypatch.setattr(reordered, "FEWEST_WINOGRAD_CHANNELS", 1)
-        monkeypatch.setattr(reordered, "FEWEST_WINOGRAD_PIXELS", 1)
+        monkeypatch.setattr(winograd, "pays", lambda *_: True)
 
     def make(name):
         torch.manual_seed(0)
@@ -66,7 +64,7 @@ def test_folding_changes_nothing_and_ends_with_its_block(pair, name):
 
 
 def test_winograd_rounds_little_in_fp32_at_the_real_width(monkeypatch):
-    monkeypatch.setattr(winograd, "BLOCKS_AT_ONCE", 30)
+    monkeypatch.setattr(winograd, "PIXELS_AT_ONCE", 480)
     torch.manual_seed(0)
     images, weight, bias = torch.randn(3, 512, 14, 15), torch.randn(64, 512, 3, 3), torch.randn(64)
     found = winograd.convolve(images, weight, bias, winograd.spread_kernel(weight))

@@ -25,10 +25,6 @@ from cryobench.models.heads import Shapes
 from cryobench.models.heads.upernet import POOL_BINS, UPerNet, average_into_bins
 from cryobench.models.layers import Convolution, plain_convolution, quick_layout, resize
 
-# Below these, moving the data costs more than the arithmetic that is saved.
-FEWEST_WINOGRAD_CHANNELS = 128
-FEWEST_WINOGRAD_PIXELS = 400
-
 
 class ReorderedUPerNet(UPerNet):
     """The UPerNet that is trained and run. It gives what the plain one gives, sooner."""
@@ -80,12 +76,7 @@ def _three_by_three(weight: Tensor, bias: Tensor) -> Convolution:
 
     def apply(x: Tensor) -> Tensor:
         nonlocal kernel
-        is_large = (
-            min(weight.shape[:2]) >= FEWEST_WINOGRAD_CHANNELS
-            and x[0, 0].numel() >= FEWEST_WINOGRAD_PIXELS
-        )
-        # Its rounding would be too coarse in bf16.
-        if not (is_large and x.is_cpu) or torch.is_autocast_enabled("cpu"):
+        if not winograd.pays(x, weight):
             return plain_convolution(weight, bias)(x)
         kernel = winograd.spread_kernel(weight.detach()) if kernel is None else kernel
         return winograd.convolve(x, weight, bias, kernel)

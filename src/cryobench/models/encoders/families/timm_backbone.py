@@ -16,6 +16,8 @@ LONGEST_CAUSE = 300
 
 
 class TimmBackbone(nn.Module):
+    takes_any_layout = True
+
     def __init__(self, model: str, **loading: Any) -> None:
         super().__init__()
         self.features = timm.create_model(

@@ -13,6 +13,8 @@ WIDTH_FACTORS = (1, 2, 4, 8, 8)
 
 
 class UNetEncoder(nn.Module):
+    takes_any_layout = True
+
     def __init__(self, bands: int, width: int) -> None:
         super().__init__()
         widths = [bands, *(width * factor for factor in WIDTH_FACTORS)]
