@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cryobench.inference.windows import window_offsets
+from cryobench.core.tiling import window_offsets
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.layers import resize
 from cryobench.models.segmenter import build_head

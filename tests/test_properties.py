@@ -15,9 +15,9 @@ from cryobench.config import SplitSettings
 from cryobench.core import tiling
 from cryobench.core.hashing import content_key, seeded_order
 from cryobench.core.labels import IGNORED, NO_DATA, Pixels
+from cryobench.core.tiling import window_offsets
 from cryobench.datasets.splits import cut_splits
 from cryobench.inference import streaming
-from cryobench.inference.windows import window_offsets
 from cryobench.metrics.confusion import confusion
 from tests.support.toys import predictor_of, unchanged
 

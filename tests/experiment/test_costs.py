@@ -2,6 +2,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from cryobench.evaluation import running
+from cryobench.inference.records import Profile
 from cryobench.models.segmenter import model_size
 from cryobench.training import trainer
 from tests.support.folders import jobs_of
@@ -19,7 +21,8 @@ def test_the_plan_foretells_operations_and_storage(study, monkeypatch):
 
     monkeypatch.setattr(trainer.Trainer, "fit", counting)
     train(study)
-    assert plan["flop_left"] == pytest.approx(counted.get_total_flops(), rel=0.05)
+    testing = study.plan()["flop_left"]
+    assert plan["flop_left"] - testing == pytest.approx(counted.get_total_flops(), rel=0.05)
     for key, pattern in [
         ("model_bytes_left", "trainings/*/*.safetensors"),
         ("patch_bytes", "patches/*/*.npy"),
@@ -33,7 +36,24 @@ def test_hours_follow_from_a_measured_training(study):
     train(study)
     seconds = study.results()[0].chosen.record.history.seconds
     plan = study.plan("--set", "grid.seeds=[0, 1, 2]")
-    assert (plan["timed_on"], plan["hours_left"]) == ("cpu", pytest.approx(2 * seconds / 3600))
+    test = study.plan()["flop_left"]
+    training = (plan["flop_left"] - 3 * test) / 2
+    hours = pytest.approx((2 + 3 * test / training) * seconds / 3600)
+    assert (plan["timed_on"], plan["hours_left"]) == ("cpu", hours)
+
+
+@pytest.mark.parametrize("inference", [{}, {"flips": True, "overlap": 0.5}])
+def test_the_plan_counts_the_test_until_it_is_done(study, monkeypatch, inference):
+    study.change(inference=inference, grid={"protocols": ["lr_search"]}, train={"epochs": 1})
+    train(study)
+    left, counted = study.plan()["flop_left"], FlopCounterMode(display=False)
+    monkeypatch.setattr(
+        running, "profile_model", lambda *_: Profile(multiply_adds=1, seconds=1, peak_bytes=1)
+    )
+    with counted:
+        study.command("evaluate")
+    assert left == pytest.approx(counted.get_total_flops(), rel=0.05)
+    assert study.plan()["flop_left"] == 0
 
 
 def test_dofas_count_is_the_published_one(study):

@@ -6,8 +6,9 @@ from torch import nn
 from cryobench.core.bands import RGB, match_bands
 from cryobench.core.errors import DivergedError
 from cryobench.core.labels import IGNORED, NO_DATA, Pixels
+from cryobench.core.tiling import window_offsets
 from cryobench.inference.records import Normalisation
-from cryobench.inference.windows import Inputs, window_offsets
+from cryobench.inference.windows import Inputs
 from tests.support.toys import predictor_of, unchanged
 
 

@@ -3,6 +3,13 @@
 import shutil
 import signal
 
+import torch
+
+from cryobench.config.schema import SpeedSettings
+from cryobench.experiment.fitting import make_trainer
+from cryobench.experiment.grid import cells, trainings
+from cryobench.experiment.ledger import Ledger
+from cryobench.experiment.study import Study
 from cryobench.training.trainer import Trainer
 from tests.support.studies import BACKBONE, TinyStudy
 
@@ -13,6 +20,15 @@ def train(study, *arguments):
     for stage in ("ingest", "patch", "train"):
         study.command(stage, *arguments)
     return len(study.stored("training") - before)
+
+
+def trainer_of(study):
+    """For the study's first training, before any step."""
+    for stage in ("ingest", "patch"):
+        study.command(stage)
+    ledger = Ledger(Study.from_file(study.params))
+    job = ledger.job(trainings(ledger.study, cells(ledger.study))[0])
+    return make_trainer(ledger.store, job, torch.device("cpu"), SpeedSettings())
 
 
 def copy_of(study, folder):

@@ -167,8 +167,9 @@ def test_a_truncated_checkpoint_restarts_the_training(twins, monkeypatch):
 def signal_after_a_checkpoint(stop):
     save = checkpoint.Checkpoint.save
 
-    def saving(*given):
-        save(*given)
+    def saving(self, *given, **named):
+        save(self, *given, **named)
+        self.wait()
         checkpoint.Checkpoint.save = save
         os.kill(os.getpid(), stop)
 

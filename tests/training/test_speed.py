@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from cryobench.config.schema import SpeedSettings
 from cryobench.core.errors import CryobenchError
@@ -143,23 +142,6 @@ def frozen_trainer(study, **speed):
     job = next(r.chosen for r in study.results() if r.cell.encoder == BACKBONE)
     store = Study.from_file(study.params).store
     return make_trainer(store, job, torch.device("cpu"), SpeedSettings(**speed))
-
-
-def test_a_step_reads_nothing_back_and_validation_only_once(finished):
-    reads = []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-            reads.extend([function] if waits & set(function.tags) else [])
-            return function(*args, **kwargs or {})
-
-    trainer = frozen_trainer(finished)
-    with Watch():
-        trainer.step(next(trainer.batches.epoch(0)))
-        assert reads == []
-        trainer.validate(0)
-    assert len(reads) == 1
 
 
 def test_prefetching_changes_no_result(finished, monkeypatch):

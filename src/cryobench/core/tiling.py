@@ -4,6 +4,8 @@ import math
 from itertools import pairwise, product
 from typing import NamedTuple
 
+import numpy as np
+
 LARGEST_WHOLE_SIDE = 2048
 TILE_SIDE = 512
 FEWEST_BLOCKS_A_SIDE = 4
@@ -100,6 +102,14 @@ def _boxes(rows: list[int], cols: list[int]) -> list[Box]:
         for top, bottom in pairwise(rows)
         for left, right in pairwise(cols)
     ]
+
+
+def window_offsets(length: int, size: int, overlap: float = 0.0) -> list[int]:
+    """As few windows as cover `length` with this share of each in the next, evenly spaced from
+    one edge to the other."""
+    spare = max(length - size, 0)
+    offsets = np.linspace(0, spare, 1 + math.ceil(spare / (size * (1 - overlap))))
+    return np.rint(offsets).astype(int).tolist()
 
 
 def fixed_corners(tile: Box, window: tuple[int, int]) -> list[tuple[int, int]]:

@@ -21,7 +21,7 @@ from cryobench.inference.devices import (
     explaining_memory,
     lack_of_compiler,
 )
-from cryobench.inference.features import FeatureCache, features_key, recalled
+from cryobench.inference.features import FeatureCache, WindowFeatures, features_key
 from cryobench.inference.windows import Inputs, Predictor, check_units
 from cryobench.models.segmenter import Recall, Segmenter, build_model
 from cryobench.storage import Store
@@ -44,11 +44,12 @@ def train_job(
     speed: SpeedSettings,
     label: str,
     watch: Callable[[History], None] = lambda _: None,
+    sharers: int = 1,
 ) -> None:
     """Train or resume, and store the best weights with the record. `label` names it in the log.
 
     At the job's `pause`, it stores its checkpoint and its score so far instead. `watch` is given
-    the history after each epoch.
+    the history as it grows. `sharers` is how many trainings, with this one, are on its device.
     """
     checkpoint, reason = Checkpoint(store, job.folder, 60 * speed.checkpoint_minutes), ""
     with explaining_memory(device, _to_save_memory(job)):
@@ -77,6 +78,7 @@ def train_job(
         precision=trainer.arithmetic.precision,
         cuts=trainer.cuts,
         curve=trainer.curve,
+        sharers=sharers,
     )
     # Waiting for the store is worth as long as the training would take again.
     deadline = time.monotonic() + min(history.seconds, LONGEST_WAIT_SECONDS)
@@ -143,13 +145,12 @@ logistic = partial(_on_pixels, LogisticLearner)
 def window_recall(model: Segmenter, job: Job, device: torch.device, speed: SpeedSettings) -> Recall:
     """For a model that is still on the CPU. Neither seed, rate nor share of labels is in the key,
     unless the encoder's weights are random."""
-    spec, cache = job.spec, None
+    spec, cache, arithmetic = job.spec, None, Arithmetic(device, job.spec.optimisation.precision)
     if speed.feature_cache_gb:
-        precision = Arithmetic(device, spec.optimisation.precision).precision
-        rounding = precision, describe_machine(device).model_dump()
+        rounding = arithmetic.precision, describe_machine(device).model_dump()
         key = features_key(model.encoder, spec.model, "windows", spec.data.statistics, rounding)
         cache = FeatureCache(key, speed.feature_cache_gb * 1e9)
-    return partial(recalled, cache)
+    return WindowFeatures(cache, arithmetic)
 
 
 def _model_and_data(

@@ -5,13 +5,22 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from functools import cache
 from importlib.metadata import version
+from itertools import repeat, takewhile
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -23,7 +32,7 @@ from cryobench.config.cluster import NEEDS_GPU
 from cryobench.config.training import Precision, WantedPrecision
 from cryobench.core import __version__
 from cryobench.core.errors import CryobenchError, SettingsError
-from cryobench.core.memory import reusing_memory
+from cryobench.core.memory import free_host_bytes, reusing_memory
 from cryobench.core.parallel import cores
 from cryobench.core.progress import log
 from cryobench.inference.records import Machine
@@ -38,6 +47,7 @@ OLDER_BUILD = (
 # What each process takes of a GPU besides its tensors, roughly. torch does not count it.
 CUDA_CONTEXT_BYTES = 600 * 10**6
 
+A = TypeVar("A")
 T = TypeVar("T")
 
 
@@ -155,8 +165,8 @@ def _warn_once(message: str) -> None:
 
 
 def keep_to(device: str) -> None:
-    """For a worker. Pinned memory would otherwise take room on the first GPU too."""
-    if device.startswith("cuda"):
+    """For a worker or a thread. Pinned memory would otherwise take room on the first GPU too."""
+    if device.startswith("cuda:"):
         torch.cuda.set_device(device)
 
 
@@ -241,12 +251,16 @@ class Arithmetic:
         is_half = self.precision == "bf16"
         return torch.autocast(self.device.type, torch.bfloat16) if is_half else nullcontext()
 
-    def put(self, values: np.ndarray | Tensor) -> Tensor:
+    def pinned(self, values: np.ndarray | Tensor) -> Tensor:
         """A copy from ordinary memory would wait for all that a GPU has queued."""
         tensor = torch.as_tensor(values)
-        if self.device.type == "cuda":
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor.to(self.device)
+        return tensor.pin_memory() if self.device.type == "cuda" else tensor
+
+    def put(self, values: np.ndarray | Tensor) -> Tensor:
+        return self.pinned(values).to(self.device, non_blocking=self.device.type == "cuda")
+
+    def free_bytes(self) -> int:
+        return (gpu_memory(str(self.device)) or (0, free_host_bytes()))[1]
 
     @property
     def leaves_cores_free(self) -> bool:
@@ -287,13 +301,34 @@ def _contiguous_for_batch_norm(module: nn.Module, inputs: tuple[Tensor, ...]) ->
     return tuple(given.contiguous() for given in inputs) if is_batch_norm else None
 
 
-def prefetched(items: Iterator[T], arithmetic: Arithmetic) -> Iterator[T]:
-    """Makes the next item in a thread while the device works on this one."""
+def prefetched(
+    make: Callable[[A], T], arguments: Iterable[A], arithmetic: Arithmetic, at_once: int = 1
+) -> Generator[T, None, None]:
+    """`map`, with the next items made in threads while the device works on this one."""
     if not arithmetic.leaves_cores_free:
-        yield from items
+        yield from map(make, arguments)
         return
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(lambda: next(items, None))
-        while (item := coming.result()) is not None:
-            coming = pool.submit(lambda: next(items, None))
-            yield item
+
+    def start() -> None:
+        keep_to(str(arithmetic.device))
+        # Whole items share out the cores better than the operations within one do.
+        torch.set_num_threads(max(threads // at_once, 1))
+
+    threads, coming = torch.get_num_threads(), deque[Future[T]]()
+    pool = ThreadPoolExecutor(at_once, initializer=start)
+    try:
+        for argument in arguments:
+            coming.append(pool.submit(make, argument))
+            if len(coming) > at_once + 1:
+                yield coming.popleft().result()
+        while coming:
+            yield coming.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
+
+
+def read_ahead(items: Iterator[T], arithmetic: Arithmetic) -> Generator[T, None, None]:
+    """The same for items that must be made in their order. None of them is None."""
+    with closing(prefetched(lambda _: next(items, None), repeat(0), arithmetic)) as made:
+        yield from cast(Iterator[T], takewhile(lambda item: item is not None, made))

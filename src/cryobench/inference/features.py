@@ -4,20 +4,20 @@ The windows of validation are fixed, so all of a training's passes can share the
 seeds and protocols. Those of training are kept only where they are fixed too.
 """
 
-import hashlib
 import math
 import os
 import shutil
-import zlib
 from collections.abc import Sequence
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from cryobench.core.errors import StoreError
 from cryobench.core.hashing import content_key
 from cryobench.core.progress import log
+from cryobench.inference.devices import Arithmetic
 from cryobench.models.segmenter import Segmenter
 from cryobench.models.spec import ModelSpec
 from cryobench.storage.folder import FolderStore, features_folder
@@ -27,6 +27,8 @@ from cryobench.storage.tensors import save_tensors
 SPARE_BYTES = 5 * 10**9
 # How often the disk is looked at while the budget fills, since other processes share it.
 LOOKS = 50
+# Of the memory that is free when a training starts.
+SHARE_RESIDENT = 0.2
 
 
 @torch.no_grad()
@@ -43,7 +45,7 @@ def features_key(encoder: nn.Module, spec: ModelSpec, *conditions: object) -> st
 
 def _checksum(maps: Sequence[Tensor]) -> str:
     flat = (features.cpu().contiguous().view(-1).view(torch.uint8) for features in maps)
-    return " ".join(str(zlib.crc32(values.numpy().data)) for values in flat)
+    return "-".join(xxhash.xxh3_128_hexdigest(values.numpy().data) for values in flat)
 
 
 class FeatureCache:
@@ -63,7 +65,7 @@ class FeatureCache:
         try:
             with safe_open(self._files.folder / f"{batch}.safetensors", "pt") as file:
                 maps = [file.get_tensor(str(level)) for level in range(len(file.keys()))]
-                is_sound = file.metadata() == {"crc32": _checksum(maps)}
+                is_sound = file.metadata() == {"checksum": _checksum(maps)}
             os.utime(self._files.folder)
         except (OSError, SafetensorError):
             return []
@@ -80,7 +82,7 @@ class FeatureCache:
                 self._room = min(self._make_room(needed), max(needed, self._budget / LOOKS))
             if self._room < needed:
                 raise StoreError("speed.feature_cache_gb is used up, or the disk nearly is")
-            metadata = {"crc32": _checksum(list(named.values()))}
+            metadata = {"checksum": _checksum(list(named.values()))}
             self._room -= save_tensors(self._files, f"{batch}.safetensors", named, metadata)
         except (OSError, StoreError) as error:
             log.info("not all features are kept: %s", error)
@@ -100,20 +102,37 @@ class FeatureCache:
         return room
 
 
-@torch.no_grad()
-def recalled(cache: FeatureCache | None, model: Segmenter, images: Tensor) -> list[Tensor]:
-    """The encoder's maps. It encodes each window once, and knows it again by its pixels.
+class WindowFeatures:
+    """A frozen encoder's maps. It encodes each window once, and knows it again by its pixels.
 
-    It encodes one at a time, since rounding would otherwise depend on the rest of the batch, and so
-    on which training came first.
+    They are kept in `cache`. Those of training also stay on the device, as far as there is room.
     """
-    windows = []
-    for image, pixels in zip(images.split(1), images.cpu().numpy(), strict=True):
+
+    def __init__(self, cache: FeatureCache | None, arithmetic: Arithmetic) -> None:
+        self._cache, self._arithmetic = cache, arithmetic
+        self._resident: dict[str, list[Tensor]] = {}
+        self._room = SHARE_RESIDENT * arithmetic.free_bytes()
+
+    @torch.no_grad()
+    def __call__(self, model: Segmenter, images: Tensor) -> list[Tensor]:
+        put, cache = self._arithmetic.put, self._cache
         # Inference folds batch norm, and so rounds differently.
-        name = f"{hashlib.sha256(pixels).hexdigest()[:32]}-{int(model.training)}"
-        if not (maps := cache.read(name) if cache else []):
-            maps = [features.contiguous() for features in model.encoder(image)]
-            if cache:
-                cache.write(name, maps)
-        windows.append([features.to(images.device) for features in maps])
-    return [torch.cat(level) for level in zip(*windows, strict=True)]
+        names = [f"{_checksum([image])}-{int(model.training)}" for image in images.cpu()]
+        found = {
+            name: self._resident.get(name) or [*map(put, cache.read(name) if cache else ())]
+            for name in dict.fromkeys(names)
+        }
+        new = [name for name, maps in found.items() if not maps]
+        # On a CPU, rounding would depend on the batch, and so on which training came first.
+        for part in [new] if new and self._arithmetic.leaves_cores_free else zip(new):
+            pixels = torch.stack([images[names.index(name)] for name in part])
+            levels = model.encoder(put(pixels) if pixels.is_cpu else pixels)
+            for at, name in enumerate(part):
+                found[name] = [level[at : at + 1].contiguous() for level in levels]
+                if cache:
+                    cache.write(name, found[name])
+        for name, maps in found.items():
+            if model.training and name not in self._resident and self._room > 0:
+                self._resident[name] = [features.clone() for features in maps]
+                self._room -= sum(features.nbytes for features in maps)
+        return [torch.cat(level) for level in zip(*map(found.__getitem__, names), strict=True)]

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from cryobench.core.labels import NO_DATA, NOT_PREDICTED, Pixels
-from cryobench.core.tiling import Box, abutting
-from cryobench.inference.windows import Corner, Predictor, class_indices, window_offsets
+from cryobench.core.tiling import Box, abutting, window_offsets
+from cryobench.inference.windows import Corner, Predictor, class_indices
 
 # A wider scene is done in panels side by side, and the windows on a join are run twice.
 VALUES_IN_A_STRIP = 2**24

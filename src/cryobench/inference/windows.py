@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import groupby, islice, product
 
 import numpy as np
@@ -15,9 +14,9 @@ from cryobench.core.bands import Channel, linear_for_decibels
 from cryobench.core.errors import CryobenchError, DataError, DivergedError
 from cryobench.core.labels import IGNORED, NO_DATA, Pixels
 from cryobench.core.progress import log
-from cryobench.core.tiling import Box
-from cryobench.inference.devices import Arithmetic, describe_machine, is_out_of_memory, prefetched
-from cryobench.inference.features import FeatureCache, features_key, recalled
+from cryobench.core.tiling import Box, window_offsets
+from cryobench.inference.devices import Arithmetic, describe_machine, is_out_of_memory, read_ahead
+from cryobench.inference.features import FeatureCache, WindowFeatures, features_key
 from cryobench.inference.records import Normalisation
 from cryobench.models.segmenter import Segmenter
 from cryobench.models.spec import ModelSpec, TrainingSpec
@@ -106,14 +105,6 @@ def check_units(channels: Sequence[Channel], found: Normalisation, units: str) -
             )
 
 
-def window_offsets(length: int, size: int, overlap: float = 0.0) -> list[int]:
-    """As few windows as cover `length` with this share of each in the next, evenly spaced from
-    one edge to the other."""
-    spare = max(length - size, 0)
-    offsets = np.linspace(0, spare, 1 + math.ceil(spare / (size * (1 - overlap))))
-    return np.rint(offsets).astype(int).tolist()
-
-
 class _Canvas:
     """A tile's summed logits. The sum has the same argmax as the mean."""
 
@@ -168,7 +159,8 @@ class Predictor:
         rounding = self.arithmetic.precision, describe_machine(self.arithmetic.device).model_dump()
         inputs = self.inputs.window, self.inputs.normalisation.rounded().model_dump()
         key = features_key(self.model.encoder, spec, inputs, rounding)
-        self.model.recall = partial(recalled, FeatureCache(key, budget_gb * 1e9, most_gb * 1e9))
+        cache = FeatureCache(key, budget_gb * 1e9, most_gb * 1e9)
+        self.model.recall = WindowFeatures(cache, self.arithmetic)
 
     def masks(self, tiles: Iterable[Pixels]) -> Iterator[tuple[Pixels, np.ndarray]]:
         """Each tile with its predicted class indices, in order."""
@@ -225,8 +217,8 @@ class Predictor:
                 crops = [(canvas.pixels, corner) for canvas, corner in batch if needs_pixels]
                 yield batch, maps, self._images(crops)
 
-        with self._evaluating():
-            for number, (batch, maps, images) in enumerate(prefetched(batches(), self.arithmetic)):
+        with self._evaluating(), closing(read_ahead(batches(), self.arithmetic)) as coming:
+            for number, (batch, maps, images) in enumerate(coming):
                 features, outputs = self._forward(maps, images, len(batch))
                 if cache and not maps:
                     cache.write(number, features)

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ from cryobench.core import __version__
 from cryobench.core.errors import DataError, StoreError
 from cryobench.core.hashing import content_key
 from cryobench.core.parallel import cores
-from cryobench.datasets.declaration import Dataset
+from cryobench.core.tiling import window_offsets
+from cryobench.datasets.declaration import Dataset, Split
 from cryobench.datasets.inspection import InspectionCache, cache_name
 from cryobench.datasets.manifest import THIN_VALIDATION, Ingested
 from cryobench.datasets.survey import listed, refusal, survey
@@ -35,6 +36,7 @@ ENCODER_PASSES = {"head": 1, "adapters": 7 / 3, "all": TRAINING_PASSES}
 BYTES_A_PARAMETER = 4
 # A pruned training keeps its weights, its best weights and Adam's two moments.
 CHECKPOINT_MODELS = 4
+VIEWS_WITH_FLIPS = 8
 
 STATES = ("done", "running", "stalled", "failed", "waiting")
 
@@ -59,6 +61,7 @@ def plan(study: Study) -> dict[str, Any]:
     def part(own: list[Result]) -> dict[str, Any]:
         needed = trainings(study, [result.cell for result in own])
         costs = [estimator.cost(training) for training in needed if ledger.is_unfinished(training)]
+        costs += [cost for result in own for cost in estimator.tests(result)]
         statuses = [ledger.status(training)[0] for training in needed]
         pruned = {"pruned": statuses.count("pruned")} if ledger.races else {}
         return {
@@ -151,13 +154,18 @@ def _of_dataset(ledger: Ledger, own: Sequence[Training]) -> Iterator[dict[str, A
     """Folds and shares of the labels often agree, and then share a row with the first reason."""
     takers: dict[str, dict[Any, list[tuple[Training, Decision]]]] = defaultdict(dict)
     for training in own:
-        data = ledger.data(training.dataset)
-        job = ledger.job(training) or (data and make_job(ledger.study, training, data, None))
+        job = _job(ledger, training)
         for decision in (*(job.decisions if job else ()), *_bands(ledger.study, training)):
             takers[decision.setting].setdefault(decision.value, []).append((training, decision))
     for by_value in takers.values():
         for pairs in by_value.values():
             yield {"only_for": _in_common([t for t, _ in pairs], own), **pairs[0][1]._asdict()}
+
+
+def _job(ledger: Ledger, training: Training) -> Job | None:
+    """Even before its weights are fetched. None until the data is ingested."""
+    data = ledger.data(training.dataset)
+    return ledger.job(training) or (data and make_job(ledger.study, training, data, None))
 
 
 def _bands(study: Study, training: Training) -> Iterator[Decision]:
@@ -259,28 +267,37 @@ class Estimator:
 
     def __init__(self, ledger: Ledger, among: Sequence[Training]) -> None:
         self._ledger, self._settings = ledger, ledger.study.settings
-        self._windows: dict[tuple[str, tuple[int, int]], int] = {}
+        self._windows: dict[Hashable, int] = {}
         self._timed: dict[str, list[Timed]] = defaultdict(list)
         self._sharers = Counter(training.encoding for training in among)
         for job in map(ledger.job, among) if any(map(ledger.is_unfinished, among)) else ():
             if job and job.is_done and (work := self._work(job)) and work[0]:
                 machine, seconds = job.record.machine, job.record.history.seconds
+                # A CPU is shared out by threads.
+                seconds /= 1 if machine.device == "cpu" else job.record.sharers
                 timed = Timed(job.training, work[0], seconds, machine.threads)
                 self._timed[machine.device].append(timed)
         self.device = max(self._timed, key=lambda d: _speed(self._timed[d]), default=None)
 
     def cost(self, training: Training) -> Estimate | None:
         """None if the data is not ingested yet, or the model cannot be counted."""
-        data = self._ledger.data(training.dataset)
-        job = self._ledger.job(training)
-        if data and not job:
-            job = make_job(self._ledger.study, training, data, None)
-        if not job or not (work := self._work(job)):
+        if not (job := _job(self._ledger, training)) or not (work := self._work(job)):
             return None
         share, finishes = self._ledger.races.expected(job, self._ledger.job)
         flop, size = share * work[0], work[1]
         size = round(size * (finishes + (1 - finishes) * CHECKPOINT_MODELS))
         return Estimate(round(share * job.steps), flop, size, self._hours(training, flop))
+
+    def tests(self, result: Result) -> Iterator[Estimate | None]:
+        """What is left of testing a cell: one model for each fold, whichever rate is chosen."""
+        needed = trainings(self._ledger.study, [result.cell]) if result.status == "pending" else []
+        for training in {own.part: own for own in needed if own.part != "all"}.values():
+            if not (job := _job(self._ledger, training)) or not (size := _model_size(job)):
+                yield None
+                continue
+            views = VIEWS_WITH_FLIPS if job.inference.flips else 1
+            flop = (size[0] + size[1]) * views * self._crops(job, "test", job.inference.overlap)
+            yield Estimate(0, flop, 0, self._hours(training, flop))
 
     def _hours(self, training: Training, flop: float) -> float | None:
         if self.device is None:
@@ -314,7 +331,7 @@ class Estimator:
         spec = job.spec
         interval = spec.optimisation.eval_interval
         validations = math.ceil(spec.optimisation.epochs / interval) + 1 if interval else 1
-        crops, windows = job.steps * spec.optimisation.batch_size, self._validation_windows(job)
+        crops, windows = job.steps * spec.optimisation.batch_size, self._crops(job, "val")
         # How often the encoder runs, for training and for validation.
         passes = [crops * ENCODER_PASSES[spec.model.trained], validations * windows]
         if spec.model.trained == "head" and self._settings.speed.feature_cache_gb:
@@ -329,15 +346,17 @@ class Estimator:
         stored += adapter_parameters * spec.model.adapters.rank if spec.model.adapters else 0
         return flop, stored * BYTES_A_PARAMETER
 
-    def _validation_windows(self, job: Job) -> int:
-        key = job.spec.data.val, job.spec.model.window
+    def _crops(self, job: Job, split: Split, overlap: float = 0) -> float:
+        """How many crops have as many pixels as the windows over a split."""
+        model, training = job.spec.model, job.training
+        key = training.dataset, training.part, split, overlap, (window := model.as_mapped.window)
         if key not in self._windows:
-            height, width = job.spec.model.window
-            boxes = (tile.box for tile in job.data.manifest.split("val"))
+            shapes = Counter(tile.box[2:] for tile in job.data.manifest.split(split))
             self._windows[key] = sum(
-                math.ceil(b.height / height) * math.ceil(b.width / width) for b in boxes
+                tiles * math.prod(map(len, map(window_offsets, shape, window, [overlap] * 2)))
+                for shape, tiles in shapes.items()
             )
-        return self._windows[key]
+        return self._windows[key] * math.prod(window) / math.prod(model.window)
 
 
 def _speed(timed: Sequence[Timed]) -> float:

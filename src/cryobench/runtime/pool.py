@@ -163,7 +163,8 @@ class Pool:
             brief = Brief(study.settings, study.root, device, self._keep_going)
             process = _Process(brief, self._layout.threads)
         self._running.append(_Running(job, label, process, is_alone))
-        process.send(Task(job.training, job.key, job.pause, label, is_alone))
+        sharers = sum(running.process.device == device for running in self._running)
+        process.send(Task(job.training, job.key, job.pause, label, is_alone, sharers))
 
     def _hear(self) -> Iterator[Job]:
         """Yields the jobs whose tasks are over."""

@@ -45,6 +45,7 @@ class Task(NamedTuple):
     pause: int | None
     label: str
     is_last_try: bool
+    sharers: int
 
 
 class Said(NamedTuple):
@@ -67,12 +68,17 @@ class Ended(NamedTuple):
     fatal: Exception | None = None
 
 
-# What a worker sends. It sends its history after each epoch.
+# What a worker sends. It sends its history as that grows.
 News = Said | Stepped | History | Ended
 
 
 def run_task(
-    study: Study, job: Job, label: str, device: str, watch: Callable[[History], None]
+    study: Study,
+    job: Job,
+    label: str,
+    device: str,
+    watch: Callable[[History], None],
+    sharers: int = 1,
 ) -> None:
     """Train a job up to its pause, in a worker or in the stage's own process."""
     from cryobench.experiment.fitting import train_job
@@ -82,7 +88,7 @@ def run_task(
     job = as_stored(study.store, job, with_rungs=job.pause is not None)
     if job.status == "pending":
         chosen = choose_device(job.training.device(device))
-        train_job(study.store, job, chosen, study.settings.speed, label, watch)
+        train_job(study.store, job, chosen, study.settings.speed, label, watch, sharers)
 
 
 class _Worker(logging.Handler):
@@ -124,7 +130,8 @@ class _Worker(logging.Handler):
                 )
             recording = isolated(study.store, "train", job.key, task.label, keep_going)
             with recording if task.is_last_try else nullcontext():
-                run_task(study, replace(job, pause=task.pause), task.label, device, self._send)
+                paused = replace(job, pause=task.pause)
+                run_task(study, paused, task.label, device, self._send, task.sharers)
         except Exception as error:
             return (
                 Ended(fatal=error) if strikes_all(error, keep_going) else Ended(reason_for(error))

@@ -106,7 +106,9 @@ def _layout(settings: Settings, keep_going: bool) -> Layout | None:
             return None
         raise
     # A pod's GPUs are all its own. Those of another machine may be someone else's.
-    usual = len(devices) if os.environ.get(NEEDS_GPU) else 1
+    if not (settings.workers or os.environ.get(NEEDS_GPU)):
+        devices = devices[:1]
+    usual = "auto" if devices[0].startswith("cuda") else 1
     layout = lay_out(settings.workers or usual, devices, cores())
     return layout if layout.workers > 1 else None
 

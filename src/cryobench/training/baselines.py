@@ -12,10 +12,10 @@ import torch
 from cryobench.core.bands import band_kind
 from cryobench.core.errors import DataError
 from cryobench.core.labels import NO_DATA, Pixels
-from cryobench.core.tiling import Box
+from cryobench.core.tiling import Box, window_offsets
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
-from cryobench.inference.windows import Predictor, window_offsets
+from cryobench.inference.windows import Predictor
 from cryobench.models.heads.baselines import DEPTH, LEAST_CHANCE, Forest, Threshold
 from cryobench.models.spec import TrainingSpec
 from cryobench.training import shares

@@ -1,13 +1,16 @@
 """Keep a training's state in one file, so that its parts always belong together."""
 
+import math
 import time
 from collections import defaultdict
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from cryobench.config.schema import CHECKPOINT_MINUTES
 from cryobench.core.errors import StoreError
+from cryobench.core.memory import free_host_bytes
 from cryobench.core.progress import log
 from cryobench.storage import Store
 from cryobench.storage.migrations import checkpoint_fits
@@ -20,6 +23,8 @@ WORK_PER_SAVE = 50
 # Until a save has been timed. With Adam's moments and the best weights, a parameter takes 16 bytes.
 PARAMETERS_SAVED_A_SECOND = 10**7
 SHORTEST_SECONDS_UNSAVED = 1.0
+# Of the free memory. Beyond it, the training waits for the writing.
+SHARE_FOR_A_COPY = 0.5
 
 Tensors = dict[str, Tensor]
 
@@ -34,27 +39,41 @@ class Checkpoint:
         self._store, self._longest_seconds = store, longest_seconds
         self._name = f"{folder}/{CHECKPOINT_FILE}"
         self._next_save = 0.0
+        self._writer, self._writing = ThreadPoolExecutor(1), list[Future[None]]()
 
     @property
     def due(self) -> bool:
         return time.monotonic() >= self._next_save
 
-    def save(self, history: History, parts: dict[str, Tensors]) -> None:
-        started = time.monotonic()
-        tensors = {
-            f"{part}/{key}": tensor.cpu()
-            for part, own in parts.items()
-            for key, tensor in own.items()
-        }
+    def save(self, history: History, parts: dict[str, Tensors], behind: bool = False) -> None:
+        """`behind` returns once it has a copy, and writes that while the training goes on."""
+        self.wait()
+        started, self._next_save = time.monotonic(), math.inf
+        named = {f"{part}/{key}": t for part, own in parts.items() for key, t in own.items()}
+        behind &= sum(t.nbytes for t in named.values()) < SHARE_FOR_A_COPY * free_host_bytes()
+        tensors = {name: tensor.to("cpu", copy=behind) for name, tensor in named.items()}
         text = history.model_dump_json()
-        checksum = quick_checksum(tensors, f"{FORMAT}{text}")
-        metadata = {"format": str(FORMAT), "history": text, CHECKSUM: checksum}
+        self._writing.append(self._writer.submit(self._write, text, tensors, started))
+        if not behind:
+            self.wait()
+            # However slow the store, half of the time goes on training.
+            self._next_save = max(self._next_save, 2 * time.monotonic() - started)
+
+    def wait(self) -> None:
+        """Until what is being written is in the store."""
+        while self._writing:
+            self._writing.pop().result()
+
+    def _write(self, history: str, tensors: Tensors, started: float) -> None:
         try:
+            checksum = quick_checksum(tensors, f"{FORMAT}{history}")
+            metadata = {"format": str(FORMAT), "history": history, CHECKSUM: checksum}
             save_tensors(self._store, self._name, tensors, metadata)
         except StoreError as error:
             # The store may be back by the time that there is a result to keep.
             log.warning("no checkpoint was saved: %s", error)
-        self._plan_next(time.monotonic() - started)
+        finally:
+            self._plan_next(time.monotonic() - started)
 
     def load(self, learned: Tensors) -> tuple[History, dict[str, Tensors]] | None:
         """What was saved of a model with these tensors. None if nothing usable was."""
@@ -68,11 +87,13 @@ class Checkpoint:
             return None
 
     def discard(self) -> None:
+        self.wait()
         self._store.delete(self._name)
 
     def _plan_next(self, cost: float) -> None:
-        wait = min(max(WORK_PER_SAVE * cost, SHORTEST_SECONDS_UNSAVED), self._longest_seconds)
-        self._next_save = time.monotonic() + wait
+        wait = max(WORK_PER_SAVE * cost, SHORTEST_SECONDS_UNSAVED)
+        # The steps taken while the last was written are unsaved until the next has been.
+        self._next_save = time.monotonic() + min(wait, self._longest_seconds - 2 * cost)
 
     def _read(self, learned: Tensors) -> tuple[History, dict[str, Tensors]]:
         with self._store.reading(self._name) as path, safe_open(path, "pt") as file:

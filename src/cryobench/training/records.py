@@ -99,6 +99,8 @@ class TrainingRecord(Record):
     machine: Machine
     compiled: bool = False
     winograd: bool = False
+    # The trainings on its device when it began, with itself. Its seconds are longer for them.
+    sharers: int = 1
     precision: Precision
     cuts: Cuts | None = None
     # Of a model that was cross-validated on chosen labels, from the fewest labels to the most.

@@ -1,7 +1,7 @@
 """The batches of an epoch: a crop of each training tile, or each of its fixed windows."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import lru_cache
 from itertools import chain, zip_longest
 
 import numpy as np
@@ -96,46 +96,43 @@ class Batches:
         is_aimed = spec.data.rare_crops or spec.data.labelled_crops
         is_plain = not is_aimed and spec.data.augment == AugmentSpec()
         self._cropper = None if is_plain else Cropper(patches, tiles, inputs, spec.data)
+        fixed = tiles if spec.data.fixed_windows else ()
+        self._windows = [(t, at) for t in fixed for at in fixed_corners(t.box, inputs.window)]
+        self._draws = lru_cache(2)(self._draw)
 
     def epoch(self, number: int, first_step: int = 0) -> Iterator[Pixels]:
-        rng = np.random.RandomState([self._spec.optimisation.seed, number])
-        batches = self._fixed if self._spec.data.fixed_windows else self._random
-        return batches(rng, number, first_step)
+        start = number * self.steps_per_epoch
+        return map(self.batch, range(start + first_step, start + self.steps_per_epoch))
 
-    def _order(self, rng: np.random.RandomState, items: int) -> np.ndarray:
-        """This drops a last partial batch, or repeats items to fill the steps."""
+    def batch(self, steps_taken: int) -> Pixels:
+        """Several threads may ask at once, in any order."""
+        number, step = divmod(steps_taken, self.steps_per_epoch)
+        indices, places, starts = (drawn[step] for drawn in self._draws(number))
+        if self._windows:
+            fixed = (self._windows[index] for index in indices)
+            return self._inputs.batch([(self.patches.read(tile), at) for tile, at in fixed])
+        chosen = [self.tiles[index] for index in indices]
+        if self._cropper:
+            own = np.random.default_rng([self._spec.optimisation.seed, number, step])
+            tiles = [self._cropper.crop(tile, own) for tile in chosen]
+        else:
+            tiles = list(map(self.patches.read, chosen))
+        shapes = [tile.labels.shape for tile in tiles]
+        spare = np.maximum(np.subtract(shapes, self._inputs.window), 0)
+        corners = (places * (spare + 1)).astype(int).tolist()
+        batch = self._inputs.batch(list(zip(tiles, corners, strict=True)))
+        if self._spec.data.label_share < 1:
+            for labels, shape, start in zip(batch.labels, shapes, starts, strict=True):
+                _withhold(labels[: shape[0], : shape[1]], self._spec.data.label_share, start)
+        return batch
+
+    def _draw(self, epoch: int) -> tuple[np.ndarray, ...]:
+        """For each crop of each step: its tile or window, its place, and its first row of labels.
+        The order drops a last partial batch, or repeats items to fill the steps."""
+        rng = np.random.RandomState([self._spec.optimisation.seed, epoch])
         shape = self.steps_per_epoch, self._spec.optimisation.batch_size
-        return np.resize(rng.permutation(items), shape)
-
-    @cached_property
-    def _windows(self) -> list[tuple[Tile, tuple[int, int]]]:
-        window = self._inputs.window
-        return [(tile, at) for tile in self.tiles for at in fixed_corners(tile.box, window)]
-
-    def _fixed(self, rng: np.random.RandomState, number: int, first_step: int) -> Iterator[Pixels]:
-        for indices in self._order(rng, len(self._windows))[first_step:]:
-            chosen = (self._windows[index] for index in indices)
-            yield self._inputs.batch([(self.patches.read(tile), at) for tile, at in chosen])
-
-    def _random(self, rng: np.random.RandomState, number: int, first_step: int) -> Iterator[Pixels]:
-        order = self._order(rng, len(self.tiles))
-        places = rng.random_sample((*order.shape, 2))
-        starts = rng.random_sample(order.shape)
-        for step in range(first_step, self.steps_per_epoch):
-            chosen = [self.tiles[index] for index in order[step]]
-            if self._cropper:
-                own = np.random.default_rng([self._spec.optimisation.seed, number, step])
-                tiles = [self._cropper.crop(tile, own) for tile in chosen]
-            else:
-                tiles = list(map(self.patches.read, chosen))
-            shapes = [tile.labels.shape for tile in tiles]
-            spare = np.maximum(np.subtract(shapes, self._inputs.window), 0)
-            corners = (places[step] * (spare + 1)).astype(int).tolist()
-            batch = self._inputs.batch(list(zip(tiles, corners, strict=True)))
-            if self._spec.data.label_share < 1:
-                for labels, shape, start in zip(batch.labels, shapes, starts[step], strict=True):
-                    _withhold(labels[: shape[0], : shape[1]], self._spec.data.label_share, start)
-            yield batch
+        order = np.resize(rng.permutation(len(self._windows or self.tiles)), shape)
+        return order, rng.random_sample((*shape, 2)), rng.random_sample(shape)
 
 
 def _withhold(labels: np.ndarray, share: float, start: float) -> None:

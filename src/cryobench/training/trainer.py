@@ -4,8 +4,9 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from itertools import islice
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -32,6 +33,9 @@ from cryobench.training.signals import deferred_stop
 
 DECAY_AT_TENTHS = (6, 9)
 DECAY = 0.1
+# Reading a loss waits for a GPU, and an epoch of few tiles may be a single step.
+SECONDS_BETWEEN_READS = 2.0
+MOST_LOADING_THREADS = 12
 
 
 class _StopRequestedError(Exception):
@@ -62,8 +66,8 @@ class Learner(ABC):
         pause: int | None = None,
         watch: Callable[[History], None] = lambda _: None,
     ) -> None:
-        """To its end, or until it has taken `pause` steps. `watch` is given the history whenever an
-        epoch has ended and has had its validation."""
+        """To its end, or until it has taken `pause` steps. `watch` is given the history when an
+        epoch has ended and has had its validation, and on a GPU at most every few seconds."""
 
     def _scored(self, epoch: int, between_tiles: Callable[[], None] = lambda: None) -> Validation:
         tiles = map(self.validation.read, self.validation.tiles)
@@ -121,6 +125,8 @@ class Trainer(Learner):
         model, settings = self.model, spec.optimisation
         self.total_steps = settings.stop_after or batches.scheduled_steps
         self.ema: Tensors = {}
+        self._unread: list[tuple[torch.Tensor, int]] = []
+        self._next_read = time.monotonic() + SECONDS_BETWEEN_READS
         model.freeze(settings.frozen_layers)
 
         if compiled:
@@ -156,17 +162,23 @@ class Trainer(Learner):
         if history.steps:
             log.info("%s: resuming at step %d of %d", description, history.steps, self.total_steps)
         started = time.monotonic() - history.seconds
+        last = self.total_steps if pause is None else min(pause, self.total_steps)
+        threads = min(torch.get_num_threads(), MOST_LOADING_THREADS)
 
         with (
+            closing(
+                prefetched(self._pinned_batch, range(history.steps, last), self.arithmetic, threads)
+            ) as batches,
             deferred_stop() as stop,
             progress_bar(description, self.total_steps, history.steps) as advance,
         ):
 
             def safe_point() -> None:
                 history.seconds = time.monotonic() - started
-                if stop or checkpoint.due:
-                    checkpoint.save(history, self._state())
-                if stop:
+                # Asked once, or a signal that came in between would not wait for the writing.
+                if (is_stopping := bool(stop)) or checkpoint.due:
+                    checkpoint.save(history, self._state(), behind=not is_stopping)
+                if is_stopping:
                     log.info("%s: stopped at step %d", description, history.steps)
                     raise KeyboardInterrupt
 
@@ -182,16 +194,16 @@ class Trainer(Learner):
                         self._validate_if_due(epoch + bool(step), not left, between_tiles)
                     except _StopRequestedError:
                         safe_point()
-                    watch(history)
+                    if not self._unread:
+                        watch(history)
                 if self.has_ended:
                     break
-                if pause is not None and (left := pause - history.steps) <= 0:
+                if history.steps >= last:
                     history.seconds = time.monotonic() - started
                     checkpoint.save(history, self._state())
                     return
                 self.model.train()
-                batches = islice(self.batches.epoch(epoch, step), left)
-                for batch in prefetched(batches, self.arithmetic):
+                for batch in islice(batches, self.batches.steps_per_epoch - step):
                     self.step(batch)
                     advance(1)
                     safe_point()
@@ -222,8 +234,12 @@ class Trainer(Learner):
                 found.append(self._scored(epoch))
         return max(found, key=lambda validation: validation.miou, default=None)
 
+    def _pinned_batch(self, steps_taken: int) -> Pixels:
+        batch = self.batches.batch(steps_taken)
+        return batch._replace(image=cast(Any, self.arithmetic.pinned(batch.image)))
+
     def step(self, batch: Pixels) -> None:
-        """Reads nothing back from the device, except the loss at the end of an epoch."""
+        """Reads nothing back from the device, except now and then the losses of past epochs."""
         history, settings = self.history, self.spec.optimisation
         scheduled = self.batches.scheduled_steps
         for group, rate in zip(self._optimiser.param_groups, self._rates, strict=True):
@@ -234,7 +250,10 @@ class Trainer(Learner):
             self.arithmetic.autocast(),
             WinogradConvolutions() if self.uses_winograd else nullcontext(),
         ):
-            logits = self._forward(self.arithmetic.put(batch.image))
+            # Kept features are looked up by the pixels, which must stay on the host for that.
+            is_recalled = self.model.recall and not self.model.reads_image
+            images = (torch.as_tensor if is_recalled else self.arithmetic.put)(batch.image)
+            logits = self._forward(images)
         loss = self._loss(logits, batch.labels)
         self._optimiser.zero_grad()
         loss.backward()
@@ -248,6 +267,7 @@ class Trainer(Learner):
 
     def validate(self, epoch: int, between_tiles: Callable[[], None] = lambda: None) -> None:
         """Of the EMA's weights, if there are any."""
+        self._read_losses()
         with self._ema_weights():
             result = self._scored(epoch, between_tiles)
             self.history.validations.append(result)
@@ -257,11 +277,19 @@ class Trainer(Learner):
     def _close_epoch(self) -> None:
         history = self.history
         steps = (history.steps - 1) % self.batches.steps_per_epoch + 1
-        loss = self._epoch_loss.item() / steps
-        if not math.isfinite(loss):
-            raise DivergedError(f"the loss became {loss} in epoch {len(history.losses) + 1}")
-        history.losses.append(loss)
+        self._unread.append((self._epoch_loss, steps))
         self._epoch_loss = torch.zeros(())
+        is_due = history.steps == self.total_steps or time.monotonic() >= self._next_read
+        if is_due or not self.arithmetic.leaves_cores_free:
+            self._read_losses()
+
+    def _read_losses(self) -> None:
+        losses, self._next_read = self.history.losses, time.monotonic() + SECONDS_BETWEEN_READS
+        while self._unread:
+            total, steps = self._unread.pop(0)
+            if not math.isfinite(loss := total.item() / steps):
+                raise DivergedError(f"the loss became {loss} in epoch {len(losses) + 1}")
+            losses.append(loss)
 
     def _validate_if_due(
         self, epoch: int, is_last: bool, between_tiles: Callable[[], None]
@@ -298,6 +326,7 @@ class Trainer(Learner):
 
     def _state(self) -> dict[str, Tensors]:
         """With the history, all that it needs in order to go on as if it had never stopped."""
+        self._read_losses()
         device, random = self.arithmetic.device, {"cpu": torch.get_rng_state()}
         if device.type != "cpu":
             random[device.type] = torch.get_device_module(device).get_rng_state(device)
