@@ -103,7 +103,6 @@ CASES = {
     "clean": Case("clean"),
     "init": Case("init new", outputs="new"),
     "doctor": Case("doctor"),
-    "compile": Case("compile --set cluster.image=localhost/cryobench:0 --set store=s3://none/none"),
     "list": Case("list encoders"),
     "--help": Case("--help"),
 }

@@ -25,6 +25,7 @@ from cryobench.core.errors import SettingsError, unknown
 from cryobench.datasets.declaration import Dataset, View
 from cryobench.models.encoders.declaration import Anatomy, Departure, Encoder, Weights
 from cryobench.models.encoders.registry import encoder_names, find_encoder, select_forms
+from cryobench.models.remembering import remembered
 from cryobench.models.weights import given_sha256
 
 MOST_TAPS = 4
@@ -84,11 +85,18 @@ class Setup:
     @cached_property
     def anatomy(self) -> Anatomy:
         """Unless it is declared, finding it out loads torch."""
-        if self.encoder.anatomy:
-            return self.encoder.anatomy
-        from cryobench.models.segmenter import anatomy
 
-        return anatomy(self.encoder)
+        def look() -> Anatomy:
+            from cryobench.models.segmenter import anatomy
+
+            return anatomy(encoder)
+
+        if (encoder := self.encoder).anatomy:
+            return encoder.anatomy
+        # A user's code may change under one name.
+        if encoder.source_files or encoder.package:
+            return look()
+        return Anatomy(*remembered(look, "anatomy", repr(encoder.trial_config())))
 
 
 @dataclass(frozen=True)

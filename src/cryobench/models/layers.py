@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +13,58 @@ from cryobench.config.training import LayerKind
 from cryobench.core.bands import RGB, canonical
 from cryobench.core.errors import CryobenchError
 
+T = TypeVar("T")
 Convolution = Callable[..., Tensor]
 # From a convolution's weight and bias to the function that applies them.
 Maker = Callable[[Tensor, Tensor], Convolution]
 
 
-class ConvBnRelu(nn.Sequential):
-    """A convolution, batch norm and ReLU, which inference can fold into one step."""
+class Foldable(nn.Module):
+    """A block that inference can do in fewer steps, with weights that are prepared only once."""
+
+    is_folded = False
+
+    def fold(self, is_folded: bool) -> None:
+        self.is_folded = is_folded
+        self.prepared: dict[object, Any] = {}
+
+    def once(self, name: object, prepare: Callable[[], T]) -> T:
+        if name not in self.prepared:
+            self.prepared[name] = prepare()
+        return self.prepared[name]
+
+
+@contextmanager
+def folded(model: nn.Module) -> Iterator[None]:
+    """Within this block no weight may change."""
+    blocks = [module for module in model.modules() if isinstance(module, Foldable)]
+    for block in blocks:
+        block.fold(True)
+    try:
+        yield
+    finally:
+        for block in blocks:
+            block.fold(False)
+
+
+def with_batch_norm(convolution: Any, norm: Any) -> tuple[Tensor, Tensor]:
+    """The weight and bias of both as one: in inference, batch norm is a scale and a shift."""
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    bias = 0 if convolution.bias is None else convolution.bias
+    shift = (bias - norm.running_mean) * scale + norm.bias
+    return convolution.weight * scale[:, None, None, None], shift
+
+
+def as_computed(weight: Tensor) -> Tensor:
+    """In the type and the layout into which each use would otherwise copy it."""
+    kind = weight.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    layout = quick_layout(weight) if weight.ndim == 4 else torch.contiguous_format
+    return weight.to(dtype).contiguous(memory_format=layout)
+
+
+class ConvBnRelu(nn.Sequential, Foldable):
+    """A convolution, batch norm and ReLU."""
 
     def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
         # Batch norm makes the bias redundant, but the published parameter counts include it.
@@ -28,11 +73,6 @@ class ConvBnRelu(nn.Sequential):
             nn.BatchNorm2d(outputs),
             nn.ReLU(inplace=True),
         )
-        self.fold(False)
-
-    def fold(self, is_folded: bool) -> None:
-        self._is_folded = is_folded
-        self._layer: Convolution | None = None
 
     def forward(self, features: Tensor) -> Tensor:
         return self.run(plain_convolution, features)
@@ -41,31 +81,14 @@ class ConvBnRelu(nn.Sequential):
         """Training makes the convolution anew in each step, so gradients reach its parameters."""
         layers: list[Any] = list(self)
         convolution, norm, relu = layers
-        if not self._is_folded:
+        if not self.is_folded:
             return relu(norm(make(convolution.weight, convolution.bias)(*inputs)))
-        if self._layer is None:
-            scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-            bias = (convolution.bias - norm.running_mean) * scale + norm.bias
-            self._layer = make(convolution.weight * scale[:, None, None, None], bias)
-        return relu(self._layer(*inputs))
+        layer = self.once("layer", lambda: make(*map(as_computed, with_batch_norm(*layers[:2]))))
+        return relu(layer(*inputs))
 
 
 def plain_convolution(weight: Tensor, bias: Tensor) -> Convolution:
     return partial(F.conv2d, weight=weight, bias=bias, padding=weight.shape[-1] // 2)
-
-
-@contextmanager
-def folded(model: nn.Module) -> Iterator[None]:
-    """In inference, batch norm is a scale and a shift, which can go into the convolution before
-    it. Within this block, each such convolution is made once."""
-    blocks = [module for module in model.modules() if isinstance(module, ConvBnRelu)]
-    for block in blocks:
-        block.fold(True)
-    try:
-        yield
-    finally:
-        for block in blocks:
-            block.fold(False)
 
 
 def layers_of(network: nn.Module, kinds: Sequence[LayerKind]) -> list[nn.Module]:
@@ -83,6 +106,12 @@ def layers_of(network: nn.Module, kinds: Sequence[LayerKind]) -> list[nn.Module]
 def quick_layout(features: Tensor) -> torch.memory_format:
     """Channels last suits convolutions, but on MPS some versions get its gradients wrong."""
     return torch.contiguous_format if features.is_mps else torch.channels_last
+
+
+def as_logits(values: Tensor) -> Tensor:
+    """In at least fp32, and a class at a time, in which order a few are enlarged soonest."""
+    exact = torch.promote_types(values.dtype, torch.float32)
+    return values.to(exact, memory_format=torch.contiguous_format).contiguous()
 
 
 def double_conv(inputs: int, outputs: int) -> nn.Sequential:

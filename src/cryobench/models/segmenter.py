@@ -21,7 +21,7 @@ from cryobench.models.encoders.declaration import Anatomy, Encoder
 from cryobench.models.encoders.plugins import as_theirs
 from cryobench.models.heads import Shapes
 from cryobench.models.heads.baselines import Forest
-from cryobench.models.layers import folded, layers_of, quick_layout, resize, widen
+from cryobench.models.layers import as_logits, folded, layers_of, quick_layout, resize, widen
 from cryobench.models.spec import ModelSpec
 
 # What the head's tensors are called in stored and exported models.
@@ -89,8 +89,7 @@ class Segmenter(nn.Module):
         Unless the head `reads_image`, only the size of `images` matters, and it may hold none.
         """
         logits = self.head(maps, images) if self.reads_image else self.head(maps)
-        exact = logits.to(torch.promote_types(logits.dtype, torch.float32)).contiguous()
-        return resize(exact, images.shape[-2:])
+        return resize(as_logits(logits), images.shape[-2:])
 
     @torch.no_grad()
     def shift(self, offsets: Tensor) -> None:

@@ -4,13 +4,10 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cryobench.config.recipes import Decision
-from cryobench.core import __version__
-from cryobench.core.errors import DataError, StoreError
-from cryobench.core.hashing import content_key
+from cryobench.core.errors import DataError
 from cryobench.core.parallel import cores
 from cryobench.core.tiling import window_offsets
 from cryobench.datasets.declaration import Dataset, Split
@@ -24,8 +21,7 @@ from cryobench.experiment.heartbeats import read_heartbeats
 from cryobench.experiment.jobs import Job, make_job
 from cryobench.experiment.ledger import Ledger, read_ingested
 from cryobench.experiment.study import Study
-from cryobench.storage import Record
-from cryobench.storage.folder import FolderStore, cache_folder
+from cryobench.models.remembering import remembered
 
 QUICKLY_READ_BYTES = 500e6
 
@@ -363,20 +359,10 @@ def _speed(timed: Sequence[Timed]) -> float:
     return sum(one.flop for one in timed) / max(sum(one.seconds for one in timed), 1e-9)
 
 
-class _ModelSize(Record):
-    size: list[int]
-
-
 def _model_size(job: Job) -> Sequence[int] | None:
-    """Remembered in the user's cache, because counting needs torch and takes seconds."""
-    key = content_key(__version__, job.spec.model.architecture_key)
-    cache = FolderStore(cache_folder() / "model-sizes")
-    with suppress(StoreError):
-        if known := cache.read(key, _ModelSize):
-            return known.size
-    from cryobench.models.segmenter import model_size
+    def count() -> Sequence[int] | None:
+        from cryobench.models.segmenter import model_size
 
-    if size := model_size(job.encoder, job.spec.model):
-        with suppress(StoreError):
-            cache.write(key, _ModelSize(size=list(size)))
-    return size
+        return model_size(job.encoder, job.spec.model)
+
+    return remembered(count, "size", job.spec.model.architecture_key)

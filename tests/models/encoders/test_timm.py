@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from cryobench.core.errors import WeightsError
 from cryobench.experiment.jobs import window
 from cryobench.models.encoders.registry import find_encoder
+from cryobench.models.layers import folded
 from cryobench.models.weights import fetch_weights, stored_weights
 from cryobench.storage.folder import FolderStore
 from cryobench.storage.tensors import read_tensors
@@ -107,3 +108,26 @@ def test_an_encoder_that_would_see_only_zeros_is_refused_before_any_work(study):
     message = study.run("--set", "datasets.lakes.bands=[VV, VH]", status=2).err
     assert "would see only zeros on lakes" in message
     assert not study.store.exists()
+
+
+@pytest.mark.parametrize("name", ["resnet18.a1_in1k", "resnet34.tv_in1k"])
+def test_our_resnets_start_train_and_map_as_timms_do(name):
+    encoder, images = find_encoder(f"timm:{name}"), torch.randn(2, 3, 45, 64)
+    builders = (
+        lambda: encoder.build(encoder.trial_config()).features,
+        lambda: timm.create_model(name, features_only=True, out_indices=(1, 2, 3, 4)),
+    )
+    networks, outcomes = [], []
+    for build in builders:
+        torch.manual_seed(0)
+        networks.append(network := build())
+        optimiser = torch.optim.SGD(network.parameters(), 0.1)
+        for _ in range(2):
+            sum(level.square().mean() for level in network(images)).backward()
+            optimiser.step()
+        outcomes.append(network.state_dict())
+    assert list(outcomes[0]) == list(outcomes[1])
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+    ours, theirs = (network.double().eval() for network in networks)
+    with torch.no_grad(), folded(ours):
+        torch.testing.assert_close(ours(images.double()), theirs(images.double()))

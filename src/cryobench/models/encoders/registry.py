@@ -2,14 +2,16 @@
 
 import difflib
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from cryobench.core.bands import RGB
 from cryobench.core.errors import SettingsError, unknown
 from cryobench.models.encoders import hugging_face, plugins
 from cryobench.models.encoders.catalogue import BUILT_IN, EIGHT_BIT
 from cryobench.models.encoders.declaration import Encoder, Statistics, Weights, lazy
+from cryobench.models.remembering import remembered
 
 TIMM_PREFIX = "timm:"
 # The names that stand for many encoders.
@@ -64,11 +66,9 @@ def select_forms(encoder: Encoder, variant: str | None) -> list[Encoder]:
     return [forms[names.index(variant)]]
 
 
-@cache
-def _timm_encoder(name: str) -> Encoder:
+def _timm_config(model: str) -> dict[str, Any]:
     import timm
 
-    model = name.removeprefix(TIMM_PREFIX)
     try:
         config = timm.get_pretrained_cfg(model) if timm.is_model(model) else None
     except RuntimeError:
@@ -79,25 +79,33 @@ def _timm_encoder(name: str) -> Encoder:
             f"timm has no pretrained model '{model}' on the Hugging Face Hub. The nearest names "
             f"are: {', '.join(close) or 'none'}. timm.list_pretrained() gives all the valid ones"
         )
-    if config.input_size[0] != len(RGB):
-        raise SettingsError(f"{name} takes {config.input_size[0]} bands, and only RGB is supported")
+    return config.to_dict(remove_null=False)
+
+
+@cache
+def _timm_encoder(name: str) -> Encoder:
+    model = name.removeprefix(TIMM_PREFIX)
+    config = remembered(partial(_timm_config, model), name)
+    bands, _, side = config["input_size"]
+    if bands != len(RGB):
+        raise SettingsError(f"{name} takes {bands} bands, and only RGB is supported")
     return Encoder(
         name=name,
         summary=f"{model} from timm",
         build=lazy("timm_backbone:build"),
         convert=lazy("timm_backbone:convert"),
         bands=RGB,
-        input_size=config.input_size[-1],
-        fixed_size=config.fixed_input_size,
+        input_size=side,
+        fixed_size=config["fixed_input_size"],
         weights=Weights(
-            config.hf_hub_filename or "model.safetensors",
-            hub=config.hf_hub_id,
+            config["hf_hub_filename"] or "model.safetensors",
+            hub=config["hf_hub_id"],
             fallback_file="pytorch_model.bin",
         ),
         statistics=Statistics(
-            tuple(255 * value for value in config.mean),
-            tuple(255 * value for value in config.std),
+            tuple(255 * value for value in config["mean"]),
+            tuple(255 * value for value in config["std"]),
             EIGHT_BIT,
         ),
-        licence=config.license or "",
+        licence=config["license"] or "",
     )

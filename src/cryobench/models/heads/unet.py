@@ -9,7 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cryobench.models.heads import Shapes
-from cryobench.models.layers import ConvBnRelu, double_conv, doubling, quick_layout, resize
+from cryobench.models.layers import (
+    ConvBnRelu,
+    as_logits,
+    double_conv,
+    doubling,
+    quick_layout,
+    resize,
+)
 
 
 def _levels(shapes: Shapes, widths: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
@@ -124,11 +131,11 @@ class LeanHead(nn.Module):
             skips.append(block(F.avg_pool2d(skips[-1], 2) if skips else images))
         skips += [narrow(own) for narrow, own in zip(self.laterals, _by_level(maps), strict=True)]
         features = self.blocks[-1](skips.pop())
-        logits = self.classifiers[-1](features)
+        logits = as_logits(self.classifiers[-1](features))
         for level, skip in reversed(list(enumerate(skips))):
             size = skip.shape[-2:]
             features = self.blocks[level](skip + resize(self.narrowing[level](features), size))
-            logits = resize(logits, size) + self.classifiers[level](features)
+            logits = resize(logits, size) + as_logits(self.classifiers[level](features))
         return logits
 
 

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from cryobench.models.encoders.declaration import EncoderConfig
 from cryobench.models.encoders.families.parts import tensors_in, without
-from cryobench.models.layers import quick_layout
+from cryobench.models.layers import Foldable, as_computed, quick_layout
 
 DEPTHS, WIDTHS = (3, 3, 9), (96, 192, 384)
 EPSILON, FIRST_SCALE, FIRST_DEVIATION = 1e-6, 1e-6, 0.02
@@ -24,7 +25,7 @@ class ChannelNorm(nn.LayerNorm):
         return super().forward(input.movedim(1, -1)).movedim(-1, 1)
 
 
-class Block(nn.Module):
+class Block(Foldable):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.gamma = nn.Parameter(torch.full([width], FIRST_SCALE))
@@ -34,8 +35,21 @@ class Block(nn.Module):
         self.mlp = nn.Sequential(OrderedDict(fc1=widening, act=nn.GELU(), fc2=narrowing))
 
     def forward(self, features: Tensor) -> Tensor:
-        change = self.mlp(self.norm(self.conv_dw(features).movedim(1, -1))) * self.gamma
-        return change.movedim(-1, 1) + features
+        mixed = self.conv_dw(features).movedim(1, -1)
+        if not self.is_folded:
+            return (self.mlp(self.norm(mixed)) * self.gamma).movedim(-1, 1) + features
+        first, second = self.once("mlp", self._joined)
+        wide = F.linear(F.layer_norm(mixed, self.gamma.shape, eps=EPSILON), *first)
+        change = F.linear(torch.ops.aten.gelu_(wide), *second).movedim(-1, 1)
+        return features.to(self.gamma.dtype) + change
+
+    def _joined(self) -> list[list[Tensor]]:
+        """The norm's scale and shift go into the first layer, and gamma into the second."""
+        norm, first, second = self.norm, self.mlp[0], self.mlp[2]
+        shift = (first.weight * norm.bias).sum(dim=1)
+        widening = first.weight * norm.weight, first.bias + shift
+        narrowing = second.weight * self.gamma[:, None], second.bias * self.gamma
+        return [list(map(as_computed, layer)) for layer in (widening, narrowing)]
 
 
 def _stage(before: int, width: int, depth: int) -> nn.Module:

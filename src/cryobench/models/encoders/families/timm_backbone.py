@@ -3,12 +3,12 @@
 from functools import cache
 from typing import Any
 
-import timm
 import torch
 from torch import Tensor, nn
 
 from cryobench.core.errors import WeightsError
 from cryobench.models.encoders.declaration import EncoderConfig, usual_taps
+from cryobench.models.encoders.families import resnet
 from cryobench.models.encoders.registry import TIMM_PREFIX
 
 LEVELS = 4
@@ -18,20 +18,26 @@ LONGEST_CAUSE = 300
 class TimmBackbone(nn.Module):
     takes_any_layout = True
 
-    def __init__(self, model: str, **loading: Any) -> None:
+    def __init__(self, features: nn.Module) -> None:
         super().__init__()
-        self.features = timm.create_model(
-            model, features_only=True, out_indices=_levels(model), **loading
-        )
+        self.features = features
         self.channels_last = getattr(self.features, "output_fmt", None) == "NHWC"
 
     def forward(self, images: Tensor) -> list[Tensor]:
         return [m.movedim(-1, 1) if self.channels_last else m for m in self.features(images)]
 
 
+def _features(model: str, **loading: Any) -> nn.Module:
+    import timm
+
+    return timm.create_model(model, features_only=True, out_indices=_levels(model), **loading)
+
+
 @cache
 def _levels(model: str) -> tuple[int, ...]:
     """The last four strides of a pyramid, or blocks at the paper's depths in a plain ViT."""
+    import timm
+
     try:
         # Cached, so it must leave the random state alone or the first build would differ.
         with torch.random.fork_rng(devices=[]):
@@ -45,10 +51,14 @@ def _levels(model: str) -> tuple[int, ...]:
 
 
 def build(config: EncoderConfig) -> nn.Module:
-    return TimmBackbone(config.name.removeprefix(TIMM_PREFIX))
+    model = config.name.removeprefix(TIMM_PREFIX)
+    depths = resnet.DEPTHS.get(model.partition(".")[0])
+    return TimmBackbone(resnet.ResNet(depths) if depths else _features(model))
 
 
 def convert(checkpoint: Any, config: EncoderConfig) -> dict[str, Tensor]:
+    import timm
+
     model = config.name.removeprefix(TIMM_PREFIX)
     if not isinstance(checkpoint, dict) or not checkpoint:
         raise WeightsError("it holds no state dict")
@@ -62,4 +72,4 @@ def convert(checkpoint: Any, config: EncoderConfig) -> dict[str, Tensor]:
         timm.create_model(model, **loading())
     except (RuntimeError, KeyError, AttributeError) as error:
         raise WeightsError(" ".join(str(error).split())[:LONGEST_CAUSE]) from error
-    return TimmBackbone(model, **loading()).state_dict()
+    return TimmBackbone(_features(model, **loading())).state_dict()
