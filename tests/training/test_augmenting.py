@@ -4,6 +4,7 @@ from typing import Annotated
 
 import numpy as np
 import pytest
+import torch
 from scipy import ndimage
 
 from cryobench.config.training import Augmentation, AugmentSettings, AugmentSpec
@@ -187,3 +188,12 @@ def test_every_declared_augmentation_is_carried_out():
     # The sampler zooms as it cuts.
     amounts = AugmentSettings.model_fields.keys() - {"scale_terrain"}
     assert done | {"scale"} == amounts == set(AugmentSpec.declared())
+
+
+@pytest.mark.parametrize("shape", [(32, 32), (7, 90), (21, 20), (43, 64), (1, 61), (86, 13)])
+def test_a_zoom_is_torchs_antialiased_interpolation(shape):
+    image = np.random.default_rng(0).integers(1, 9999, (3, 43, 61), np.uint16)
+    found = transforms.resized(Pixels(image, np.zeros((43, 61), np.uint8)), shape).image
+    exact = torch.tensor(image[None], dtype=torch.float64)
+    expected = torch.nn.functional.interpolate(exact, shape, mode="bilinear", antialias=True)
+    np.testing.assert_allclose(found, expected[0], rtol=1e-6)

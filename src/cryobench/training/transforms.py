@@ -5,11 +5,13 @@ are what follows. They work in the bands' own units, before these are standardis
 data keep that label throughout, so whatever is done to their values is thrown away.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 import torch
 from numpy.random import Generator
+from torch import Tensor
 from torch.nn import functional as F
 
 from cryobench.config.training import AugmentSpec
@@ -40,11 +42,32 @@ def resized(crop: Pixels, shape: tuple[int, int]) -> Pixels:
     """Labels are never blended, and nor is a pixel with one that has no data."""
     if crop.labels.shape == shape:
         return crop
-    has_data = torch.from_numpy(crop.labels != NO_DATA)[None]
-    layers = torch.cat([torch.from_numpy(crop.image.astype(np.float32)) * has_data, has_data])
-    blended = F.interpolate(layers[None], shape, mode="bilinear", antialias=True)[0]
+    layers, has_data = crop.image.astype(np.float32, order="C"), crop.labels != NO_DATA
+    if has_gaps := not has_data.all():
+        layers = np.concatenate([layers * has_data, has_data[None]])
+    taller = _with_rows(torch.from_numpy(layers), shape[0])
+    image = _with_rows(taller.mT.contiguous(), shape[1]).mT
+    image = image[:-1] / image[-1].clamp(min=1e-6) if has_gaps else image
     labels = F.interpolate(torch.tensor(crop.labels)[None, None], shape, mode="nearest-exact")
-    return Pixels((blended[:-1] / blended[-1].clamp(min=1e-6)).numpy(), labels[0, 0].numpy())
+    return Pixels(image.numpy(), labels[0, 0].numpy())
+
+
+def _with_rows(image: Tensor, rows: int) -> Tensor:
+    """Antialiased linear interpolation, as weighted sums of whole rows. `F.interpolate` gives the
+    same, and takes so long that a GPU would wait for it."""
+    bands, own, width = image.shape
+    centres, reach = (np.arange(rows)[:, None] + 0.5) * own / rows, max(own / rows, 1)
+    taps = np.floor(centres - reach + 0.5).astype(int) + np.arange(math.ceil(2 * reach))
+    weights = (1 - np.abs(taps + 0.5 - centres) / reach).clip(0) * ((taps >= 0) & (taps < own))
+    weights = np.tile(weights / weights.sum(axis=1, keepdims=True), (bands, 1)).astype(np.float32)
+    taps = taps.clip(0, own - 1) + own * np.arange(bands)[:, None, None]
+    summed = F.embedding_bag(
+        torch.from_numpy(taps).flatten(0, 1),
+        image.view(-1, width),
+        mode="sum",
+        per_sample_weights=torch.from_numpy(weights),
+    )
+    return summed.view(bands, rows, width)
 
 
 def flips_and_turns(crop: Pixels, spec: AugmentSpec, inputs: Inputs, rng: Generator) -> Pixels:
@@ -77,7 +100,8 @@ def radiometric_jitter(crop: Pixels, spec: AugmentSpec, inputs: Inputs, rng: Gen
         gain, offset = log_uniform(spec.gain, rng), rng.uniform(-spec.offset, spec.offset)
         for band in bands:
             mean, std = inputs.normalisation.mean[band], inputs.normalisation.std[band]
-            crop.image[band] = gain * (crop.image[band] - mean) + mean + offset * std
+            crop.image[band] *= gain
+            crop.image[band] += (1 - gain) * mean + offset * std
     return crop
 
 
