@@ -1,10 +1,11 @@
-"""Spread decoding over the cores, and keep many files open at once."""
+"""Spread work over the cores, and keep many files open at once."""
 
 import math
 import os
 import resource
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
@@ -67,3 +68,23 @@ def map_on_cores(
             if advance:
                 advance(1)
     return results
+
+
+def ahead(
+    work: Callable[[T], R],
+    items: Iterable[T],
+    threads: int = 1,
+    start: Callable[[], None] | None = None,
+) -> Generator[R, None, None]:
+    """`map`, with the next few results made in threads while the caller uses this one. Each
+    thread first calls `start`."""
+    pool, coming = ThreadPoolExecutor(threads, initializer=start), deque[Future[R]]()
+    try:
+        for item in items:
+            coming.append(pool.submit(work, item))
+            if len(coming) > 3 * threads // 2:
+                yield coming.popleft().result()
+        while coming:
+            yield coming.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

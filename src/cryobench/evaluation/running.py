@@ -28,7 +28,6 @@ from cryobench.inference.devices import (
     explaining_memory,
 )
 from cryobench.inference.profile import profile_model
-from cryobench.inference.streaming import blended_mask, strips_of_tile
 from cryobench.inference.windows import Predictor, ensemble_of
 from cryobench.models.adapters import merge_adapters
 from cryobench.models.segmenter import Segmenter, build_model
@@ -126,12 +125,12 @@ def sampled_logits(
         progress_bar(f"calibrate on {split}", len(tiles)) as advance,
     ):
         predictor = _ensemble(store, jobs, arithmetic)
-        for tile in tiles:
-            for strip in strips_of_tile(predictor, patches.read(tile), first.inference.overlap):
-                truth = strip.pixels.labels
-                kept = (truth < classes) & (rng.random(truth.shape) < chance)
-                logits.append(strip.logits.cpu().numpy()[:, kept].T)
-                labels.append(truth[kept])
+        for (_, truth), own in predictor.mean_logits(
+            map(patches.read, tiles), first.inference.overlap
+        ):
+            kept = (truth < classes) & (rng.random(truth.shape) < chance)
+            logits.append(own.cpu().numpy()[:, kept].T)
+            labels.append(truth[kept])
             advance(1)
     return np.concatenate(logits, dtype=np.float64), np.concatenate(labels)
 
@@ -152,10 +151,8 @@ def _tested(
 ) -> Iterator[tuple[Tile, np.ndarray, np.ndarray]]:
     """Each tile with its labels, and the mask that the jobs' models give together."""
     first, patches = jobs[0], Patches(store, jobs[0].data.manifest, split)
-    predictor, overlap = _ensemble(store, jobs, arithmetic, speed), first.inference.overlap
-    tiles = map(patches.read, patches.tiles)
-    blended = ((pixels, blended_mask(predictor, pixels, overlap)) for pixels in tiles)
-    masks = blended if overlap else predictor.masks(tiles)
+    predictor = _ensemble(store, jobs, arithmetic, speed)
+    masks = predictor.masks(map(patches.read, patches.tiles), first.inference.overlap)
     with progress_bar(f"evaluate {first.training}", len(patches.tiles)) as advance:
         for tile, (pixels, mask) in zip(patches.tiles, masks, strict=True):
             yield tile, pixels.labels, mask

@@ -168,7 +168,7 @@ def _model_and_data(
     model = build_model(job.encoder, spec.model, spec.optimisation.seed, first_weights)
     arithmetic = Arithmetic(device, spec.optimisation.precision)
     return (
-        Predictor.of(model, spec, normalisation, arithmetic),
+        Predictor.of(model, spec, normalisation, arithmetic, is_training=True),
         Batches(Patches(store, manifest, "train"), job.tiles, inputs, spec),
         Patches(store, manifest, "val"),
     )

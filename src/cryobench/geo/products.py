@@ -1,6 +1,7 @@
 """A product's bands as one raster: calibrated, on the finest grid, and with its clouds masked."""
 
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -11,10 +12,11 @@ import rasterio
 from rasterio.errors import RasterioError
 
 from cryobench.core.errors import DataError
+from cryobench.core.parallel import map_on_cores
 from cryobench.core.tiling import Box
 from cryobench.geo.assets import BUCKET, Asset, access_advice, gdal_address, gdal_options, is_url
 from cryobench.geo.ground import Footprint
-from cryobench.geo.rasters import Layer, RasterLayer, equals, gdal_settings
+from cryobench.geo.rasters import Layer, RasterLayer, equals, for_any_thread, gdal_settings
 from cryobench.geo.sensors.declaration import Product, ProductBand, QualityBand, band_number
 from cryobench.geo.surface import Georeference, Surface
 
@@ -125,6 +127,7 @@ class ProductLayer(Layer):
         self.files = [*product.metadata, *(asset.file for asset in rasters if asset.file)]
         self.footprint: Footprint = Footprint(self.shape)
         self._saturation = product.saturation
+        self._locks = {asset: threading.Lock() for asset in rasters}
         for band in (*self._bands, *_witnesses(product, self._bands)):
             if band.asset in rasters:
                 _check(product, band, rasters[band.asset])
@@ -148,10 +151,14 @@ class ProductLayer(Layer):
     def read(self, bands: Sequence[int], box: Box) -> tuple[np.ndarray, np.ndarray]:
         image = np.empty((len(bands), box.height, box.width), np.float32)
         hidden, fill = np.zeros(image.shape[1:], bool), np.ones(image.shape[1:], bool)
-        for out, band in zip(image, (self._bands[index] for index in bands), strict=True):
+        chosen = [self._bands[index] for index in bands]
+
+        def read_band(at: int) -> np.ndarray:
+            """Returns where it has no value."""
+            band = chosen[at]
             raster = self._rasters[band.asset]
             onto = _Resampling(raster, self._finest, box)
-            with _explained(band.asset):
+            with self._locks[band.asset], _explained(band.asset):
                 [values], lacking = raster.read([band.position], onto.source)
             lacking |= _is_fill(band, raster, values)
             scale, offset = band.scale, band.offset
@@ -159,8 +166,11 @@ class ProductLayer(Layer):
                 scale, offset = raster.scales[band.position], raster.offsets[band.position]
             found = onto.bilinear(values, lacking) * np.float64(scale) + offset
             with np.errstate(all="ignore"):
-                out[:] = band.convert(found) if band.convert else found
-            lacking = onto.nearest(lacking) | onto.outside
+                image[at] = band.convert(found) if band.convert else found
+            return onto.nearest(lacking) | onto.outside
+
+        # Most products have a file for each band, and JPEG 2000 is slow to decode.
+        for lacking in map_on_cores(for_any_thread(read_band), range(len(chosen))):
             hidden |= lacking
             fill &= lacking
         if self._quality:

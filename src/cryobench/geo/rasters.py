@@ -4,11 +4,11 @@ import math
 import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import rasterio
@@ -38,6 +38,9 @@ MOST_BANDS = 1024
 USUAL_FILL_VALUES = (-9999, -99999, -32767, -32768, -(2**31))
 LEAST_PIXEL_METRES, MOST_DEGREES = 0.01, 1000
 BLACK_AND_WHITE = np.array([[0, 0, 0, 255], [255, 255, 255, 255]], np.uint8)
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Grid(NamedTuple):
@@ -242,6 +245,20 @@ def gdal_settings(**options: object) -> rasterio.Env:
         options.setdefault("GDAL_CACHEMAX", CACHE_BYTES)
     # With AWS keys in the environment, rasterio would start a boto3 session for each file.
     return rasterio.Env(session=DummySession(), **options)
+
+
+def for_any_thread(read: Callable[[T], R]) -> Callable[[T], R]:
+    """The function with this thread's settings of GDAL, which another would not have."""
+    settings = dict(rasterio.env.getenv() if rasterio.env.hasenv() else {})
+    # That one is the whole process's.
+    settings.pop("GDAL_CACHEMAX", None)
+
+    def with_settings(given: T) -> R:
+        with rasterio.Env(session=DummySession()):
+            rasterio.env.setenv(**settings)
+            return read(given)
+
+    return with_settings
 
 
 @contextmanager

@@ -5,9 +5,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import (
     AbstractContextManager,
     ExitStack,
@@ -33,7 +31,7 @@ from cryobench.config.training import Precision, WantedPrecision
 from cryobench.core import __version__
 from cryobench.core.errors import CryobenchError, SettingsError
 from cryobench.core.memory import free_host_bytes, reusing_memory
-from cryobench.core.parallel import cores
+from cryobench.core.parallel import ahead, cores
 from cryobench.core.progress import log
 from cryobench.inference.records import Machine
 from cryobench.models.products import quick_products
@@ -314,17 +312,10 @@ def prefetched(
         # Whole items share out the cores better than the operations within one do.
         torch.set_num_threads(max(threads // at_once, 1))
 
-    threads, coming = torch.get_num_threads(), deque[Future[T]]()
-    pool = ThreadPoolExecutor(at_once, initializer=start)
+    threads = torch.get_num_threads()
     try:
-        for argument in arguments:
-            coming.append(pool.submit(make, argument))
-            if len(coming) > at_once + 1:
-                yield coming.popleft().result()
-        while coming:
-            yield coming.popleft().result()
+        yield from ahead(make, arguments, at_once, start)
     finally:
-        pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)
 
 

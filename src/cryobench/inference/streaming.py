@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from cryobench.core.labels import NO_DATA, NOT_PREDICTED, Pixels
+from cryobench.core.parallel import ahead
 from cryobench.core.tiling import Box, abutting, window_offsets
-from cryobench.inference.windows import Corner, Predictor, class_indices
+from cryobench.inference.windows import Corner, Predictor, class_indices, summed_weights
 
 # A wider scene is done in panels side by side, and the windows on a join are run twice.
 VALUES_IN_A_STRIP = 2**24
@@ -48,62 +49,33 @@ def strips(
     depth: int,
     overlap: float = 0.0,
 ) -> Iterator[Strip]:
-    """They cover each pixel once. `depth` is the number of bands or classes, whichever is more."""
+    """They cover each pixel once. `depth` is the number of bands or classes, whichever is more.
+    `read` is called in another thread, a strip ahead."""
     height, width = predictor.inputs.window
     tops, lefts = (
         window_offsets(n, side, overlap) for n, side in zip(shape, (height, width), strict=True)
     )
     across = max(VALUES_IN_A_STRIP // (depth * height), FEWEST_WINDOWS_ACROSS * width)
-    down, along = (_tent(side) if overlap else torch.ones(side) for side in (height, width))
-    weights = predictor.arithmetic.put(down[:, None] * along)
-    cover = [_cover(shape[0], tops, down), _cover(shape[1], lefts, along)]
+    down, along = map(summed_weights, shape, (height, width), [overlap] * 2)
     for start, end in pairwise([*range(0, shape[1], across), shape[1]]):
         own = [left for left in lefts if start - width < left < end]
         span = min(own[-1] + width, shape[1]) - own[0]
         boxes = (Box(top, own[0], min(height, shape[0]), span) for top in tops)
-        tiles = (_with_corners(read(box), [left - own[0] for left in own], width) for box in boxes)
+        corners = [left - own[0] for left in own]
+        tiles = (_with_corners(pixels, corners, width) for pixels in ahead(read, boxes))
         columns, unfinished = slice(start - own[0], end - own[0]), None
         for (top, bottom), (pixels, logits) in zip(
-            pairwise([*tops, shape[0]]), predictor.logits(tiles, weights=weights), strict=True
+            pairwise([*tops, shape[0]]), predictor.logits(tiles, overlap=overlap), strict=True
         ):
             if unfinished is not None:
                 logits[:, : unfinished.shape[1]] += unfinished
             rows, unfinished = slice(bottom - top), logits[:, bottom - top :]
-            windows = (cover[0][top:bottom, None] * cover[1][start:end]).to(logits.device)
+            windows = (down[top:bottom, None] * along[start:end]).to(logits.device)
             yield Strip(
                 Box(top, start, bottom - top, end - start),
                 Pixels(pixels.image[:, rows, columns], pixels.labels[rows, columns]),
                 logits[:, rows, columns] / windows,
             )
-
-
-def strips_of_tile(predictor: Predictor, tile: Pixels, overlap: float) -> Iterator[Strip]:
-    def read(box: Box) -> Pixels:
-        return Pixels(tile.image[:, *box.slices], tile.labels[box.slices])
-
-    return strips(predictor, read, tile.labels.shape, len(tile.image), overlap)
-
-
-def blended_mask(predictor: Predictor, tile: Pixels, overlap: float) -> np.ndarray:
-    """The class indices of a whole tile, as a map with this overlap would have them."""
-    mask = np.empty(tile.labels.shape, np.uint8)
-    for strip in strips_of_tile(predictor, tile, overlap):
-        mask[strip.box.slices] = class_indices(strip.logits)
-    return mask
-
-
-def _tent(side: int) -> Tensor:
-    """A window's weights. They fall towards its edges, where it knows least of the surroundings."""
-    centres = torch.arange(side) + 0.5
-    return torch.minimum(centres, side - centres) / side
-
-
-def _cover(length: int, offsets: list[int], weights: Tensor) -> Tensor:
-    """The summed weights of the windows over each position."""
-    total = torch.zeros(length + len(weights))
-    for offset in offsets:
-        total[offset : offset + len(weights)] += weights
-    return total
 
 
 def _with_corners(pixels: Pixels, lefts: list[int], width: int) -> tuple[Pixels, list[Corner]]:

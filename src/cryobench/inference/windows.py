@@ -24,6 +24,8 @@ from cryobench.models.spec import ModelSpec, TrainingSpec
 # Even fresh snow is not this far from what a model was trained on.
 MOST_DEVIATIONS_OFF = 10
 MOST_TIMES_SMALLER = 50
+# On a CPU a larger batch is no quicker, and would take most of the memory.
+CPU_PIXELS_AT_ONCE, GPU_PIXELS_AT_ONCE = 2**18, 2**21
 
 Corner = tuple[int, int]
 
@@ -105,6 +107,20 @@ def check_units(channels: Sequence[Channel], found: Normalisation, units: str) -
             )
 
 
+def window_weights(side: int, overlap: float) -> Tensor:
+    """Where windows are blended, they fall towards the edges, which know least of what is round."""
+    centres = torch.arange(side) + 0.5
+    return torch.minimum(centres, side - centres) / side if overlap else torch.ones(side)
+
+
+def summed_weights(length: int, side: int, overlap: float) -> Tensor:
+    """Of the windows over each position."""
+    total, weights = torch.zeros(length + side), window_weights(side, overlap)
+    for offset in window_offsets(length, side, overlap):
+        total[offset : offset + side] += weights
+    return total[:length]
+
+
 class _Canvas:
     """A tile's summed logits. The sum has the same argmax as the mean."""
 
@@ -141,15 +157,16 @@ class Predictor:
         spec: TrainingSpec,
         normalisation: Normalisation,
         arithmetic: Arithmetic,
-        most_pixels: int | None = None,
+        is_training: bool = False,
     ) -> "Predictor":
-        """In the windows that the model is validated, tested and mapped in."""
+        """In the windows that the model is validated, tested and mapped in. While it
+        `is_training`, a batch of them has no more pixels than one of crops."""
         own = spec.model.as_mapped
         inputs = Inputs(own.encoder.channels, normalisation, own.window, own.keeps_features)
-        at_once = spec.model.windows_at_once(spec.optimisation.batch_size)
-        if most_pixels:
-            at_once = min(at_once, max(1, most_pixels // math.prod(inputs.window)))
-        return cls(model, inputs, at_once, arithmetic)
+        pixels = GPU_PIXELS_AT_ONCE if arithmetic.leaves_cores_free else CPU_PIXELS_AT_ONCE
+        if is_training:
+            pixels = spec.optimisation.batch_size * math.prod(spec.model.window)
+        return cls(model, inputs, max(pixels // math.prod(own.window), 1), arithmetic)
 
     def keep_features(self, spec: ModelSpec, budget_gb: float, most_gb: float = math.inf) -> None:
         """From now on each window is encoded only once, if the model's head keeps features.
@@ -162,10 +179,20 @@ class Predictor:
         cache = FeatureCache(key, budget_gb * 1e9, most_gb * 1e9)
         self.model.recall = WindowFeatures(cache, self.arithmetic)
 
-    def masks(self, tiles: Iterable[Pixels]) -> Iterator[tuple[Pixels, np.ndarray]]:
+    def masks(
+        self, tiles: Iterable[Pixels], overlap: float = 0
+    ) -> Iterator[tuple[Pixels, np.ndarray]]:
         """Each tile with its predicted class indices, in order."""
-        for pixels, logits in self.logits(map(self._with_corners, tiles)):
+        for pixels, logits in self.logits(self._with_corners(tiles, overlap), overlap=overlap):
             yield pixels, class_indices(logits)
+
+    def mean_logits(
+        self, tiles: Iterable[Pixels], overlap: float
+    ) -> Iterator[tuple[Pixels, Tensor]]:
+        """As a map has them."""
+        for pixels, logits in self.logits(self._with_corners(tiles, overlap), overlap=overlap):
+            down, along = map(summed_weights, logits.shape[1:], self.inputs.window, [overlap] * 2)
+            yield pixels, logits / self.arithmetic.put(down[:, None] * along)
 
     def whole_logits(self, tiles: Iterable[Pixels]) -> Iterator[tuple[Pixels, Tensor]]:
         """From windows that abut, so that each pixel has the logits of just one."""
@@ -187,7 +214,7 @@ class Predictor:
         device = self.arithmetic.device
         counts = torch.zeros((classes + 1) * classes, dtype=torch.int64, device=device)
         finite = torch.ones((), dtype=torch.bool, device=device)
-        for pixels, logits in self.logits(map(self._with_corners, tiles), cache):
+        for pixels, logits in self.logits(self._with_corners(tiles), cache):
             between_tiles()
             # Unscored pixels get a row of their own, since picking them out would be a wait.
             truth = self.arithmetic.put(np.minimum(pixels.labels, classes)).long()
@@ -202,10 +229,12 @@ class Predictor:
         self,
         tiles: Iterable[tuple[Pixels, Iterable[Corner]]],
         cache: FeatureCache | None = None,
-        weights: Tensor | None = None,
+        overlap: float = 0,
     ) -> Iterator[tuple[Pixels, Tensor]]:
-        """Each tile with the sum of the logits of its windows at these corners, each times
-        `weights` if there are any."""
+        """Each tile with the sum of the logits of its windows at these corners. With an
+        `overlap`, they are weighted."""
+        down, along = (window_weights(side, overlap) for side in self.inputs.window)
+        weights = self.arithmetic.put(down[:, None] * along) if overlap else None
         canvases = (_Canvas(*tile) for tile in tiles)
         windows = ((canvas, corner) for canvas in canvases for corner in canvas.corners)
 
@@ -237,9 +266,12 @@ class Predictor:
         maps = maps or self.model.encode(pixels)
         return maps, self.model.decode(maps, pixels)
 
-    def _with_corners(self, pixels: Pixels) -> tuple[Pixels, Iterable[Corner]]:
-        rows, cols = map(window_offsets, pixels.labels.shape, self.inputs.window)
-        return pixels, product(rows, cols)
+    def _with_corners(
+        self, tiles: Iterable[Pixels], overlap: float = 0
+    ) -> Iterator[tuple[Pixels, Iterable[Corner]]]:
+        for pixels in tiles:
+            rows, cols = map(window_offsets, pixels.labels.shape, self.inputs.window, [overlap] * 2)
+            yield pixels, product(rows, cols)
 
     def _forward(
         self, maps: Sequence[Tensor], images: np.ndarray, windows: int

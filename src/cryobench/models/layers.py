@@ -38,6 +38,7 @@ class Foldable(nn.Module):
 def folded(model: nn.Module) -> Iterator[None]:
     """Within this block no weight may change."""
     blocks = [module for module in model.modules() if isinstance(module, Foldable)]
+    blocks = [block for block in blocks if not block.is_folded]
     for block in blocks:
         block.fold(True)
     try:

@@ -7,7 +7,6 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from cryobench.config.heads import HEAD_KINDS
 from cryobench.config.protocols import Trained
@@ -239,6 +238,8 @@ class ModelSize(NamedTuple):
 
 
 def model_size(encoder: Encoder, spec: ModelSpec) -> ModelSize | None:
+    from torch.utils.flop_counter import FlopCounterMode
+
     try:
         with torch.device("meta"):
             network = build_encoder(encoder, spec, None).eval()

@@ -4,7 +4,6 @@ A spec is stored and keyed as one flat record. There, a field that `_NAMES` lack
 as in `model.adapters`.
 """
 
-import math
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer, model_validator
@@ -104,10 +103,6 @@ class ModelSpec(BaseModel, frozen=True):
     def as_mapped(self) -> Self:
         window = self.larger_window or self.window
         return self.model_copy(update={"window": window, "larger_window": None})
-
-    def windows_at_once(self, batch_size: int) -> int:
-        """In a map: as many pixels as a batch of crops has."""
-        return max(batch_size * math.prod(self.window) // math.prod(self.as_mapped.window), 1)
 
     @property
     def borrows_encoder(self) -> bool:

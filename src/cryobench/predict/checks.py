@@ -11,7 +11,7 @@ import numpy as np
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.geo.sensors import SENSORS
 from cryobench.geo.sensors.declaration import REFLECTANCE
-from cryobench.inference.distribution import WARN_SHARE, judged_bands
+from cryobench.inference.distribution import MOST_PIXELS_JUDGED, WARN_SHARE, judged_bands
 from cryobench.inference.exports import ModelRecord
 
 WARN_DEVIATIONS_OFF, WARN_TIMES_WIDER, WARN_TIMES_SMALLER = 3, 5, 10
@@ -77,12 +77,13 @@ def wrong_units(
         return None
     if (unfamiliar or 0) >= 0.5 and (mixed_up := _wrong_product_units(model, values)):
         return mixed_up
-    low, middle, high, top = np.percentile(values[bands], [1, 50, 90, 99.9], axis=1)
+    judged = values[bands, :: -(-values.shape[1] // MOST_PIXELS_JUDGED)]
+    low, middle, high, top = np.percentile(judged, [1, 50, 90, 99.9], axis=1)
     least, most = np.array(model.band_ranges)[bands].T
     mean, std = (np.take(own, bands) for own in (model.normalisation.mean, model.normalisation.std))
     typical, varies = np.abs(mean) + std, top > low
     is_fraction = varies & (np.maximum(top, -low) <= FRACTION)
-    has_fractions = (values[bands] % 1 > 0).any(axis=1)
+    has_fractions = (judged % 1 > 0).any(axis=1)
     ceilings = np.array([FRACTION, BYTE, SCALED_REFLECTANCE, np.inf])
     # A few of radar's pixels are a hundred times as bright as the rest.
     ceiling = ceilings[np.searchsorted(ceilings, np.where(typical <= 1, 1, most))]

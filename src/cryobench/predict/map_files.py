@@ -27,6 +27,7 @@ from cryobench.core.bands import band_kind
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import DataError, SettingsError, StoreError
 from cryobench.core.labels import NO_DATA, NOT_PREDICTED, FrontClasses, Pixels
+from cryobench.core.parallel import cores
 from cryobench.core.tiling import Box, abutting
 from cryobench.geo.dates import Acquisition, Moment
 from cryobench.geo.images import CLASS_TAG, open_layer, tagged_classes
@@ -82,7 +83,9 @@ class Draft:
     ) -> None:
         self._legend, self._valid = legend, 0
         dtype, nodata = ("uint8", NOT_PREDICTED) if legend else ("float32", np.nan)
-        layout = {"tiled": True, "compress": "deflate", "zlevel": 1, "bigtiff": "if_safer"}
+        # With threads, GDAL compresses behind the writer.
+        self._options = {"compress": "deflate", "bigtiff": "if_safer", "num_threads": cores()}
+        layout = {"tiled": True, "zlevel": 1, **self._options}
         size = *surface.shape[::-1], len(bands)
         self.file = rasterio.open(path, "w+", "GTiff", *size, dtype=dtype, nodata=nodata, **layout)
         self.file.descriptions = tuple(bands)
@@ -116,8 +119,7 @@ class Draft:
         self.file.update_tags(**tags)
         self.close()
         overviews = "mode" if self._legend else "average"
-        options = {"compress": "deflate", "bigtiff": "if_safer", "resampling": overviews}
-        rasterio.shutil.copy(self.file.name, target, driver="COG", **options)
+        rasterio.shutil.copy(self.file.name, target, "COG", resampling=overviews, **self._options)
         # GDAL can close a file on a full disk with no error. Its lost blocks then read as nodata.
         with rasterio.open(target) as file:
             blocks = (file.read(window=window) for _, window in file.block_windows(1))

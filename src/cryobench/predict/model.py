@@ -5,7 +5,7 @@ of it, and has a `MapFolder` write that by the output options.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -59,8 +59,6 @@ from cryobench.predict.sieve import least_area
 from cryobench.predict.zonal import Zones, as_zones
 from cryobench.storage.folder import FolderStore
 
-# On a CPU a larger batch is no quicker, and would take most of the memory.
-CPU_PIXELS_AT_ONCE = 2**18
 # Enough for the scenes that are mapped again in each round of corrections, and not for an archive.
 MOST_GB_KEPT = 2
 
@@ -324,7 +322,8 @@ class Model:
         with opened as scene, predictor.arithmetic.in_force():
             prediction = Prediction(record, predictor, self._temperature, scene, options)
             prediction.settings |= _read_settings(record, reading)
-            yield prediction
+            with closing(prediction):
+                yield prediction
 
 
 def _read_settings(record: ModelRecord, reading: ReadOptions) -> dict[str, Any]:
@@ -420,7 +419,6 @@ def load_model(
             spec,
             normalisation,
             arithmetic,
-            CPU_PIXELS_AT_ONCE if chosen.type == "cpu" else None,
         )
         for number, normalisation in enumerate([record.normalisation, *record.other_members])
     ]

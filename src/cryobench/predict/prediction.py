@@ -1,5 +1,6 @@
 """Run a model over one scene or mosaic, and note what the user should know of the result."""
 
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,8 +11,10 @@ import numpy as np
 from cryobench.config.training import MOST_OVERLAP
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import DataError, SettingsError
-from cryobench.core.labels import NOT_PREDICTED
+from cryobench.core.labels import NOT_PREDICTED, Pixels
 from cryobench.core.progress import log, progress_bar
+from cryobench.core.tiling import Box
+from cryobench.geo.rasters import for_any_thread
 from cryobench.geo.scenes import Scene
 from cryobench.geo.surface import Surface
 from cryobench.inference.exports import UNFIT, ModelRecord
@@ -84,10 +87,12 @@ class Prediction:
             self.settings["pixel_size"] = self.surface.given_metres
         depth = max(len(model.bands), len(model.classes))
         run = partial(strips, predictor, depth=depth, overlap=overlap)
+        self._reading, self._is_closed = threading.Lock(), False
+        read = for_any_thread(self._read)
         if (factor := self._enlargement()) == 1:
-            self._strips = run(scene.read, scene.shape)
+            self._strips = run(read, scene.shape)
         else:
-            rescaled = Rescaled(scene.read, scene.shape, len(model.bands), factor)
+            rescaled = Rescaled(read, scene.shape, len(model.bands), factor)
             self._strips = rescaled.on_own_grid(run(rescaled.read, rescaled.shape))
 
     def __iter__(self) -> Iterator[tuple[Strip, np.ndarray]]:
@@ -100,6 +105,17 @@ class Prediction:
                 yield strip, classes
                 advance(classes.size)
         self._check(is_blank)
+
+    def close(self) -> None:
+        """Before its scene is closed, which a thread may still be reading."""
+        with self._reading:
+            self._is_closed = True
+
+    def _read(self, box: Box) -> Pixels:
+        with self._reading:
+            if self._is_closed:
+                raise DataError(f"{self.scene.name} is closed")
+            return self.scene.read(box)
 
     def warn(self, found: Diagnostic) -> None:
         self.diagnostics.append(replace(found, subject=self.scene.name))
