@@ -60,10 +60,3 @@ def predict(model, tmp_path):
         return outcome
 
     return predict
-
-
-@pytest.fixture
-def no_figures(monkeypatch):
-    """Leaves the figures out of a series' page, since drawing them is most of its cost."""
-    for name in ("_through_time", "_front_map", "_change_map"):
-        monkeypatch.setattr(f"cryobench.analysis.timeseries.page.{name}", lambda *_: "<svg/>")

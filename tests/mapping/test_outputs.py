@@ -285,7 +285,6 @@ def test_maps_without_records_are_never_given_other_zones(predict, new_scene, ma
 
 
 @pytest.mark.parametrize("is_edited", [True, False])
-@pytest.mark.usefixtures("no_figures")
 def test_a_series_tells_a_corrected_map_from_one_saved_again(predict, new_scene, maps, is_edited):
     predict(*(new_scene(f"a_{year}-08-01") for year in (2019, 2020)), "--areas")
     rasterio.shutil.copy(path := maps / "a_2020-08-01.tif", plain := maps / "plain", "GTiff")

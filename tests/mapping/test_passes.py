@@ -46,7 +46,6 @@ def test_a_change_of_orbit_is_no_change(tmp_path, cli):
     assert rates(cryobench.series(tmp_path, passes="none")) == {"all": round(step, 2)}
 
 
-@pytest.mark.usefixtures("no_figures")
 @pytest.mark.parametrize(
     ("one", "other", "passes"),
     [
@@ -65,7 +64,6 @@ def test_growth_is_measured_within_passes(tmp_path, one, other, passes):
         cryobench.series(tmp_path, passes="kite")
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_an_earlier_version_s_first_date_is_not_believed(tmp_path, cli):
     doubt = "it has no date. Choose with --date-format"
     for n in range(3):
@@ -78,7 +76,6 @@ def test_an_earlier_version_s_first_date_is_not_believed(tmp_path, cli):
     assert "--date-format" not in outcome.err
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_a_map_that_was_dated_alone_settles_the_others(tmp_path):
     for name in "a_02-01-2021", "a_03-01-2022":
         write_classes(tmp_path / f"{name}.tif", lake(9), PASS='{"time": null}')
@@ -88,7 +85,6 @@ def test_a_map_that_was_dated_alone_settles_the_others(tmp_path):
     assert {row["date"].month for row in cryobench.series(tmp_path).areas} == {1}
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_two_tiles_across_midnight_are_one_date(tmp_path):
     for n, second in enumerate(["0831T000004", "0830T235909", "0831T000004"]):
         first = "0830T235856" if n == 1 else "0830T235951"
@@ -98,7 +94,6 @@ def test_two_tiles_across_midnight_are_one_date(tmp_path):
     assert (rates(found), found.trends[0]["dates"]) == ({"all": 0.4}, 3)
 
 
-@pytest.mark.usefixtures("no_figures")
 @pytest.mark.parametrize(("day", "total"), [("01", {"all": -0.2}), ("09", {})])
 def test_each_place_has_its_series_though_their_padding_overlaps(tmp_path, cli, day, total):
     for n in range(4):
@@ -117,7 +112,6 @@ def test_each_place_has_its_series_though_their_padding_overlaps(tmp_path, cli, 
     assert "  tsho_rolpa: -0.400 km2 a year" in cli("series", tmp_path).out
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_the_wavering_edge_of_a_shadow_costs_no_date(tmp_path):
     for n in range(5):
         values = lake(10 + n)

@@ -73,7 +73,10 @@ def test_gaps_never_pass_for_change(tmp_path, cli):
     assert page.count("<img") == 6
     assert "Not used: 41.7 % observed" in page
     assert "Not used: 10.0 % unlike any pixel in training" in page
-    assert not re.search(r'(src|href)="(?!data:|#)', page)
+    links = {*re.findall(r'(?:src|href)="(?!data:|#)(.+?)"', page)}
+    written = {path.name for path in tmp_path.iterdir() if path.suffix in (".csv", ".tif")}
+    assert links >= {"series.csv", "series.trends.csv", "a_2006-08-01.tif"}
+    assert links <= written
     assert lake_areas(cryobench.series(tmp_path, skip=["20010801"]))[:4] == [None, None, None, 12]
 
 
@@ -88,7 +91,6 @@ def test_a_zone_that_is_never_wholly_seen_has_no_whole_area(tmp_path, cli):
     assert (numbers(rows, "area_km2"), numbers(rows, "seen_km2")) == ([None] * 3, [10.8] * 3)
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_each_zone_is_said_to_grow_or_shrink(tmp_path, cli):
     rng, maps = np.random.default_rng(0), np.zeros((12, 60, 100), np.uint8)
     for n, values in enumerate(maps):
@@ -123,7 +125,6 @@ def test_an_interval_is_not_rounded_to_zero_beside_a_direction():
     )
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_the_warnings_of_maps_reach_their_series(tmp_path, cli):
     write_years(tmp_path, [LAKE] * 3, WARNINGS="the model is <unfit>")
     for year, metres in (2002, 10), (2003, 15):
@@ -144,7 +145,6 @@ def test_the_warnings_of_maps_reach_their_series(tmp_path, cli):
 
 
 @pytest.mark.parametrize("name", ["series.csv", "change_2001-08-01_2002-08-01.tif"])
-@pytest.mark.usefixtures("no_figures")
 def test_an_output_that_she_edited_is_hers(tmp_path, cli, name):
     write_years(tmp_path, [LAKE] * 2)
     cryobench.series(tmp_path)
@@ -155,7 +155,6 @@ def test_an_output_that_she_edited_is_hers(tmp_path, cli, name):
     assert (tmp_path / "kept" / name).read_bytes() == hers != (tmp_path / name).read_bytes()
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_a_series_with_no_record_is_kept_and_her_own_table_stops_it(tmp_path, cli):
     write_years(tmp_path, [LAKE] * 3)
     (tmp_path / "series.csv").write_text("my own")
@@ -181,7 +180,6 @@ def test_a_snout_that_is_never_seen_again_does_not_stand_still(tmp_path):
     assert found.trends[1]["rate"] is None
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_three_footprints_narrow_the_ground_and_one_odd_of_many_does_not(tmp_path):
     for year, left in (2001, 0), (2002, 10), (2003, 20):
         place = {"crs": CRS, "transform": GRID @ Affine.translation(left, 0)}
@@ -192,7 +190,6 @@ def test_three_footprints_narrow_the_ground_and_one_odd_of_many_does_not(tmp_pat
     assert lake_areas(cryobench.series(tmp_path)) == [None] + [12] * 6
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_a_front_that_leaves_a_part_of_its_box_is_not_filled_in(tmp_path):
     values = np.tile(np.where(np.arange(100) < 60, 1, 2), (60, 1))
     write_classes(tmp_path / "a_2001-08-01.tif", values, FJORD)
@@ -205,7 +202,6 @@ def test_a_front_that_leaves_a_part_of_its_box_is_not_filled_in(tmp_path):
     )
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_like_ground_is_compared_with_like(tmp_path, monkeypatch):
     monkeypatch.setattr(series_areas, "VALUES_AT_ONCE", 1)
     east = {"crs": CRS, "transform": GRID @ Affine.translation(50, 0)}
@@ -288,7 +284,6 @@ def test_the_fronts_are_in_a_geopackage(retreat, cli):
     assert "was edited" in cli("series", folder).err
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_gain_loss_and_unobserved(tmp_path, cli):
     later = hidden(np.roll(LAKE, 10, axis=1), np.s_[:15])
     for name, values in {"a_2001-08-01": LAKE, "a_2002-08-01": later, "a_2003-08-01": LAKE}.items():
@@ -302,7 +297,7 @@ def test_gain_loss_and_unobserved(tmp_path, cli):
     assert "nearest is of 2003-08-01" in cli("series", tmp_path, "--skip", "2003-08-02").err
 
 
-@pytest.mark.usefixtures("no_figures", "any_pixel_size")
+@pytest.mark.usefixtures("any_pixel_size")
 def test_a_series_takes_the_zones_of_its_maps(predict, scene, tmp_path):
     values = scene[0].astype(np.float32)
     clouded = np.where(np.arange(48) >= 30, np.nan, values)
@@ -321,7 +316,7 @@ def test_a_series_takes_the_zones_of_its_maps(predict, scene, tmp_path):
     assert found.areas[1]["bias_percent"] == float(rows[0]["bias_percent"])
 
 
-def test_maps_with_no_place_are_followed_in_pixels(tmp_path, request):
+def test_maps_with_no_place_are_followed_in_pixels(tmp_path):
     for year, front in (2001, 90), (2002, 80):
         write_classes(tmp_path / f"a_{year}-01-01.tif", fjord(front), FJORD, place={})
     for sign in (1, -1):
@@ -332,14 +327,12 @@ def test_maps_with_no_place_are_followed_in_pixels(tmp_path, request):
             (None, 74),
             (None, 64),
         ]
-        request.getfixturevalue("no_figures")
     assert [(r["area_km2"], r["pixels"]) for r in found.areas[::3]] == [(None, 2400)] * 2
     write_classes(tmp_path / "a_2003-01-01.tif", fjord(70)[1:], FJORD, place={})
     with pytest.raises(cryobench.CryobenchError, match="ground cannot be matched"):
         cryobench.series(tmp_path)
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_what_could_pass_for_change_is_named(tmp_path, cli):
     write_classes(tmp_path / "a_2001-08-01.tif", LAKE, MODEL_SHA256="a")
     write_classes(tmp_path / "undated.tif", LAKE)

@@ -83,7 +83,6 @@ def painted(values, value, *where):
     return values
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_cloud_is_left_out_for_its_zone_and_can_be_put_back(tmp_path, cli):
     lakes = painted(LAKE, 1, np.s_[50:55], np.s_[10:16])
     pond_halved = painted(lakes, 0, np.s_[50:55], np.s_[10:13])
@@ -110,7 +109,6 @@ def test_cloud_is_left_out_for_its_zone_and_can_be_put_back(tmp_path, cli):
     assert lake_areas(cryobench.series(tmp_path, zones=zones, keep="all"), "pond")[1] == 0.15
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_cloud_that_is_smaller_than_a_year_of_growth(tmp_path):
     maps = [painted(0 * LAKE, 1, np.s_[10:40], np.s_[: 20 + 10 * n]) for n in range(7)]
     maps[3][15:30, 5:15] = 0
@@ -136,7 +134,6 @@ def lake_of(columns):
 
 
 @pytest.mark.parametrize("is_nested", [True, False])
-@pytest.mark.usefixtures("no_figures")
 def test_a_lake_that_fills_and_drains_is_told_from_passing_patches(tmp_path, cli, is_nested):
     maps = [lake_of(10) for _ in range(8)]
     for n, columns in (1, 20), (2, 40), (3, 60):
@@ -166,7 +163,6 @@ def test_what_recurs_each_august_stays_and_other_cloud_goes():
 
 
 @pytest.mark.parametrize("dates", [([1, 3, 5], [2, 4, 6]), ([1, 4, 6], [2, 5])])
-@pytest.mark.usefixtures("no_figures")
 def test_the_cloud_of_zones_puts_no_blame_on_the_clear_dates_of_the_whole(tmp_path, dates):
     maps = np.array([painted(lake_of(40), 1, np.s_[40:50], np.s_[:40])] * 8)
     maps[dates[0], 10:20, 15:] = maps[dates[1], 40:50, 15:] = 0
@@ -183,14 +179,12 @@ def test_the_cloud_of_zones_puts_no_blame_on_the_clear_dates_of_the_whole(tmp_pa
         assert rows[zone]["cloudy_dates"] in rows[zone]["warnings"]
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_two_doubtful_ends_give_one_warning_of_the_map_of_change(tmp_path):
     write_years(tmp_path, map(lake_of, (20, 40, 40, 40, 40, 64)))
     [told] = cryobench.series(tmp_path).change.warnings
     assert "2001-08-01 and 2006-08-01" in told
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_cloud_on_a_front(tmp_path):
     fronts = 100, 96, 92, 60, 84, 100, 76, 72
     write_years(tmp_path, map(fjord, fronts), FJORD, FRONT=json.dumps(FJORD[1:]))

@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from markupsafe import escape
 
 from cryobench.metrics.intervals import Interval
-from cryobench.render.figures import side_by_side
+from cryobench.render.charts import side_by_side
 from cryobench.render.tables import Shown, Table, escaped, marked
 from cryobench.render.words import duration, wrapped
 from cryobench.report.html import drawing

@@ -14,7 +14,7 @@ from scipy.stats import rankdata
 from cryobench.config.protocols import FROZEN
 from cryobench.datasets.synthetic import write_lakes
 from cryobench.experiment.grid import Cell
-from cryobench.report.html.page import _with_code
+from cryobench.render.pages import with_code
 from cryobench.report.stats.leaderboard import average_ranks, leaderboards
 from tests.support.studies import BACKBONE, LAKES
 
@@ -79,7 +79,7 @@ def test_the_page_has_a_board_for_each_protocol_and_true_pictures(finished):
         mask = np.asarray(Image.open(archive.open(f"{name}.png")))
     with rasterio.open(finished.data / f"test/masks/{name}.tif") as file:
         truth = file.read(1)
-    colours = np.array([(0xE6, 0x9F, 0, 255), (0, 0x72, 0xB2, 255)])
+    colours = np.array([(0xC2, 0xA3, 0x6B, 255), (0, 0x72, 0xB2, 255)])
     np.testing.assert_array_equal(labels, colours[truth])
     np.testing.assert_array_equal(prediction, colours[mask])
     np.testing.assert_array_equal(errors, np.where((mask == truth)[..., None], 255, colours[mask]))
@@ -142,4 +142,4 @@ def test_users_text_stays_text(study):
 
 
 def test_a_setting_in_a_caution_is_set_as_code_and_the_rest_stays_text():
-    assert _with_code("<b> needs `group`") == "&lt;b&gt; needs <code>group</code>"
+    assert with_code("<b> needs `group`") == "&lt;b&gt; needs <code>group</code>"

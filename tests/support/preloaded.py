@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from tests.support import savings
 
 LIBRARIES = (
-    *("torch._dynamo", "timm", "matplotlib.backends.backend_svg"),
+    *("torch._dynamo", "timm"),
     *("boto3", "dvc.cli", "dvc.repo", "dvc_s3", "s3fs"),
 )
 
@@ -19,7 +19,6 @@ gc.disable()
 os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=os.devnull)
 savings.apply()
 
-from cryobench.report.html import drawing
 from tests.support.buckets import Bucket
 from tests.support.studies import LAKES, run_cli
 
@@ -34,7 +33,6 @@ with TemporaryDirectory() as folder:
     # A report of nothing. A training would start threads that a fork cannot have.
     settings = {"grid": {"datasets": ["lakes"], "encoders": ["unet"]}, "datasets": {"lakes": LAKES}}
     run_cli("aggregate", "--settings-json", json.dumps(settings), "--root", folder)
-drawing.curves({"": {"": {1: 1.0}}}, "", [""])
 # Or each process would copy every page that the collector visits.
 gc.freeze()
 gc.enable()

@@ -45,10 +45,8 @@ def _in_cryobench():
     """Pure functions, which every run of the tiny study gives the same arguments."""
     from cryobench.datasets import shifts
     from cryobench.inference import profile
-    from cryobench.report.html import drawing
 
     shifts._edge_fit = _remembered(shifts._edge_fit)
-    drawing.curves = _remembered(drawing.curves)
 
     size, sizes = profile.model_size, {}
 

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from cryobench.core.labels import NO_DATA, Pixels
 from cryobench.core.tiling import Box
 from cryobench.geo.scenes import Scene
-from cryobench.render.pictures import shown_bands, stretched
+from cryobench.render.pictures import picture_in_words, stretched
 
 RADIUS, ZOOM = 24, 4
 SIDE = 2 * RADIUS + 1
@@ -35,10 +35,10 @@ def write_sheet(
 ) -> None:
     # One stretch for all: its own would make an even place look rough, and a dark one grey.
     joined = Pixels(*(np.concatenate(part, axis=-1) for part in zip(*places, strict=True)))
-    pictures = np.hsplit(stretched(joined, shown_bands(bands)), len(places))
+    pictures = np.hsplit(stretched(joined, bands), len(places))
     columns, side = min(math.ceil(len(places) ** 0.5), MOST_COLUMNS), SIDE * ZOOM
     across, down = side + GAP, side + GAP + CAPTION
-    size = GAP + columns * across, GAP + math.ceil(len(places) / columns) * down
+    size = GAP + columns * across, GAP + math.ceil(len(places) / columns) * down + CAPTION
     sheet, font = Image.new("RGB", size, "white"), ImageFont.load_default(14)
     for index, (picture, stem) in enumerate(zip(pictures, stems, strict=True)):
         left, top = GAP + index % columns * across, GAP + index // columns * down
@@ -47,6 +47,7 @@ def write_sheet(
             stem = f"...{stem.removeprefix('...')[1:]}"
         ImageDraw.Draw(sheet).text((left, top), caption, "black", font)
         sheet.paste(_marked(picture), (left, top + CAPTION))
+    ImageDraw.Draw(sheet).text((GAP, size[1] - CAPTION), picture_in_words(bands), "black", font)
     sheet.save(path)
 
 

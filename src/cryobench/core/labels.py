@@ -32,6 +32,14 @@ _REST += r"|autres?|otros?|sonstige\w*"
 _SCENERY = r"land|ground|terrain|(bed)?rocks?|soil|dry|ocean|sea|open|clouds?|shadows?"
 _LAKE = r"\w*(lake|pond)s?|tarns?|meltwater|lacs?|lagos?|lagunas?|\w*seen?"
 _ICE = r"(sea|land|shelf)?ice(bergs?)?|glaciers?|glaciar(es)?|gletscher|snow|firn|debris|shelf"
+_COVERS = {
+    "water": rf"{_LAKE}|\w*water|ocean|sea|fjord|rivers?|streams?|leads?|polynyas?",
+    "ice": rf"{_ICE}|shelves|floes?|m[eé]lange",
+    "land": r"land|ground|terrain|(bed)?rocks?|soil|sand|nunataks?|mountains?",
+    "plants": r"vegetation|forests?|trees?|grass|shrubs?|tundra",
+    "cloud": r"clouds?",
+    "rest": rf"{_REST}|shadows?",
+}
 
 
 class Pixels(NamedTuple):
@@ -221,8 +229,23 @@ def classes_of_interest(
     return subjects if 0 < len(subjects) < len(classes) else list(classes[1:] or classes)
 
 
+def cover_of(name: str) -> str:
+    """What a class's name means: "debris", a key of `_COVERS`, or empty if that cannot be told.
+
+    The last noun decides, so `lake ice` is ice and `glacier lake` is water.
+    """
+    plain, denials = re.subn(rf"\w+ free\b|\b({_DENIAL})\b.*", "", _spaced(name))
+    words = re.split(" (?:on|in|of|and|or|with|under) ", plain)[0].split()
+    if _called(words, "debris|moraines?"):
+        return "debris"
+    covers = (key for word in words[::-1] for key, own in _COVERS.items() if _called([word], own))
+    return next(covers, "rest" if denials else "")
+
+
 def _called(classes: Sequence[str], words: str) -> list[str]:
     """Those whose name has one of these words, as `GlacialLake` and `lake_2020` have `lake`."""
-    spaced = (re.sub(r"(?<=[a-z])(?=[A-Z])|[\W\d_]+", " ", name).lower() for name in classes)
-    found = (re.search(rf"\b({words})\b", name) for name in spaced)
-    return [name for name, match in zip(classes, found, strict=True) if match]
+    return [name for name in classes if re.search(rf"\b({words})\b", _spaced(name))]
+
+
+def _spaced(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\W\d_]+", " ", name).lower()

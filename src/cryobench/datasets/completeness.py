@@ -21,7 +21,7 @@ from cryobench.core.tiling import LARGEST_WHOLE_SIDE, Box
 from cryobench.datasets.declaration import Dataset, Sample
 from cryobench.datasets.inspection import Inspection, InspectionCache
 from cryobench.datasets.manifest import SampleRecord, tiles_key
-from cryobench.render.pictures import shown_bands, stretched
+from cryobench.render.pictures import stretched
 
 if TYPE_CHECKING:
     from sklearn.ensemble import ExtraTreesClassifier
@@ -227,7 +227,7 @@ def _picture(
         image, labels = combine(reader.read(window.box))
     step = -(-max(labels.shape) // PICTURE_SIDE)
     small = Pixels(image[:, ::step, ::step], labels[::step, ::step])
-    plain, at = stretched(small, shown_bands(dataset.bands)), np.nonzero(small.labels == 0)
+    plain, at = stretched(small, dataset.bands), np.nonzero(small.labels == 0)
     marked = plain.copy()
     scores = forest.predict_proba(_features(image, at[0] * step, at[1] * step))[:, 1]
     marked[at[0][scores >= threshold], at[1][scores >= threshold]] = SIMILAR

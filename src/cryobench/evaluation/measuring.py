@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import groupby
+from itertools import chain, groupby
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -39,6 +39,7 @@ from cryobench.experiment.evaluations import (
 )
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.study import Study
+from cryobench.metrics.confusion import class_totals
 from cryobench.metrics.intervals import Interval, by_group
 from cryobench.metrics.shapes import size_classes
 from cryobench.storage import Store
@@ -126,10 +127,10 @@ def _stored_sums(record: MeasuresRecord, classes: Sequence[str]) -> dict[str, Su
     """The reverse of `_record`."""
     stored, names = record.scenes, record.scenes.names
     found = {name: Sums(np.array(own), names) for name, own in stored.further.items() if own}
-    found[BOUNDARIES.name] = Sums(np.reshape(stored.boundaries, (-1, len(classes), 4)), names)
+    found[BOUNDARIES.name] = Sums(_joined(stored.boundaries, len(classes), 4), names)
     if stored.lakes:
         sizes = size_classes(record.lake_unit)
-        found[LAKES.name] = Sums(np.reshape(stored.lakes, (-1, len(sizes), 3)), names, sizes)
+        found[LAKES.name] = Sums(_joined(stored.lakes, len(sizes), 3), names, sizes)
     if fronts := record.fronts:
         found[FRONTS.name] = Sums(np.array(list(fronts.values())), list(fronts))
     if record.areas:
@@ -139,9 +140,13 @@ def _stored_sums(record: MeasuresRecord, classes: Sequence[str]) -> dict[str, Su
     return found
 
 
+def _joined(rows: list[list[int]], *shape: int) -> np.ndarray:
+    return np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, *shape)
+
+
 def _class_areas(confusion: np.ndarray) -> np.ndarray:
     """Each class's labelled and mapped area, from confusion matrices of areas."""
-    return np.stack([confusion.sum(axis=-1), confusion.sum(axis=-2)], axis=-1)
+    return np.stack(class_totals(confusion), axis=-1)
 
 
 def _figures(

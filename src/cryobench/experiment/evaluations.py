@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -68,7 +69,9 @@ def _from_list(scenes: Any) -> SceneCounts:
     if isinstance(scenes, SceneCounts):
         return scenes
     names = tuple(sys.intern(scene["scene"]) for scene in scenes)
-    return SceneCounts(names, np.array([scene["counts"] for scene in scenes], np.int64))
+    rows = chain.from_iterable(scene["counts"] for scene in scenes)
+    counts, classes = np.fromiter(chain.from_iterable(rows), np.int64), len(scenes[0]["counts"])
+    return SceneCounts(names, counts.reshape(len(names), classes, classes))
 
 
 def _to_list(scenes: SceneCounts) -> list[dict[str, Any]]:

@@ -144,7 +144,11 @@ class Study:
 
     def scores(self, counts: ArrayLike) -> Scores:
         """Of a confusion matrix, by this study's rules."""
-        return scores(counts, self.settings.rules_in_force.skip_absent_classes)
+        return scores(counts, self._skips_absent)
+
+    @cached_property
+    def _skips_absent(self) -> bool:
+        return self.settings.rules_in_force.skip_absent_classes
 
     @cached_property
     def earlier_trainings(self) -> list[TrainingRecord]:

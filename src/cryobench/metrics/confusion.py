@@ -55,10 +55,16 @@ def scores(counts: ArrayLike, skip_absent: bool = False) -> Scores:
     )
 
 
+def class_totals(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """What is labelled and what is predicted as each class, in many matrices."""
+    # Over such short axes, `sum` takes five times as long.
+    return np.einsum("...ij->...i", counts), np.einsum("...ij->...j", counts)
+
+
 def mious(counts: np.ndarray, skip_absent: bool) -> np.ndarray:
     """The mIoU of many matrices, which are the last two axes."""
-    hits, true = counts.diagonal(axis1=-2, axis2=-1), counts.sum(axis=-1)
-    iou = 100 * hits / np.maximum(true + counts.sum(axis=-2) - hits, 1)
+    hits, (true, predicted) = counts.diagonal(axis1=-2, axis2=-1), class_totals(counts)
+    iou = 100 * hits / np.maximum(true + predicted - hits, 1)
     counted = np.count_nonzero(true, axis=-1) if skip_absent else true.shape[-1]
     return iou.sum(axis=-1) / np.maximum(counted, 1)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from cryobench.metrics.confusion import mious
+from cryobench.metrics.confusion import class_totals, mious
 
 ALPHA = 0.05
 FEWEST_GROUPS = FEWEST_SCENES = 5
@@ -42,6 +42,8 @@ class Interval(NamedTuple):
 
 def by_group(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """The scenes' rows, added up within each group. Groups come in the order of their numbers."""
+    if (groups[1:] > groups[:-1]).all():
+        return rows
     order = np.argsort(groups, kind="stable")
     return np.add.reduceat(rows[order], np.unique(groups[order], return_index=True)[1])
 
@@ -193,7 +195,7 @@ def miou_without_each(counts: np.ndarray, skip_absent: bool = False) -> np.ndarr
 
 def miou_freedom(counts: np.ndarray) -> float:
     """Every class weighs alike in mIoU, so a group's size is the sum of its shares of them."""
-    labelled = counts.sum(axis=2)
+    labelled, _ = class_totals(counts)
     return _freedom((labelled / np.maximum(labelled.sum(axis=0), 1)).sum(axis=1))
 
 
@@ -204,7 +206,7 @@ def miou_draws(
     matrices, one for each scene, on the same scenes in the same order."""
     scenes, classes, _ = counts[0].shape
     hits = np.hstack([matrix.diagonal(axis1=1, axis2=2) for matrix in counts], dtype=float)
-    unions = np.hstack([matrix.sum(axis=1) + matrix.sum(axis=2) for matrix in counts]) - hits
+    unions = np.hstack([np.add(*class_totals(matrix)) for matrix in counts]) - hits
     labelled = counts[0].sum(axis=2).astype(float)
 
     rng, result = np.random.default_rng(seed), []

@@ -190,7 +190,7 @@ class _MapWriter:
         surface, names = prediction.surface, prediction.model.classes
         if min_area := self._options.min_area:
             prediction.settings["min_area"], least = str(min_area), min_area.pixels(surface)
-        legend = dict(zip(names, class_colours(len(names)), strict=True))
+        legend = dict(zip(names, class_colours(names), strict=True))
         kinds = {PROBABILITIES: (names, {}), DOUBT: (["doubt"], {}), CLASSES: (["class"], legend)}
         for ending, kind in kinds.items():
             if ending in (CLASSES, *self._extras):

@@ -7,12 +7,14 @@ import hashlib
 import json
 import traceback
 from abc import ABC, abstractmethod
+from codecs import BOM_UTF8
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel
+from pydantic_core import from_json
 
 from cryobench.core.documents import TOO_DEEP, is_too_deep
 from cryobench.core.errors import DamagedError, StoreError, reason_for
@@ -133,7 +135,7 @@ class Store(ABC):
         if is_too_deep(content):
             raise self.damaged(name, f"it {TOO_DEEP}")
         try:
-            data = json.loads(content)
+            data = from_json(content.removeprefix(BOM_UTF8))
             is_newer = CHECKSUM in data and data["format"] > FORMAT
             # The checksum tells a changed digit from the work of a later version.
             if is_newer and matches_checksum(b"", data | {"format": FORMAT}):

@@ -230,52 +230,54 @@ class _AreaTally:
         return AreasThroughTime(seen, filled, observed, known, reasons, np.zeros(len(seen), bool))
 
     def _add(self, box: Box, wide: np.ndarray, zones: Iterator[Member]) -> None:
-        wide = _without_fringe(wide, self._trusted)
-        is_seen = wide != NOT_PREDICTED
-        is_known = is_seen[self._trusted].any(axis=0)
-        before, after, weight = self._bridged(wide, is_seen, is_known)
+        # Neighbours mostly have the same classes on every date, so the work is done once for each
+        # run of such pixels.
+        values, runs, at_edge = _runs(_without_fringe(wide, self._trusted))
+        is_seen = values != NOT_PREDICTED
+        sights = is_seen & self._trusted[:, None]
+        is_known = sights.any(axis=0)
+        before, after, weight, is_flanked = self._bridged(values, sights, is_known)
         likelier = np.where(weight > 0.5, after, before)
-        sights = is_seen & self._trusted[:, None, None]
-        is_flanked = np.logical_or.accumulate(sights) & np.logical_or.accumulate(sights[::-1])[::-1]
-        edges = _outlines(likelier, is_known, is_seen, is_flanked)
-        wide, before, after, weight = (a[:, :-1, :-1] for a in (wide, before, after, weight))
-        is_known, sizes = is_known[:-1, :-1], self._stack.surface.pixel_areas(box)
-        shared = is_known & covered(self._ground, box)
-        self.ever_seen += sizes[is_known].sum()
+        edges = _outlines(runs, at_edge, likelier, is_known, is_seen, is_flanked)
+        edge_numbers = np.cumsum(at_edge).reshape(at_edge.shape) - 1
+        runs, sizes = runs[:-1, :-1], self._stack.surface.pixel_areas(box)
+        shared = is_known[runs] & covered(self._ground, box)
+        self.ever_seen += sizes[is_known[runs]].sum()
         self.compared += sizes[shared].sum()
 
-        is_passing = (wide[1:-1] != wide[2:]) & (wide[:-2] == wide[2:])
-        is_passing &= np.maximum(wide[1:-1], wide[2:]) != NOT_PREDICTED
+        is_passing = (values[1:-1] != values[2:]) & (values[:-2] == values[2:])
+        is_passing &= is_seen[1:-1] & is_seen[2:]
 
         for zone, slices, wide_mask in ((-1, np.s_[:, :], shared), *zones):
             height, width = sizes[slices].shape
             mask = wide_mask[:height, :width]
-            values, own = wide[:, *slices][:, mask], sizes[slices][mask]
-            self._seen[zone] += self._by_class(np.arange(len(values))[:, None], values, own)
-            self._passing[zone, 1:-1] += is_passing[:, *slices][:, mask] @ own
-            self._outlines[:, zone] += np.count_nonzero(edges[..., *slices] & mask, axis=(2, 3))
-            dates, pixels = np.nonzero(values == NOT_PREDICTED)
-            if not len(dates):
-                continue
-            self._hidden[zone] += np.bincount(dates, own[pixels], len(values))
-            rows, cols = (places[pixels] for places in np.nonzero(mask))
-            earlier, later, share = (
-                a[:, *slices][dates, rows, cols] for a in (before, after, weight)
-            )
-            self._filled[zone] += self._by_class(dates, earlier, own[pixels] * (1 - share))
-            self._filled[zone] += self._by_class(dates, later, own[pixels] * share)
+            by_pixel = runs[slices][mask]
+            starts = np.flatnonzero(np.diff(by_pixel, prepend=-1))
+            inside, own = by_pixel[starts], np.add.reduceat(sizes[slices][mask], starts)
+            classes = values.take(inside, axis=1)
+            self._seen[zone] += self._by_class(np.arange(len(values))[:, None], classes, own)
+            self._passing[zone, 1:-1] += is_passing[:, inside] @ own
+            on_edge = edge_numbers[slices][mask & at_edge[slices]]
+            self._outlines[:, zone] += edges.take(on_edge, axis=2).sum(axis=2, dtype=np.int32)
+            dates, gaps = np.nonzero(classes == NOT_PREDICTED)
+            self._hidden[zone] += np.bincount(dates, own[gaps], len(values))
+            earlier, later, share = (a[dates, inside[gaps]] for a in (before, after, weight))
+            self._filled[zone] += self._by_class(dates, earlier, own[gaps] * (1 - share))
+            self._filled[zone] += self._by_class(dates, later, own[gaps] * share)
 
     def _bridged(
-        self, values: np.ndarray, is_seen: np.ndarray, is_known: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each pixel's class at the sights before and after each date, and the later's weight."""
+        self, values: np.ndarray, sights: np.ndarray, is_known: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Each run's class at the sights before and after each date, the later's weight, and
+        whether there is a sight on both sides."""
         before, after, weight = values.copy(), values.copy(), np.zeros(values.shape, np.float32)
-        has_gap = is_known & ~is_seen.all(axis=0)
-        sights = is_seen[:, has_gap] & self._trusted[:, None]
-        *nearest, weight[:, has_gap] = bridge(self._stack.days, sights)
+        has_gap = is_known & (values == NOT_PREDICTED).any(axis=0)
+        *nearest, weight[:, has_gap] = bridge(self._stack.days, sights[:, has_gap])
         for classes, dates in zip((before, after), nearest, strict=True):
             classes[:, has_gap] = np.take_along_axis(values[:, has_gap], dates, axis=0)
-        return before, after, weight
+        first, last = sights.argmax(axis=0), len(sights) - 1 - sights[::-1].argmax(axis=0)
+        each = np.arange(len(sights))[:, None]
+        return before, after, weight, (first <= each) & (each <= last)
 
     def _by_class(self, dates: np.ndarray, values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         number, classes = self._seen.shape[1:]
@@ -292,7 +294,7 @@ def zone_name(name: str) -> str:
 def _without_fringe(values: np.ndarray, trusted: np.ndarray) -> np.ndarray:
     """The edge of a radar shadow or of a scene wavers. What few dates saw there counts as never
     seen, or else it would be a gap in the outlines of all the others."""
-    sights = np.count_nonzero(values[trusted] != NOT_PREDICTED, axis=0)
+    sights = (values[trusted] != NOT_PREDICTED).sum(axis=0, dtype=np.int16)
     # The last row and column may lie beyond the maps.
     if not (is_unseen := np.pad(sights[:-1, :-1] == 0, (0, 1))).any():
         return values
@@ -337,16 +339,32 @@ def _common_ground(footprints: Sequence[shapely.Geometry]) -> shapely.Geometry:
     return shapely.MultiPolygon(list(polygons) if ground.area else [])
 
 
+def _runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A run is a part of a row whose pixels are alike on every date. These are its classes by date,
+    each pixel's run, and the pixels that are unlike the one below or to the right."""
+    starts = np.ones(values.shape[1:], bool)
+    starts[:, 1:] = (values[..., 1:] != values[..., :-1]).any(axis=0)
+    at_edge = starts[:-1, 1:] | (values[:, 1:, :-1] != values[:, :-1, :-1]).any(axis=0)
+    firsts = values.reshape(len(values), -1).compress(starts.ravel(), axis=1)
+    return firsts, np.cumsum(starts).reshape(starts.shape) - 1, at_edge
+
+
 def _outlines(
-    classes: np.ndarray, is_known: np.ndarray, is_seen: np.ndarray, is_flanked: np.ndarray
+    runs: np.ndarray,
+    at_edge: np.ndarray,
+    classes: np.ndarray,
+    is_known: np.ndarray,
+    is_seen: np.ndarray,
+    is_flanked: np.ndarray,
 ) -> np.ndarray:
-    """The pixels with another class below or to the right, those of them where that was seen, and
-    those where it was not seen both on or before and on or after that date."""
-    here = np.s_[..., :-1, :-1]
-    edges = np.zeros((3, *classes[here].shape), bool)
-    for there in np.s_[..., 1:, :-1], np.s_[..., :-1, 1:]:
-        differs = (classes[here] != classes[there]) & is_known[here] & is_known[there]
+    """By date, which pixels `at_edge` have another class below or to the right, those of them where
+    that was seen, and those where it was not seen both on or before and on or after that date."""
+    here, below, right = (own[at_edge] for own in (runs[:-1, :-1], runs[1:, :-1], runs[:-1, 1:]))
+    edges = np.zeros((3, len(classes), len(here)), bool)
+    for there in below, right:
+        differs = classes.take(here, 1) != classes.take(there, 1)
+        differs &= is_known[here] & is_known[there]
         edges[0] |= differs
-        edges[1] |= differs & is_seen[here] & is_seen[there]
-        edges[2] |= differs & ~(is_flanked[here] & is_flanked[there])
+        edges[1] |= differs & is_seen.take(here, 1) & is_seen.take(there, 1)
+        edges[2] |= differs & ~(is_flanked.take(here, 1) & is_flanked.take(there, 1))
     return edges

@@ -230,7 +230,8 @@ def _of_one_place(stack: Stack, wanted: _Wanted, has_neighbours: bool) -> Series
         )
         _write_tables(made, found)
         lines = write_lines(made / FRONT_LINES, stack, sides, termini, set_aside) if sides else []
-        html = page(found, stack, areas, termini, lines, thumbnails, least)
+        files = [AREA_TABLE, TREND_TABLE, *(name for name in others if (made / name).exists())]
+        html = page(found, stack, areas, termini, lines, thumbnails, least, files)
         (made / PAGE).write_bytes(html.encode())
     return found
 
@@ -278,7 +279,8 @@ def _of_several_places(
     )
     with staging(guard) as (_, made):
         _write_tables(made, found)
-        (made / PAGE).write_bytes(page_of_places(found).encode())
+        files = [AREA_TABLE, TREND_TABLE, *[FRONT_TABLE] * bool(found.fronts)]
+        (made / PAGE).write_bytes(page_of_places(found, files).encode())
     return found
 
 

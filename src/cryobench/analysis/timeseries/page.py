@@ -1,23 +1,16 @@
 """A series as one page that opens offline, with its figures."""
 
-import base64
-import io
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from datetime import date
 from functools import cache
-from itertools import count, cycle
+from itertools import cycle
+from typing import NamedTuple
 
 import numpy as np
-import PIL.Image
 import shapely
 from jinja2 import Template
 from markupsafe import Markup
-from matplotlib import colormaps
-from matplotlib import dates as date_axis
-from matplotlib.axis import Axis
-from matplotlib.cm import ScalarMappable
-from matplotlib.collections import LineCollection
-from matplotlib.colors import Normalize, to_rgb
 
 from cryobench.analysis.timeseries import tables
 from cryobench.analysis.timeseries.areas import WHOLE, AreasThroughTime
@@ -26,21 +19,84 @@ from cryobench.analysis.timeseries.stack import Stack
 from cryobench.analysis.timeseries.tables import FRONT, Row, Series
 from cryobench.analysis.timeseries.termini import Terminus
 from cryobench.core import __version__
-from cryobench.core.labels import NOT_PREDICTED
-from cryobench.geo.surface import Surface
+from cryobench.core.text import few
 from cryobench.metrics.trends import DAYS_A_YEAR
 from cryobench.predict.map_files import Thumbnail
 from cryobench.predict.zonal import NEGLIGIBLE
-from cryobench.render import figures
-from cryobench.render.figures import BLUE, GREY, inline_svg, page_templates, svg_figure
-from cryobench.render.pictures import class_colours
+from cryobench.render import charts
+from cryobench.render.charts import CHARACTER, INK, Chart
+from cryobench.render.frames import frame_of
+from cryobench.render.pages import page_templates
+from cryobench.render.pictures import class_colours, classes_url
 from cryobench.render.words import amount, bias_in_words, percent
 
 # So that a flat series does not look like a steep one.
 LEAST_SPAN = 0.02
-INK = "#1b2530"
-PASS_MARKS = ((BLUE, "o"), ("#d55e00", "s"), ("#009e73", "^"), ("#cc79a7", "D"), ("#e69f00", "v"))
 MOST_CHARTS, MOST_ZONES_LISTED, MOST_THUMBNAILS = 100, 2000, 400
+# Fronts take these colours from the first date to the last.
+EARLY_TO_LATE = (13, 8, 135), (156, 23, 158), (225, 100, 98), (250, 170, 30)
+
+
+class _Record(NamedTuple):
+    """One area or front through time. `reasons` say why a date is not used."""
+
+    dates: Sequence[date]
+    passes: np.ndarray
+    values: np.ndarray
+    reasons: Sequence[str]
+    doubtful: np.ndarray
+    trend: Row
+    label: str
+
+    @property
+    def left_out(self) -> dict[str, list[str]]:
+        """The dates that are not in its trend, by the reason."""
+        found, counted = defaultdict(list), self.trend["passes"].split("; ")
+        for day, name, reason in zip(self.dates, self.passes, self.reasons, strict=True):
+            if reason or (self.trend["passes"] and name not in counted):
+                is_twice = self.dates.count(day) > 1
+                own = f"{day} ({name})" if is_twice else str(day)
+                found[reason or "their pass has too few dates for a trend"].append(own)
+        return found
+
+    @property
+    def looks(self) -> dict[str, tuple[str, str]]:
+        return dict(zip(sorted({*self.passes.tolist()}), cycle(charts.LOOKS[:6])))
+
+    def chart(self, width: int = charts.WIDTH) -> Markup:
+        """A date that is not used is a cross on the axis, and a doubtful one is hollow. Each pass
+        has its own mark, and its own level for the one trend."""
+        days = np.array([day.toordinal() for day in self.dates], float)
+        values, trend, used = self.values, self.trend, np.isfinite(self.values)
+        low, high = (values[used].min(), values[used].max()) if used.any() else (0, 0)
+        room, margin = max(0.25 * (high - low), LEAST_SPAN * abs(high)) or 1, 0.03 * np.ptp(days)
+        times, heights = (days[0] - margin, days[-1] + margin), (low - room, high + room)
+        ticks = charts.round_ticks(*heights, 6) if used.any() else {}
+        left = 28 + CHARACTER * max(map(len, ticks.values()), default=0)
+        chart = Chart(times, heights, 100 + width // 6, "", (left, 12, 8, 22), width)
+
+        def line(shown: np.ndarray, rate: float) -> tuple[np.ndarray, np.ndarray]:
+            span = np.array([days[shown][0], days[shown].mean(), days[shown][-1]])
+            return span, values[shown].mean() + rate * (span - span[1]) / DAYS_A_YEAR
+
+        for name, (colour, mark) in self.looks.items():
+            own = used & (self.passes == name)
+            sure, odd = own & ~self.doubtful, own & self.doubtful
+            if own.sum() > 1 and (not trend["passes"] or name in trend["passes"].split("; ")):
+                if trend["low"] is not None:
+                    least, most = (np.array(line(own, trend[end])) for end in ("low", "high"))
+                    chart.area(*np.hstack([least, most[:, ::-1]]), colour, opacity=0.15)
+                if trend["rate"] is not None:
+                    ink = colour if len(self.looks) > 1 else INK
+                    chart.line(*line(own, trend["rate"]), ink, stroke_width=1.5)
+                if trend["rate_without"] is not None and sure.sum() > 1:
+                    chart.line(*line(sure, trend["rate_without"]), INK, stroke_dasharray="5 3")
+            chart.marks(days[sure], values[sure], colour, mark)
+            chart.marks(days[odd], values[odd], colour, mark, is_filled=False)
+        chart.marks(days[~used], [heights[0]] * (~used).sum(), INK, "cross")
+        chart.x_axis(charts.date_ticks(*times, width // 75))
+        chart.y_axis(ticks, self.label)
+        return chart.svg()
 
 
 def page(
@@ -51,33 +107,27 @@ def page(
     lines: Sequence[np.ndarray],
     thumbnails: Sequence[Thumbnail],
     least_observed: float,
+    files: Sequence[str],
 ) -> str:
-    """`lines` and `thumbnails` are by date."""
-    whole, surface, figure_numbers = areas[WHOLE], stack.surface, count()
-    number, colours = stack.classes.index(found.of_class), class_colours(len(stack.classes))
+    """`lines` and `thumbnails` are by date. `files` are the others that lie beside the page."""
+    whole, surface = areas[WHOLE], stack.surface
+    number, colours = stack.classes.index(found.of_class), class_colours(stack.classes)
     trends = {(row["zone"], row["class"]): row for row in found.trends}
 
-    def inline(svg: str) -> Markup:
-        return inline_svg(svg, f"f{next(figure_numbers)}")
-
-    def chart(zone: str, index: int, is_small: bool) -> Markup:
-        own, label = areas[zone], f"{stack.classes[index]}, {stack.area_unit}"
-        values, trend = own.areas[:, index] / stack.area_scale, trends[zone, stack.classes[index]]
+    def of_area(zone: str, name: str = found.of_class) -> _Record:
+        own, label = areas[zone], stack.area_unit
         label += ", where observed" * bool(own.known.min() < 1 - NEGLIGIBLE)
-        return inline(
-            _through_time(stack.dates, stack.passes, values, own.doubtful, trend, label, is_small)
-        )
+        values = own.areas[:, stack.classes.index(name)] / stack.area_scale
+        measured = values, own.reasons, own.doubtful
+        return _Record(stack.dates, stack.passes, *measured, trends[zone, name], label)
 
-    def front_chart(own: Terminus) -> Markup:
-        trend, label = trends[own.gauge.name, FRONT], f"position, {stack.length_unit}"
-        return inline(
-            _through_time(stack.dates, stack.passes, own.positions, own.doubtful, trend, label)
-        )
+    def of_front(own: Terminus) -> _Record:
+        measured = own.positions, own.reasons, own.doubtful, trends[own.gauge.name, FRONT]
+        return _Record(stack.dates, stack.passes, *measured, f"position, {stack.length_unit}")
 
-    zones = [name for name, own in areas.items() if name != WHOLE and own.observed.any()]
+    zones = [name for name in areas if name != WHOLE]
     zones.sort(key=lambda n: (-min(areas[n].used.sum(), 2), -areas[n].seen[:, number].max()))
-    pictures = [_coloured(thumbnail.classes, colours) for thumbnail in thumbnails]
-    clearest, every = pictures[whole.observed.argmax()], -(-len(pictures) // MOST_THUMBNAILS)
+    every = -(-len(thumbnails) // MOST_THUMBNAILS)
     return _template("series.html").render(
         title=stack.folder.resolve().name,
         found=found,
@@ -89,160 +139,66 @@ def page(
         rate=lambda zone, name: tables.rate_in_words(trends[zone, name]),
         area=lambda value: "–" if np.isnan(value) else amount(surface.km2(value), value),
         directions=tables.directions(found.trends, found.of_class),
-        chart=chart,
-        front_chart=front_chart,
-        front_map=any(map(len, lines)) and inline(_front_map(clearest, stack, lines, termini)),
-        change_map=found.change and inline(_change_map(found.change.picture, surface)),
+        of_area=of_area,
+        of_front=of_front,
+        frame=frame_of(surface),
+        fronts=list(_fronts(stack, lines)),
+        gauges=[shapely.get_coordinates(own.gauge.shape) for own in termini],
+        clearest=thumbnails[whole.observed.argmax()],
         colours=colours,
-        zones=zones,
-        thumbnails={n: _data_url(pictures[n]) for n in range(0, len(pictures), every)},
+        zones=[name for name in zones if areas[name].observed.any()],
+        unseen=[name for name in zones if not areas[name].observed.any()],
+        thumbnails=dict(list(enumerate(thumbnails))[::every]),
         bias=bias_in_words(found.bias, stack.classes),
         least_observed=least_observed,
+        files=[*files, *([found.change.path.name] if found.change else [])],
+        maps="" if stack.first.path.parent == stack.folder else "../../",
     )
 
 
-def page_of_places(found: Series) -> str:
+def page_of_places(found: Series, files: Sequence[str]) -> str:
     """Each place's answer and chart, with a link to its own page."""
-    charts, words = {}, {}
-    for number, (name, own) in enumerate(found.places.items()):
+
+    def record(own: Series) -> _Record:
         rows, [trend] = (
             [row for row in table if (row["zone"], row["class"]) == (WHOLE, own.of_class)]
             for table in (own.areas, own.trends)
         )
-        words[name] = tables.rate_in_words(trend)
-        if number < MOST_CHARTS:
-            dates, passes, doubtful = (
-                np.array([r[k] for r in rows]) for k in ("date", "pass", "doubtful")
-            )
-            whole = [row["seen_km2"] + row["filled_km2"] if row["used"] else np.nan for row in rows]
-            svg = _through_time(
-                dates.tolist(), passes, np.array(whole), doubtful, trend, f"{own.of_class}, km2"
-            )
-            charts[name] = inline_svg(svg, f"f{number}")
-    links = {
-        n: own.page.relative_to(found.page.parent).as_posix() for n, own in found.places.items()
-    }
+        dates, passes, reasons, doubtful = (
+            [row[key] for row in rows] for key in ("date", "pass", "why_not_used", "doubtful")
+        )
+        whole = [row["seen_km2"] + row["filled_km2"] if row["used"] else np.nan for row in rows]
+        measured = np.array(whole), reasons, np.array(doubtful)
+        return _Record(dates, np.array(passes), *measured, trend, "km2")
+
     return _template("places.html").render(
         title=found.page.resolve().parent.name,
         found=found,
         bias=bias_in_words(found.bias, [found.of_class]),
-        words=words,
-        charts=charts,
-        links=links,
+        records={name: record(own) for name, own in found.places.items()},
+        link=lambda name: found.places[name].page.relative_to(found.page.parent).as_posix(),
+        files=files,
     )
 
 
 @cache
 def _template(name: str) -> Template:
     environment = page_templates()
-    environment.filters["percent"] = percent
-    names = {"version": __version__, "all": WHOLE, "front": FRONT, "kinds": KINDS}
-    limits = {"most_charts": MOST_CHARTS, "most_listed": MOST_ZONES_LISTED}
-    return environment.get_template(name, globals=names | limits)
+    environment.filters.update(percent=percent, url=classes_url, key=charts.key, points=_points)
+    environment.filters.update(in_words=tables.rate_in_words, few=few)
+    environment.globals.update(version=__version__, all=WHOLE, front=FRONT, kinds=KINDS)
+    environment.globals.update(most_charts=MOST_CHARTS, most_listed=MOST_ZONES_LISTED)
+    return environment.get_template(name, globals={"early_to_late": EARLY_TO_LATE})
 
 
-def _through_time(
-    dates: Sequence[date],
-    passes: np.ndarray,
-    values: np.ndarray,
-    doubtful: np.ndarray,
-    trend: Row,
-    label: str,
-    is_small: bool = False,
-) -> str:
-    """A date that is not used is NaN, and a cross on the axis. A doubtful one is a ring. Each
-    pass has its own mark, and its own level for the one trend."""
-    svg, times, used = io.StringIO(), date_axis.date2num(dates), np.isfinite(values)
-    # A page has up to a hundred small charts, and to fit their margins would draw each twice.
-    drawing = svg_figure(3.6, 2.0, svg, None) if is_small else svg_figure(7.5, 3.0, svg)
-    with drawing as figure:
-        if is_small:
-            figure.subplots_adjust(left=0.22, right=0.96, bottom=0.2, top=0.96)
-        axes, size = figure.subplots(), 3 if used.sum() > 40 else 5
-
-        def line(shown: np.ndarray, rate: float) -> tuple[np.ndarray, np.ndarray]:
-            span = np.array([times[shown][0], times[shown].mean(), times[shown][-1]])
-            return span, values[shown].mean() + rate * (span - span[1]) / DAYS_A_YEAR
-
-        names = np.unique(passes)
-        for name, (colour, mark) in zip(names, cycle(PASS_MARKS)):
-            own = used & (passes == name)
-            sure, odd = own & ~doubtful, own & doubtful
-            # A name is the user's text, and no formula.
-            shown = " " + name.replace("$", r"\$")
-            axes.plot(times[sure], values[sure], mark, color=colour, ms=size, label=shown)
-            axes.plot(times[odd], values[odd], mark, color=colour, ms=size + 1, mfc="white")
-            if own.sum() < 2 or (trend["passes"] and name not in trend["passes"].split("; ")):
-                continue
-            if trend["rate"] is not None:
-                axes.plot(
-                    *line(own, trend["rate"]), color=colour if names[1:].size else INK, lw=1.2
-                )
-            if trend["low"] is not None:
-                upper = line(own, trend["high"])[1]
-                axes.fill_between(*line(own, trend["low"]), upper, color=colour, alpha=0.12, lw=0)
-            if trend["rate_without"] is not None and sure.sum() > 1:
-                axes.plot(*line(sure, trend["rate_without"]), "--", color=INK, lw=1)
-        if len(names) > 1 and not is_small:
-            figure.legend(loc="outside upper left", ncols=min(len(names), 4), frameon=False)
-        foot, heights = axes.get_xaxis_transform(), np.full((~used).sum(), 0.03)
-        axes.plot(times[~used], heights, "x", color=GREY, ms=5, transform=foot)
-        if used.any():
-            low, high = values[used].min(), values[used].max()
-            room = max(0.25 * (high - low), LEAST_SPAN * abs(high)) or 1
-            axes.set_ylim(low - room, high + room)
-        else:
-            axes.set_yticks([])
-        margin = 0.03 * np.ptp(times)
-        axes.set(xlim=(times[0] - margin, times[-1] + margin), ylabel=label)
-        _date_ticks(axes.xaxis, 5 if is_small else 9)
-        axes.yaxis.get_major_formatter().set_useOffset(False)  # type: ignore[attr-defined]
-    return svg.getvalue()
+def _points(line: np.ndarray) -> str:
+    return " ".join(f"{x:.1f},{y:.1f}" for x, y in line.tolist())
 
 
-def _date_ticks(axis: Axis, most: int) -> None:
-    locator = date_axis.AutoDateLocator(minticks=2, maxticks=most)
-    axis.set_major_locator(locator)
-    axis.set_major_formatter(date_axis.ConciseDateFormatter(locator))
-
-
-def _coloured(classes: np.ndarray, colours: Sequence[str]) -> np.ndarray:
-    table = np.zeros((256, 3))
-    table[: len(colours)] = [to_rgb(colour) for colour in colours]
-    return figures.hatched(255 * table[classes], classes == NOT_PREDICTED)
-
-
-def _data_url(picture: np.ndarray) -> str:
-    """As an address that needs no network."""
-    PIL.Image.fromarray(picture).quantize(256).save(png := io.BytesIO(), "PNG")
-    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
-
-
-def _change_map(kinds: np.ndarray, surface: Surface) -> str:
-    picture = _coloured(kinds, list(KINDS.values()))
-    with svg_figure(6.5, _height(surface), svg := io.StringIO()) as figure:
-        figures.draw_map(figure.subplots(), picture, surface, interpolation="none")
-    return svg.getvalue()
-
-
-def _front_map(
-    picture: np.ndarray, stack: Stack, lines: Sequence[np.ndarray], termini: Sequence[Terminus]
-) -> str:
-    """Each date's fronts over one date's map, which is pale."""
-    times, surface = date_axis.date2num(stack.dates), stack.surface
-    scale = ScalarMappable(Normalize(times[0], times[-1]), colormaps["plasma"])
-    with svg_figure(7.2, _height(surface), svg := io.StringIO()) as figure:
-        axes, pale = figure.subplots(), (0.3 * picture + 0.7 * 255).astype(np.uint8)
-        figures.draw_map(axes, pale, surface, interpolation="none")
-        simple = shapely.simplify(np.concatenate(lines), max(surface.shape) / 700)
-        colours = scale.to_rgba(times.repeat(list(map(len, lines))))
-        paths = list(map(shapely.get_coordinates, simple))
-        axes.add_collection(LineCollection(paths, colors=colours, linewidths=0.9), autolim=False)
-        for own in termini:
-            axes.plot(*shapely.get_coordinates(own.gauge.shape).T, "--", color="black", lw=1.2)
-        _date_ticks(figure.colorbar(scale, ax=axes, shrink=0.7).ax.yaxis, 7)
-    return svg.getvalue()
-
-
-def _height(surface: Surface) -> float:
-    return 0.6 + 5.5 * figures.map_shape(surface)
+def _fronts(stack: Stack, lines: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, str]]:
+    """Each line, with its date's colour."""
+    stops = np.linspace(stack.days[0], stack.days[-1], len(EARLY_TO_LATE))
+    for day, own in zip(stack.days, lines, strict=False):
+        colour = bytes(round(np.interp(day, stops, part)) for part in np.transpose(EARLY_TO_LATE))
+        for line in shapely.simplify(own, max(stack.surface.shape) / 700):
+            yield shapely.get_coordinates(line), f"#{colour.hex()}"

@@ -22,7 +22,7 @@ from cryobench.experiment.grid import Cell
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.study import Study
 from cryobench.integrations.tracking.sender import LoggedTable, Overlay, TrackedRun
-from cryobench.render.pictures import shown_bands, stretched
+from cryobench.render.pictures import stretched
 from cryobench.report.stats.analysis import Analysis
 from cryobench.report.stats.leaderboard import Leaderboard, Row
 from cryobench.storage import Store
@@ -237,7 +237,7 @@ def _overlays(store: Store, manifest: Manifest, masks_file: str) -> Iterator[Ove
         for tile in _sample(patches.tiles):
             pixels = Pixels(*map(_thinned, patches.read(tile)))
             pictures = {
-                "image": stretched(pixels, shown_bands(manifest.meanings)),
+                "image": stretched(pixels, manifest.meanings),
                 "truth": pixels.labels,
                 "prediction": _thinned(read_mask(tile.name)),
             }

@@ -1,9 +1,7 @@
 """Test scenes as pictures: the image, its labels, and each model's prediction and errors."""
 
-import base64
-import io
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
@@ -18,7 +16,7 @@ from cryobench.evaluation.stitching import StitchedScene, bounds, tiles_to_stitc
 from cryobench.experiment.data import IngestedDataset
 from cryobench.experiment.evaluations import reading_masks
 from cryobench.metrics.confusion import mious
-from cryobench.render.pictures import class_colours, shown_bands, stretched
+from cryobench.render.pictures import class_colours, classes_url, data_url, stretched
 from cryobench.report.stats.analysis import Analysis
 
 RIGHT, LABELLED_FRONT, PREDICTED_FRONT = "#ffffff", "#000000", "#ff00c8"
@@ -107,6 +105,7 @@ class _Painter:
 
     def __init__(self, data: IngestedDataset, patches: Patches, scene: str, side: int) -> None:
         self._manifest, self._classes = data.manifest, len(data.manifest.classes)
+        self._colours = class_colours(data.manifest.classes)
         tiles = [tile for tile in patches.tiles if tile.scene == scene]
         self._tile = max(tiles, key=lambda t: sum(t.class_pixels) - max(t.class_pixels))
         self._part = next(part for part in tiles_to_stitch(tiles) if self._tile in part)
@@ -134,9 +133,9 @@ class _Painter:
         """The image and its labels."""
         pixels = self._pixels
         alpha = np.uint8(255) * (pixels.labels != NO_DATA)
-        image = np.dstack([stretched(pixels, shown_bands(self._manifest.meanings)), alpha])
+        image = np.dstack([stretched(pixels, self._manifest.meanings), alpha])
         return (
-            _url(Image.fromarray(image), "webp", quality=85, method=1),
+            data_url(Image.fromarray(image), "webp", quality=85, method=1),
             self._painted(pixels.labels, labelled=self._front),
         )
 
@@ -164,15 +163,14 @@ class _Painter:
         labelled: np.ndarray | None = None,
         predicted: np.ndarray | None = None,
     ) -> str:
-        inks = RIGHT, LABELLED_FRONT, PREDICTED_FRONT
-        colours = ["#00000000", *class_colours(self._classes), *inks]
-        indices = np.where(classes < self._classes, classes.astype(int) + 1, 0)
+        colours = [*self._colours, RIGHT, LABELLED_FRONT, PREDICTED_FRONT]
+        indices = np.where(classes < self._classes, classes.astype(int), len(colours))
         if is_right is not None:
             indices[is_right] = len(colours) - 3
         for index, points in enumerate((labelled, predicted), len(colours) - 2):
             if points is not None:
                 _draw_line(indices, self._inside(points, self._tile) // self._step, index)
-        return _paletted(indices, colours)
+        return classes_url(indices, colours)
 
 
 def _draw_line(indices: np.ndarray, points: np.ndarray, index: int) -> None:
@@ -181,17 +179,3 @@ def _draw_line(indices: np.ndarray, points: np.ndarray, index: int) -> None:
     for shift in np.ndindex(width, width):
         moved = np.clip(points + shift - width // 2, 0, np.subtract(indices.shape, 1))
         indices[tuple(moved.T)] = index
-
-
-def _paletted(indices: np.ndarray, colours: Sequence[str]) -> str:
-    """With only the colours in use, which takes fewer bits."""
-    used = np.flatnonzero(np.bincount(indices.ravel()))[:256]
-    picture = Image.fromarray(np.searchsorted(used, indices).astype(np.uint8))
-    picture.putpalette(b"".join(bytes.fromhex(f"{colours[i]}ff"[1:9]) for i in used), "RGBA")
-    return _url(picture, "png")
-
-
-def _url(picture: Image.Image, kind: str, **options: int) -> str:
-    buffer = io.BytesIO()
-    picture.save(buffer, kind, **options)
-    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -28,7 +28,7 @@ class Drawn:
 
     name: str
     caption: str
-    panels: list[str]
+    panels: Sequence[str]
     footnotes: Sequence[str] = ()
 
 

@@ -1,7 +1,6 @@
 """index.html, one file that opens offline, with its tables and figures beside it."""
 
 import base64
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -10,15 +9,14 @@ from typing import Any
 
 import numpy as np
 from jinja2 import Environment
-from markupsafe import Markup, escape
 
 from cryobench.config.schema import changed_settings, changes_in_words
 from cryobench.core import __version__
-from cryobench.core.hashing import content_key
 from cryobench.exporting import methods
 from cryobench.metrics.confusion import mious
-from cryobench.render.figures import in_page_colours, inline_svg, page_templates, side_by_side
-from cryobench.render.pictures import class_colours, shown_bands
+from cryobench.render.charts import side_by_side
+from cryobench.render.pages import page_templates
+from cryobench.render.pictures import class_colours, picture_in_words
 from cryobench.render.tables import Table, markdown, shown
 from cryobench.report.html import examples, figures
 from cryobench.report.html.figures import Drawn
@@ -151,8 +149,8 @@ class Page:
             "dataset": analysis.study.datasets[name],
             "manifest": manifest,
             "pixel_size": methods.pixel_size_in_words(data),
-            "colours": class_colours(len(manifest.classes)),
-            "picture_bands": [manifest.band_labels[i] for i in shown_bands(manifest.meanings)],
+            "colours": class_colours(manifest.classes),
+            "picture": picture_in_words(manifest.meanings, manifest.band_labels),
             "is_flagged": bool(data.diagnostics),
             "has_cautions": any(own.subject == name for own in analysis.diagnostics),
             "examples": examples.examples(analysis, name),
@@ -168,25 +166,12 @@ class Page:
 @cache
 def _environment() -> Environment:
     environment = page_templates()
-    environment.filters.update(shown=shown, with_code=_with_code, inline=_inline)
     environment.filters.update(
-        gloss=methods.protocol_gloss, mark=findings.mark, in_words=findings.in_words
+        shown=shown, gloss=methods.protocol_gloss, mark=findings.mark, in_words=findings.in_words
     )
     environment.tests["table"] = lambda exhibit: isinstance(exhibit, Table)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment
-
-
-def _with_code(text: str) -> Markup:
-    """Messages put settings and commands in backticks."""
-    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text))))
-
-
-def _inline(figure: Drawn) -> Markup:
-    # A dataset's name may have brackets or spaces, which an id in `url()` may not.
-    name = content_key(figure.name)[:6]
-    panels = enumerate(map(in_page_colours, figure.panels))
-    return Markup().join(inline_svg(panel, f"f{name}-{number}") for number, panel in panels)
 
 
 def _pair_data(analysis: Analysis) -> dict[str, Any] | None:
