@@ -11,9 +11,11 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 def page():
     """A browser's tab. An error in the page's scripts fails the test."""
     names = "chromium", "chromium-browser", "google-chrome"
-    if not (browser := next(filter(None, map(shutil.which, names)), None)):
-        assert not os.environ.get("CRYOBENCH_REQUIRE_BROWSER"), "chromium is not on the path"
-        pytest.skip("chromium is not on the path")
+    browser = next(filter(None, map(shutil.which, names)), None)
+    if not (browser and shutil.which("pdftohtml")):
+        reason = "chromium or poppler's pdftohtml is not on the path"
+        assert not os.environ.get("CRYOBENCH_REQUIRE_BROWSER"), reason
+        pytest.skip(reason)
     # No name resolves, so the browser's own services reach nothing either.
     arguments = [*QUIET, "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
     with sync_playwright() as playwright:

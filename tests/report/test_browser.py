@@ -2,15 +2,23 @@
 
 import re
 import shutil
+import subprocess
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from pyproj import Transformer
+from rasterio.transform import from_origin
 
+import cryobench
 from benchmarks.large_study import write_finished
 from tests.support.latex import assert_compiles_and_fits
+from tests.support.maps import block, write_classes
+from tests.support.outlines import write_polygons
 from tests.support.studies import BACKBONE, TinyStudy
 
-SMALLEST_CHART_TEXT = """() => Math.min(...[...document.querySelectorAll(".chart text")].map(
+SMALLEST_CHART_TEXT = """() => Math.min(...[...document.querySelectorAll("svg text")].filter(
+    (text) => text.getClientRects().length).map(
     (text) => parseFloat(getComputedStyle(text).fontSize)
         * Math.hypot(text.getScreenCTM().a, text.getScreenCTM().b)))"""
 
@@ -23,6 +31,15 @@ def brightness(page, selector, colour):
 def column(table, name):
     place = table.locator("th").all_text_contents().index(name) + 1
     return table.locator(f"tbody td:nth-child({place})").all_text_contents()
+
+
+def printed(page, folder):
+    """The text of each page of Chromium's PDF, and the size of its smallest type in points."""
+    page.pdf(path=folder / "page.pdf", format="A4")
+    command = "pdftohtml", "-xml", "-i", "-zoom", "3", "-stdout", folder / "page.pdf"
+    found = ElementTree.fromstring(subprocess.run(command, capture_output=True, check=True).stdout)
+    texts = [" ".join(" ".join(own.itertext()).split()) for own in found.iter("page")]
+    return texts, min(int(font.get("size")) for font in found.iter("fontspec")) / 3
 
 
 def assert_suits_a_phone(page):
@@ -43,8 +60,11 @@ def test_a_small_report_opens_alone_and_does_what_it_offers(finished, page, tmp_
         box = page.locator(part).bounding_box()
         assert box["y"] + box["height"] < page.viewport_size["height"], part
 
-    page.locator(".answer .errors img").click()
-    assert page.locator("dialog .errors img").bounding_box()["width"] > 300
+    for where, kind in (".answer", "prediction"), ("dialog", "labels"):
+        (clicked := page.locator(f"{where} .{kind} img")).click()
+        large = page.locator("dialog img").first
+        assert large.get_attribute("src") == clicked.get_attribute("src")
+        assert large.bounding_box()["width"] > 400
     page.keyboard.press("Escape")
     shown = page.locator(".examples .prediction img").first
     before = shown.get_attribute("src")
@@ -55,16 +75,17 @@ def test_a_small_report_opens_alone_and_does_what_it_offers(finished, page, tmp_
         page.locator(".examples h4").nth(1).inner_text().startswith(f"The worst scene for {chosen}")
     )
 
-    page.emulate_media(media="print")
-    assert page.locator(".answer").is_visible()
-    assert page.locator("#leaderboard-frozen").is_visible()
-    assert not page.locator("#provenance").is_visible()
-    page.emulate_media(media="screen")
+    page.get_by_text("Cost", exact=True).click()
+    text = " ".join(printed(page, tmp_path)[0])
+    for is_open in "To use it", "The worst scene", "Compare two", "Leaderboards", "latency":
+        assert is_open in text
+    assert "Where each score" not in text
     page.get_by_role("button", name="Open all sections").click()
-    page.emulate_media(media="print")
-    assert page.locator("#provenance").is_visible()
-    assert page.locator("#by-dataset").is_visible()
-    page.emulate_media(media="screen", color_scheme="dark")
+    sheets, smallest = printed(page, tmp_path)
+    assert smallest >= 7
+    assert "cryobench, torch" in " ".join(sheets)
+    assert not re.search("`|</?code>", " ".join(sheets))
+    page.emulate_media(color_scheme="dark")
     assert brightness(page, "body", "backgroundColor") < 50
     assert brightness(page, ".chart text", "fill") > 200
 
@@ -127,11 +148,79 @@ def test_a_report_of_the_papers_size(page, tmp_path):
     assert (verdicts[2] == "could be chance") == (row["told_apart"] == "False")
     assert verdicts[5:] == ["withheld for a leak"] * 2
 
+    card = page.locator(".answer").nth(2)
+    [gap] = re.findall(
+        r"minus that of unet under (\w+), over all seeds, is (\S+)",
+        card.locator("dd").nth(1).inner_text(),
+    )
+    own = [r for r in rows if r["dataset"] == "lakes"]
+    chosen, unet = (
+        max(among, key=lambda r: float(r["val_miou"]))
+        for among in (own, [r for r in own if r["encoder"] == "unet"])
+    )
+    ours, theirs = (
+        [float(r["miou"]) for r in own if all(r[k] == best[k] for k in ("encoder", "protocol"))]
+        for best in (chosen, unet)
+    )
+    assert gap == (unet["protocol"], f"{np.mean(ours) - np.mean(theirs):+.1f}")
+
+    page.get_by_text("Where each score comes from").click()
+    sheets, smallest = printed(page, tmp_path)
+    assert smallest >= 7
+    continued = [text for text in sheets if len(re.findall(r"\b[0-9a-f]{8,}\b", text)) > 60]
+    assert len(continued) > 10
+    assert all("dataset encoder protocol" in text for text in continued)
+    # Each row's last column is on some page.
+    assert sum(text.count("synthetic") for text in sheets) > len(rows)
+
     page.locator("#open-all").click()
     text = page.locator("body").inner_text()
+    assert not re.search("`|</?code>", text)
     for once in ("test images are identical to a train", "the GPU ran out of memory"):
         assert text.count(once) == 1
     for shape in ("pruned at step", "fold 3: test", "as published in version 5", "shelves‡"):
         assert shape in text
     assert_suits_a_phone(page)
     assert_compiles_and_fits(tmp_path, sorted(study.store.glob("report/tables/*.tex")))
+
+
+def test_a_series_page_on_a_phone_and_on_paper(page, tmp_path):
+    # By Everest, at 28 degrees north.
+    grid, crs = from_origin(485_000, 3_102_000, 100, 100), "EPSG:32645"
+    for year in range(6):
+        lakes = np.zeros((90, 80), np.uint8)
+        lakes[10:30, 10 : 20 + year] = lakes[60:80, 10 : 40 - 2 * year] = 1
+        lakes[50:] |= 255 * np.uint8(year == 2)
+        place = {"crs": crs, "transform": grid}
+        write_classes(tmp_path / f"a #{2001 + year}-08-01.tif", lakes, place=place)
+    halves = [block(top, 0, top + 40, 80, grid) for top in (0, 50)]
+    zones = write_polygons(tmp_path / "z.gpkg", halves, crs, name=["north <i>", "south"])
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto(cryobench.series(tmp_path, zones=zones, skip=["2005-08-01"]).page.as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert page.evaluate(SMALLEST_CHART_TEXT) > 11
+
+    south, north = page.locator("header li").all()
+    assert re.search(r"(?s)^south.*-0\.400 km2 a year.*shrinks", south.inner_text())
+    assert re.search(r"(?s)^north <i>.*\+0\.200 km2 a year.*grows", north.inner_text())
+    assert page.evaluate("e => e.scrollWidth <= e.clientWidth", south.element_handle())
+    assert north.bounding_box()["y"] < 600
+    assert page.locator("#zone-1 .left-out").inner_text() == (
+        "Left out: 2003-08-01: 0.0 % observed. 2005-08-01: skipped as asked."
+    )
+    assert "2003" not in page.locator("#zone-2 .left-out").inner_text()
+    links = page.locator("a:not([href^='#'])").evaluate_all(
+        "links => links.map((link) => decodeURIComponent(link.pathname))"
+    )
+    assert {*links} == {str(own) for own in tmp_path.iterdir() if own.suffix in (".csv", ".tif")}
+
+    label = page.locator(".map text", has_text="28°N")
+    assert label.bounding_box()["x"] >= page.locator(".map").bounding_box()["x"]
+    _, row = ~grid @ Transformer.from_crs(4326, crs).transform(28, 86.85)
+    share = float(label.get_attribute("y").removesuffix("%")) / 100
+    assert 90 * share == pytest.approx(row, abs=0.1)
+
+    page.get_by_text("Each map, with").click()
+    sheets, smallest = printed(page, tmp_path)
+    assert smallest >= 7
+    assert all(part in " ".join(sheets) for part in ("28°N", "km2 a year", "Settings Warnings"))

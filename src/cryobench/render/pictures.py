@@ -20,7 +20,7 @@ COLOURS = {
     "plants": ("#007a5a",),
     "cloud": ("#f7d9c4",),
     "rest": ("#8a8580",),
-    "": ("#f0e442", "#cc79a7", "#e69f00"),
+    "": ("#e69f00", "#e88ac0", "#f0e442"),
 }
 NOT_SCORED = "#bbbbbb"
 # True colour, and then the usual false colours.

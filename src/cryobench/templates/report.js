@@ -49,12 +49,20 @@ for (const examples of document.querySelectorAll(".examples")) {
   });
 }
 
-function enlarge(example) {
+// The picture that was clicked is shown large. The others stay below it, to flip between.
+function enlarge(figure) {
   const dialog = document.getElementById("enlarged");
-  const copy = example.cloneNode(true);
-  if (!copy.querySelector(".legend")) copy.append(example.parentElement.querySelector(".legend").cloneNode(true));
-  dialog.querySelector("div").replaceChildren(copy);
-  dialog.showModal();
+  if (!dialog.contains(figure)) {
+    const example = figure.closest(".example");
+    const copy = example.cloneNode(true);
+    if (!copy.querySelector(".legend")) copy.append(example.parentElement.querySelector(".legend").cloneNode(true));
+    copy.querySelector(".strip").before(make("figure"));
+    dialog.querySelector("div").replaceChildren(copy);
+    dialog.showModal();
+    dialog.querySelector(`.${figure.className} button`).focus({ preventScroll: true });
+  }
+  const large = [...figure.querySelectorAll("img, figcaption")].map((part) => part.cloneNode(true));
+  dialog.querySelector(".example > figure").replaceChildren(...large);
 }
 
 async function copyCommand(button) {
@@ -77,12 +85,7 @@ addEventListener("click", ({ target }) => {
   const button = target.closest("button");
   if (target.matches("dialog")) target.close();
   else if (button?.matches("th button")) sortBy(button.parentElement);
-  else if (button?.matches(".strip button:not(dialog *)")) enlarge(button.closest(".example"));
+  else if (button?.matches(".strip button")) enlarge(button.parentElement);
   else if (button?.matches(".copy")) copyCommand(button);
   else if (button?.matches("#open-all")) openAll(button);
-});
-
-// A printout must not lose a caution.
-addEventListener("beforeprint", () => {
-  for (const details of document.querySelectorAll(".notice details")) details.open = true;
 });

@@ -21,7 +21,15 @@ from cryobench.render.tables import Table, markdown, shown
 from cryobench.report.html import examples, figures
 from cryobench.report.html.figures import Drawn
 from cryobench.report.stats.analysis import Analysis
-from cryobench.report.stats.comparisons import AVERAGE, OVER_SCENES, Comparison, Contest, signed
+from cryobench.report.stats.comparisons import (
+    AVERAGE,
+    LOCAL,
+    OVER_SCENES,
+    WITHHELD,
+    Comparison,
+    Contest,
+    signed,
+)
 from cryobench.report.stats.leaderboard import Entry
 from cryobench.report.text import descriptions, findings, rankings
 from cryobench.report.text.answers import Answer
@@ -153,6 +161,7 @@ class Page:
             "picture": picture_in_words(manifest.meanings, manifest.band_labels),
             "is_flagged": bool(data.diagnostics),
             "has_cautions": any(own.subject == name for own in analysis.diagnostics),
+            "against_unet": _against_unet(analysis, name),
             "examples": examples.examples(analysis, name),
             "main": self._scored(*main, dataset=name),
             "tables": [*self._scored(*scores, dataset=name), *self._filed(*facts)],
@@ -172,6 +181,18 @@ def _environment() -> Environment:
     environment.tests["table"] = lambda exhibit: isinstance(exhibit, Table)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment
+
+
+def _against_unet(analysis: Analysis, dataset: str) -> str:
+    """The chosen model's gap to the U-Net that is best on validation. Empty if it is that one."""
+    trained = [own for own in analysis.contenders[dataset] if own.best.jobs]
+    unet = next((own for own in trained if own.best.cell.encoder == analysis.unet), None)
+    if not unet or unet is trained[0] or not (gap := analysis.gap_on_test(trained[0], unet)):
+        return ""
+    seeds = ", over all seeds," * (len(unet.entry.results) > 1)
+    limits = {WITHHELD: "which a leak leaves in doubt", LOCAL: LOCAL}
+    verdict = limits.get(gap.limit, "beyond chance" if gap.told_apart else "which could be chance")
+    return f"Its test mIoU minus that of {unet.name}{seeds} is {gap.in_words(1)}, {verdict}."
 
 
 def _pair_data(analysis: Analysis) -> dict[str, Any] | None:
