@@ -95,7 +95,7 @@ def test_an_evaluation_has_its_scores_and_true_overlays(tracked):
         }
 
     [overlays] = logged(run, "overlays")
-    name, masks = overlays["captions"][0], overlays["all_masks"][0]
+    name, masks = overlays["captions"][0].partition(", ")[0], overlays["all_masks"][0]
     with rasterio.open(tracked.data / f"test/masks/{name}.tif") as file:
         np.testing.assert_array_equal(Image.open(run.files / masks["truth"]["path"]), file.read(1))
     with zipfile.ZipFile(tracked.store / tracked.results()[0].evaluation.masks_file) as archive:

@@ -17,7 +17,7 @@ COLOURS = {
     "ice": ("#9adcf0", "#9d8cf0", "#5a2ca0"),
     "debris": ("#d55e00",),
     "land": ("#c2a36b", "#5c3a1e"),
-    "plants": ("#007a5a",),
+    "plants": ("#00664a",),
     "cloud": ("#f7d9c4",),
     "rest": ("#8a8580",),
     "": ("#e69f00", "#e88ac0", "#f0e442"),

@@ -1,6 +1,6 @@
 """A series as one page that opens offline, with its figures."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import date
 from functools import cache
@@ -52,10 +52,10 @@ class _Record(NamedTuple):
     def left_out(self) -> dict[str, list[str]]:
         """The dates that are not in its trend, by the reason."""
         found, counted = defaultdict(list), self.trend["passes"].split("; ")
+        times = Counter(self.dates)
         for day, name, reason in zip(self.dates, self.passes, self.reasons, strict=True):
             if reason or (self.trend["passes"] and name not in counted):
-                is_twice = self.dates.count(day) > 1
-                own = f"{day} ({name})" if is_twice else str(day)
+                own = f"{day} ({name})" if times[day] > 1 else str(day)
                 found[reason or "their pass has too few dates for a trend"].append(own)
         return found
 

@@ -22,7 +22,7 @@ from cryobench.experiment.grid import Cell
 from cryobench.experiment.jobs import Job
 from cryobench.experiment.study import Study
 from cryobench.integrations.tracking.sender import LoggedTable, Overlay, TrackedRun
-from cryobench.render.pictures import stretched
+from cryobench.render.pictures import picture_in_words, stretched
 from cryobench.report.stats.analysis import Analysis
 from cryobench.report.stats.leaderboard import Leaderboard, Row
 from cryobench.storage import Store
@@ -242,7 +242,8 @@ def _overlays(store: Store, manifest: Manifest, masks_file: str) -> Iterator[Ove
                 "prediction": _thinned(read_mask(tile.name)),
             }
             encoded = {name: base64.b64encode(png(own)).decode() for name, own in pictures.items()}
-            yield Overlay(caption=tile.name, **encoded)
+            shown = picture_in_words(manifest.meanings, manifest.band_labels)
+            yield Overlay(caption=f"{tile.name}, {shown}", **encoded)
 
 
 def _thinned(values: np.ndarray) -> np.ndarray:
