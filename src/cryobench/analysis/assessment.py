@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import shapely
 
+from cryobench.analysis.methods import of_assessment
 from cryobench.analysis.sampling import REFERENCE, Points, read_strata
 from cryobench.core.diagnostics import Diagnosed, Diagnostic
 from cryobench.core.errors import DataError, File, SettingsError, unknown
@@ -45,6 +46,7 @@ from cryobench.storage.guard import OverwriteGuard, keep
 from cryobench.storage.migrations import unrecorded_assessment
 
 TABLE, FACTS, BY_ZONE = "assessment.csv", "assessment.json", "assessment.zones.csv"
+METHODS = "assessment.methods.md"
 _KM2 = ("mapped_km2", "area_km2", "low_km2", "high_km2")
 _SEEN_KM2 = ("seen_mapped_km2", "seen_km2", "seen_low_km2", "seen_high_km2")
 _AREA = ("class", *_KM2, "observed", "points")
@@ -157,8 +159,8 @@ def assess(
         map_file: The map that the points were drawn from.
         points: The file that `sample` wrote, labelled by eye unless `reference` is given. Polygons
             or a raster in its place are compared with every pixel, with no sampling error.
-        out: A folder for assessment.csv, assessment.json and, with zones, assessment.zones.csv.
-            Without it, nothing is written.
+        out: A folder for assessment.csv, assessment.json, assessment.methods.md and, with zones,
+            assessment.zones.csv. Without it, nothing is written.
         reference: Polygons or a raster that label the points, as a path or a `Reference`.
         zones: A file of polygons, or what `read_zones` gives, for the areas of each zone.
         zone_field: The field that names the zones, if `zones` is a file.
@@ -212,7 +214,8 @@ def assess(
         places = [os.path.relpath(path.resolve(), file.path.resolve()) for path in paths.values()]
         options = given and asdict(given) | {"file": None, "values": dict(given.values or {})}
         key = content_key(file.path.name, tally.key, places, options)
-        _write(Path(out), found, facts, key, force)
+        how = facts.get("reference"), found.is_census, bool(found.zones), found.warnings
+        _write(Path(out), found, facts, of_assessment(file, found.classes, *how), key, force)
     return found
 
 
@@ -464,7 +467,9 @@ def _known(value: float) -> float | None:
     return None if np.isnan(value) else float(value)
 
 
-def _write(folder: Path, found: Assessment, facts: dict[str, Any], key: str, force: bool) -> None:
+def _write(
+    folder: Path, found: Assessment, facts: dict[str, Any], methods: bytes, key: str, force: bool
+) -> None:
     """`facts` and `key` are of what it was made from. An earlier table by zone stays while it is
     true. Otherwise it goes to kept/, unless the new one is of the same zones."""
     facts |= {
@@ -484,7 +489,7 @@ def _write(folder: Path, found: Assessment, facts: dict[str, Any], key: str, for
         unrecorded=lambda: unrecorded_assessment(_earlier_facts(folder), facts, key),
     )
     files, earlier_zones = FolderStore(folder), _earlier_facts(folder).get("zones_key")
-    contents = {TABLE: csv_text(COLUMNS, found.classes).encode()}
+    contents = {TABLE: csv_text(COLUMNS, found.classes).encode(), METHODS: methods}
     if found.zones:
         contents[BY_ZONE] = csv_text(ZONE_COLUMNS, found.zones).encode()
     kept, is_ours = guard.check([FACTS, *contents]), guard.is_intact(BY_ZONE)

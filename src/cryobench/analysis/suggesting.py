@@ -12,7 +12,7 @@ from cryobench.analysis.candidates import BESIDE, Pool, beside, doubts_of
 from cryobench.analysis.contact_sheet import surroundings, write_sheet
 from cryobench.core.errors import DataError, File, SettingsError
 from cryobench.core.labels import Pixels
-from cryobench.core.progress import log
+from cryobench.core.progress import log, said_once
 from cryobench.core.text import count
 from cryobench.core.tiling import Box
 from cryobench.geo.extents import in_pixels
@@ -45,6 +45,7 @@ class _Place(NamedTuple):
         return np.ravel(convert(*np.add([[self.col], [self.row]], 0.5)))
 
 
+@said_once()
 def suggest(
     model: "Model | File",
     scenes: "Imagery | Sequence[Imagery]",

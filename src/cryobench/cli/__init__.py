@@ -17,7 +17,7 @@ BAD_INPUT = 2
 
 app = typer.Typer(
     help="Benchmark segmentation models on cryosphere imagery.\n\n"
-    "Exit status: 0 done; 1 some cells failed (the rest are reported); 2 bad input or settings.",
+    "Exit status: 0 done; 1 some models failed (the rest are reported); 2 bad input or settings.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -32,7 +32,7 @@ Classes = Annotated[
     str, typer.Option(metavar="A,B", help="The names of its values, for a map that has lost them.")
 ]
 
-MOST_PRINTED = 10
+MOST_PRINTED = 6
 
 
 def sample(
@@ -101,7 +101,7 @@ def assess(
         force=force,
     )
     _print_assessment(found)
-    print(f"Table: {out / 'assessment.csv'}")
+    print(f"Table: {out / assessment.TABLE}. For a paper: {out / assessment.METHODS}")
     if found.zones:
         corrected = {row["zone"] for row in found.zones if row["share"] is not None}
         print(
@@ -236,10 +236,15 @@ def series(
     print(f"Area of {found.of_class}: {next(map(tables.rate_in_words, wholes), several)}.")
     zoned = tables.of_zones(found.trends, found.of_class)
     # Those first that need a look, and then those that change.
-    zoned.sort(key=lambda row: row["direction"] in (tables.UNTOLD, tables.UNCHANGED))
+    zoned.sort(
+        key=lambda row: (row["direction"] in (tables.UNTOLD, tables.UNCHANGED), not row["rate"])
+    )
     zoned.sort(key=lambda row: not (row["doubtful_dates"] or row["cloudy_dates"]))
-    for row in zoned[:MOST_PRINTED]:
-        print(f"  {row['zone']}: {tables.rate_in_words(row)}.")
+    alike: dict[str, list[str]] = {}
+    for row in zoned:
+        alike.setdefault(tables.rate_in_words(row), []).append(row["zone"])
+    for words, names in list(alike.items())[:MOST_PRINTED]:
+        print(f"  {few(names, 3)}: {words}.")
     if len(zoned) > MOST_PRINTED:
         told = tables.directions(zoned, found.of_class)
         print(f"  Of all {len(zoned):,} zones: {told}. {building.TREND_TABLE} has each.")
@@ -250,4 +255,4 @@ def series(
     if changed := found.change:
         print(f"{changed.path}: {changed.in_words()}")
     print(bias_in_words(found.bias, [found.of_class]))
-    print(f"Page: {found.page}")
+    print(f"Page: {found.page}. For a paper: {found.page.with_name(building.METHODS)}")

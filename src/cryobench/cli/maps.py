@@ -76,10 +76,10 @@ def export(
     *,
     dataset: Annotated[str, typer.Option(help="The dataset that it was trained on.")],
     out: Folder,
-    encoder: Annotated[str | None, typer.Option(help="Only among this encoder's cells.")] = None,
+    encoder: Annotated[str | None, typer.Option(help="Only among this encoder's models.")] = None,
     protocol: Annotated[str | None, typer.Option(help="Only among this protocol's.")] = None,
     seed: Annotated[int | None, typer.Option(help="Only among this seed's.")] = None,
-    ensemble: Annotated[bool, flag("ensemble", "Average the cell's seeds and folds.")] = False,
+    ensemble: Annotated[bool, flag("ensemble", "Average the model's seeds and folds.")] = False,
     refit: Annotated[bool, flag("refit", "Train its settings again, on all labels.")] = False,
     by: Annotated[
         str,
@@ -110,27 +110,23 @@ def export(
             study, dataset, out, encoder, protocol, seed, ensemble, refit, by, force
         ),
     )
-    cell = "{dataset}/{encoder} {protocol}, seed {seed}".format_map(record.provenance)
+    model = record.provenance["model"]
+    model += f", seed {record.provenance['seed']}" * (len(study.settings.grid.seeds) > 1)
     members = f", as an ensemble of {1 + len(record.other_members)}" * bool(record.other_members)
     refitted = ", refitted on all labels" * bool(record.provenance["refit"])
     why = record.provenance["chosen by"]
     how = f"chosen by {why}" if why else "the best on validation"
-    print(f"Exported {cell}{members}{refitted}: {how}.")
+    print(f"{dataset}: exported {model}{members}{refitted}: {how}.")
     if formula := record.provenance["formula"]:
         print(f"Its formula: {formula}.")
     if record.unfit:
         print("It is not fit for use, and its card and all its maps say so.")
     if "test_miou" in record.scores:
-        print(f"Its test mIoU is {record.scores['test_miou']:.2f}.")
+        print(f"Its test mIoU is {record.scores['test_miou']:.1f}.")
     if "quoted_miou" in record.scores:
-        quoted = "For comparison, {quoted_miou:.2f} is the score of {quoted_from}."
+        quoted = "For comparison, {quoted_miou:.1f} is the score of {quoted_from}."
         print(quoted.format_map(record.scores))
     print(record.scores.get("at_points") or bias_in_words(record.area_bias, record.classes))
-    if (fit := record.calibration) and fit.error_before is not None:
-        print(
-            f"Calibration error on test: {fit.error_before:.1f} points before, and "
-            f"{fit.error_after:.1f} after a temperature of {fit.temperature:g}."
-        )
     print(f"Its card: {out / 'README.md'}")
 
 
@@ -209,7 +205,7 @@ def predict(
 ) -> None:
     """Map each image, product or array as DIR/<stem>.tif. A bad one is reported, and the rest
     are mapped."""
-    from cryobench.core.progress import log
+    from cryobench.core.progress import log, said_once
     from cryobench.predict.mosaic import MOSAIC
 
     if stack and (mosaic or frames):
@@ -248,9 +244,10 @@ def predict(
         model_dir, device, precision, trust_code=trust_code, flips=flips, calibrated=calibrated
     )
     failed, unmasked = len(stems), 0
-    for made in model.write_maps(scenes, out, reading, options, outputs, on_error=log.error):
-        print(_summary(made))
-        failed, unmasked = failed - 1, unmasked + made.may_hold_cloud
+    with said_once():
+        for made in model.write_maps(scenes, out, reading, options, outputs, on_error=log.error):
+            print(_summary(made), flush=True)
+            failed, unmasked = failed - 1, unmasked + made.may_hold_cloud
     if unmasked:
         print(
             f"Cloud was not masked in {count(unmasked, 'map')}. If there is any, give --cloud-mask."
@@ -319,16 +316,14 @@ def _inputs(
 
 
 def _summary(made: "Map") -> str:
-    from cryobench.render.words import amount, percent
+    from cryobench.render.words import amount, distinct, percent
 
     km2 = made.area_km2 or {}
     amounts = ", ".join(f"{name} {amount(km2.get(name), n)}" for name, n in made.pixels.items())
     seen = f"{amounts}{' seen' * (made.observed < 1)}; {percent(made.observed)} observed"
     summary = f"{made.path}: {seen if made.observed else 'nothing was observed'}"
-    if not (shares := [zone.observed for zone in made.zones.values()]):
-        return summary
-    whole, unseen = shares.count(1), shares.count(0)
-    return (
-        f"{summary}\n  {count(len(shares), 'zone')} in zones.csv: {whole:,} wholly observed, "
-        f"{len(shares) - whole - unseen:,} in part, {unseen:,} not at all"
-    )
+    if shares := [zone.observed for zone in made.zones.values()]:
+        whole, part = shares.count(1), sum(0 < share < 1 for share in shares)
+        summary += f"; of {count(len(shares), 'zone')}, {whole:,} wholly and {part:,} in part"
+    codes = ", ".join(distinct(found.code for found in made.diagnostics))
+    return summary + f" (warning: {codes})" * bool(codes)

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 # In a log there is no edge to wrap at.
 LOG_WIDTH = 400
-MOST_CELLS_NAMED = 4
 
 
 def print_table(
@@ -39,41 +38,17 @@ def print_table(
 
 
 def print_summary(summary: "Summary") -> None:
-    from cryobench.report.text.findings import SYNTHETIC, TWINS, findings
-    from cryobench.report.text.rankings import leaderboard_table
+    from cryobench.report.text.summary import best_rows, summary_lines, summary_table
 
-    analysis, found = summary.analysis, findings(summary.analysis)
-    for contest in analysis.contests:
-        table = leaderboard_table(analysis, contest)
+    analysis = summary.analysis
+    rows, among = best_rows(analysis, summary.answers)
+    if rows:
+        table = summary_table(analysis, rows, among)
         print_table(table.title, table.columns, table.texts)
-        print(*filter(None, [table.note, " ".join(found.get(contest.board.title, ()))]), sep="\n")
-    if TWINS in found:
-        print(f"\n{TWINS}:", *found[TWINS], sep="\n")
-    print("", *found.get("Cautions", ()), sep="\n")
-    for reason, gaps in analysis.gaps.items():
-        print(f"{count(len(gaps), 'cell')} {gaps[0].status}: {reason}")
-        _print_cells([str(result.cell) for result in gaps], "listed in the report")
-    if summary.answers:
-        print(
-            "\nWhich model to use, chosen without the test. mIoU is the overlap of map and "
-            "labels, from 0 to 100. Brackets hold 95 % intervals."
-            + f" {SYNTHETIC}."
-            * analysis.study.settings.report.synthetic
-        )
-    for lines in (
-        own.in_brief() for kind in (summary.answers, summary.point_answers) for own in kind
-    ):
-        print("", *lines, sep="\n")
-    print(f"\nReport: {summary.report}")
+    print("", *summary_lines(analysis, rows, [*summary.answers, *summary.point_answers]), sep="\n")
+    print(f"Report: {summary.report}")
     if summary.report != str(summary.local_report):
         print(f"A copy: {summary.local_report}")
-
-
-def _print_cells(names: Sequence[str], where_the_rest_are: str) -> None:
-    for name in names[:MOST_CELLS_NAMED]:
-        print(f"    {name}")
-    if len(names) > MOST_CELLS_NAMED:
-        print(f"    ... and {len(names) - MOST_CELLS_NAMED} more, {where_the_rest_are}")
 
 
 def print_status(status: dict[str, Any]) -> None:
@@ -90,8 +65,7 @@ def print_status(status: dict[str, Any]) -> None:
     for problem in status["problems"]:
         alike.setdefault((problem["state"], problem["reason"]), []).append(problem["cell"])
     for (state, reason), names in alike.items():
-        print(f"{count(len(names), 'cell')} {state}: {reason}")
-        _print_cells(names, "which --json lists")
+        print(f"{count(len(names), 'cell')} {state} ({few(names, 3, '; ')}): {reason}")
 
 
 def _amount(value: float | None, unit: float, form: str) -> str:
@@ -119,20 +93,11 @@ def print_plan(plan: dict[str, Any]) -> None:
         return [name, str(part["cells"]["total"]), *map(str, part["trainings"].values()), *costs]
 
     _print_choices(plan["choices"])
-    cells = plan["cells"]
+    cells, (_, *states) = plan["cells"], plan["trainings"]
     print_table(
-        f"{count(cells['total'], 'cell')} ({cells['done']} done, {cells['failed']} failed, "
+        f"{count(cells['total'], 'model')} ({cells['done']} done, {cells['failed']} failed, "
         f"{cells['left']} left) from {count(plan['trainings']['total'], 'distinct training')}",
-        [
-            "shard",
-            "cells",
-            "trainings",
-            *list(plan["trainings"])[1:],
-            "steps",
-            "TFLOP",
-            "GB",
-            "hours",
-        ],
+        ["dataset/encoder", "models", "trainings", *states, "steps", "TFLOP", "GB", "hours"],
         [*(row(shard["shard"], shard) for shard in plan["shards"]), row("all", plan)],
     )
     timing = (
@@ -144,7 +109,7 @@ def print_plan(plan: dict[str, Any]) -> None:
     print(f"Patches take {_amount(plan['patch_bytes'], 1e9, ',.2f')} GB in all.")
     for reason in dict.fromkeys(failure["reason"] for failure in plan["failures"]):
         names = [failure["cell"] for failure in plan["failures"] if failure["reason"] == reason]
-        print(f"{count(len(names), 'cell')} failed, such as {names[0]}: {reason}")
+        print(f"{count(len(names), 'model')} failed, such as {names[0]}: {reason}")
     for note in plan["notes"]:
         print(f"note: {note}")
 

@@ -87,7 +87,7 @@ def evaluate(
     settings_json: SettingsJson = None,
     root: Root = None,
 ) -> None:
-    """Stage 4: test each cell's chosen model once."""
+    """Stage 4: test each chosen model once."""
     from cryobench import stages
 
     study = open_study(params, overrides, settings_json, root)
@@ -106,7 +106,7 @@ def aggregate(
         typer.Option(metavar="REPORT METRICS INPUT", help="Where KFP expects its artifacts."),
     ] = None,
     allow_gaps: Annotated[
-        bool, typer.Option("--allow-gaps", help="Exit 0 even if some cells have no score.")
+        bool, typer.Option("--allow-gaps", help="Exit 0 even if some models have no score.")
     ] = False,
 ) -> None:
     """Stage 5: write the tables and the report, and list any gaps."""

@@ -57,7 +57,7 @@ def _copy_template(name: str, target: Path) -> None:
 def plan(
     params: Params = DEFAULT_PARAMS, overrides: Overrides = None, as_json: AsJson = False
 ) -> None:
-    """Count the cells and trainings: done, failed and left."""
+    """Count the models and trainings: done, failed and left."""
     # First, so that bad settings need not wait for the imports.
     study = open_study(params, overrides)
 
@@ -79,7 +79,7 @@ def plan(
 def status(
     params: Params = DEFAULT_PARAMS, overrides: Overrides = None, as_json: AsJson = False
 ) -> None:
-    """Show which cells are done, running, stalled and failed, from the store alone."""
+    """Show which models are done, running, stalled and failed, from the store alone."""
     from cryobench.cli.output import print_status
     from cryobench.runtime.plan import status as status_of
 

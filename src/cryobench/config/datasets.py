@@ -156,6 +156,13 @@ class FrontSettings(Section):
     water: Text
 
 
+class CiteSettings(Section):
+    """The sources that a paper's methods cite, each as "Authors (year). Title. Address"."""
+
+    imagery: Several[Text] = ()
+    labels: Several[Text] = ()
+
+
 def _expression(text: str) -> str:
     try:
         re.compile(text)
@@ -204,6 +211,8 @@ class FolderSettings(Section):
     labelled: Pattern | None = None
     band_map: dict[Text, Text] = Field(default_factory=dict)
     wavelengths: dict[Text, Annotated[Number, Field(gt=0, lt=100)]] = Field(default_factory=dict)
+    # Unset, it is in no dump, since a study that has no file is known by the hash of one.
+    cite: CiteSettings | None = Field(None, exclude_if=lambda own: own is None)
 
     @property
     def image_patterns(self) -> list[str]:

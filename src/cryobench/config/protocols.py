@@ -92,7 +92,7 @@ GROWING_TREES = Fitting(
     on_pixels=True,
     # The local statistics are cut short at a window's edge.
     overlap=0.125,
-    description="a random forest is grown on the bands and their local means and deviations",
+    description="trees are grown on the bands and their local means and deviations",
 )
 CUTTING = Fitting(
     "threshold",
@@ -108,7 +108,7 @@ REGRESSING = Fitting(
     on_pixels=True,
     overlap=0.125,
     cross_validates=True,
-    description="a logistic regression is fitted to a frozen ConvNeXt's features and the bands' "
+    description="a linear classifier is fitted to a frozen ConvNeXt's features and the bands' "
     "local means and deviations",
 )
 

@@ -1,10 +1,11 @@
 """Diagnostics: what the user should know of a result that was nevertheless made."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from cryobench.core.text import count
+from cryobench.core.text import count, few
 
 # A note only informs, and a warning asks for a look. A misleading one marks every number that it
 # concerns. An error stops the work.
@@ -12,6 +13,7 @@ Severity = Literal["note", "warning", "misleading", "error"]
 CASES_SHOWN = 5
 # Each image that a file labels keeps a copy of that file's diagnostics.
 MOST_CASES_KEPT = 25
+_FIGURE = re.compile(r"-?\b\d+(?:,\d{3})*(?:\.\d+)?")
 
 
 @dataclass(frozen=True)
@@ -58,3 +60,20 @@ def counted(
     message, kept = f"{count(len(cases), noun)} {fact}", list(cases[:MOST_CASES_KEPT])
     found = Diagnostic(code, message, str(subject), cases=kept, number=len(cases), noun=noun)
     return [found] if cases else []
+
+
+def shared(told: Iterable[tuple[str, str]], everyone: int = 0, noun: str = "") -> Iterator[str]:
+    """Each message once, after its subjects, or after "every `noun`" if `everyone` has it. Of
+    messages that differ only in their figures, that with the largest speaks for the rest."""
+    kinds: dict[str, list[tuple[str, str]]] = {}
+    for subject, message in told:
+        kinds.setdefault(_FIGURE.sub("0", message), []).append((subject, message))
+    for alike in kinds.values():
+        text = max(
+            (message for _, message in alike),
+            key=lambda own: [float(n.replace(",", "")) for n in _FIGURE.findall(own)],
+        )
+        same = [subject for subject, message in alike if message == text]
+        others = [subject for subject, _ in alike if subject not in same]
+        who = f"every {noun}" if len(same) == everyone else few(same, 3)
+        yield f"{who}{f', and likewise {few(others, 3)}' * bool(others)}: {text}"

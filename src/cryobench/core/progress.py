@@ -12,6 +12,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from cryobench.core.diagnostics import Diagnostic, shared
 from cryobench.core.text import bounded
 
 log = logging.getLogger("cryobench")
@@ -36,6 +37,7 @@ class OpenBar:
 
 open_tasks: list[OpenBar] = []
 _bars: Progress | None = None
+_held: list[Diagnostic] | None = None
 _relay: Callable[[int, int], None] | None = None
 
 
@@ -92,6 +94,27 @@ def display() -> Iterator[None]:
         ended.set()
         _bars = None
         log.removeHandler(handler)
+
+
+def warn(found: Diagnostic) -> None:
+    """Say it now, or at the end of `said_once`."""
+    if _held is None:
+        log.warning("%s: %s", found.subject, found.message)
+    else:
+        _held.append(found)
+
+
+@contextmanager
+def said_once() -> Iterator[None]:
+    """Hold back what `warn` is given, to say each message once for all the scenes that have it."""
+    global _held
+    _held = held = []
+    try:
+        yield
+    finally:
+        _held = None
+        for line in shared((found.subject, found.message) for found in held):
+            log.warning("%s", line)
 
 
 @contextmanager

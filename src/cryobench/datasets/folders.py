@@ -53,7 +53,7 @@ def folder_dataset(name: str, settings: FolderSettings) -> Dataset:
         find=partial(_find, settings),
         folders=_folders([*settings.image_patterns, *_label_patterns(settings)]),
         reading=settings.model_dump_json(
-            exclude={"band_map", "wavelengths", "lakes", "front"}, exclude_defaults=True
+            exclude={"band_map", "wavelengths", "lakes", "front", "cite"}, exclude_defaults=True
         ),
         split=settings.split,
         ranges=settings.ranges,

@@ -187,7 +187,7 @@ def external_results(ledger: Ledger) -> list[Result]:
         if record.dataset in ledger.study.datasets
         and (data := ledger.data(record.dataset))
         and data.test_key == record.test_key
-        for cell in [Cell(record.dataset, record.name, EXTERNAL, seed=0)]
+        for cell in [Cell(record.dataset, record.name, EXTERNAL, 0, 1.0, f"{record.name} (masks)")]
     ]
     return [result for result in found if result]
 

@@ -2,7 +2,7 @@
 for chosen labels what ingest has found of those."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, product
 from operator import attrgetter
 
@@ -10,18 +10,24 @@ from cryobench.config import Settings
 from cryobench.config.protocols import Fitting, Protocol, Trained
 from cryobench.core.errors import SettingsError, unknown
 from cryobench.datasets.manifest import Part
+from cryobench.experiment.names import how_trained
 from cryobench.experiment.study import Study
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One row of the results. `fraction` is the share of the training tiles that it gets."""
+    """One row of the results. `fraction` is the share of the training tiles that it gets.
+
+    `called` is what people call its encoder, and `how` is how that was trained, in their words.
+    """
 
     dataset: str
     encoder: str
     protocol: Protocol
     seed: int
     fraction: float = 1.0
+    called: str = field(default="", compare=False)
+    how: str = field(default="", compare=False)
 
     @property
     def shard(self) -> str:
@@ -35,8 +41,9 @@ class Cell:
 
     @property
     def model(self) -> str:
-        """What a sentence calls its model."""
-        return f"{self.encoder} under {self.board}" if self.protocol.trained else self.encoder
+        """What people call it. Cells share a name only if they share their trainings or differ
+        by seed or dataset alone."""
+        return f"{self.called}, {self.how}" if self.how else self.called
 
     def __str__(self) -> str:
         seed = f", seed {self.seed}" if self.protocol.trained else ""
@@ -83,11 +90,12 @@ def cells(study: Study, dataset: str | None = None, shard: str | None = None) ->
     """The grid's cells, or those of one dataset, or of some shards with commas between them."""
     grid = study.settings.grid
     result = [
-        Cell(name, encoder, protocol, seed, fraction)
+        Cell(name, encoder, protocol, seed, fraction, study.names[encoder], how)
         for name in dataset_names(study, dataset)
         for encoder, protocol, seed in product(study.encoders_of(name), study.protocols, grid.seeds)
         if not study.reason_to_leave_out(encoder, protocol)
         for fraction in _values(study.settings, protocol.fractions, 1.0)
+        for how in [how_trained(protocol, fraction, study.setups[name, encoder])]
     ]
     if shard is None:
         return result

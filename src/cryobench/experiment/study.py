@@ -28,6 +28,7 @@ from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.manifest import Manifest
 from cryobench.datasets.registry import available_datasets, under_rules
 from cryobench.experiment.decisions import Hardware, earlier_trainings, hardware_of
+from cryobench.experiment.names import encoder_names
 from cryobench.experiment.setups import GridEncoder, Setup
 from cryobench.metrics.confusion import Scores, scores
 from cryobench.models.encoders.declaration import Encoder
@@ -133,6 +134,11 @@ class Study:
     def encoders(self) -> list[str]:
         """Each one's label in the tables, which says so if its weights are random."""
         return [entry.label for entry in self.entries]
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """What people call each encoder, by its label."""
+        return encoder_names({entry.label: entry.forms[0].name for entry in self.entries})
 
     @cached_property
     def hardware(self) -> Hardware:

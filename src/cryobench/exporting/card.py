@@ -38,7 +38,8 @@ def export_command(study: Study, dataset: str, folder: str, *options: str) -> st
 
 def options_for(study: Study, cell: Cell) -> list[str]:
     """Those with which `export` gives this cell's model."""
-    options = ["--encoder", cell.encoder, "--protocol", cell.protocol.name]
+    options = ["--encoder", cell.encoder]
+    options += ["--protocol", cell.protocol.name] * (len(study.protocols) > 1)
     return options + ["--seed", str(cell.seed)] * (len(study.settings.grid.seeds) > 1)
 
 
@@ -122,7 +123,7 @@ def model_card(study: Study, picked: Pick, record: ModelRecord, folder: Path) ->
             has_code=has_code,
             is_synthetic=study.settings.report.synthetic,
             command=_Verbatim(command),
-            methods=paragraph,
+            methods=_Verbatim(paragraph.rstrip()),
             references=_Verbatim(methods.cited.bibtex()),
             unchecked=methods.cited.unchecked_note(),
             version=__version__,

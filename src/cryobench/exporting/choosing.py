@@ -89,7 +89,7 @@ def pick(
     metric = _metric(ledger, dataset, by)
     standing = partial(_standing, ledger, metric)
     if refit and not (among := [cell for cell in among if cell.fraction == 1]):
-        raise SettingsError("--refit trains on all labels, and these cells use only a share")
+        raise SettingsError("--refit trains on all labels, and these models use only a share")
     results = [result_of(ledger, cell) for cell in among]
     rivals = defaultdict(list)
     for result in results:
@@ -100,7 +100,7 @@ def pick(
             f"{results[0].cell} has no model: {results[0].reason}. Run `cryobench run` first"
         )
     if lacking := sum(not result.jobs for result in results):
-        log.warning("%s had no model to choose", count(lacking, "cell"))
+        log.warning("the choice leaves out %s that did not train", count(lacking, "model"))
     default = (
         None if metric else default_model(study, {r.cell: r.jobs[0] for r in results if r.jobs})
     )

@@ -1,12 +1,14 @@
-"""A paragraph for a paper's methods, made from the records of what was run."""
+"""The methods for a paper, made from the records of what was run."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 
+from cryobench.config import FolderSettings
 from cryobench.config.heads import HEAD_KINDS
 from cryobench.config.protocols import Protocol
-from cryobench.config.schema import changes_in_words
+from cryobench.config.schema import changed_settings
 from cryobench.config.training import AugmentSpec
 from cryobench.core.bands import describe_in_words
 from cryobench.core.text import count
@@ -17,11 +19,13 @@ from cryobench.evaluation.results import Result
 from cryobench.experiment.data import IngestedDataset
 from cryobench.experiment.earlier import is_kept
 from cryobench.experiment.jobs import Job
+from cryobench.experiment.names import how_trained
 from cryobench.experiment.setups import Setup
 from cryobench.experiment.study import Study
 from cryobench.exporting.choosing import Pick
 from cryobench.metrics.intervals import FEWEST_GROUPS, FEWEST_SCENES
 from cryobench.render.references import Citations
+from cryobench.render.tables import markdown
 from cryobench.render.words import distinct, listed
 
 _TRAINED = {
@@ -34,16 +38,28 @@ _DECAYS = {
     "stepped": "fell tenfold at 60 % and at 90 % of the steps",
     "cosine": "fell along a cosine",
 }
+# What the rules alter, but for absent classes, which go with the score.
+_RULES = {
+    "equal_pixels": "every model was trained on as many labelled pixels",
+    "true_resolution": "an encoder that takes a resolution was told the real one",
+    "separate_scenes": "chips that name their scene were split by scene",
+    "whole_scenes": "each test pixel counted once",
+}
 _FAMILIES = ("resnet", "dinov2", "convnext", "swin", "vit")
 FOLDS_FLATTER = (
     "One fold's validation scenes are another's test, so the score of a model that was picked "
     "among several is slightly optimistic."
 )
+_HEADS = {"upernet": "UPerNet", "unet": "U-Net"}
 _LIBRARIES = {"timm": "library:timm", "hf": "library:transformers"}
 
 
 def _how_trained(protocol: Protocol) -> str:
     return protocol.fitting.description or _TRAINED[protocol.trained]
+
+
+def _past(text: str) -> str:
+    return text.replace(" is ", " was ").replace(" are ", " were ")
 
 
 def _but_frozen(jobs: Sequence[Job]) -> str:
@@ -52,13 +68,11 @@ def _but_frozen(jobs: Sequence[Job]) -> str:
 
 
 def protocol_gloss(protocol: Protocol) -> str:
-    """A few words that follow its name, for a reader who has not yet met encoders and heads."""
-    if protocol.fitting.gloss:
-        return protocol.fitting.gloss
+    """What the end of a model's name means, for a reader who has not met encoders and heads."""
     part = {"head": "only the last layers", "adapters": "small add-ons"}
-    few = " on a few of the labels" * protocol.few_labels
+    meaning = protocol.fitting.gloss or f"trains {part.get(str(protocol.trained), 'all layers')}"
     search = " at the best of several learning rates" * protocol.searches_rate
-    return f"trains {part.get(str(protocol.trained), 'all layers')}{few}{search}"
+    return f"“{how_trained(protocol)}” {meaning}{search}"
 
 
 def protocol_in_words(
@@ -88,12 +102,12 @@ def _training_sentences(results: Sequence[Result], cited: Citations) -> Iterator
         by_kind.setdefault(kind, []).append(job)
     for jobs in by_kind.values():
         accounts.setdefault(_account(jobs, cited), []).extend(jobs)
-    everyone = {job.training.encoder for jobs in accounts.values() for job in jobs}
+    called = {r.cell.encoder: r.cell.called for r in _networks(results)}
     for account, jobs in accounts.items():
         kinds = distinct(job.training.fitting.noun for job in jobs)
         where = f" on {listed(distinct(j.training.dataset for j in jobs))}" * (len(accounts) > 1)
-        names = distinct(job.training.encoder for job in jobs)
-        where = f" of {listed(names)}" * (len(names) < len(everyone)) + where
+        names = distinct(called[job.training.encoder] for job in jobs)
+        where = f" of {listed(names)}" * (len(names) < len(called)) + where
         yield f"{listed(kinds).capitalize()}{where} {account}"
     seeds = distinct(str(result.cell.seed) for result in results)
     yield f"The random {'seeds were' if len(seeds) > 1 else 'seed was'} {listed(seeds)}."
@@ -115,7 +129,8 @@ def _account(jobs: Sequence[Job], cited: Citations) -> str:
     length += f" ({either(lambda job: job.steps)} steps)"
     loss = "cross-entropy" + " weighted by class" * bool(first.class_weights)
     if first.dice:
-        loss += f" plus {first.dice:g} times the Dice loss{cited.of('method:dice')}"
+        times = f"{first.dice:g} times " * (first.dice != 1)
+        loss += f" plus {times}the Dice loss{cited.of('method:dice')}"
     schedule = part("rose over {} % of the steps and ", lambda j: 100 * j.spec.optimisation.warmup)
     if (factor := either(lambda job: job.spec.optimisation.encoder_lr_factor)) != "1":
         schedule = f"was {factor} times as high in the encoder, {schedule or 'and '}"
@@ -123,6 +138,7 @@ def _account(jobs: Sequence[Job], cited: Citations) -> str:
         part(own.words, partial(_amount, name)) for name, own in AugmentSpec.declared().items()
     )
     crops = "fixed windows" if jobs[0].spec.data.fixed_windows else "random crops"
+    crops += " of labelled ground" * jobs[0].spec.data.labelled_crops
     crops += part(" ({} % aimed at rare classes)", lambda job: 100 * job.spec.data.rare_crops)
     interval = either(lambda job: job.spec.optimisation.eval_interval)
     kept = f"Validation came every {interval} epochs, and the weights with its best mIoU were kept"
@@ -174,7 +190,7 @@ def bands_seen(setup: Setup, manifest: Manifest) -> str:
 
 
 class Methods:
-    """The methods behind some results. `cited` has the works that its paragraph has cited."""
+    """The methods behind some results. They are Markdown, and `cited` has what they cite."""
 
     def __init__(self, study: Study, results: Sequence[Result]) -> None:
         self._study, self._results, self.cited = study, results, Citations()
@@ -184,15 +200,14 @@ class Methods:
 
     def of_study(self) -> str:
         if not self._jobs:
-            return "No model has been trained yet."
-        return " ".join([*self._common(), *self._scores(), *self._closing()])
+            return "No model has been trained yet.\n"
+        return self._text(self._scores())
 
     def of_export(self, picked: Pick, is_calibrated: bool) -> str:
         jobs, by, among = picked.jobs, picked.by, picked.among
         how = f"the best of {among:,} by {by.title if by else 'mIoU'} on validation"
         how = f"chosen among {among:,} by {picked.chosen_by}" if picked.is_default else how
         sentences = [
-            *self._common(),
             f"This model was {how if among > 1 else 'the only one considered for export'}.",
             *([by.definition] if by and by.definition else []),
             *[FOLDS_FLATTER] * bool(among > 1 and jobs[0].data.manifest.folds),
@@ -211,38 +226,30 @@ class Methods:
                 "The 95 % intervals of its area bias are from a jackknife over independent groups "
                 f"of held-out scenes, and need {FEWEST_GROUPS} with the class."
             )
-        return " ".join([*sentences, *self._closing()])
+        return self._text(sentences)
 
-    def _common(self) -> Iterator[str]:
-        settings = self._study.settings
-        changes = changes_in_words(settings)
-        recipe = "that benchmark's protocol" if settings.recipe == "paper" else None
-        yield (
-            f"Models were trained and scored with cryobench{self.cited.of('software')}, an "
-            f"independent implementation of Cryo-Bench{self.cited.of('benchmark')}. The settings "
-            f"{'started from' if changes else 'were those of'} "
-            f"{recipe or f'its {settings.recipe} recipe'}"
-            + (f", and departed from it in these: {changes}." if changes else ", unchanged.")
-        )
-        if rules := settings.rules_in_force.names:
-            yield f"The published protocol was altered by the rules {listed(rules)}."
-        if settings.report.synthetic:
-            yield "All scenes were synthetic."
-        for name, data in self._data.items():
-            yield from self._dataset(name, data)
-        yield from self._models()
-        yield from self._protocols()
-        yield from _training_sentences(self._trained, self.cited)
+    def _text(self, scores: Iterable[str]) -> str:
+        """Paragraphs on the data, the models, their scores and the software."""
+        data = (own for name, data in self._data.items() for own in self._dataset(name, data))
+        synthetic = ["All scenes were synthetic."] * self._study.settings.report.synthetic
+        training = chain(self._protocols(), _training_sentences(self._trained, self.cited))
+        parts = chain(synthetic, data), self._models(), training, scores, self._software()
+        return "\n\n".join(filter(None, (markdown(" ".join(own)) for own in parts))) + "\n"
 
     def _dataset(self, name: str, data: IngestedDataset) -> Iterator[str]:
         manifest, pixel = data.manifest, pixel_size_in_words(data)
         source = self.cited.of(f"dataset:{name}") if data.dataset.card else ""
+        block = self._study.settings.datasets.get(name)
+        cite = isinstance(block, FolderSettings) and block.cite
+        imagery = self.cited.as_declared(*cite.imagery, is_own=True) if cite else ""
+        labels = self.cited.as_declared(*cite.labels, is_own=True) if cite else ""
         sensors = manifest.origin.sensors if manifest.origin else ()
         yield (
-            f"The dataset {name}{source} has the classes {listed(manifest.classes)}, in "
-            f"{f'{listed(sensors)} ' if sensors else ''}images with the "
+            f"The dataset {name}{source} has {f'{listed(sensors)} ' if sensors else ''}images"
+            f"{imagery} with the "
             f"{'band' if len(manifest.bands) == 1 else 'bands'} {listed(manifest.band_labels)}"
-            f"{f' and pixels of {pixel}' if pixel else ''} (data version {data.version[:10]})."
+            f"{f' and pixels of {pixel}' if pixel else ''}. Its labels{labels} have the "
+            f"classes {listed(manifest.classes)}."
         )
         if (
             formulas := manifest.origin
@@ -272,38 +279,37 @@ class Methods:
             given = data.dataset.split
             ways = {"date": "by the latest dates", "strips": "at an end of the ground"}
             how = ways.get(manifest.cut_by, f"at random with seed {given.seed}")
-            hows = [
-                f"for {word} {'by name' if named else how}"
-                for s, word, named in (
-                    ("val", "validation", given.val),
-                    ("test", "testing", given.test),
-                )
-                if s in cut
-            ]
+            hows = distinct("by name" if getattr(given, s) else how for s in SPLITS[1:] if s in cut)
             yield (
                 f"Of its {manifest.in_words(sum(scenes))}, {scenes[0]:,} were for training, "
                 f"{scenes[1]:,} for validation and {scenes[2]:,} for testing"
-                + (f"; whole groups were set aside {listed(hows)}." if hows else ".")
+                + (f"; the split was made {listed(hows)}." if hows else ".")
             )
-        yield from (f"A caveat for {name}: {d.message.rstrip('.')}." for d in data.diagnostics)
+        for found in data.diagnostics:
+            # Advice on what to type is for the author, who has it in the report.
+            facts = re.sub(r"\. (?:(?!\. )[^`])*`.*", "", found.message).replace("`", "")
+            yield f"A caveat: {facts.rstrip('.')}."
 
     def _models(self) -> Iterator[str]:
         by_encoder: dict[str, list[Job]] = {}
         for job in self._jobs:
             by_encoder.setdefault(job.training.encoder, []).append(job)
-        described = [self._model(name, jobs) for name, jobs in by_encoder.items()]
-        yield f"The {'models were' if len(described) > 1 else 'model was'} {'; '.join(described)}."
+        yield from (self._model(self._study.names[n], jobs) for n, jobs in by_encoder.items())
         by_view: dict[str, list[str]] = {}
         for dataset, data in self._data.items():
             by_bands: dict[str, list[str]] = {}
             for name in by_encoder:
                 bands = bands_seen(self._study.setups[dataset, name], data.manifest)
-                by_bands.setdefault(bands.replace("; ", ", with its "), []).append(name)
+                by_bands.setdefault(bands.partition("; ")[0], []).append(self._study.names[name])
             seen = "; ".join(f"{listed(names)} saw {bands}" for bands, names in by_bands.items())
             by_view.setdefault(seen, []).append(dataset)
-        yield from (f"Of {listed(datasets)}, {seen}." for seen, datasets in by_view.items())
+        yield from (f"On {listed(datasets)}, {seen}." for seen, datasets in by_view.items())
         setups = {n: self._study.setups[j.training.dataset, n] for n, [j, *_] in by_encoder.items()}
-        theirs = [name for name, setup in setups.items() if setup.normalisation == "pretraining"]
+        theirs = [
+            self._study.names[n]
+            for n, setup in setups.items()
+            if setup.normalisation == "pretraining"
+        ]
         given = [name for name, data in self._data.items() if data.dataset.view.mean]
         yield (
             "Bands were standardised with the mean and standard deviation of the training split"
@@ -321,29 +327,47 @@ class Methods:
             families = (f for f in _FAMILIES if re.search(rf"(^|/){f}(\d|[_-]|$)", own.lower()))
             subjects = [*(f"family:{family}" for family in families), _LIBRARIES[library]]
         source = self.cited.of(*subjects) or self.cited.as_declared(encoder.citation)
-        start = "pretrained" if weights else "from random weights"
+        start = "pretrained weights" if weights else "random weights"
+        start += f" ({own})" * bool(
+            weights and library in _LIBRARIES and not (encoder.weights and encoder.weights.path)
+        )
         if weights and weights.ancestor:
-            start = f"from a model trained on {weights.ancestor.dataset}"
+            start = f"a model trained on {weights.ancestor.dataset}"
         if encoder.fitting:
             formulas = ", or ".join(distinct(job.formula for job in jobs))
             formulas = formulas and "by fold: " * bool(jobs[0].training.fold) + formulas
-            what = encoder.fitting.description.replace(" is ", " was ", 1)
-            return f"{name}{source}, in which {what}{f' ({formulas})' if formulas else ''}"
-        kinds = distinct(HEAD_KINDS[job.spec.model.head.kind].name for job in jobs)
-        heads = listed([f"{kind} head{self.cited.once(f'head:{kind}')}" for kind in kinds], "or")
+            what = _past(encoder.fitting.description)
+            return f"For {name}{source}, {what}{f': {formulas}' if formulas else ''}."
+        kinds = {(HEAD_KINDS[j.spec.model.head.kind].name, j.spec.model.head.width) for j in jobs}
+        heads = [
+            f"{_HEADS.get(kind, kind)} head{self.cited.once(f'head:{kind}')}"
+            + f" of width {width}" * bool(width)
+            for kind, width in sorted(kinds)
+        ]
         windows = listed(distinct("{} x {}".format(*j.spec.model.window) for j in jobs), "or")
         larger = [job.spec.model.larger_window for job in jobs]
         if sizes := distinct("{} x {}".format(*own) for own in larger if own):
             windows += f" px, or in prediction {listed(sizes, 'or')}"
         frozen = distinct(kind for job in jobs for kind in job.spec.optimisation.frozen_layers)
-        if frozen:
-            start += f" and with its {listed(frozen).replace('_', ' ')} layers frozen"
-        return f"{name}{source}, {start}, with the {heads} and windows of {windows} px"
+        specs = [job.spec.model.encoder for job in jobs]
+        taps = distinct(", ".join(str(tap + 1) for tap in spec.taps) for spec in specs)
+        options = (f"a {k} of {v:g}" for spec in specs for k, v in spec.options.items())
+        parts = [
+            *(f"its {variant} variant" for variant in distinct(spec.variant for spec in specs)),
+            *(f"features from the blocks {own}" for own in taps),
+            *distinct(option.replace("_", " ") for option in options),
+            *["a first layer widened to all bands"] * any(spec.is_widened for spec in specs),
+            *(f"frozen {kind.replace('_', ' ')} layers" for kind in frozen),
+            f"the {listed(heads, 'or')}",
+            f"windows of {windows} px",
+        ]
+        return f"{name}{source} started from {start}, and had {listed(parts)}."
 
     def _protocols(self) -> Iterator[str]:
         cells: dict[Protocol, list[Result]] = {}
         for result in _networks(self._trained):
             cells.setdefault(result.cell.protocol, []).append(result)
+        ways: dict[tuple[str, str], list[str]] = {}
         for protocol, own in cells.items():
             rates = [f"{lr:g}" for lr in dict.fromkeys(t.lr for r in own for t in r.candidates)]
             shares = sorted({result.cell.fraction for result in own})
@@ -358,18 +382,20 @@ class Methods:
             jobs = [job for result in own for job in result.jobs]
             what = f"every weight was trained{_but_frozen(jobs)}"
             if any(job.training.trained != "all" for job in jobs):
-                what = _how_trained(protocol).replace(" is ", " was ").replace(" are ", " were ")
+                what = _past(_how_trained(protocol))
             if adapters := next(filter(None, (job.spec.model.adapters for job in jobs)), None):
                 source = self.cited.of("method:lora")
                 what += f", at rank {adapters.rank} and alpha {adapters.alpha:g}{source}"
-            yield f"Under the {protocol} protocol, {what}, with {rate}."
-        in_full = {
-            result.cell.encoder: None
+            ways.setdefault((how_trained(protocol.plain or protocol), what), []).append(rate)
+        for (word, what), rates in ways.items():
+            opening = f"In the models called “{word}”, {what}" if len(ways) > 1 else what
+            yield f"{opening[0].upper()}{opening[1:]}, with {'; and again with '.join(rates)}."
+        if in_full := distinct(
+            result.cell.called
             for result in _networks(self._trained)
-            if result.chosen and result.chosen.training.trained != result.cell.protocol.trained
-        }
-        if in_full:
-            yield f"With no pretrained weights, {listed(list(in_full))} always trained in full."
+            if result.jobs[0].training.trained != result.cell.protocol.trained
+        ):
+            yield f"With no pretrained weights, {listed(in_full)} always trained in full."
 
     def _scores(self) -> Iterator[str]:
         settings, results = self._study.settings, self._results
@@ -377,8 +403,9 @@ class Methods:
             return
         absent = " that the split has" * settings.rules_in_force.skip_absent_classes
         yield (
-            "Only a chosen model is tested. The score is the mean intersection over union "
-            f"(mIoU) of the classes{absent}, from pixel counts pooled over the test scenes."
+            "Any choice among models was made on validation. The score is the mean intersection "
+            f"over union (mIoU) of the classes{absent}, from pixel counts pooled over the test "
+            "scenes."
         )
         if self._applies(FRONT_ERROR):
             source = self.cited.of("method:fronts")
@@ -396,7 +423,7 @@ class Methods:
         if entered := distinct(r.cell.encoder for r in results if not r.cell.protocol.trained):
             yield f"The masks of {listed(entered)} were made elsewhere, and scored in the same way."
         if missing := sum(result.status != "done" for result in results):
-            yield f"Of {count(len(results), 'cell')} in the grid, {missing:,} had no score."
+            yield f"Of {count(len(results), 'model')} that were planned, {missing:,} had no score."
 
     def _applies(self, metric: Metric) -> bool:
         return not all(map(metric.why_not, self._data.values()))
@@ -432,7 +459,18 @@ class Methods:
             if data.has_leak:
                 yield f"Because of its leak, no difference on {name} was tested for significance."
 
-    def _closing(self) -> Iterator[str]:
+    def _software(self) -> Iterator[str]:
+        settings = self._study.settings
+        recipe = (
+            "published protocol" if settings.recipe == "paper" else f"“{settings.recipe}” recipe"
+        )
+        yield (
+            f"Models were trained and scored with cryobench{self.cited.of('software')}, an "
+            f"independent implementation of Cryo-Bench{self.cited.of('benchmark')}, by its {recipe}"
+            f"{', with the changes that are described here' * bool(changed_settings(settings))}."
+        )
+        if rules := distinct(map(_RULES.get, settings.rules_in_force.names)):
+            yield f"Unlike in the published protocol, {listed(rules)}."
         machines = [job.record.machine for job in self._jobs]
         versions = [
             f"{name} {listed(distinct(machine.versions.get(name) for machine in machines), 'or')}"
@@ -441,3 +479,5 @@ class Methods:
         ]
         devices = listed(distinct(machine.device for machine in machines))
         yield f"Training ran on {devices}{f', with {listed(versions)}' if versions else ''}."
+        data = [f"{own.version[:10]} of {name}" for name, own in self._data.items()]
+        yield f"It used data version {listed(data)}."

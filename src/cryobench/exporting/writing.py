@@ -82,7 +82,7 @@ def export(
     if (unfit := _unfit(picked, has_scores=True)) and not force:
         # No other is offered in its place, since the test would then have chosen.
         raise DataError(
-            f"{cell.shard} under {cell.protocol.name} is not fit for use: {'; '.join(unfit)}. "
+            f"{cell.dataset}: the model ({cell.model}) is not fit for use: {'; '.join(unfit)}. "
             "Train longer or on more labels. --force exports it all the same, and its card and "
             "maps then say so"
         )
@@ -111,7 +111,7 @@ def export(
     if replaced and replaced.tensors_sha256 != record.tensors_sha256:
         log.warning("this replaces the model of %(encoder)s for %(dataset)s", replaced.provenance)
     for warning in (*map(UNFIT.format, record.unfit), *record.warnings):
-        log.warning("%s: %s", cell.shard, warning)
+        log.warning("%s: %s", cell.dataset, warning)
     return record
 
 
@@ -215,6 +215,7 @@ def _record(ledger: Ledger, picked: Pick, sha256: str, change: str) -> ModelReco
         area_bias=held_out.area_bias if held_out else None,
         provenance={
             "dataset": cell.dataset,
+            "model": cell.model,
             "encoder": cell.encoder,
             "head": HEAD_KINDS[job.spec.model.head.kind].name,
             "protocol": cell.protocol.name,

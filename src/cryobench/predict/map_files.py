@@ -41,6 +41,7 @@ from cryobench.storage.migrations import bias_without_background
 MODEL, SETTINGS, BIAS, FRONT = "MODEL_SHA256", "SETTINGS", "AREA_BIAS", "FRONT"
 DATE, OBSERVED, UNFAMILIAR, WARNINGS = "DATE", "OBSERVED", "UNFAMILIAR", "WARNINGS"
 FOOTPRINT, TRAINED_ON, ZONES = "FOOTPRINT_PIXELS", "TRAINED_ON", "ZONES_KEY"
+MODEL_NAME = "MODEL_NAME"
 # The time of day, the sensor and the orbit, as far as they are known.
 PASS = "PASS"
 # A key of the scene, because maps are shared and a path may say more than its owner would.

@@ -271,6 +271,7 @@ class _MapWriter:
             **keys,
             map_files.PIXELS: self._crc,
             map_files.MODEL: model.tensors_sha256,
+            map_files.MODEL_NAME: model.provenance.get("model"),
             map_files.SETTINGS: json.dumps(made.settings),
             map_files.BIAS: made.bias and made.bias.model_dump_json(),
             map_files.FRONT: model.front and json.dumps(model.front[:2]),

@@ -11,7 +11,7 @@ from cryobench.config.training import MOST_OVERLAP
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import DataError, SettingsError
 from cryobench.core.labels import NOT_PREDICTED
-from cryobench.core.progress import log, progress_bar
+from cryobench.core.progress import progress_bar, warn
 from cryobench.geo.scenes import Scene
 from cryobench.geo.surface import Surface
 from cryobench.inference.exports import UNFIT, ModelRecord
@@ -103,7 +103,7 @@ class Prediction:
 
     def warn(self, found: Diagnostic) -> None:
         self.diagnostics.append(replace(found, subject=self.scene.name))
-        log.warning("%s: %s", self.scene.name, found.message)
+        warn(self.diagnostics[-1])
 
     def _enlargement(self) -> float:
         """The factor that gives the scene pixels of a size that was seen in training."""

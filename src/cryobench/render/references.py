@@ -11,6 +11,7 @@ from cryobench.render.tables import escaped
 from cryobench.render.words import listed
 
 NOT_CHECKED = "Not checked against its source"
+_AUTHORS_AND_YEAR = re.compile(r"(.+?),? \((\d{4}[a-z]?)\)")
 
 Work = dict[str, Any]
 
@@ -40,21 +41,20 @@ class Citations:
         is_cited = any(subject in work.get("about", ()) for work in self._cited.values())
         return "" if is_cited else self.of(subject)
 
-    def as_declared(self, citation: str) -> str:
-        """The same for a work that only a plug-in's declaration names."""
-        if not citation:
-            return ""
-        keys = {work["cited_as"]: key for key, work in self._cited.items()}
-        key = keys.get(citation, f"declared{len(self._cited) + 1}")
-        # BibTeX counts braces even where they are escaped.
-        fields = {"key": key, "howpublished": escaped(re.sub("[{}]", "", citation))}
-        self._cited[key] = {
-            "cited_as": citation,
-            "kind": "misc",
-            "checked": False,
-            "fields": fields,
-        }
-        return f" ({citation})"
+    def as_declared(self, *citations: str, is_own: bool = False) -> str:
+        """The same for works that only a plug-in names, or the user, who needs no reminder to
+        check her own. One that starts "Authors (year)" is cited by those."""
+        found = []
+        for citation in filter(None, citations):
+            # BibTeX counts braces even where they are escaped.
+            text, start = escaped(re.sub("[{}]", "", citation)), _AUTHORS_AND_YEAR.match(citation)
+            found.append(", ".join(start.groups()) if start else citation)
+            keys = {work["fields"].get("howpublished"): key for key, work in self._cited.items()}
+            key = keys.get(text, f"declared{len(self._cited) + 1}")
+            fields = {"key": key, "howpublished": text}
+            work = {"cited_as": found[-1], "kind": "misc", "checked": is_own, "fields": fields}
+            self._cited[key] = work
+        return f" ({'; '.join(found)})" if found else ""
 
     def unchecked_note(self) -> str:
         names = [work["cited_as"] for work in self._cited.values() if not work["checked"]]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cryobench.analysis.methods import of_series
 from cryobench.analysis.timeseries import tables
 from cryobench.analysis.timeseries.areas import WHOLE, AreasThroughTime, tally_areas
 from cryobench.analysis.timeseries.change import write_change
@@ -36,6 +37,7 @@ from cryobench.storage.migrations import unrecorded_series
 
 PAGE, AREA_TABLE, TREND_TABLE = "series.html", "series.csv", "series.trends.csv"
 FRONT_TABLE, FRONT_LINES = "series.fronts.csv", "series.fronts.gpkg"
+METHODS = "series.methods.md"
 # The folder that has one for each separate place.
 PLACES = "series"
 LEAST_OBSERVED, MOST_UNFAMILIAR = 0.8, 0.03
@@ -162,11 +164,13 @@ def _with_two_dates(source: Folder) -> dict[str, list[Dated]]:
 
 def _guard(folder: Path, force: bool, *others: str) -> OverwriteGuard:
     guard = OverwriteGuard(folder, "series", force, unrecorded=lambda: unrecorded_series(folder))
-    guard.check([PAGE, AREA_TABLE, TREND_TABLE, *others])
+    guard.check([PAGE, METHODS, AREA_TABLE, TREND_TABLE, *others])
     return guard
 
 
-def _write_tables(folder: Path, found: Series) -> None:
+def _write_tables(folder: Path, found: Series, maps: Sequence[Dated], wanted: _Wanted) -> None:
+    limits = wanted.min_observed, wanted.max_unfamiliar, wanted.keep
+    (folder / METHODS).write_bytes(of_series(maps, found, *limits))
     write_table(folder / AREA_TABLE, tables.AREA_COLUMNS, found._area_rows())
     write_table(folder / TREND_TABLE, tables.TREND_COLUMNS, found.trends)
     if found.fronts:
@@ -228,7 +232,7 @@ def _of_one_place(stack: Stack, wanted: _Wanted, has_neighbours: bool) -> Series
             diagnostics,
             partial(tables.area_rows, stack, areas),
         )
-        _write_tables(made, found)
+        _write_tables(made, found, stack.maps, wanted)
         lines = write_lines(made / FRONT_LINES, stack, sides, termini, set_aside) if sides else []
         html = page(found, stack, areas, termini, lines, thumbnails, least)
         (made / PAGE).write_bytes(html.encode())
@@ -277,7 +281,7 @@ def _of_several_places(
         each,
     )
     with staging(guard) as (_, made):
-        _write_tables(made, found)
+        _write_tables(made, found, list(chain(*places.values())), wanted)
         (made / PAGE).write_bytes(page_of_places(found).encode())
     return found
 

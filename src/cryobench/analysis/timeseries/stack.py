@@ -13,7 +13,7 @@ import numpy as np
 import shapely
 
 from cryobench.analysis.timeseries.grouping import Dated, passes_of
-from cryobench.core.diagnostics import Diagnostic
+from cryobench.core.diagnostics import Diagnostic, shared
 from cryobench.core.errors import DataError, SettingsError
 from cryobench.core.labels import NOT_PREDICTED
 from cryobench.core.parallel import allow_open_files
@@ -110,7 +110,7 @@ class Stack:
         self, folder: Path, source: Folder, maps: Sequence[Dated], passes: str | None
     ) -> None:
         self.folder, self.changes, self.diagnostics = folder, source.changes, [*source.diagnostics]
-        by_date, pixel_size = defaultdict(list), source.pixel_size
+        self.maps, by_date, pixel_size = maps, defaultdict(list), source.pixel_size
         for own, name in zip(maps, passes_of(maps, passes), strict=True):
             by_date[own.date, name].append(own.file)
         self.dates = [day for day, _ in sorted(by_date)]
@@ -173,19 +173,9 @@ class Stack:
         self.diagnostics.append(Diagnostic(code, message))
 
     def map_diagnostics(self, indices: Sequence[int]) -> Iterator[Diagnostic]:
-        """Those of some dates' maps, each once with its dates. Of those that differ only in their
-        figures, the first speaks for the rest."""
-        by_kind: dict[str, dict[int, str]] = defaultdict(dict)
-        for index in indices:
-            for warning in self.told[index]:
-                by_kind[re.sub(r"\d[\d.,]*", "0", warning)].setdefault(index, warning)
-        for texts in by_kind.values():
-            (first, *others), text = [str(self.dates[n]) for n in texts], next(iter(texts.values()))
-            if len(set(texts.values())) > 1:
-                days = f"{first}, and likewise {few(others)}"
-            else:
-                days = "every date" if len(texts) == len(indices) else few([first, *others])
-            yield Diagnostic("of a map", f"{days}: {text}")
+        """Those of some dates' maps, each once with its dates."""
+        told = ((str(self.dates[n]), warning) for n in indices for warning in self.told[n])
+        return (Diagnostic("of a map", line) for line in shared(told, len(indices), "date"))
 
     def _mind_overlaps(self, rough: set[MapFile]) -> None:
         for day, (first, *others) in zip(self.dates, self.files, strict=True):

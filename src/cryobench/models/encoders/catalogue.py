@@ -338,7 +338,7 @@ GALILEO = _galileo("nano", (0, 1, 2, 3)), _galileo("tiny", TAPS_OF_12), _galileo
 
 CONVNEXT = Encoder(
     name="convnext_lite",
-    summary="ConvNeXt-T without its last stage, pretrained on ImageNet-12k",
+    summary="ConvNeXt lite, a ConvNeXt-T without its last stage, pretrained on ImageNet-12k",
     build=lazy("convnext:build"),
     convert=lazy("convnext:convert"),
     bands=RGB,
@@ -357,13 +357,13 @@ CONVNEXT = Encoder(
 LOGISTIC = replace(
     CONVNEXT,
     name="logistic",
-    summary="a logistic regression on frozen ConvNeXt features, for few labels",
+    summary="Logistic Regression, on frozen ConvNeXt features, for few labels",
     input_size=512,
     fitting=REGRESSING,
 )
 FOREST = Encoder(
     name="forest",
-    summary="a random forest on the bands and their local statistics",
+    summary="Random Forest, on the bands and their local statistics",
     build=lazy("pixels:local_statistics"),
     input_size=256,
     fixed_size=False,
@@ -372,7 +372,7 @@ FOREST = Encoder(
 )
 THRESHOLD = Encoder(
     name="threshold",
-    summary="the best cut of one band or normalised difference",
+    summary="Band Threshold, the best cut of one band or normalised difference",
     build=lazy("pixels:bands_alone"),
     input_size=256,
     fixed_size=False,

@@ -56,7 +56,7 @@ def training_curves(study: Study, result: Result) -> TrainingCurves | None:
 
 def heat_map(contest: Contest) -> Drawn | None:
     board = contest.board
-    values = {name: [e.mean for e in row.entries.values()] for name, row in board.rows.items()}
+    values = {row.name: [e.mean for e in row.entries.values()] for row in board.rows.values()}
     if sum(any(row) for row in values.values()) < 2 or len(board.datasets) < 2:
         return None
     # Even a gap that could be chance must not look like the whole scale.
@@ -72,19 +72,21 @@ def heat_map(contest: Contest) -> Drawn | None:
 def forests(analysis: Analysis, contest: Contest) -> list[Drawn]:
     """Against each U-Net, or against the leader where there is none."""
     board, result = contest.board, []
-    references = analysis.references(contest) or {name: name for name in list(board.averages)[:1]}
+    references = analysis.references(contest) or {
+        n: analysis.names[n] for n in [*board.averages][:1]
+    }
     datasets = [AVERAGE, *board.datasets] if len(board.datasets) > 1 else board.datasets
     for reference, called in references.items():
         panels = {
             dataset: {
-                name: (found.difference, found.told_apart, found.beside)
+                analysis.names[name]: (found.difference, found.told_apart, found.beside)
                 for name in contest.rows
                 if (found := contest.between(name, reference, dataset))
             }
             for dataset in datasets
         }
         compared = {name for panel in panels.values() for name in panel}
-        if names := [name for name in contest.rows if name in compared]:
+        if names := [row.name for row in contest.rows.values() if row.name in compared]:
             result.append(
                 Drawn(
                     f"forest-{board.name}{'-fixed-rate' * (reference in contest.guests)}",
@@ -94,7 +96,9 @@ def forests(analysis: Analysis, contest: Contest) -> list[Drawn]:
                     "leak."
                     + f" A dotted line is {OVER_SCENES}."
                     * any(own[2] for panel in panels.values() for own in panel.values()),
-                    drawing.forest(panels, names, f"mIoU minus that of {reference}"),
+                    drawing.forest(
+                        panels, names, f"mIoU minus that of {analysis.names[reference]}"
+                    ),
                 )
             )
     return result
@@ -102,7 +106,9 @@ def forests(analysis: Analysis, contest: Contest) -> list[Drawn]:
 
 def against_cost(contest: Contest, costs: Mapping[str, float]) -> Drawn | None:
     board = contest.board
-    points = {name: (costs[name], mean) for name, mean in contest.averages.items() if name in costs}
+    points = {
+        board.rows[n].name: (costs[n], own) for n, own in contest.averages.items() if n in costs
+    }
     if len(points) < 2:
         return None
     panels = drawing.scatter(points, "G multiply-adds for a megapixel", "average test mIoU")
@@ -124,7 +130,7 @@ def rate_curves(analysis: Analysis) -> Drawn | None:
 
     networks = {n for (_, n), setup in analysis.study.setups.items() if not setup.encoder.fitting}
     rows = (row for name, row in board.rows.items() if name in networks)
-    lines = {row.encoder: {d: curve(e) for d, e in row.entries.items()} for row in rows}
+    lines = {row.name: {d: curve(e) for d, e in row.entries.items()} for row in rows}
     caption = (
         "Validation mIoU at each rate, as a mean over seeds: test is read only for the chosen "
         "one. A rate that diverged or was pruned leaves a gap."
@@ -137,7 +143,7 @@ def label_curves(analysis: Analysis) -> Drawn | None:
     if len({board.fraction for board in boards}) < 2:
         return None
     lines = {
-        name: {
+        row.name: {
             d: {100 * b.fraction: b.rows[name].entries[d].mean for b in boards} for d in row.entries
         }
         for name, row in boards[-1].rows.items()

@@ -47,9 +47,9 @@ class Page:
         analysis, settings, scored = self._analysis, self._analysis.study.settings, self._scored
         published, unlike_published = beside_published(analysis)
         account = methods.Methods(analysis.study, analysis.every_result)
-        paragraph, unchecked = account.of_study(), account.cited.unchecked_note()
+        text, unchecked = account.of_study(), account.cited.unchecked_note()
         self._files |= {
-            "methods.md": "\n\n".join(map(markdown, filter(None, [paragraph, unchecked]))) + "\n",
+            "methods.md": text + f"\n{markdown(unchecked)}\n" * bool(unchecked),
             "references.bib": account.cited.bibtex(),
         }
         template = _environment().get_template("report.html")
@@ -201,6 +201,11 @@ def _pair_data(analysis: Analysis) -> dict[str, Any] | None:
     if len(rows := [row for _, row in placed]) < 2:
         return None
     names = [next(r for e in row.entries.values() for r in e.results).cell.model for row in rows]
+    # One model may stand on several leaderboards, whose intervals allow for different rivals.
+    names = [
+        name + f" (in {contest.board.title})" * (name in names[:place])
+        for place, (name, (contest, _)) in enumerate(zip(names, placed, strict=True))
+    ]
     datasets = list(analysis.resampled.scenes)
     sampled = [analysis.resampled.of(row, own.board.averaged) for own, row in placed]
 

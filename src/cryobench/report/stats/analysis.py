@@ -20,7 +20,7 @@ from cryobench.experiment.grid import Cell, cells
 from cryobench.experiment.ledger import Ledger
 from cryobench.inference.records import Profile
 from cryobench.metrics.intervals import ENOUGH_GROUPS
-from cryobench.render.words import distinct, listed
+from cryobench.render.tables import Shown
 from cryobench.report.stats.comparisons import Comparison, Contest, Guest, Resampled
 from cryobench.report.stats.leaderboard import Contender, Leaderboard, contenders, leaderboards
 from cryobench.storage.migrations import first_profile_file
@@ -63,7 +63,8 @@ class Cost(NamedTuple):
 class Analysis:
     """The results of a study, ranked and compared.
 
-    `unet` is the label of the model that the others are held against, if the grid has one.
+    `unet` is the label of the model that the others are held against, if the grid has one, and
+    `names` has what people call each label.
     `baselines` are the mIoU of the best constant answer, by dataset. `twins` has, for each dataset
     with the labels and split of an earlier one, that one's name. The datasets that are tested at
     chosen points have no mIoU, so their results are in `at_points`, and in none of the rest.
@@ -97,7 +98,12 @@ class Analysis:
             self.results, self.data, study.settings.report.draws, skip_absent, self.twins
         )
         self.contests = [Contest(b, self.resampled, self._guests(b)) for b in self.boards]
+        self.names = {n: row.name for contest in self.contests for n, row in contest.rows.items()}
         self.contenders = {n: contenders(study, self.results, self.boards, n) for n in self.data}
+
+    def named(self, label: str) -> Shown:
+        """For a table: readers get an encoder's name, and its CSV file the label."""
+        return Shown(label, self.names[label])
 
     def board(self, protocol: Protocol | None) -> Leaderboard | None:
         return next((board for board in self.boards if board.protocol == protocol), None)
@@ -242,9 +248,8 @@ class Analysis:
 
     def _of_study(self) -> Iterator[Diagnostic]:
         if missing := [result for result in self.results if result.status != "done"]:
-            boards = listed(distinct(result.cell.board for result in missing))
-            share = f"{count(len(missing), 'cell')} of {len(self.results):,}"
-            yield Diagnostic("no score", f"No score for {share}, under {boards}")
+            share = f"{len(missing):,} of {count(len(self.results), 'model')}"
+            yield Diagnostic("no score", f"No score for {share}")
         yield from (Diagnostic("excluded", str(reason)) for reason in self.study.exclusions)
         yield from earlier_rules(job for result in self.results for job in result.jobs)
         if len(self.study.settings.grid.seeds) == 1 and self.results:
@@ -278,7 +283,8 @@ class Analysis:
         plain = (b for b in with_unet if not b.protocol.plain)
         fixed = self.board(board.protocol.plain) or next(plain, None)
         if board.protocol.searches_rate and fixed and self.unet:
-            guests[f"{self.unet} (fixed rate)"] = Guest(fixed.protocol, fixed.rows[self.unet])
+            row = replace(fixed.rows[self.unet], name=f"{self.study.names[self.unet]} (fixed rate)")
+            guests[f"{self.unet} (fixed rate)"] = Guest(fixed.protocol, row)
         if (entered := self.board(EXTERNAL)) and board is not entered:
             guests |= {name: Guest(EXTERNAL, row) for name, row in entered.rows.items()}
         return guests

@@ -47,9 +47,10 @@ class Entry:
 
 @dataclass(frozen=True)
 class Row:
-    """`entries` are by dataset."""
+    """`name` is what people call the encoder, and `entries` are by dataset."""
 
     encoder: str
+    name: str
     entries: dict[str, Entry]
     average: float | None
     rank: float | None
@@ -118,7 +119,10 @@ def _board(results: Sequence[Result], datasets: list[str], averaged: list[str]) 
         found[result.cell.encoder][result.cell.dataset].append(result)
     entries = {name: {d: Entry(own[d]) for d in datasets} for name, own in found.items()}
     standing = standings({name: [row[d].mean for d in averaged] for name, row in entries.items()})
-    rows = {name: Row(name, entries[name], *place) for name, place in standing.items()}
+    called = {result.cell.encoder: result.cell.called for result in results}
+    rows = {
+        name: Row(name, called[name], entries[name], *place) for name, place in standing.items()
+    }
     cell = results[0].cell
     if not cell.protocol.trained:
         rows = {

@@ -148,7 +148,7 @@ def _labels(analysis: Analysis, dataset: str) -> Iterator[Step]:
         after = next((analysis.validation_miou(*own.entry.results) for own in wholes), 0)
         if (gain := after - analysis.validation_miou(*part.entry.results)) > NOTABLE_GAIN:
             reasons.append(
-                f"going from {100 * most:g} % of them to all gained {cell.encoder} {gain:.0f} "
+                f"going from {100 * most:g} % of them to all gained {cell.called} {gain:.0f} "
                 "points on validation"
             )
     if manifest.validation_scenes < ENOUGH_TO_CHOOSE:
@@ -180,8 +180,7 @@ def disagreement(
             worst_figure(metric, data, analysis.measures(own)) for own in (rival, ours)
         )
         facts = (
-            f"{opening}. On test, {rival.cell.model} has {figures}, with an mIoU of "
-            f"{rival.scores.miou:.1f}."
+            f"{opening}. On test, {rival.cell.model} (mIoU {rival.scores.miou:.1f}) has {figures}."
         )
         options = "--by", metric.option
         yield Line(
@@ -197,7 +196,7 @@ def disagreement(
 def entered_masks(analysis: Analysis, chosen: Contender) -> Iterator[Line]:
     """If some score higher: another tool may then serve better than any model."""
     others = analysis.contenders[chosen.best.cell.dataset]
-    entered = [(own.entry.mean, own.name) for own in others if not own.best.jobs]
+    entered = [(own.entry.mean, own.best.cell.encoder) for own in others if not own.best.jobs]
     score, name = max(((mean, n) for mean, n in entered if mean is not None), default=(0.0, ""))
     if chosen.best.scores and score > chosen.best.scores.miou:
         text = f"The masks entered as {name} score higher on test: {score:.1f}."
@@ -221,8 +220,8 @@ def cheaper(analysis: Analysis, chosen: Contender, rivals: Sequence[Contender]) 
     cell, folds = rival.best.cell, models_exported(study, rival.best)
     behind = analysis.validation_miou(chosen.best) - analysis.validation_miou(rival.best)
     text = (
-        f"{rival.name}{OF_A_SCORE * rival.best.flagged} is only {behind:.1f} behind on validation, "
-        f"needs {100 * share:.2g} % of the arithmetic, and maps {cost.extent} in about "
+        f"{rival.name}{OF_A_SCORE * rival.best.flagged}. It is only {behind:.1f} behind on "
+        f"validation, needs {100 * share:.2g} % of the arithmetic, and maps {cost.extent} in about "
         f"{duration(folds * (cost.mapping_seconds or 0))}."
     )
     if (gap := analysis.gap_on_test(rival, chosen)) and gap.limit != WITHHELD:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cryobench.core.text import count
+from cryobench.core.text import count, few
 from cryobench.evaluation.results import Result
 from cryobench.exporting.card import export_command, model_folder, options_for, predict_command
 from cryobench.exporting.choosing import models_exported
@@ -33,7 +33,7 @@ from cryobench.report.text.rankings import miou_interval, within_scale
 UNFIT, DOUBTFUL, NO_VERDICT = "Not fit for use", "In doubt", "No verdict"
 # With these verdicts, the headline does not tell anyone to use the model.
 NOT_TO_USE = {UNFIT: "is not fit for use", DOUBTFUL: "is in doubt", NO_VERDICT: "has no sound test"}
-MOST_ENCODERS_NAMED = 2
+MOST_RIVALS_NAMED = 2
 
 
 class Verdict(NamedTuple):
@@ -94,6 +94,7 @@ def _answer(analysis: Analysis, chosen: Contender, rivals: Sequence[Contender]) 
     if found := miou_interval(analysis, Entry([result])):
         marks = OF_A_SCORE * result.flagged + OF_A_DATASET * bool(data.diagnostics)
         score = f"Test mIoU {marks}{with_interval(found, '.1f')}"
+        score += f" with seed {cell.seed}" * (len(chosen.entry.results) > 1)
     errors = dict(errors_in_words(data, analysis.measures(result)))
     verdict, reason, evidence = _verdict(analysis, chosen, rivals)
     folder = model_folder(cell.dataset)
@@ -128,8 +129,8 @@ def _by_default(analysis: Analysis, chosen: Contender) -> Iterator[Line]:
         places = analysis.data[rival.best.cell.dataset].validation_places
         lead = analysis.validation_miou(rival.best) - analysis.validation_miou(chosen.best)
         text = (
-            f"It is the default. {rival.name} is {lead:.1f} ahead on validation, but with only "
-            f"{count(places, 'place')} there, that may be luck. Set `split.folds` to find out."
+            f"It is the default, though on validation it is {lead:.1f} behind {rival.name}. With "
+            f"only {count(places, 'place')} there, that may be luck. Set `split.folds` to find out."
         )
         yield Line("Why", text, text)
 
@@ -163,7 +164,7 @@ def _verdict(analysis: Analysis, chosen: Contender, rivals: Sequence[Contender])
     def evidence(rival: Contender) -> str:
         """Against the rival that the verdict turns on."""
         lead = analysis.validation_miou(result) - analysis.validation_miou(rival.best)
-        text = f"Its mIoU minus that of {rival.name} is {lead:+.1f} on validation"
+        text = f"Against {rival.name}, its mIoU is {lead:+.1f} on validation"
         text += ", between their best seeds" * has_seeds
         if gap := analysis.gap_on_test(chosen, rival):
             text += f". On test{', over all seeds,' * has_seeds} it is {gap.in_words(1)}"
@@ -191,14 +192,7 @@ def _verdict(analysis: Analysis, chosen: Contender, rivals: Sequence[Contender])
 
 
 def _named(rivals: Sequence[Contender]) -> str:
-    """The first few encoders, each with its protocols."""
-    boards: dict[str, list[str]] = {}
-    for rival in rivals:
-        boards.setdefault(rival.best.cell.encoder, []).append(rival.boards[0])
-    first = list(boards.items())[:MOST_ENCODERS_NAMED]
-    rest = len(rivals) - sum(len(own) for _, own in first)
-    named = [f"{encoder} under {listed(own)}" for encoder, own in first]
-    return "; ".join(named + [f"and {rest} more"] * bool(rest))
+    return few([rival.name for rival in rivals], MOST_RIVALS_NAMED, "; ")
 
 
 def _on_what(analysis: Analysis, chosen: Contender, has_rivals: bool) -> str:
@@ -207,8 +201,7 @@ def _on_what(analysis: Analysis, chosen: Contender, has_rivals: bool) -> str:
     if not (result.evaluation and result.data):
         return f": {result.reason}."
     manifest = result.data.manifest
-    text = f" with seed {result.cell.seed}" * has_seeds
-    text += f", on {manifest.in_words(len(result.evaluation.scenes))}"
+    text = f", on {manifest.in_words(len(result.evaluation.scenes))}"
     text += (
         f", each by the one of {manifest.folds} folds that never met it." if manifest.folds else "."
     )

@@ -59,7 +59,8 @@ def head_of(analysis: Analysis, result: Result) -> str:
 
 
 def inputs_table(analysis: Analysis, dataset: str) -> Table:
-    rows, manifest = [], analysis.data[dataset].manifest
+    rows: list[list[Value]] = []
+    manifest = analysis.data[dataset].manifest
     for name in analysis.study.encoders_of(dataset):
         setup = analysis.study.setups[dataset, name]
         variant = f"{setup.encoder.variant}: " if setup.encoder.variant else ""
@@ -71,7 +72,8 @@ def inputs_table(analysis: Analysis, dataset: str) -> Table:
         given = weights.file if weights and weights.path else None
         own = (r for r in analysis.results if (r.cell.dataset, r.cell.encoder) == (dataset, name))
         heads = {head_of(analysis, result): None for result in own if result.candidates}
-        rows.append([name, seen, setup.normalisation, licence, ", ".join(heads), given])
+        encoder = Shown(name, analysis.study.names[name])
+        rows.append([encoder, seen, setup.normalisation, licence, ", ".join(heads), given])
     columns = ["encoder", "bands", "statistics", "licence of the weights", "head", "starts from"]
     return Table(f"{dataset}-inputs", f"{dataset}: what each encoder saw", columns, rows, labels=6)
 
@@ -84,7 +86,8 @@ def class_table(analysis: Analysis, dataset: str) -> Table:
             if entry.values and (found := [r.scores for r in entry.results if r.scores]):
                 iou = zip(np.mean([s.iou for s in found], axis=0), found[0].counted, strict=True)
                 miou = marked(shown(entry.mean), entry.flagged)
-                rows.append([board.title, name, miou, *(v if ok else None for v, ok in iou)])
+                labels = board.title, analysis.named(name)
+                rows.append([*labels, miou, *(v if ok else None for v, ok in iou)])
     columns = ["protocol", "encoder", "mIoU", *analysis.data[dataset].manifest.classes]
     note = "IoU is the overlap of map and labels for one class, and mIoU is its mean."
     return Table(f"{dataset}-classes", f"{dataset}: IoU by class", columns, rows, note, labels=2)
@@ -162,7 +165,7 @@ def halving_table(analysis: Analysis) -> Table | None:
         for dataset, entry in row.entries.items():
             found = [own for result in entry.results for own in candidate_rows(analysis, result)]
             fates = (Counter(_fate(own) for own in found if own["lr"] == lr) for lr in rates)
-            rows.append([name, dataset, *map(_in_words, fates)])
+            rows.append([analysis.named(name), dataset, *map(_in_words, fates)])
     return Table(
         "halving",
         "What became of each rate",
@@ -199,7 +202,7 @@ def cost_table(analysis: Analysis) -> Table:
 
     rows: list[list[Value]] = [
         [
-            *(c.dataset, f"{c.encoder} ({c.fitting.tag})" if c.fitting.tag else c.encoder),
+            *(c.dataset, Shown(c.encoder + tag, analysis.names[c.encoder] + tag)),
             *(c.device, "{}x{}".format(*c.window)),
             figure(c.parameters, 1e6),
             figure(c.profile.multiply_adds if c.profile else None, 1e9),
@@ -208,6 +211,7 @@ def cost_table(analysis: Analysis) -> Table:
             figure(c.profile.peak_bytes if c.profile else None, 1e6),
         ]
         for c in analysis.costs.values()
+        for tag in [f" ({c.fitting.tag})" * bool(c.fitting.tag)]
     ]
     figures = "parameters, M", "multiply-adds, G", "G a megapixel", "latency, ms", "memory, MB"
     return Table(

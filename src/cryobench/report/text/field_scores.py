@@ -50,7 +50,7 @@ def field_tables(analysis: Analysis, dataset: str) -> Iterator[Table]:
         rows: list[list[Value]] = [
             [
                 board,
-                marked(Shown(model, model), is_flagged),
+                marked(analysis.named(model), is_flagged),
                 *(measure_cell(key, found) for key in shown.values()),
             ]
             for (board, model, is_flagged), found in means.items()

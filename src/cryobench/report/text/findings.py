@@ -1,14 +1,14 @@
 """What the results say, and every reason to distrust a score, each said once."""
 
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.text import count
 from cryobench.experiment.grid import Cell
 from cryobench.render.tables import OF_A_DATASET, OF_A_SCORE
-from cryobench.render.words import listed, ordinal
+from cryobench.render.words import distinct, listed, ordinal
 from cryobench.report.stats.analysis import Analysis
 from cryobench.report.stats.comparisons import LOCAL, WITHHELD, Contest
 from cryobench.report.text.rankings import search_gains
@@ -28,9 +28,9 @@ LIMITS = {
 
 
 def cautions(
-    analysis: Analysis, dataset: str | None = None, board: str | None = None
+    analysis: Analysis, dataset: str | None = None, is_shown: Callable[[Cell], bool] | None = None
 ) -> list[Diagnostic]:
-    """The study's diagnostics, as far as they concern that dataset and leaderboard.
+    """The study's diagnostics, as far as they concern that dataset and the models that are shown.
 
     Those that say the same are joined. The subject is then MODELS or DATASETS, and the cases name
     them.
@@ -46,7 +46,8 @@ def cautions(
         subjects = list(dict.fromkeys(one.subject for one in same if one.subject))
         if subjects and subjects[0] in cells:
             there = (cells[name] for name in subjects if dataset in (None, cells[name].dataset))
-            subject, cases = MODELS, _models(cell for cell in there if board in (None, cell.board))
+            there = (cell for cell in there if not is_shown or is_shown(cell))
+            subject, cases = MODELS, models_in_words(analysis, there)
         else:
             subject, cases = DATASETS, [name for name in subjects if dataset in (None, name)]
         if cases:
@@ -56,15 +57,16 @@ def cautions(
     return found
 
 
-def _models(cells: Iterable[Cell]) -> list[str]:
-    """A model's seeds are named together."""
+def models_in_words(analysis: Analysis, cells: Iterable[Cell]) -> list[str]:
+    """A model's seeds are named together, if the study has several."""
     seeds: dict[str, list[str]] = {}
+    has_seeds = len(analysis.study.settings.grid.seeds) > 1
     for cell in cells:
-        own = seeds.setdefault(f"{cell.shard} {cell.board}", [])
-        own += [str(cell.seed)] * bool(cell.protocol.trained)
+        own = seeds.setdefault(f"{cell.model}{',' * bool(cell.how)} on {cell.dataset}", [])
+        own += [str(cell.seed)] * bool(has_seeds and cell.protocol.trained)
     return [
         f"{name}, seed{'s' * (len(own) > 1)} {', '.join(own)}" if own else name
-        for name, own in seeds.items()
+        for name, own in zip(seeds, map(distinct, seeds.values()), strict=True)
     ]
 
 
@@ -81,7 +83,8 @@ def in_words(caution: Diagnostic, most: int = MOST_NAMED) -> str:
 
 def for_caption(analysis: Analysis, dataset: str | None, board: str | None) -> list[str]:
     """The cautions that must go with a table of this dataset or leaderboard."""
-    sentences = [in_words(own, MOST_IN_A_CAPTION) for own in cautions(analysis, dataset, board)]
+    found = cautions(analysis, dataset, lambda cell: board in (None, cell.board))
+    sentences = [in_words(own, MOST_IN_A_CAPTION) for own in found]
     kept = [f"{SYNTHETIC}."] * analysis.study.settings.report.synthetic
     while sentences and len(" ".join([*kept, sentences[0]])) <= LONGEST_CAPTION:
         kept.append(sentences.pop(0))
@@ -93,7 +96,7 @@ def findings(analysis: Analysis) -> dict[str, list[str]]:
     """Under the title of the leaderboard that they concern, and then the cautions."""
     found = {
         contest.board.title: [
-            *_leader(contest),
+            *_leader(analysis.names, contest),
             *_entered(analysis, contest),
             *_against_unet(analysis, contest),
             *_dependence(contest),
@@ -112,8 +115,9 @@ def _twins(analysis: Analysis) -> Iterator[str]:
         "behind": "That is a clear loss.",
         "not apart": "That could be chance.",
     }
+    models = {(r.cell.encoder, r.cell.board): r.cell.model for r in analysis.results}
     for board, gap in analysis.twin_comparisons[:MOST_NAMED]:
-        what = f"For {gap.a} under {board}, the mIoU on {gap.dataset} minus that on {gap.b}"
+        what = f"For {models[gap.a, board]}, the mIoU on {gap.dataset} minus that on {gap.b}"
         yield f"{what} is {gap.in_words(2)}. {(verdicts | LIMITS)[gap.verdict]}"
     if len(analysis.twin_comparisons) > MOST_NAMED:
         yield "The table dataset-pairs has the rest."
@@ -124,7 +128,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _unranked(contest: Contest) -> Iterator[str]:
-    if names := [name for name, row in contest.board.rows.items() if row.rank is None]:
+    if names := [row.name for row in contest.board.rows.values() if row.rank is None]:
         yield f"Not ranked, for lack of a score: {_listed(names)}."
 
 
@@ -143,10 +147,11 @@ def _entered(analysis: Analysis, contest: Contest) -> Iterator[str]:
     best = next(iter(board.averages), "")
     for name, guest in contest.guests.items():
         if not guest.protocol.trained and (found := contest.between(name, best)):
-            yield f"Against {best}, the masks entered as {name} score {found.in_words(2)}."
+            against = f"Against {analysis.names[best]}"
+            yield f"{against}, the masks entered as {name} score {found.in_words(2)}."
 
 
-def _leader(contest: Contest) -> Iterator[str]:
+def _leader(names: Mapping[str, str], contest: Contest) -> Iterator[str]:
     board = contest.board
     if not board.averages:
         return
@@ -155,13 +160,13 @@ def _leader(contest: Contest) -> Iterator[str]:
     score += f" on {board.averaged[0]}" * (len(board.averaged) == 1 < len(board.datasets))
     rivals = [found for name in board.averages if (found := contest.between(best, name))]
     if not rivals:
-        yield f"{best} has an {score} of {average:.2f}."
+        yield f"{names[best]} has an {score} of {average:.2f}."
         return
     if not rivals[0].difference.value:
-        yield f"{best} and {rivals[0].b} tie for the highest {score}, {average:.2f}."
+        yield f"{names[best]} and {names[rivals[0].b]} tie for the highest {score}, {average:.2f}."
         return
-    yield f"{best} has the highest {score}, {average:.2f}."
-    yield f"It leads {rivals[0].b} by {rivals[0].in_words(2)}."
+    yield f"{names[best]} has the highest {score}, {average:.2f}."
+    yield f"It leads {names[rivals[0].b]} by {rivals[0].in_words(2)}."
     close = [rival for rival in rivals if not rival.told_apart]
     if contest.limit:
         yield LIMITS[contest.limit]
@@ -171,8 +176,9 @@ def _leader(contest: Contest) -> Iterator[str]:
         yield "It can be told apart from every other ranked model."
     else:
         if close[0] is not rivals[0]:
-            yield f"It leads {close[0].b} by {close[0].in_words(2)}."
-        yield f"It cannot be told apart from {listed([c.b for c in close], 'or', MOST_NAMED)}."
+            yield f"It leads {names[close[0].b]} by {close[0].in_words(2)}."
+        others = listed([names[own.b] for own in close], "or", MOST_NAMED)
+        yield f"It cannot be told apart from {others}."
 
 
 def _against_unet(analysis: Analysis, contest: Contest) -> Iterator[str]:
@@ -187,12 +193,13 @@ def _against_unet(analysis: Analysis, contest: Contest) -> Iterator[str]:
         if compared and not above:
             yield f"No ranked pretrained model scores above {called}."
         elif above:
-            clear = [found.a for found in above if found.told_apart]
+            clear = [analysis.names[found.a] for found in above if found.told_apart]
             among = f" for {_listed(clear)}" if 0 < len(clear) < len(above) else ""
             verdict = f"is clear{among}" if clear else "could be chance"
             if contest.limit:
                 verdict = f"holds {LOCAL}" if contest.limit == LOCAL else "may be due to the leak"
-            names, verb = _listed([one.a for one in above]), "score" + "s" * (len(above) == 1)
+            names = _listed([analysis.names[one.a] for one in above])
+            verb = "score" + "s" * (len(above) == 1)
             if len(compared) == 1:
                 yield f"{names} scores above {called}, and the gap {verdict}."
             else:
@@ -206,8 +213,8 @@ def _dependence(contest: Contest) -> Iterator[str]:
     board = contest.board
     if len(board.averaged) < 2 or len(board.averages) < 2:
         return
-    best = next(iter(board.averages))
-    leaders = {dataset: next(iter(board.averages_without(dataset))) for dataset in board.averaged}
+    best = board.rows[next(iter(board.averages))].name
+    leaders = {d: board.rows[next(iter(board.averages_without(d)))].name for d in board.averaged}
     changes = [f"Without {d}, {name} comes first." for d, name in leaders.items() if name != best]
     yield from changes or [f"Whichever dataset is left out, {best} comes first."]
 
@@ -217,7 +224,7 @@ def _retention(analysis: Analysis, contest: Contest) -> Iterator[str]:
         return
     groups = {"the pretrained models keep": analysis.pretrained}
     if len(analysis.pretrained) == 1:
-        groups = {f"{analysis.pretrained[0]} keeps": analysis.pretrained}
+        groups = {f"{analysis.study.names[analysis.pretrained[0]]} keeps": analysis.pretrained}
     groups["U-Net keeps"] = [analysis.unet] if analysis.unet else []
     kept = {who: analysis.retention(contest.board, names) for who, names in groups.items()}
     if parts := [f"{who} {share:.1f} %" for who, share in kept.items() if share is not None]:
@@ -232,6 +239,10 @@ def _search(analysis: Analysis, contest: Contest) -> Iterator[str]:
         yield f"Add the {protocol.plain} protocol to see what the search gains over a fixed rate."
     elif gains:
         name, gain = max(gains.items(), key=lambda pair: pair[1])
-        most = f"; {name} gains most, {gain:+.2f}" if len(gains) > 1 and gain > 0 else ""
+        most = (
+            f"; {analysis.names[name]} gains most, {gain:+.2f}"
+            if len(gains) > 1 and gain > 0
+            else ""
+        )
         mean = statistics.fmean(gains.values())
         yield f"Searching the rate changes a model's score by {mean:+.2f} on average{most}."

@@ -15,6 +15,7 @@ from cryobench.exporting.methods import protocol_in_words
 from cryobench.models.encoders import plugins
 from cryobench.report.stats.analysis import Analysis
 from cryobench.report.text.advice import Line
+from cryobench.report.text.findings import models_in_words
 
 
 @dataclass(frozen=True)
@@ -47,17 +48,22 @@ def _answer(analysis: Analysis, name: str) -> PointAnswer:
     has_code = setup.encoder.name.startswith(plugins.PREFIX)
     score, trend = points.score_in_words(result), points.whether_more_would_help(result)
     others = (own for own in analysis.at_points[name] if own.jobs and own.cell != cell)
-    model = cell.encoder if setup.encoder.fitting else cell.model
     return PointAnswer(
         dataset=name,
         result=result,
-        headline=f"{model} is not fit for use" if result.unfit else f"use {model}",
+        headline=f"the model, {cell.model}, is not fit for use"
+        if result.unfit
+        else f"use {cell.model}",
         protocol=protocol_in_words(cell.protocol, cell.fraction, result.jobs, setup),
         lines=[
             Line("Score", f"{score} {points.how_held_out(result)}", score),
             Line("Areas", points.NO_SAMPLE, points.NO_SAMPLE),
             *[Line("More labels", trend, trend)] * bool(trend),
-            *(Line("Also tried", f"{own.cell}. {points.score_in_words(own)}") for own in others),
+            *(
+                Line("Also tried", f"{name}. {points.score_in_words(own)}")
+                for own in others
+                for name in models_in_words(analysis, [own.cell])
+            ),
         ],
         commands=[
             export_command(study, name, folder),

@@ -51,7 +51,16 @@ def leaderboard_table(analysis: Analysis, contest: Contest) -> Table:
             map(_entry_cell, row.entries.values()),
             within_scale(contest.averages.get(name)),
         )
-        rows.append([name, *cells, row.average, *within, row.rank, contest.letters.get(name)])
+        rows.append(
+            [
+                analysis.named(name),
+                *cells,
+                row.average,
+                *within,
+                row.rank,
+                contest.letters.get(name),
+            ]
+        )
         rows[-1] += within_scale(contest.over_scenes.get(name)) * is_beside
     constant = [analysis.baselines.get(dataset) for dataset in board.datasets]
     averaged = [analysis.baselines.get(dataset) for dataset in board.averaged]
@@ -113,7 +122,7 @@ def left_out_table(board: Leaderboard) -> Table | None:
         f"left-out-{board.name}",
         f"{board.title}: the ranking with each dataset left out",
         columns,
-        [[name, *(place(averages, name) for averages in rankings)] for name in board.averages],
+        [[Shown(n, board.rows[n].name), *(place(own, n) for own in rankings)] for n in rankings[0]],
         "The place, and the average mIoU that gives it.",
         best=dict.fromkeys(columns, "lowest"),
     )
@@ -130,7 +139,7 @@ def against_unet_table(analysis: Analysis, contest: Contest) -> Table:
     is_beside = any(gap.beside for gap in gaps)
     rows: list[list[Value]] = [
         [
-            *(gap.a, gap.b, gap.verdict),
+            *(analysis.named(gap.a), analysis.named(gap.b), gap.verdict),
             *_signed_cells(gap.difference),
             formatted(gap.difference.p, ".2g"),
             *(_signed_cells(gap.over_scenes)[1:] if is_beside else ()),
@@ -162,8 +171,9 @@ def twins_table(analysis: Analysis) -> Table:
         "Datasets with the same labels and split",
         ["dataset", "against", "encoder", "protocol", "verdict", "difference", "low", "high"],
         [
-            [gap.dataset, gap.b, gap.a, board, gap.verdict, *_signed_cells(gap.difference)]
+            [gap.dataset, gap.b, model, board, gap.verdict, *_signed_cells(gap.difference)]
             for board, gap in analysis.twin_comparisons
+            for model in [analysis.named(gap.a)]
         ],
         "The difference is one model's test mIoU on the dataset, minus that on the one that it is "
         "held against. Both are scored on the same places. Its 95 % interval, from low to high, "
@@ -179,7 +189,7 @@ def retention_table(analysis: Analysis) -> Table | None:
     rows: list[list[Value]] = []
     for name, row in whole.rows.items():
         few = (v for b in boards for v in (b.averages.get(name), analysis.retention(b, [name])))
-        rows.append([name, row.average, *few])
+        rows.append([analysis.named(name), row.average, *few])
     together = [v for b in boards for v in (None, analysis.retention(b, analysis.pretrained))]
     shares = [f"{100 * board.fraction:g} %" for board in boards]
     return Table(
@@ -220,7 +230,7 @@ def gain_table(analysis: Analysis) -> Table:
         "search-gain",
         "Gain from the rate search",
         ["encoder", *analysis.study.datasets, "average"],
-        [[name, *(formatted(gain, "+.2f") for gain in row)] for name, row in gains.items()],
+        [[analysis.named(n), *(formatted(g, "+.2f") for g in row)] for n, row in gains.items()],
         f"Test mIoU under lr_search minus that under finetune, whose rate is "
         f"{analysis.study.settings.train.lr:g}. Validation picks the rate, so it can be negative.",
     )
@@ -246,7 +256,7 @@ def standings_table(analysis: Analysis, dataset: str) -> Table:
         seconds = [result.train_seconds for result in entry.results if result.train_seconds]
         rows.append(
             [
-                *(cell.encoder, " = ".join(own.boards)),
+                *(analysis.named(cell.encoder), Shown(" = ".join(own.boards), cell.how)),
                 1 + sum((other.entry.mean or 0) > (entry.mean or 0) for other in scored),
                 marked(estimate(miou_interval(analysis, entry), ".2f"), entry.flagged),
                 analysis.validation_miou(*entry.results) if own.best.jobs else None,
