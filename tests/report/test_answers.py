@@ -88,9 +88,9 @@ def commands_in(text):
     ("unet", "backbone", "verdict"),
     [
         (0.1, 0.5, "A clear lead"),
-        ([0.1, 0.3] * 3, [0.3, 0.1] * 3, f"cannot tell it apart from {BACKBONE} under frozen"),
-        (0.5, 0.1, f"In doubt: the test clearly favours {BACKBONE}"),
-        (1, 0.1, "unet under frozen, is not fit for use"),
+        ([0.1, 0.3] * 3, [0.3, 0.1] * 3, "cannot tell it apart from test_resnet, frozen"),
+        (0.5, 0.1, "In doubt: the test clearly favours test_resnet, frozen"),
+        (1, 0.1, "U-Net, is not fit for use"),
     ],
 )
 def test_the_test_says_how_sure_and_never_chooses(pair, unet, backbone, verdict):
@@ -98,7 +98,7 @@ def test_the_test_says_how_sure_and_never_chooses(pair, unet, backbone, verdict)
     set_records(pair, BACKBONE, validation=0.3, test=backbone)
     found = answer(pair)
     assert verdict in found
-    assert commands_in(found)[0][4:8] == ["--encoder", "unet", "--protocol", "frozen"]
+    assert commands_in(found)[0][4:7] == ["--encoder", "unet", "-o"]
 
 
 def reported(study):
@@ -216,7 +216,7 @@ def test_a_cheaper_model_must_be_as_good_on_validation(pair, validation, cost, t
     set_records(pair, "unet", validation=0.1, test=[0.1, 0.3] * 3, cost=10)
     set_records(pair, BACKBONE, validation, test, cost)
     found = answer(pair)
-    assert (f"Cheaper: {BACKBONE} under frozen" in found) == bool(said)
+    assert ("Cheaper: test_resnet, frozen" in found) == bool(said)
     assert said in found
 
 
@@ -228,7 +228,7 @@ def test_a_field_measure_that_disagrees_is_named_and_the_times_are_right(pair):
     pair.command("aggregate")
     page = unescape((pair.store / "report/index.html").read_text())
     size = "of 20 lakes of 0.01 km2 or more"
-    assert f"On test, {BACKBONE} under frozen has 75 % {size} against 50 % {size}" in page
+    assert re.search(rf"test_resnet, frozen \(mIoU .*\) has 75 % {size} against 50 % {size}", page)
     assert "finds 50 % of the 20 lakes of 0.01 km2 or more" in answer(pair)
     assert "Validation's mIoU and the test's share of lakes found disagree" in page
     assert "--by lakes_found" in page
@@ -238,7 +238,8 @@ def test_a_field_measure_that_disagrees_is_named_and_the_times_are_right(pair):
     out = pair.command("score", "--dataset", "lakes", "--name", "tool", "--predictions", masks).out
     assert "The masks entered as tool score higher on test: 100.0" in out
     assert "every other trained model" in out
-    assert "tool score 100.00, and come 1st of 3" in out
+    assert re.search(r"tool \(masks\) +100.0", out)
+    assert "tool score 100.00, and come 1st of 3" in (pair.store / "report/index.html").read_text()
     [row] = (row for row in pair.table("tables/lakes-models.csv") if row["encoder"] == "unet")
     # 100 km2 are a million pixels of 10 m, and a window of 32 x 32 takes 10 ms.
     assert float(row["time to map 100 km2"]) == pytest.approx(1e6 / 32**2 * 0.01)
@@ -247,7 +248,7 @@ def test_a_field_measure_that_disagrees_is_named_and_the_times_are_right(pair):
     assert float(row["time to train"]) == cell["train_seconds"] == record["history"]["seconds"] > 0
 
 
-def test_a_caution_names_its_protocol_marks_its_score_and_appears_once(pair):
+def test_a_caution_names_its_model_marks_its_score_and_appears_once(pair):
     [result, _], store = pair.results(), FolderStore(pair.store)
     own = result.evaluation.scenes
     # Everything is swapped, which is worse than any constant.
@@ -256,7 +257,7 @@ def test_a_caution_names_its_protocol_marks_its_score_and_appears_once(pair):
         f"{result.folder}/evaluation.json", result.evaluation.model_copy(update={"scenes": scenes})
     )
     out = pair.command("aggregate").out
-    caution = "† lakes/unet frozen, seed 0: scores no better than answering with one class"
+    caution = "† U-Net on lakes: scores no better than answering with one class"
     for name in ("index.html", "tables/leaderboard-frozen.md"):
         text = (pair.store / "report" / name).read_text()
         assert (text.count(caution), text.count("no better than"), "†0.00" in text) == (1, 1, True)
@@ -331,7 +332,7 @@ def test_the_commands_give_the_model_and_the_map_that_were_scored(tmp_path, monk
     settings["grid"]["datasets"] = ["my lakes (1)"]
     study.params.write_text(json.dumps(settings))
     out = run_cli("run", f"./{study.folder.name}/params.yaml", "--set", "grid.seeds=[3, 4]").out
-    assert "cryobench predict" in out.splitlines()[-3]
+    assert "cryobench predict" in "".join(out.splitlines()[-5:])
     export, predict = commands_in(out)
     for words in (export, predict):
         assert shlex.join(words) in unescape((study.store / "report/index.html").read_text())

@@ -79,8 +79,8 @@ def test_a_small_report_opens_alone_and_does_what_it_offers(finished, page, tmp_
     assert np.diff(first_click("lakes-models", "rank")).min() >= 0
     assert np.diff(np.abs(first_click("lakes-area-bias", "lake, %"))).min() >= 0
 
-    page.locator("#model-a").select_option(label=f"{BACKBONE} under few_shot (10 %)")
-    page.locator("#model-b").select_option(label="unet under lr_search")
+    page.locator("#model-a").select_option(label="test_resnet, frozen, 10 % of labels")
+    page.locator("#model-b").select_option(label="U-Net, best rate")
     by_cell = {(r.cell.encoder, r.cell.protocol.name): r for r in finished.results()}
     a, b = by_cell[BACKBONE, "few_shot"], by_cell["unet", "lr_search"]
     assert column(page.locator("#by-dataset"), "A minus B") == [
@@ -114,7 +114,10 @@ def test_a_report_of_the_papers_size(page, tmp_path):
 
     compared = [r for r in study.table("comparisons.csv") if r["protocol"] == "frozen"]
     row = next(r for r in compared if r["dataset"] == "lakes")
-    names = [f"{row[side]} under frozen" for side in ("encoder_a", "encoder_b")]
+    models = {
+        own.cell.encoder: own.cell.model for own in study.results() if own.cell.board == "frozen"
+    }
+    names = [models[row[side]] for side in ("encoder_a", "encoder_b")]
     ends = np.array([float(row[name]) for name in ("difference", "low", "high")])
     for order, expected in ((names, ends), (names[::-1], -ends[[0, 2, 1]])):
         for side, name in zip("ab", order, strict=True):

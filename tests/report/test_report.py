@@ -105,7 +105,8 @@ def test_the_analyses_follow_from_the_cells(finished):
         assert (row["low"], row["high"], row["covers"]) == ("", "", "no interval")
     findings = (finished.store / "report/index.html").read_text()
     best = max(("unet", BACKBONE), key=lambda name: miou[name, "frozen"])
-    assert f"{best} has the highest mIoU, {miou[best, 'frozen']:.2f}." in findings
+    name = {"unet": "U-Net", BACKBONE: "test_resnet"}[best]
+    assert f"{name} has the highest mIoU, {miou[best, 'frozen']:.2f}." in findings
     assert "the fixed-rate U-Net (the paper&#39;s comparison)" in findings
     for row, cell in zip(finished.table("tables/costs.csv"), finished.table()[::4], strict=True):
         assert float(row["parameters, M"]) * 1e6 == pytest.approx(int(cell["parameters"]))
@@ -115,7 +116,8 @@ def test_the_analyses_follow_from_the_cells(finished):
 def test_several_seeds_widen_the_interval_and_are_named(study):
     write_lakes(study.data, {"train": 8, "val": 2, "test": 6}, side=48)
     study.change(grid={"seeds": [0, 1, 2]})
-    assert "interval covers scenes and seeds" in study.run().out
+    assert "as a mean of 3 seeds" in study.run().out
+    assert "interval covers scenes and seeds" in (study.store / "report/index.html").read_text()
     scores = [float(row["miou"]) for row in study.table()]
     board = study.table("tables/leaderboard-frozen.csv")[0]
     assert float(board["average"]) == pytest.approx(np.mean(scores))

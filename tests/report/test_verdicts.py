@@ -36,7 +36,7 @@ def contest_of(rng, models, seeds, groups, visits):
         own = counts + missed[:, None, None] * np.array([[0, 0], [1, -1]])
         results.append(
             SimpleNamespace(
-                cell=Cell("lakes", f"m{model}", FROZEN, seed),
+                cell=Cell("lakes", f"m{model}", FROZEN, seed, called=f"m{model}"),
                 folder=f"{model} {seed}",
                 evaluation=SimpleNamespace(scenes=SceneCounts(names, own)),
                 scores=scores(own.sum(axis=0)),

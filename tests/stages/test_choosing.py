@@ -40,7 +40,7 @@ def chosen(study):
     said = " ".join(study.command("aggregate").out.split())
     folder = cryobench.export(study.params, "lakes", study.folder / "model", force=True)
     provenance = cryobench.load_model(folder).record.provenance
-    assert f"--encoder {provenance['encoder']} --protocol finetune" in said
+    assert f"--encoder {provenance['encoder']} -o" in said
     assert ("It is the default" in said) == ("default" in str(provenance["chosen by"]))
     return provenance["encoder"], "It is the default" in said
 

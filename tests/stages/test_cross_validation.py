@@ -85,7 +85,7 @@ def test_every_scene_is_scored_once_by_the_model_that_never_met_it(original, tmp
     assert miou > 60
     assert row["test_scenes"] == "13"
     assert len(row["training"].split()) == 3
-    assert "in a fold, validation rests on 1 scene" in original.said.out
+    assert "in a fold, validation rests on 1 scene" in original.said.err
     assert "fold 3: test" in (original.store / "report/index.html").read_text()
 
 

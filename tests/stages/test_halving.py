@@ -61,7 +61,8 @@ def steps_taken(monkeypatch):
 def test_the_winner_is_the_full_searchs_and_the_pruned_resume(racing, searched, steps_taken):
     racing.command("ingest")
     assert racing.plan()["steps_left"] == 13 + 13 + 26 + 52
-    assert "Halving pruned 3 trainings" in racing.run().out
+    racing.run()
+    assert "Halving pruned 3 trainings" in (racing.store / "report/index.html").read_text()
     assert sorted(fates(racing).values()) == [
         ("done", 52),
         ("pruned", 13),

@@ -50,7 +50,7 @@ def test_seeds_rates_and_fractions_share_the_features(probed, encoded):
     assert Counter(encoded.values())[1] == 13 * 4
     assert len(encoded) <= 13 * 4 + 2
     assert len(probed.stored("training")) == 8
-    assert "probe (50 %): test mIoU" in out
+    assert "test_resnet, probe, 50 % of labels" in out
     assert "A probe is for screening" in out
     assert "probe.steps: 20" in (probed.store / "report" / "index.html").read_text()
     assert "unet is left out of probe" in err

@@ -220,4 +220,4 @@ def test_plan_sees_an_edit_before_it_is_ingested(finished):
     assert plan["trainings"]["left"] == 7
     # Six epochs: of two steps for five trainings, and of one for the two few-shot ones.
     assert plan["steps_left"] == 6 * (5 * 2 + 2)
-    assert "8 cells (0 done, 0 failed, 8 left)" in finished.command("plan").out
+    assert "8 models (0 done, 0 failed, 8 left)" in finished.command("plan").out

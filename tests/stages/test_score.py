@@ -135,7 +135,7 @@ def test_entered_masks_are_compared_with_each_other_and_with_every_model(fronts)
     assert "rest on 6 scenes" in against["warnings"]
     page = (fronts.store / "report/index.html").read_text()
     assert (
-        f"Against unet, the masks entered as exact score {-float(against['difference']):+.2f}"
+        f"Against U-Net, the masks entered as exact score {-float(against['difference']):+.2f}"
         in page
     )
     assert "exact and same tie for the highest mIoU, 100.00." in page

@@ -147,7 +147,7 @@ def test_they_stand_under_every_protocol_and_no_setting_of_a_network_fits_them_a
     others = "train.lr=0.3", "train.crop=40", "model.unet_width=3", "train.augment.flips=true"
     assert study.work_done_by(*(word for own in others for word in ("--set", own))) == (0, 0)
     methods = (study.store / "report/methods.md").read_text()
-    assert "a random forest was grown" in methods
+    assert "For Random Forest (Breiman, 2001), trees were grown" in methods
     assert "AdamW" not in methods
 
 

@@ -155,7 +155,7 @@ def assert_no_score_of_the_ground(said):
 @pytest.mark.network
 def test_points_give_a_map_and_corrections_change_it_from_kept_features(lakes, monkeypatch):
     first, said = run()
-    assert "own: use logistic" in said
+    assert "own: use Logistic Regression." in said
     [scored] = set(re.findall(r"of (\d+) held-out labels", said))
     # Points of a class that touch are one label.
     assert 75 <= int(scored) <= 80

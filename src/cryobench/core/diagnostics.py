@@ -74,6 +74,6 @@ def shared(told: Iterable[tuple[str, str]], everyone: int = 0, noun: str = "") -
             key=lambda own: [float(n.replace(",", "")) for n in _FIGURE.findall(own)],
         )
         same = [subject for subject, message in alike if message == text]
-        others = [subject for subject, _ in alike if subject not in same]
+        others = [subject for subject in dict(alike) if subject not in same]
         who = f"every {noun}" if len(same) == everyone else few(same, 3)
         yield f"{who}{f', and likewise {few(others, 3)}' * bool(others)}: {text}"

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cryobench.analysis.methods import of_series
 from cryobench.analysis.timeseries import tables
 from cryobench.analysis.timeseries.areas import WHOLE, AreasThroughTime, tally_areas
 from cryobench.analysis.timeseries.change import write_change
 from cryobench.analysis.timeseries.cloud import CLOUDY, Screen
 from cryobench.analysis.timeseries.grouping import JOINED, Dated, places_of
+from cryobench.analysis.timeseries.methods import of_series
 from cryobench.analysis.timeseries.page import page, page_of_places
 from cryobench.analysis.timeseries.stack import Folder, Stack
 from cryobench.analysis.timeseries.tables import Row, Series, write_table

@@ -1,7 +1,7 @@
 """What the results say, and every reason to distrust a score, each said once."""
 
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from cryobench.core.diagnostics import Diagnostic
@@ -96,7 +96,7 @@ def findings(analysis: Analysis) -> dict[str, list[str]]:
     """Under the title of the leaderboard that they concern, and then the cautions."""
     found = {
         contest.board.title: [
-            *_leader(analysis.names, contest),
+            *_leader(contest),
             *_entered(analysis, contest),
             *_against_unet(analysis, contest),
             *_dependence(contest),
@@ -105,11 +105,11 @@ def findings(analysis: Analysis) -> dict[str, list[str]]:
             *_unranked(contest),
         ]
         for contest in analysis.contests
-    } | {TWINS: list(_twins(analysis)), "Cautions": list(map(in_words, cautions(analysis)))}
+    } | {TWINS: list(twin_verdicts(analysis)), "Cautions": list(map(in_words, cautions(analysis)))}
     return {title: sentences for title, sentences in found.items() if sentences}
 
 
-def _twins(analysis: Analysis) -> Iterator[str]:
+def twin_verdicts(analysis: Analysis) -> Iterator[str]:
     verdicts = {
         "ahead": "That is a clear gain.",
         "behind": "That is a clear loss.",
@@ -151,8 +151,8 @@ def _entered(analysis: Analysis, contest: Contest) -> Iterator[str]:
             yield f"{against}, the masks entered as {name} score {found.in_words(2)}."
 
 
-def _leader(names: Mapping[str, str], contest: Contest) -> Iterator[str]:
-    board = contest.board
+def _leader(contest: Contest) -> Iterator[str]:
+    board, names = contest.board, {n: row.name for n, row in contest.rows.items()}
     if not board.averages:
         return
     (best, average), *_ = board.averages.items()

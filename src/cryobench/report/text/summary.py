@@ -9,7 +9,13 @@ from cryobench.render.words import distinct, listed
 from cryobench.report.stats.analysis import Analysis
 from cryobench.report.stats.leaderboard import Entry, Row
 from cryobench.report.text.answers import Answer
-from cryobench.report.text.findings import SYNTHETIC, cautions, in_words, models_in_words
+from cryobench.report.text.findings import (
+    SYNTHETIC,
+    cautions,
+    in_words,
+    models_in_words,
+    twin_verdicts,
+)
 from cryobench.report.text.points import PointAnswer
 from cryobench.report.text.rankings import miou_interval
 
@@ -47,7 +53,8 @@ def summary_table(analysis: Analysis, rows: dict[str, Row], among: int) -> Table
         "summary",
         "Test mIoU (overlap with the labels, 0 to 100)"
         + f", as a mean of {seeds} seeds" * (seeds > 1)
-        + ", with 95 % intervals" * (not all(own.few_places for own in analysis.data.values()))
+        + "; 95 % intervals in brackets"
+        * (not all(own.few_places for own in analysis.data.values()))
         + ". It has no say in the choice.",
         [
             "model" + f" ({len(rows)} of {among})" * (len(rows) < among),
@@ -68,6 +75,7 @@ def summary_lines(
         lines = answer.in_brief()
         commands = lines[-len(answer.commands) :] * (answer is answers[0])
         yield from lines[:3] + commands if answers[1:] else lines
+    yield from twin_verdicts(analysis)
     for reason, gaps in analysis.gaps.items():
         named = few(models_in_words(analysis, (gap.cell for gap in gaps)), MOST_NAMED, "; ")
         yield f"{count(len(gaps), 'model')} {gaps[0].status} ({named}): {reason}"
