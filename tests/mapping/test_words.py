@@ -56,7 +56,7 @@ def test_a_series_has_the_methods_of_what_was_done(tmp_path, cli):
     methods = tmp_path / "series.methods.md"
     cryobench.series(tmp_path, min_observed=0.9, skip=["2004-08-01"], keep=["2002-08-01"])
     for fact in (
-        *("4 dates from 2001-08-01 to 2004-08-01", "observed 90 %", "except 2002-08-01"),
+        *("4 dates from 2001-08-01 to 2004-08-01", "at least 90 %", "except 2002-08-01"),
         *("leaves out 2003-08-01 (", "2004-08-01 (skipped as asked)"),
     ):
         assert fact in methods.read_text()

@@ -24,18 +24,18 @@ def of_assessment(
     sentences = [maps_in_words([file], cited)]
     if is_census:
         sentences.append(
-            f"The map was compared with {reference or 'a reference'} at all {total:,} pixels that have a class in both, "
-            "so the areas and accuracies have no sampling error."
+            f"The map was compared with {reference or 'a reference'} at all {total:,} pixels that "
+            "have a class in both, so the areas and accuracies have no sampling error."
         )
     else:
         strata = listed([f"{row['points']:,} in {row['class']}" for row in rows])
+        labelled = f" and labelled from {reference}" * bool(reference)
         sentences.append(
-            f"The map was assessed at {total:,} points, taken as a random sample that is stratified by "
-            f"mapped class ({strata}){f' and labelled from {reference}' * bool(reference)}. Areas "
-            "and accuracies were estimated from the error matrix, weighted by the mapped areas"
-            f"{cited.of('method:areas')}. For the 95 % intervals of the areas, each stratum's "
-            f"exact binomial interval{cited.of('method:binomial')} was found, and these were "
-            f"combined in quadrature{cited.of('method:quadrature')}."
+            f"The map was assessed at {total:,} points, taken as a random sample stratified by "
+            f"mapped class ({strata}){labelled}. Areas and accuracies were estimated from the "
+            f"error matrix, weighted by the mapped areas{cited.of('method:areas')}. The 95 % "
+            "intervals of the areas combine each stratum's exact binomial interval"
+            f"{cited.of('method:binomial')} in quadrature{cited.of('method:quadrature')}."
         )
     if is_zoned and not is_census:
         sentences.append(

@@ -205,7 +205,7 @@ def predict(
 ) -> None:
     """Map each image, product or array as DIR/<stem>.tif. A bad one is reported, and the rest
     are mapped."""
-    from cryobench.core.progress import log, said_once
+    from cryobench.core.progress import log
     from cryobench.predict.mosaic import MOSAIC
 
     if stack and (mosaic or frames):
@@ -244,10 +244,9 @@ def predict(
         model_dir, device, precision, trust_code=trust_code, flips=flips, calibrated=calibrated
     )
     failed, unmasked = len(stems), 0
-    with said_once():
-        for made in model.write_maps(scenes, out, reading, options, outputs, on_error=log.error):
-            print(_summary(made), flush=True)
-            failed, unmasked = failed - 1, unmasked + made.may_hold_cloud
+    for made in model.write_maps(scenes, out, reading, options, outputs, on_error=log.error):
+        print(_summary(made), flush=True)
+        failed, unmasked = failed - 1, unmasked + made.may_hold_cloud
     if unmasked:
         print(
             f"Cloud was not masked in {count(unmasked, 'map')}. If there is any, give --cloud-mask."

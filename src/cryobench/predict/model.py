@@ -22,7 +22,7 @@ from cryobench.core.errors import (
     WeightsError,
     unknown,
 )
-from cryobench.core.progress import log
+from cryobench.core.progress import log, said_once
 from cryobench.geo.cubes import is_xarray
 from cryobench.geo.extents import read_area
 from cryobench.geo.sources import UnopenedScene
@@ -289,7 +289,7 @@ class Model:
         With `on_error`, that is told of a scene that cannot be mapped, and the rest are mapped.
         """
         scenes = dated(scenes, reading.date_format)
-        with MapFolder(folder, outputs) as maps:
+        with said_once(), MapFolder(folder, outputs) as maps:
             if outputs.mosaic:
                 with self._predicting(scenes, reading, options, outputs.mosaic) as prediction:
                     yield maps.write(prediction)

@@ -28,8 +28,9 @@ def of_series(
         for day, why in own.unused.items()
     ]
     sentences = [
-        f"{maps_in_words(files, cited)} The maps are of {count(len(dates), 'date')} from {min(dates)} to "
-        f"{max(dates)}, and were compared on the same ground. A date was used only if it observed "
+        maps_in_words(files, cited),
+        f"The maps are of {count(len(dates), 'date')} from {min(dates)} to {max(dates)}, and were "
+        "compared on the same ground. A date was used only if it observed at least "
         f"{100 * least_observed:g} % of the ground and of the outlines between classes, and if its "
         f"share of pixels unlike those of training was at most {100 * most_unfamiliar:g} points "
         "above the dates' lower quartile.",

@@ -148,8 +148,8 @@ def _labels(analysis: Analysis, dataset: str) -> Iterator[Step]:
         after = next((analysis.validation_miou(*own.entry.results) for own in wholes), 0)
         if (gain := after - analysis.validation_miou(*part.entry.results)) > NOTABLE_GAIN:
             reasons.append(
-                f"going from {100 * most:g} % of them to all gained {cell.called} {gain:.0f} "
-                "points on validation"
+                f"going from {100 * most:g} % of them to all gained {gain:.0f} points on "
+                f"validation for {cell.called}"
             )
     if manifest.validation_scenes < ENOUGH_TO_CHOOSE:
         reasons.append(f"a sound choice takes {ENOUGH_TO_CHOOSE} validation scenes")

@@ -164,7 +164,7 @@ def _verdict(analysis: Analysis, chosen: Contender, rivals: Sequence[Contender])
     def evidence(rival: Contender) -> str:
         """Against the rival that the verdict turns on."""
         lead = analysis.validation_miou(result) - analysis.validation_miou(rival.best)
-        text = f"Against {rival.name}, its mIoU is {lead:+.1f} on validation"
+        text = f"Against {rival.name}, its lead in mIoU is {lead:+.1f} on validation"
         text += ", between their best seeds" * has_seeds
         if gap := analysis.gap_on_test(chosen, rival):
             text += f". On test{', over all seeds,' * has_seeds} it is {gap.in_words(1)}"

@@ -4,7 +4,15 @@ from collections.abc import Iterator, Sequence
 
 from cryobench.core.text import count, few
 from cryobench.datasets.manifest import THIN_VALIDATION
-from cryobench.render.tables import OF_A_DATASET, Table, Value, estimate, formatted, marked
+from cryobench.render.tables import (
+    OF_A_DATASET,
+    OF_A_SCORE,
+    Table,
+    Value,
+    estimate,
+    formatted,
+    marked,
+)
 from cryobench.render.words import distinct, listed
 from cryobench.report.stats.analysis import Analysis
 from cryobench.report.stats.leaderboard import Entry, Row
@@ -71,15 +79,18 @@ def summary_lines(
     analysis: Analysis, rows: dict[str, Row], answers: Sequence[Answer | PointAnswer]
 ) -> Iterator[str]:
     """What follows the table. Of several answers, only the first has its commands."""
+    said: list[str] = []
     for answer in answers:
         lines = answer.in_brief()
         commands = lines[-len(answer.commands) :] * (answer is answers[0])
-        yield from lines[:3] + commands if answers[1:] else lines
+        said += lines[:3] + commands if answers[1:] else lines
+    yield from said
     yield from twin_verdicts(analysis)
     for reason, gaps in analysis.gaps.items():
         named = few(models_in_words(analysis, (gap.cell for gap in gaps)), MOST_NAMED, "; ")
         yield f"{count(len(gaps), 'model')} {gaps[0].status} ({named}): {reason}"
     shown = {*rows, *(answer.result.cell.model for answer in answers)}
+    shown |= {r.cell.model for r in analysis.results if r.cell.model + OF_A_SCORE in "".join(said)}
     found = cautions(analysis, is_shown=lambda cell: cell.model in shown)
     yield from (in_words(own, MOST_NAMED) for own in found if own.code not in (*USUAL, *SAID))
     networks = (r for r in analysis.results if r.cell.model in shown and r.chosen)
