@@ -138,7 +138,7 @@ def test_entered_masks_are_compared_with_each_other_and_with_every_model(fronts)
         f"Against U-Net, the masks entered as exact score {-float(against['difference']):+.2f}"
         in page
     )
-    assert "exact and same tie for the highest mIoU, 100.00." in page
+    assert "exact (masks) and same (masks) tie for the highest mIoU, 100.00." in page
 
 
 def test_a_name_is_replaced_withdrawn_and_dropped_when_the_labels_change(fronts):

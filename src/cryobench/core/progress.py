@@ -108,7 +108,7 @@ def warn(found: Diagnostic) -> None:
 def said_once() -> Iterator[None]:
     """Hold back what `warn` is given, to say each message once for all the scenes that have it."""
     global _held
-    _held = held = []
+    _held = held = list[Diagnostic]()
     try:
         yield
     finally:
