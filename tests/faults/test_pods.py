@@ -132,8 +132,8 @@ def test_status_follows_a_run_on_this_machine(fresh):
         assert status_of(fresh) == {"running": 2}
     assert Running("run", fresh.params, prepare=partial(die_at_step, 3)).wait() == -9
     said = fresh.command("status").out
-    assert "2 cells stalled: the train process on" in said
-    assert "lakes/unet frozen, seed 0" in said
+    assert "2 cells stalled (lakes/unet frozen, seed 0; " in said
+    assert "): the train process on" in said
     fresh.run()
     assert status_of(fresh) == {"done": 2}
 

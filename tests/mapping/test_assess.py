@@ -276,7 +276,7 @@ def test_a_maps_warnings_are_passed_on(lakes, tmp_path, cli):
     zones = write_polygons(tmp_path / "z.gpkg", [block(0, 0, 50, 30)], CRS, name=["west"])
     said = cli("assess", lakes, label(points), "--zones", zones, "-o", out := tmp_path / "out")
     assert said.err.count(warning) == 1
-    assert [warning in path.read_text() for path in out.glob("assessment*")] == [True] * 3
+    assert [warning in path.read_text() for path in out.glob("assessment*")] == [True] * 4
     assert cryobench.assess(lakes, lakes).warnings == [warning]
 
 

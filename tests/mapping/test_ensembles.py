@@ -156,7 +156,7 @@ def test_a_training_that_starts_from_a_refit_is_doubted_and_from_an_ensemble_ref
     ("options", "said"),
     [
         (["--ensemble", "--seed", 1], "has one model, and so nothing to average"),
-        (["--refit", "--set", "grid.protocols=few_shot"], "these cells use only a share"),
+        (["--refit", "--set", "grid.protocols=few_shot"], "these models use only a share"),
     ],
 )
 def test_what_cannot_be_exported(original, tmp_path, options, said):

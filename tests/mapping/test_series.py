@@ -132,7 +132,7 @@ def test_the_warnings_of_maps_reach_their_series(tmp_path, cli):
     found = cryobench.series(tmp_path)
     assert found.warnings == [
         "every date: the model is <unfit>",
-        "2002-08-01, and likewise 2003-08-01: resampled from 10 m",
+        "2003-08-01, and likewise 2002-08-01: resampled from 15 m",
     ]
     assert [one.code for one in found.diagnostics] == ["of a map"] * 2
     assert found.trends[1]["warnings"] == "; ".join(found.warnings)

@@ -63,7 +63,7 @@ def test_the_pipeline_in_the_image_gives_the_local_results(
     spec, kubernetes = study.compiled()
     assert Executor(spec, launch, tmp_path, kubernetes, SECRETS).run()
     assert len(logged) == 3 + 3 + 1
-    assert "4 of 4 cells done" in (tmp_path / "outputs/report").read_text()
+    assert "4 of 4 models done" in (tmp_path / "outputs/report").read_text()
 
     study.change(store="runs", wandb={"project": None})
     study.add_backbone()

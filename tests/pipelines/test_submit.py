@@ -110,7 +110,7 @@ def test_the_whole_path_with_one_failed_cell_and_one_killed(
     answer = json.loads((tmp_path / "outputs/answer").read_text())
     metrics = answer["artifacts"]["metrics"]["artifacts"][0]["metadata"]
     assert metrics["average mIoU, frozen, unet"] == round(float(local.table()[0]["miou"]), 2)
-    assert "3 of 3 cells done" in (tmp_path / "outputs/report").read_text()
+    assert "3 of 3 models done" in (tmp_path / "outputs/report").read_text()
 
     stored = [
         bucket.client.get_object(Bucket=bucket.name, Key=k)["Body"].read() for k in bucket.keys()

@@ -122,9 +122,9 @@ def export(
     if record.unfit:
         print("It is not fit for use, and its card and all its maps say so.")
     if "test_miou" in record.scores:
-        print(f"Its test mIoU is {record.scores['test_miou']:.1f}.")
+        print(f"Its test mIoU is {record.scores['test_miou']:.2f}.")
     if "quoted_miou" in record.scores:
-        quoted = "For comparison, {quoted_miou:.1f} is the score of {quoted_from}."
+        quoted = "For comparison, {quoted_miou:.2f} is the score of {quoted_from}."
         print(quoted.format_map(record.scores))
     print(record.scores.get("at_points") or bias_in_words(record.area_bias, record.classes))
     print(f"Its card: {out / 'README.md'}")

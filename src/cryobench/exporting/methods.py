@@ -291,25 +291,21 @@ class Methods:
             yield f"A caveat: {facts.rstrip('.')}."
 
     def _models(self) -> Iterator[str]:
-        by_encoder: dict[str, list[Job]] = {}
+        names, by_encoder = self._study.names, dict[str, list[Job]]()
         for job in self._jobs:
             by_encoder.setdefault(job.training.encoder, []).append(job)
-        yield from (self._model(self._study.names[n], jobs) for n, jobs in by_encoder.items())
+        yield from (self._model(names[n], jobs) for n, jobs in by_encoder.items())
         by_view: dict[str, list[str]] = {}
         for dataset, data in self._data.items():
             by_bands: dict[str, list[str]] = {}
             for name in by_encoder:
                 bands = bands_seen(self._study.setups[dataset, name], data.manifest)
-                by_bands.setdefault(bands.partition("; ")[0], []).append(self._study.names[name])
-            seen = "; ".join(f"{listed(names)} saw {bands}" for bands, names in by_bands.items())
+                by_bands.setdefault(bands.partition("; ")[0], []).append(names[name])
+            seen = "; ".join(f"{listed(own)} saw {bands}" for bands, own in by_bands.items())
             by_view.setdefault(seen, []).append(dataset)
         yield from (f"On {listed(datasets)}, {seen}." for seen, datasets in by_view.items())
         setups = {n: self._study.setups[j.training.dataset, n] for n, [j, *_] in by_encoder.items()}
-        theirs = [
-            self._study.names[n]
-            for n, setup in setups.items()
-            if setup.normalisation == "pretraining"
-        ]
+        theirs = [names[n] for n, setup in setups.items() if setup.normalisation == "pretraining"]
         given = [name for name, data in self._data.items() if data.dataset.view.mean]
         yield (
             "Bands were standardised with the mean and standard deviation of the training split"
@@ -328,9 +324,8 @@ class Methods:
             subjects = [*(f"family:{family}" for family in families), _LIBRARIES[library]]
         source = self.cited.of(*subjects) or self.cited.as_declared(encoder.citation)
         start = "pretrained weights" if weights else "random weights"
-        start += f" ({own})" * bool(
-            weights and library in _LIBRARIES and not (encoder.weights and encoder.weights.path)
-        )
+        if library in _LIBRARIES and encoder.weights and not encoder.weights.path:
+            start += f" ({own})"
         if weights and weights.ancestor:
             start = f"a model trained on {weights.ancestor.dataset}"
         if encoder.fitting:
@@ -352,9 +347,10 @@ class Methods:
         specs = [job.spec.model.encoder for job in jobs]
         taps = distinct(", ".join(str(tap + 1) for tap in spec.taps) for spec in specs)
         options = (f"a {k} of {v:g}" for spec in specs for k, v in spec.options.items())
+        variants = " or ".join(distinct(spec.variant for spec in specs))
         parts = [
-            *(f"its {variant} variant" for variant in distinct(spec.variant for spec in specs)),
-            *(f"features from the blocks {own}" for own in taps),
+            *[f"its {variants} variant"] * bool(variants),
+            *[f"features from the blocks {' or '.join(taps)}"] * bool(taps),
             *distinct(option.replace("_", " ") for option in options),
             *["a first layer widened to all bands"] * any(spec.is_widened for spec in specs),
             *(f"frozen {kind.replace('_', ' ')} layers" for kind in frozen),

@@ -314,7 +314,8 @@ def unrecorded_series(folder: Path) -> Fields | None:
     }
     if not any((folder / n).is_file() and m in (folder / n).read_bytes() for n, m in marks.items()):
         return None
-    names, lines = [*marks, "series.trends.csv", "series.fronts.csv"], "series.fronts.gpkg"
+    names = [*marks, "series.trends.csv", "series.fronts.csv", "series.methods.md"]
+    lines = "series.fronts.gpkg"
     with suppress(FileNotFoundError):
         if (folder / f".{lines}.sha256").read_text() == file_sha256(folder / lines):
             names.append(lines)
@@ -335,7 +336,7 @@ def unrecorded_assessment(earlier: Fields, facts: Fields, source: str) -> Fields
         )
     except (LookupError, TypeError):
         is_same = False
-    names = "assessment.csv", "assessment.json", "assessment.zones.csv"
+    names = "assessment.csv", "assessment.json", "assessment.zones.csv", "assessment.methods.md"
     return unnoted(names, source if is_same else "another")
 
 

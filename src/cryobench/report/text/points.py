@@ -48,12 +48,11 @@ def _answer(analysis: Analysis, name: str) -> PointAnswer:
     has_code = setup.encoder.name.startswith(plugins.PREFIX)
     score, trend = points.score_in_words(result), points.whether_more_would_help(result)
     others = (own for own in analysis.at_points[name] if own.jobs and own.cell != cell)
+    model = cell.model
     return PointAnswer(
         dataset=name,
         result=result,
-        headline=f"the model, {cell.model}, is not fit for use"
-        if result.unfit
-        else f"use {cell.model}",
+        headline=f"the model, {model}, is not fit for use" if result.unfit else f"use {model}",
         protocol=protocol_in_words(cell.protocol, cell.fraction, result.jobs, setup),
         lines=[
             Line("Score", f"{score} {points.how_held_out(result)}", score),
