@@ -18,6 +18,7 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     DVC_NO_ANALYTICS="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    ORT_DISABLE_TELEMETRY="1",
     # Test workers share the cores, and a CPU result is repeatable only for one thread count.
     OMP_NUM_THREADS="1",
 )

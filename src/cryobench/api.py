@@ -107,6 +107,7 @@ def export(
     by: str = "miou",
     overrides: Sequence[str] = (),
     force: bool = False,
+    onnx: bool = False,
 ) -> Path:
     """Write the model that is best on validation as a folder, as `cryobench export` does.
 
@@ -128,13 +129,14 @@ def export(
         force: Export a model that is not fit for use, which then says so in every output, or one
             whose data has changed, which then has no scores. Also replace files in the folder
             that you made or edited: they go to its folder kept/.
+        onnx: Also write model.onnx, which runs without cryobench or torch.
 
     Returns:
         The folder, for `load_model`.
 
     Raises:
-        CryobenchError: No such model has been trained, or the folder cannot be written. Without
-            `force`, also in the three cases that it allows.
+        CryobenchError: No such model has been trained, the folder cannot be written, or ONNX
+            cannot hold the model. Without `force`, also in the three cases that it allows.
 
     Example:
         folder = cryobench.export("params.yaml", "fronts", "model", by="front_error")
@@ -144,7 +146,7 @@ def export(
     repairing(
         study,
         lambda: writing.export(
-            study, dataset, Path(folder), encoder, protocol, seed, ensemble, refit, by, force
+            study, dataset, Path(folder), encoder, protocol, seed, ensemble, refit, by, force, onnx
         ),
     )
     return Path(folder)

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 SOME_FAILED, ALL_FAILED = 1, 2
 MOST_LISTED = 40
 
-ModelDir = Annotated[Path, typer.Argument(metavar="MODEL_DIR")]
+ModelDir = Annotated[Path, typer.Argument(metavar="MODEL_DIR", help="A folder, or hf:OWNER/MODEL.")]
 Bands = Annotated[str | None, text_option("A,B", "The bands' names, for files that lack them.")]
 Stack = Annotated[bool, flag("stack", "The files are the bands of one scene.")]
 NoData = Annotated[list[float] | None, typer.Option(help="A fill value with no tag.")]
@@ -97,6 +97,7 @@ def export(
             "edited to kept/.",
         ),
     ] = False,
+    onnx: Annotated[bool, flag("onnx", "Also model.onnx, to run without cryobench.")] = False,
 ) -> None:
     """Write the model that is best on validation as a self-contained folder."""
     from cryobench.exporting import writing
@@ -107,7 +108,7 @@ def export(
     record = repairing(
         study,
         lambda: writing.export(
-            study, dataset, out, encoder, protocol, seed, ensemble, refit, by, force
+            study, dataset, out, encoder, protocol, seed, ensemble, refit, by, force, onnx
         ),
     )
     cell = "{dataset}/{encoder} {protocol}, seed {seed}".format_map(record.provenance)
@@ -131,6 +132,8 @@ def export(
             f"Calibration error on test: {fit.error_before:.1f} points before, and "
             f"{fit.error_after:.1f} after a temperature of {fit.temperature:g}."
         )
+    if onnx:
+        print(f"{out / 'model.onnx'} was checked against torch. The card shows how to run it.")
     print(f"Its card: {out / 'README.md'}")
 
 

@@ -17,11 +17,12 @@ from cryobench.experiment.study import Study
 from cryobench.exporting.choosing import Pick
 from cryobench.exporting.methods import Methods
 from cryobench.geo.assets import is_url
-from cryobench.inference.exports import ModelRecord
+from cryobench.inference.exports import ModelRecord, input_bands, scene_bands
 from cryobench.models.encoders import plugins
 from cryobench.render.tables import markdown
 from cryobench.render.words import bias_of_class
 
+TASK = "image-segmentation"
 _PLAIN_RASTERS = (".tif", ".tiff", ".png", ".jpg", ".jpeg", ".npy")
 
 
@@ -104,7 +105,52 @@ def _environment() -> Environment:
     )
 
 
-def model_card(study: Study, picked: Pick, record: ModelRecord, folder: Path) -> str:
+def _header(picked: Pick, record: ModelRecord, is_synthetic: bool) -> str:
+    """What the Hugging Face Hub reads. It would show a score without its warnings, so only a score
+    that has none is there."""
+    from huggingface_hub import EvalResult, ModelCardData
+
+    dataset, weights = record.provenance["dataset"], picked.jobs[0].encoder.weights
+    scores = []
+    if "test_miou" in record.scores and not (record.warnings or record.unfit or is_synthetic):
+        miou = round(record.scores["test_miou"], 2)
+        scores = [EvalResult(TASK, dataset, dataset, "mean_iou", miou, dataset_split="test")]
+    return ModelCardData(
+        library_name="cryobench",
+        pipeline_tag=TASK,
+        tags=["cryosphere", "earth-observation"],
+        # Those of its weights and of its data together, which the card lists.
+        license="other",
+        base_model=(weights and weights.hub) or None,
+        model_name=f"{record.provenance['encoder']} for {dataset}" if scores else None,
+        eval_results=scores or None,
+    ).to_yaml()
+
+
+def _onnx_lines(record: ModelRecord) -> dict[str, object]:
+    """For the script, which reads a file whose bands lie as in training, with any layers and slopes after them."""
+    wanted, rules = scene_bands(record), record.values
+    stored = ((record.origin and record.origin.derivation) or wanted).read
+    used = [stored.index(band) for band in wanted.read]
+    added = len(input_bands(record)) - len(used)
+
+    def declared(numbers: tuple[float, ...] | None, tag: str, neutral: int) -> _Verbatim:
+        own = numbers and [numbers[index % len(numbers)] for index in used] + [neutral] * added
+        return _Verbatim(f"np.array({own})" if own else f"np.take(scene.{tag}, bands)")
+
+    return {
+        "inputs": input_bands(record),
+        "in_file": (*stored, *input_bands(record)[len(used) :]),
+        "bands": _Verbatim(used + list(range(len(stored), len(stored) + added))),
+        "fills": _Verbatim("".join(f", {number}" for number in rules.nodata or ())),
+        "scale": declared(rules.scale, "scales", 1),
+        "offset": declared(rules.offset, "offsets", 0),
+    }
+
+
+def model_card(
+    study: Study, picked: Pick, record: ModelRecord, folder: Path, has_onnx: bool
+) -> str:
     has_code = record.spec.model.encoder.name.startswith(plugins.PREFIX)
     methods = Methods(study, picked.results)
     paragraph = methods.of_export(picked, bool(record.calibration))
@@ -114,6 +160,8 @@ def model_card(study: Study, picked: Pick, record: ModelRecord, folder: Path) ->
         .get_template("model_card.md")
         .render(
             model=record,
+            header=_Verbatim(_header(picked, record, study.settings.report.synthetic)),
+            onnx=_onnx_lines(record) if has_onnx else None,
             biases=[bias_of_class(record.area_bias, name) for name in record.classes],
             seen=describe_in_words(record.spec.model.encoder.channels, record.band_labels),
             flags=flags_in_force(

@@ -1,10 +1,11 @@
 """Write a cell's model as a folder that needs neither the store nor the network."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import shapely
@@ -30,6 +31,7 @@ from cryobench.inference.distribution import TrainingDistribution, judged_bands
 from cryobench.inference.exports import (
     CARD,
     CODE,
+    ONNX,
     RECORD,
     TENSORS,
     UNFIT,
@@ -65,13 +67,14 @@ def export(
     refit: bool = False,
     by: str = "miou",
     force: bool = False,
+    onnx: bool = False,
 ) -> ModelRecord:
     """The best on validation among the cells that match."""
     from cryobench.evaluation.running import trained_model
     from cryobench.storage.tensors import save_tensors, tensors_sha256
 
     guard = _ModelGuard(folder, force)
-    guard.check([RECORD, TENSORS, CARD])
+    guard.check([RECORD, TENSORS, CARD, *[ONNX] * onnx])
     ledger = Ledger(study)
     wanted: dict[str, object] = {"encoder": encoder, "protocol": protocol, "seed": seed}
     change = _change(ledger, dataset, force)
@@ -92,15 +95,16 @@ def export(
     _require_whole_patches(study.store, picked)
     tensors = joined(trained_model(study.store, job).state_dict() for job in picked.jobs)
     record = _record(ledger, picked, tensors_sha256(tensors), change)
-    card, replaced = model_card(ledger.study, picked, record, folder), guard.earlier
+    others = code | ({ONNX: _as_onnx(study.store, picked, record, tensors)} if onnx else {})
+    card, replaced = model_card(ledger.study, picked, record, folder, onnx), guard.earlier
     try:
         # The record first, since it marks the folder as ours.
         with guard.replacing(first=RECORD) as (_, made):
             staged = FolderStore(made)
             staged.write_bytes(RECORD, with_checksum(record, for_people=True))
             save_tensors(staged, TENSORS, tensors)
-            for name, source in code.items():
-                staged.write_bytes(name, source)
+            for name, content in others.items():
+                staged.write_bytes(name, content)
             staged.write_bytes(CARD, card.encode())
     except StoreError as error:
         cause = error.__cause__ or error
@@ -113,6 +117,17 @@ def export(
     for warning in (*map(UNFIT.format, record.unfit), *record.warnings):
         log.warning("%s: %s", cell.shard, warning)
     return record
+
+
+def _as_onnx(store: Store, picked: Pick, record: ModelRecord, tensors: Mapping[str, Any]) -> bytes:
+    from cryobench.evaluation.running import trained_model
+    from cryobench.exporting.onnx_file import onnx_file, require_room
+    from cryobench.inference.standalone import Standalone
+
+    require_room(record, sum(tensor.nbytes for tensor in tensors.values()))
+    networks = [trained_model(store, job) for job in picked.jobs]
+    temperature = record.calibration.temperature if record.calibration else 1
+    return onnx_file(Standalone(record, networks, record.inference.flips, temperature), record)
 
 
 def _require_whole_patches(store: Store, picked: Pick) -> None:

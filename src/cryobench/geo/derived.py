@@ -5,6 +5,7 @@ training and maps agree, with no seams.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from cryobench.core.tiling import Box
 from cryobench.geo.ground import ground_steps
 from cryobench.geo.layers import ExtraLayer
 from cryobench.geo.surface import Surface
-from cryobench.geo.values import BACKSCATTER, Derivation
+from cryobench.geo.values import BACKSCATTER, Derivation, in_decibels
 
 # A pixel's size is worked out this far apart.
 LATTICE = 16
@@ -63,18 +64,12 @@ class Deriver:
         for name in self._layers:
             self._lacking[name] += int((np.isnan(bands[name]) & ~no_data).sum())
 
-        derivation, made = self._derivation, []
-        own = {n: bands[n] for n in (*self._names, *self._layers) if n not in derivation.omitted}
+        self._refuse_decibels(bands)
         with np.errstate(all="ignore"):
-            for formula in derivation.formulas:
-                if formula.kind == "decibels":
-                    radar = (name for name in formula.of if name in own)
-                    own |= {n: BACKSCATTER["decibels"][1](self._power(n, bands[n])) for n in radar}
-                elif formula.kind == "slope":
-                    made.append(slope(planes[formula.of[0]], self._metric(box)))
-                else:
-                    made.append(self._index(formula, bands))
-        image = np.stack([*own.values(), *made], dtype=np.float32)
+            made = derived_bands(
+                self._derivation, bands, lambda own: slope(planes[own.of[0]], self._metric(box))
+            )
+        image = np.stack(made, dtype=np.float32)
         # An omitted band's gaps count too, so that a dataset has the same labels without it.
         return image, no_data | ~np.isfinite([*bands.values(), *made]).all(axis=0)
 
@@ -88,28 +83,14 @@ class Deriver:
             if share >= WARN_SHARE_LACKING
         )
 
-    def _index(self, formula: Formula, bands: Mapping[str, np.ndarray]) -> np.ndarray:
-        first, second = (
-            self._power(name, bands[name]) if band_kind(name) == "radar" else bands[name]
-            for name in formula.of
-        )
-        # Noise takes dark water below zero, where either formula would give any number at all.
-        if is_light := {*map(band_kind, formula.of)} <= {"optical", "radar"}:
-            first, second = np.maximum(first, 0), np.maximum(second, 0)
-        if formula.kind == "difference":
-            return np.where(first + second == 0, 0, (first - second) / (first + second))
-        ratio = np.where(first == second, 1, first / second)
-        is_bounded = is_light | np.isinf(ratio)
-        return np.where(is_bounded, ratio.clip(-HIGHEST_RATIO, HIGHEST_RATIO), ratio)
-
-    def _power(self, name: str, values: np.ndarray) -> np.ndarray:
+    def _refuse_decibels(self, bands: Mapping[str, np.ndarray]) -> None:
         units = self._derivation.backscatter
-        if units != "decibels" and (values < -1).sum() > np.isfinite(values).sum() / 2:
-            raise DataError(
-                f"{self._scene}: {name} is mostly negative, so it is in decibels already, and "
-                f"`derive` takes it for {units}. Give files of {units}, or train without it"
-            )
-        return BACKSCATTER[units][0](values)
+        for name in _read_as_power(self._derivation) if units != "decibels" else ():
+            if (bands[name] < -1).sum() > np.isfinite(bands[name]).sum() / 2:
+                raise DataError(
+                    f"{self._scene}: {name} is mostly negative, so it is in decibels already, and "
+                    f"`derive` takes it for {units}. Give files of {units}, or train without it"
+                )
 
     def _metric(self, box: Box) -> np.ndarray:
         """Each pixel's height and width in metres, and the cosine of the angle between them."""
@@ -136,6 +117,46 @@ class Deriver:
             )
             nodes = before + (after - before) * np.expand_dims(place % 1, 2 - axis)
         return nodes
+
+
+def derived_bands(
+    derivation: Derivation, given: Mapping[str, Any], slope_of: Callable[[Formula], Any], xp: Any = np
+) -> list[Any]:
+    """A dataset's bands, in its order. `xp` is numpy, or torch for tensors."""
+    names = *derivation.read, *derivation.layers
+    own = {name: given[name] for name in names if name not in derivation.omitted}
+    to_power = BACKSCATTER[derivation.backscatter][0]
+    power = {name: to_power(given[name]) for name in _read_as_power(derivation)}
+    made = []
+    for formula in derivation.formulas:
+        if formula.kind == "decibels":
+            own |= {name: in_decibels(power[name], xp) for name in formula.of if name in own}
+        elif formula.kind == "slope":
+            made.append(slope_of(formula))
+        else:
+            made.append(_index(formula, {**given, **power}, xp))
+    return [*own.values(), *made]
+
+
+def _read_as_power(derivation: Derivation) -> list[str]:
+    return [
+        name
+        for formula in derivation.formulas
+        for name in formula.of
+        if (name not in derivation.omitted if formula.kind == "decibels" else band_kind(name) == "radar")
+    ]
+
+
+def _index(formula: Formula, bands: Mapping[str, Any], xp: Any) -> Any:
+    first, second = (bands[name] for name in formula.of)
+    # Noise takes dark water below zero, where either formula would give any number at all.
+    if is_light := {*map(band_kind, formula.of)} <= {"optical", "radar"}:
+        first, second = first.clip(min=0), second.clip(min=0)
+    if formula.kind == "difference":
+        return xp.where(first + second == 0, 0, (first - second) / (first + second))
+    ratio = xp.where(first == second, 1, first / second)
+    bounded = ratio.clip(-HIGHEST_RATIO, HIGHEST_RATIO)
+    return bounded if is_light else xp.where(xp.isinf(ratio), bounded, ratio)
 
 
 def slope(elevation: np.ndarray, metric: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel
@@ -24,14 +24,17 @@ Units = Literal["reflectance", "digital numbers", "power", "amplitude", "decibel
 # -50 dB, far below any radar's noise. Removing that noise can leave a power of zero or less.
 LEAST_POWER = 1e-5
 _Convert = Callable[[np.ndarray], np.ndarray]
-# To power, and back.
+
+
+def in_decibels(power: Any, xp: Any = np) -> Any:
+    return 10 * xp.log10(power.clip(min=LEAST_POWER))
+
+
+# To power, which is also done to tensors, and back.
 BACKSCATTER: dict[Units | None, tuple[_Convert, _Convert]] = {
-    "power": (np.asarray, np.asarray),
-    "amplitude": (np.square, lambda power: np.sqrt(np.maximum(power, 0))),
-    "decibels": (
-        lambda decibels: 10 ** (decibels / 10),
-        lambda power: 10 * np.log10(np.maximum(power, LEAST_POWER)),
-    ),
+    "power": (lambda power: power, np.asarray),
+    "amplitude": (lambda amplitude: amplitude**2, lambda power: np.sqrt(np.maximum(power, 0))),
+    "decibels": (lambda decibels: 10 ** (decibels / 10), in_decibels),
 }
 
 

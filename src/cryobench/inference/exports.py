@@ -9,10 +9,11 @@ from pydantic import BaseModel, Field
 from cryobench.config.training import InferenceSettings
 from cryobench.core.errors import File, WeightsError
 from cryobench.core.labels import FrontClasses
-from cryobench.geo.values import BandsOfOrigin, Origin, ValueRules
+from cryobench.geo.values import BandsOfOrigin, Derivation, Origin, ValueRules
 from cryobench.inference.distribution import TrainingDistribution
 from cryobench.inference.labelled import LabelledPixels
 from cryobench.inference.records import Normalisation
+from cryobench.models.encoders import hugging_face
 from cryobench.models.spec import TrainingSpec
 from cryobench.models.weights import EXPORTED_TENSORS
 from cryobench.storage import Record
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 RECORD, TENSORS, CARD = "model.json", EXPORTED_TENSORS, "README.md"
 # Holds the source of an encoder that was named as python:FILE:FUNCTION.
 CODE = "code"
+ONNX = "model.onnx"
 MEMBERS = "members."
 
 UNFIT = "the model is not fit for use: {}"
@@ -101,8 +103,31 @@ class ModelRecord(Record, BandsOfOrigin):
     warnings: list[str]
 
 
+def scene_bands(model: ModelRecord) -> Derivation:
+    """What a scene must give, and what the model makes of that."""
+    if not (derivation := model.origin and model.origin.derivation):
+        return Derivation(read=model.bands, meanings=model.meanings)
+    pairs = zip(derivation.read, derivation.meanings, strict=True)
+    used = {band: meaning for band, meaning in pairs if band not in derivation.unused}
+    layers = tuple(name for name in derivation.layers if name not in derivation.unused)
+    return derivation.model_copy(
+        update={"read": tuple(used), "meanings": tuple(used.values()), "layers": layers}
+    )
+
+
+def input_bands(model: ModelRecord) -> tuple[str, ...]:
+    """Those of its ONNX file and its torch module, which have no grid from which to get a slope."""
+    wanted = scene_bands(model)
+    slopes = (formula.name for formula in wanted.formulas if formula.kind == "slope")
+    return *wanted.read, *wanted.layers, *slopes
+
+
 def open_export(folder: File) -> tuple[FolderStore, ModelRecord]:
-    files = FolderStore(Path(folder), if_damaged="Export the model again")
+    """Of a folder, or of hf:OWNER/MODEL[@REVISION]."""
+    name = Path(folder).as_posix()
+    is_on_hub = name.startswith(hugging_face.PREFIX) and not Path(folder).is_dir()
+    place = hugging_face.files_of(name, [RECORD, TENSORS, f"{CODE}/*"]) if is_on_hub else folder
+    files = FolderStore(Path(place), if_damaged="Export the model again")
     recover(files.folder)
     record = files.read(RECORD, ModelRecord) if files.folder.is_dir() else None
     if record is None:

@@ -54,7 +54,7 @@ def strips(
         window_offsets(n, side, overlap) for n, side in zip(shape, (height, width), strict=True)
     )
     across = max(VALUES_IN_A_STRIP // (depth * height), FEWEST_WINDOWS_ACROSS * width)
-    down, along = (_tent(side) if overlap else torch.ones(side) for side in (height, width))
+    down, along = (window_weights(side, overlap) for side in (height, width))
     weights = predictor.arithmetic.put(down[:, None] * along)
     cover = [_cover(shape[0], tops, down), _cover(shape[1], lefts, along)]
     for start, end in pairwise([*range(0, shape[1], across), shape[1]]):
@@ -92,10 +92,10 @@ def blended_mask(predictor: Predictor, tile: Pixels, overlap: float) -> np.ndarr
     return mask
 
 
-def _tent(side: int) -> Tensor:
+def window_weights(side: int, overlap: float) -> Tensor:
     """A window's weights. They fall towards its edges, where it knows least of the surroundings."""
     centres = torch.arange(side) + 0.5
-    return torch.minimum(centres, side - centres) / side
+    return torch.minimum(centres, side - centres) / side if overlap else torch.ones(side)
 
 
 def _cover(length: int, offsets: list[int], weights: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ of it, and has a `MapFolder` write that by the output options.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -35,7 +37,9 @@ from cryobench.inference.exports import (
     of_member,
     open_export,
     read_export_tensors,
+    scene_bands,
 )
+from cryobench.inference.standalone import Standalone
 from cryobench.inference.windows import Predictor, ensemble_of
 from cryobench.models.encoders import plugins
 from cryobench.models.encoders.declaration import Encoder
@@ -51,7 +55,6 @@ from cryobench.predict.scenes import (
     ReadOptions,
     dated,
     open_for_model,
-    scene_bands,
     scenes_of,
     scenes_to_join,
 )
@@ -77,8 +80,32 @@ class Model:
         made = model.write_map("scenes/new.tif", "maps", polygons=True)
     """
 
-    def __init__(self, record: ModelRecord, predictor: Predictor, temperature: float = 1) -> None:
-        self._record, self._predictor, self._temperature = record, predictor, temperature
+    def __init__(
+        self, record: ModelRecord, members: Sequence[Predictor], flips: bool, temperature: float
+    ) -> None:
+        self._record, self._members, self._temperature = record, members, temperature
+        self._predictor = ensemble_of(members, flips)
+
+    def __repr__(self) -> str:
+        title = "{encoder} for {dataset}".format_map(self._record.provenance)
+        return f"<Model {title}: {', '.join(self.bands + self.layers)} to {', '.join(self.classes)}>"
+
+    @cached_property
+    def module(self) -> torch.nn.Module:
+        """The whole model as a torch module, in eval mode, that gives what `predict` does.
+
+        It takes (batch, bands, height, width) of any size, in the dataset's units and with NaN for
+        no data, and gives (batch, classes, height, width) of probabilities. Its `bands` name the
+        input's. Its `networks` are the ensemble's members, each with an `encoder` and a `head`.
+        They are copies, so training them does not change this model's maps.
+
+        Example:
+            probabilities = model.module(torch.from_numpy(image)[None])
+        """
+        # Without the features that are kept on disk, which have no gradients.
+        networks = [deepcopy(own.model, {id(own.model.recall): None}) for own in self._members]
+        whole = Standalone(self._record, networks, self._predictor.flips, self._temperature)
+        return whole.to(self._predictor.arithmetic.device)
 
     @property
     def bands(self) -> tuple[str, ...]:
@@ -383,7 +410,8 @@ def load_model(
     """Open a folder that `export` wrote, ready to predict.
 
     Args:
-        folder: The exported model.
+        folder: The exported model, or "hf:OWNER/MODEL" for one on the Hugging Face Hub. That may
+            end in "@REVISION".
         device: "cpu", "cuda", "cuda:<number>" or "mps". "auto" takes a GPU if there is one.
         precision: "fp32", "tf32", "bf16", or "auto" for bf16 where that is fast. By default, as
             its training was set.
@@ -428,9 +456,9 @@ def load_model(
         member.keep_features(spec.model, record.feature_cache_gb, MOST_GB_KEPT)
     for reason in record.unfit:
         log.warning("%s", UNFIT.format(reason))
-    predictor = ensemble_of(members, record.inference.flips if flips is None else flips)
+    flips = record.inference.flips if flips is None else flips
     calibration = record.calibration if calibrated else None
-    return Model(record, predictor, calibration.temperature if calibration else 1.0)
+    return Model(record, members, flips, calibration.temperature if calibration else 1.0)
 
 
 def _encoder(files: FolderStore, record: ModelRecord, trust_code: bool) -> Encoder:

@@ -35,8 +35,8 @@ from cryobench.geo.sources import (
     named_bands,
     takes_by_name,
 )
-from cryobench.geo.values import BACKSCATTER, Derivation, Origin, Request, Units, ValueRules
-from cryobench.inference.exports import ModelRecord
+from cryobench.geo.values import BACKSCATTER, Origin, Request, Units, ValueRules
+from cryobench.inference.exports import ModelRecord, scene_bands
 from cryobench.storage import migrations
 
 if TYPE_CHECKING:
@@ -85,18 +85,6 @@ def find_scenes(
         problem = f"{sources[0]} and the rest hold several scenes, which cannot be stacked as one"
         sources = [Unreadable(sources[0].name, f"{problem}. Give them one at a time")]
     return [UnopenedScene(sources[0].name, tuple(sources))]
-
-
-def scene_bands(model: ModelRecord) -> Derivation:
-    """What a scene must give, and what the model makes of that."""
-    if not (derivation := model.origin and model.origin.derivation):
-        return Derivation(read=model.bands, meanings=model.meanings)
-    pairs = zip(derivation.read, derivation.meanings, strict=True)
-    used = {band: meaning for band, meaning in pairs if band not in derivation.unused}
-    layers = tuple(name for name in derivation.layers if name not in derivation.unused)
-    return derivation.model_copy(
-        update={"read": tuple(used), "meanings": tuple(used.values()), "layers": layers}
-    )
 
 
 def dated(scenes: Sequence[UnopenedScene], written: str | None) -> list[UnopenedScene]:

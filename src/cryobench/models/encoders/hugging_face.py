@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cryobench.core.bands import RGB
-from cryobench.core.errors import SettingsError
+from cryobench.core.errors import SettingsError, WeightsError
 from cryobench.core.hashing import content_key
 from cryobench.models.encoders.catalogue import EIGHT_BIT
 from cryobench.models.encoders.declaration import Encoder, Statistics, Weights, lazy, usual_taps
@@ -145,6 +145,23 @@ def from_hub(weights: Weights) -> Path:
             continue
         # The Hub's client lets the errors of its HTTP library through.
         except Exception as error:
-            cause = str(error).strip().split("\n")[0].split(". ")[0].rstrip(".")
-            raise DownloadError(cause or type(error).__name__) from error
+            raise DownloadError(_cause(error)) from error
     raise DownloadError(f"{weights.hub} has no {weights.file}")
+
+
+def files_of(name: str, patterns: list[str]) -> Path:
+    """A folder in the Hub's cache with some of a repository's files, all of one revision."""
+    from huggingface_hub import snapshot_download
+
+    repository, revision = _place(name)
+    try:
+        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
+    except Exception as error:
+        raise WeightsError(
+            f"{name} cannot be fetched from the Hugging Face Hub: {_cause(error)}. Check the name, "
+            "the revision and the network. For a private one, run `hf auth login`"
+        ) from error
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().split("\n")[0].split(". ")[0].rstrip(".") or type(error).__name__
