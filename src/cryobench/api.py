@@ -3,15 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from cryobench import stages
 from cryobench.config.loading import settings_from_dict
 from cryobench.core.errors import File
 from cryobench.core.progress import display
+from cryobench.datasets.objects import with_files
 from cryobench.experiment.ledger import Ledger, note_changes
 from cryobench.experiment.study import Study
 from cryobench.exporting import writing
+from cryobench.render.notebooks import Tabular
 from cryobench.report.stats.analysis import Analysis
 from cryobench.report.text.answers import answers
 from cryobench.report.text.exports import comparison_rows, result_rows
@@ -23,10 +25,11 @@ Params = File | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Results:
+class Results(Tabular):
     """A study's scores as plain Python values, for your own tables and plots.
 
     `run` and `read_results` return one. Numbers are numbers, and what is not known is None.
+    `to_pandas` gives `cells` or `comparisons` as a DataFrame.
 
     Attributes:
         cells: The rows of results.csv, one for each dataset, encoder, protocol and seed.
@@ -41,10 +44,30 @@ class Results:
         print(*results.answers["lakes"], sep="\\n")
     """
 
+    _TABLES: ClassVar = {
+        "cells": (
+            *("dataset", "encoder", "protocol", "seed", "status", "miou", "val_miou"),
+            *("held_out_accuracy", "reason", "unfit", "warnings", "data_warnings"),
+        ),
+        "comparisons": (
+            "dataset",
+            "protocol",
+            "encoder_a",
+            "encoder_b",
+            "difference",
+            "low",
+            "high",
+            "verdict",
+        ),
+    }
+
     cells: list[dict[str, Any]]
     comparisons: list[dict[str, Any]]
     findings: dict[str, list[str]]
     answers: dict[str, list[str]] = field(default_factory=dict)
+
+    def _sentences(self) -> list[str]:
+        return [line for lines in self.answers.values() for line in lines]
 
 
 def run(params: Params = "params.yaml", overrides: Sequence[str] = ()) -> Results:
@@ -54,7 +77,8 @@ def run(params: Params = "params.yaml", overrides: Sequence[str] = ()) -> Result
 
     Args:
         params: The settings file, or a dict of what it would hold. Paths in a file start at its
-            folder, and paths in a dict at the working folder.
+            folder, and paths in a dict at the working folder. In a dict, a dataset may hold xarray
+            objects and GeoDataFrames in place of paths: see docs/notebooks.md.
         overrides: Changes to the settings, each as for `--set`, such as "train.epochs=5".
 
     Returns:
@@ -86,8 +110,7 @@ def read_results(params: Params = "params.yaml", overrides: Sequence[str] = ()) 
         CryobenchError: The settings cannot be used, or the store cannot be read.
 
     Example:
-        import pandas
-        table = pandas.DataFrame(cryobench.read_results("params.yaml").cells)
+        table = cryobench.read_results("params.yaml").to_pandas()
     """
     ledger = Ledger(_study(params, overrides))
     note_changes(ledger, ledger.study.datasets)
@@ -155,7 +178,7 @@ def export(
 def _study(params: Params, overrides: Sequence[str]) -> Study:
     overrides = [overrides] if isinstance(overrides, str) else overrides
     if isinstance(params, Mapping):
-        return Study.from_settings(settings_from_dict(params, overrides), Path())
+        return Study.from_settings(settings_from_dict(with_files(params), overrides), Path())
     return Study.from_file(Path(params), overrides)
 
 

@@ -82,7 +82,9 @@ def untrained(encoder, head, window=None, members=1, flips=False, overlap=0.0, *
                 is_index = not values.is_floating_point()
                 values.random_(count) if is_index else values.uniform_(0.01, 1)
                 values -= 0.5 if name.endswith(("weight", "thresholds", "cuts")) else 0
-        predictors.append(Predictor.of(network, spec, normalisation, Arithmetic(torch.device("cpu"))))
+        predictors.append(
+            Predictor.of(network, spec, normalisation, Arithmetic(torch.device("cpu")))
+        )
     with torch.no_grad():
         logits = network(torch.randn(1, count, *window))
     return cryobench.Model(record, predictors, flips, temperature=float(logits.std()) / 2)
@@ -95,14 +97,18 @@ def assert_all_agree(model, *sizes, images=None, rounded=0.0):
         batch = np.float32(rng.normal(size=(size[0], len(model.bands), *size[1:])))
         batch = batch if images is None else images
         batch[0, -1, 2:5, 1:4] = np.nan
-        expected = [model.predict(own, model.bands, probabilities=True, force=True) for own in batch]
+        expected = [
+            model.predict(own, model.bands, probabilities=True, force=True) for own in batch
+        ]
         assert np.isnan(expected[0][:, 2:5, 1:4]).all()
         assert np.nanstd(expected[0], axis=(1, 2)).max() > 1e-3
         with torch.no_grad():
             by_torch = model.module(torch.from_numpy(batch)).numpy()
         for found in (by_torch, through_onnx(file, batch)):
             assert found.shape == np.shape(expected)
-            assert np.mean(~np.isclose(found, expected, rtol=0, atol=1e-4, equal_nan=True)) <= rounded
+            assert (
+                np.mean(~np.isclose(found, expected, rtol=0, atol=1e-4, equal_nan=True)) <= rounded
+            )
     return file
 
 
@@ -188,7 +194,9 @@ def run_the_card(folder):
 
 def test_the_cards_lines_give_cryobenchs_classes(learned, scene, tmp_path):
     folder = tmp_path / "model"
-    said = learned.command("export", "--dataset", "lakes", "--encoder", "unet", "--onnx", "-o", folder)
+    said = learned.command(
+        "export", "--dataset", "lakes", "--encoder", "unet", "--onnx", "-o", folder
+    )
     assert "model.onnx was checked against torch" in said.out
     values = scene[0].copy()
     # One band alone may well be 0, so only the first of these is a gap.
@@ -204,7 +212,9 @@ def test_the_cards_lines_give_cryobenchs_classes(learned, scene, tmp_path):
         model.predict(*scene, probabilities=True),
         atol=1e-4,
     )
-    told = {own.key: json.loads(own.value) for own in onnx.load(folder / "model.onnx").metadata_props}
+    told = {
+        own.key: json.loads(own.value) for own in onnx.load(folder / "model.onnx").metadata_props
+    }
     assert (told["bands"], told["classes"]) == (LAKES["bands"], ["land", "lake"])
 
     header = ModelCard.load(folder / "README.md").data
@@ -221,7 +231,10 @@ def test_the_cards_lines_with_scales_fill_layers_and_slope(tmp_path):
 
     study, rng = TinyStudy.create(tmp_path / "study"), np.random.default_rng(0)
     for n in range(6):
-        image, heights = rng.integers(500, 3000, (3, 40, 40), "int16"), rng.normal(40, 3, (1, 40, 40))
+        image, heights = (
+            rng.integers(500, 3000, (3, 40, 40), "int16"),
+            rng.normal(40, 3, (1, 40, 40)),
+        )
         place = {"crs": "EPSG:6932", "transform": from_origin(1000 * n, 0, 10, 10)}
         write_raster(study.folder / f"images/{n}.tif", image, **place)
         write_raster(study.folder / f"dems/{n}.tif", np.float32(heights), **place)
@@ -237,10 +250,12 @@ def test_the_cards_lines_with_scales_fill_layers_and_slope(tmp_path):
     folder = cryobench.export(study.params, "lakes", tmp_path / "model", onnx=True)
     image[2, 3:6, 7:9] = -9
     layers = {"elevation": heights[0]}
-    expected = cryobench.load_model(folder).predict(image, declared["bands"], layers=layers, pixel_size=10)
+    expected = cryobench.load_model(folder).predict(
+        image, declared["bands"], layers=layers, pixel_size=10
+    )
     steepness = slope(np.pad(heights[0], 1, constant_values=np.nan), np.array([10, 10, 0]))
     write_raster(folder / "scene.tif", np.float32([*image, *heights, steepness]), **PLACE)
-    assert "above: green, junk, nir, elevation, slope." in (folder / "README.md").read_text()
+    assert "order: green, junk, nir, elevation, slope." in (folder / "README.md").read_text()
     assert {*expected.flat} == {0, 1, 255}
     np.testing.assert_array_equal(run_the_card(folder), expected)
 

@@ -5,10 +5,10 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import compress, product
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import shapely
@@ -29,6 +29,7 @@ from cryobench.geo.images import (
     tagged_classes,
 )
 from cryobench.geo.labels.opening import shape_mask
+from cryobench.geo.objects import Raster, Shapes, as_file, is_temporary
 from cryobench.geo.rasters import corners
 from cryobench.geo.vectors.features import Features
 from cryobench.geo.vectors.placing import read_overlay
@@ -38,6 +39,7 @@ from cryobench.metrics.stratified import FEWEST_IN_PART, FEWEST_POINTS, Estimate
 from cryobench.predict import map_files, zonal
 from cryobench.predict.map_files import MapFile, open_map
 from cryobench.predict.zonal import WHOLE, Areas, ZoneArea, Zones, Zoning
+from cryobench.render.notebooks import Tabular
 from cryobench.render.tables import csv_text
 from cryobench.render.words import percent
 from cryobench.storage.folder import FolderStore
@@ -72,8 +74,8 @@ class Reference:
     path alone. Nothing is read or checked until then.
 
     Args:
-        file: Polygons or a raster. It may also be the points of `sample`, to name their `field`
-            or `layer`.
+        file: Polygons or a raster, as a path, a GeoDataFrame or a DataArray. It may also be the
+            points of `sample`, to name their `field` or `layer`.
         field: The field that holds each feature's class.
         inside: The class of all the polygons, if there is no `field`. By default, the map's last.
         outside: The class of the ground around the polygons, or "ignore" to leave it out. With no
@@ -89,7 +91,7 @@ class Reference:
         found = cryobench.assess("maps/scene.tif", "points.gpkg", reference=outlines)
     """
 
-    file: File
+    file: "Shapes | Raster"
     field: str | None = None
     inside: str | None = None
     outside: str | None = None
@@ -99,10 +101,11 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class Assessment(Diagnosed):
+class Assessment(Diagnosed, Tabular):
     """A map's corrected areas and its accuracy, as `assess` returns them.
 
     A row is a dict by column, with None for what is not known. docs/areas.md lists the columns.
+    `to_pandas` gives `classes` or `zones` as a DataFrame.
 
     Attributes:
         classes: The rows of assessment.csv, one for each class.
@@ -124,6 +127,11 @@ class Assessment(Diagnosed):
         missed = found.counts["other"]["glacier"]  # mapped as other, but truly glacier
     """
 
+    _TABLES: ClassVar = {
+        "classes": (*_AREA, "share", "users_accuracy", "producers_accuracy"),
+        "zones": ("zone", *_AREA, "note"),
+    }
+
     classes: list[Row]
     zones: list[Row]
     counts: dict[str, dict[str, int]]
@@ -134,14 +142,22 @@ class Assessment(Diagnosed):
     trained_on: float | None
     untrained_overall: tuple[float, float, float] | None
 
+    def _sentences(self) -> list[str]:
+        right, low, high = map(percent, self.overall)
+        interval = "" if self.is_census else f" (95 % interval: {low} to {high})"
+        return [
+            f"{right} of the map is right{interval}. {self.classes[0]['note']}.",
+            *super()._sentences(),
+        ]
+
 
 def assess(
-    map_file: File,
-    points: "File | Reference",
+    map_file: Raster,
+    points: "Shapes | Raster | Reference",
     out: File | None = None,
     *,
-    reference: "File | Reference | None" = None,
-    zones: "Zones | File | None" = None,
+    reference: "Shapes | Raster | Reference | None" = None,
+    zones: "Zones | Shapes | None" = None,
     zone_field: str | None = None,
     skip_unlabelled: bool = False,
     classes: Sequence[str] = (),
@@ -151,7 +167,8 @@ def assess(
     """Correct a map's areas by the true classes at random points, and give them 95 % intervals.
 
     This is what `cryobench assess` does, and docs/areas.md gives the method. The intervals cover
-    the choice of points, and not errors in their labels.
+    the choice of points, and not errors in their labels. A GeoDataFrame may stand for any file of
+    shapes, and a DataArray for the map or a raster.
 
     Args:
         map_file: The map that the points were drawn from.
@@ -183,7 +200,7 @@ def assess(
         for row in found.classes:
             print(row["class"], row["area_km2"], row["low_km2"], row["high_km2"])
     """
-    points = points if isinstance(points, Reference) else Reference(points)
+    points = _in_a_file(points, "points")
     features = _points_in(Path(points.file), points.layer)
     if features is None and reference is not None:
         raise SettingsError(
@@ -191,9 +208,9 @@ def assess(
         )
     source, zones = points if features is None else reference, zonal.as_zones(zones, zone_field)
     with ExitStack() as stack:
-        file = stack.enter_context(open_map(Path(map_file), classes, pixel_size))
+        file = stack.enter_context(open_map(as_file(map_file, "map"), classes, pixel_size))
         tally = _Tally(file, Zoning(zones, file.surface) if zones else None)
-        given = source if source is None or isinstance(source, Reference) else Reference(source)
+        given = None if source is None else _in_a_file(source, "reference")
         truth = stack.enter_context(open_reference(given, file)) if given else None
         if features is not None:
             found = tally.of_sample(features, points.field or REFERENCE, truth, skip_unlabelled)
@@ -209,11 +226,23 @@ def assess(
         facts |= {kind: path.name for kind, path in paths.items()}
         facts["zones_key"] = zones and zones.key
         # Two people's labels of one draw are often in files of one name.
-        places = [os.path.relpath(path.resolve(), file.path.resolve()) for path in paths.values()]
+        places = [_place(path, file.path) for path in paths.values()]
         options = given and asdict(given) | {"file": None, "values": dict(given.values or {})}
         key = content_key(file.path.name, tally.key, places, options)
         _write(Path(out), found, facts, key, force)
     return found
+
+
+def _in_a_file(given: Any, name: str) -> Reference:
+    reference = given if isinstance(given, Reference) else Reference(given)
+    return replace(reference, file=as_file(reference.file, name))
+
+
+def _place(path: Path, map_path: Path) -> str:
+    """What tells it from another file of its name, in this process and the next."""
+    if is_temporary(path):
+        return path.parent.name
+    return os.path.relpath(path.resolve(), None if is_temporary(map_path) else map_path.resolve())
 
 
 def _points_in(path: Path, layer: str | None) -> Features | None:

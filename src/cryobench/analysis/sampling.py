@@ -13,6 +13,7 @@ from cryobench.core.progress import log, progress_bar
 from cryobench.core.text import count, few
 from cryobench.core.tiling import Box
 from cryobench.geo.labels.classes import STRAY, labels_of
+from cryobench.geo.objects import Raster, as_file
 from cryobench.geo.vectors.features import Features, as_text
 from cryobench.geo.vectors.placing import shapes_in_pixels
 from cryobench.geo.vectors.writing import require_geopackage, writing_geopackage
@@ -29,7 +30,7 @@ FURTHEST_FROM_CENTRE = 0.25
 
 
 def sample(
-    map_file: File, points: int, out: File, *, seed: int = 0, classes: Sequence[str] = ()
+    map_file: Raster, points: int, out: File, *, seed: int = 0, classes: Sequence[str] = ()
 ) -> Path:
     """Draw random points in each class of a map, to label by eye and then give to `assess`.
 
@@ -38,7 +39,8 @@ def sample(
     that map without `force`.
 
     Args:
-        map_file: A map made by `cryobench predict` or `Model.write_map`.
+        map_file: A map made by `cryobench predict` or `Model.write_map`, or a DataArray of
+            classes, such as `Model.predict` gives.
         points: How many to draw, up to 100,000. Each class gets at least 30 if there are enough,
             and the rest go by the square root of its area.
         out: The GeoPackage to write. Its name must end in .gpkg.
@@ -61,7 +63,7 @@ def sample(
         raise SettingsError(f"-n is from 1 to {MOST_POINTS:,} points, and --seed is from 0 up")
     require_geopackage(out)
     _require_absent(out)
-    with open_map(Path(map_file), classes) as file:
+    with open_map(map_file := as_file(map_file, "map"), classes) as file:
         rows, cols, key = draw(file, points, np.random.default_rng(seed))
         with replacing(out.parent) as (_, made):
             _write_points(made / out.name, file, rows, cols, key)
@@ -69,7 +71,7 @@ def sample(
             _require_absent(out)
     for found in file.diagnostics:
         log.warning("%s: %s", map_file, found)
-    note_sample(Path(map_file), out)
+    note_sample(map_file, out)
     return out
 
 

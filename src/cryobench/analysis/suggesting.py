@@ -16,6 +16,7 @@ from cryobench.core.progress import log
 from cryobench.core.text import count
 from cryobench.core.tiling import Box
 from cryobench.geo.extents import in_pixels
+from cryobench.geo.objects import Shapes
 from cryobench.geo.sources import UnopenedScene
 from cryobench.geo.surface import Surface
 from cryobench.geo.vectors.writing import require_geopackage, writing_geopackage
@@ -56,7 +57,7 @@ def suggest(
     clouds: Sequence[str] | None = None,
     cloud_mask: File | None = None,
     layers: Mapping[str, File | np.ndarray] | None = None,
-    area: File | None = None,
+    area: "Shapes | None" = None,
     device: str = "auto",
     trust_code: bool = False,
     force: bool = False,
@@ -78,7 +79,7 @@ def suggest(
         clouds: As for `Model.predict`.
         cloud_mask: As for `Model.write_map`.
         layers: As for `Model.write_map`.
-        area: A file of polygons. Only the rectangle round them is searched.
+        area: Polygons, as a file or a GeoDataFrame. Only the rectangle round them is searched.
         device: As for `load_model`, if `model` is a folder.
         trust_code: As for `load_model`, if `model` is a folder.
         force: Replace a file that you made or filled in, which then goes to the folder kept/.

@@ -128,7 +128,7 @@ def _header(picked: Pick, record: ModelRecord, is_synthetic: bool) -> str:
 
 
 def _onnx_lines(record: ModelRecord) -> dict[str, object]:
-    """For the script, which reads a file whose bands lie as in training, with any layers and slopes after them."""
+    """For the card's script. Its file has the bands of training, and then any layers and slopes."""
     wanted, rules = scene_bands(record), record.values
     stored = ((record.origin and record.origin.derivation) or wanted).read
     used = [stored.index(band) for band in wanted.read]

@@ -5,12 +5,13 @@ in the file slides that window over the image as a map does. So an image may hav
 gets the same probabilities as from `Model.predict`.
 """
 
+import io
 import json
 import logging
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from importlib.resources import files
 from string import Template
 
@@ -115,7 +116,8 @@ def _trial_image(model: Standalone, record: ModelRecord) -> np.ndarray:
     """Noise like the training data, with a gap. It takes two windows, and fills neither."""
     height, width = model.window.size
     rng = np.random.default_rng(0)
-    moments = dict(zip(record.bands, zip(record.normalisation.mean, record.normalisation.std)))
+    each = zip(record.bands, record.normalisation.mean, record.normalisation.std, strict=True)
+    moments = {band: (mean, std) for band, mean, std in each}
     size = height + height // 3, width - 1
     image = np.stack([rng.normal(*moments.get(band, (1, 0.3)), size) for band in model.bands])
     image[0, :3, :5] = np.nan
@@ -135,11 +137,11 @@ def _run(content: bytes, image: np.ndarray) -> np.ndarray:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter logs and warns of its own insides."""
+    """The exporter logs, warns and prints of its own insides."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(before)

@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import rasterio
 import xarray as xr
 from affine import Affine
 from pyproj.exceptions import CRSError
 from rasterio.crs import CRS
+from rasterio.windows import Window
 from rioxarray.exceptions import RioXarrayError
 
 from cryobench.core.bands import canonical, common
 from cryobench.core.errors import DataError
 from cryobench.core.labels import NOT_PREDICTED
-from cryobench.core.tiling import Box
+from cryobench.core.tiling import Box, abutting
 from cryobench.geo.cubes import UNNAMED, Cube, explained, time_dimension
 from cryobench.geo.ground import to_degrees
 from cryobench.geo.rasters import Grid, Layer, equals, gdal_settings
@@ -36,6 +38,8 @@ CRS_ATTRIBUTES = ("crs", "crs_wkt", "spatial_ref", "epsg", "proj:epsg", "proj:co
 # Two spellings of one system agree to the first. Longitudes may be of another datum, or rough.
 SAME_METRES, NEAR_METRES = 5, 50_000
 BACKWARDS = slice(None, None, -1)
+SIDE_SAVED = 2048
+_MAP_TAGS = re.compile(r"CLASS_\d+|WARNINGS|TRAINED_ON")
 
 # What GDAL and rioxarray call bands that have no name.
 _ANONYMOUS = re.compile(r"(?:band[_ ]?)?(\d+)", re.IGNORECASE)
@@ -229,7 +233,7 @@ class CubeLayer(Layer):
         self._plane = plane = _plane_of(data, self.path)
         sheets = _sheets(data, plane, self.path)
         sheets, self.is_ordered = _chosen(sheets, wanted, given, sensor_of(cube.path.name))
-        self._sheets = sheets
+        self._sheets, self.is_turned = sheets, bool(plane.upright)
         self.shape, self.count = (data.sizes[plane.y], data.sizes[plane.x]), len(sheets)
         self._check_limits([sheet.values.dtype.name for sheet in sheets])
         self.grid, self.names = plane.grid, [sheet.name for sheet in sheets]
@@ -239,6 +243,48 @@ class CubeLayer(Layer):
         self.offsets = [_number(found.get("add_offset", 0)) for found in attributes]
         self.nodata = [next(iter(_fills(sheet.values)), None) for sheet in sheets]
         self.is_decoded = any(s.values.encoding.get("scale_factor", 1) != 1 for s in sheets)
+
+    def refuse_misreading(self, bands: Sequence[str], needs_order: bool, is_scaled: bool) -> None:
+        """For a dataset of these `bands`, which `is_scaled` if it has a scale of its own."""
+        if needs_order and not self.is_ordered:
+            raise DataError(
+                f"{self.path} has the variables {', '.join(map(str, self.names))}, but `bands` lists "
+                f"{', '.join(bands)}. Use the variables' names, since they have no order"
+            )
+        if is_scaled and self.is_decoded:
+            raise DataError(
+                f"{self.path} has been scaled by xarray, and the model applies the dataset's own "
+                "`scale` to stored values. Open it with mask_and_scale=False"
+            )
+
+    def save(self, target: Path) -> None:
+        """As a GeoTIFF that reads as this does. A map keeps the tags that stay true if it is cut."""
+        bands, crs, transform = range(self.count), *(self.grid or (None, None))
+        dtype = self.read(bands, Box(0, 0, 1, 1))[0].dtype
+        dtype = np.promote_types(dtype, "float32") if dtype.kind == "f" else dtype
+        # A file has one tag for all its bands. Where they differ, `read` hides the pixels.
+        fill, is_shared = self.nodata[0], len(set(map(str, self.nodata))) == 1
+        fits = fill is not None and (
+            dtype.kind == "f" or np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max
+        )
+        profile = {
+            "crs": crs,
+            "transform": transform,
+            "nodata": fill if is_shared and fits else None,
+        }
+        profile |= {"dtype": dtype, "photometric": "minisblack", "bigtiff": "if_safer"}
+        profile |= {"tiled": True, "compress": "deflate", "zlevel": 1}
+        with (
+            gdal_settings(GDAL_TIFF_INTERNAL_MASK=True),
+            rasterio.open(target, "w", "GTiff", *self.shape[::-1], self.count, **profile) as file,
+        ):
+            file.descriptions, file.scales, file.offsets = self.names, self.scales, self.offsets
+            attributes = self._sheets[0].values.attrs.items()
+            file.update_tags(**{k: str(v) for k, v in attributes if _MAP_TAGS.fullmatch(str(k))})
+            for box in abutting(*self.shape, SIDE_SAVED):
+                (values, hidden), window = self.read(bands, box), Window.from_slices(*box.slices)
+                file.write(values.astype(dtype, copy=False), window=window)
+                file.write_mask(~hidden, window=window)
 
     def read(self, bands: Sequence[int], box: Box) -> tuple[np.ndarray, np.ndarray]:
         window = dict(zip(self._plane[:2], box.slices, strict=True))

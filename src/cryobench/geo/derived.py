@@ -120,7 +120,10 @@ class Deriver:
 
 
 def derived_bands(
-    derivation: Derivation, given: Mapping[str, Any], slope_of: Callable[[Formula], Any], xp: Any = np
+    derivation: Derivation,
+    given: Mapping[str, Any],
+    slope_of: Callable[[Formula], Any],
+    xp: Any = np,
 ) -> list[Any]:
     """A dataset's bands, in its order. `xp` is numpy, or torch for tensors."""
     names = *derivation.read, *derivation.layers
@@ -143,7 +146,11 @@ def _read_as_power(derivation: Derivation) -> list[str]:
         name
         for formula in derivation.formulas
         for name in formula.of
-        if (name not in derivation.omitted if formula.kind == "decibels" else band_kind(name) == "radar")
+        if (
+            name not in derivation.omitted
+            if formula.kind == "decibels"
+            else band_kind(name) == "radar"
+        )
     ]
 
 

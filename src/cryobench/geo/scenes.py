@@ -114,21 +114,13 @@ def _open_cube(cube: Cube, request: Request, is_alone: bool) -> Iterator[Layer]:
         own = [name or "" for name in layer.names]
         has = f"{cube} has the variables {', '.join(map(str, layer.names))}"
         is_share = not is_alone and {*map(common, own)} <= {*map(common, request.bands)}
-        if request.in_order and not (layer.is_ordered or is_share):
-            raise DataError(
-                f"{has}, but `bands` lists {', '.join(request.bands)}. Use the variables' names, "
-                "since they have no order"
-            )
+        is_scaled = bool(request.values.scale or request.values.offset)
+        layer.refuse_misreading(request.bands, request.in_order and not is_share, is_scaled)
         is_renamed = given and sorted(map(canonical, given)) != sorted(map(canonical, own))
         if is_renamed and cube.path.is_dir() and cube.data is None and not layer.is_ordered:
             raise DataError(
                 f"{has}, which have no order in Zarr, so --bands cannot name them. Rename them to "
                 "the model's bands"
-            )
-        if layer.is_decoded and (request.values.scale or request.values.offset):
-            raise DataError(
-                f"{cube} has been scaled by xarray, and the model applies the dataset's own "
-                "`scale` to stored values. Open it with mask_and_scale=False"
             )
         yield layer
 

@@ -22,6 +22,7 @@ from cryobench.core.text import count, few
 from cryobench.geo.assets import SECONDS_OF_SILENCE, is_url, resolved, shown
 from cryobench.geo.dates import LONGEST_OVERPASS, MONTHS
 from cryobench.geo.extents import Area, in_pixels, read_area
+from cryobench.geo.objects import Shapes, as_file
 from cryobench.geo.products import flags_at
 from cryobench.geo.sensors.declaration import Product
 from cryobench.geo.stac import AREA, MOST_ITEMS, file_stem, stac_product
@@ -52,7 +53,7 @@ class _Candidate(NamedTuple):
 def search(
     catalogue: str,
     collection: str,
-    area: File,
+    area: Shapes,
     dates: str,
     folder: File,
     *,
@@ -69,7 +70,7 @@ def search(
     Args:
         catalogue: The address of a STAC API.
         collection: The id of one of its collections, such as "sentinel-2-l2a".
-        area: A file of polygons.
+        area: Polygons, as a file or a GeoDataFrame.
         dates: The first and the last, such as "2016/2024" or "2020-06-01/2020-09-30". Either may
             be "..", for no limit.
         folder: Where the items are saved. Those of an earlier search of the same collection and
@@ -94,7 +95,7 @@ def search(
     """
     if max_cloud is not None and not 0 <= max_cloud <= 100:
         raise SettingsError(f"--max-cloud is in per cent, from 0 to 100, and not {max_cloud:g}")
-    season, ground = _months(months), read_area(Path(area))
+    season, ground = _months(months), read_area(area := as_file(area, "area"))
     candidates = [
         own
         for own in _candidates(_items(catalogue, collection, ground, _period(dates)), ground)

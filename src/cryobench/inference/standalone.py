@@ -86,23 +86,23 @@ class Window(nn.Module):
         given = dict(zip(self._bands, image.unbind(1), strict=True))
         bands = derived_bands(self._derivation, given, lambda slope: given[slope.name], torch)
         has_data = torch.stack([*given.values(), *bands], 1).isfinite().all(1, keepdim=True)
-        found = []
+        blank, found = torch.zeros_like(bands[0]), []
+        channels = torch.stack([blank if n is None else bands[n] for n in self._indices], 1)
         for network, mean, std in zip(self.networks, self.mean, self.std, strict=True):
-            channels = [
-                torch.zeros_like(bands[0]) if index is None else bands[index]
-                for index in self._indices
-            ]
-            standard = torch.where(has_data, (torch.stack(channels, 1) - mean) / std, 0)
+            standard = torch.where(has_data, (channels - mean) / std, 0)
             # In one batch, so that a trace holds each network once.
-            views = [_flipped(standard, axes) for axes, _ in self._views]
-            views = [own.mT if turns else own for own, (_, turns) in zip(views, self._views)]
+            views = [_turned(_flipped(standard, axes), turns) for axes, turns in self._views]
             outputs = network(torch.cat(views)).log_softmax(dim=1).split(len(image))
             for own, (axes, turns) in zip(outputs, self._views, strict=True):
-                found.append(_flipped(own.mT if turns else own, axes))
+                found.append(_flipped(_turned(own, turns), axes))
         # The log of the mean probability, but for a constant that the softmax takes away.
         logits = torch.stack(found).logsumexp(dim=0) if len(found) > 1 else found[0]
         logits = torch.where(has_data, logits / self.temperature, torch.nan)
         return torch.cat([logits, torch.ones_like(logits[:, :1])], 1) * self.weights
+
+
+def _turned(values: Tensor, turns: bool) -> Tensor:
+    return values.mT if turns else values
 
 
 def _flipped(values: Tensor, axes: list[int]) -> Tensor:

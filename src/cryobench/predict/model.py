@@ -27,6 +27,8 @@ from cryobench.core.errors import (
 from cryobench.core.progress import log
 from cryobench.geo.cubes import is_xarray
 from cryobench.geo.extents import read_area
+from cryobench.geo.images import CLASS_TAG
+from cryobench.geo.objects import Shapes, as_file
 from cryobench.geo.sources import UnopenedScene
 from cryobench.inference.devices import Arithmetic, choose_device
 from cryobench.inference.exports import (
@@ -40,11 +42,13 @@ from cryobench.inference.exports import (
     scene_bands,
 )
 from cryobench.inference.standalone import Standalone
+from cryobench.inference.trained_ground import trained_on_tag
 from cryobench.inference.windows import Predictor, ensemble_of
 from cryobench.models.encoders import plugins
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.encoders.registry import find_encoder, select_forms
 from cryobench.models.segmenter import Segmenter, build_model
+from cryobench.predict import map_files
 from cryobench.predict.mosaic import MOSAIC, open_mosaic
 from cryobench.predict.outputs import MapFolder, OutputOptions
 from cryobench.predict.prediction import Prediction, PredictOptions
@@ -88,7 +92,9 @@ class Model:
 
     def __repr__(self) -> str:
         title = "{encoder} for {dataset}".format_map(self._record.provenance)
-        return f"<Model {title}: {', '.join(self.bands + self.layers)} to {', '.join(self.classes)}>"
+        return (
+            f"<Model {title}: {', '.join(self.bands + self.layers)} to {', '.join(self.classes)}>"
+        )
 
     @cached_property
     def module(self) -> torch.nn.Module:
@@ -186,7 +192,7 @@ class Model:
                 "open an array with xarray and pass that"
             )
         reading = read_options(bands, nodata, clouds, cloud_mask, layers, pixel_size)
-        options = PredictOptions(overlap, pixel_size, force)
+        options, told = PredictOptions(overlap, pixel_size, force), []
         for scene in scenes:
             with self._predicting([scene], reading, options) as prediction:
                 shape = (len(self.classes),) * probabilities + prediction.scene.shape
@@ -195,12 +201,19 @@ class Model:
                     found = strip.probabilities(self._temperature) if probabilities else classes
                     result[..., *strip.box.slices] = found
             results.append(result)
+            told += prediction.diagnostics
         if not is_xarray(image):
             return results[0]
 
         from cryobench.geo.arrays import on_coordinates_of
 
-        return on_coordinates_of(cast("Labelled", image), results, self.classes)
+        # As a map's file has them, for `sample` and `assess`.
+        tags = {
+            map_files.WARNINGS: map_files.in_one_line({own.message: own for own in told}.values()),
+            map_files.TRAINED_ON: trained_on_tag(self._record, prediction.surface),
+        } | {CLASS_TAG.format(n): name for n, name in enumerate(self.classes) if not probabilities}
+        labelled = on_coordinates_of(cast("Labelled", image), results, self.classes)
+        return labelled.assign_attrs({key: own for key, own in tags.items() if own})
 
     def write_map(
         self,
@@ -218,12 +231,12 @@ class Model:
         clouds: Sequence[str] | None = None,
         cloud_mask: File | None = None,
         layers: Mapping[str, File | np.ndarray] | None = None,
-        area: File | None = None,
+        area: "Shapes | None" = None,
         date_format: str | None = None,
         name: str | None = None,
         mosaic: bool = False,
         doubt: bool = False,
-        zones: "Zones | File | None" = None,
+        zones: "Zones | Shapes | None" = None,
         zone_field: str | None = None,
         min_area: float | str | None = None,
         force: bool = False,
@@ -248,17 +261,18 @@ class Model:
             clouds: As for `predict`.
             cloud_mask: As for `predict`. `{stem}` in the path stands for each scene's.
             layers: As for `predict`. `{stem}` in a path stands for each scene's.
-            area: A file of polygons. Only the rectangle round them is read and mapped. By default
-                that is the area for which `search` found an item, and "all" is the whole scene.
+            area: Polygons, as a file or a GeoDataFrame. Only the rectangle round them is mapped.
+                By default that is the area for which `search` found an item, and "all" is the
+                whole scene.
             date_format: Where the date stands in a name that allows several, such as
                 "lake_%d-%m-%Y".
             name: Replaces the stem in the files' names.
             mosaic: Join the scenes into one map, by default `mosaic.tif`. A list in `image` then
                 holds scenes, the best first, and not the bands of one scene.
             doubt: Also write `<stem>.doubt.tif`, the chance that each pixel's class is wrong.
-            zones: A file of polygons, or what `read_zones` gives. Each zone's areas are written
-                in `zones.csv`.
-            zone_field: The field that names the zones, if `zones` is a file.
+            zones: A file of polygons, a GeoDataFrame, or what `read_zones` gives. Each zone's
+                areas are written in `zones.csv`.
+            zone_field: The field that names the zones, unless they are from `read_zones`.
             min_area: The smallest piece of a class to keep, in km2, or with a unit, as in
                 "5000m2" or "20px". Smaller ones take the class of their largest neighbour.
             force: As for `predict`. Also replace files that you made or edited, which then go to
@@ -267,7 +281,8 @@ class Model:
         Returns:
             A `Map`, or a list of them if several were made. It has the map's `path` and `date`,
             `pixels` and `area_km2` by class, the shares `observed` and `unfamiliar`, the model's
-            area `bias`, the areas of the `zones` by name, `settings` and `warnings`.
+            area `bias`, the areas of the `zones` by name, `settings` and `warnings`. Its
+            `to_pandas` gives the rows of areas.csv or zones.csv.
 
         Raises:
             CryobenchError: If a scene cannot be read, lacks one of the model's bands or is in other
@@ -377,7 +392,7 @@ def read_options(
     cloud_mask: File | None,
     layers: Mapping[str, File | np.ndarray] | None = None,
     pixel_size: float | None = None,
-    area: File | None = None,
+    area: "Shapes | None" = None,
     date_format: str | None = None,
 ) -> ReadOptions:
     """From the options as a user may spell them."""
@@ -389,13 +404,15 @@ def read_options(
     except ValueError as error:
         raise SettingsError(f"--clouds: {error}") from error
     fills = None if nodata is None else np.ravel(nodata).tolist()
-    outline = (
-        None if area is None else [] if area == "all" else read_area(Path(area)).outline.tolist()
-    )
+    outline = None if area is None else []
+    if area is not None and not (isinstance(area, str) and area == "all"):
+        outline = read_area(as_file(area, "area")).outline.tolist()
+    cloud_mask = as_file(cloud_mask, "cloud_mask") if is_xarray(cloud_mask) else cloud_mask
+    layers = {
+        n: as_file(own, "layer") if is_xarray(own) else own for n, own in (layers or {}).items()
+    }
     named = names if any(names) else None
-    return ReadOptions(
-        named, fills, flags, cloud_mask, layers or {}, outline, date_format, pixel_size
-    )
+    return ReadOptions(named, fills, flags, cloud_mask, layers, outline, date_format, pixel_size)
 
 
 def load_model(

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain, compress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 import rasterio
 from pydantic import BaseModel
@@ -30,6 +30,7 @@ from cryobench.inference.exports import AreaBias
 from cryobench.predict import map_files
 from cryobench.predict.map_files import MapFile, open_map
 from cryobench.predict.zonal import ZONES_USED, Areas, ZoneArea, Zones, Zoning, kept_zones
+from cryobench.render.notebooks import Tabular
 from cryobench.render.tables import CsvRow, csv_text
 from cryobench.render.words import BIAS_COLUMNS, bias_columns, bias_in_words, percent
 from cryobench.storage import Record, migrations
@@ -42,7 +43,7 @@ _RASTER = re.compile(r"[^\ud800-\udfff]+\.tif")
 
 
 @dataclass(frozen=True)
-class Map(Diagnosed):
+class Map(Diagnosed, Tabular):
     """A map that was just made.
 
     `pixels` and `area_km2` are by class, and count the ground that was observed. `area_km2` is
@@ -53,6 +54,11 @@ class Map(Diagnosed):
     `zones` has the areas of each zone by its name, and `settings` are those that made the map.
     It `may_hold_cloud` if it is of optical bands, and neither flags nor a mask hid any.
     """
+
+    _TABLES: ClassVar = {
+        "areas": ("class", "area_km2", "seen_km2", "pixels"),
+        "zones": ("zone", "class", "area_km2", "seen_km2", "observed"),
+    }
 
     path: Path
     pixels: dict[str, int]
@@ -72,6 +78,26 @@ class Map(Diagnosed):
         seen += " Cloud was not masked." * self.may_hold_cloud
         warnings = (f"Warning: {warning}." for warning in self.warnings)
         return " ".join([seen, bias_in_words(self.bias, classes), *warnings])
+
+    def record(self, of_file: str, zones_key: str | None) -> "MapRecord":
+        return MapRecord(
+            of_file=of_file,
+            date=self.date,
+            whole=ZoneArea(self.pixels, self.area_km2, self.observed),
+            zones=self.zones,
+            zones_key=zones_key,
+            bias=self.bias,
+            warnings=self.warnings,
+            settings=self.settings,
+        )
+
+    def _rows(self, table: str) -> Iterator[CsvRow]:
+        own = AREAS if table == "areas" else ZONES
+        rows = own.by_column(self.path.stem, self.record("", None))
+        return ({column: row.get(column) for column in own.columns} for row in rows)
+
+    def _sentences(self) -> list[str]:
+        return [f"{self.path}: {self.caption(list(self.pixels))}"]
 
 
 class MapRecord(Record):
@@ -108,16 +134,7 @@ def zones_name(key: str) -> str:
 
 def write_record(files: FolderStore, made: Map, zones_key: str | None) -> None:
     """`files` hold the map's raster."""
-    record = MapRecord(
-        of_file=checksum(files, made.path.name) or "",
-        date=made.date,
-        whole=ZoneArea(made.pixels, made.area_km2, made.observed),
-        zones=made.zones,
-        zones_key=zones_key,
-        bias=made.bias,
-        warnings=made.warnings,
-        settings=made.settings,
-    )
+    record = made.record(checksum(files, made.path.name) or "", zones_key)
     files.write(_record_name(made.path.stem), record)
 
 
@@ -247,10 +264,10 @@ class AreaTable(NamedTuple):
         return csv_text(self.columns, ()).encode()
 
     def rows(self, stem: str, record: MapRecord | None) -> bytes:
-        found = self._rows(stem, record) if record else ()
+        found = self.by_column(stem, record) if record else ()
         return csv_text(self.columns, found).encode().removeprefix(self.header)
 
-    def _rows(self, stem: str, record: MapRecord) -> Iterator[CsvRow]:
+    def by_column(self, stem: str, record: MapRecord) -> Iterator[CsvRow]:
         of_map: CsvRow = {"scene": stem, "date": record.date}
         of_map |= {"warnings": "; ".join(record.warnings), "settings": json.dumps(record.settings)}
         of_class = {name: of_map | bias_columns(record.bias, name) for name in record.whole.pixels}

@@ -17,13 +17,14 @@ from rasterio.features import rasterize
 from scipy import ndimage
 
 from cryobench.core.diagnostics import Diagnostic
-from cryobench.core.errors import DataError, File, SettingsError
+from cryobench.core.errors import DataError, SettingsError
 from cryobench.core.hashing import content_key
 from cryobench.core.progress import log
 from cryobench.core.text import few
 from cryobench.core.tiling import Box
 from cryobench.geo.labels import outlines
 from cryobench.geo.labels.classes import STRAY
+from cryobench.geo.objects import Shapes, as_file
 from cryobench.geo.surface import Surface
 from cryobench.geo.vectors.features import (
     Features,
@@ -61,6 +62,9 @@ class Zones:
     numbers: np.ndarray
     buffer: float
 
+    def __repr__(self) -> str:
+        return f"<Zones of {self.path.name}: {few(self.names)}>"
+
     @property
     def path(self) -> Path:
         return self.polygons.features.path
@@ -82,7 +86,7 @@ class Zones:
 
 
 def read_zones(
-    file: File,
+    file: Shapes,
     field: str | None = None,
     *,
     layer: str | None = None,
@@ -95,7 +99,7 @@ def read_zones(
     file itself, so this is needed only for `layer`, `where` or `buffer`.
 
     Args:
-        file: Polygons in any GIS format that labels may have.
+        file: Polygons in any GIS format that labels may have, or a GeoDataFrame.
         field: The field that names the zones. By default, the first id or name that tells them
             all apart. Features of one name are one zone, and those with none go by number.
         layer: The layer to read, if the file has several.
@@ -115,7 +119,7 @@ def read_zones(
     """
     if not 0 <= buffer < math.inf:
         raise SettingsError(f"--buffer is a distance in metres, from 0 up, and not {buffer:g}")
-    features = read_overlay(Path(file), layer)
+    features = read_overlay(file := as_file(file, "zones"), layer)
     chosen = matching(features, where)
     if where is not None and not chosen.any():
         raise DataError(nothing_matches(features, where))
@@ -163,7 +167,7 @@ def _numbered(polygons: Polygons, names: list[str], buffer: float) -> Zones:
     return Zones(list(numbers), polygons, np.array(each), buffer)
 
 
-def as_zones(zones: "Zones | File | None", field: str | None) -> Zones | None:
+def as_zones(zones: "Zones | Shapes | None", field: str | None) -> Zones | None:
     """From the arguments of a public function."""
     if field is not None and (zones is None or isinstance(zones, Zones)):
         raise SettingsError("--zone-field names a field of the file in --zones. Give that too")

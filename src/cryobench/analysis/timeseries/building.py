@@ -26,6 +26,7 @@ from cryobench.core.errors import DataError, File, SettingsError, unknown
 from cryobench.core.labels import classes_of_interest
 from cryobench.core.progress import log
 from cryobench.core.text import count, few
+from cryobench.geo.objects import Shapes, as_file
 from cryobench.inference.distribution import WARN_SHARE
 from cryobench.predict.map_files import OBSERVED, UNFAMILIAR, staging
 from cryobench.predict.records import update_tables
@@ -45,11 +46,11 @@ LONGEST_SEASON_MONTHS = 3
 def series(
     folder: File,
     *,
-    zones: "Zones | File | None" = None,
+    zones: "Zones | Shapes | None" = None,
     zone_field: str | None = None,
     of_class: str | None = None,
-    centre_line: File | None = None,
-    box: File | None = None,
+    centre_line: "Shapes | None" = None,
+    box: "Shapes | None" = None,
     front: Sequence[str] | None = None,
     change: Sequence[date | str] | None = None,
     skip: Sequence[date | str] = (),
@@ -64,7 +65,8 @@ def series(
     """Follow the dated maps in a folder through time: their areas, trends, fronts and change.
 
     This is what `cryobench series` does. It writes series.html, the tables and a map of change
-    in `folder`. docs/series.md describes them, and says which dates are used.
+    in `folder`. docs/series.md describes them, and says which dates are used. A GeoDataFrame
+    may stand for any file of shapes.
 
     Args:
         folder: Where `cryobench predict` or `Model.write_map` wrote maps of two or more dates.
@@ -103,6 +105,8 @@ def series(
         print(found.trends[-1]["rate"], found.page)
     """
     folder = Path(folder)
+    centre_line = None if centre_line is None else as_file(centre_line, "centre_line")
+    box = None if box is None else as_file(box, "box")
     if not (0 <= min_observed <= 1 and 0 <= max_unfamiliar <= 1):
         raise SettingsError("--min-observed and --max-unfamiliar are shares, from 0 to 1")
     with ExitStack() as resources:

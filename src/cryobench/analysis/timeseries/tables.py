@@ -8,7 +8,7 @@ from datetime import date
 from functools import cache, cached_property, partial
 from itertools import chain, compress, product
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from cryobench.inference.exports import AreaBias
 from cryobench.metrics.trends import Trend, trends_within
 from cryobench.predict.map_files import in_one_line
 from cryobench.predict.zonal import NEGLIGIBLE
+from cryobench.render.notebooks import Tabular
 from cryobench.render.tables import write_csv
 from cryobench.render.words import BIAS_COLUMNS, bias_columns, percent, significant_places
 
@@ -50,10 +51,11 @@ UNTOLD, UNCHANGED, BENT = "cannot be told", "unchanged", "not straight"
 
 
 @dataclass(frozen=True)
-class Series(Diagnosed):
+class Series(Diagnosed, Tabular):
     """Areas, trends and front positions through time, as `series` returns them.
 
     A row is a dict by column, with None for what is not known. docs/series.md lists the columns.
+    `to_pandas` gives `trends`, `areas` or `fronts` as a DataFrame.
 
     Attributes:
         page: The path of series.html.
@@ -78,6 +80,12 @@ class Series(Diagnosed):
         used = [row for row in found.areas if row["zone"] == "all" and row["used"]]
         print(found.unused, found.warnings)
     """
+
+    _TABLES: ClassVar = {
+        "trends": ("zone", "class", "unit", *RATE_COLUMNS, "dates", "doubtful_dates"),
+        "areas": ("date", "zone", "class", "area_km2", "observed", "why_not_used"),
+        "fronts": ("date", "front", "position_m", "position_px", "why_not_used"),
+    }
 
     page: Path
     of_class: str

@@ -155,7 +155,9 @@ def files_of(name: str, patterns: list[str]) -> Path:
 
     repository, revision = _place(name)
     try:
-        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
+        return Path(
+            snapshot_download(repository, revision=revision or None, allow_patterns=patterns)
+        )
     except Exception as error:
         raise WeightsError(
             f"{name} cannot be fetched from the Hugging Face Hub: {_cause(error)}. Check the name, "
