@@ -16,7 +16,7 @@ from cryobench.exporting import writing
 from cryobench.render.notebooks import Tabular
 from cryobench.report.stats.analysis import Analysis
 from cryobench.report.text.answers import answers
-from cryobench.report.text.exports import comparison_rows, result_rows
+from cryobench.report.text.exports import CELL_COLUMNS, WARNINGS, comparison_rows, result_rows
 from cryobench.report.text.findings import findings
 from cryobench.report.text.points import point_answers
 from cryobench.stages.patch import repairing
@@ -46,18 +46,12 @@ class Results(Tabular):
 
     _TABLES: ClassVar = {
         "cells": (
-            *("dataset", "encoder", "protocol", "seed", "status", "miou", "val_miou"),
-            *("held_out_accuracy", "reason", "unfit", "warnings", "data_warnings"),
+            *(*CELL_COLUMNS, "status", "miou", "val_miou", "held_out_accuracy"),
+            *("reason", "unfit", *WARNINGS),
         ),
         "comparisons": (
-            "dataset",
-            "protocol",
-            "encoder_a",
-            "encoder_b",
-            "difference",
-            "low",
-            "high",
-            "verdict",
+            *("dataset", "encoder_a", "protocol", "encoder_b", "protocol_b", "fraction"),
+            *("difference", "low", "high", "verdict", "warnings"),
         ),
     }
 
@@ -67,7 +61,8 @@ class Results(Tabular):
     answers: dict[str, list[str]] = field(default_factory=dict)
 
     def _sentences(self) -> list[str]:
-        return [line for lines in self.answers.values() for line in lines]
+        lines = (line for own in self.answers.values() for line in own)
+        return [line for line in lines if not line.strip().startswith("cryobench ")]
 
 
 def run(params: Params = "params.yaml", overrides: Sequence[str] = ()) -> Results:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import geopandas as gpd
 import numpy as np
@@ -17,8 +18,10 @@ import cryobench
 from cryobench import CryobenchError
 from cryobench.core.tiling import Box
 from cryobench.datasets.objects import with_files
+from cryobench.datasets.synthetic import write_raster
 from tests.support.folders import study_of
-from tests.support.maps import CRS, GRID, block, write_classes
+from tests.support.manual import blocks
+from tests.support.maps import CRS, GRID, PLACE, block, write_classes
 from tests.support.studies import LAKES
 
 LAKE = np.zeros((40, 50), np.uint8)
@@ -296,6 +299,22 @@ def test_objects_are_the_same_study_as_their_files(study, monkeypatch):
     of_array, of_file = (cryobench.assess(own, truth) for own in (model.predict(scene), made.path))
     assert of_array.classes == of_file.classes
     assert of_array.trained_on is not None
+
+
+@pytest.mark.training
+def test_the_manuals_notebook():
+    shapes = [
+        block(top, left, top + 25, left + 30) for top in (5, 70, 130) for left in (9, 70, 120)
+    ]
+    is_ice = rasterio.features.rasterize(shapes, (160, 160), transform=GRID)
+    image = np.random.default_rng(0).integers(1, 50, (4, 160, 160), "uint8") + 100 * is_ice
+    write_raster(Path("scene.tif"), np.uint8(image), **PLACE)
+    frame(*shapes).to_file("outlines.gpkg")
+    frame(block(0, 0, 60, 160), name=["north"]).to_file("zones.gpkg")
+    exec(blocks("docs/notebooks.md", "python")[0], names := {})
+    assert names["scores"].miou[0] > 99
+    areas = names["areas"].set_index("class").mapped_km2
+    assert areas["glacier"] == pytest.approx(3 * 25 * 30 / 100, rel=0.01)
 
 
 def test_a_series_takes_frames_and_gives_frames(tmp_path, no_figures):

@@ -248,8 +248,8 @@ class CubeLayer(Layer):
         """For a dataset of these `bands`, which `is_scaled` if it has a scale of its own."""
         if needs_order and not self.is_ordered:
             raise DataError(
-                f"{self.path} has the variables {', '.join(map(str, self.names))}, but `bands` lists "
-                f"{', '.join(bands)}. Use the variables' names, since they have no order"
+                f"{self.path} has the variables {', '.join(map(str, self.names))}, but `bands` "
+                f"lists {', '.join(bands)}. Use the variables' names, since they have no order"
             )
         if is_scaled and self.is_decoded:
             raise DataError(
@@ -258,7 +258,7 @@ class CubeLayer(Layer):
             )
 
     def save(self, target: Path) -> None:
-        """As a GeoTIFF that reads as this does. A map keeps the tags that stay true if it is cut."""
+        """As a GeoTIFF that reads as this does. A map keeps the tags that outlast a cut."""
         bands, crs, transform = range(self.count), *(self.grid or (None, None))
         dtype = self.read(bands, Box(0, 0, 1, 1))[0].dtype
         dtype = np.promote_types(dtype, "float32") if dtype.kind == "f" else dtype

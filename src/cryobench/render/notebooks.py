@@ -9,7 +9,11 @@ from cryobench.core.errors import SettingsError, unknown
 if TYPE_CHECKING:
     import pandas
 
-MOST_ROWS_SHOWN = 20
+MOST_ROWS_SHOWN = 10
+
+
+def _short(number: float) -> str:
+    return f"{number:,.0f}" if abs(number) >= 1000 else f"{number:.4g}"
 
 
 class Tabular:
@@ -33,7 +37,9 @@ class Tabular:
         if table not in self._TABLES:
             raise SettingsError(unknown("table", table, self._TABLES))
         rows = list(self._rows(table))
-        return pandas.DataFrame(rows, columns=None if rows else self._TABLES[table])
+        frame = pandas.DataFrame(rows, columns=None if rows else self._TABLES[table])
+        # As when the file is read, a column with nothing known is one of numbers.
+        return frame.astype(dict.fromkeys(frame.columns[frame.isna().all()], float))
 
     def _rows(self, table: str) -> Iterable[Mapping[str, Any]]:
         return getattr(self, table)
@@ -47,11 +53,13 @@ class Tabular:
         for name, columns in self._TABLES.items():
             frame = self.to_pandas(name).reindex(columns=columns)
             # A column that says nothing would only push the others off the page.
-            frame = frame.mask(frame.isna() | (frame == "")).dropna(axis="columns", how="all")
+            frame = frame.mask(frame == "").dropna(axis="columns", how="all")
             if len(frame):
                 parts += [
                     f'<p><code>.to_pandas("{name}")</code></p>',
-                    frame.to_html(index=False, na_rep="–", max_rows=MOST_ROWS_SHOWN),
+                    frame.to_html(
+                        index=False, na_rep="–", max_rows=MOST_ROWS_SHOWN, float_format=_short
+                    ),
                 ]
         # Or a notebook would take what lies between two dollars for a formula.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
