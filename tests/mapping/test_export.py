@@ -138,7 +138,7 @@ def test_an_unfit_model_needs_force_and_then_says_so(learned, tmp_path, monkeypa
     assert not model.exists()
     assert "not fit for use: it scores no better" in learned.command(*export, "--force").err
     card = (model / "README.md").read_text()
-    assert card.splitlines()[2].startswith("**This model is not fit for use: it scores no better")
+    assert card.split("\n\n")[2].startswith("**This model is not fit for use: it scores no better")
     [reason] = open_export(model)[1].unfit
     assert card.count(reason[3:20]) == 1
     made = cryobench.load_model(model).write_map(min(learned.data.glob("test/images/*")), tmp_path)

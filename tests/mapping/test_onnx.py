@@ -21,12 +21,15 @@ from cryobench.core.bands import Channel
 from cryobench.core.formulas import parse_formula
 from cryobench.datasets.synthetic import write_raster
 from cryobench.exporting import onnx_file
+from cryobench.exporting.card import hub_header
+from cryobench.geo.derived import slope
 from cryobench.geo.values import Derivation, Origin
 from cryobench.inference.devices import Arithmetic
 from cryobench.inference.exports import open_export
 from cryobench.inference.records import Normalisation
 from cryobench.inference.windows import Predictor
 from cryobench.models.encoders.catalogue import BUILT_IN
+from cryobench.models.encoders.hugging_face import hub_encoder
 from cryobench.models.segmenter import build_model
 from cryobench.models.spec import EncoderSpec, HeadSpec, ModelSpec
 from tests.support.studies import BACKBONE, LAKES, REPOSITORY, TinyStudy
@@ -53,7 +56,7 @@ def untrained(encoder, head, window=None, members=1, flips=False, overlap=0.0, *
     own = EncoderSpec(
         **{"name": encoder.name, "version": "", "variant": encoder.variant, "width": 4},
         **{"weights_sha256": None, "tensors_sha256": None, "options": encoder.options},
-        **{"channels": channels, "taps": encoder.taps},
+        **{"channels": channels, "taps": encoder.taps, "architecture": encoder.architecture},
     )
     window = window or (encoder.input_size or 32,) * 2
     model = ModelSpec(
@@ -133,6 +136,13 @@ def test_every_head(head):
     assert_all_agree(model, (1, 40, 33), rounded=0.005 * (head == "trees"))
 
 
+@pytest.mark.large
+def test_an_encoder_of_transformers():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "patch_size": 8}
+    encoder = hub_encoder("hf:ice/vit", json.dumps({"model_type": "vit", "image_size": 16} | sizes))
+    assert_all_agree(untrained(encoder, "light", (32, 32)), (1, 40, 33))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "encoder",
@@ -181,6 +191,22 @@ def test_the_module_has_gradients_and_is_a_copy():
         model.module(torch.from_numpy(image))
 
 
+def test_the_hub_is_told_only_a_score_that_needs_no_warning():
+    record, name = open_export(RELEASED)[1], 'a: "b"\n---\nc'
+    fields = {"provenance": record.provenance | {"dataset": name}, "scores": {"test_miou": 81.236}}
+
+    def header(is_synthetic=False, **changes):
+        own = record.model_copy(update=fields | {"warnings": []} | changes)
+        text = hub_header(own, BUILT_IN["dofa"].weights, is_synthetic)
+        return ModelCard(f"---\n{text}\n---\n").data
+
+    [score] = header().eval_results
+    assert (score.dataset_name, score.metric_value) == (name, 81.24)
+    assert header().base_model == "earthflow/DOFA"
+    for other in (header(True), header(warnings=["a leak"]), header(unfit=("it is blank",))):
+        assert other.eval_results is None
+
+
 def run_the_card(folder):
     """In a process that can import neither cryobench nor torch."""
     [script] = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)
@@ -227,8 +253,6 @@ def test_the_cards_lines_give_cryobenchs_classes(learned, scene, tmp_path):
 
 
 def test_the_cards_lines_with_scales_fill_layers_and_slope(tmp_path):
-    from cryobench.geo.derived import slope
-
     study, rng = TinyStudy.create(tmp_path / "study"), np.random.default_rng(0)
     for n in range(6):
         image, heights = (

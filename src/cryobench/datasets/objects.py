@@ -29,9 +29,9 @@ def with_files(settings: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _is_object(given: Any) -> bool:
-    if is_xarray(given) or is_frame(given):
-        return True
-    return isinstance(given, Mapping) and any(map(_is_object, given.values()))
+    """Or a dict of them."""
+    each = given.values() if _is_dict(given) else [given]
+    return any(is_xarray(own) or is_frame(own) for own in each)
 
 
 class _Block:

@@ -19,6 +19,7 @@ from cryobench.exporting.methods import Methods
 from cryobench.geo.assets import is_url
 from cryobench.inference.exports import ModelRecord, input_bands, scene_bands
 from cryobench.models.encoders import plugins
+from cryobench.models.encoders.declaration import Weights
 from cryobench.render.tables import markdown
 from cryobench.render.words import bias_of_class
 
@@ -105,13 +106,12 @@ def _environment() -> Environment:
     )
 
 
-def _header(picked: Pick, record: ModelRecord, is_synthetic: bool) -> str:
+def hub_header(record: ModelRecord, weights: Weights | None, is_synthetic: bool) -> str:
     """What the Hugging Face Hub reads. It would show a score without its warnings, so only a score
     that has none is there."""
     from huggingface_hub import EvalResult, ModelCardData
 
-    dataset, weights = record.provenance["dataset"], picked.jobs[0].encoder.weights
-    scores = []
+    dataset, scores = record.provenance["dataset"], []
     if "test_miou" in record.scores and not (record.warnings or record.unfit or is_synthetic):
         miou = round(record.scores["test_miou"], 2)
         scores = [EvalResult(TASK, dataset, dataset, "mean_iou", miou, dataset_split="test")]
@@ -152,6 +152,7 @@ def model_card(
     study: Study, picked: Pick, record: ModelRecord, folder: Path, has_onnx: bool
 ) -> str:
     has_code = record.spec.model.encoder.name.startswith(plugins.PREFIX)
+    is_synthetic = study.settings.report.synthetic
     methods = Methods(study, picked.results)
     paragraph = methods.of_export(picked, bool(record.calibration))
     command = predict_command(study, picked.jobs[0].data.whole, folder, has_code)
@@ -160,7 +161,7 @@ def model_card(
         .get_template("model_card.md")
         .render(
             model=record,
-            header=_Verbatim(_header(picked, record, study.settings.report.synthetic)),
+            header=_Verbatim(hub_header(record, picked.jobs[0].encoder.weights, is_synthetic)),
             onnx=_onnx_lines(record) if has_onnx else None,
             biases=[bias_of_class(record.area_bias, name) for name in record.classes],
             seen=describe_in_words(record.spec.model.encoder.channels, record.band_labels),
@@ -168,7 +169,7 @@ def model_card(
                 record.origin.clouds if record.origin else None, has_own_mask=False
             ),
             has_code=has_code,
-            is_synthetic=study.settings.report.synthetic,
+            is_synthetic=is_synthetic,
             command=_Verbatim(command),
             methods=paragraph,
             references=_Verbatim(methods.cited.bibtex()),

@@ -259,7 +259,7 @@ class CubeLayer(Layer):
 
     def save(self, target: Path) -> None:
         """As a GeoTIFF that reads as this does. A map keeps the tags that outlast a cut."""
-        bands, crs, transform = range(self.count), *(self.grid or (None, None))
+        bands, (crs, transform) = range(self.count), self.grid or (None, None)
         dtype = self.read(bands, Box(0, 0, 1, 1))[0].dtype
         dtype = np.promote_types(dtype, "float32") if dtype.kind == "f" else dtype
         # A file has one tag for all its bands. Where they differ, `read` hides the pixels.

@@ -404,7 +404,7 @@ def read_options(
     except ValueError as error:
         raise SettingsError(f"--clouds: {error}") from error
     fills = None if nodata is None else np.ravel(nodata).tolist()
-    outline = None if area is None else []
+    outline: list[tuple[float, float]] | None = None if area is None else []
     if area is not None and not (isinstance(area, str) and area == "all"):
         outline = read_area(as_file(area, "area")).outline.tolist()
     cloud_mask = as_file(cloud_mask, "cloud_mask") if is_xarray(cloud_mask) else cloud_mask
