@@ -66,7 +66,10 @@ TWO = frame(block(0, 0, 10, 20), block(10, 0, 40, 50), glacier=["a<b>", "c"], si
         (TWO.dissolve("glacier"), "glacier", ["a<b>", "c"]),
         (TWO.set_index("glacier", drop=False), "glacier", ["a<b>", "c"]),
         (TWO.set_axis(["p", "q"]), None, ["p", "q"]),
-        (TWO.set_axis([70, 0]).geometry, None, ["feature 70", "feature 0"]),
+        (TWO.set_axis(["p", "q"]).assign(Name=["r", "s"]), None, ["r", "s"]),
+        (TWO.reset_index().assign(name=["r", "s"]), None, ["r", "s"]),
+        (TWO.set_axis([0, 70]).geometry, None, ["feature 0", "feature 70"]),
+        (TWO.set_axis([70, 0]).geometry, None, ["feature 0", "feature 1"]),
         (TWO.set_axis([3, 3]).geometry, None, ["feature 0", "feature 1"]),
         (TWO.astype({"glacier": "category", "size": "Int64"}), "size", ["1", "2"]),
         (

@@ -1,6 +1,6 @@
 """A model as one ONNX file, which is checked against torch.
 
-torch traces one window, at its fixed size, so any encoder that runs at all can be traced. A loop
+torch traces one window, at its fixed size, so an encoder need not allow for other sizes. A loop
 in the file slides that window over the image as a map does. So an image may have any size, and
 gets the same probabilities as from `Model.predict`.
 """

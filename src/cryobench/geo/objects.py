@@ -85,13 +85,15 @@ class Saved:
         if frame.active_geometry_name not in frame.columns:
             raise DataError(f"the GeoDataFrame of {name} has no geometry. Call set_geometry")
         index, others = frame.index, frame.select_dtypes("geometry").columns
-        is_numbered = index.dtype.kind in "iu" and index.is_unique and (index >= 0).all()
         table = frame.drop(columns=others.drop(frame.active_geometry_name))
         # After `dissolve` or `set_index`, the names are in the index.
-        has_names = any(index.names) or index.inferred_type == "string"
-        table = table.reset_index(drop=not has_names or bool({*index.names} & {*table.columns}))
-        table = table.rename(columns={} if any(index.names) else {"index": "name"})
-        table[_ROW] = index if is_numbered else table.index
+        if index.name is None and index.inferred_type == "string":
+            table = table.rename_axis("name")
+        names, fields = ({str(n).lower() for n in own if n} for own in (table.index.names, table))
+        table = table.reset_index(drop=not names or bool(names & fields))
+        # A file is read in the order of its numbers, which must stay that of the rows.
+        is_rising = index.dtype.kind in "iu" and index.is_unique and index.is_monotonic_increasing
+        table[_ROW] = index if is_rising and (index >= 0).all() else table.index
         with ogr() as pyogrio, tempfile.TemporaryDirectory() as scratch:
             # Or the same table would give other bytes each time.
             pyogrio.set_gdal_config_options({"OGR_CURRENT_DATE": "2000-01-01T00:00:00.000Z"})
