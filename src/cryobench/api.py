@@ -3,18 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from cryobench import stages
 from cryobench.config.loading import settings_from_dict
 from cryobench.core.errors import File
 from cryobench.core.progress import display
+from cryobench.datasets.objects import with_files
 from cryobench.experiment.ledger import Ledger, note_changes
 from cryobench.experiment.study import Study
 from cryobench.exporting import writing
+from cryobench.render.notebooks import Tabular
 from cryobench.report.stats.analysis import Analysis
 from cryobench.report.text.answers import answers
-from cryobench.report.text.exports import comparison_rows, result_rows
+from cryobench.report.text.exports import CELL_COLUMNS, WARNINGS, comparison_rows, result_rows
 from cryobench.report.text.findings import findings
 from cryobench.report.text.points import point_answers
 from cryobench.stages.patch import repairing
@@ -23,10 +25,11 @@ Params = File | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Results:
+class Results(Tabular):
     """A study's scores as plain Python values, for your own tables and plots.
 
     `run` and `read_results` return one. Numbers are numbers, and what is not known is None.
+    `to_pandas` gives `cells` or `comparisons` as a DataFrame.
 
     Attributes:
         cells: The rows of results.csv, one for each dataset, encoder, protocol and seed.
@@ -41,10 +44,25 @@ class Results:
         print(*results.answers["lakes"], sep="\\n")
     """
 
+    _TABLES: ClassVar = {
+        "cells": (
+            *(*CELL_COLUMNS, "status", "miou", "val_miou", "held_out_accuracy"),
+            *("reason", "unfit", *WARNINGS),
+        ),
+        "comparisons": (
+            *("dataset", "encoder_a", "protocol", "encoder_b", "protocol_b", "fraction"),
+            *("difference", "low", "high", "verdict", "warnings"),
+        ),
+    }
+
     cells: list[dict[str, Any]]
     comparisons: list[dict[str, Any]]
     findings: dict[str, list[str]]
     answers: dict[str, list[str]] = field(default_factory=dict)
+
+    def _sentences(self) -> list[str]:
+        lines = (line for own in self.answers.values() for line in own)
+        return [line for line in lines if not line.strip().startswith("cryobench ")]
 
 
 def run(params: Params = "params.yaml", overrides: Sequence[str] = ()) -> Results:
@@ -54,7 +72,8 @@ def run(params: Params = "params.yaml", overrides: Sequence[str] = ()) -> Result
 
     Args:
         params: The settings file, or a dict of what it would hold. Paths in a file start at its
-            folder, and paths in a dict at the working folder.
+            folder, and paths in a dict at the working folder. In a dict, a dataset may hold xarray
+            objects and GeoDataFrames in place of paths: see docs/notebooks.md.
         overrides: Changes to the settings, each as for `--set`, such as "train.epochs=5".
 
     Returns:
@@ -86,8 +105,7 @@ def read_results(params: Params = "params.yaml", overrides: Sequence[str] = ()) 
         CryobenchError: The settings cannot be used, or the store cannot be read.
 
     Example:
-        import pandas
-        table = pandas.DataFrame(cryobench.read_results("params.yaml").cells)
+        table = cryobench.read_results("params.yaml").to_pandas()
     """
     ledger = Ledger(_study(params, overrides))
     note_changes(ledger, ledger.study.datasets)
@@ -107,6 +125,7 @@ def export(
     by: str = "miou",
     overrides: Sequence[str] = (),
     force: bool = False,
+    onnx: bool = False,
 ) -> Path:
     """Write the model that is best on validation as a folder, as `cryobench export` does.
 
@@ -128,13 +147,14 @@ def export(
         force: Export a model that is not fit for use, which then says so in every output, or one
             whose data has changed, which then has no scores. Also replace files in the folder
             that you made or edited: they go to its folder kept/.
+        onnx: Also write model.onnx, which runs without cryobench or torch.
 
     Returns:
         The folder, for `load_model`.
 
     Raises:
-        CryobenchError: No such model has been trained, or the folder cannot be written. Without
-            `force`, also in the three cases that it allows.
+        CryobenchError: No such model has been trained, the folder cannot be written, or ONNX
+            cannot hold the model. Without `force`, also in the three cases that it allows.
 
     Example:
         folder = cryobench.export("params.yaml", "fronts", "model", by="front_error")
@@ -144,7 +164,7 @@ def export(
     repairing(
         study,
         lambda: writing.export(
-            study, dataset, Path(folder), encoder, protocol, seed, ensemble, refit, by, force
+            study, dataset, Path(folder), encoder, protocol, seed, ensemble, refit, by, force, onnx
         ),
     )
     return Path(folder)
@@ -153,7 +173,7 @@ def export(
 def _study(params: Params, overrides: Sequence[str]) -> Study:
     overrides = [overrides] if isinstance(overrides, str) else overrides
     if isinstance(params, Mapping):
-        return Study.from_settings(settings_from_dict(params, overrides), Path())
+        return Study.from_settings(settings_from_dict(with_files(params), overrides), Path())
     return Study.from_file(Path(params), overrides)
 
 

@@ -6,6 +6,8 @@ of it, and has a `MapFolder` write that by the output options.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from copy import deepcopy
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -25,6 +27,8 @@ from cryobench.core.errors import (
 from cryobench.core.progress import log, said_once
 from cryobench.geo.cubes import is_xarray
 from cryobench.geo.extents import read_area
+from cryobench.geo.images import CLASS_TAG
+from cryobench.geo.objects import Shapes, as_file
 from cryobench.geo.sources import UnopenedScene
 from cryobench.inference.devices import Arithmetic, choose_device
 from cryobench.inference.exports import (
@@ -35,12 +39,16 @@ from cryobench.inference.exports import (
     of_member,
     open_export,
     read_export_tensors,
+    scene_bands,
 )
+from cryobench.inference.standalone import Standalone
+from cryobench.inference.trained_ground import trained_on_tag
 from cryobench.inference.windows import Predictor, ensemble_of
 from cryobench.models.encoders import plugins
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.encoders.registry import find_encoder, select_forms
 from cryobench.models.segmenter import Segmenter, build_model
+from cryobench.predict import map_files
 from cryobench.predict.mosaic import MOSAIC, open_mosaic
 from cryobench.predict.outputs import MapFolder, OutputOptions
 from cryobench.predict.prediction import Prediction, PredictOptions
@@ -51,7 +59,6 @@ from cryobench.predict.scenes import (
     ReadOptions,
     dated,
     open_for_model,
-    scene_bands,
     scenes_of,
     scenes_to_join,
 )
@@ -75,8 +82,34 @@ class Model:
         made = model.write_map("scenes/new.tif", "maps", polygons=True)
     """
 
-    def __init__(self, record: ModelRecord, predictor: Predictor, temperature: float = 1) -> None:
-        self._record, self._predictor, self._temperature = record, predictor, temperature
+    def __init__(
+        self, record: ModelRecord, members: Sequence[Predictor], flips: bool, temperature: float
+    ) -> None:
+        self._record, self._members, self._temperature = record, members, temperature
+        self._predictor = ensemble_of(members, flips)
+
+    def __repr__(self) -> str:
+        title = "{encoder} for {dataset}".format_map(self._record.provenance)
+        return (
+            f"<Model {title}: {', '.join(self.bands + self.layers)} to {', '.join(self.classes)}>"
+        )
+
+    @cached_property
+    def module(self) -> torch.nn.Module:
+        """The whole model as a torch module, in eval mode, that gives what `predict` does.
+
+        It takes (batch, bands, height, width) of any size, in the dataset's units and with NaN for
+        no data, and gives (batch, classes, height, width) of probabilities. Its `bands` name the
+        input's. Its `networks` are the ensemble's members, each with an `encoder` and a `head`.
+        They are copies, so training them does not change this model's maps.
+
+        Example:
+            probabilities = model.module(torch.from_numpy(image)[None])
+        """
+        # Without the features that are kept on disk, which have no gradients.
+        networks = [deepcopy(own.model, {id(own.model.recall): None}) for own in self._members]
+        whole = Standalone(self._record, networks, self._predictor.flips, self._temperature)
+        return whole.to(self._predictor.arithmetic.device)
 
     @property
     def bands(self) -> tuple[str, ...]:
@@ -157,7 +190,7 @@ class Model:
                 "open an array with xarray and pass that"
             )
         reading = read_options(bands, nodata, clouds, cloud_mask, layers, pixel_size)
-        options = PredictOptions(overlap, pixel_size, force)
+        options, told = PredictOptions(overlap, pixel_size, force), []
         for scene in scenes:
             with self._predicting([scene], reading, options) as prediction:
                 shape = (len(self.classes),) * probabilities + prediction.scene.shape
@@ -166,12 +199,19 @@ class Model:
                     found = strip.probabilities(self._temperature) if probabilities else classes
                     result[..., *strip.box.slices] = found
             results.append(result)
+            told += prediction.diagnostics
         if not is_xarray(image):
             return results[0]
 
         from cryobench.geo.arrays import on_coordinates_of
 
-        return on_coordinates_of(cast("Labelled", image), results, self.classes)
+        # As a map's file has them, for `sample` and `assess`.
+        tags = {
+            map_files.WARNINGS: map_files.in_one_line({own.message: own for own in told}.values()),
+            map_files.TRAINED_ON: trained_on_tag(self._record, prediction.surface),
+        } | {CLASS_TAG.format(n): name for n, name in enumerate(self.classes) if not probabilities}
+        labelled = on_coordinates_of(cast("Labelled", image), results, self.classes)
+        return labelled.assign_attrs({key: own for key, own in tags.items() if own})
 
     def write_map(
         self,
@@ -189,12 +229,12 @@ class Model:
         clouds: Sequence[str] | None = None,
         cloud_mask: File | None = None,
         layers: Mapping[str, File | np.ndarray] | None = None,
-        area: File | None = None,
+        area: "Shapes | None" = None,
         date_format: str | None = None,
         name: str | None = None,
         mosaic: bool = False,
         doubt: bool = False,
-        zones: "Zones | File | None" = None,
+        zones: "Zones | Shapes | None" = None,
         zone_field: str | None = None,
         min_area: float | str | None = None,
         force: bool = False,
@@ -219,17 +259,18 @@ class Model:
             clouds: As for `predict`.
             cloud_mask: As for `predict`. `{stem}` in the path stands for each scene's.
             layers: As for `predict`. `{stem}` in a path stands for each scene's.
-            area: A file of polygons. Only the rectangle round them is read and mapped. By default
-                that is the area for which `search` found an item, and "all" is the whole scene.
+            area: Polygons, as a file or a GeoDataFrame. Only the rectangle round them is mapped.
+                By default that is the area for which `search` found an item, and "all" is the
+                whole scene.
             date_format: Where the date stands in a name that allows several, such as
                 "lake_%d-%m-%Y".
             name: Replaces the stem in the files' names.
             mosaic: Join the scenes into one map, by default `mosaic.tif`. A list in `image` then
                 holds scenes, the best first, and not the bands of one scene.
             doubt: Also write `<stem>.doubt.tif`, the chance that each pixel's class is wrong.
-            zones: A file of polygons, or what `read_zones` gives. Each zone's areas are written
-                in `zones.csv`.
-            zone_field: The field that names the zones, if `zones` is a file.
+            zones: A file of polygons, a GeoDataFrame, or what `read_zones` gives. Each zone's
+                areas are written in `zones.csv`.
+            zone_field: The field that names the zones, unless they are from `read_zones`.
             min_area: The smallest piece of a class to keep, in km2, or with a unit, as in
                 "5000m2" or "20px". Smaller ones take the class of their largest neighbour.
             force: As for `predict`. Also replace files that you made or edited, which then go to
@@ -238,7 +279,8 @@ class Model:
         Returns:
             A `Map`, or a list of them if several were made. It has the map's `path` and `date`,
             `pixels` and `area_km2` by class, the shares `observed` and `unfamiliar`, the model's
-            area `bias`, the areas of the `zones` by name, `settings` and `warnings`.
+            area `bias`, the areas of the `zones` by name, `settings` and `warnings`. Its
+            `to_pandas` gives the rows of areas.csv or zones.csv.
 
         Raises:
             CryobenchError: If a scene cannot be read, lacks one of the model's bands or is in other
@@ -349,7 +391,7 @@ def read_options(
     cloud_mask: File | None,
     layers: Mapping[str, File | np.ndarray] | None = None,
     pixel_size: float | None = None,
-    area: File | None = None,
+    area: "Shapes | None" = None,
     date_format: str | None = None,
 ) -> ReadOptions:
     """From the options as a user may spell them."""
@@ -361,13 +403,15 @@ def read_options(
     except ValueError as error:
         raise SettingsError(f"--clouds: {error}") from error
     fills = None if nodata is None else np.ravel(nodata).tolist()
-    outline = (
-        None if area is None else [] if area == "all" else read_area(Path(area)).outline.tolist()
-    )
+    outline: list[tuple[float, float]] | None = None if area is None else []
+    if area is not None and not (isinstance(area, str) and area == "all"):
+        outline = read_area(as_file(area, "area")).outline.tolist()
+    cloud_mask = as_file(cloud_mask, "cloud_mask") if is_xarray(cloud_mask) else cloud_mask
+    layers = {
+        n: as_file(own, "layer") if is_xarray(own) else own for n, own in (layers or {}).items()
+    }
     named = names if any(names) else None
-    return ReadOptions(
-        named, fills, flags, cloud_mask, layers or {}, outline, date_format, pixel_size
-    )
+    return ReadOptions(named, fills, flags, cloud_mask, layers, outline, date_format, pixel_size)
 
 
 def load_model(
@@ -382,7 +426,8 @@ def load_model(
     """Open a folder that `export` wrote, ready to predict.
 
     Args:
-        folder: The exported model.
+        folder: The exported model, or "hf:OWNER/MODEL" for one on the Hugging Face Hub. That may
+            end in "@REVISION".
         device: "cpu", "cuda", "cuda:<number>" or "mps". "auto" takes a GPU if there is one.
         precision: "fp32", "tf32", "bf16", or "auto" for bf16 where that is fast. By default, as
             its training was set.
@@ -426,9 +471,9 @@ def load_model(
         member.keep_features(spec.model, record.feature_cache_gb, MOST_GB_KEPT)
     for reason in record.unfit:
         log.warning("%s", UNFIT.format(reason))
-    predictor = ensemble_of(members, record.inference.flips if flips is None else flips)
+    flips = record.inference.flips if flips is None else flips
     calibration = record.calibration if calibrated else None
-    return Model(record, predictor, calibration.temperature if calibration else 1.0)
+    return Model(record, members, flips, calibration.temperature if calibration else 1.0)
 
 
 def _encoder(files: FolderStore, record: ModelRecord, trust_code: bool) -> Encoder:
