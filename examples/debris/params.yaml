@@ -1,5 +1,9 @@
 # Does terrain help to map debris on glaciers? The same files are read with it and without it.
-# docs/layers.md says where to get them.
+# The images and labels are Saurabh Kaushik's, from Sample_data at commit 72c073d (no licence stated) of
+# https://github.com/Sk-2103/Automated-mapping-of-debris-covered-glaciers-using-deep-learning-and-multisource-remote-sensing-data
+# Save image<N>.tif and label<N>.tif as tile<NNN>.tif in data/debris/images and data/debris/masks,
+# for the 14 numbers below. The bands' names are inferred from their values and the paper's abstract.
+# The regions were assigned by a model, from the coordinates.
 store: runs
 recipe: best
 grid:
