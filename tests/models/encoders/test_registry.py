@@ -47,7 +47,7 @@ def test_declaration(form):
 
 
 def test_the_docs_table_is_current():
-    page = (REPOSITORY / "docs" / "encoders.md").read_text()
+    page = (REPOSITORY / "docs" / "reference" / "encoders.md").read_text()
     assert markdown_table() in page, (
         "paste in the output of `python -m cryobench.models.encoders.facts`"
     )
