@@ -320,7 +320,7 @@ def test_the_manuals_notebook():
     assert areas["glacier"] == pytest.approx(3 * 25 * 30 / 100, rel=0.01)
 
 
-def test_a_series_takes_frames_and_gives_frames(tmp_path, no_figures):
+def test_a_series_takes_frames_and_gives_frames(tmp_path):
     for year in range(5):
         ice = np.tile(np.arange(50) >= 30 - 2 * year, (40, 1))
         write_classes(tmp_path / f"maps/{2020 + year}-08-01.tif", ice, ("glacier", "ocean"))

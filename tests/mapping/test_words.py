@@ -50,7 +50,6 @@ def test_an_assessment_has_the_methods_of_what_was_done(tmp_path):
     assert not any(word in census for word in ("Olofsson", "interval", "The model was Random"))
 
 
-@pytest.mark.usefixtures("no_figures")
 def test_a_series_has_the_methods_of_what_was_done(tmp_path, cli):
     write_years(tmp_path, [LAKE, LAKE, hidden(LAKE, np.s_[:35]), LAKE])
     methods = tmp_path / "series.methods.md"
