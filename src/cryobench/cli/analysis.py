@@ -27,9 +27,12 @@ from cryobench.core.text import count, few
 if TYPE_CHECKING:
     from cryobench.analysis.assessment import Assessment
 
-MapPath = Annotated[Path, typer.Argument(metavar="MAP")]
+MapPath = Annotated[Path, typer.Argument(metavar="MAP", help="A map, such as `predict` writes.")]
 Classes = Annotated[
-    str, typer.Option(metavar="A,B", help="The names of its values, for a map that has lost them.")
+    str,
+    typer.Option(
+        metavar="A,B", help="The names of the map's values in order, if it has lost them."
+    ),
 ]
 
 MOST_PRINTED = 6
@@ -54,25 +57,41 @@ def sample(
 
 def assess(
     map_file: MapPath,
-    points: Annotated[Path, typer.Argument(metavar="POINTS")],
+    points: Annotated[
+        Path, typer.Argument(metavar="POINTS", help="The file that `sample` wrote, or a reference.")
+    ],
     out: Folder,
     reference: Annotated[
         Path | None, text_option("FILE", "Polygons or a raster that label the points.")
     ] = None,
     field: Annotated[str | None, text_option("F", "The field that holds the true class.")] = None,
     inside: Annotated[
-        str | None, text_option("CLASS", "That of all polygons, if not the last.")
+        str | None, text_option("CLASS", "The class of all the polygons, if not the map's last.")
     ] = None,
     outside: Annotated[
-        str | None, text_option("CLASS", "The class around them, or ignore.")
+        str | None,
+        text_option(
+            "CLASS",
+            "The class around the polygons, or `ignore` if they cover only a part of the map.",
+        ),
     ] = None,
-    layer: Annotated[str | None, text_option("L", "The layer that holds it.")] = None,
+    layer: Annotated[
+        str | None, text_option("L", "The layer to read, if the file has several.")
+    ] = None,
     where: Annotated[str | None, text_option("SQL", "Only some of the polygons.")] = None,
     values: Annotated[
-        str | None, text_option("A=0,B=255", "Each class's value in the raster.")
+        str | None,
+        text_option(
+            "A=0,B=255",
+            "Each class's value in a raster, if not as in the map. ignore=V leaves one out.",
+        ),
     ] = None,
     skip_unlabelled: Annotated[
-        bool, flag("skip-unlabelled", "Leave out the points with no label.")
+        bool,
+        flag(
+            "skip-unlabelled",
+            "Leave out the points with no label. That biases the areas if they were the hard ones.",
+        ),
     ] = False,
     zones: ZonesFile = None,
     zone_field: ZoneField = None,
@@ -168,35 +187,54 @@ def _print_assessment(found: "Assessment") -> None:
 
 
 def series(
-    folder: Annotated[Path, typer.Argument(metavar="DIR")],
-    zones: ZonesFile = None,
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="The folder of maps. The results go there too.")
+    ],
+    zones: Annotated[
+        Path | None,
+        text_option("FILE", "The zones to follow, if not those that `predict` last used."),
+    ] = None,
     zone_field: ZoneField = None,
     zone_layer: ZoneLayer = None,
     zone_where: ZoneWhere = None,
     buffer: Buffer = 0,
     of_class: Annotated[
-        str | None, typer.Option("--class", help="The one to show, if not the ice or the lakes.")
+        str | None,
+        typer.Option(
+            "--class", metavar="NAME", help="The class to show, if not the ice or the lakes."
+        ),
     ] = None,
     centre_line: Annotated[
-        Path | None, text_option("FILE", "Follow the front along these lines.")
+        Path | None,
+        text_option("FILE", "Follow the front along these lines, from their upstream ends."),
     ] = None,
     box: Annotated[
-        Path | None, text_option("FILE", "Follow the front in these rectangles.")
+        Path | None,
+        text_option("FILE", "Follow the whole front in these rectangles, laid along the flow."),
     ] = None,
     front: Annotated[
-        str | None, text_option("ICE,WATER", "Its classes, if the maps lack them.")
+        str | None,
+        text_option("ICE,WATER", "The classes that meet at the front, if the maps do not say."),
     ] = None,
     change: Annotated[
         tuple[str, str] | None,
-        text_option("DATE DATE", "Of the map of change, if not first and last."),
+        text_option(
+            "DATE DATE",
+            "The dates of the map of change. By default, the two of one pass that are furthest "
+            "apart.",
+        ),
     ] = None,
     skip: Annotated[
         list[str] | None, text_option("DATE", "A date not to use. Repeat it for more.")
     ] = None,
     keep: Annotated[
-        list[str] | None, text_option("DATE", "A date to use though it looks cloudy, or all.")
+        list[str] | None,
+        text_option("DATE", "A date to use though it looks cloudy, or `all`. Repeat it for more."),
     ] = None,
-    min_observed: Annotated[float, text_option("SHARE", "How much a date must have seen.")] = 0.8,
+    min_observed: Annotated[
+        float,
+        text_option("SHARE", "How much of the ground, and of the outlines, a date must have seen."),
+    ] = 0.8,
     max_unfamiliar: Annotated[
         float, text_option("SHARE", "How much more of a date than usual may be unlike training.")
     ] = 0.03,

@@ -35,7 +35,10 @@ def list_datasets(params: ParamsOption = None) -> None:
 def add(
     name: Name,
     source: Annotated[
-        Path | None, typer.Option("--from", help="An archive or folder with the publisher's files.")
+        Path | None,
+        typer.Option(
+            "--from", metavar="PATH", help="An archive or folder with the publisher's files."
+        ),
     ] = None,
     push: Annotated[
         bool, typer.Option(help="Push to DVC's default remote, if there is one.")
@@ -104,7 +107,12 @@ def list_encoders() -> None:
 
 def fetch(
     name: Name,
-    source: Annotated[Path | None, typer.Option("--from", help="The checkpoint file.")] = None,
+    source: Annotated[
+        Path | None,
+        typer.Option(
+            "--from", metavar="FILE", help="The checkpoint, if you have downloaded it yourself."
+        ),
+    ] = None,
     variant: OneVariant = None,
     params: ParamsOption = None,
 ) -> None:

@@ -34,11 +34,22 @@ if TYPE_CHECKING:
 
 SOME_FAILED, ALL_FAILED = 1, 2
 MOST_LISTED = 40
+SCENES = "Image files, products, arrays, or STAC items and their addresses."
 
-ModelDir = Annotated[Path, typer.Argument(metavar="MODEL_DIR", help="A folder, or hf:OWNER/MODEL.")]
-Bands = Annotated[str | None, text_option("A,B", "The bands' names, for files that lack them.")]
-Stack = Annotated[bool, flag("stack", "The files are the bands of one scene.")]
-NoData = Annotated[list[float] | None, typer.Option(help="A fill value with no tag.")]
+ModelDir = Annotated[
+    Path,
+    typer.Argument(metavar="MODEL_DIR", help="The folder that `export` wrote, or hf:OWNER/MODEL."),
+]
+Bands = Annotated[
+    str | None, text_option("A,B", "The bands' names in order, for files that lack them.")
+]
+Stack = Annotated[
+    bool, flag("stack", "The files are the bands of one scene, on the first one's grid.")
+]
+NoData = Annotated[
+    list[float] | None,
+    text_option("V", "A value that means no data, where the files do not say so."),
+]
 Clouds = Annotated[
     str | None,
     text_option(
@@ -48,11 +59,14 @@ Clouds = Annotated[
     ),
 ]
 CloudMask = Annotated[
-    str | None, text_option("FILE", "Your own mask, 0 where clear. It may hold {stem}.")
+    str | None,
+    text_option("FILE", "Your own cloud mask, 0 where clear. {stem} stands for a scene's name."),
 ]
 Layers = Annotated[
     list[str] | None,
-    text_option("NAME=FILE", "A layer that the model needs, on any grid. It may hold {stem}."),
+    text_option(
+        "NAME=FILE", "A layer that the model needs, on any grid. {stem} stands for a scene's name."
+    ),
 ]
 Area = Annotated[
     str | None,
@@ -76,17 +90,19 @@ def export(
     *,
     dataset: Annotated[str, typer.Option(help="The dataset that it was trained on.")],
     out: Folder,
-    encoder: Annotated[str | None, typer.Option(help="Only among this encoder's models.")] = None,
-    protocol: Annotated[str | None, typer.Option(help="Only among this protocol's.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Only among this seed's.")] = None,
+    encoder: Annotated[
+        str | None, typer.Option(help="Choose only among this encoder's models.")
+    ] = None,
+    protocol: Annotated[str | None, typer.Option(help="Choose only among this protocol's.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Choose only among this seed's.")] = None,
     ensemble: Annotated[bool, flag("ensemble", "Average the model's seeds and folds.")] = False,
     refit: Annotated[bool, flag("refit", "Train its settings again, on all labels.")] = False,
     by: Annotated[
         str,
         text_option(
             "MEASURE",
-            "Choose by miou or another metric, such as front_error, lakes_found, area_bias or "
-            "boundary_f1.",
+            "Choose by miou or another metric on validation, such as front_error, lakes_found, "
+            "area_bias or boundary_f1.",
         ),
     ] = "miou",
     force: Annotated[
@@ -136,14 +152,30 @@ def export(
 def search(
     catalogue: Annotated[str, text_option("URL", "The address of a STAC API.")],
     collection: Annotated[str, text_option("ID", "One of its collections.")],
-    area: Annotated[Path, text_option("FILE", "Polygons round your area.")],
-    dates: Annotated[str, text_option("A/B", "As in 2016/2024 or 2020-06-01/2020-09-30.")],
+    area: Annotated[
+        Path, text_option("FILE", "Polygons round your area. A scene must reach them.")
+    ],
+    dates: Annotated[
+        str,
+        text_option(
+            "A/B", "Both ends count, as in 2016/2024 or 2020-06-01/2020-09-30. `..` is an open end."
+        ),
+    ],
     out: Folder,
-    months: Annotated[str | None, text_option("A-B", "Only these, as in 7-9 or dec-feb.")] = None,
-    max_cloud: Annotated[
-        float | None, text_option("PERCENT", "The most of your area that may be unseen.")
+    months: Annotated[
+        str | None, text_option("A-B", "Only these of each year, as in 7-9, 6,8 or dec-feb.")
     ] = None,
-    clearest: Annotated[bool, flag("clearest", "Keep each year's clearest overpass.")] = False,
+    max_cloud: Annotated[
+        float | None,
+        text_option("PERCENT", "The most of your area that an overpass may leave unseen."),
+    ] = None,
+    clearest: Annotated[
+        bool,
+        flag(
+            "clearest",
+            "Keep each year's clearest overpass, or each season's if --months spans New Year.",
+        ),
+    ] = False,
     force: Force = False,
 ) -> None:
     """Find an area's scenes in a STAC catalogue, and save their items for `predict` or `images`."""
@@ -166,11 +198,13 @@ def search(
 
 def predict(
     model_dir: ModelDir,
-    images: Annotated[list[str], typer.Argument(metavar="IMAGE...")],
+    images: Annotated[list[str], typer.Argument(metavar="IMAGE...", help=SCENES)],
     out: Folder,
     bands: Bands = None,
     stack: Stack = False,
-    frames: Annotated[bool, flag("frames", "Each .npy file holds several scenes.")] = False,
+    frames: Annotated[
+        bool, flag("frames", "Each .npy file holds several scenes, along its first axis.")
+    ] = False,
     mosaic: Annotated[bool, flag("mosaic", "Join the scenes into one map, mosaic.tif.")] = False,
     probabilities: Annotated[bool, flag("probabilities", "Also <stem>.probabilities.tif.")] = False,
     polygons: Annotated[bool, flag("polygons", "Also <stem>.gpkg, with any fronts.")] = False,
@@ -183,9 +217,14 @@ def predict(
     zone_where: ZoneWhere = None,
     buffer: Buffer = 0,
     min_area: Annotated[
-        str | None, text_option("KM2", "Remove smaller patches. Or with a unit: 900m2, 20px.")
+        str | None,
+        text_option(
+            "KM2", "Merge smaller pieces into a neighbour. Or with a unit: 900m2, 0.5ha, 20px."
+        ),
     ] = None,
-    calibrated: Annotated[bool, typer.Option(help="Calibrate the probabilities.")] = True,
+    calibrated: Annotated[
+        bool, typer.Option(help="Calibrate the probabilities, or give the network's own.")
+    ] = True,
     nodata: NoData = None,
     clouds: Clouds = None,
     cloud_mask: CloudMask = None,
@@ -193,10 +232,13 @@ def predict(
     area: Area = None,
     date_format: DateFormat = None,
     overlap: Annotated[
-        float | None, typer.Option(help="Of windows, up to 0.75, if not as tested.")
+        float | None,
+        text_option(
+            "SHARE", "Overlap windows by up to 0.75, to hide their edges. By default, as tested."
+        ),
     ] = None,
     flips: Annotated[
-        bool | None, typer.Option(help="Average over flips and turns, if not as tested.")
+        bool | None, typer.Option(help="Average over eight flips and turns. By default, as tested.")
     ] = None,
     pixel_size: PixelSize = None,
     device: Device = "auto",
@@ -263,7 +305,7 @@ def predict(
 
 def suggest(
     model_dir: ModelDir,
-    images: Annotated[list[str], typer.Argument(metavar="SCENE...")],
+    images: Annotated[list[str], typer.Argument(metavar="SCENE...", help=SCENES)],
     points: Annotated[int, typer.Option("-n", "--points", help="How many, in all the scenes.")],
     out: Annotated[Path, typer.Option("-o", "--out", metavar="NEXT.gpkg", help="A new file.")],
     bands: Bands = None,

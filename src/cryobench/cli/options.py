@@ -15,18 +15,27 @@ if TYPE_CHECKING:
 
 DEFAULT_PARAMS = Path("params.yaml")
 
-Name = Annotated[str, typer.Argument(metavar="NAME")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="As `cryobench list` shows it.")]
 Params = Annotated[Path, typer.Argument(metavar="[PARAMS]", help="The study's settings.")]
-ParamsOption = Annotated[Path | None, typer.Option("--params", help="The study's settings file.")]
+ParamsOption = Annotated[
+    Path | None,
+    typer.Option("--params", metavar="FILE", help="The study's settings, if not ./params.yaml."),
+]
 Overrides = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in train.epochs=5."),
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Change a setting, as in train.epochs=5. Repeat it for more.",
+    ),
 ]
 OneDataset = Annotated[str | None, typer.Option("--dataset", help="Only this dataset.")]
 OneShard = Annotated[
     str | None,
     typer.Option(
-        "--shard", metavar="DATASET/ENCODER", help="Only this one; commas separate several."
+        "--shard",
+        metavar="DATASET/ENCODER",
+        help="Only this encoder on this dataset. Commas separate several.",
     ),
 ]
 KeepGoing = Annotated[
@@ -39,7 +48,9 @@ SettingsJson = Annotated[
 ]
 Root = Annotated[
     Path | None,
-    typer.Option("--root", help="Where relative paths start, if not at the folder of PARAMS."),
+    typer.Option(
+        "--root", metavar="DIR", help="Where relative paths start, if not at the folder of PARAMS."
+    ),
 ]
 
 Folder = Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="The folder to write in.")]
@@ -47,22 +58,40 @@ Force = Annotated[
     bool, typer.Option("--force", help="Replace files that you made or edited. They go to kept/.")
 ]
 PixelSize = Annotated[
-    float | None, typer.Option(metavar="METRES", help="For areas without georeferencing.")
+    float | None,
+    typer.Option(
+        metavar="METRES", help="A pixel's size, for the areas of files with no georeferencing."
+    ),
 ]
 DateFormat = Annotated[
     str | None,
-    typer.Option(metavar="FORMAT", help="For names that allow two dates, as in lake_%d-%m-%Y."),
+    typer.Option(
+        metavar="FORMAT",
+        help="Where the date is in a name that allows several, as in lake_%d-%m-%Y.",
+    ),
 ]
 ZonesFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Polygons by which to split the areas.")
 ]
-ZoneField = Annotated[str | None, typer.Option(metavar="F", help="The field that names the zones.")]
-ZoneLayer = Annotated[str | None, typer.Option(metavar="L", help="Their layer, if it has several.")]
+ZoneField = Annotated[
+    str | None,
+    typer.Option(
+        metavar="F",
+        help="The field that names the zones. By default, the first id or name that is unique.",
+    ),
+]
+ZoneLayer = Annotated[
+    str | None, typer.Option(metavar="L", help="The zones' layer, if their file has several.")
+]
 ZoneWhere = Annotated[
     str | None, typer.Option(metavar="SQL", help='Only some zones, as in "Area > 1".')
 ]
 Buffer = Annotated[
-    float, typer.Option(metavar="METRES", help="Widen each zone onto ground that is in no other.")
+    float,
+    typer.Option(
+        metavar="METRES",
+        help="Widen each zone onto ground that is in no other, for a glacier that has grown.",
+    ),
 ]
 
 

@@ -25,16 +25,26 @@ if TYPE_CHECKING:
 
 FAILED = 1
 
-Namespace = Annotated[str | None, typer.Option(help="Needed on a multi-user cluster.")]
-Token = Annotated[str | None, typer.Option(envvar="KFP_TOKEN", help="A bearer token.")]
-Cookie = Annotated[str | None, typer.Option(envvar="KFP_COOKIE", help="NAME=VALUE.")]
-CaCert = Annotated[str | None, typer.Option(metavar="FILE", help="The host's CA.")]
+Namespace = Annotated[str | None, typer.Option(help="Your namespace, on a multi-user cluster.")]
+Experiment = Annotated[str, typer.Option(help="The Kubeflow experiment that holds the run.")]
+Token = Annotated[
+    str | None, typer.Option(envvar="KFP_TOKEN", help="A bearer token to sign in with.")
+]
+Cookie = Annotated[
+    str | None, typer.Option(envvar="KFP_COOKIE", help="A sign-in cookie, as NAME=VALUE.")
+]
+CaCert = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="The certificate of a private certificate authority."),
+]
 
 
 def compile_command(
     params: Params = DEFAULT_PARAMS,
     overrides: Overrides = None,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path("pipeline.yaml"),
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")
+    ] = Path("pipeline.yaml"),
     force: Force = False,
 ) -> None:
     """Write the study as a Kubeflow pipeline. Data that is here must be as it is pinned."""
@@ -51,15 +61,24 @@ def submit(
     params: Params = DEFAULT_PARAMS,
     overrides: Overrides = None,
     namespace: Namespace = None,
-    experiment: str = "cryobench",
+    experiment: Experiment = "cryobench",
     token: Token = None,
     cookie: Cookie = None,
     ca_cert: CaCert = None,
     wait: Annotated[
-        bool, typer.Option("--wait", help="Follow it; exit 1 unless it succeeds.")
+        bool,
+        typer.Option(
+            "--wait",
+            help="Follow the run, and show why any pod failed. Exit 1 unless it succeeds, and 2 if "
+            "contact is lost for minutes.",
+        ),
     ] = False,
     force: Annotated[
-        bool, typer.Option("--force", help="Even if this study has a live run.")
+        bool,
+        typer.Option(
+            "--force",
+            help="Submit although this study has a live run, which would do the same work.",
+        ),
     ] = False,
 ) -> None:
     """Check the bucket, the pin and the weights, and start a run for the unfinished work."""
@@ -103,7 +122,7 @@ def doctor(
         str | None, typer.Option(metavar="URL", help="Also check this Kubeflow, from its pods.")
     ] = None,
     namespace: Namespace = None,
-    experiment: str = "cryobench",
+    experiment: Experiment = "cryobench",
     token: Token = None,
     cookie: Cookie = None,
     ca_cert: CaCert = None,
@@ -156,7 +175,7 @@ def _shown(place: str, checks: Iterable["Check"]) -> list["Check"]:
 def replay(
     params: Params = DEFAULT_PARAMS,
     overrides: Overrides = None,
-    again: Annotated[bool, typer.Option("--again", help="Also what was sent before.")] = False,
+    again: Annotated[bool, typer.Option("--again", help="Also send what was sent before.")] = False,
 ) -> None:
     """Send the store's finished work to W&B, as after an outage or an offline cluster."""
     from cryobench.experiment.grid import cells

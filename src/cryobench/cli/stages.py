@@ -27,7 +27,7 @@ CELLS_FAILED = 1
 def run(
     params: Params = DEFAULT_PARAMS, overrides: Overrides = None, keep_going: KeepGoing = False
 ) -> None:
-    """Run all five stages on this machine. Finished work is skipped."""
+    """Run all five stages on this machine, and say which model to use. Finished work is kept."""
     from cryobench import stages
 
     _finish(stages.run(open_study(params, overrides), keep_going))
@@ -109,7 +109,7 @@ def aggregate(
         bool, typer.Option("--allow-gaps", help="Exit 0 even if some models have no score.")
     ] = False,
 ) -> None:
-    """Stage 5: write the tables and the report, and list any gaps."""
+    """Stage 5: write the tables and the report from the store alone, and list any gaps."""
     from cryobench import stages
     from cryobench.report.text.exports import write_artifacts
 
@@ -129,7 +129,9 @@ def score(
         Path | None,
         typer.Option(metavar="DIR", help="Holds <stem>.png or .tif for each test image."),
     ] = None,
-    remove: Annotated[bool, typer.Option("--remove", help="Take them out again.")] = False,
+    remove: Annotated[
+        bool, typer.Option("--remove", help="Take the masks of this name out again.")
+    ] = False,
 ) -> None:
     """Enter masks made by another tool into the same tables and intervals."""
     from cryobench.cli.output import print_summary

@@ -16,7 +16,10 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def demo(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The store.")] = Path("cryobench-demo"),
+    out: Annotated[
+        Path,
+        typer.Option(metavar="DIR", help="The store. The settings go in DIR/demo/params.yaml."),
+    ] = Path("cryobench-demo"),
     overrides: Overrides = None,
 ) -> None:
     """Run all five stages on synthetic scenes, in a few minutes."""
@@ -33,7 +36,9 @@ def demo(
     stages.run(params, overrides)
 
 
-def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="The study's folder.")] = Path(),
+) -> None:
     """Write a commented params.yaml and a DVC project for a new study."""
     from cryobench.integrations.versioning.project import init_project
 
@@ -57,7 +62,7 @@ def _copy_template(name: str, target: Path) -> None:
 def plan(
     params: Params = DEFAULT_PARAMS, overrides: Overrides = None, as_json: AsJson = False
 ) -> None:
-    """Count the models and trainings: done, failed and left."""
+    """Count the work that is done and left, estimate its cost, and explain what `best` chose."""
     # First, so that bad settings need not wait for the imports.
     study = open_study(params, overrides)
 
@@ -93,15 +98,24 @@ def status(
 def clean(
     params: Params = DEFAULT_PARAMS,
     overrides: Overrides = None,
-    delete: Annotated[bool, typer.Option("--delete", help="Really remove it.")] = False,
+    delete: Annotated[
+        bool, typer.Option("--delete", help="Remove the work that this study no longer uses.")
+    ] = False,
     keep: Annotated[
         list[Path] | None, typer.Option(metavar="PARAMS", help="Spare what these settings use.")
     ] = None,
     forget: Annotated[
-        list[str] | None, typer.Option(metavar="ID", help="Another study, whose work may go.")
+        list[str] | None,
+        typer.Option(
+            metavar="ID", help="An abandoned study, by the id that `clean` lists. Its work may go."
+        ),
     ] = None,
     force: Annotated[
-        bool, typer.Option("--force", help="Also work whose study is not known.")
+        bool,
+        typer.Option(
+            "--force",
+            help="Also work whose study is not known, such as all that version 0.1 stored.",
+        ),
     ] = False,
 ) -> None:
     """Show what takes space in the store, and which of this study's work it no longer uses."""

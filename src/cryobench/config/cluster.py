@@ -63,59 +63,97 @@ def _supported(text: str) -> str:
 
 class Toleration(Section):
     key: Text | None = None
+    """The key of the taint that is tolerated."""
     operator: Literal["Equal", "Exists"] | None = None
+    """`Equal` or `Exists`."""
     value: Label | None = None
+    """The taint's value, for `Equal`."""
     effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+    """`NoSchedule`, `PreferNoSchedule` or `NoExecute`."""
 
 
 class Resources(Section):
     cpu: Cores = "4"
+    """A pod's cores, as its request and its limit."""
     memory: Bytes = "16Gi"
+    """A pod's memory. Ingest and patch hold a whole dataset."""
     disk: Bytes | None = None
+    """The size of `/scratch`, which holds a dataset's patches, the weights, a checkpoint and up to
+    `speed.feature_cache_gb` of features. If unset, it has no limit."""
 
 
 class GpuPod(Resources):
     memory: Bytes = "32Gi"
+    """A pod's memory, as its request and its limit."""
     gpu_type: Text = "nvidia.com/gpu"
+    """Kubernetes' name for the kind of GPU."""
     gpu_count: Annotated[Integer, Field(ge=0)] = 1
+    """A pod's GPUs. With 0 it uses its CPUs. With several, its trainings spread over them."""
     node_selector: dict[Text, Label] = Field(default_factory=dict)
+    """The labels that a pod's node must have."""
     tolerations: tuple[Toleration, ...] = ()
+    """A list of Kubernetes tolerations."""
     shm: Bytes = "8Gi"
+    """The size of the memory-backed `/dev/shm`, for code that shares tensors between processes."""
 
 
 class GpuClass(GpuPod):
     """What it leaves unset is the cluster block's."""
 
     encoders: Several[Text]
+    """The encoders whose pods are of this class."""
 
 
 class VolumeSettings(Section):
-    """A ReadWriteMany claim that holds the study's folder, for every pod."""
-
     claim: ObjectName
+    """The claim's name."""
     mount_path: Annotated[str, Field(pattern="^/")] = "/study"
+    """Where pods mount it."""
 
 
 class ClusterSettings(GpuPod):
     """Secrets are given by name, so no credential is ever a setting."""
 
     image: Text = "cryobench:latest"
+    """The pods' image. Give its digest: a tag draws a warning, because its content can change
+    during a run."""
     backend: Annotated[str, AfterValidator(_supported)] | None = None
+    """The version of Kubeflow Pipelines to compile for, in quotes. If unset, `compile` takes
+    `"2.5"`. `submit` asks the server, and takes the lower of the two."""
     pull_secret: ObjectName | None = None
+    """The name of the Secret for the image's registry."""
     service_account: ObjectName | None = None
+    """The pods' service account, if not Kubeflow's own. `submit` sets it, and it is no part of a
+    compiled file."""
     s3_secret: ObjectName | None = None
+    """The name of the Secret with `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. Without one,
+    pods use their role."""
     wandb_secret: ObjectName | None = None
+    """The name of the Secret with `WANDB_API_KEY`."""
     s3_endpoint: Address | None = None
+    """The address of the store and the DVC remote for pods, if it is not `s3.endpoint`."""
     gpu_classes: dict[Annotated[str, Field(pattern=r"^[a-z0-9_]+$")], GpuClass] = Field(
         default_factory=dict
     )
+    """Other resources for some encoders, under a name of your choice."""
     cpu_pods: Resources = Field(default_factory=Resources)
+    """The resources of the other stages, and of the forest and the threshold."""
     storage_class: ObjectName | None = None
+    """Makes each `disk` a volume of its own, which the class must make writable for user 10001.
+    Without it, `disk` caps the node's disk and reserves none."""
     max_parallel: Count = 8
+    """The most pods at once, shared out among the GPU classes and the baselines. Each gets at least
+    one."""
     retries: Annotated[Integer, Field(ge=0)] = 2
+    """How often the backend starts a pod again. Which deaths it retries depends on its version."""
     retry_always: bool = False
+    """Retry every kind of death. It needs Kubeflow Pipelines 2.18, and is left out, with a warning,
+    for an older server."""
     env: dict[Annotated[str, AfterValidator(_not_secret)], Label] = Field(default_factory=dict)
+    """Variables for every pod, such as `WANDB_BASE_URL`. Credentials are refused."""
     volume: VolumeSettings | None = None
+    """In place of a bucket: a ReadWriteMany claim that holds the study's folder. For `compile`
+    only."""
 
     @model_validator(mode="after")
     def _classes_fit(self) -> Self:

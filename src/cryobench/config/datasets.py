@@ -107,18 +107,19 @@ Pattern = Annotated[Text, AfterValidator(_pattern)]
 
 
 class SplitSettings(Section):
-    """How the splits that the folders lack are cut from the training data.
-
-    With `folds`, all labels are pooled and cut anew. `gap` is in pixels, for a lone scene. They
-    are cut `by` date if that is asked for, or if there are too few places.
-    """
-
     seed: Seed = 0
+    """Decides the random cut."""
     val: Several[Text] | None = None
+    """The groups to validate on, if you choose them yourself."""
     test: Several[Text] | None = None
+    """The groups to test on, as in `[Jorum]`."""
     folds: Annotated[Integer, Field(ge=2, le=MOST_FOLDS)] | None = None
+    """Cross-validate with this many folds, from 2 to 100. All labels are pooled and cut anew."""
     gap: Annotated[Integer, Field(ge=0)] | None = None
+    """For folds of a lone scene: a fold uses no label within this many pixels of its test blocks.
+    If unset it is 64, or a quarter of a block if that is less."""
     by: Literal["place", "date"] = "place"
+    """`date` holds out the latest dates. That is also done if there are too few places."""
 
     @model_validator(mode="after")
     def _folds_alone(self) -> Self:
@@ -150,17 +151,19 @@ class BuiltInSettings(Section):
 
 
 class FrontSettings(Section):
-    """The two classes that meet at a calving front."""
-
     ice: Text
+    """The class on the glacier's side."""
     water: Text
+    """The class on the other side."""
 
 
 class CiteSettings(Section):
     """The sources that a paper's methods cite, each as "Authors (year). Title. Address"."""
 
     imagery: Several[Text] = ()
+    """The source of the images, or a list of them."""
     labels: Several[Text] = ()
+    """The source of the labels, or a list of them."""
 
 
 def _expression(text: str) -> str:
@@ -182,37 +185,90 @@ def _one_or_named(given: Any) -> Any:
 
 class FolderSettings(Section):
     images: Several[Pattern]
+    """The image files, products or arrays. The path may hold one `*`, and with none it names a
+    single scene. `{split}` is optional, and matches `train`, `val` or `test` (also `training`,
+    `valid`, `validation` and `testing`). If each band is a file of its own, give a list of paths,
+    or write `{band}` where the band's name stands."""
     # A lone pattern is written as text, because that names its manifest in a store.
     masks: Annotated[Several[Pattern], PlainSerializer(lambda own: own if own[1:] else own[0])]
+    """The labels: a file for each `{stem}`, or one file for all the images. They may be raster
+    masks, shapes from a GIS, LabelMe files or a COCO file. In a list, later files correct earlier
+    ones. See docs/labels.md."""
     bands: Several[Text]
+    """The image's bands, in the file's order. If the files name all of them, they are found by name
+    instead."""
     classes: dict[Text, MaskValues]
+    """Each class, with its value or values in the masks: numbers, ranges such as `128-255`, colours
+    such as `"#ff0000"`, or `transparent`. Include the background. Maps number the classes in this
+    order, from 0."""
     layers: dict[Text, Pattern] = Field(default_factory=dict)
+    """Further rasters on any grid, by name: `{elevation: data/dem.tif}`."""
     derive: Annotated[tuple[str, ...], BeforeValidator(_formulas)] = ()
+    """Bands to work out from the others: `ndwi`, `mndwi`, `ndsi`, `ndvi`, `slope`, `decibels`, or a
+    ratio or normalised difference such as `{ice: red / swir1}`."""
     omit: Annotated[tuple[Text, ...], BeforeValidator(as_list)] = ()
+    """Those of `bands` and `layers` that are read, but not given to the model."""
     ignore: MaskValues = ()
+    """Mask values that are neither trained on nor scored. A value that is in neither `classes` nor
+    `ignore` is an error."""
     scene: Expression | None = None
+    """For chips that were cut from larger scenes: a regular expression that picks the scene's name
+    out of a stem. Intervals then never count two chips of one scene as independent."""
     group: Annotated[str | dict[str, tuple[str, ...]] | None, BeforeValidator(_one_or_named)] = None
+    """A regular expression that picks out what must stay within one split, such as a glacier.
+    Intervals resample whole groups. If unset, each scene is a group. If the stems do not say, list
+    them, or expressions that match them whole: `{khumbu: [t151, t155], east: "t16."}`."""
     tags: dict[Text, Expression] = Field(default_factory=dict)
+    """Regular expressions that pick out names by which the scores are broken down. `{sensor:
+    "_(S[12])_"}` gives a score for S1 and one for S2."""
     pixel_size: Rate | None = None
+    """In metres, for scores in metres and km2. Georeferenced files need none."""
     lakes: Text | None = None
+    """The class whose separate pieces are counted by size. If unset, one called `lake` or
+    `pond`."""
     front: FrontSettings | None = None
+    """The two classes that meet at a calving front, if they are not `glacier` and `ocean`."""
     split: SplitSettings = Field(default_factory=SplitSettings)
+    """How the splits that the folders lack are cut from the training data."""
     nodata: Numbers | None = None
+    """Values that mean no data, where the files do not say so themselves. `[]` takes every value
+    that has no tag for data, black margins too."""
     scale: Numbers | None = None
+    """Each pixel becomes value x scale + offset. Give one number, or one for each band. It replaces
+    any that the files declare."""
     offset: Numbers | None = None
+    """Added after `scale`, and given in the same way."""
     clouds: Annotated[tuple[str, ...] | None, BeforeValidator(parse_flags)] = None
+    """The flags that hide a product's pixels: any of `cloud`, `dilated`, `cirrus`, `shadow` and
+    `snow`, or `none`. If unset, all but `snow`. See docs/products.md."""
     cloud_masks: Pattern | None = None
+    """Cloud masks of your own, with 0 where a scene is clear: `"clouds/{stem}.tif"`."""
     ranges: dict[Text, tuple[Number, Number]] = Field(default_factory=dict)
+    """What a band's values should lie in, such as `{B4: [0, 1]}`. The audit warns if they do
+    not."""
     palette: Literal["index", "colour"] | None = None
+    """`index` or `colour`: which of the two `classes` lists for a mask with a palette, where that
+    is not clear."""
     layer: Text | None = None
+    """The layer of shapes to read, if the file of labels has several."""
     field: Text | None = None
+    """The attribute that holds each shape's class, as its name or its value. If unset, every
+    polygon is of the last class."""
     outside: Text | None = None
+    """The class of the ground outside all polygons, or `ignore`. If unset, it is the first
+    class."""
     where: Text | None = None
+    """A filter in OGR SQL. The polygons that fail it count as outside."""
     labelled: Pattern | None = None
+    """Where the outlines are complete: a file of polygons, or `all`."""
     band_map: dict[Text, Text] = Field(default_factory=dict)
+    """Which of your bands stands in for each of an encoder's: `{B4: HH, B3: HV, B2: HH}`."""
     wavelengths: dict[Text, Annotated[Number, Field(gt=0, lt=100)]] = Field(default_factory=dict)
+    """In micrometres, for bands that the encoder DOFA does not know: `{pan: 0.59}`."""
     # Unset, it is in no dump, since a study that has no file is known by the hash of one.
     cite: CiteSettings | None = Field(None, exclude_if=lambda own: own is None)
+    """The sources that the report's methods cite. `Authors (year). Title` is cited as "Authors,
+    year"."""
 
     @property
     def image_patterns(self) -> list[str]:

@@ -69,9 +69,12 @@ HeadName = Annotated[str, AfterValidator(one_of("head", HEADS))]
 
 
 class ModelSettings(Section):
-    """`window` is the most that validation, the test and maps see at once, if not a crop."""
-
     head: HeadName = "upernet"
+    """Or `linear`, `light`, `lean` or `unet`."""
     decoder_channels: Count = 512
+    """UPerNet's width. The `light` head has a quarter of it. Narrower is faster."""
     unet_width: Count = 64
+    """The width of the first level of the U-Net, and of the `lean` and `unet` heads."""
     window: Side | None = None
+    """Validate, test and map in windows of up to this side, and not in those of a crop. An encoder
+    of a fixed size ignores it. Changing it trains the models again."""

@@ -27,13 +27,16 @@ class Rules(Section):
 
 
 class RuleSettings(Section):
-    """What is unset is the recipe's."""
-
     equal_pixels: bool | None = None
+    """Every model trains on as many labelled pixels."""
     true_resolution: bool | None = None
+    """An encoder that takes a resolution is told the real one."""
     separate_scenes: bool | None = None
+    """No scene is both trained and tested on."""
     whole_scenes: bool | None = None
+    """Each test pixel counts once."""
     skip_absent_classes: bool | None = None
+    """A class that a split lacks is left out of its mIoU."""
 
 
 class Decision(NamedTuple):

@@ -11,7 +11,6 @@ from cryobench.config.values import Count, Integer, Number, Rate, Section, Text,
 from cryobench.core.bands import SENSED, band_kind, may_flip, may_scale
 
 Precision = Literal["fp32", "tf32", "bf16"]
-# `auto` is bf16 on a device where that is fast, and otherwise fp32.
 WantedPrecision = Literal[Precision, "auto"]
 LayerKind = Literal["batch_norm", "depthwise", "first_stage"]
 Decay = Literal["stepped", "cosine"]
@@ -49,17 +48,25 @@ class AugmentSettings(Section):
     """
 
     flips: Annotated[bool, Augmentation("flips and quarter turns", may_flip)] = False
+    """Flip and turn each crop."""
     scale: Annotated[Share, Augmentation("scaling by up to {} %", may_scale)] = 0
-    # Lets `scale` change bands that it does not suit. It enters a key only through that.
+    """Zoom in or out by up to this share."""
+    # It enters a key only through `scale`.
     scale_terrain: bool = False
+    """Zoom also if a band is terrain or a direction."""
     gain: Annotated[Share, Augmentation("a gain of up to {} %", changes="sensors")] = 0
+    """Change the contrast by up to this share."""
     offset: Annotated[
         Number, Field(ge=0, le=3), Augmentation("offsets of up to {} deviations", changes="sensors")
     ] = 0
+    """Change the brightness by up to this many standard deviations."""
     speckle: Annotated[Share, Augmentation("speckle of up to {} %", changes="radar")] = 0
+    """The relative deviation of the noise that radar bands get. 0.25 is that of 16 looks."""
     dropout: Annotated[
         Share, Augmentation("each further sensor hidden in {} % of crops", changes="extras")
     ] = 0
+    """The share of crops in which each further kind of sensor is hidden, such as radar beside
+    optical bands."""
 
     @classmethod
     @cache
@@ -112,28 +119,56 @@ def _weighting(value: Any) -> Any:
 
 class TrainSettings(Section):
     epochs: Count = 80
+    """The length of a training. An epoch is one random crop of each training tile."""
     steps: Count | None = None
+    """The length in steps, in place of `epochs`."""
     batch_size: Count = 8
+    """The crops in a step, at least 2 with UPerNet. Lower it if memory runs out. It is also the
+    number of windows in a batch at inference."""
     lr: Rate = 1e-4
+    """The learning rate of every protocol but `lr_search` and `probe`."""
     weight_decay: Annotated[Number, Field(ge=0)] = 0.05
+    """How strongly each step pulls the weights towards zero."""
     eval_interval: Annotated[Integer, Field(ge=0)] = 5
+    """The epochs between validations. With 0, only the last weights are validated, and they are
+    kept."""
     crop: Side | None = None
+    """The side of crops and inference windows in pixels, at least 32. If unset, it depends on the
+    encoder: see docs/protocol.md."""
     precision: WantedPrecision = "fp32"
+    """Or `tf32` or `bf16`, which are faster on a GPU. `auto` is bf16 on a device that is fast at
+    it, and otherwise fp32. On a GPU, `fp32` is torch's default, in which cuDNN's convolutions use
+    TF32."""
     augment: AugmentSettings = Field(default_factory=AugmentSettings)
+    """Random changes to each training crop. 0 turns one off."""
     rare_crops: Share = 0
+    """The share of crops that are cut round a pixel of a rare class."""
     labelled_crops: bool = False
+    """In a tile that is under 90 % labelled, cut each crop round a labelled pixel."""
     dice: Annotated[Number, Field(ge=0)] = 0
+    """The weight of the Dice loss, which is added to cross-entropy."""
     class_weights: Annotated[str | dict[Text, Rate], BeforeValidator(_weighting)] = "none"
+    """Makes rare classes count more. `balanced` weighs a class by the inverse of its share, and
+    `sqrt` by the root of that. Or give weights, as in `{lake: 5}`."""
     warmup: Annotated[Number, Field(ge=0, lt=1)] = 0
+    """The share of the steps over which the rate rises."""
     decay: Decay = "stepped"
+    """How the rate falls. `stepped` drops it tenfold at 60 % and at 90 % of the steps, and `cosine`
+    lowers it smoothly."""
     encoder_lr_factor: Rate = 1
+    """A pretrained encoder, or its adapters, are trained at this multiple of the rate."""
     frozen_layers: Annotated[tuple[LayerKind, ...], BeforeValidator(as_list)] = ()
+    """The layers of a pretrained encoder that fine-tuning leaves alone: any of `batch_norm`,
+    `depthwise` and `first_stage`, which only `convnext_lite` has."""
     average: Share = 0
+    """Validate and keep an exponential moving average of the weights, with a memory of this share
+    of the steps."""
     patience: Annotated[Integer, Field(ge=0)] = 0
+    """Stop after this many validations with no gain. 0 never stops."""
 
 
 class InferenceSettings(Section):
-    """How a trained model is run on the test split and on new scenes. No training depends on it."""
-
     flips: bool = False
+    """Average over each window's eight flips and turns."""
     overlap: Annotated[Number, Field(ge=0, le=MOST_OVERLAP)] = 0
+    """The share by which windows overlap, up to 0.75."""
