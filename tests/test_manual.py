@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import runpy
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import rasterio
 import shapely
+import typer
 from pyogrio.raw import read
 from pyproj import Transformer
 from rasterio.features import rasterize
@@ -19,9 +21,7 @@ from ruamel.yaml import YAML
 
 import cryobench
 from cryobench.cli import app
-from cryobench.config import FolderSettings, Settings
-from cryobench.config.cluster import ClusterSettings
-from cryobench.config.schema import EncoderSettings, WandbSettings
+from cryobench.config import Settings, load_settings
 from cryobench.datasets.builtin import BUILT_IN
 from cryobench.datasets.synthetic import write_raster
 from tests.fakes import publishers
@@ -32,7 +32,8 @@ from tests.support.outlines import write_polygons
 from tests.support.studies import REPOSITORY, TinyStudy
 from tests.support.teams import PINNED_IMAGE, use_remote
 
-PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])
+PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/**/*.md")])
+REFERENCE = REPOSITORY / "docs" / "reference"
 
 
 @pytest.mark.parametrize(
@@ -206,7 +207,7 @@ def test_the_kubeflow_route_on_a_loopback_backend(study, bucket, monkeypatch):
     assert "nvidia.com/gpu.present" in json.dumps(backend.runs[0])
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPOSITORY)))
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
@@ -216,41 +217,78 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-def test_the_reference_has_a_row_for_every_command():
-    rows = " ".join(explained_in("commands.md"))
-    for command in (*app.registered_commands, *app.registered_groups):
-        assert re.search(rf"cryobench (\w+\\\|)*{command.name}\b", rows), command.name
+def test_the_reference_is_current():
+    written = runpy.run_path(str(REPOSITORY / "scripts" / "reference.py"))["pages"]()
+    for name, text in written.items():
+        assert (REFERENCE / name).read_text("utf-8") == text, "`make docs` writes it again"
 
 
-def explained_in(page):
+def explained_in(text):
     """What the rows of its tables name in their first cell, if their last says something."""
-    lines = (REPOSITORY / "docs" / page).read_text().splitlines()
-    rows = [re.split(r"(?<!\\)\|", line)[1:-1] for line in lines if line.startswith("| ")]
-    return {name for row in rows if row[-1].strip() for name in re.findall("`(.+?)`", row[0])}
+    rows = [line.split("|")[1:-1] for line in text.splitlines() if line.startswith("| `")]
+    assert all(len(row) == 3 for row in rows), "a | would break its table"
+    assert [row[0] for row in rows if not row[-1].strip()] == []
+    return [row[0].strip("` ") for row in rows]
 
 
-def keys_of(section, own_pages=()):
-    for name, field in section.model_fields.items():
-        if hasattr(field.annotation, "model_fields") and name not in own_pages:
-            yield from (f"{name}.{key}" for key in keys_of(field.annotation))
-        else:
-            yield name
+def sections_of(page):
+    _, *parts = re.split(r"(?m)^## (.*)\n", (REFERENCE / page).read_text("utf-8"))
+    return dict(zip(parts[::2], parts[1::2], strict=True))
 
 
-@pytest.mark.parametrize(
-    ("page", "keys"),
-    [
-        ("settings.md", keys_of(Settings, own_pages=("cluster", "wandb"))),
-        ("data.md", FolderSettings.model_fields),
-        ("encoders.md", EncoderSettings.model_fields),
-        ("wandb.md", WandbSettings.model_fields),
-        ("kubeflow.md", {*ClusterSettings.model_fields} - {"volume", "gpu_classes"}),
-        ("kubeflow.md", ["volume.claim", "volume.mount_path", "gpu_classes.<name>"]),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_every_setting_has_a_row_of_its_own(page, keys):
-    assert set(keys) - explained_in(page) == set()
+def test_every_command_and_option_has_a_meaning():
+    sections, waiting = sections_of("commands.md"), [("", typer.main.get_command(app))]
+    for name, command in waiting:
+        inner = getattr(command, "commands", {})
+        waiting += [(f"{name} {verb}".strip(), own) for verb, own in inner.items()]
+        if not inner:
+            rows = explained_in(sections.pop(name))
+            shown = [own for own in command.params if not own.hidden]
+            flags = {flag for own in shown for flag in own.opts if flag.startswith("-")}
+            assert command.help
+            assert len(rows) == len(shown)
+            assert flags <= set(re.split("[ /]", " ".join(rows)))
+    assert not sections
+
+
+def test_every_setting_has_a_meaning():
+    """The keys come from the JSON schema, which the page is not made from."""
+    schema = Settings.model_json_schema()
+
+    def keys_of(node, start=""):
+        node = schema["$defs"][node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+        for name, inner in node.get("properties", {}).items():
+            yield start + name
+            yield from keys_of(inner, f"{start}{name}.")
+        for inner in [*node.get("anyOf", ()), *filter(None, [node.get("items")])]:
+            yield from keys_of(inner, start)
+        named = [node.get("additionalProperties"), *node.get("patternProperties", {}).values()]
+        for inner in named:
+            if isinstance(inner, dict):
+                yield from keys_of(inner, f"{start}<name>.")
+
+    # A GPU class's tolerations are written as the cluster's are.
+    keys = {key for key in keys_of(schema) if "<name>.tolerations." not in key}
+    sections = sections_of("settings.md")
+    blocks = {name for name, text in sections.items() if not text.strip().startswith("|")}
+    assert {*explained_in("".join(sections.values())), *blocks} == keys
+    assert "| `train.epochs` | `80` | The length of a training." in sections["train"]
+
+
+def test_every_public_name_is_in_the_reference():
+    sections = sections_of("python.md")
+    assert set(cryobench.__all__) - set(sections) == {"__version__"}
+    for member in dir(cryobench.Model):
+        assert member.startswith("_") or f"### Model.{member}\n" in sections["Model"]
+    assert "    min_observed: float = 0.8,\n" in sections["series"]
+
+
+def test_the_settings_in_the_guide_to_running_load(tmp_path):
+    (params := tmp_path / "params.yaml").write_text(blocks("docs/running.md", "yaml")[0])
+    words = commands("docs/running.md")[-1]
+    settings = load_settings(params, words[3::2])
+    assert settings.train.lr == 3e-4
+    assert settings.encoders["timm:resnet18.a1_in1k"].weights == "random"
 
 
 @pytest.mark.parametrize("name", sorted(set(cryobench.__all__) - {"__version__"}))
