@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 export AWS_EC2_METADATA_DISABLED := true
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: demo test test-fast test-slow test-gpu test-image lint install constraints demo-remote compiled
+.PHONY: demo test test-fast test-slow test-gpu test-image lint docs site install constraints demo-remote compiled
 
 demo: $(INSTALLED)
 	$(BIN)/cryobench demo
@@ -40,6 +40,15 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+# Write docs/reference/ from the source, and then build the site.
+docs: $(INSTALLED)
+	$(BIN)/python scripts/reference.py
+	$(MAKE) site
+
+# Build site/index.html from the pages as they are. A broken link is an error.
+site: $(INSTALLED)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 install: $(INSTALLED)
 
