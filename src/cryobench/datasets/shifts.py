@@ -232,15 +232,18 @@ def _edges(bands: np.ndarray, valid: np.ndarray) -> list[np.ndarray]:
         if not known.any():
             found.append(np.zeros(known.shape))
             continue
-        squares = np.zeros(known.shape)
+        is_whole, squares = known.all(), np.zeros(known.shape, np.float32)
+        within = ... if is_whole else known
         for band in bands:
             # Steps first, so that the border of the data is not smoothed into an edge.
             steps = gaussian_filter(np.diff(band.astype(float), axis=axis) * known, SMOOTHING)
-            squares += (steps / (steps[known].std() or np.inf)) ** 2
+            squares += (steps / (steps[within].std() or np.inf)) ** 2
         strength = np.sqrt(squares) * known
-        near, cover = (gaussian_filter(x, SURROUNDINGS) for x in (strength, known.astype(float)))
+        near = gaussian_filter(strength, SURROUNDINGS)
+        if not is_whole:
+            near /= np.maximum(gaussian_filter(known.astype(float), SURROUNDINGS), 1e-6)
         # Rough ground has strong edges everywhere, and would draw every outline to it.
-        strength /= near / np.maximum(cover, 1e-6) + (0.2 * strength[known].mean() or 1)
-        strength = (strength - strength[known].mean()) / (strength[known].std() or np.inf)
+        strength /= near + (0.2 * strength[within].mean() or 1)
+        strength = (strength - strength[within].mean()) / (strength[within].std() or np.inf)
         found.append(strength * known)
     return found

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.ndimage import distance_transform_edt
+import scipy
 
 from cryobench.core.labels import IGNORED
 from cryobench.core.tiling import Box
@@ -74,7 +74,9 @@ class StitchedScene:
         if self.is_scored.all():
             return ...
         gaps = ~self.is_scored
-        return tuple(distance_transform_edt(gaps, return_distances=False, return_indices=True))
+        return tuple(
+            scipy.ndimage.distance_transform_edt(gaps, return_distances=False, return_indices=True)
+        )
 
 
 def tiles_to_stitch(tiles: Sequence[Tile]) -> Iterator[list[Tile]]:

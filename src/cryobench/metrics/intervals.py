@@ -11,7 +11,7 @@ from string import ascii_letters
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from cryobench.metrics.confusion import class_totals, mious
 
@@ -143,7 +143,7 @@ def _error_and_reach(without_each: np.ndarray, by_seed: np.ndarray) -> tuple[flo
     three seeds give most of the variance.
     """
     variances, freedoms = np.transpose([_jackknife(without_each, 2), *_of_seeds(by_seed)])
-    reaches = special.stdtrit(freedoms, 1 - ALPHA / 2)
+    reaches = scipy.special.stdtrit(freedoms, 1 - ALPHA / 2)
     reach = np.average(reaches, weights=variances) if variances.any() else reaches[0]
     return math.sqrt(variances.sum()), float(reach)
 
@@ -240,8 +240,8 @@ def interval(
     parts = [_jackknife(own, 1, part.freedom) for own, part in left_out]
     error, freedom = _welch([*parts, *_between_seeds(model, other)])
     error /= len(model)
-    p = 2 * special.stdtr(freedom, -abs(value) / error) if error else float(value == 0)
-    reach = -float(special.stdtrit(freedom, ALPHA / 2 / comparisons)) * error
+    p = 2 * scipy.special.stdtr(freedom, -abs(value) / error) if error else float(value == 0)
+    reach = -float(scipy.special.stdtrit(freedom, ALPHA / 2 / comparisons)) * error
     units = "scenes" if all(len(s.without_each) == s.scenes for s in model) else "places"
     seeded = [len(side[0].by_seed) > 1 for side in (model, other) if side]
     seeds = " and seeds" if all(seeded) else " and one model's seeds" * any(seeded)
@@ -260,13 +260,13 @@ def scene_interval(model: Sequence[Sampled], other: Sequence[Sampled] = ()) -> I
         for own, part in zip(draws, model, strict=True)
     ]
     error, freedom = _welch([*parts, *_between_seeds(model, other)])
-    reach = float(special.stdtrit(freedom, 1 - ALPHA / 2)) * error / len(model)
+    reach = float(scipy.special.stdtrit(freedom, 1 - ALPHA / 2)) * error / len(model)
     if any(len(part.by_seed) > 1 for part in (*model, *other)):
         return Interval(value, value - reach, value + reach)
     # Plain percentiles cover only 92 to 93 % at 30 scenes. So go as far into the tails as
     # Student's t would, which is Hesterberg's expanded percentile interval.
     spread = math.sqrt(sum(own.var() for own in draws)) / len(model)
-    tail = special.ndtr(-reach / spread) if spread else 0.5
+    tail = scipy.special.ndtr(-reach / spread) if spread else 0.5
     low, high = np.quantile(np.mean(draws, axis=0), [tail, 1 - tail]).tolist()
     return Interval(value, low, high)
 

@@ -4,8 +4,7 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
-from scipy.spatial import KDTree
+import scipy
 
 from cryobench.core.tiling import Box
 from cryobench.geo.ground import PixelSize
@@ -40,7 +39,7 @@ class FrontError(NamedTuple):
 
 
 def _largest(region: np.ndarray) -> np.ndarray:
-    pieces, number = ndimage.label(region, EIGHT_NEIGHBOURS)
+    pieces, number = scipy.ndimage.label(region, EIGHT_NEIGHBOURS)
     return pieces == 1 + np.bincount(pieces.ravel())[1:].argmax() if number else region
 
 
@@ -51,8 +50,8 @@ def front_pixels(
     land = _largest(zones != water)
     sea = _largest(~land)
     glacier = np.where(land, zones == ice, ~sea)
-    front = sea & ndimage.binary_dilation(glacier)
-    pieces, _ = ndimage.label(front, EIGHT_NEIGHBOURS)
+    front = sea & scipy.ndimage.binary_dilation(glacier)
+    pieces, _ = scipy.ndimage.label(front, EIGHT_NEIGHBOURS)
     front &= (np.bincount(pieces.ravel()) > SHORTEST_FRONT_METRES / metres)[pieces]
     if box is None:
         return front
@@ -66,7 +65,8 @@ def front_error(predicted: np.ndarray, labelled: np.ndarray, size: PixelSize) ->
     if not (len(predicted) and len(labelled)):
         return FrontError(0.0, 0)
     ours, theirs = (points * (size.height, size.width) for points in (predicted, labelled))
-    total = KDTree(theirs).query(ours)[0].sum() + KDTree(ours).query(theirs)[0].sum()
+    both_ways = (ours, theirs), (theirs, ours)
+    total = sum(scipy.spatial.KDTree(to).query(start)[0].sum() for start, to in both_ways)
     return FrontError(float(total), len(ours) + len(theirs))
 
 
@@ -119,7 +119,7 @@ def lake_counts(truth: np.ndarray, prediction: np.ndarray, pixel_m2: float | Non
     Two lakes match if their IoU is over a half, so each matches at most one.
     """
     (labelled, _), (predicted, number) = (
-        ndimage.label(lakes, EIGHT_NEIGHBOURS) for lakes in (truth, prediction)
+        scipy.ndimage.label(lakes, EIGHT_NEIGHBOURS) for lakes in (truth, prediction)
     )
     true_sizes, sizes = np.bincount(labelled.ravel()), np.bincount(predicted.ravel())
     both = truth & prediction

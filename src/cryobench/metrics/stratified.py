@@ -8,7 +8,7 @@ Here each mapped class gets an exact binomial interval, and those are combined a
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from cryobench.metrics.intervals import ALPHA
 
@@ -108,8 +108,10 @@ class Stratified:
             high = odds + np.hypot(np.log1p(more / found), np.log1p(-fewer / missed))
             low = np.where(found * missed > 0, low, np.log((found - less) / (missed + further)))
             high = np.where(found * missed > 0, high, np.log((found + more) / (missed - fewer)))
-        value = self._if_all_seen(special.expit(odds))
-        limits = (np.where(np.isnan(value), np.nan, special.expit(end)) for end in (low, high))
+        value = self._if_all_seen(scipy.special.expit(odds))
+        limits = (
+            np.where(np.isnan(value), np.nan, scipy.special.expit(end)) for end in (low, high)
+        )
         return Estimates(value, *limits)
 
     @property
@@ -151,8 +153,8 @@ def _binomial_interval(
     hits: np.ndarray, tries: np.ndarray, alpha: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Clopper and Pearson's."""
-    low = special.betaincinv(hits, tries - hits + 1, alpha / 2)
-    high = special.betaincinv(hits + 1, tries - hits, 1 - alpha / 2)
+    low = scipy.special.betaincinv(hits, tries - hits + 1, alpha / 2)
+    high = scipy.special.betaincinv(hits + 1, tries - hits, 1 - alpha / 2)
     return np.where(hits > 0, low, 0), np.where(hits < tries, high, 1)
 
 

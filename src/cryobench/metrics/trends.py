@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from cryobench.metrics.intervals import ALPHA, Interval
 
@@ -116,7 +116,7 @@ def _bounds(
 
     # Errors alone put the dates in order this often, if each season shares one. Two seasons that
     # both melt are in order far more often.
-    by_chance = 2 * np.exp(-special.gammaln([count + 1, *(sizes + 1)]).sum())
+    by_chance = 2 * np.exp(-scipy.special.gammaln([count + 1, *(sizes + 1)]).sum())
     steps = [_steps(years, values, resolution)] if by_chance < ALPHA and count != 2 else []
     if count >= FEWEST_FOR_A_BEND:
         steps.append(_steps(times, means, resolution))
@@ -179,7 +179,7 @@ class _Fits:
         self._bends = np.concatenate([0 * self._level, bends / sizes], axis=1)
         self._leanings = np.concatenate([0 * level_size, along / sizes], axis=1).mT
         self._freedom = count - 2 - (np.arange(self._bends.shape[1]) > 0)
-        self._quantiles = special.stdtrit(self._freedom, 1 - alpha / 2)
+        self._quantiles = scipy.special.stdtrit(self._freedom, 1 - alpha / 2)
         priors = np.concatenate([own.log_weights for own in self._errors])[:, None, None]
         shapes = np.full(len(self._freedom), BEND_ODDS / max(bends.shape[1], 1) / count**0.5)
         shapes[0] = 1
@@ -252,7 +252,7 @@ def _bends(years: np.ndarray) -> np.ndarray:
     x = (years - years[0]) / (years[-1] - years[0])
     curves = np.exp(np.linspace(-5.25, 5.25, 22)[:, None] * x)
     centres, steepness = np.meshgrid(np.linspace(0.2, 0.8, 13), (6, 9, 14))
-    s_curves = special.expit(steepness.reshape(-1, 1) * (x - centres.reshape(-1, 1)))
+    s_curves = scipy.special.expit(steepness.reshape(-1, 1) * (x - centres.reshape(-1, 1)))
     steps = x >= x[2 : -1 : 1 + len(x) // MOST_STEPS, None]
     hinges = np.abs(x - np.linspace(x[2], x[-3], 9)[:, None])
     shapes = np.vstack([curves, s_curves, steps, hinges])

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import rasterio.features
+import scipy
 from rasterio.io import DatasetWriter
 from rasterio.windows import Window
-from scipy import ndimage
 
 from cryobench.core.errors import DataError, SettingsError
 from cryobench.core.labels import NOT_PREDICTED
@@ -85,7 +85,9 @@ def _sieved(classes: np.ndarray, pixels: int) -> np.ndarray:
     counts = np.bincount(classes[~is_hidden]) if is_hidden.any() else np.zeros(0)
     for value in np.argsort(-counts)[: np.count_nonzero(counts)]:
         for size in (WIDEST_GAP + 1, 1), (1, WIDEST_GAP + 1):
-            closed = ndimage.grey_closing((classes == value).view(np.uint8), size, mode="constant")
+            closed = scipy.ndimage.grey_closing(
+                (classes == value).view(np.uint8), size, mode="constant"
+            )
             joined[is_hidden & (closed > 0)] = value
     sieved = rasterio.features.sieve(joined, pixels, mask=joined != NOT_PREDICTED)
     return np.where(is_hidden, classes, sieved)
@@ -100,5 +102,5 @@ def _running_on(classes: np.ndarray, box: Box, whole: Box) -> np.ndarray:
     rim[:, -1] |= cols.stop < whole.width
     found = np.zeros_like(rim)
     for value in np.unique(classes[rim]):
-        found |= ndimage.binary_propagation(rim & (classes == value), mask=classes == value)
+        found |= scipy.ndimage.binary_propagation(rim & (classes == value), mask=classes == value)
     return found

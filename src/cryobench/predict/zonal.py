@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import shapely
 from affine import Affine
 from rasterio.features import rasterize
-from scipy import ndimage
 
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import DataError, SettingsError
@@ -298,7 +298,7 @@ class Zoning:
                 # A zone may be too small to cover the centre of any pixel.
                 seeds[slices][mask if mask.any() else covered(outline, own, True)] = index
         sides = self._surface.central_size[:2]
-        rows, cols = ndimage.distance_transform_edt(seeds == NO_ZONE, sides, False, True)
+        rows, cols = scipy.ndimage.distance_transform_edt(seeds == NO_ZONE, sides, False, True)
         return np.where(inside == NO_ZONE, seeds[rows, cols], NO_ZONE)[box.within(wide).slices]
 
 

@@ -13,7 +13,6 @@ from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-import requests
 from filelock import FileLock
 
 from cryobench.core.documents import most_unpacked
@@ -55,6 +54,8 @@ def require_space(folder: Path, needed: int, purpose: str) -> None:
 
 def download(url: str, folder: Path, file: str) -> Path:
     """The whole file, in a sub-folder of its own. The caller checks it, and then discards it."""
+    import requests
+
     target = folder / content_key(url)[:12] / file
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f"{file}.partial")
@@ -87,6 +88,8 @@ def _size(path: Path) -> int:
 
 
 def _continue(url: str, partial: Path, description: str) -> None:
+    import requests
+
     version = partial.with_name("version")
     headers = {"Accept-Encoding": "identity"}
     # Without If-Range, the start of an old file could be joined to the end of a new one.

@@ -12,8 +12,8 @@ from itertools import accumulate, compress
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 import shapely
-from scipy.ndimage import maximum_filter
 
 from cryobench.analysis.timeseries.cloud import CLOUDY, OddDates, Screen
 from cryobench.analysis.timeseries.stack import Stack
@@ -298,7 +298,9 @@ def _without_fringe(values: np.ndarray, trusted: np.ndarray) -> np.ndarray:
     # The last row and column may lie beyond the maps.
     if not (is_unseen := np.pad(sights[:-1, :-1] == 0, (0, 1))).any():
         return values
-    is_fringe = maximum_filter(is_unseen, 2 * FRINGE_PIXELS + 1) & (2 * sights < trusted.sum())
+    is_fringe = scipy.ndimage.maximum_filter(is_unseen, 2 * FRINGE_PIXELS + 1) & (
+        2 * sights < trusted.sum()
+    )
     return np.where(is_fringe & (sights > 0), np.uint8(NOT_PREDICTED), values)
 
 

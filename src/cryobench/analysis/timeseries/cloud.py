@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from cryobench.metrics.trends import DAYS_A_YEAR, nearest_sights
 
@@ -238,7 +238,7 @@ def _usual(
     rate = (steps > 1) * _total(rises * direct) / np.maximum(_total(spans * direct), 1)
     freedom = np.maximum(steps - 1, 1)
     scatter = np.sqrt(_total(is_step * (rises - rate * spans) ** 2) / freedom)
-    unsure = -special.stdtrit(np.arange(count), FALSE_ALARMS / 2 / count)[freedom] * scatter
+    unsure = -scipy.special.stdtrit(np.arange(count), FALSE_ALARMS / 2 / count)[freedom] * scatter
     reach = np.maximum(LEAST_STEPS * scatter, np.clip(unsure, least, GROSS * least))
     return rate, np.where(steps > 0, reach, np.inf), scatter
 

@@ -11,10 +11,9 @@ from datetime import date
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import shapely
 from pyproj import Transformer
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from cryobench.core.errors import SettingsError
 from cryobench.core.labels import NOT_PREDICTED
@@ -132,8 +131,8 @@ def places_of(maps: Sequence[Dated]) -> dict[str, list[Dated]]:
         return {"": list(maps)}
     outlines = _outlines([[own.file for own in alike] for alike in frames.values()])
     pairs = shapely.STRtree(outlines).query(outlines, "dwithin", TOUCHING_METRES)
-    links = coo_array((np.ones(pairs.shape[1]), pairs), (len(frames),) * 2)
-    number, pieces = connected_components(links, directed=False)
+    links = scipy.sparse.coo_array((np.ones(pairs.shape[1]), pairs), (len(frames),) * 2)
+    number, pieces = scipy.sparse.csgraph.connected_components(links, directed=False)
     places: list[list[Dated]] = [[] for _ in range(number)]
     for alike, piece in zip(frames.values(), pieces, strict=True):
         places[piece] += alike
