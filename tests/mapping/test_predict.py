@@ -1,5 +1,7 @@
 import csv
 import json
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -14,6 +16,8 @@ from rasterio.transform import Affine, from_origin
 
 import cryobench
 from cryobench.datasets.synthetic import write_raster
+from cryobench.geo.scenes import Scene
+from cryobench.inference.windows import Predictor
 from tests.support.studies import rewrite_record
 
 UTM = {"crs": "EPSG:32645", "transform": from_origin(5e5, 31e5, 10, 10)}
@@ -269,3 +273,32 @@ def test_front_lines_are_drawn_for_a_model_with_a_front(predict, model, scene, t
 def test_an_array_with_no_place_is_mapped_without_a_word_from_gdal(model, scene, capfd):
     assert cryobench.load_model(model).predict(*scene).shape == scene[0].shape[1:]
     assert "ERROR" not in capfd.readouterr().err
+
+
+def test_a_scene_is_not_closed_under_the_thread_that_reads_ahead(model, tmp_path, monkeypatch):
+    """GDAL would crash the process."""
+    model = cryobench.load_model(model)
+    bands = model.bands
+    write_raster(tmp_path / "a.tif", np.ones((len(bands), 400, 40), "uint16"), bands, **UTM)
+    real, began, reads = Scene.read, threading.Semaphore(0), []
+
+    def slowly(scene, box):
+        if threading.current_thread() is threading.main_thread():
+            return real(scene, box)
+        reads.append("began")
+        began.release()
+        time.sleep(0.1)
+        found = real(scene, box)
+        reads[-1] = "ended"
+        return found
+
+    def interrupted(*_):
+        assert began.acquire(timeout=10) and began.acquire(timeout=10)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Scene, "read", slowly)
+    monkeypatch.setattr(Predictor, "_forward", interrupted)
+    monkeypatch.setattr(model._predictor, "batch_size", 1)
+    with pytest.raises(KeyboardInterrupt):
+        model.predict(tmp_path / "a.tif", force=True)
+    assert set(reads) == {"ended"}

@@ -246,7 +246,7 @@ class Predictor:
                 crops = [(canvas.pixels, corner) for canvas, corner in batch if needs_pixels]
                 yield batch, maps, self._images(crops)
 
-        with self._evaluating(), closing(read_ahead(batches(), self.arithmetic)) as coming:
+        with self.evaluating(), closing(read_ahead(batches(), self.arithmetic)) as coming:
             for number, (batch, maps, images) in enumerate(coming):
                 features, outputs = self._forward(maps, images, len(batch))
                 if cache and not maps:
@@ -256,7 +256,8 @@ class Predictor:
                     if not canvas.remaining:
                         yield canvas.pixels, canvas.logits
 
-    def _evaluating(self) -> AbstractContextManager[None]:
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Within it the weights are prepared only once, however many tiles are run."""
         return self.model.inference()
 
     def _images(self, crops: Sequence[tuple[Pixels, Corner]]) -> np.ndarray:
@@ -317,7 +318,7 @@ class Ensemble(Predictor):
         self._views = list(product(axes, [False, True] if flips and height == width else [False]))
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
         with ExitStack() as stack:
             for member in self.members:
                 stack.enter_context(member.model.inference())

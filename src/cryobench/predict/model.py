@@ -329,7 +329,7 @@ class Model:
         With `on_error`, that is told of a scene that cannot be mapped, and the rest are mapped.
         """
         scenes = dated(scenes, reading.date_format)
-        with said_once(), MapFolder(folder, outputs) as maps:
+        with said_once(), self._predictor.evaluating(), MapFolder(folder, outputs) as maps:
             if outputs.mosaic:
                 with self._predicting(scenes, reading, options, outputs.mosaic) as prediction:
                     yield maps.write(prediction)

@@ -5,6 +5,7 @@ import timm
 import torch
 
 from cryobench.models.encoders.catalogue import CONVNEXT
+from cryobench.models.layers import folded
 from cryobench.models.weights import fetch_weights
 from cryobench.storage.folder import FolderStore
 from cryobench.storage.tensors import read_tensors
@@ -20,4 +21,6 @@ def test_it_gives_the_first_three_of_timms_maps(tmp_path):
     theirs = timm.create_model(name, pretrained=True, features_only=True).eval()
     image = torch.randn(1, 3, 96, 64, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(ours(image), theirs(image)[:3])
+    with folded(ours):
+        torch.testing.assert_close(ours(image), theirs(image)[:3], atol=1e-3, rtol=1e-4)
     assert theirs.pretrained_cfg["license"] == CONVNEXT.licence.lower()

@@ -81,8 +81,8 @@ class Sensor:
     def unmasked(self) -> str:
         """What to say of a scene of its that comes with no quality band."""
         if self.is_radar:
-            return "it has no mask of layover and shadow, so a slope in shadow may pass for water"
-        return "it comes with no flags, so cloud is not masked. If it has any, give a cloud mask"
+            return "the imagery has no mask of layover and shadow, so shadow may pass for water"
+        return "the imagery has no flags, so cloud is not masked. If it has cloud, give a mask"
 
     @property
     def has_own_numbers(self) -> bool:
