@@ -13,6 +13,7 @@ CASES = {
     "transposed": (lambda a, b: a.T @ b.T, [(200, 300), (150, 200)]),
     "strided": (lambda a, b: a[::2, ::2] @ b[::2, 1::2], [(600, 400), (400, 300)]),
     "repeated": (lambda a, b: a @ b.expand(200, -1), [(300, 200), (1, 150)]),
+    "overlapping": (lambda a, b: a @ b.unfold(0, 150, 1), [(300, 200), (349,)]),
     "linear": (nn.functional.linear, [(3, 100, 200), (150, 200), (150,)]),
     "addend": (torch.addmm, [(300, 1), (300, 200), (200, 150)]),
     "bmm": (torch.bmm, [(3, 300, 200), (3, 200, 150)]),
@@ -70,3 +71,15 @@ def test_torch_is_left_as_it_was_even_after_nested_blocks(calls):
         matrix @ matrix
     matrix @ matrix
     assert len(calls) == 2
+
+
+def test_blocks_may_end_in_any_order_as_those_of_two_threads_do(calls):
+    matrix, first, second = torch.randn(256, 256), quick_products(), quick_products()
+    expected = matrix[:2] @ matrix
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        assert torch.equal(matrix[:2] @ matrix, expected)
+        matrix @ matrix
+    matrix @ matrix
+    assert len(calls) == 1

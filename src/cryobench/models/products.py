@@ -6,6 +6,7 @@ kind of processor and not by a timing, so that a training rounds the same way wh
 """
 
 import math
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,9 @@ from torch import Tensor
 
 # Below these, oneDNN's preparation costs more than it saves.
 FEWEST_MULTIPLICATIONS, SHORTEST_SIDE = 2**23, 64
+
+# The overrides are the whole process's, so the blocks that are open share one library of them.
+_lock, _open_blocks = threading.RLock(), list[torch.library.Library]()
 
 
 @cache
@@ -34,6 +38,8 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
         like = left.new_empty(len(left), right.shape[1])
         given = left.mT.to_mkldnn(), right.to_mkldnn()
         return torch.ops.aten.mkldnn_linear_backward_weights(*given, like, False)[0]
+    # oneDNN refuses some strides, such as those of rows that overlap.
+    right = right if right.mT.is_contiguous() else right.contiguous()
     return torch.ops.mkldnn._linear_pointwise(left, right.mT, bias, "none", [], "")
 
 
@@ -79,15 +85,24 @@ def _either(
     return ours(*given) if pays else stock.call_boxed(keys, *given, **factors)
 
 
-@contextmanager
-def quick_products() -> Iterator[None]:
-    """Within the block, in any model and in its gradients. The values differ only by rounding."""
+def _overrides() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):
         for name, ours in KERNELS.items() if has_slow_blas() else ():
             stock = torch.library.get_kernel(f"aten::{name}", "CPU")
             library.impl(name, partial(_either, ours, stock), "CPU", with_keyset=True)
+    return library
+
+
+@contextmanager
+def quick_products() -> Iterator[None]:
+    """Within the block, in any model and in its gradients. The values differ only by rounding."""
+    with _lock:
+        _open_blocks.append(_open_blocks[0] if _open_blocks else _overrides())
     try:
         yield
     finally:
-        library._destroy()
+        with _lock:
+            library = _open_blocks.pop()
+            if not _open_blocks:
+                library._destroy()
