@@ -1,9 +1,11 @@
 """What keeps a GPU busy, as far as a CPU can show it: the loop runs here as it would there."""
 
 import math
+import signal
 import threading
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +16,8 @@ from cryobench.config.cluster import NEEDS_GPU
 from cryobench.core.errors import DivergedError
 from cryobench.inference import devices, features
 from cryobench.inference.devices import Arithmetic, prefetched
+from cryobench.runtime.admission import Layout
+from cryobench.runtime.pool import Pool
 from cryobench.stages.train import _layout
 from cryobench.storage.folder import FolderStore
 from cryobench.training import checkpoint
@@ -149,6 +153,42 @@ def test_a_checkpoint_that_is_on_its_way_does_not_outlive_its_training(tmp_path)
     saver.discard()
     assert store.may_write.is_set()
     assert not store.sizes("")
+
+
+def test_a_training_that_fails_first_lets_its_checkpoint_arrive(study, tmp_path, monkeypatch):
+    """A worker is killed as soon as it has reported the failure."""
+    trainer, store = trainer_of(study), HeldStore(tmp_path / "held")
+    saver, step = Checkpoint(store, "job", longest_seconds=0), trainer.step
+
+    def failing(batch):
+        if trainer.history.steps:
+            threading.Timer(0.2, store.may_write.set).start()
+            raise torch.OutOfMemoryError
+        step(batch)
+
+    monkeypatch.setattr(trainer, "step", failing)
+    with pytest.raises(torch.OutOfMemoryError):
+        trainer.fit(saver, "job")
+    assert list(store.sizes("")) == ["job/checkpoint.safetensors"]
+    assert saver.load(trainer.model.learned())[0].steps == 1
+
+
+def test_a_second_ctrl_c_ends_the_writing_that_a_stop_waits_for(tmp_path):
+    saver = Checkpoint(store := HeldStore(tmp_path), "job")
+    threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        saver.save(History(), {"model": {"weights": torch.ones(3)}})
+    store.may_write.set()
+    # As Python does before it exits.
+    saver._writer.shutdown()
+    assert not store.sizes("")
+
+
+def test_workers_get_the_gpu_memory_that_their_parent_has_cached(monkeypatch):
+    emptied, nothing_to_do = [], SimpleNamespace(ready=list)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    assert not list(Pool(None, nothing_to_do, Layout(4, ("cuda:0",), 1), None, False).run())
+    assert emptied
 
 
 def test_with_no_memory_for_a_copy_the_training_waits(tmp_path, monkeypatch):

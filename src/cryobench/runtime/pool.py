@@ -1,5 +1,6 @@
 """Run a scheduler's tasks in several worker processes at once."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -89,6 +90,14 @@ def _kind(job: Job) -> Hashable:
     return model.architecture_key, model.trained, optimisation.batch_size, optimisation.precision
 
 
+def _release_gpus() -> None:
+    """What a notebook's earlier run or map left in torch's cache is of no use to a worker."""
+    import torch
+
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 class Pool:
     """Keeps the workers busy. A task that fails is tried once more at the end, alone, since
     another may have taken its memory."""
@@ -112,6 +121,8 @@ class Pool:
 
     def run(self) -> Generator[Job, None, None]:
         """Yields each job once its task is over. The caller settles it before the next."""
+        if self._layout.devices[0].startswith("cuda"):
+            _release_gpus()
         with deferred_stop() as stop:
             try:
                 waiting = self._scheduler.ready()

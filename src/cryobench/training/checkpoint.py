@@ -3,7 +3,9 @@
 import math
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -53,9 +55,11 @@ class Checkpoint:
         behind &= sum(t.nbytes for t in named.values()) < SHARE_FOR_A_COPY * free_host_bytes()
         tensors = {name: tensor.to("cpu", copy=behind) for name, tensor in named.items()}
         text = history.model_dump_json()
-        self._writing.append(self._writer.submit(self._write, text, tensors, started))
-        if not behind:
-            self.wait()
+        if behind:
+            self._writing.append(self._writer.submit(self._write, text, tensors, started))
+        else:
+            # In this thread, where a second Ctrl-C can end it.
+            self._write(text, tensors, started)
             # However slow the store, half of the time goes on training.
             self._next_save = max(self._next_save, 2 * time.monotonic() - started)
 
@@ -63,6 +67,15 @@ class Checkpoint:
         """Until what is being written is in the store."""
         while self._writing:
             self._writing.pop().result()
+
+    @contextmanager
+    def waited_for_on_error(self) -> Iterator[None]:
+        """A process that fails is soon ended, and its next try needs what is on its way."""
+        try:
+            yield
+        except Exception:
+            self.wait()
+            raise
 
     def _write(self, history: str, tensors: Tensors, started: float) -> None:
         try:

@@ -170,6 +170,7 @@ class Trainer(Learner):
                 prefetched(self._pinned_batch, range(history.steps, last), self.arithmetic, threads)
             ) as batches,
             deferred_stop() as stop,
+            checkpoint.waited_for_on_error(),
             progress_bar(description, self.total_steps, history.steps) as advance,
         ):
 
