@@ -13,7 +13,7 @@ GPUS = ["cuda:0", "cuda:1"]
         ("auto", ["cpu"], 2, 2, 1),
         ("auto", ["cpu"], 16, 4, 4),
         (3, ["cpu"], 2, 3, 1),
-        ("auto", GPUS, 32, 8, 4),
+        ("auto", GPUS, 32, 8, 16),
         ("auto", GPUS, 1, 2, 1),
         ("auto", ["mps"], 8, 1, 8),
     ],

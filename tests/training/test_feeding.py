@@ -14,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from cryobench.config import Settings
 from cryobench.config.cluster import NEEDS_GPU
 from cryobench.core.errors import DivergedError
+from cryobench.core.parallel import ahead
+from cryobench.datasets import patches
 from cryobench.inference import devices, features
 from cryobench.inference.devices import Arithmetic, prefetched
 from cryobench.runtime.admission import Layout
@@ -202,8 +204,8 @@ def test_with_no_memory_for_a_copy_the_training_waits(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("workers", "in_a_pod", "found", "expected"),
     [
-        (None, False, ["cuda:0", "cuda:1"], (4, ("cuda:0",), 4)),
-        (None, True, ["cuda:0", "cuda:1"], (8, ("cuda:0", "cuda:1"), 2)),
+        (None, False, ["cuda:0", "cuda:1"], (4, ("cuda:0",), 16)),
+        (None, True, ["cuda:0", "cuda:1"], (8, ("cuda:0", "cuda:1"), 8)),
         (2, False, ["cuda:0", "cuda:1"], (2, ("cuda:0", "cuda:1"), 8)),
         (1, True, ["cuda:0"], None),
         (None, False, ["mps"], None),
@@ -216,3 +218,17 @@ def test_trainings_share_a_gpu_by_default(monkeypatch, workers, in_a_pod, found,
     monkeypatch.setenv(NEEDS_GPU, "1" * in_a_pod)
     settings = Settings.model_construct(workers=workers, device="auto")
     assert _layout(settings, keep_going=False) == expected
+
+
+def test_threads_that_load_together_fetch_a_pack_once(study, monkeypatch):
+    manifest, real, opened = trainer_of(study).batches.patches.manifest, patches.open_pack, []
+
+    def slowly(*arguments):
+        opened.append(arguments)
+        time.sleep(0.05)
+        return real(*arguments)
+
+    monkeypatch.setattr(patches, "open_pack", slowly)
+    train = patches.Patches(FolderStore(study.store), manifest, "train")
+    assert len(list(ahead(train.read, train.tiles[:1] * 8, threads=8))) == 8
+    assert len(opened) == 1

@@ -5,6 +5,7 @@ A pack is checked in full before it is first read.
 
 import math
 import mmap
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -206,6 +207,7 @@ class Patches:
         self.tiles, self._packs = manifest.split(split), packs(manifest, [split])
         # Once for each, because a bucket is asked whether its copy is current.
         self._opened = cache(lambda at: open_pack(store, self._packs[at], len(manifest.bands)))
+        self._opening = [threading.Lock() for _ in self._packs]
         self._withheld = cache(manifest.withheld)
         self._places = {
             (tile.found_in, tile.name): (number, start)
@@ -216,7 +218,9 @@ class Patches:
     def read(self, tile: Tile) -> Pixels:
         """Only the pixels that are used get read."""
         number, start = self._places[tile.found_in, tile.name]
-        pixels = self._opened(number).read(tile, start)
+        with self._opening[number]:
+            opened = self._opened(number)
+        pixels = opened.read(tile, start)
         for box in self._withheld(tile):
             near = pixels.labels[box.slices]
             near[near != NO_DATA] = IGNORED

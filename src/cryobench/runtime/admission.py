@@ -31,7 +31,9 @@ def lay_out(wanted: int | str, devices: Sequence[str], cores: int) -> Layout:
         workers = 1
     else:
         workers = max(len(devices), min(MOST_ON_A_GPU * len(devices), cores))
-    return Layout(workers, tuple(devices), max(1, cores // workers))
+    # Those that share a GPU also share its pace, so together they load no more than one would.
+    sharing = workers if devices[0] == "cpu" else min(workers, len(devices))
+    return Layout(workers, tuple(devices), max(1, cores // sharing))
 
 
 @dataclass

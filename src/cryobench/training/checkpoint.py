@@ -25,8 +25,8 @@ WORK_PER_SAVE = 50
 # Until a save has been timed. With Adam's moments and the best weights, a parameter takes 16 bytes.
 PARAMETERS_SAVED_A_SECOND = 10**7
 SHORTEST_SECONDS_UNSAVED = 1.0
-# Of the free memory. Beyond it, the training waits for the writing.
-SHARE_FOR_A_COPY = 0.5
+# Of the free memory, in which four trainings may copy at once. Beyond it, one waits for its write.
+SHARE_FOR_A_COPY = 0.2
 
 Tensors = dict[str, Tensor]
 
