@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, timedelta
+from typing import Any
 
 import numpy as np
 from markupsafe import Markup, escape
@@ -71,13 +72,13 @@ class Chart:
             f"<svg {size} {FONT}><svg {plot.format(*box)}>{self._clipped}</svg>{self._over}</svg>"
         )
 
-    def line(self, xs: ArrayLike, ys: ArrayLike, colour: str, **style: object) -> None:
+    def line(self, xs: ArrayLike, ys: ArrayLike, colour: str, **style: Any) -> None:
         """NaN leaves a gap. `style` has SVG's attributes, with _ for -."""
         pieces = " ".join(self._points(xs, ys)).split("gap")
         outline = "".join(f"M{piece.strip()}" for piece in pieces if piece.strip())
         self._clipped += _element("path", d=outline, stroke=colour, fill="none", **style)
 
-    def area(self, xs: ArrayLike, ys: ArrayLike, colour: str, **style: object) -> None:
+    def area(self, xs: ArrayLike, ys: ArrayLike, colour: str, **style: Any) -> None:
         points = " ".join(self._points(xs, ys))
         self._clipped += _element("polygon", points=points, fill=colour, **style)
 
@@ -91,7 +92,7 @@ class Chart:
             )
 
     def text(
-        self, x: float, y: float, lines: Sequence[str], anchor: str = "middle", **style: object
+        self, x: float, y: float, lines: Sequence[str], anchor: str = "middle", **style: Any
     ) -> None:
         self._write(*self._place(x, y), lines, anchor, **style)
 
@@ -133,9 +134,7 @@ class Chart:
         places = map(self._place, *(np.array(own, float, ndmin=1).tolist() for own in (xs, ys)))
         return [f"{x:.1f},{y:.1f}" if math.isfinite(y) else "gap" for x, y in places]
 
-    def _write(
-        self, x: float, y: float, lines: Sequence[str], anchor: str, **style: object
-    ) -> None:
+    def _write(self, x: float, y: float, lines: Sequence[str], anchor: str, **style: Any) -> None:
         """With its middle at the height y."""
         for number, line in enumerate(filter(None, lines)):
             base = y + 4 + LINE * (number - (len(lines) - 1) / 2)

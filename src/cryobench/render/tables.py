@@ -130,6 +130,11 @@ class Table:
     def texts(self) -> list[list[str]]:
         return [[shown(value).text for value in row] for row in (*self.rows, *self.footer)]
 
+    @property
+    def blank(self) -> list[int]:
+        """The places of the columns that say nothing, which a page leaves out."""
+        return [n for n, texts in enumerate(zip(*self.texts, strict=True)) if not any(texts)]
+
     def files(self) -> dict[str, str]:
         note = " ".join(filter(None, (self.note, *self.footnotes)))
         rows = [self.columns, *self.texts]

@@ -34,7 +34,8 @@ function showModel(example, { tiles, models }, model) {
     Object.assign(example.querySelector(`.${kind} img`), { src, alt: `${kind} of ${tile}` });
   }
   example.querySelector("h4 .tile").textContent = tile;
-  example.querySelector("h4 .model")?.replaceChildren(model);
+  example.querySelector("h4 .model").textContent = model;
+  for (const ranked of example.querySelectorAll("h4 .ranked")) ranked.hidden = ranked.dataset.by === model;
   example.querySelector(".errors figcaption").textContent = `errors; mIoU ${score}`;
 }
 

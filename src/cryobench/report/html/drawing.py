@@ -161,7 +161,7 @@ def curves(
             chart.marks(placed(xs[::step]), ys[::step], *looks[name])
         ticks = _log_ticks(every) if is_logarithmic else round_ticks(first - margin, last, 5, 1)
         chart.x_axis(ticks, x_label)
-        chart.y_axis(round_ticks(*limits, 5), y_label)
+        chart.y_axis(round_ticks(limits[0], limits[1], 5), y_label)
         made.append(chart.svg())
     return [charts.key(looks), *made] if len(made) > 2 else [*made, charts.key(looks)]
 
