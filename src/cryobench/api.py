@@ -19,6 +19,7 @@ from cryobench.report.text.answers import answers
 from cryobench.report.text.exports import CELL_COLUMNS, WARNINGS, comparison_rows, result_rows
 from cryobench.report.text.findings import findings
 from cryobench.report.text.points import point_answers
+from cryobench.report.text.summary import best_rows, summary_lines
 from cryobench.stages.patch import repairing
 
 Params = File | Mapping[str, Any]
@@ -59,10 +60,10 @@ class Results(Tabular):
     comparisons: list[dict[str, Any]]
     findings: dict[str, list[str]]
     answers: dict[str, list[str]] = field(default_factory=dict)
+    _summary: Sequence[str] = field(default=(), repr=False, compare=False)
 
     def _sentences(self) -> list[str]:
-        lines = (line for own in self.answers.values() for line in own)
-        return [line for line in lines if not line.strip().startswith("cryobench ")]
+        return [line for line in self._summary if not line.strip().startswith("cryobench ")]
 
 
 def run(params: Params = "params.yaml", overrides: Sequence[str] = ()) -> Results:
@@ -178,7 +179,8 @@ def _study(params: Params, overrides: Sequence[str]) -> Study:
 
 
 def _results(analysis: Analysis) -> Results:
-    brief = {own.dataset: own.in_brief() for own in answers(analysis)}
-    brief |= {own.dataset: own.in_brief() for own in point_answers(analysis)}
+    tested, at_points = answers(analysis), point_answers(analysis)
+    brief = {own.dataset: own.in_brief() for each in (tested, at_points) for own in each}
+    summary = summary_lines(analysis, best_rows(analysis, tested)[0], [*tested, *at_points])
     rows = list(result_rows(analysis)), list(comparison_rows(analysis))
-    return Results(*rows, findings(analysis), brief)
+    return Results(*rows, findings(analysis), brief, list(summary))

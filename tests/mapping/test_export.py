@@ -204,7 +204,7 @@ def test_a_map_knows_the_ground_of_training_and_validation(learned, model, predi
 def test_replacing_an_export_is_said(learned, model):
     other = "--encoder", BACKBONE, "--force"
     outcome = learned.command("export", "--dataset", "lakes", *other, "-o", model)
-    assert "replaces the model of unet for lakes" in outcome.err
+    assert "replaces the model U-Net for lakes" in outcome.err
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_what_cannot_be_zones_is_named():
         (block(0, 0, 1, 1), "and not a Polygon"),
         (gpd.GeoDataFrame({"a": [1]}), "has no geometry"),
         (TWO.assign(SIZE=1), "cannot be saved"),
-        (TWO.iloc[:0], "holds no polygon"),
+        (TWO.iloc[:0], "^the GeoDataFrame of zones holds no polygon"),
         (TWO.set_geometry(TWO.centroid), "holds lines or points"),
     ):
         with pytest.raises(CryobenchError, match=problem):
@@ -143,13 +143,19 @@ def test_an_array_is_sampled_and_assessed_as_its_file_is(change, tmp_path):
 
 
 def test_an_array_that_is_no_map_is_refused():
-    with pytest.raises(CryobenchError, match="not a map of classes"):
+    with pytest.raises(CryobenchError, match=r"^the array of the map is not a map of classes"):
         cryobench.sample(on_grid(LAKE), 80, "p.gpkg")
     with pytest.raises(CryobenchError, match="2 time steps"):
         cryobench.sample(on_grid(np.stack([[LAKE]] * 2)), 80, "p.gpkg", classes=CLASSES)
     assert (
         len(gpd.read_file(cryobench.sample(on_grid(LAKE > 0), 80, "p.gpkg", classes=CLASSES))) == 80
     )
+
+
+def test_a_frame_with_no_coordinate_system_is_told_what_a_frame_needs():
+    truth = frame(block(5, 10, 15, 40)).set_crs(None, allow_override=True)
+    with pytest.raises(CryobenchError, match=r"^the GeoDataFrame of points has no .*set_crs$"):
+        cryobench.assess(on_grid(LAKE), truth, classes=CLASSES)
 
 
 def test_a_new_kernel_may_replace_the_assessment_of_the_same_objects(tmp_path):
@@ -282,12 +288,19 @@ def test_objects_are_the_same_study_as_their_files(study, monkeypatch):
     assert list(results.to_pandas().miou) == [expected.cells[0]["miou"]]
     assert list(results.to_pandas()) == list(pd.read_csv("runs/report/results.csv"))
     assert f"{expected.cells[0]['miou']:.1f}"[:-1] in results._repr_html_()
+    assert "The report has more cautions" in results._repr_html_()
+    # A threshold is neither frozen nor fine-tuned, so the page has no column or gloss for that.
+    page = Path("runs/report/index.html").read_text()
+    assert "protocol" not in page.partition('id="lakes-models"')[2].partition("</table>")[0]
+    assert "fine-tuned" not in page.partition("</header>")[0]
+    assert "protocol" in pd.read_csv("runs/report/tables/lakes-models.csv")
     assert cryobench.read_results(settings).cells == results.cells
     assert len(list(study.folder.glob(".cryobench/objects/*"))) == 2
     with pytest.raises(CryobenchError, match="Did you mean 'cells'"):
         results.to_pandas("cell")
 
     model = cryobench.load_model(cryobench.export(settings, "lakes", "model"))
+    assert "or set split.folds." in Path("model/README.md").read_text()
     scene = objects["images"][min(objects["images"])]
     truth, zones = (
         objects["masks"][min(objects["masks"])],
@@ -299,7 +312,12 @@ def test_objects_are_the_same_study_as_their_files(study, monkeypatch):
         assert list(ours) == list(written)
         assert list(ours.area_km2) == pytest.approx(list(written.area_km2), rel=1e-3)
     assert "of the scene was observed" in made._repr_html_()
-    of_array, of_file = (cryobench.assess(own, truth) for own in (model.predict(scene), made.path))
+    of_array = cryobench.assess(model.predict(scene), truth, "assessed")
+    of_file = cryobench.assess(made, truth)
+    methods = Path("assessed/assessment.methods.md").read_text()
+    assert methods.startswith("The map was analysed")
+    assert "The model was Band Threshold. The map was compared with a reference at" in methods
+    assert repr(model).startswith("<Model Band Threshold for lakes: ")
     assert of_array.classes == of_file.classes
     assert of_array.trained_on is not None
 
@@ -335,3 +353,4 @@ def test_a_series_takes_frames_and_gives_frames(tmp_path):
     assert rates["c", "glacier"] == pytest.approx(-0.6, rel=1e-2)
     assert len(found.to_pandas("areas")) == len(pd.read_csv("maps/series.csv"))
     assert "a&lt;b&gt;" in found._repr_html_()
+    assert "area bias was not measured" in found._repr_html_()

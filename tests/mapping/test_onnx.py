@@ -202,6 +202,7 @@ def test_the_hub_is_told_only_a_score_that_needs_no_warning():
 
     [score] = header().eval_results
     assert (score.dataset_name, score.metric_value) == (name, 81.24)
+    assert header().model_name == f"unet for {name}"
     assert header().base_model == "earthflow/DOFA"
     for other in (header(True), header(warnings=["a leak"]), header(unfit=("it is blank",))):
         assert other.eval_results is None

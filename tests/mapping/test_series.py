@@ -74,8 +74,8 @@ def test_gaps_never_pass_for_change(tmp_path, cli):
     assert "Not used: 41.7 % observed" in page
     assert "Not used: 10.0 % unlike any pixel in training" in page
     links = {*re.findall(r'(?:src|href)="(?!data:|#)(.+?)"', page)}
-    written = {path.name for path in tmp_path.iterdir() if path.suffix in (".csv", ".tif")}
-    assert links >= {"series.csv", "series.trends.csv", "a_2006-08-01.tif"}
+    written = {path.name for path in tmp_path.iterdir()}
+    assert links >= {"series.csv", "series.trends.csv", "series.methods.md", "a_2006-08-01.tif"}
     assert links <= written
     assert lake_areas(cryobench.series(tmp_path, skip=["20010801"]))[:4] == [None, None, None, 12]
 

@@ -5,6 +5,7 @@ import pytest
 from rasterio import Affine
 
 import cryobench
+from cryobench.analysis.assessment import _trained_in_words
 from cryobench.datasets.synthetic import write_raster
 from tests.mapping.test_assess import MAPPED, TRUTH, label
 from tests.mapping.test_series import LAKE, hidden, write_years
@@ -15,7 +16,7 @@ def test_one_name_goes_from_the_export_to_the_methods_of_its_maps(learned, scene
     model, maps, name = tmp_path / "model", tmp_path / "maps", "test_resnet, fine-tuned"
     options = "--encoder", "timm:test_resnet.r160_in1k", "--protocol", "finetune", "--force"
     assert (
-        f"exported {name}:"
+        f"exported {name}: the best on validation among those asked for."
         in learned.command("export", "--dataset", "lakes", *options, "-o", model).out
     )
     assert (model / "README.md").read_text().count(f"# {name} for lakes\n") == 1
@@ -50,12 +51,22 @@ def test_an_assessment_has_the_methods_of_what_was_done(tmp_path):
     assert not any(word in census for word in ("Olofsson", "interval", "The model was Random"))
 
 
+@pytest.mark.parametrize(("share", "meaning"), [(0.04, "may be higher"), (0.8, "says little")])
+def test_a_little_trained_ground_does_not_void_an_accuracy(share, meaning):
+    assert f"its accuracy here {meaning}" in _trained_in_words(share, has_rest=True)
+
+
 def test_a_series_has_the_methods_of_what_was_done(tmp_path, cli):
     write_years(tmp_path, [LAKE, LAKE, hidden(LAKE, np.s_[:35]), LAKE])
     methods = tmp_path / "series.methods.md"
     cryobench.series(tmp_path, min_observed=0.9, skip=["2004-08-01"], keep=["2002-08-01"])
     for fact in (
-        *("4 dates from 2001-08-01 to 2004-08-01", "at least 90 %", "except 2002-08-01"),
+        *(
+            "4 dates from 2001-08-01 to 2004-08-01",
+            "at least 90 %",
+            "as mapped",
+            "except 2002-08-01",
+        ),
         *("leaves out 2003-08-01 (", "2004-08-01 (skipped as asked)"),
     ):
         assert fact in methods.read_text()

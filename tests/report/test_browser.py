@@ -71,13 +71,16 @@ def test_a_small_report_opens_alone_and_does_what_it_offers(finished, page, tmp_
     page.locator(".examples select").select_option(index=4)
     assert shown.get_attribute("src") != before
     chosen = page.locator(".examples select").input_value()
-    assert (
-        page.locator(".examples h4").nth(1).inner_text().startswith(f"The worst scene for {chosen}")
-    )
+    first = page.locator(".examples option").first.inner_text()
+    assert [text.partition(":")[0] for text in page.locator(".examples h4").all_inner_texts()] == [
+        f"{chosen} on a typical scene for {first}",
+        f"{chosen} on the worst scene",
+        f"{chosen} on the best scene for {first}",
+    ]
 
     page.get_by_text("Cost", exact=True).click()
     text = " ".join(printed(page, tmp_path)[0])
-    for is_open in "To use it", "The worst scene", "Compare two", "Leaderboards", "latency":
+    for is_open in "To use it", "the worst scene", "Compare two", "Leaderboards", "latency":
         assert is_open in text
     assert "Where each score" not in text
     page.get_by_role("button", name="Open all sections").click()
@@ -102,6 +105,8 @@ def test_a_small_report_opens_alone_and_does_what_it_offers(finished, page, tmp_
 
     page.locator("#model-a").select_option(label="test_resnet, frozen, 10 % of labels")
     page.locator("#model-b").select_option(label="U-Net, best rate")
+    headings = page.locator("#pair-pictures h4").all_text_contents()
+    assert [text[:8] for text in headings] == ["A. test_", "B. U-Net"] * 3
     by_cell = {(r.cell.encoder, r.cell.protocol.name): r for r in finished.results()}
     a, b = by_cell[BACKBONE, "few_shot"], by_cell["unet", "lr_search"]
     assert column(page.locator("#by-dataset"), "A minus B") == [
@@ -153,7 +158,7 @@ def test_a_report_of_the_papers_size(page, tmp_path):
 
     card = page.locator(".answer").nth(2)
     [gap] = re.findall(
-        r"minus that of unet under (\w+), over all seeds, is (\S+)",
+        r"minus that of (U-Net.*?), over all seeds, is (\S+)",
         card.locator("dd").nth(1).inner_text(),
     )
     own = [r for r in rows if r["dataset"] == "lakes"]
@@ -165,7 +170,8 @@ def test_a_report_of_the_papers_size(page, tmp_path):
         [float(r["miou"]) for r in own if all(r[k] == best[k] for k in ("encoder", "protocol"))]
         for best in (chosen, unet)
     )
-    assert gap == (unet["protocol"], f"{np.mean(ours) - np.mean(theirs):+.1f}")
+    name = "U-Net" + ", best rate" * (unet["protocol"] == "lr_search")
+    assert gap == (name, f"{np.mean(ours) - np.mean(theirs):+.1f}")
 
     page.get_by_text("Where each score comes from").click()
     sheets, smallest = printed(page, tmp_path)
@@ -196,14 +202,19 @@ def test_a_series_page_on_a_phone_and_on_paper(page, tmp_path):
         lakes[50:] |= 255 * np.uint8(year == 2)
         place = {"crs": crs, "transform": grid}
         write_classes(tmp_path / f"a #{2001 + year}-08-01.tif", lakes, place=place)
-    halves = [block(top, 0, top + 40, 80, grid) for top in (0, 50)]
-    zones = write_polygons(tmp_path / "z.gpkg", halves, crs, name=["north <i>", "south"])
+    # The last two run off the maps, by a tenth and by half.
+    boxes = (0, 0, 40, 80), (50, 0, 90, 80), (10, -2, 20, 18), (10, 70, 20, 90)
+    shapes, names = [block(*box, grid) for box in boxes], ["north <i>", "south", "edge", "half"]
+    zones = write_polygons(tmp_path / "z.gpkg", shapes, crs, name=names)
     page.set_viewport_size({"width": 390, "height": 800})
     page.goto(cryobench.series(tmp_path, zones=zones, skip=["2005-08-01"]).page.as_uri())
     assert page.evaluate("document.documentElement.scrollWidth") == 390
     assert page.evaluate(SMALLEST_CHART_TEXT) > 11
 
-    south, north = page.locator("header li").all()
+    south, north, edge, half = page.locator("header li").all()
+    assert re.fullmatch(r"0\.80\d km2 seen", edge.locator("small").inner_text())
+    assert half.locator("small").inner_text() == "at most 50.0 % observed"
+    assert [page.locator(f"#zone-{n} > svg").count() for n in (3, 4)] == [1, 0]
     assert re.search(r"(?s)^south.*-0\.400 km2 a year.*shrinks", south.inner_text())
     assert re.search(r"(?s)^north <i>.*\+0\.200 km2 a year.*grows", north.inner_text())
     assert page.evaluate("e => e.scrollWidth <= e.clientWidth", south.element_handle())
@@ -215,7 +226,8 @@ def test_a_series_page_on_a_phone_and_on_paper(page, tmp_path):
     links = page.locator("a:not([href^='#'])").evaluate_all(
         "links => links.map((link) => decodeURIComponent(link.pathname))"
     )
-    assert {*links} == {str(own) for own in tmp_path.iterdir() if own.suffix in (".csv", ".tif")}
+    beside = (own for own in tmp_path.iterdir() if own.suffix in (".csv", ".tif", ".md"))
+    assert {*links} == {*map(str, beside)}
 
     label = page.locator(".map text", has_text="28°N")
     assert label.bounding_box()["x"] >= page.locator(".map").bounding_box()["x"]

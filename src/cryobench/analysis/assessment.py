@@ -30,7 +30,7 @@ from cryobench.geo.images import (
     tagged_classes,
 )
 from cryobench.geo.labels.opening import shape_mask
-from cryobench.geo.objects import Raster, Shapes, as_file, is_temporary
+from cryobench.geo.objects import Raster, Shapes, as_file, is_temporary, naming_objects
 from cryobench.geo.rasters import corners
 from cryobench.geo.vectors.features import Features
 from cryobench.geo.vectors.placing import read_overlay
@@ -153,6 +153,7 @@ class Assessment(Diagnosed, Tabular):
         ]
 
 
+@naming_objects()
 def assess(
     map_file: Raster,
     points: "Shapes | Raster | Reference",
@@ -231,7 +232,7 @@ def assess(
         places = [_place(path, file.path) for path in paths.values()]
         options = given and asdict(given) | {"file": None, "values": dict(given.values or {})}
         key = content_key(file.path.name, tally.key, places, options)
-        how = facts.get("reference"), found.is_census, bool(found.zones), found.warnings
+        how = paths.get("reference"), found.is_census, bool(found.zones), found.warnings
         _write(Path(out), found, facts, of_assessment(file, found.classes, *how), key, force)
     return found
 
@@ -481,9 +482,10 @@ def _trained_in_words(share: float | None, has_rest: bool) -> str:
     if not share:
         return "The model was trained on none of this ground"
     lacking = "" if has_rest or share >= 1 else ". The rest has too few points for its own accuracy"
+    meaning = "says little of" if share > 0.5 else "may be higher than on"
     return (
         f"The model was trained or validated on {percent(share)} of this ground, so its accuracy "
-        f"here says little of other ground{lacking}"
+        f"here {meaning} other ground{lacking}"
     )
 
 

@@ -1,9 +1,11 @@
 """The methods behind a map's areas, as prose for a paper. The model's card has its own."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from cryobench.core import __version__
+from cryobench.geo.objects import is_temporary
 from cryobench.metrics.stratified import FEWEST_IN_PART, SHOWN
 from cryobench.predict.map_files import MODEL_NAME, MapFile
 from cryobench.render.references import Citations
@@ -14,22 +16,23 @@ from cryobench.render.words import distinct, listed, percent
 def of_assessment(
     file: MapFile,
     rows: Sequence[Mapping[str, Any]],
-    reference: str | None,
+    reference: Path | None,
     is_census: bool,
     is_zoned: bool,
     warnings: Sequence[str],
 ) -> bytes:
-    """`rows` are by class. `reference` names the file of true classes, if there was one."""
+    """`rows` are by class. `reference` is the file of true classes, if there was one."""
     cited, total = Citations(), sum(row["points"] for row in rows)
     sentences = [maps_in_words([file], cited)]
+    truth = reference.name if reference and not is_temporary(reference) else "a reference"
     if is_census:
         sentences.append(
-            f"The map was compared with {reference or 'a reference'} at all {total:,} pixels that "
+            f"The map was compared with {truth} at all {total:,} pixels that "
             "have a class in both, so the areas and accuracies have no sampling error."
         )
     else:
         strata = listed([f"{row['points']:,} in {row['class']}" for row in rows])
-        labelled = f" and labelled from {reference}" * bool(reference)
+        labelled = f" and labelled from {truth}" * bool(reference)
         sentences.append(
             f"The map was assessed at {total:,} points, taken as a random sample stratified by "
             f"mapped class ({strata}){labelled}. Areas and accuracies were estimated from the "
@@ -55,7 +58,8 @@ def maps_in_words(files: Sequence[MapFile], cited: Citations) -> str:
     def of_all(text: str, facts: Sequence[str | None]) -> str:
         return text.format("; or ".join(distinct(facts))) * all(facts)
 
-    subject = f"The {len(files):,} maps were" if files[1:] else f"The map {files[0].path.name} was"
+    name = f" {files[0].path.name}" * (not is_temporary(files[0].path))
+    subject = f"The {len(files):,} maps were" if files[1:] else f"The map{name} was"
     return (
         f"{subject} analysed with cryobench {__version__}{cited.of('software')}."
         + of_all(" The model was {}.", [file.tags.get(MODEL_NAME) for file in files])

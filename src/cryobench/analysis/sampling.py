@@ -13,7 +13,7 @@ from cryobench.core.progress import log, progress_bar
 from cryobench.core.text import count, few
 from cryobench.core.tiling import Box
 from cryobench.geo.labels.classes import STRAY, labels_of
-from cryobench.geo.objects import Raster, as_file
+from cryobench.geo.objects import Raster, as_file, naming_objects
 from cryobench.geo.vectors.features import Features, as_text
 from cryobench.geo.vectors.placing import shapes_in_pixels
 from cryobench.geo.vectors.writing import require_geopackage, writing_geopackage
@@ -29,6 +29,7 @@ MOST_POINTS = 100_000
 FURTHEST_FROM_CENTRE = 0.25
 
 
+@naming_objects()
 def sample(
     map_file: Raster, points: int, out: File, *, seed: int = 0, classes: Sequence[str] = ()
 ) -> Path:

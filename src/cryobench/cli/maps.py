@@ -133,6 +133,7 @@ def export(
     refitted = ", refitted on all labels" * bool(record.provenance["refit"])
     why = record.provenance["chosen by"]
     how = f"chosen by {why}" if why else "the best on validation"
+    how += " among those asked for" * bool(encoder or protocol or seed is not None)
     print(f"{dataset}: exported {model}{members}{refitted}: {how}.")
     if formula := record.provenance["formula"]:
         print(f"Its formula: {formula}.")

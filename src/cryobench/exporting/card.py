@@ -21,7 +21,7 @@ from cryobench.inference.exports import ModelRecord, input_bands, scene_bands
 from cryobench.models.encoders import plugins
 from cryobench.models.encoders.declaration import Weights
 from cryobench.render.tables import markdown
-from cryobench.render.words import bias_of_class
+from cryobench.render.words import bias_of_class, title_of
 
 TASK = "image-segmentation"
 _PLAIN_RASTERS = (".tif", ".tiff", ".png", ".jpg", ".jpeg", ".npy")
@@ -123,7 +123,7 @@ def hub_header(record: ModelRecord, weights: Weights | None, is_synthetic: bool)
         # Those of its weights and of its data together, which the card lists.
         license="other",
         base_model=(weights and weights.hub) or None,
-        model_name=f"{record.provenance['encoder']} for {dataset}" if scores else None,
+        model_name=title_of(record) if scores else None,
         eval_results=scores or None,
     ).to_yaml()
 
@@ -162,6 +162,7 @@ def model_card(
         .get_template("model_card.md")
         .render(
             model=record,
+            title=title_of(record),
             header=_Verbatim(hub_header(record, picked.jobs[0].encoder.weights, is_synthetic)),
             onnx=_onnx_lines(record) if has_onnx else None,
             biases=[bias_of_class(record.area_bias, name) for name in record.classes],

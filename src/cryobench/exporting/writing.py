@@ -47,6 +47,7 @@ from cryobench.inference.trained_ground import (
     rectangle,
 )
 from cryobench.models.weights import given_sha256
+from cryobench.render.words import title_of
 from cryobench.storage import Store
 from cryobench.storage.folder import FolderStore
 from cryobench.storage.guard import OverwriteGuard, Written, checksum
@@ -113,7 +114,7 @@ def export(
             f"cannot write in {folder}: {getattr(cause, 'strerror', None) or cause}{kept}"
         ) from error
     if replaced and replaced.tensors_sha256 != record.tensors_sha256:
-        log.warning("this replaces the model of %(encoder)s for %(dataset)s", replaced.provenance)
+        log.warning("this replaces the model %s", title_of(replaced))
     for warning in (*map(UNFIT.format, record.unfit), *record.warnings):
         log.warning("%s: %s", cell.dataset, warning)
     return record

@@ -39,7 +39,7 @@ CRS_ATTRIBUTES = ("crs", "crs_wkt", "spatial_ref", "epsg", "proj:epsg", "proj:co
 SAME_METRES, NEAR_METRES = 5, 50_000
 BACKWARDS = slice(None, None, -1)
 SIDE_SAVED = 2048
-_MAP_TAGS = re.compile(r"CLASS_\d+|WARNINGS|TRAINED_ON")
+_MAP_TAGS = re.compile(r"CLASS_\d+|WARNINGS|TRAINED_ON|MODEL_NAME")
 
 # What GDAL and rioxarray call bands that have no name.
 _ANONYMOUS = re.compile(r"(?:band[_ ]?)?(\d+)", re.IGNORECASE)

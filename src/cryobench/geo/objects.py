@@ -6,6 +6,7 @@ for those who pass no such object.
 
 import atexit
 import filecmp
+import re
 import shutil
 import sys
 import tempfile
@@ -16,7 +17,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from cryobench.core.errors import DataError, File
+from cryobench.core.errors import CryobenchError, DataError, File
 from cryobench.core.hashing import content_key, file_checksum
 from cryobench.geo.cubes import Cube, cubes_of, is_xarray
 from cryobench.geo.vectors.sources import ogr
@@ -60,6 +61,20 @@ def as_file(given: Any, name: str) -> Path:
 def is_temporary(path: Path) -> bool:
     """Whether it is from `as_file`. Its folder is then named by its content."""
     return bool(_scratch.cache_info().currsize) and path.is_relative_to(_scratch())
+
+
+@contextmanager
+def naming_objects() -> Iterator[None]:
+    """An error then speaks of the object that was given, and not of a file that nobody knows."""
+    try:
+        yield
+    except CryobenchError as error:
+        if _scratch.cache_info().currsize:
+            saved, text = rf"{re.escape(str(_scratch()))}/\w+/(\w+)", str(error)
+            text, frames = re.subn(rf"{saved}\.gpkg", r"the GeoDataFrame of \1", text)
+            text = re.sub(r"Add its \.prj.*", "Call set_crs", text) if frames else text
+            error.args = (re.sub(rf"{saved}\.tif", r"the array of the \1", text),)
+        raise
 
 
 @cache

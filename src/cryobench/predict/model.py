@@ -28,7 +28,7 @@ from cryobench.core.progress import log, said_once
 from cryobench.geo.cubes import is_xarray
 from cryobench.geo.extents import read_area
 from cryobench.geo.images import CLASS_TAG
-from cryobench.geo.objects import Shapes, as_file
+from cryobench.geo.objects import Shapes, as_file, naming_objects
 from cryobench.geo.sources import UnopenedScene
 from cryobench.inference.devices import Arithmetic, choose_device
 from cryobench.inference.exports import (
@@ -64,6 +64,7 @@ from cryobench.predict.scenes import (
 )
 from cryobench.predict.sieve import least_area
 from cryobench.predict.zonal import Zones, as_zones
+from cryobench.render.words import title_of
 from cryobench.storage.folder import FolderStore
 
 # Enough for the scenes that are mapped again in each round of corrections, and not for an archive.
@@ -89,10 +90,8 @@ class Model:
         self._predictor = ensemble_of(members, flips)
 
     def __repr__(self) -> str:
-        title = "{encoder} for {dataset}".format_map(self._record.provenance)
-        return (
-            f"<Model {title}: {', '.join(self.bands + self.layers)} to {', '.join(self.classes)}>"
-        )
+        given = ", ".join(self.bands + self.layers)
+        return f"<Model {title_of(self._record)}: {given} to {', '.join(self.classes)}>"
 
     @cached_property
     def module(self) -> torch.nn.Module:
@@ -208,11 +207,13 @@ class Model:
         # As a map's file has them, for `sample` and `assess`.
         tags = {
             map_files.WARNINGS: map_files.in_one_line({own.message: own for own in told}.values()),
+            map_files.MODEL_NAME: self._record.provenance.get("model"),
             map_files.TRAINED_ON: trained_on_tag(self._record, prediction.surface),
         } | {CLASS_TAG.format(n): name for n, name in enumerate(self.classes) if not probabilities}
         labelled = on_coordinates_of(cast("Labelled", image), results, self.classes)
         return labelled.assign_attrs({key: own for key, own in tags.items() if own})
 
+    @naming_objects()
     def write_map(
         self,
         image: "Imagery | Sequence[Imagery]",

@@ -72,6 +72,10 @@ class Map(Diagnosed, Tabular):
     settings: dict[str, Any]
     may_hold_cloud: bool = False
 
+    def __fspath__(self) -> str:
+        """So that it may stand for its file, as in `sample` and `assess`."""
+        return str(self.path)
+
     def caption(self, classes: Sequence[str]) -> str:
         """What a reader of the areas must know."""
         seen = f"{percent(self.observed)} of the scene was observed."

@@ -24,7 +24,7 @@ from cryobench.core.text import few
 from cryobench.core.tiling import Box
 from cryobench.geo.labels import outlines
 from cryobench.geo.labels.classes import STRAY
-from cryobench.geo.objects import Shapes, as_file
+from cryobench.geo.objects import Shapes, as_file, naming_objects
 from cryobench.geo.surface import Surface
 from cryobench.geo.vectors.features import (
     Features,
@@ -85,6 +85,7 @@ class Zones:
             package.add("zones", "Polygon", self.polygons.shapes, fields)
 
 
+@naming_objects()
 def read_zones(
     file: Shapes,
     field: str | None = None,

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
-from cryobench.inference.exports import AreaBias
+from cryobench.inference.exports import AreaBias, ModelRecord
 from cryobench.metrics.intervals import Interval
 
 _UNITS = ((1e-3, "ms"), (1, "s"), (60, "min"), (3600, "h"))
@@ -53,6 +53,12 @@ def duration(seconds: float) -> str:
 def ordinal(number: int) -> str:
     ending = "" if number % 100 in (11, 12, 13) else {1: "st", 2: "nd", 3: "rd"}.get(number % 10)
     return f"{number}{ending or 'th'}"
+
+
+def title_of(model: ModelRecord) -> str:
+    """Such as "ResNet-18, fine-tuned for lakes". An early export has only its encoder."""
+    facts = model.provenance
+    return f"{facts.get('model') or facts['encoder']} for {facts['dataset']}"
 
 
 def bias_columns(bias: AreaBias | None, name: str) -> dict[str, object]:

@@ -27,7 +27,7 @@ from cryobench.core.errors import DataError, File, SettingsError, unknown
 from cryobench.core.labels import classes_of_interest
 from cryobench.core.progress import log
 from cryobench.core.text import count, few
-from cryobench.geo.objects import Shapes, as_file
+from cryobench.geo.objects import Shapes, as_file, naming_objects
 from cryobench.inference.distribution import WARN_SHARE
 from cryobench.predict.map_files import OBSERVED, UNFAMILIAR, staging
 from cryobench.predict.records import update_tables
@@ -45,6 +45,7 @@ LEAST_OBSERVED, MOST_UNFAMILIAR = 0.8, 0.03
 LONGEST_SEASON_MONTHS = 3
 
 
+@naming_objects()
 def series(
     folder: File,
     *,
@@ -181,6 +182,12 @@ def _write_tables(folder: Path, found: Series, maps: Sequence[Dated], wanted: _W
         write_table(folder / FRONT_TABLE, tables.FRONT_COLUMNS, found.fronts)
 
 
+def _files_in(folder: Path) -> list[str]:
+    """Those that the page links to."""
+    names = AREA_TABLE, TREND_TABLE, FRONT_TABLE, FRONT_LINES, METHODS
+    return [name for name in names if (folder / name).exists()]
+
+
 def _of_one_place(stack: Stack, wanted: _Wanted, has_neighbours: bool) -> Series:
     least, lines_given = wanted.min_observed, (wanted.centre_line, wanted.box)
     sides = _front(stack, wanted.front, is_needed=any(lines_given))
@@ -238,8 +245,7 @@ def _of_one_place(stack: Stack, wanted: _Wanted, has_neighbours: bool) -> Series
         )
         _write_tables(made, found, stack.maps, wanted)
         lines = write_lines(made / FRONT_LINES, stack, sides, termini, set_aside) if sides else []
-        files = [AREA_TABLE, TREND_TABLE, *(name for name in others if (made / name).exists())]
-        html = page(found, stack, areas, termini, lines, thumbnails, least, files)
+        html = page(found, stack, areas, termini, lines, thumbnails, least, _files_in(made))
         (made / PAGE).write_bytes(html.encode())
     return found
 
@@ -287,8 +293,7 @@ def _of_several_places(
     )
     with staging(guard) as (_, made):
         _write_tables(made, found, list(chain(*places.values())), wanted)
-        files = [AREA_TABLE, TREND_TABLE, *[FRONT_TABLE] * bool(found.fronts)]
-        (made / PAGE).write_bytes(page_of_places(found, files).encode())
+        (made / PAGE).write_bytes(page_of_places(found, _files_in(made)).encode())
     return found
 
 

@@ -34,10 +34,11 @@ def of_series(
         f"{100 * least_observed:g} % of the ground and of the outlines between classes, and if its "
         f"share of pixels unlike those of training was at most {100 * most_unfamiliar:g} points "
         "above the dates' lower quartile.",
-        f"Dates that stood out from the others, as under unmasked cloud, were left out{but}."
+        f"Any date that stood out from the others, as under unmasked cloud, was left out{but}."
         * (kept is not None),
         f"The whole area leaves out {listed(unused)}." if unused else "",
-        "Hidden pixels were filled in time from the nearest dates that saw them.",
+        "Any hidden pixels were filled in time from the nearest dates that saw them.",
+        "The areas are as mapped, and were not corrected for the model's errors.",
         "A front was placed where a line along the flow had the most ice before it and the most "
         "water after it, and in a box at the mean over parallel lines." * bool(found.fronts),
         "A trend is the slope of a least-squares line, through the seasons' means if there were "

@@ -85,7 +85,8 @@ class _Record(NamedTuple):
             if own.sum() > 1 and (not trend["passes"] or name in trend["passes"].split("; ")):
                 if trend["low"] is not None:
                     least, most = (np.array(line(own, trend[end])) for end in ("low", "high"))
-                    chart.area(*np.hstack([least, most[:, ::-1]]), colour, opacity=0.15)
+                    along, up = np.hstack([least, most[:, ::-1]])
+                    chart.area(along, up, colour, opacity=0.15)
                 if trend["rate"] is not None:
                     ink = colour if len(self.looks) > 1 else INK
                     chart.line(*line(own, trend["rate"]), ink, stroke_width=1.5)
@@ -125,6 +126,17 @@ def page(
         measured = own.positions, own.reasons, own.doubtful, trends[own.gauge.name, FRONT]
         return _Record(stack.dates, stack.passes, *measured, f"position, {stack.length_unit}")
 
+    def area(value: float) -> str:
+        return "–" if np.isnan(value) else amount(surface.km2(value), value)
+
+    def size(zone: str) -> str:
+        """The mean area that its rate is of, or how little of it any date saw."""
+        own = areas[zone]
+        if not own.used.any():
+            return f"at most {percent(own.observed.max())} observed"
+        is_part = np.isnan(own.whole_areas[own.used, number]).any()
+        return area(own.areas[own.used, number].mean()) + " seen" * bool(is_part)
+
     zones = [name for name in areas if name != WHOLE]
     zones.sort(key=lambda n: (-min(areas[n].used.sum(), 2), -areas[n].seen[:, number].max()))
     every = -(-len(thumbnails) // MOST_THUMBNAILS)
@@ -137,14 +149,15 @@ def page(
         termini=termini,
         number=number,
         rate=lambda zone, name: tables.rate_in_words(trends[zone, name]),
-        area=lambda value: "–" if np.isnan(value) else amount(surface.km2(value), value),
+        area=area,
+        size=size,
         directions=tables.directions(found.trends, found.of_class),
         of_area=of_area,
         of_front=of_front,
         frame=frame_of(surface),
         fronts=list(_fronts(stack, lines)),
         gauges=[shapely.get_coordinates(own.gauge.shape) for own in termini],
-        clearest=thumbnails[whole.observed.argmax()],
+        clearest=thumbnails[int(whole.observed.argmax())],
         colours=colours,
         zones=[name for name in zones if areas[name].observed.any()],
         unseen=[name for name in zones if not areas[name].observed.any()],

@@ -25,7 +25,13 @@ from cryobench.predict.map_files import in_one_line
 from cryobench.predict.zonal import NEGLIGIBLE
 from cryobench.render.notebooks import Tabular
 from cryobench.render.tables import write_csv
-from cryobench.render.words import BIAS_COLUMNS, bias_columns, percent, significant_places
+from cryobench.render.words import (
+    BIAS_COLUMNS,
+    bias_columns,
+    bias_in_words,
+    percent,
+    significant_places,
+)
 
 Row = dict[str, Any]
 
@@ -102,6 +108,10 @@ class Series(Diagnosed, Tabular):
     def areas(self) -> list[Row]:
         """The rows of series.csv, one for each date, zone and class."""
         return list(self._area_rows())
+
+    def _sentences(self) -> Iterator[str]:
+        yield f"{bias_in_words(self.bias, [self.of_class])} The areas are not corrected for that."
+        yield from super()._sentences()
 
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
