@@ -4,6 +4,7 @@ whose test shares no ground with theirs, is for tuning. docs/results.md says whe
 import csv
 import warnings
 from collections.abc import Callable, Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +36,14 @@ class RealSet(NamedTuple):
 def _read(path: Path) -> np.ndarray:
     with rasterio.open(path) as file:
         return file.read()
+
+
+def _write(path: Path, values: np.ndarray) -> None:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        count, height, width = values.shape
+        with rasterio.open(path, "w", "GTiff", width, height, count, dtype=values.dtype) as file:
+            file.write(values)
 
 
 def _ponds(data: Path) -> Iterator[Scene]:
@@ -126,21 +135,30 @@ SETS = {
 }
 
 
-def write_cut(name: str, cut: str, data: Path, folder: Path) -> dict[str, Any]:
-    """As a user would have it: a folder for each split. Returns the dataset's declaration."""
+def _chips(scene: Scene, side: int | None) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """With the end of each one's name. The last of a row or a column reaches back to be whole."""
+    if side is None:
+        yield "", scene.image, scene.mask[None]
+        return
+    starts = ({min(at, max(n - side, 0)) for at in range(0, n, side)} for n in scene.mask.shape)
+    for top, left in product(*starts):
+        part = np.s_[:, top : top + side, left : left + side]
+        yield f"_{top}_{left}", scene.image[part], scene.mask[None][part]
+
+
+def write_cut(
+    name: str, cut: str, data: Path, folder: Path, chip: int | None = None
+) -> dict[str, Any]:
+    """As a user would have it: a folder for each split. Returns the dataset's declaration. With
+    `chip`, the training scenes are cut into files of that side."""
     own = SETS[name]
     with warnings.catch_warnings(category=NotGeoreferencedWarning, action="ignore"):
         scenes, tested = list(own.scenes(data)), own.tests[CUTS.index(cut)].split()
         last = max(at for at, scene in enumerate(scenes) if scene.place not in tested)
         for at, scene in enumerate(scenes):
             split = "test" if scene.place in tested else "val" if at == last else "train"
-            for kind, values in ("images", scene.image), ("masks", scene.mask[None]):
-                if not (path := folder / split / kind / f"{scene.place}_{at:03}.tif").exists():
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    count, height, width = values.shape
-                    with rasterio.open(
-                        path, "w", "GTiff", width, height, count, dtype=values.dtype
-                    ) as file:
-                        file.write(values)
+            for end, image, mask in _chips(scene, chip if split == "train" else None):
+                _write(folder / split / "images" / f"{scene.place}_{at:03}{end}.tif", image)
+                _write(folder / split / "masks" / f"{scene.place}_{at:03}{end}.tif", mask)
     paths = {"images": "{split}/images/*.tif", "masks": "{split}/masks/{stem}.tif"}
     return paths | own.declaration

@@ -36,7 +36,8 @@ class SlowBucket(FolderStore):
 
 
 def main(folder: Path, crop: int, bands: int) -> None:
-    train = {"steps": STEPS, "crop": crop, "batch_size": 8}
+    # A GPU would be busy validating too, but here that is the processor's work.
+    train = {"steps": STEPS, "crop": crop, "batch_size": 8, "eval_interval": 0}
     settings = {"recipe": "best", "train": train, "model": {"unet_width": 64}}
     tiles = {"train": 24, "val": 1, "test": 1}
     trainer = Bench(folder, "unet", "finetune", tiles, settings, TEN_BANDS[:bands]).trainer()
@@ -55,7 +56,8 @@ def main(folder: Path, crop: int, bands: int) -> None:
         patch.object(trainer, "step", step),
         trainer.arithmetic.in_force(),
     ):
-        trainer.fit(Checkpoint(bucket, "training", SECONDS_UNSAVED), "waiting")
+        trainer.fit(checkpoint := Checkpoint(bucket, "training", SECONDS_UNSAVED), "waiting")
+    checkpoint.wait()
     share = sum(end - start for start, end in waits) / (waits[-1][1] - waits[0][0])
     cores = f"{torch.get_num_threads()} cores"
     print(f"Busy {share:.0%} of the time on {cores}, and {bucket.sent / 1e6:.0f} MB were sent.")

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 # Below these, oneDNN's preparation costs more than it saves.
-FEWEST_MULTIPLICATIONS, SHORTEST_SIDE = 2**23, 64
+FEWEST_MULTIPLICATIONS, SHORTEST_SIDE = 2**23, 16
 
 # The overrides are the whole process's, so the blocks that are open share one library of them.
 _lock, _open_blocks = threading.RLock(), list[torch.library.Library]()
