@@ -78,6 +78,23 @@ def test_everest_goes_from_its_files_to_a_map(real_data, tmp_path, monkeypatch, 
     assert "blocks of one scene" in Path("model/README.md").read_text()
 
 
+def test_the_readme_goes_from_everests_files_to_areas_by_glacier(real_data, tmp_path, monkeypatch):
+    source = real_data("everest_landsat_rgi").resolve()
+    monkeypatch.chdir(tmp_path)
+    for words in (words for words in commands("README.md") if words[0] != "make"):
+        follow(words, *["--set", "grid.encoders=threshold"] * (words[1] in ("run", "export")))
+        if words[0] == "mkdir":
+            for name in re.findall(
+                r"`(\w+\.(?:tif|gpkg))`", (REPOSITORY / "README.md").read_text()
+            ):
+                shutil.copy(source / name, "data")
+            Path("params.yaml").write_text(blocks("README.md", "yaml")[0])
+    rows = [row for row in rows_of(Path("maps/zones.csv")) if row["zone"].startswith("RGI60")]
+    assert len({row["zone"] for row in rows}) == 86
+    # Both classes together fill the outlines.
+    assert sum(float(row["seen_km2"] or 0) for row in rows) == pytest.approx(254.7, rel=0.002)
+
+
 @pytest.mark.network
 def test_everest_goes_from_no_labels_to_an_assessed_area(real_data, tmp_path, monkeypatch):
     """The inventory answers for the labeller."""

@@ -176,9 +176,12 @@ def die_at_step(step, seed=0, memory_limit=None):
     """Be killed without a word at a step of the training with this seed. With a `memory_limit`,
     the stage believes that to be all that it may use."""
     from cryobench.runtime import heartbeat
+    from cryobench.training.checkpoint import Checkpoint
     from cryobench.training.trainer import Trainer
 
-    real = Trainer.step
+    real, save = Trainer.step, Checkpoint.save
+    # Or how far the last one has come would be a race with these tiny steps.
+    Checkpoint.save = lambda self, *given, **how: (save(self, *given, **how), self.wait())
 
     def fatal(self, batch):
         if (self.history.steps, self.spec.optimisation.seed) == (step, seed):

@@ -79,7 +79,7 @@ ON_FEATURES = Fitting(
     needs_pretraining="it has no pretrained features to probe",
     description="a small head is fitted to the fixed encoder's features",
     gloss="fits one small layer, for a quick screening",
-    # benchmarks/agreement.py measures this, and docs/results.md has its table.
+    # benchmarks/agreement.py measures this.
     warning=(
         "A probe is for screening. In our trial of five encoders on three real sets, it put 27 of "
         "30 pairs in the same order as frozen, and its scores were up to 11 points off."

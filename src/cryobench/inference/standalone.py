@@ -15,7 +15,6 @@ from torch.nn import functional as F
 from cryobench.core.tiling import window_offsets
 from cryobench.geo.derived import derived_bands
 from cryobench.inference.exports import ModelRecord, input_bands, scene_bands
-
 from cryobench.inference.windows import Inputs, window_weights
 
 

@@ -27,7 +27,6 @@ from cryobench.core.bands import band_kind
 from cryobench.core.diagnostics import Diagnostic
 from cryobench.core.errors import DataError, SettingsError, StoreError
 from cryobench.core.labels import NO_DATA, NOT_PREDICTED, FrontClasses, Pixels
-from cryobench.core.parallel import cores
 from cryobench.core.tiling import Box, abutting
 from cryobench.geo.dates import Acquisition, Moment
 from cryobench.geo.images import CLASS_TAG, open_layer, tagged_classes
@@ -84,8 +83,8 @@ class Draft:
     ) -> None:
         self._legend, self._valid = legend, 0
         dtype, nodata = ("uint8", NOT_PREDICTED) if legend else ("float32", np.nan)
-        # With threads, GDAL compresses behind the writer.
-        self._options = {"compress": "deflate", "bigtiff": "if_safer", "num_threads": cores()}
+        # No `num_threads`: a process that is forked afterwards would wait for GDAL's for ever.
+        self._options = {"compress": "deflate", "bigtiff": "if_safer"}
         layout = {"tiled": True, "zlevel": 1, **self._options}
         size = *surface.shape[::-1], len(bands)
         self.file = rasterio.open(path, "w+", "GTiff", *size, dtype=dtype, nodata=nodata, **layout)

@@ -105,9 +105,11 @@ class Chart:
                 outline, taken = f"{outline}M{x:.1f},{self._foot:g}v4", x + half
                 self._write(min(x, self._size[0] - half), self._foot + 13, [text], "middle")
         self._over += _element("path", d=outline, stroke=GREY)
-        half = CHARACTER * len(label) / 2
+        lines = wrapped(label, int(self._size[0] / CHARACTER))
+        half, more = CHARACTER * max(map(len, lines)) / 2, LINE * (len(lines) - 1)
         x = max(min((self._left + self._right) / 2, self._size[0] - half), half)
-        self._write(x, self._foot + 31, [label], "middle")
+        self._write(x, self._foot + 31 + more / 2, lines, "middle")
+        self._size = self._size[0], self._size[1] + more
 
     def y_axis(self, ticks: Ticks, label: str = "") -> None:
         """A tick's label may have several lines."""

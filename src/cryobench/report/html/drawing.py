@@ -4,7 +4,6 @@ A panel fits a phone at its own size, and a wider page puts several in a row.
 """
 
 import math
-import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle
 
@@ -85,8 +84,7 @@ def forest(
                 dots = {"stroke_width": 2, "stroke_dasharray": 2}
                 chart.line([second.low, second.high], [y + 0.25] * 2, GREY, **dots)
             chart.marks(value, y, BLUE, "cross" if low is None else "circle", is_filled)
-        short = textwrap.shorten(label, charts.LONGEST_TITLE, placeholder="...")
-        chart.x_axis(round_ticks(*limits, 5), short)
+        chart.x_axis(round_ticks(*limits, 5), label)
         chart.y_axis(rows)
         made.append(chart.svg())
     return made
