@@ -3,7 +3,7 @@ ViT-B with a 512-channel UPerNet. The data is synthetic and the weights are rand
 
 python benchmarks/run.py [--json] [--only KEY] [--device cuda] [--precision bf16] [--compile]
 
-Each figure is the baseline's time over ours. docs/performance.md says what each key times.
+Each figure is the baseline's time over ours. docs/results.md says what each key times.
 """
 
 import argparse

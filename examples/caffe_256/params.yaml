@@ -1,5 +1,5 @@
 # A dataset of your own, from settings alone: radar scenes of four glaciers, split by glacier.
-# docs/results.md says where to get the files.
+# docs/results.md says where to get the files, which go in data/caffe_256/.
 store: runs
 grid:
   datasets: [caffe_256]

@@ -1,5 +1,8 @@
-# Frozen encoders with their real weights on two sets of real imagery. docs/results.md has the
-# commands that get the data, and the scores.
+# Frozen encoders with their real weights, and one with random ones, on two sets of real imagery.
+# docs/results.md says where to get Everest's files, which go in data/everest/, and encoder.pt.
+#   cryobench data add melt_ponds
+#   cryobench weights fetch galileo_nano --from encoder.pt
+#   cryobench run
 store: runs
 grid:
   datasets: [everest, melt_ponds]

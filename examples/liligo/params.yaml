@@ -1,5 +1,6 @@
 # Debris on one glacier, from surface temperature and elevation. All around the glacier is NaN.
-# docs/results.md says where to get the files.
+# The files are the rasters in data/ of https://github.com/cran/glacierSMBM at 586b4bd (GPL), labelled
+# by Groos, Mayer, Smiraglia, Diolaiuti and Lambrecht. Save them as GeoTIFF in data/liligo/.
 store: runs
 grid:
   datasets: [liligo]
