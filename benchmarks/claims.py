@@ -53,6 +53,12 @@ def tested(name: str, encoder: str, data: Path, work: Path) -> list[Result]:
     return [found[protocol] for protocol in PROTOCOLS]
 
 
+def miou_of(result: Result) -> float:
+    if not result.scores:
+        raise RuntimeError(f"{result.cell} has no score: {result.reason}")
+    return result.scores.miou
+
+
 def with_interval(by_set: np.ndarray) -> str:
     """The sets are the sample, so the interval also holds the luck of each one's seed."""
     low, high = ttest_1samp(by_set, 0).confidence_interval()
@@ -72,7 +78,7 @@ def main() -> None:
     ]
     names = [own[0][0].cell.called for own in results]
     # By model, set and protocol.
-    miou = np.array([[[r.scores.miou for r in cells] for cells in own] for own in results])
+    miou = np.array([[list(map(miou_of, on_set)) for on_set in own] for own in results])
     for at, protocol in enumerate(PROTOCOLS):
         scores = np.column_stack([miou[..., at], miou[..., at].mean(axis=1)])
         rows = [[name, *map("{:.1f}".format, own)] for name, own in zip(names, scores, strict=True)]

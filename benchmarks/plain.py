@@ -266,7 +266,7 @@ def series() -> None:
     from rasterio.features import rasterize
     from scipy.stats import theilslopes
 
-    zones, areas, maps = gpd.read_file("zones.gpkg"), {}, []
+    zones, areas, maps = gpd.read_file("zones.gpkg"), {}, list[Any]()
     for path in sorted(Path("dated").glob("lakes_????????.tif")):
         with rasterio.open(path) as file:
             if not maps:

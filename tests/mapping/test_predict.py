@@ -293,7 +293,7 @@ def test_a_scene_is_not_closed_under_the_thread_that_reads_ahead(model, tmp_path
         return found
 
     def interrupted(*_):
-        assert began.acquire(timeout=10) and began.acquire(timeout=10)
+        assert all(began.acquire(timeout=10) for _ in range(2))
         raise KeyboardInterrupt
 
     monkeypatch.setattr(Scene, "read", slowly)

@@ -160,8 +160,9 @@ def _of_dataset(ledger: Ledger, own: Sequence[Training]) -> Iterator[dict[str, A
 
 def _job(ledger: Ledger, training: Training) -> Job | None:
     """Even before its weights are fetched. None until the data is ingested."""
-    data = ledger.data(training.dataset)
-    return ledger.job(training) or (data and make_job(ledger.study, training, data, None))
+    if (data := ledger.data(training.dataset)) is None:
+        return None
+    return ledger.job(training) or make_job(ledger.study, training, data, None)
 
 
 def _bands(study: Study, training: Training) -> Iterator[Decision]:

@@ -6,7 +6,7 @@ corrections takes to fit.
 """
 
 from collections import OrderedDict
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +45,7 @@ class Block(Foldable):
 
     def _joined(self) -> list[list[Tensor]]:
         """The norm's scale and shift go into the first layer, and gamma into the second."""
-        norm, first, second = self.norm, self.mlp[0], self.mlp[2]
+        norm, (first, _, second) = self.norm, cast(list[nn.Linear], self.mlp)
         shift = (first.weight * norm.bias).sum(dim=1)
         widening = first.weight * norm.weight, first.bias + shift
         narrowing = second.weight * self.gamma[:, None], second.bias * self.gamma
