@@ -8,6 +8,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import geopandas as gpd
 import kfp
 import numpy as np
 import pytest
@@ -82,17 +83,24 @@ def test_the_readme_goes_from_everests_files_to_areas_by_glacier(real_data, tmp_
     source = real_data("everest_landsat_rgi").resolve()
     monkeypatch.chdir(tmp_path)
     for words in (words for words in commands("README.md") if words[0] != "make"):
-        follow(words, *["--set", "grid.encoders=threshold"] * (words[1] in ("run", "export")))
+        said = follow(
+            words, *["--set", "grid.encoders=threshold"] * (words[1] in ("run", "export"))
+        )
         if words[0] == "mkdir":
             for name in re.findall(
                 r"`(\w+\.(?:tif|gpkg))`", (REPOSITORY / "README.md").read_text()
             ):
-                shutil.copy(source / name, "data")
+                shutil.copy(source / name, words[-1])
             Path("params.yaml").write_text(blocks("README.md", "yaml")[0])
     rows = [row for row in rows_of(Path("maps/zones.csv")) if row["zone"].startswith("RGI60")]
     assert len({row["zone"] for row in rows}) == 86
-    # Both classes together fill the outlines.
-    assert sum(float(row["seen_km2"] or 0) for row in rows) == pytest.approx(254.7, rel=0.002)
+    assert (said.out + said.err).count("not masked") == 1
+    # Both classes together fill the outlines and their margins.
+    with rasterio.open(next(source.glob("*_RGB.tif"))) as file:
+        outlines = gpd.read_file(next(source.glob("*.gpkg"))).to_crs(file.crs).make_valid()
+        ground = outlines.buffer(100).union_all() & shapely.box(*file.bounds)
+    total = sum(float(row["seen_km2"] or 0) for row in rows)
+    assert total == pytest.approx(ground.area / 1e6, rel=0.02)
 
 
 @pytest.mark.network

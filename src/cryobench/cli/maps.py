@@ -292,7 +292,8 @@ def predict(
     failed, unmasked = len(stems), 0
     for made in model.write_maps(scenes, out, reading, options, outputs, on_error=log.error):
         print(_summary(made), flush=True)
-        failed, unmasked = failed - 1, unmasked + made.may_hold_cloud
+        is_said = any(found.code == "no quality band" for found in made.diagnostics)
+        failed, unmasked = failed - 1, unmasked + (made.may_hold_cloud and not is_said)
     if unmasked:
         print(
             f"Cloud was not masked in {count(unmasked, 'map')}. If there is any, give --cloud-mask."
