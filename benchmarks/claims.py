@@ -24,7 +24,7 @@ from cryobench.models.weights import fetch_weights
 
 ENCODERS = [
     *("timm:resnet18.a1_in1k", "galileo_nano", "hf:facebook/dinov2-small"),
-    *("timm:convnext_tiny.in12k_ft_in1k", "timm:resnet50.a1_in1k"),
+    "timm:convnext_tiny.in12k_ft_in1k",
 ]
 PROTOCOLS = ["frozen", "few_shot", "finetune", "lr_search"]
 # As the paper's sets are chips, so that a tenth of the files is a tenth of the labels.
