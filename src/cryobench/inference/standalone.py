@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from cryobench.core.tiling import window_offsets
 from cryobench.geo.derived import derived_bands
 from cryobench.inference.exports import ModelRecord, input_bands, scene_bands
-from cryobench.inference.windows import Inputs, window_weights
+from cryobench.inference.windows import Inputs, blend, views
 
 
 class Standalone(nn.Module):
@@ -76,11 +76,8 @@ class Window(nn.Module):
         ]
         self.register_buffer("mean", torch.stack([own.mean for own in inputs]))
         self.register_buffer("std", torch.stack([own.std for own in inputs]))
-        down, along = (window_weights(side, record.inference.overlap) for side in spec.window)
-        self.register_buffer("weights", down[:, None] * along)
-        axes: list[list[int]] = [[], [-1], [-2], [-2, -1]] if flips else [[]]
-        may_turn = flips and len({*spec.window}) == 1
-        self._views = list(product(axes, [False, True] if may_turn else [False]))
+        self.register_buffer("weights", blend(spec.window, record.inference.overlap))
+        self._views = views(spec.window, flips)
 
     def forward(self, image: Tensor) -> Tensor:
         given = dict(zip(self._bands, image.unbind(1), strict=True))
@@ -91,8 +88,8 @@ class Window(nn.Module):
         for network, mean, std in zip(self.networks, self.mean, self.std, strict=True):
             standard = torch.where(has_data, (channels - mean) / std, 0)
             # In one batch, so that a trace holds each network once.
-            views = [_turned(_flipped(standard, axes), turns) for axes, turns in self._views]
-            outputs = network(torch.cat(views)).log_softmax(dim=1).split(len(image))
+            seen = [_turned(_flipped(standard, axes), turns) for axes, turns in self._views]
+            outputs = network(torch.cat(seen)).log_softmax(dim=1).split(len(image))
             for own, (axes, turns) in zip(outputs, self._views, strict=True):
                 found.append(_flipped(_turned(own, turns), axes))
         # The log of the mean probability, but for a constant that the softmax takes away.

@@ -113,6 +113,18 @@ def window_weights(side: int, overlap: float) -> Tensor:
     return torch.minimum(centres, side - centres) / side if overlap else torch.ones(side)
 
 
+def blend(window: tuple[int, int], overlap: float) -> Tensor:
+    """The weight of each pixel of a window."""
+    down, along = (window_weights(side, overlap) for side in window)
+    return down[:, None] * along
+
+
+def views(window: tuple[int, int], flips: bool) -> list[tuple[list[int], bool]]:
+    """For test-time augmentation: the axes that each view flips, and whether it transposes."""
+    axes: list[list[int]] = [[], [-1], [-2], [-2, -1]] if flips else [[]]
+    return list(product(axes, [False, True] if flips and window[0] == window[1] else [False]))
+
+
 def summed_weights(length: int, side: int, overlap: float) -> Tensor:
     """Of the windows over each position."""
     total, weights = torch.zeros(length + side), window_weights(side, overlap)
@@ -233,8 +245,7 @@ class Predictor:
     ) -> Iterator[tuple[Pixels, Tensor]]:
         """Each tile with the sum of the logits of its windows at these corners. With an
         `overlap`, they are weighted."""
-        down, along = (window_weights(side, overlap) for side in self.inputs.window)
-        weights = self.arithmetic.put(down[:, None] * along) if overlap else None
+        weights = self.arithmetic.put(blend(self.inputs.window, overlap)) if overlap else None
         canvases = (_Canvas(*tile) for tile in tiles)
         windows = ((canvas, corner) for canvas in canvases for corner in canvas.corners)
 
@@ -313,9 +324,7 @@ class Ensemble(Predictor):
         first = members[0]
         super().__init__(first.model, first.inputs, first.batch_size, first.arithmetic)
         self.members, self.flips = members, flips
-        height, width = first.inputs.window
-        axes: list[list[int]] = [[], [-1], [-2], [-2, -1]] if flips else [[]]
-        self._views = list(product(axes, [False, True] if flips and height == width else [False]))
+        self._views = views(first.inputs.window, flips)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
