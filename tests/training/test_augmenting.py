@@ -43,6 +43,7 @@ def crops_of(tiles, window, number, **spec):
 
 def augmented(crop, spec, usual, seed=0):
     inputs = SimpleNamespace(normalisation=usual)
+    crop = transforms.resized(crop, crop.labels.shape)
     return transforms.augmented(crop, spec, inputs, np.random.default_rng(seed)).image
 
 

@@ -107,6 +107,7 @@ def linear_for_decibels(channels: Iterable[Channel], means: Sequence[float]) -> 
     return ""
 
 
+@cache
 def canonical(name: str) -> str:
     """One spelling for each band: `b02`, `B2` and `Blue` all give `B2`."""
     upper = re.sub(r"^B0+(?=\d)", "B", name.strip().upper())

@@ -94,8 +94,8 @@ class Legend:
         for index, codes in enumerate(self.classes.values()):
             labels[mask == codes[0] if len(codes) == 1 else np.isin(mask, codes)] = index
         stray = mask[labels == IGNORED if absent is None else (labels == IGNORED) & ~absent]
-        values, counts = np.unique(stray[~np.isin(stray, self.ignore)], return_counts=True)
-        if len(values):
+        if stray.size and (stray := stray[~np.isin(stray, self.ignore)]).size:
+            values, counts = np.unique(stray, return_counts=True)
             found = Counter(dict(zip(values.tolist(), counts.tolist(), strict=True)))
             raise UndeclaredValuesError(path, found, self)
         return labels
@@ -160,8 +160,8 @@ def class_edges(labels: np.ndarray, classes: int) -> tuple[int, ...]:
     """The length of each class's border with the others, in sides of a pixel."""
     found = np.zeros(classes, np.int64)
     for one, other in (labels[1:], labels[:-1]), (labels[:, 1:], labels[:, :-1]):
-        differ = one != other
-        pairs = np.stack([one[differ], other[differ]])
+        differ = np.flatnonzero(one != other)
+        pairs = np.stack([one.take(differ), other.take(differ)])
         found += np.bincount(pairs[:, (pairs < classes).all(axis=0)].ravel(), minlength=classes)
     return tuple(found.tolist())
 

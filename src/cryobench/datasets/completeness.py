@@ -11,8 +11,8 @@ from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+import scipy
 from PIL import Image
-from scipy import ndimage
 
 from cryobench.core.errors import DataError
 from cryobench.core.hashing import content_key, seeded_order
@@ -130,11 +130,11 @@ def _sampled(windows: Sequence[_Window]) -> tuple[list[_Window], _Points]:
             for number, window in entries:
                 image, labels = combine(reader.read(window.box))
                 is_drawn = (labels > 0) & (labels < NO_DATA)
-                units, more = ndimage.label(is_drawn)
+                units, more = scipy.ndimage.label(is_drawn)
                 chance = np.zeros(256, np.float32)
                 chance[: len(rates[number])] = rates[number]
                 is_taken = rng.random(labels.shape, np.float32) < chance[labels]
-                is_taken &= is_drawn | ~ndimage.maximum_filter(is_drawn, 2 * RIM + 1)
+                is_taken &= is_drawn | ~scipy.ndimage.maximum_filter(is_drawn, 2 * RIM + 1)
                 at = rows, cols = np.nonzero(is_taken)
                 squares = (rows // SQUARE + cols // SQUARE) % 2
                 units = np.where(is_drawn[at], units[at] + pieces, squares)

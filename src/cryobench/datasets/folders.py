@@ -29,7 +29,7 @@ from cryobench.geo.assets import shown
 from cryobench.geo.dates import overpass_dates, settled
 from cryobench.geo.sensors import may_be_renumbered, product_part
 from cryobench.geo.sensors.declaration import Product
-from cryobench.geo.sources import PlainFile, UnopenedScene, Unreadable
+from cryobench.geo.sources import PlainFile, SceneSource, UnopenedScene, Unreadable
 from cryobench.geo.values import Request, ValueRules
 
 SPLIT_NAMES: dict[str, Split] = {
@@ -218,6 +218,7 @@ def _look_for_skipped(
     others = [
         match.path
         for suffix in (IMAGE_SUFFIXES if Path(pattern).suffix and has_stem(pattern) else ())
+        if not patterns.is_same_format(suffix, Path(pattern).suffix)
         for match in patterns.find(str(Path(pattern).with_suffix(suffix)), root)
         if match.path not in known and (match.split, match.stem) not in names
         if not ((part := product_part(match.path.name)) and (match.split, part.product) in names)
@@ -263,7 +264,7 @@ def _samples(
         name = image.name if frame is None else f"{image.name}_{frame:04d}"
         scene = UnopenedScene(
             name,
-            tuple(PlainFile(p.path, frame) if isinstance(p, PlainFile) else p for p in parts),
+            tuple(_at(frame, part) for part in parts),
             cloud_mask=PlainFile(files.cloud_mask, frame) if files.cloud_mask else None,
             layers=files.layers,
         )
@@ -279,6 +280,12 @@ def _samples(
             pixel_metres=settings.pixel_size,
             date=day,
         )
+
+
+def _at(frame: int | None, part: SceneSource) -> SceneSource:
+    return (
+        PlainFile(part.path, frame) if frame is not None and isinstance(part, PlainFile) else part
+    )
 
 
 def _frames(image: Path, mask: Path) -> list[int | None]:

@@ -34,8 +34,9 @@ from cryobench.core.progress import progress_bar
 from cryobench.core.tiling import Box
 from cryobench.datasets.declaration import SPLITS, Dataset, LabelFile, Reader, Sample
 from cryobench.datasets.manifest import READER_VERSION, SampleRecord, Tile, is_sparse
+from cryobench.datasets.spool import Spool
 from cryobench.geo.ground import Place
-from cryobench.storage import Record
+from cryobench.storage import Record, Store
 
 # A file written within its file system's clock tick could change again without a new timestamp.
 SETTLED_AFTER_NS = 2 * 10**9
@@ -107,10 +108,15 @@ class InspectionCache(Record):
     # Of the last polygons that did not look incomplete.
     complete: str = ""
     md5_by_stamp: dict[str, str] = Field(default_factory=dict)
+    spool: Spool = Field(default=Spool(), exclude=True)
 
 
 def cache_name(dataset: Dataset) -> str:
     return f"cache/ingest-{content_key(dataset.name)}.json"
+
+
+def read_cache(store: Store, dataset: Dataset) -> InspectionCache:
+    return store.read_unless_damaged(cache_name(dataset), InspectionCache) or InspectionCache()
 
 
 def cache_key(dataset: Dataset, sample: Sample, as_blocks: Blocks) -> str:
@@ -119,15 +125,16 @@ def cache_key(dataset: Dataset, sample: Sample, as_blocks: Blocks) -> str:
 
 
 def inspect(
-    dataset: Dataset, root: Path, sample: Sample, as_blocks: Blocks, spread: bool
+    dataset: Dataset, root: Path, sample: Sample, as_blocks: Blocks, spread: bool, spool: Spool
 ) -> Inspection:
     """`spread` shares the sample among the cores, for when there are too few to go round."""
     with sample.open() as reader:
         read = {str(path) for path in (*sample.files, *reader.files)}
         sidecars = {name + suffix for name in read for suffix in SIDECARS}
-        sidecars |= {str(path.with_suffix(s)) for path in sample.files for s in WORLD_FILES}
+        bare = (str(path).removesuffix(path.suffix) for path in sample.files)
+        sidecars |= {name + suffix for name in bare for suffix in WORLD_FILES}
         before = stamp(files := sorted(read | sidecars))
-        decode = partial(_decode, dataset, sample, reader, spread)
+        decode = partial(_decode, dataset, sample, reader, spread, spool)
         if as_blocks:
             place = reader.place if as_blocks == "aligned" else None
             tiles, measures = _as_blocks(decode, reader.shape, dataset.split.folds or 0, place)
@@ -215,7 +222,7 @@ def _aligned(shape: tuple[int, int], a_side: int, place: Place | None) -> list[B
 
 
 def _decode(
-    dataset: Dataset, sample: Sample, reader: Reader, spread: bool, boxes: list[Box]
+    dataset: Dataset, sample: Sample, reader: Reader, spread: bool, spool: Spool, boxes: list[Box]
 ) -> tuple[list[Tile], Measures]:
     gatherer = _Gatherer(reader.shape, len(dataset.bands), len(dataset.classes))
     fresh = dict(zip(boxes, tiling.without_overlaps(boxes), strict=True))
@@ -228,8 +235,11 @@ def _decode(
         gatherer.add(box, fresh[box], decoded, pixels := combine(decoded))
         name = sample.name if len(boxes) == 1 else f"{sample.name}@{box.row}_{box.col}"
         tile = Tile.of(sample, name, box, pixels, len(dataset.classes))
+        if not any(tile.class_pixels):
+            return tile
+        spool.add(tile, pixels)
         # Only a user's own dataset has these.
-        if any(tile.class_pixels) and (origins := getattr(opened, "origins", lambda _: None)(box)):
+        if origins := getattr(opened, "origins", lambda _: None)(box):
             later, first = origins
             corrections = piece_pixels(np.where(later, pixels.labels, IGNORED), MOST_CORRECTIONS)
             rest, classes = np.where(later, IGNORED, pixels.labels), len(dataset.classes)
@@ -300,10 +310,11 @@ class _Gatherer:
             mixed ^= mixed >> 15
             mixed *= np.uint32(2654435761)
         every = np.s_[-fresh.row % self._step :: self._step, -fresh.col % self._step :: self._step]
-        seen = ~absent[every]
+        seen = np.flatnonzero(~absent[every])
+        sampled = image[:, *every].reshape(len(image), -1).take(seen, axis=1).astype(np.float32)
         self._drawn[box] = hashlib.sha256(np.ascontiguousarray(decoded.labels).data).digest()
         with self._adding:
-            self._sampled[box] = image[:, *every][:, seen], labels[every][seen]
+            self._sampled[box] = sampled, labels[every].take(seen)
             self._lost += lost
             self.with_data += values.shape[1]
             self._low = np.minimum(self._low, extremes[0])
@@ -325,11 +336,10 @@ class _Gatherer:
         has_data = bool(np.isfinite(self._low).all())
         pieces = (self._sampled[box] for box in sorted(self._sampled))
         values, labels = (np.concatenate(own, axis=-1) for own in zip(*pieces, strict=True))
+        rank = labels.size // 100
         return Measures(
-            darkest=np.percentile(values, 1, axis=1).tolist() if labels.size else [],
-            contrasts=[
-                _contrast(values, labels, n, len(self._lost)) for n in range(len(self._lost))
-            ],
+            darkest=np.partition(values, rank)[:, rank].tolist() if labels.size else [],
+            contrasts=_contrasts(values, labels, len(self._lost)),
             drawn=digest([self._drawn[box] for box in sorted(self._drawn)]),
             ranges=list(zip(self._low, self._high, strict=True)) if has_data else [],
             lost=self._lost.tolist(),
@@ -339,12 +349,22 @@ class _Gatherer:
         )
 
 
-def _contrast(values: np.ndarray, labels: np.ndarray, own: int, classes: int) -> list[float] | None:
-    inside, outside = values[:, labels == own], values[:, (labels != own) & (labels < classes)]
-    if min(inside.shape[1], outside.shape[1]) < FEWEST_FOR_A_CONTRAST:
-        return None
-    means = [part.mean(axis=1, dtype=float) for part in (inside, outside)]
-    spread = np.sqrt(sum(part.var(axis=1, dtype=float) for part in (inside, outside)) / 2)
-    return np.round(
-        (means[0] - means[1]) / np.maximum(spread, 1e-9 * np.abs(means[0]) + 1e-30), 3
-    ).tolist()
+def _contrasts(values: np.ndarray, labels: np.ndarray, classes: int) -> list[list[float] | None]:
+    # From one of the values, so that large ones do not cancel in the variance.
+    origin = values[:, :1].astype(float)
+    moments = np.zeros((classes, 3, len(values)))
+    for index in range(classes):
+        own = values.compress(labels == index, axis=1) - origin
+        moments[index, 0] = own.shape[1]
+        moments[index, 1:] = own.sum(axis=1), np.einsum("ij,ij->i", own, own)
+
+    def contrast(inside: np.ndarray) -> list[float] | None:
+        pixels, sums, squares = np.stack([inside, moments.sum(axis=0) - inside], axis=1)
+        if pixels.min() < FEWEST_FOR_A_CONTRAST:
+            return None
+        means = sums / pixels
+        spread = np.sqrt(np.maximum(squares / pixels - means**2, 0).sum(axis=0) / 2)
+        least = 1e-9 * np.abs(means[0] + origin[:, 0]) + 1e-30
+        return np.round((means[0] - means[1]) / np.maximum(spread, least), 3).tolist()
+
+    return list(map(contrast, moments))

@@ -24,6 +24,7 @@ from cryobench.core.labels import IGNORED, NO_DATA, Pixels, combine
 from cryobench.core.parallel import allow_open_files
 from cryobench.datasets.declaration import SPLITS, Sample, Split
 from cryobench.datasets.manifest import Manifest, Tile, pixel_hashes, tiles_key
+from cryobench.datasets.spool import Spool
 from cryobench.inference.records import Normalisation
 from cryobench.storage import Record, Store
 
@@ -42,12 +43,13 @@ class Moments(BaseModel, frozen=True):
     @classmethod
     def of(cls, pixels: Pixels) -> Self:
         valid = pixels.labels != NO_DATA
-        means, squares = [], []
+        means, squares, is_whole = [], [], valid.all()
         for band in pixels.image:
-            values = band[valid].astype(np.float64)
+            values = (band.ravel() if is_whole else band[valid]).astype(np.float64)
             means.append(values.mean())
-            squares.append(np.square(values - means[-1]).sum())
-        return cls(pixels=int(valid.sum()), mean=tuple(means), squares=tuple(squares))
+            values -= means[-1]
+            squares.append(np.square(values, out=values).sum())
+        return cls(pixels=len(values), mean=tuple(means), squares=tuple(squares))
 
     @classmethod
     def pooled(cls, parts: Iterable[Self]) -> Self:
@@ -130,9 +132,31 @@ def is_patched(store: Store, manifest: Manifest, splits: Iterable[Split] = SPLIT
     return all(pack.record(store) for pack in packs(manifest, splits))
 
 
-def write_pack(
+def unpatched(store: Store, manifest: Manifest) -> list[Pack]:
+    return [pack for pack in packs(manifest) if not pack.record(store)]
+
+
+def write_spooled(store: Store, pack: Pack, bands: int, spool: Spool) -> None:
+    """Writes nothing unless the spool has all of it."""
+
+    def read(tile: Tile) -> Pixels:
+        if pixels := spool.read(tile):
+            return pixels
+        raise LookupError
+
+    if all(map(spool.has, pack.tiles)):
+        with suppress(LookupError):
+            _write_pack(store, pack, bands, map(read, pack.tiles))
+    spool.remove(pack.tiles)
+
+
+def write_decoded(
     store: Store, pack: Pack, bands: int, samples: Mapping[tuple[Split, str], Sample]
 ) -> None:
+    _write_pack(store, pack, bands, _decode(pack.tiles, samples))
+
+
+def _write_pack(store: Store, pack: Pack, bands: int, tiles: Iterable[Pixels]) -> None:
     dtype = np.result_type(*{tile.dtype for tile in pack.tiles})
     if dtype.itemsize > 2:
         dtype = np.dtype(np.float32)
@@ -145,7 +169,7 @@ def write_pack(
     ):
         _write_header(images, dtype, pack.area * bands)
         _write_header(labels, np.dtype(np.uint8), pack.area)
-        for pixels in _decode(pack.tiles, samples):
+        for pixels in tiles:
             stored = Pixels(np.ascontiguousarray(pixels.image, dtype), pixels.labels)
             images.write(stored.image.data)
             labels.write(stored.labels.tobytes())

@@ -3,6 +3,7 @@
 This is not `glob`: brackets in a folder's name are text, and the stem and split are captured.
 """
 
+import os
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -34,6 +35,10 @@ def find(pattern: str, root: Path, folders: bool = False) -> list[Match]:
     ]
 
 
+def is_same_format(suffix: str, other: str) -> bool:
+    return bool(re.fullmatch(_SAME_FORMAT.get(suffix, re.escape(suffix)), other, re.IGNORECASE))
+
+
 def first(pattern: str, root: Path) -> Path | None:
     """The first file or folder that matches, without looking for the rest."""
     return next((match.path for match in _matches(pattern, root)), None)
@@ -63,11 +68,12 @@ def _walk(path: Path, parts: tuple[str, ...], captured: dict[str, str]) -> Itera
         yield from _walk(path / part, rest, captured)
     elif path.is_dir():
         expression = _expression(part, captured, is_file=not rest)
-        for child in sorted(path.iterdir()):
-            match = expression.fullmatch(_composed(child.name))
-            is_asked_for = part.lower().endswith((".txt", ".xml")) and child.name[0] != "."
-            if match and (is_asked_for or not _STRAY.fullmatch(child.name)):
-                yield from _walk(child, rest, captured | match.groupdict())
+        is_text = part.lower().endswith((".txt", ".xml"))
+        # Names, because making and sorting paths would take most of the time.
+        for name in sorted(os.listdir(path)):  # noqa: PTH208
+            match = expression.fullmatch(_composed(name))
+            if match and ((is_text and name[0] != ".") or not _STRAY.fullmatch(name)):
+                yield from _walk(path / name, rest, captured | match.groupdict())
 
 
 def _expression(part: str, captured: dict[str, str], is_file: bool) -> re.Pattern[str]:

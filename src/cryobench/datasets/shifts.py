@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 from pyproj import Geod
 from scipy.fft import irfft2, next_fast_len, rfft2
 from scipy.ndimage import gaussian_filter
@@ -23,15 +24,16 @@ from cryobench.core.text import count
 from cryobench.datasets.inspection import EdgeFit
 from cryobench.datasets.leaks import Item
 from cryobench.datasets.manifest import SampleRecord, Tile
+from cryobench.datasets.spool import Spool
 from cryobench.geo.ground import affine_map, to_degrees
 
 # Raise this when the same tile would give another fit: stored ones are then measured again.
-EDGE_FIT_VERSION = 3
+EDGE_FIT_VERSION = 4
 # In pixels, each way.
 REACH = 32
 SIDE = 2 * REACH + 1
 MOST_BANDS = 8
-SMOOTHING, SURROUNDINGS = 1, 6
+SURROUNDINGS, BLOCK = 6, 3
 # Outlines shorter than this, in pixels, fit something wherever they are put.
 SHORTEST_OUTLINE = 60
 # A longer outline counts for no more, so that one tile cannot outvote the rest.
@@ -79,9 +81,11 @@ TOGETHER = _Proof(6, 0.7, 2)
 ALONE = _Proof(7, 0.55, 3)
 
 
-def shifted_labels(items: Sequence[Item], cache: dict[str, EdgeFit]) -> Iterator[Diagnostic]:
-    """`cache` is brought up to date."""
-    fits = _measured(_chosen(items), cache)
+def shifted_labels(
+    items: Sequence[Item], known: dict[str, EdgeFit], spool: Spool
+) -> Iterator[Diagnostic]:
+    """`known` is brought up to date."""
+    fits = _measured(_chosen(items), known, spool)
     alone = {item: peak for item, found in fits.items() if (peak := ALONE.clear_fit(found))}
     off = {item: peak for item, peak in alone.items() if ALONE.is_off(peak)}
     shared = TOGETHER.clear_fit([fit for found in fits.values() for fit in found])
@@ -124,21 +128,23 @@ def _chosen(items: Sequence[Item]) -> dict[Item, list[Tile]]:
 
 
 def _measured(
-    chosen: dict[Item, list[Tile]], cache: dict[str, EdgeFit]
+    chosen: dict[Item, list[Tile]], known: dict[str, EdgeFit], spool: Spool
 ) -> dict[Item, list[EdgeFit]]:
-    """Of the images that have outlines enough. `cache` is left with just these tiles' fits."""
+    """Of the images that have outlines enough. `known` is left with just these tiles' fits."""
 
     def measure(item: Item) -> dict[str, EdgeFit]:
-        if new := [tile for tile in chosen[item] if _key(tile) not in cache]:
+        new = [tile for tile in chosen[item] if _key(tile) not in known]
+        found = {_key(tile): _edge_fit(kept) for tile in new if (kept := spool.read(tile))}
+        if rest := [tile for tile in new if _key(tile) not in found]:
             with item.sample.open() as reader:
-                return {_key(t): _edge_fit(combine(reader.read(t.box))) for t in new}
-        return {}
+                found |= {_key(tile): _edge_fit(combine(reader.read(tile.box))) for tile in rest}
+        return found
 
     for measured in map_on_cores(measure, list(chosen), "compare labels with edges"):
-        cache |= measured
-    for key in cache.keys() - {_key(tile) for tiles in chosen.values() for tile in tiles}:
-        del cache[key]
-    fits = {item: [cache[_key(tile)] for tile in tiles] for item, tiles in chosen.items()}
+        known |= measured
+    for key in known.keys() - {_key(tile) for tiles in chosen.values() for tile in tiles}:
+        del known[key]
+    fits = {item: [known[_key(tile)] for tile in tiles] for item, tiles in chosen.items()}
     return {item: found for item, found in fits.items() if any(fit.length for fit in found)}
 
 
@@ -223,10 +229,12 @@ def _outline_length(labels: np.ndarray) -> int:
     return sum(int(np.count_nonzero(_outline(labels, axis))) for axis in (0, 1))
 
 
-def _edges(bands: np.ndarray, valid: np.ndarray) -> list[np.ndarray]:
+def _edges(image: np.ndarray, valid: np.ndarray) -> list[np.ndarray]:
     """Down and across: how far the step between two pixels stands out from those around it, in
     standard deviations. It is 0 where either has no data."""
-    found = []
+    found, bands = [], image.astype(np.float32)
+    # So that no square overflows.
+    bands /= np.maximum(np.abs(bands).max(axis=(1, 2), keepdims=True), 1e-30)
     for axis in (0, 1):
         known = np.logical_and(*_neighbours(valid, axis))
         if not known.any():
@@ -236,14 +244,31 @@ def _edges(bands: np.ndarray, valid: np.ndarray) -> list[np.ndarray]:
         within = ... if is_whole else known
         for band in bands:
             # Steps first, so that the border of the data is not smoothed into an edge.
-            steps = gaussian_filter(np.diff(band.astype(float), axis=axis) * known, SMOOTHING)
-            squares += (steps / (steps[within].std() or np.inf)) ** 2
+            steps = np.diff(band, axis=axis)
+            steps = _smoothed(steps if is_whole else steps * known)
+            squares += np.square(steps) / (steps[within].var() or np.inf)
         strength = np.sqrt(squares) * known
-        near = gaussian_filter(strength, SURROUNDINGS)
+        near = _surroundings(strength)
         if not is_whole:
-            near /= np.maximum(gaussian_filter(known.astype(float), SURROUNDINGS), 1e-6)
+            near /= np.maximum(_surroundings(known.astype(np.float32)), 1e-6)
         # Rough ground has strong edges everywhere, and would draw every outline to it.
         strength /= near + (0.2 * strength[within].mean() or 1)
         strength = (strength - strength[within].mean()) / (strength[within].std() or np.inf)
         found.append(strength * known)
     return found
+
+
+def _smoothed(values: np.ndarray) -> np.ndarray:
+    """Over a deviation of one pixel, and not to scale. `gaussian_filter` takes much longer."""
+    values = np.pad(values, 2, "edge")
+    for axis in (0, 1) * 4:
+        values = np.add(*_neighbours(values, axis))
+    return values
+
+
+def _surroundings(values: np.ndarray) -> np.ndarray:
+    """The mean round each pixel. It varies slowly, and so is worked out for blocks."""
+    height, width = values.shape
+    blocks = np.asarray(Image.fromarray(values).reduce(BLOCK))
+    near = gaussian_filter(blocks, SURROUNDINGS / BLOCK)
+    return near.repeat(BLOCK, axis=1).repeat(BLOCK, axis=0)[:height, :width]

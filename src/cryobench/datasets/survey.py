@@ -18,6 +18,7 @@ from cryobench.datasets.imagery import nothing_clear
 from cryobench.datasets.inspection import Blocks, Inspection, InspectionCache, cache_key, inspect
 from cryobench.datasets.manifest import ENOUGH_TO_CHOOSE, Manifest, Tile, is_sparse
 from cryobench.datasets.splits import cut_folds, cut_tiles, gap_between
+from cryobench.datasets.spool import Spool
 
 if TYPE_CHECKING:
     from cryobench.datasets.repairs import Cut
@@ -77,7 +78,7 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
 
         require_complete(dataset, listing.samples, inspections, cache)
         surveyed = listing.samples, inspections, tiles, ranges
-        diagnostics += audit(dataset, *surveyed, cache.edge_fits, cut_by == "date")
+        diagnostics += audit(dataset, *surveyed, cache, cut_by == "date")
         is_grouped = any(sample.group for sample in listing.samples)
         places = () if is_grouped else places_by_name(inspections, len(dataset.classes))
     return Manifest(
@@ -129,7 +130,7 @@ def _inspect_all(
     known |= cache.entries
     new = {key: cut for key, cut in zip(keys, cuts, strict=True) if key not in known}
     are_few = len(new) < 2 * cores()
-    attempt, work = partial(_attempt, dataset, root, are_few), list(new.values())
+    attempt, work = partial(_attempt, dataset, root, are_few, cache.spool), list(new.values())
     if are_few:
         outcomes = list(map(attempt, work))
     else:
@@ -147,10 +148,10 @@ def _inspect_all(
 
 
 def _attempt(
-    dataset: Dataset, root: Path, spread: bool, work: tuple[Sample, Blocks]
+    dataset: Dataset, root: Path, spread: bool, spool: Spool, work: tuple[Sample, Blocks]
 ) -> Inspection | DataError:
     try:
-        return inspect(dataset, root, *work, spread)
+        return inspect(dataset, root, *work, spread, spool)
     except DataError as error:
         # Its frames would keep the file's pixels alive.
         return error.with_traceback(None)
@@ -294,12 +295,12 @@ def _too_few_places(
 ) -> set[str]:
     """The training scenes to cut into blocks, because labels that are few lie in too few places.
     The dates of one place have the same points, and count once."""
-    from cryobench.datasets.leaks import SAME_GROUND, audited, places_of
-
     tiles, split = _labelled(inspections), dataset.split
     is_hers = dataset.card or split.val or split.test or split.by == "date"
     if is_hers or not (_to_cut(samples) and (dataset.is_partly_labelled or is_sparse(tiles))):
         return set()
+    from cryobench.datasets.leaks import SAME_GROUND, audited, places_of
+
     own = [i for i in audited(samples, inspections, tiles) if i.tiles and i.sample.split == "train"]
     # Beside complete labels, extra ones are never held out.
     scored = [i for i in own if not all(tile.is_extra for tile in i.tiles)]

@@ -44,12 +44,12 @@ def train_job(
     speed: SpeedSettings,
     label: str,
     watch: Callable[[History], None] = lambda _: None,
-    sharers: int = 1,
+    sharers: Callable[[], int] = lambda: 1,
 ) -> None:
     """Train or resume, and store the best weights with the record. `label` names it in the log.
 
     At the job's `pause`, it stores its checkpoint and its score so far instead. `watch` is given
-    the history as it grows. `sharers` is how many trainings, with this one, are on its device.
+    the history as it grows. `sharers` gives how many trainings have had its device, on average.
     """
     checkpoint, reason = Checkpoint(store, job.folder, 60 * speed.checkpoint_minutes), ""
     with explaining_memory(device, _to_save_memory(job)):
@@ -78,7 +78,7 @@ def train_job(
         precision=trainer.arithmetic.precision,
         cuts=trainer.cuts,
         curve=trainer.curve,
-        sharers=sharers,
+        sharers=sharers(),
     )
     # Waiting for the store is worth as long as the training would take again.
     deadline = time.monotonic() + min(history.seconds, LONGEST_WAIT_SECONDS)

@@ -16,7 +16,7 @@ from cryobench.core.hashing import content_key
 from cryobench.core.progress import log
 from cryobench.core.text import few
 from cryobench.datasets.declaration import Dataset
-from cryobench.datasets.inspection import InspectionCache, cache_name
+from cryobench.datasets.inspection import InspectionCache, read_cache
 from cryobench.datasets.manifest import READER_VERSION, Ingested, Manifest, pinned_md5
 from cryobench.datasets.survey import survey
 from cryobench.experiment.data import IngestedDataset
@@ -234,9 +234,7 @@ def change_in(study: Study, data: IngestedDataset) -> str:
     # The store's cache may be another machine's, and the store may be one that can only be read.
     own = FolderStore(cache_folder() / "inspections")
     name = content_key(str(study.root), dataset.name)
-    cache = (
-        study.store.read_unless_damaged(cache_name(dataset), InspectionCache) or InspectionCache()
-    )
+    cache = read_cache(study.store, dataset)
     if seen := own.read_unless_damaged(name, InspectionCache):
         cache.entries |= {key: entry for key, entry in seen.entries.items() if entry.is_current}
     known = dict(cache.entries)

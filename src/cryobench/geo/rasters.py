@@ -299,6 +299,8 @@ def on_grid_of(target: Layer, layer: Layer) -> Layer:
 
 
 def _aligned(first: Affine, second: Affine, shape: tuple[int, int]) -> bool:
+    if first == second:
+        return True
     corners = [(0, 0), (shape[1], 0), (0, shape[0])]
     moved = [~first @ second @ corner for corner in corners]
     return np.allclose(moved, corners, rtol=0, atol=GRID_TOLERANCE)

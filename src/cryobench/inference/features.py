@@ -13,6 +13,7 @@ import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from cryobench.core.errors import StoreError
 from cryobench.core.hashing import content_key
@@ -112,12 +113,20 @@ class WindowFeatures:
         self._cache, self._arithmetic = cache, arithmetic
         self._resident: dict[str, list[Tensor]] = {}
         self._room = SHARE_RESIDENT * arithmetic.free_bytes()
+        self._checksums = WeakIdKeyDictionary()
+
+    def expect(self, images: Tensor) -> list[str]:
+        """Hash a batch, as the thread that makes it may do while the last step runs."""
+        if images not in self._checksums:
+            self._checksums[images] = [_checksum([image]) for image in images.cpu()]
+        return self._checksums[images]
 
     @torch.no_grad()
     def __call__(self, model: Segmenter, images: Tensor) -> list[Tensor]:
         put, cache = self._arithmetic.put, self._cache
         # Inference folds batch norm, and so rounds differently.
-        names = [f"{_checksum([image])}-{int(model.training)}" for image in images.cpu()]
+        names = [f"{checksum}-{int(model.training)}" for checksum in self.expect(images)]
+        del self._checksums[images]
         found = {
             name: self._resident.get(name) or [*map(put, cache.read(name) if cache else ())]
             for name in dict.fromkeys(names)

@@ -19,6 +19,7 @@ from cryobench.config.cluster import PIPELINE
 from cryobench.core.errors import CryobenchError, SettingsError, StoreError
 from cryobench.core.hashing import KEY_LENGTH, content_key
 from cryobench.datasets.patches import packs
+from cryobench.datasets.spool import SPOOLS
 from cryobench.evaluation.results import external_records, standing
 from cryobench.experiment.grid import Cell, cells
 from cryobench.experiment.heartbeats import SUBMISSIONS, read_heartbeats
@@ -214,6 +215,7 @@ def usage(
             # Raises for a newer format, whose use this version cannot know.
             store.check_format(name, int(start[1]))
             found.unused[name] = size
+    found.unused |= {name: n for name, n in sizes["cache"].items() if name.startswith(SPOOLS)}
     return found
 
 

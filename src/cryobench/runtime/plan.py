@@ -275,6 +275,8 @@ class Estimator:
                 timed = Timed(job.training, work[0], seconds, machine.threads)
                 self._timed[machine.device].append(timed)
         self.device = max(self._timed, key=lambda d: _speed(self._timed[d]), default=None)
+        self._hours_a_flop: dict[Hashable, float] = {}
+        self._sizes: dict[str, Sequence[int] | None] = {}
 
     def cost(self, training: Training) -> Estimate | None:
         """None if the data is not ingested yet, or the model cannot be counted."""
@@ -289,7 +291,7 @@ class Estimator:
         """What is left of testing a cell: one model for each fold, whichever rate is chosen."""
         needed = trainings(self._ledger.study, [result.cell]) if result.status == "pending" else []
         for training in {own.part: own for own in needed if own.part != "all"}.values():
-            if not (job := _job(self._ledger, training)) or not (size := _model_size(job)):
+            if not (job := _job(self._ledger, training)) or not (size := self._model_size(job)):
                 yield None
                 continue
             views = VIEWS_WITH_FLIPS if job.inference.flips else 1
@@ -299,15 +301,21 @@ class Estimator:
     def _hours(self, training: Training, flop: float) -> float | None:
         if self.device is None:
             return None
+        if (
+            kind := (training.fitting, training.encoder, training.trained)
+        ) not in self._hours_a_flop:
+            self._hours_a_flop[kind] = self._pace(training, self._timed[self.device])
+        return flop * self._hours_a_flop[kind]
 
+    def _pace(self, training: Training, among: Sequence[Timed]) -> float:
         def likeness(timed: Timed) -> tuple[bool, bool, bool]:
             other = timed.training
             same_way = other.trained == training.trained
             return other.fitting == training.fitting, other.encoder == training.encoder, same_way
 
-        most = max(map(likeness, self._timed[self.device]))
-        alike = [timed for timed in self._timed[self.device] if likeness(timed) == most]
-        hours = flop / _speed(alike) / 3600
+        most = max(map(likeness, among))
+        alike = [timed for timed in among if likeness(timed) == most]
+        hours = 1 / _speed(alike) / 3600
         if self.device == "cpu" and self._settings.workers not in (None, 1):
             # Workers fill every core, however many the timed ones had.
             return hours * min(statistics.fmean(timed.threads for timed in alike) / cores(), 1)
@@ -322,7 +330,7 @@ class Estimator:
 
     def _work(self, job: Job) -> tuple[float, int] | None:
         """The operations of its steps and validations, and the size of the model that it stores."""
-        if (size := _model_size(job)) is None:
+        if (size := self._model_size(job)) is None:
             return None
         encoder, head, encoder_parameters, head_parameters, adapter_parameters = size
         spec = job.spec
@@ -355,15 +363,16 @@ class Estimator:
             )
         return self._windows[key] * math.prod(window) / math.prod(model.window)
 
+    def _model_size(self, job: Job) -> Sequence[int] | None:
+        def count() -> Sequence[int] | None:
+            from cryobench.models.segmenter import model_size
+
+            return model_size(job.encoder, job.spec.model)
+
+        if (key := job.spec.model.architecture_key) not in self._sizes:
+            self._sizes[key] = remembered(count, "size", key)
+        return self._sizes[key]
+
 
 def _speed(timed: Sequence[Timed]) -> float:
     return sum(one.flop for one in timed) / max(sum(one.seconds for one in timed), 1e-9)
-
-
-def _model_size(job: Job) -> Sequence[int] | None:
-    def count() -> Sequence[int] | None:
-        from cryobench.models.segmenter import model_size
-
-        return model_size(job.encoder, job.spec.model)
-
-    return remembered(count, "size", job.spec.model.architecture_key)

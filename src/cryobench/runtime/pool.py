@@ -47,7 +47,7 @@ class _Process:
             )
         self.send(brief)
 
-    def send(self, message: Brief | Task) -> None:
+    def send(self, message: Brief | Task | int) -> None:
         # If it has died, reading will say so.
         with suppress(OSError):
             self.line.send(message)
@@ -174,8 +174,13 @@ class Pool:
             brief = Brief(study.settings, study.root, device, self._keep_going)
             process = _Process(brief, self._layout.threads)
         self._running.append(_Running(job, label, process, is_alone))
-        sharers = sum(running.process.device == device for running in self._running)
-        process.send(Task(job.training, job.key, job.pause, label, is_alone, sharers))
+        self._tell_sharers(device)
+        process.send(Task(job.training, job.key, job.pause, label, is_alone))
+
+    def _tell_sharers(self, device: str) -> None:
+        sharers = [running.process for running in self._running if running.process.device == device]
+        for process in sharers:
+            process.send(len(sharers))
 
     def _hear(self) -> Iterator[Job]:
         """Yields the jobs whose tasks are over."""
@@ -201,6 +206,7 @@ class Pool:
     def _is_over(self, running: _Running, news: Ended) -> bool:
         job = running.job
         self._running.remove(running)
+        self._tell_sharers(running.process.device)
         self._encoded.add(job.training.encoding)
         running.bar.close()
         # After an error on a GPU, a process cannot be trusted with another training.

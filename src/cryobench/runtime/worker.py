@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
@@ -45,7 +47,25 @@ class Task(NamedTuple):
     pause: int | None
     label: str
     is_last_try: bool
-    sharers: int
+
+
+class Sharers:
+    """How many trainings are on a device with this one. A worker is sent each new count."""
+
+    def __init__(self) -> None:
+        self._counts = [(time.monotonic(), 1)]
+
+    def note(self, count: int) -> None:
+        self._counts.append((time.monotonic(), count))
+
+    def since(self, start: float) -> int:
+        """The harmonic mean over that time, which is by how much they have lengthened it."""
+        counts, now = list(self._counts), time.monotonic()
+        times = [*(max(moment, start) for moment, _ in counts), now]
+        alone = sum(
+            (end - at) / n for (at, end), (_, n) in zip(pairwise(times), counts, strict=True)
+        )
+        return round((now - times[0]) / alone) if alone else counts[-1][1]
 
 
 class Said(NamedTuple):
@@ -78,7 +98,7 @@ def run_task(
     label: str,
     device: str,
     watch: Callable[[History], None],
-    sharers: int = 1,
+    sharers: Sharers | None = None,
 ) -> None:
     """Train a job up to its pause, in a worker or in the stage's own process."""
     from cryobench.experiment.fitting import train_job
@@ -88,7 +108,8 @@ def run_task(
     job = as_stored(study.store, job, with_rungs=job.pause is not None)
     if job.status == "pending":
         chosen = choose_device(job.training.device(device))
-        train_job(study.store, job, chosen, study.settings.speed, label, watch, sharers)
+        count = partial((sharers or Sharers()).since, time.monotonic())
+        train_job(study.store, job, chosen, study.settings.speed, label, watch, count)
 
 
 class _Worker(logging.Handler):
@@ -96,7 +117,7 @@ class _Worker(logging.Handler):
         super().__init__()
         self._line, self._brief, self._sending = line, line.recv(), threading.Lock()
         self._ledger: Ledger | None = None
-        self._next_report = 0.0
+        self._next_report, self._sharers = 0.0, Sharers()
 
     def emit(self, record: logging.LogRecord) -> None:
         self._send(Said(record.levelno, record.getMessage()))
@@ -111,7 +132,8 @@ class _Worker(logging.Handler):
     def _listen(self, tasks: queue.SimpleQueue[Task]) -> None:
         with suppress(EOFError, OSError):
             while True:
-                tasks.put(self._line.recv())
+                message = self._line.recv()
+                (tasks.put if isinstance(message, Task) else self._sharers.note)(message)
         # The stage is gone, perhaps killed. This makes a training save itself and stop.
         os.kill(os.getpid(), signal.SIGTERM)
 
@@ -131,7 +153,7 @@ class _Worker(logging.Handler):
             recording = isolated(study.store, "train", job.key, task.label, keep_going)
             with recording if task.is_last_try else nullcontext():
                 paused = replace(job, pause=task.pause)
-                run_task(study, paused, task.label, device, self._send, task.sharers)
+                run_task(study, paused, task.label, device, self._send, self._sharers)
         except Exception as error:
             return (
                 Ended(fatal=error) if strikes_all(error, keep_going) else Ended(reason_for(error))

@@ -5,9 +5,10 @@ from cryobench.core.hashing import content_key
 from cryobench.core.progress import busy, log
 from cryobench.core.text import count
 from cryobench.datasets.declaration import SPLITS, Dataset, Split
-from cryobench.datasets.inspection import InspectionCache, cache_name
+from cryobench.datasets.inspection import cache_name, read_cache
 from cryobench.datasets.manifest import Ingested, Manifest, is_sparse
-from cryobench.datasets.patches import is_patched
+from cryobench.datasets.patches import is_patched, unpatched
+from cryobench.datasets.spool import Spool
 from cryobench.datasets.survey import survey
 from cryobench.experiment.grid import cells, dataset_names
 from cryobench.experiment.ledger import ingested_from, write_ingested
@@ -45,11 +46,11 @@ def _ingest(study: Study, dataset: Dataset) -> Ingested:
         if known.manifest and is_patched(study.store, known.manifest):
             return known
     supply.pull_if_absent()
-    cache = (
-        study.store.read_unless_damaged(cache_name(dataset), InspectionCache) or InspectionCache()
-    )
+    cache, to_patch = read_cache(study.store, dataset), []
+    cache.spool = Spool.of(study.store, dataset)
     try:
         manifest = survey(dataset, study.root, cache)
+        to_patch = unpatched(study.store, manifest)
         return Ingested(manifest=manifest, pin=supply.verified_version(cache))
     except UndrawnError as error:
         name = f"cache/undrawn-{content_key(dataset.name)}.png"
@@ -59,6 +60,7 @@ def _ingest(study: Study, dataset: Dataset) -> Ingested:
             "ground in orange"
         ) from error
     finally:
+        cache.spool.keep_only(tile for pack in to_patch for tile in pack.tiles)
         study.store.write(cache_name(dataset), cache)
 
 

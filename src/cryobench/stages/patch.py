@@ -9,8 +9,19 @@ from cryobench.core.parallel import map_on_cores
 from cryobench.core.progress import log
 from cryobench.core.text import count
 from cryobench.datasets.declaration import Split
+from cryobench.datasets.inspection import read_cache
 from cryobench.datasets.manifest import Manifest
-from cryobench.datasets.patches import IMAGES, DamagedPackError, Pack, open_pack, packs, write_pack
+from cryobench.datasets.patches import (
+    IMAGES,
+    DamagedPackError,
+    Pack,
+    open_pack,
+    packs,
+    unpatched,
+    write_decoded,
+    write_spooled,
+)
+from cryobench.datasets.spool import Spool
 from cryobench.experiment.grid import cells, dataset_names
 from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
@@ -44,10 +55,20 @@ def patch(study: Study, dataset: str | None = None, keep_going: bool = False) ->
 
 
 def _patch(study: Study, name: str, manifest: Manifest) -> None:
-    missing = [pack for pack in packs(manifest) if not pack.record(study.store)]
-    if not missing:
-        log.info("patch %s: up to date", name)
-        return
+    store, bands, dataset = study.store, len(manifest.bands), study.datasets[name]
+    missing, spool = unpatched(store, manifest), Spool.of(store, dataset)
+    kept = [pack for pack in missing if spool.has(pack.tiles[0])]
+    # A file that was edited since ingest must be noticed.
+    if kept and all(own.is_current for own in read_cache(store, dataset).entries.values()):
+        map_on_cores(lambda pack: write_spooled(store, pack, bands, spool), kept, f"patch {name}")
+    spool.keep_only()
+    if rest := [pack for pack in missing if not pack.record(store)]:
+        _decode(study, name, rest, bands)
+    tiles = sum(len(pack.tiles) for pack in missing)
+    log.info("patch %s: %s", name, f"decoded {count(tiles, 'tile')}" if tiles else "up to date")
+
+
+def _decode(study: Study, name: str, missing: list[Pack], bands: int) -> None:
     Supply.of(study, study.datasets[name]).pull_if_absent()
     samples = {(s.split, s.name): s for s in study.datasets[name].find(study.root).samples}
     # Each pack travels with just its own samples, since it may go to another process.
@@ -58,10 +79,10 @@ def _patch(study: Study, name: str, manifest: Manifest) -> None:
         )
         for pack in missing
     ]
-    store, bands = study.store, len(manifest.bands)
-    files = sum(len(own) for _, own in work)
-    map_on_cores(lambda job: write_pack(store, job[0], bands, job[1]), work, f"patch {name}", files)
-    log.info("patch %s: decoded %s", name, count(sum(len(p.tiles) for p in missing), "tile"))
+    store, files = study.store, sum(len(own) for _, own in work)
+    map_on_cores(
+        lambda job: write_decoded(store, job[0], bands, job[1]), work, f"patch {name}", files
+    )
 
 
 def with_patches(

@@ -19,7 +19,7 @@ from cryobench.core.progress import log, progress_bar
 from cryobench.datasets.manifest import Tile
 from cryobench.datasets.patches import Patches
 from cryobench.inference.devices import prefetched
-from cryobench.inference.features import FeatureCache
+from cryobench.inference.features import FeatureCache, WindowFeatures
 from cryobench.inference.windows import Predictor
 from cryobench.metrics.confusion import scores
 from cryobench.models.spec import TrainingSpec
@@ -237,7 +237,10 @@ class Trainer(Learner):
 
     def _pinned_batch(self, steps_taken: int) -> Pixels:
         batch = self.batches.batch(steps_taken)
-        return batch._replace(image=cast(Any, self.arithmetic.pinned(batch.image)))
+        images = self.arithmetic.pinned(batch.image)
+        if isinstance(self.model.recall, WindowFeatures) and not self.model.reads_image:
+            self.model.recall.expect(images)
+        return batch._replace(image=cast(Any, images))
 
     def step(self, batch: Pixels) -> None:
         """Reads nothing back from the device, except now and then the losses of past epochs."""

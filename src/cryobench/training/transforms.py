@@ -7,6 +7,7 @@ data keep that label throughout, so whatever is done to their values is thrown a
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -25,8 +26,7 @@ HIGHEST_MEAN_IN_DECIBELS = -1.0
 
 
 def augmented(crop: Pixels, spec: AugmentSpec, inputs: Inputs, rng: Generator) -> Pixels:
-    """A transform is given a float32 image of its own, which it may change in place."""
-    crop = Pixels(crop.image.astype(np.float32), crop.labels)
+    """The crop is one from `resized`, whose image a transform may change in place."""
     for transform, settings in TRANSFORMS.items():
         if any(getattr(spec, name) for name in settings):
             crop = transform(crop, spec, inputs, rng)
@@ -39,47 +39,57 @@ def log_uniform(most: float, rng: Generator) -> float:
 
 
 def resized(crop: Pixels, shape: tuple[int, int]) -> Pixels:
-    """Labels are never blended, and nor is a pixel with one that has no data."""
-    if crop.labels.shape == shape:
-        return crop
+    """With a float32 image of its own. Labels are never blended, and nor is a pixel with one that
+    has no data."""
     layers, has_data = crop.image.astype(np.float32, order="C"), crop.labels != NO_DATA
+    if crop.labels.shape == shape:
+        return Pixels(layers, crop.labels)
     if has_gaps := not has_data.all():
         layers = np.concatenate([layers * has_data, has_data[None]])
     taller = _with_rows(torch.from_numpy(layers), shape[0])
-    image = _with_rows(taller.mT.contiguous(), shape[1]).mT
+    image = _with_rows(_contiguous(taller.mT), shape[1]).mT
     image = image[:-1] / image[-1].clamp(min=1e-6) if has_gaps else image
-    labels = F.interpolate(torch.tensor(crop.labels)[None, None], shape, mode="nearest-exact")
-    return Pixels(image.numpy(), labels[0, 0].numpy())
+    labels = torch.from_numpy(crop.labels.copy())[None, None]
+    return Pixels(image.numpy(), F.interpolate(labels, shape, mode="nearest-exact")[0, 0].numpy())
 
 
 def _with_rows(image: Tensor, rows: int) -> Tensor:
     """Antialiased linear interpolation, as weighted sums of whole rows. `F.interpolate` gives the
     same, and takes so long that a GPU would wait for it."""
     bands, own, width = image.shape
+    taps, weights = _taps(bands, own, rows)
+    summed = F.embedding_bag(taps, image.view(-1, width), mode="sum", per_sample_weights=weights)
+    return summed.view(bands, rows, width)
+
+
+@lru_cache(512)
+def _taps(bands: int, own: int, rows: int) -> tuple[Tensor, Tensor]:
+    """For each new row of each band, the old rows that it blends, and their weights."""
     centres, reach = (np.arange(rows)[:, None] + 0.5) * own / rows, max(own / rows, 1)
     taps = np.floor(centres - reach + 0.5).astype(int) + np.arange(math.ceil(2 * reach))
     weights = (1 - np.abs(taps + 0.5 - centres) / reach).clip(0) * ((taps >= 0) & (taps < own))
     weights = np.tile(weights / weights.sum(axis=1, keepdims=True), (bands, 1)).astype(np.float32)
     taps = taps.clip(0, own - 1) + own * np.arange(bands)[:, None, None]
-    summed = F.embedding_bag(
-        torch.from_numpy(taps).flatten(0, 1),
-        image.view(-1, width),
-        mode="sum",
-        per_sample_weights=torch.from_numpy(weights),
-    )
-    return summed.view(bands, rows, width)
+    return torch.from_numpy(taps).flatten(0, 1).int(), torch.from_numpy(weights)
+
+
+def _contiguous(image: Tensor) -> Tensor:
+    """A shuffle of channels is a transposition, and several times as fast as `contiguous`."""
+    if image.is_contiguous() or not image.mT.is_contiguous():
+        return image.contiguous()
+    flat = image.mT.view(len(image), 1, 1, -1).permute(0, 3, 1, 2)
+    return F.channel_shuffle(flat, image.shape[-1]).view(image.shape)
 
 
 def flips_and_turns(crop: Pixels, spec: AugmentSpec, inputs: Inputs, rng: Generator) -> Pixels:
     """One of the eight flips and quarter turns, or of the four that keep it inside the window."""
     down, along, transposes = rng.random(3) < 0.5
-    may_transpose = max(crop.labels.shape) <= min(inputs.window)
-
-    def turn(values: np.ndarray) -> np.ndarray:
-        flipped = values[..., :: -1 if down else 1, :: -1 if along else 1]
-        return (flipped.swapaxes(-1, -2) if transposes and may_transpose else flipped).copy()
-
-    return Pixels(turn(crop.image), turn(crop.labels))
+    axes = [axis for axis, is_flipped in ((-2, down), (-1, along)) if is_flipped]
+    image, labels = torch.from_numpy(crop.image), np.flip(crop.labels, axes)
+    image = image.flip(axes) if axes else image
+    if transposes and max(labels.shape) <= min(inputs.window):
+        image, labels = image.mT, labels.T
+    return Pixels(_contiguous(image).numpy(), labels)
 
 
 def speckle(crop: Pixels, spec: AugmentSpec, inputs: Inputs, rng: Generator) -> Pixels:
