@@ -105,4 +105,4 @@ def test_a_store_of_earlier_rules_says_why_its_splits_differ(folder, monkeypatch
     [path] = folder.root.glob("*/manifests/*.json")
     rewrite_record(path, json.loads(path.read_text()) | {"reader_version": 2})
     ledger = Ledger(folder.study())
-    assert "its splits differ, as the rules" in change_in(ledger.study, ledger.data("own"))
+    assert "its splits differ, as the rules" in change_in(ledger, ledger.data("own"))

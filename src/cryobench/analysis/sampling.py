@@ -14,6 +14,7 @@ from cryobench.core.text import count, few
 from cryobench.core.tiling import Box
 from cryobench.geo.labels.classes import STRAY, labels_of
 from cryobench.geo.objects import Raster, as_file, naming_objects
+from cryobench.geo.surface import BLOCK
 from cryobench.geo.vectors.features import Features, as_text
 from cryobench.geo.vectors.placing import shapes_in_pixels
 from cryobench.geo.vectors.writing import require_geopackage, writing_geopackage
@@ -93,15 +94,14 @@ def draw(
     places = [np.zeros((0, 2), int)] * len(file.classes)
 
     def draw_lots(box: Box, classes: np.ndarray) -> None:
-        drawn = rng.standard_exponential(classes.shape) / file.surface.pixel_areas(box)
-        highest = np.full(256, -np.inf)
-        highest[: len(lots)] = [own.max() if len(own) == points else np.inf for own in lots]
-        rows, cols = np.nonzero(drawn < highest[classes])
-        for index in np.unique(found := classes[rows, cols]):
-            own = rows[found == index], cols[found == index]
-            joined = np.concatenate([lots[index], drawn[own]])
+        drawn, areas = rng.standard_exponential(classes.shape), file.surface.areas_by_block(box)
+        for index, kept in enumerate(lots):
+            highest = kept.max() * areas.max() if len(kept) == points else np.inf
+            found = np.flatnonzero((classes == index) & (drawn <= highest))
+            rows, cols = np.divmod(found, box.width)
+            joined = np.concatenate([kept, drawn[rows, cols] / areas[rows // BLOCK, cols // BLOCK]])
             lowest = np.argpartition(joined, min(points, len(joined)) - 1)[:points]
-            new = np.column_stack(own) + box[:2]
+            new = np.column_stack([rows, cols]) + box[:2]
             lots[index], places[index] = joined[lowest], np.vstack([places[index], new])[lowest]
 
     key = read_strata(file, areas := Areas(file.surface, file.classes), draw_lots)

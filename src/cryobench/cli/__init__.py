@@ -4,7 +4,7 @@ import atexit
 import gc
 import sys
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -78,12 +78,27 @@ def _start(
     context.with_resource(display())
 
 
+def _import_gdal_alone() -> None:
+    """Its bindings would also import these, which takes a third of a short command's time. Only
+    for commands that run no code of the user's, which might need the bindings' use of them."""
+    unused = {"boto3", "geopandas", "pandas", "pyarrow"} - sys.modules.keys()
+    sys.modules.update(dict.fromkeys(unused, cast(Any, None)))
+    try:
+        import pyogrio  # noqa: F401
+        import rasterio  # noqa: F401
+    finally:
+        for name in unused:
+            del sys.modules[name]
+
+
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
         # The libraries are a million objects that never die. Walking them, as they are imported
         # and again at the end, would take a quarter of a short command's time.
         gc.set_threshold(50_000, 20, 20)
         atexit.register(gc.freeze)
+        if sys.argv[1:2] in (["sample"], ["assess"], ["series"]) and "--help" not in sys.argv:
+            _import_gdal_alone()
     try:
         app(arguments, prog_name="cryobench")
     except (CryobenchError, OSError) as error:

@@ -18,6 +18,7 @@ class Section(BaseModel):
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
         str_strip_whitespace=True,
+        defer_build=True,
     )
 
     @model_validator(mode="before")

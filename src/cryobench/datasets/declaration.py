@@ -162,6 +162,7 @@ class Dataset:
     `meanings` are the bands' common names where their numbers are a sensor's own. A dataset for
     which that is possible has `glance`, to tell them from its files' names before any ingest.
     With `is_partly_labelled`, its outlines are complete only inside the polygons of `labelled`.
+    One that has `patterns` reads only the files that they match, and what those lead to.
     """
 
     name: str
@@ -185,6 +186,7 @@ class Dataset:
     meanings: tuple[str, ...] = ()
     glance: Callable[[Path], tuple[str, ...]] | None = None
     is_partly_labelled: bool = False
+    patterns: tuple[str, ...] = ()
 
     @property
     def classes(self) -> tuple[str, ...]:

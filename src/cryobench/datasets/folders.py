@@ -46,12 +46,14 @@ FILL_ADVICE = "Set `nodata: {}`, or `nodata: []` if it is data"
 
 
 def folder_dataset(name: str, settings: FolderSettings) -> Dataset:
+    every_pattern = (*settings.image_patterns, *_label_patterns(settings))
     return Dataset(
         name=name,
         bands=settings.model_bands(),
         legend=_legend(settings),
         find=partial(_find, settings),
-        folders=_folders([*settings.image_patterns, *_label_patterns(settings)]),
+        folders=_folders(every_pattern),
+        patterns=every_pattern,
         reading=settings.model_dump_json(
             exclude={"band_map", "wavelengths", "lakes", "front", "cite"}, exclude_defaults=True
         ),
@@ -99,7 +101,7 @@ def _front(settings: FolderSettings) -> FrontClasses | None:
     return FrontClasses(ice, water) if ice and water else None
 
 
-def _folders(all_patterns: list[str]) -> tuple[str, ...]:
+def _folders(all_patterns: tuple[str, ...]) -> tuple[str, ...]:
     """`data/<folder>` for a pattern under it, so that sidecar files are included."""
     folders = []
     for pattern in all_patterns:

@@ -18,6 +18,7 @@ from cryobench.core.text import few
 from cryobench.datasets.declaration import Dataset
 from cryobench.datasets.inspection import InspectionCache, read_cache
 from cryobench.datasets.manifest import READER_VERSION, Ingested, Manifest, pinned_md5
+from cryobench.datasets.snapshot import Snapshot
 from cryobench.datasets.survey import survey
 from cryobench.experiment.data import IngestedDataset
 from cryobench.experiment.earlier import EarlierChoices
@@ -131,6 +132,13 @@ class Ledger:
             self._data[dataset] = IngestedDataset(declared, manifest, self.ingested(dataset).pin)
         return self._data.get(dataset)
 
+    def is_as_ingested(self, dataset: str) -> bool:
+        """Its files surely are. If not, only a survey can tell whether they have changed."""
+        study, manifest = self.study, self.ingested(dataset).manifest
+        return manifest is not None and Snapshot.of(study.datasets[dataset], study.root).is_kept(
+            study.store, dataset, manifest
+        )
+
     def weights(self, encoder: Encoder) -> StoredWeights | None:
         if encoder.weights and (key := weights_key(encoder)) not in self._weights:
             self._weights[key] = stored_weights(self.store, encoder)
@@ -211,7 +219,7 @@ class Ledger:
 def note_changes(ledger: Ledger, datasets: Iterable[str]) -> None:
     """Warn of each dataset that has changed since its ingest, and add that to its diagnostics."""
     for name in datasets:
-        if (data := ledger.data(name)) and (change := change_in(ledger.study, data)):
+        if (data := ledger.data(name)) and (change := change_in(ledger, data)):
             message = (
                 f"its data has changed since it was ingested ({change}), and these scores are for "
                 "the earlier data. Run `cryobench run`"
@@ -220,16 +228,19 @@ def note_changes(ledger: Ledger, datasets: Iterable[str]) -> None:
             data.diagnostics.append(Diagnostic("changed", message, name, "misleading"))
 
 
-def change_in(study: Study, data: IngestedDataset) -> str:
+def change_in(ledger: Ledger, data: IngestedDataset) -> str:
     """Where it has changed since its ingest. Empty also if the files are not on this machine.
 
     Only files that were touched are read.
     """
+    study = ledger.study
     # With a pin in the settings, the scores are the pin's whatever lies here.
     if study.is_just_ingested or study.settings.pin:
         return ""
     dataset, before = data.dataset, data.manifest
     if not any((study.root / source.file).exists() for source in before.sources):
+        return ""
+    if ledger.is_as_ingested(dataset.name):
         return ""
     # The store's cache may be another machine's, and the store may be one that can only be read.
     own = FolderStore(cache_folder() / "inspections")

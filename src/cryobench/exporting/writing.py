@@ -182,7 +182,7 @@ class _ModelGuard(OverwriteGuard):
 def _change(ledger: Ledger, dataset: str, force: bool) -> str:
     """What to say of data that has changed since it was scored. Empty if it has not."""
     [name] = dataset_names(ledger.study, dataset)
-    if not ((data := ledger.data(name)) and (where := change_in(ledger.study, data))):
+    if not ((data := ledger.data(name)) and (where := change_in(ledger, data))):
         return ""
     change = f"its data has changed since it was ingested ({where})"
     if not force:

@@ -150,13 +150,16 @@ class Surface:
         return self.sizes(*np.divide(self.shape, 2))
 
     def pixel_areas(self, box: Box) -> np.ndarray:
+        return self.areas_by_block(box).repeat(BLOCK, 1).repeat(BLOCK, 0)[: box.height, : box.width]
+
+    def areas_by_block(self, box: Box) -> np.ndarray:
+        """That of one pixel in each square of BLOCK, from the corner of the box."""
         rows, cols = (
             span.start + (edges[:-1] + edges[1:]) / 2
             for span in box.slices
             for edges in [np.r_[0 : span.stop - span.start : BLOCK, span.stop - span.start]]
         )
-        blocks = self.sizes(rows[:, None], cols)[2]
-        return blocks.repeat(BLOCK, 1).repeat(BLOCK, 0)[: box.height, : box.width]
+        return self.sizes(rows[:, None], cols)[2]
 
     def km2(self, area: float) -> float | None:
         """Of a sum of `pixel_areas`, if it is known."""

@@ -19,7 +19,7 @@ from cryobench.experiment.earlier import KEPT, earlier_rules
 from cryobench.experiment.grid import Training, cells, shards, trainings
 from cryobench.experiment.heartbeats import read_heartbeats
 from cryobench.experiment.jobs import Job, make_job
-from cryobench.experiment.ledger import Ledger, read_ingested
+from cryobench.experiment.ledger import Ledger
 from cryobench.experiment.study import Study
 from cryobench.models.remembering import remembered
 
@@ -39,7 +39,7 @@ STATES = ("done", "running", "stalled", "failed", "waiting")
 
 def plan(study: Study) -> dict[str, Any]:
     """As JSON-ready values. A cost is None until the data is ingested."""
-    surveyed, notes = _current_data(study)
+    surveyed, notes = _current_data(Ledger(study))
     ledger = Ledger(study, surveyed)
     study = ledger.study
     notes += [
@@ -186,29 +186,26 @@ def _in_common(some: Sequence[Training], every: Sequence[Training]) -> str:
     )
 
 
-def _current_data(study: Study) -> tuple[dict[str, Ingested], list[str]]:
+def _current_data(stored: Ledger) -> tuple[dict[str, Ingested], list[str]]:
     """Look again at datasets that were ingested here before, so that edits show in the plan.
     That decodes only the files that have changed."""
-
-    def is_known(name: str) -> bool:
-        return read_ingested(study, study.datasets[name], study.store).manifest is not None
-
-    surveyed, notes = {}, []
+    study, surveyed, notes = stored.study, {}, []
     undecided = ", nor the recipe's choices for it" * study.settings.recipe_in_force.adapts
     for name, dataset in study.datasets.items():
+        if stored.is_as_ingested(name):
+            surveyed[name] = stored.ingested(name)
+            continue
+        is_known = stored.ingested(name).manifest is not None
         cache = study.store.read_unless_damaged(cache_name(dataset), InspectionCache)
         try:
-            if cache or is_known(name) or _is_worth_a_look(study, dataset):
+            if cache or is_known or _is_worth_a_look(study, dataset):
                 manifest = survey(dataset, study.root, cache or InspectionCache(), audits=False)
                 surveyed[name] = Ingested(manifest=manifest)
             else:
                 notes.append(f"{name} is not ingested yet, so its cost is not known{undecided}")
         except DataError as error:
-            notes.append(
-                f"{name} is planned from its last ingest. Here, {error}"
-                if is_known(name)
-                else str(error)
-            )
+            last = f"{name} is planned from its last ingest. Here, " * is_known
+            notes.append(f"{last}{error}")
     return surveyed, notes
 
 

@@ -1,6 +1,8 @@
 """Evaluate: read the test split once for each cell's chosen model, or for another tool's masks."""
 
 import hashlib
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -40,6 +42,7 @@ from cryobench.runtime.heartbeat import Heartbeat
 from cryobench.stages.ingest import ingest
 from cryobench.stages.patch import patch, with_patches
 from cryobench.storage import Store
+from cryobench.storage.folder import FolderStore
 
 LONGEST_NAME = 64
 MASK_SUFFIXES = (".png", ".tif", ".tiff")
@@ -111,9 +114,12 @@ def _measure_all(ledger: Ledger, results: Sequence[Result], keep_going: bool) ->
 def score_masks(study: Study, dataset: str, predictions: Path, name: str) -> None:
     """Replaces what was entered under this name for this dataset."""
     _check_name(study, name)
-    ingest(study, dataset)
-    patch(study, dataset)
+    dataset_names(study, dataset)
     store, ledger = study.store, Ledger(study)
+    if not ledger.is_as_ingested(dataset):
+        ingest(study, dataset)
+        ledger = Ledger(study)
+    patch(study, dataset)
     if (data := ledger.data(dataset)) is None:
         raise DataError(not_ingested(ledger, dataset))
     if data.is_tested_at_points:
@@ -123,17 +129,25 @@ def score_masks(study: Study, dataset: str, predictions: Path, name: str) -> Non
         )
     with_patches(ledger, [dataset], ["test"], keep_going=False)
 
-    # A first pass checks every file before anything is stored, and keys the masks by content.
+    # Every file is checked before anything is stored, and the masks are keyed by their content.
     digest = hashlib.sha256()
-    for _, _, mask in _read_predictions(store, data, predictions):
-        digest.update(mask.tobytes())
-    folder = f"evaluations/{content_key(digest.hexdigest(), data.test_key)}"
-    masks = _read_predictions(store, data, predictions)
+
+    def hashed() -> Iterator[TestedTile]:
+        for tile, labels, mask in _read_predictions(store, data, predictions):
+            digest.update(mask.tobytes())
+            yield tile, labels, mask
+
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = FolderStore(Path(temporary))
+        scenes = write_predictions(scratch, "masks.zip", hashed(), len(data.dataset.classes))
+        folder = f"evaluations/{content_key(digest.hexdigest(), data.test_key)}"
+        with store.writing(f"{folder}/masks.zip") as target:
+            shutil.copyfile(scratch.local_path("masks.zip"), target)
     evaluation = EvaluationRecord(
         training="",
         data_version=data.version,
         data_pin=data.pin,
-        scenes=write_predictions(store, f"{folder}/masks.zip", masks, len(data.dataset.classes)),
+        scenes=scenes,
         masks_file=f"{folder}/masks.zip",
         machine=Machine(device="", threads=0, versions={"cryobench": __version__}),
     )

@@ -8,6 +8,7 @@ from cryobench.datasets.declaration import SPLITS, Dataset, Split
 from cryobench.datasets.inspection import cache_name, read_cache
 from cryobench.datasets.manifest import Ingested, Manifest, is_sparse
 from cryobench.datasets.patches import is_patched, unpatched
+from cryobench.datasets.snapshot import Snapshot
 from cryobench.datasets.spool import Spool
 from cryobench.datasets.survey import survey
 from cryobench.experiment.grid import cells, dataset_names
@@ -48,8 +49,10 @@ def _ingest(study: Study, dataset: Dataset) -> Ingested:
     supply.pull_if_absent()
     cache, to_patch = read_cache(study.store, dataset), []
     cache.spool = Spool.of(study.store, dataset)
+    before = Snapshot.of(dataset, study.root)
     try:
         manifest = survey(dataset, study.root, cache)
+        before.keep(study.store, dataset.name, manifest, cache.entries.values())
         to_patch = unpatched(study.store, manifest)
         return Ingested(manifest=manifest, pin=supply.verified_version(cache))
     except UndrawnError as error:
