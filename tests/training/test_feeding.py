@@ -22,7 +22,7 @@ from cryobench.runtime.admission import Layout
 from cryobench.runtime.pool import Pool
 from cryobench.stages.train import _layout
 from cryobench.storage.folder import FolderStore
-from cryobench.training import checkpoint
+from cryobench.training import checkpoint, sending
 from cryobench.training import trainer as loop
 from cryobench.training.checkpoint import Checkpoint
 from cryobench.training.records import History
@@ -181,8 +181,7 @@ def test_a_second_ctrl_c_ends_the_writing_that_a_stop_waits_for(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         saver.save(History(), {"model": {"weights": torch.ones(3)}})
     store.may_write.set()
-    # As Python does before it exits.
-    saver._writer.shutdown()
+    sending.wait()
     assert not store.sizes("")
 
 

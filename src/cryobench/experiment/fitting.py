@@ -2,7 +2,8 @@
 
 import pkgutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -29,12 +30,14 @@ from cryobench.storage.tensors import read_tensors, write_tensors
 from cryobench.training.baselines import ForestLearner, PixelLearner, ThresholdLearner
 from cryobench.training.checkpoint import Checkpoint
 from cryobench.training.logistic import LogisticLearner
-from cryobench.training.records import History, RungRecord, TrainingRecord
+from cryobench.training.records import History, RungRecord, TrainingRecord, Validation
 from cryobench.training.sampler import Batches
 from cryobench.training.trainer import Learner, Trainer
 
 LONGEST_WAIT_SECONDS = 1800
 SECONDS_BETWEEN_TRIES = 30
+
+_untrained: dict[tuple[str, torch.device], Validation] = {}
 
 
 def train_job(
@@ -56,7 +59,8 @@ def train_job(
         trainer = make_trainer(store, job, device, speed)
         try:
             with trainer.arithmetic.in_force():
-                trainer.fit(checkpoint, label, job.pause, watch)
+                with _validating_once(store, job, trainer):
+                    trainer.fit(checkpoint, label, job.pause, watch)
                 if job.pause is not None and isinstance(trainer, Trainer) and not trainer.has_ended:
                     _keep_rung(store, job, trainer, job.pause, label)
                     return
@@ -100,6 +104,16 @@ def train_job(
             outcome = f"val mIoU {history.best.miou:.1f}"
             outcome += f" after epoch {history.best.epoch}" * bool(history.losses)
         log.info("%s: %s (%.0f s on %s)", label, outcome, history.seconds, device.type)
+
+
+@contextmanager
+def _validating_once(store: Store, job: Job, trainer: Learner) -> Iterator[None]:
+    """The rates of a search start as one model, which the first of them validates for all."""
+    start = store.address(job.spec.changed(optimisation={"lr": 0}).key), trainer.arithmetic.device
+    if isinstance(trainer, Trainer):
+        trainer.untrained = _untrained.get(start)
+    yield
+    _untrained.update((start, own) for own in trainer.history.validations[:1] if not own.epoch)
 
 
 def make_trainer(store: Store, job: Job, device: torch.device, speed: SpeedSettings) -> Learner:

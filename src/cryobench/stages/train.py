@@ -28,6 +28,7 @@ from cryobench.runtime.heartbeat import Heartbeat, Watchers
 from cryobench.runtime.pool import Pool
 from cryobench.runtime.worker import run_task
 from cryobench.stages.patch import with_patches
+from cryobench.training.sending import outlasting_trainings
 
 
 def train(
@@ -85,7 +86,7 @@ def _run_all(study: Study, scheduler: Scheduler, watchers: Watchers, keep_going:
     else:
         finished = _one_by_one(study, scheduler, watchers, keep_going)
     left = scheduler.steps_left
-    with closing(finished), progress_bar("all trainings", left) as advance:
+    with outlasting_trainings(), closing(finished), progress_bar("all trainings", left) as advance:
         for job in finished:
             for pruned in scheduler.settle(job):
                 log.info("%s: pruned at step %d", pruned.training, pruned.pause)

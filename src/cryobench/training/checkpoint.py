@@ -4,8 +4,8 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -18,6 +18,7 @@ from cryobench.storage import Store
 from cryobench.storage.migrations import checkpoint_fits
 from cryobench.storage.store import CHECKSUM, FORMAT
 from cryobench.storage.tensors import quick_checksum, save_tensors
+from cryobench.training import sending
 from cryobench.training.records import CHECKPOINT_FILE, History
 
 # Train for this many times as long as the last checkpoint took, which caps their cost at 2 %.
@@ -40,23 +41,23 @@ class Checkpoint:
     ) -> None:
         self._store, self._longest_seconds = store, longest_seconds
         self._name = f"{folder}/{CHECKPOINT_FILE}"
-        self._next_save = 0.0
-        self._writer, self._writing = ThreadPoolExecutor(1), list[Future[None]]()
+        self._address, self._next_save = store.address(self._name), 0.0
 
     @property
     def due(self) -> bool:
-        return time.monotonic() >= self._next_save
+        return time.monotonic() >= self._next_save and not sending.is_busy()
 
     def save(self, history: History, parts: dict[str, Tensors], behind: bool = False) -> None:
         """`behind` returns once it has a copy, and writes that while the training goes on."""
-        self.wait()
+        # One copy at a time, to spare memory.
+        sending.wait()
         started, self._next_save = time.monotonic(), math.inf
         named = {f"{part}/{key}": t for part, own in parts.items() for key, t in own.items()}
         behind &= sum(t.nbytes for t in named.values()) < SHARE_FOR_A_COPY * free_host_bytes()
         tensors = {name: tensor.to("cpu", copy=behind) for name, tensor in named.items()}
         text = history.model_dump_json()
         if behind:
-            self._writing.append(self._writer.submit(self._write, text, tensors, started))
+            sending.send(self._address, partial(self._write, text, tensors, started))
         else:
             # In this thread, where a second Ctrl-C can end it.
             self._write(text, tensors, started)
@@ -65,8 +66,7 @@ class Checkpoint:
 
     def wait(self) -> None:
         """Until what is being written is in the store."""
-        while self._writing:
-            self._writing.pop().result()
+        sending.wait(self._address)
 
     @contextmanager
     def waited_for_on_error(self) -> Iterator[None]:
@@ -90,13 +90,14 @@ class Checkpoint:
 
     def load(self, learned: Tensors) -> tuple[History, dict[str, Tensors]] | None:
         """What was saved of a model with these tensors. None if nothing usable was."""
+        self.wait()
         self._plan_next(sum(map(Tensor.numel, learned.values())) / PARAMETERS_SAVED_A_SECOND)
         if self._store.size(self._name) is None:
             return None
         try:
             return self._read(learned)
         except (SafetensorError, FileNotFoundError, ValueError, KeyError, TypeError):
-            log.warning("%s is damaged; training starts again", self._store.address(self._name))
+            log.warning("%s is damaged; training starts again", self._address)
             return None
 
     def discard(self) -> None:

@@ -24,7 +24,7 @@ from cryobench.inference.windows import Predictor
 from cryobench.metrics.confusion import scores
 from cryobench.models.spec import TrainingSpec
 from cryobench.models.winograd import WinogradConvolutions
-from cryobench.training import shares
+from cryobench.training import sending, shares
 from cryobench.training.checkpoint import Checkpoint, Tensors
 from cryobench.training.losses import Loss
 from cryobench.training.records import AtPoints, Cuts, History, Validation
@@ -125,6 +125,8 @@ class Trainer(Learner):
         model, settings = self.model, spec.optimisation
         self.total_steps = settings.stop_after or batches.scheduled_steps
         self.ema: Tensors = {}
+        # Its validation before the first step, if another rate has found that.
+        self.untrained: Validation | None = None
         self._unread: list[tuple[torch.Tensor, int]] = []
         self._next_read = time.monotonic() + SECONDS_BETWEEN_READS
         model.freeze(settings.frozen_layers)
@@ -201,7 +203,7 @@ class Trainer(Learner):
                     break
                 if history.steps >= last:
                     history.seconds = time.monotonic() - started
-                    checkpoint.save(history, self._state())
+                    checkpoint.save(history, self._state(), sending.may_outlast_training())
                     return
                 self.model.train()
                 for batch in islice(batches, self.batches.steps_per_epoch - step):
@@ -273,7 +275,8 @@ class Trainer(Learner):
         """Of the EMA's weights, if there are any."""
         self._read_losses()
         with self._ema_weights():
-            result = self._scored(epoch, between_tiles)
+            known = None if self.history.steps else self.untrained
+            result = known or self._scored(epoch, between_tiles)
             self.history.validations.append(result)
             if self.history.best is result:
                 self._keep_weights()
