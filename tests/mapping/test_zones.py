@@ -202,3 +202,23 @@ def test_raster_polygons_and_tables_agree(predict, scene, tmp_path):
     again = {(row["zone"], row["class"]): row for row in rows_of(maps / "zones.csv")}
     assert int(again["west", "lake"]["pixels"]) == (speckled[:, :20] == 1).sum()
     assert "Give --zones FILE too" in predict(*options, "--buffer", 30, status=2).err
+
+
+def test_areas_by_blocks_are_the_sums_of_each_pixels_own(tmp_path):
+    surface = Surface(
+        Georeference(rasterio.CRS.from_epsg(4326), from_origin(0, 80, 0.1, 0.1)), (150, 170)
+    )
+    values = np.random.default_rng(0).choice(np.uint8([0, 1, 255]), surface.shape)
+    shapes = [shapely.box(3.3, 70.1, 12.7, 77.9), shapely.Point(9, 70).buffer(4)]
+    path = write_polygons(tmp_path / "z.gpkg", shapes, "EPSG:4326", name=["box", "disc"])
+    areas = Areas(surface, "ab", Zoning(cryobench.read_zones(path, "name"), surface))
+    sizes = np.zeros(surface.shape)
+    for box in abutting(*surface.shape, 100):
+        areas.add(box, values[box.slices])
+        sizes[box.slices] = surface.pixel_areas(box)
+    rows, cols = np.indices(surface.shape) + 0.5
+    masks = [shapely.contains_xy(own, cols / 10, 80 - rows / 10) for own in shapes]
+    for row, mask in enumerate([*masks, True]):
+        chosen = [mask & (values == value) for value in (0, 1, 255)]
+        assert areas.pixels[row].tolist() == [own.sum() for own in chosen]
+        assert areas.sizes[row] == pytest.approx([sizes[own].sum() for own in chosen], rel=1e-12)

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from cryobench.config.schema import SpeedSettings
 from cryobench.core.errors import DivergedError
 from cryobench.experiment import fitting
 from cryobench.experiment.grid import candidates, cells
@@ -14,6 +15,7 @@ from cryobench.experiment.study import Study
 from cryobench.training.trainer import Trainer
 from tests.support.processes import Running
 from tests.support.studies import TinyStudy
+from tests.support.toys import CPU
 
 RATES = [3e-2, 1e-2, 1e-3, 1e-5]
 FULL = "--set", "lr_search.halving=false"
@@ -83,6 +85,19 @@ def test_the_winner_is_the_full_searchs_and_the_pruned_resume(racing, searched, 
     assert len(steps_taken) == 4 * 52
     assert models(racing) == models(searched[1])
     assert racing.table() == searched[1].table()
+
+
+def test_the_untrained_model_is_validated_once_for_all_rates(racing, monkeypatch):
+    scored, epochs = Trainer._scored, []
+    monkeypatch.setattr(Trainer, "_scored", lambda t, *x: epochs.append(x[0]) or scored(t, *x))
+    racing.run(*FULL, "--set", "train.epochs=1", "--set", "grid.seeds=[0, 1]")
+    assert (epochs.count(0), epochs.count(1)) == (2, 8)
+    results = racing.results(*FULL, "--set", "train.epochs=1", "--set", "grid.seeds=[0, 1]")
+    for job in (job for result in results for job in result.candidates.values()):
+        alone = fitting.make_trainer(
+            Study.from_file(racing.params).store, job, CPU.device, SpeedSettings()
+        )
+        assert job.record.history.validations[0] == alone._scored(0)
 
 
 def test_a_finished_search_is_not_pruned_afterwards(searched, tmp_path):

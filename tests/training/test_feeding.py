@@ -2,6 +2,8 @@
 
 import math
 import signal
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -18,6 +20,7 @@ from cryobench.core.parallel import ahead
 from cryobench.datasets import patches
 from cryobench.inference import devices, features
 from cryobench.inference.devices import Arithmetic, prefetched
+from cryobench.runtime import worker
 from cryobench.runtime.admission import Layout
 from cryobench.runtime.pool import Pool
 from cryobench.stages.train import _layout
@@ -231,3 +234,51 @@ def test_threads_that_load_together_fetch_a_pack_once(study, monkeypatch):
     train = patches.Patches(FolderStore(study.store), manifest, "train")
     assert len(list(ahead(train.read, train.tiles[:1] * 8, threads=8))) == 8
     assert len(opened) == 1
+
+
+def test_the_next_training_starts_while_a_paused_ones_checkpoint_is_sent(study, tmp_path):
+    store, first, second = HeldStore(tmp_path / "held"), trainer_of(study), trainer_of(study)
+    with sending.outlasting_trainings():
+        first.fit(Checkpoint(store, "job"), "job", pause=2)
+        assert not store.sizes("")
+        # It goes on from there, though that has not arrived when it asks.
+        threading.Timer(0.2, store.may_write.set).start()
+        taken, step = [], second.step
+        second.step = lambda batch: (taken.append(step(batch)), store.may_write.clear())
+        second.fit(Checkpoint(store, "job"), "job", pause=3)
+        threading.Timer(0.2, store.may_write.set).start()
+    assert (len(taken), sending.is_busy()) == (1, False)
+    assert Checkpoint(store, "job").load(first.model.learned())[0].steps == 3
+
+
+def test_sigterm_between_trainings_lets_a_checkpoint_arrive(tmp_path):
+    program = """if True:
+        import pathlib, signal, sys, time
+        from cryobench.training import sending
+        with sending.outlasting_trainings():
+            sending.send("a", lambda: (time.sleep(0.3), pathlib.Path(sys.argv[1]).touch()))
+            signal.raise_signal(signal.SIGTERM)
+    """
+    ended = subprocess.run([sys.executable, "-c", program, tmp_path / "sent"])
+    assert (ended.returncode, (tmp_path / "sent").exists()) == (-signal.SIGTERM, True)
+
+
+def test_a_probes_step_hashes_no_pixel(study, as_on_a_gpu, monkeypatch):
+    study.add_backbone()
+    study.change(grid={"encoders": [BACKBONE], "protocols": ["probe"]})
+    trainer = trainer_of(study)
+    trainer.step(trainer.batches.batch(0))
+    batch = trainer._pinned_batch(0)
+    monkeypatch.setattr(features, "_checksum", None)
+    trainer.step(batch)
+    assert trainer.history.steps == 2
+
+
+def test_sharers_are_counted_over_a_trainings_whole_time(monkeypatch):
+    moments = iter([0, 1, 12, 42, 48, 48])
+    monkeypatch.setattr(worker, "time", SimpleNamespace(monotonic=lambda: next(moments)))
+    sharers = worker.Sharers()
+    for count in 1, 4, 2:
+        sharers.note(count)
+    # From 10: 2 s alone, 30 s as one of four and 6 s as one of two are 12.5 s alone, of 38 s.
+    assert (sharers.since(10), sharers.since(45)) == (3, 2)

@@ -84,7 +84,7 @@ def _contiguous(image: Tensor) -> Tensor:
 def flips_and_turns(crop: Pixels, spec: AugmentSpec, inputs: Inputs, rng: Generator) -> Pixels:
     """One of the eight flips and quarter turns, or of the four that keep it inside the window."""
     down, along, transposes = rng.random(3) < 0.5
-    axes = [axis for axis, is_flipped in ((-2, down), (-1, along)) if is_flipped]
+    axes = tuple(axis for axis, is_flipped in ((-2, down), (-1, along)) if is_flipped)
     image, labels = torch.from_numpy(crop.image), np.flip(crop.labels, axes)
     image = image.flip(axes) if axes else image
     if transposes and max(labels.shape) <= min(inputs.window):
