@@ -63,6 +63,7 @@ def _predict(model: str, precision: str) -> Case:
 CASES = {
     "run": Case("run", "run", "run()", "runs/store/[!w]*"),
     "ingest": Case("ingest", "ingest", outputs="runs/store/[!w]*"),
+    "ingest, beside an audit": Case("ingest", "audit", outputs="runs/store/[!w]*"),
     "patch": Case("patch", "patch", outputs="runs/store/patches"),
     "plan": Case("plan"),
     "train": Case("train", "train", outputs="runs/store/trainings"),

@@ -6,13 +6,14 @@ None checks or records as much as cryobench does.
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 OUT = Path("plain")
 SPLITS, CLASSES = ("train", "val", "test"), 2
 BATCH, CROP, TILE, DRAWS = 4, 128, 512, 10_000
+BOUNDS: dict[Path, Any] = {}
 
 
 def _pairs(split: str) -> Iterator[tuple[Path, Any, Any]]:
@@ -22,6 +23,7 @@ def _pairs(split: str) -> Iterator[tuple[Path, Any, Any]]:
         with rasterio.open(path) as image, rasterio.open(Path(split, "masks", path.name)) as mask:
             if (image.shape, image.transform, image.crs) != (mask.shape, mask.transform, mask.crs):
                 raise ValueError(path)
+            BOUNDS[path] = image.bounds
             yield path, image.read(), mask.read(1)
 
 
@@ -97,7 +99,37 @@ def _counts(truth: Any, found: Any) -> Any:
     return np.bincount(pairs, minlength=CLASSES**2).reshape(CLASSES, CLASSES)
 
 
-def ingest() -> None:
+def audit() -> None:
+    """An ingest that also looks for copies and overlaps between splits, and for shifted labels."""
+    import numpy as np
+    import shapely
+    from scipy.ndimage import gaussian_gradient_magnitude, morphological_gradient
+    from scipy.signal import fftconvolve
+
+    seen: dict[int, str] = {}
+    fits: list[Any] = []
+
+    def check(path: Path, image: Any, mask: Any) -> None:
+        turned = (np.rot90(own, n) for own in (image[0], image[0].T) for n in range(4))
+        if (
+            seen.setdefault(min(hash(own.tobytes()) for own in turned), path.parts[0])
+            != path.parts[0]
+        ):
+            print(path, "is a copy")
+        if len(fits) < 256:
+            edges = gaussian_gradient_magnitude(image.mean(0), 1)
+            outline = morphological_gradient(mask, 2)[::-1, ::-1]
+            fits.append(fftconvolve(edges - edges.mean(), outline, "same")[96:161, 96:161])
+
+    ingest(check)
+    outlines = [shapely.box(*bounds) for bounds in BOUNDS.values()]
+    pairs = np.array([path.parts[0] for path in BOUNDS])[
+        shapely.STRtree(outlines).query(outlines, "overlaps")
+    ]
+    print((pairs[0] != pairs[1]).sum(), [divmod(own.argmax(), 65) for own in (sum(fits), *fits)])
+
+
+def ingest(check: Callable[[Path, Any, Any], None] = lambda *_: None) -> None:
     import hashlib
 
     import numpy as np
@@ -107,6 +139,7 @@ def ingest() -> None:
         ranges = image.min(axis=(1, 2)).tolist(), image.max(axis=(1, 2)).tolist()
         digest = hashlib.sha256(image.tobytes() + mask.tobytes()).hexdigest()
         found[digest] = str(path), ranges, np.bincount(mask.ravel()).tolist()
+        check(path, image, mask)
     (OUT / "manifest.json").write_text(json.dumps(found))
 
 

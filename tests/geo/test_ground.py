@@ -3,6 +3,7 @@ import math
 import pytest
 
 from cryobench.core.tiling import Box
+from cryobench.datasets.manifest import SampleRecord, pixel_sizes
 from cryobench.geo.ground import Place, size_at
 
 PIXEL = Box(0, 0, 1, 1)
@@ -35,3 +36,24 @@ def test_degrees_at_60_north(longitude):
 def test_no_size_without_a_place_on_earth():
     local = 'LOCAL_CS["site",UNIT["metre",1]]'
     assert size_at(None, PIXEL) is size_at(centred(local, 0, 0, 1), PIXEL) is None
+
+
+def test_the_sizes_of_many_files_are_each_ones_own():
+    def source(crs=None, x=0.0, step=1.0, metres=None):
+        place = crs and Place(crs=crs, transform=(step, 0, x, 0, -step, 70 * step))
+        known = {"name": "", "found_in": "train", "file": "", "tags": {}, "front": None}
+        return SampleRecord(shape=(20, 30), place=place, pixel_metres=metres, **known)
+
+    sources = [
+        *(source("EPSG:32645", x, 10) for x in (2e5, 5e5)),
+        source(),
+        source("EPSG:3413", 1e6, 30, metres=7),
+        # One that is off the Earth takes no other's size away.
+        source("EPSG:4326", step=9),
+        source("EPSG:4326"),
+    ]
+    found = pixel_sizes(sources)
+    assert found == [own.pixel_size() for own in sources]
+    # On a zone's middle, UTM's scale is 0.9996. At 60 degrees, one of longitude is 55.8 km.
+    expected = [10 / 0.9996, None, 7, None, 55_800]
+    assert [own and own.width for own in found[1:]] == pytest.approx(expected, rel=1e-4)

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from typing import TYPE_CHECKING
 
 from cryobench.core.diagnostics import Diagnostic, shared
 from cryobench.core.text import bounded
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.progress import Progress
 
 log = logging.getLogger("cryobench")
 
@@ -36,13 +38,13 @@ class OpenBar:
 
 
 open_tasks: list[OpenBar] = []
-_bars: Progress | None = None
+_bars: "Progress | None" = None
 _held: list[Diagnostic] | None = None
 _relay: Callable[[int, int], None] | None = None
 
 
 class _Handler(logging.Handler):
-    def __init__(self, console: Console | None) -> None:
+    def __init__(self, console: "Console | None") -> None:
         super().__init__()
         self.console, self._last_line = console, time.monotonic()
 
@@ -65,28 +67,32 @@ class _Handler(logging.Handler):
             print(time.strftime("%H:%M:%S"), text, file=sys.stderr, flush=True)
 
 
+def _terminal_bars() -> "Progress":
+    from rich import console, progress
+
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("ETA"),
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True, emoji=False),
+        transient=True,
+        redirect_stdout=False,
+        speed_estimate_period=3600,
+    )
+
+
 @contextmanager
 def display() -> Iterator[None]:
     """Show messages and progress on standard error for as long as the block runs."""
     global _bars
-    console = Console(stderr=True, emoji=False) if sys.stderr.isatty() else None
-    handler = _Handler(console)
+    _bars = _terminal_bars() if sys.stderr.isatty() else None
+    handler = _Handler(_bars.console if _bars else None)
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     ended = threading.Event()
-    if console:
-        _bars = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            TaskProgressColumn(),
-            TextColumn("ETA"),
-            TimeRemainingColumn(),
-            console=console,
-            transient=True,
-            redirect_stdout=False,
-            speed_estimate_period=3600,
-        )
-    else:
+    if not _bars:
         threading.Thread(target=handler.break_silences, args=[ended], daemon=True).start()
     try:
         yield

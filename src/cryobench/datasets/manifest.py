@@ -3,7 +3,9 @@
 import datetime
 import hashlib
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -18,7 +20,7 @@ from cryobench.core.labels import NO_DATA, Pixels, class_edges, class_pixels, sp
 from cryobench.core.text import count
 from cryobench.core.tiling import Box
 from cryobench.datasets.declaration import Front, Sample, SceneFiles, Split
-from cryobench.geo.ground import PixelSize, Place, size_at
+from cryobench.geo.ground import PixelSize, Place, affine_map, ground_sizes, size_at
 from cryobench.geo.values import BandsOfOrigin, Origin
 from cryobench.storage import Record
 
@@ -123,6 +125,20 @@ class SampleRecord(BaseModel, frozen=True):
         if metres := self.pixel_metres:
             return PixelSize(metres, metres, metres**2)
         return size_at(self.place, box or Box(0, 0, *self.shape))
+
+
+def pixel_sizes(sources: Sequence[SampleRecord]) -> list[PixelSize | None]:
+    """Each one's `pixel_size`, for all of a coordinate system at once."""
+    by_crs, found = defaultdict(list), {}
+    for at, own in enumerate(sources):
+        if own.place and not own.pixel_metres:
+            by_crs[own.place.crs].append((at, *own.shape, *own.place.transform))
+    for crs, rows in by_crs.items():
+        places, heights, widths, *transform = np.transpose(rows)
+        sizes = ground_sizes(crs, partial(affine_map, transform), heights / 2, widths / 2)
+        if sizes is not None:
+            found |= dict(zip(places.tolist(), map(PixelSize._make, sizes.T.tolist()), strict=True))
+    return [found.get(at) or own.pixel_size() for at, own in enumerate(sources)]
 
 
 def _read_diagnostic(stored: Diagnostic | dict[str, Any]) -> Diagnostic:

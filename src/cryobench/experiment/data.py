@@ -13,7 +13,7 @@ from cryobench.core.hashing import content_key
 from cryobench.core.labels import classes_of_interest
 from cryobench.core.text import count
 from cryobench.datasets.declaration import Dataset, Split
-from cryobench.datasets.manifest import Manifest, Part, SampleRecord, Tile, is_sparse, tiles_key
+from cryobench.datasets.manifest import Manifest, Part, Tile, is_sparse, pixel_sizes, tiles_key
 from cryobench.datasets.splits import few_shot_subset
 from cryobench.experiment.evaluations import measures_key
 from cryobench.metrics.intervals import FEWEST_GROUPS
@@ -90,7 +90,7 @@ class IngestedDataset:
         """Of each of these scenes. Pixels count alike unless all have a size."""
         sources = self.manifest.sources_of(split)
         samples = {tile.scene: tile.sample for tile in self.manifest.split(split)}
-        sizes = [sources[samples[scene]].pixel_size() for scene in scenes]
+        sizes = pixel_sizes([sources[samples[scene]] for scene in scenes])
         return np.array([size.area for size in sizes if size] if all(sizes) else [1.0] * len(sizes))
 
     @cached_property
@@ -187,7 +187,7 @@ class IngestedDataset:
     @cached_property
     def pixel_sides(self) -> list[float | None]:
         """Of each training file, in metres."""
-        sizes = map(SampleRecord.pixel_size, self.whole.manifest.sources_of("train").values())
+        sizes = pixel_sizes([*self.whole.manifest.sources_of("train").values()])
         return [size.side if size else None for size in sizes]
 
     @cached_property

@@ -113,7 +113,8 @@ class ExtraLayer:
         if all(np.abs(np.diff(places, 2, axis)).max() < 8 * TOLERANCE for axis in (1, 2)):
             apart = (np.linspace(0, NODES - 1, n)[:, None] - np.arange(NODES) for n in box[2:])
             down, across = (np.maximum(1 - np.abs(own), 0) for own in apart)
-            places = down @ places @ across.T
+            # Not `@`, whose threads would fight those that read and map for the cores.
+            places = np.einsum("bik,kj->bij", down @ places, across.T.copy())
         else:
             places = self._place(*np.ogrid[box.slices])
         rows, cols = places.round(6)

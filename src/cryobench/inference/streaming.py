@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch
 from torch import Tensor
 
@@ -104,7 +105,10 @@ class Rescaled:
             image, labels = self._read(Box(top, left, down.shape[1], across.shape[1]))
             has_data = labels != NO_DATA
             layers = np.concatenate([np.where(has_data, image, 0), has_data[None]], dtype="float32")
-            sums[:, *piece.slices] = down @ layers @ across.T
+            # Sparse, also because BLAS's threads would fight the model's for the cores.
+            down, across = scipy.sparse.csr_array(down), scipy.sparse.csr_array(across)
+            for total, layer in zip(sums, layers, strict=True):
+                total[piece.slices] = down @ layer @ across.T
         has_data = sums[-1] > 0
         image = sums[:-1] / np.where(has_data, sums[-1], 1)
         return Pixels(image, np.where(has_data, 0, NO_DATA).astype(np.uint8))

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
+import scipy
 import shapely
-from scipy.sparse import coo_array, csgraph
 
 from cryobench.core.labels import FrontClasses
 from cryobench.core.tiling import Box
@@ -61,7 +61,9 @@ def front_lines(
         return lines, np.zeros(0)
     lengths = surface.lengths(lines)
     near = shapely.STRtree(lines).query(lines, "dwithin", WIDEST_GAP_PIXELS)
-    _, fronts = csgraph.connected_components(coo_array((np.ones(near.shape[1]), tuple(near))))
+    _, fronts = scipy.sparse.csgraph.connected_components(
+        scipy.sparse.coo_array((np.ones(near.shape[1]), tuple(near)))
+    )
     shortest = SHORTEST_FRONT_METRES if surface.has_size else SHORTEST_FRONT_PIXELS
     kept = np.bincount(fronts, lengths)[fronts] > shortest
     return lines[kept], lengths[kept] / (1e3 if surface.has_size else np.nan)
