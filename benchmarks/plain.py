@@ -103,8 +103,8 @@ def audit() -> None:
     """An ingest that also looks for copies and overlaps between splits, and for shifted labels."""
     import numpy as np
     import shapely
+    from scipy.fft import irfft2, rfft2
     from scipy.ndimage import gaussian_gradient_magnitude, morphological_gradient
-    from scipy.signal import fftconvolve
 
     seen: dict[int, str] = {}
     fits: list[Any] = []
@@ -117,16 +117,16 @@ def audit() -> None:
         ):
             print(path, "is a copy")
         if len(fits) < 256:
-            edges = gaussian_gradient_magnitude(image.mean(0), 1)
-            outline = morphological_gradient(mask, 2)[::-1, ::-1]
-            fits.append(fftconvolve(edges - edges.mean(), outline, "same")[96:161, 96:161])
+            edges = gaussian_gradient_magnitude(image.mean(0, np.float32), 1)
+            outline = morphological_gradient(mask, 2).astype(np.float32)
+            fits.append(irfft2(rfft2(edges - edges.mean()) * rfft2(outline).conj()))
 
     ingest(check)
     outlines = [shapely.box(*bounds) for bounds in BOUNDS.values()]
     pairs = np.array([path.parts[0] for path in BOUNDS])[
-        shapely.STRtree(outlines).query(outlines, "overlaps")
+        shapely.STRtree(outlines).query(outlines, "intersects")
     ]
-    print((pairs[0] != pairs[1]).sum(), [divmod(own.argmax(), 65) for own in (sum(fits), *fits)])
+    print((pairs[0] != pairs[1]).sum(), [np.argmax(own) for own in (sum(fits), *fits)])
 
 
 def ingest(check: Callable[[Path, Any, Any], None] = lambda *_: None) -> None:

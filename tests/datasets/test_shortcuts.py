@@ -69,11 +69,14 @@ def test_a_damaged_tile_is_decoded_again(folder, opened, damage):
     assert set(opened.values()) == {1, 2}
 
 
-def test_patch_refuses_a_file_that_was_edited_though_it_has_the_old_pixels(folder):
+@pytest.mark.parametrize("has_cache", [True, False])
+def test_patch_refuses_a_file_that_was_edited_though_it_has_the_old_pixels(folder, has_cache):
     folder.scenes("abc")
     stages.ingest(study := folder.study())
     assert len(spooled(study)) == 3
     folder.scenes("b")
+    if not has_cache:
+        study.store.delete(inspection.cache_name(study.datasets["own"]))
     with pytest.raises(DataError, match="b has changed or gone since ingest"):
         stages.patch(study)
 
@@ -101,6 +104,13 @@ def test_nothing_is_left_that_patch_will_not_take(folder, monkeypatch):
     folder.scenes("f")
     stages.ingest(study)
     assert not spooled(study)
+
+
+def test_each_try_of_other_settings_replaces_the_last_ones_tiles(folder):
+    folder.scenes("abc")
+    for scale in 2, 3, 4:
+        stages.ingest(study := folder.study(scale=scale))
+    assert len(spooled(study)) == 3
 
 
 def change(study):
@@ -133,6 +143,10 @@ def with_sidecar(folder):
         (with_sidecar, "in a"),
         (lambda folder: folder.scenes("z", prefix="train/"), "in z"),
         (lambda folder: folder.scenes("y", prefix="test/"), "in y"),
+        (
+            lambda folder: folder.scenes("y", prefix="test/", suffix="png"),
+            "it can no longer be read; `cryobench ingest` says why",
+        ),
         (lambda folder: (folder.root / "train/images/c.tif").unlink(), "in c"),
     ],
 )
@@ -145,6 +159,23 @@ def test_a_snapshot_hides_no_change(folder, edit, said):
     assert Ledger(study).is_as_ingested("own")
     edit(folder)
     assert change(study) == said
+
+
+def test_flags_that_come_to_the_next_folder_are_seen(folder):
+    for name in "abc":
+        folder.write(f"R10m/{name}_B03_10m.tif", folder.rng.integers(1, 999, (8, 8), np.uint16))
+        folder.write(f"masks/{name}.tif", np.eye(8, dtype=np.uint8))
+    stages.ingest(study := folder.study(images="R10m/*_B03_10m.tif", bands=["B3"]))
+    assert Ledger(study).is_as_ingested("own")
+    folder.write("R20m/b_SCL_20m.tif", np.uint8(np.where(np.tri(8), 4, 9)))
+    assert change(study) == "in b"
+
+
+def test_a_new_pin_needs_a_new_ingest(folder):
+    folder.scenes("abc")
+    stages.ingest(study := folder.study())
+    (folder.root / "data.dvc").write_text("outs: [{path: data, hash: md5, md5: 0a.dir}]")
+    assert not Ledger(study).is_as_ingested("own")
 
 
 def test_a_change_behind_a_vrt_is_seen(folder):

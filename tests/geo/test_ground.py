@@ -55,5 +55,5 @@ def test_the_sizes_of_many_files_are_each_ones_own():
     found = pixel_sizes(sources)
     assert found == [own.pixel_size() for own in sources]
     # On a zone's middle, UTM's scale is 0.9996. At 60 degrees, one of longitude is 55.8 km.
-    expected = [10 / 0.9996, None, 7, None, 55_800]
-    assert [own and own.width for own in found[1:]] == pytest.approx(expected, rel=1e-4)
+    expected = [10 / 0.9996, 0, 7, 0, 55_800]
+    assert [own.width if own else 0 for own in found[1:]] == pytest.approx(expected, rel=1e-4)

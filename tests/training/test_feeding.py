@@ -282,3 +282,19 @@ def test_sharers_are_counted_over_a_trainings_whole_time(monkeypatch):
         sharers.note(count)
     # From 10: 2 s alone, 30 s as one of four and 6 s as one of two are 12.5 s alone, of 38 s.
     assert (sharers.since(10), sharers.since(45)) == (3, 2)
+
+
+def test_a_write_that_fails_behind_fails_no_other_training(tmp_path, monkeypatch, caplog):
+    store, state = FolderStore(tmp_path), {"model": {"weights": torch.ones(3)}}
+    save, faults = checkpoint.save_tensors, [MemoryError("no room")]
+
+    def saving(*given):
+        if faults:
+            raise faults.pop()
+        save(*given)
+
+    monkeypatch.setattr(checkpoint, "save_tensors", saving)
+    Checkpoint(store, "first").save(History(), state, behind=True)
+    Checkpoint(store, "second").save(History(), state)
+    assert list(store.sizes("")) == ["second/checkpoint.safetensors"]
+    assert "no checkpoint was saved: MemoryError: no room" in caplog.text

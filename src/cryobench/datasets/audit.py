@@ -14,11 +14,12 @@ from cryobench.core.bands import canonical
 from cryobench.core.diagnostics import Diagnostic, Severity
 from cryobench.core.text import count
 from cryobench.datasets.declaration import SPLITS, Dataset, Sample, Split
-from cryobench.datasets.inspection import Inspection, InspectionCache
+from cryobench.datasets.inspection import EdgeFit, Inspection
 from cryobench.datasets.leaks import Item, audited, leaks
 from cryobench.datasets.manifest import Tile, is_sparse
 from cryobench.datasets.oddities import mixed_offsets, odd_masks
 from cryobench.datasets.shifts import shifted_labels
+from cryobench.datasets.spool import Spool
 
 RARE_SHARE = 0.001
 MOST_LOST_SHARE = 0.05
@@ -39,10 +40,11 @@ def audit(
     inspections: Sequence[Inspection],
     tiles: Sequence[Tile],
     ranges: Sequence[tuple[float, float]],
-    cache: InspectionCache,
+    edge_fits: dict[str, EdgeFit],
+    spool: Spool,
     is_by_date: bool,
 ) -> list[Diagnostic]:
-    """`ranges` are by band. `cache` is brought up to date."""
+    """`ranges` are by band. `edge_fits` is a cache, and is brought up to date."""
     items, sparse = audited(samples, inspections, tiles), is_sparse(tiles)
     # A test that the files give is audited in full, however validation was cut.
     is_by_date &= any(t.roles or (t.found_in, t.split) == ("train", "test") for t in tiles)
@@ -63,7 +65,7 @@ def audit(
         *_mixed_scales(dataset.bands, items),
         *mixed_offsets(dataset.bands, items),
         *(() if sparse else odd_masks(dataset.classes, items)),
-        *shifted_labels([] if sparse else items, cache.edge_fits, cache.spool),
+        *shifted_labels([] if sparse else items, edge_fits, spool),
     ]
 
 

@@ -108,7 +108,11 @@ class InspectionCache(Record):
     # Of the last polygons that did not look incomplete.
     complete: str = ""
     md5_by_stamp: dict[str, str] = Field(default_factory=dict)
-    spool: Spool = Field(default=Spool(), exclude=True)
+
+    def vouches_for(self, sources: Iterable[SampleRecord]) -> bool:
+        """Their files are as they were when they were inspected."""
+        current = {own.source.file for own in self.entries.values() if own.is_current}
+        return current.issuperset(source.file for source in sources)
 
 
 def cache_name(dataset: Dataset) -> str:

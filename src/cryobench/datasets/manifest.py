@@ -129,7 +129,7 @@ class SampleRecord(BaseModel, frozen=True):
 
 def pixel_sizes(sources: Sequence[SampleRecord]) -> list[PixelSize | None]:
     """Each one's `pixel_size`, for all of a coordinate system at once."""
-    by_crs, found = defaultdict(list), {}
+    by_crs, found = defaultdict(list), dict[int, PixelSize]()
     for at, own in enumerate(sources):
         if own.place and not own.pixel_metres:
             by_crs[own.place.crs].append((at, *own.shape, *own.place.transform))

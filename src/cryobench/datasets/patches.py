@@ -136,16 +136,20 @@ def unpatched(store: Store, manifest: Manifest) -> list[Pack]:
     return [pack for pack in packs(manifest) if not pack.record(store)]
 
 
+class _LostTileError(Exception):
+    """Ends the writing of a pack, whose files must be decoded after all."""
+
+
 def write_spooled(store: Store, pack: Pack, bands: int, spool: Spool) -> None:
     """Writes nothing unless the spool has all of it."""
 
     def read(tile: Tile) -> Pixels:
         if pixels := spool.read(tile):
             return pixels
-        raise LookupError
+        raise _LostTileError
 
     if all(map(spool.has, pack.tiles)):
-        with suppress(LookupError):
+        with suppress(_LostTileError):
             _write_pack(store, pack, bands, map(read, pack.tiles))
     spool.remove(pack.tiles)
 

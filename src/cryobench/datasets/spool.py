@@ -31,7 +31,7 @@ class Spool:
         # A bucket's stages may run on different machines.
         if not isinstance(store, FolderStore):
             return cls()
-        return cls(store.folder / SPOOLS / content_key(dataset.name, dataset.reading))
+        return cls(store.folder / SPOOLS / content_key(dataset.name))
 
     def add(self, tile: Tile, pixels: Pixels) -> None:
         with suppress(OSError):
@@ -58,15 +58,18 @@ class Spool:
             if self.folder:
                 (self.folder / _name(tile)).unlink(missing_ok=True)
 
-    def keep_only(self, tiles: Iterable[Tile] = ()) -> None:
-        if not (self.folder and self.folder.exists()):
-            return
-        if wanted := set(map(_name, tiles)):
-            for path in self.folder.glob("*"):
-                if path.name not in wanted:
-                    path.unlink(missing_ok=True)
-        else:
+    def keep_only(self, tiles: Iterable[Tile]) -> None:
+        wanted = set(map(_name, tiles))
+        for path in self.folder.glob("*") if self.folder else ():
+            if path.name not in wanted:
+                path.unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        if self.folder:
             shutil.rmtree(self.folder, ignore_errors=True)
+
+
+NO_SPOOL = Spool()
 
 
 def _name(tile: Tile) -> str:

@@ -18,7 +18,7 @@ from cryobench.datasets.imagery import nothing_clear
 from cryobench.datasets.inspection import Blocks, Inspection, InspectionCache, cache_key, inspect
 from cryobench.datasets.manifest import ENOUGH_TO_CHOOSE, Manifest, Tile, is_sparse
 from cryobench.datasets.splits import cut_folds, cut_tiles, gap_between
-from cryobench.datasets.spool import Spool
+from cryobench.datasets.spool import NO_SPOOL, Spool
 
 if TYPE_CHECKING:
     from cryobench.datasets.repairs import Cut
@@ -36,7 +36,13 @@ def refusal(dataset: Dataset, problems: list[str]) -> DataError:
     return DataError(bullets(f"dataset {dataset.name} has {number}", problems))
 
 
-def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = True) -> Manifest:
+def survey(
+    dataset: Dataset,
+    root: Path,
+    cache: InspectionCache,
+    audits: bool = True,
+    spool: Spool = NO_SPOOL,
+) -> Manifest:
     """Raises one DataError that lists every problem. `cache` is brought up to date.
 
     The audit changes no key, so a manifest that will not be stored can do without it.
@@ -45,11 +51,11 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
     earlier, cache.entries = cache.entries, {}
     # A lone training scene is cut into blocks.
     in_blocks = _lone(listing.samples)
-    inspections = _inspect_all(dataset, root, listing, earlier, cache, in_blocks)
+    inspections = _inspect_all(dataset, root, listing, earlier, cache, spool, in_blocks)
     if problems := _label_problems(listing.samples, inspections):
         raise refusal(dataset, problems)
     if not in_blocks and (in_blocks := _too_few_places(dataset, listing.samples, inspections)):
-        inspections = _inspect_all(dataset, root, listing, earlier, cache, in_blocks)
+        inspections = _inspect_all(dataset, root, listing, earlier, cache, spool, in_blocks)
     for message in _on_no_image(inspections, root):
         listing.warn(message)
     cloudy = nothing_clear(listing, [bool(i.measures.ranges) for i in inspections])
@@ -78,7 +84,7 @@ def survey(dataset: Dataset, root: Path, cache: InspectionCache, audits: bool = 
 
         require_complete(dataset, listing.samples, inspections, cache)
         surveyed = listing.samples, inspections, tiles, ranges
-        diagnostics += audit(dataset, *surveyed, cache, cut_by == "date")
+        diagnostics += audit(dataset, *surveyed, cache.edge_fits, spool, cut_by == "date")
         is_grouped = any(sample.group for sample in listing.samples)
         places = () if is_grouped else places_by_name(inspections, len(dataset.classes))
     return Manifest(
@@ -119,6 +125,7 @@ def _inspect_all(
     listing: Listing,
     earlier: dict[str, Inspection],
     cache: InspectionCache,
+    spool: Spool,
     in_blocks: Collection[str],
 ) -> list[Inspection]:
     """Decodes the samples that are not known from `earlier`, and adds them all to `cache`.
@@ -130,7 +137,7 @@ def _inspect_all(
     known |= cache.entries
     new = {key: cut for key, cut in zip(keys, cuts, strict=True) if key not in known}
     are_few = len(new) < 2 * cores()
-    attempt, work = partial(_attempt, dataset, root, are_few, cache.spool), list(new.values())
+    attempt, work = partial(_attempt, dataset, root, are_few, spool), list(new.values())
     if are_few:
         outcomes = list(map(attempt, work))
     else:

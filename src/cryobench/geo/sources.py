@@ -58,6 +58,12 @@ _BAND_FILE = re.compile(
 PICTURES = (*RASTERS, ".png", ".jpg", ".jpeg")
 
 
+def flag_folders(folder: Path) -> list[Path]:
+    """Where its band files may have their flags. A SAFE has its classes with the bands of 20 m."""
+    here = folder.absolute()
+    return [folder, here.with_name("R20m")] if here.name == "R10m" else [folder]
+
+
 @dataclass(frozen=True)
 class PlainFile:
     """A raster that is read as it is, or one `frame` of a stack of scenes."""
@@ -79,7 +85,7 @@ class PlainFile:
     @cached_property
     def quality(self) -> QualityBand | None:
         """The band of flags that its publisher put beside it, if it is there."""
-        part, folders = product_part(self.path.name), [self.path.parent]
+        part, folders = product_part(self.path.name), flag_folders(self.path.parent)
         if part:
             files = _names_in(folders[0])[1].get(part.product, {}) if part.bands else {}
             found = (
@@ -91,9 +97,6 @@ class PlainFile:
             return next(found, None)
         if not (band := _BAND_FILE.fullmatch(self.path.stem)):
             return None
-        # A SAFE has its classes with the bands of 20 m.
-        if (here := folders[0].absolute()).name == "R10m":
-            folders.append(here.with_name("R20m"))
         sensor = sensor_of(self.path.name)
         telling = (q for known in sensors.SENSORS for q in known.quality if q.in_items)
         kinds = sensor.quality if sensor.name else tuple(dict.fromkeys(telling))

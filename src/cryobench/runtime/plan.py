@@ -204,7 +204,7 @@ def _current_data(stored: Ledger) -> tuple[dict[str, Ingested], list[str]]:
             else:
                 notes.append(f"{name} is not ingested yet, so its cost is not known{undecided}")
         except DataError as error:
-            last = f"{name} is planned from its last ingest. Here, " * is_known
+            last = f"{name} is planned from its last ingest. Here, " if is_known else ""
             notes.append(f"{last}{error}")
     return surveyed, notes
 
@@ -298,9 +298,8 @@ class Estimator:
     def _hours(self, training: Training, flop: float) -> float | None:
         if self.device is None:
             return None
-        if (
-            kind := (training.fitting, training.encoder, training.trained)
-        ) not in self._hours_a_flop:
+        kind = training.fitting, training.encoder, training.trained
+        if kind not in self._hours_a_flop:
             self._hours_a_flop[kind] = self._pace(training, self._timed[self.device])
         return flop * self._hours_a_flop[kind]
 

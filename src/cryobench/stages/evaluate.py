@@ -114,7 +114,7 @@ def _measure_all(ledger: Ledger, results: Sequence[Result], keep_going: bool) ->
 def score_masks(study: Study, dataset: str, predictions: Path, name: str) -> None:
     """Replaces what was entered under this name for this dataset."""
     _check_name(study, name)
-    dataset_names(study, dataset)
+    [dataset] = dataset_names(study, dataset)
     store, ledger = study.store, Ledger(study)
     if not ledger.is_as_ingested(dataset):
         ingest(study, dataset)

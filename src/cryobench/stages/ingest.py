@@ -47,11 +47,10 @@ def _ingest(study: Study, dataset: Dataset) -> Ingested:
         if known.manifest and is_patched(study.store, known.manifest):
             return known
     supply.pull_if_absent()
-    cache, to_patch = read_cache(study.store, dataset), []
-    cache.spool = Spool.of(study.store, dataset)
+    cache, spool, to_patch = read_cache(study.store, dataset), Spool.of(study.store, dataset), []
     before = Snapshot.of(dataset, study.root)
     try:
-        manifest = survey(dataset, study.root, cache)
+        manifest = survey(dataset, study.root, cache, spool=spool)
         before.keep(study.store, dataset.name, manifest, cache.entries.values())
         to_patch = unpatched(study.store, manifest)
         return Ingested(manifest=manifest, pin=supply.verified_version(cache))
@@ -63,7 +62,7 @@ def _ingest(study: Study, dataset: Dataset) -> Ingested:
             "ground in orange"
         ) from error
     finally:
-        cache.spool.keep_only(tile for pack in to_patch for tile in pack.tiles)
+        spool.keep_only(tile for pack in to_patch for tile in pack.tiles)
         study.store.write(cache_name(dataset), cache)
 
 

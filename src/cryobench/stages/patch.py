@@ -59,13 +59,13 @@ def _patch(study: Study, name: str, manifest: Manifest) -> None:
     missing, spool = unpatched(store, manifest), Spool.of(store, dataset)
     kept = [pack for pack in missing if spool.has(pack.tiles[0])]
     # A file that was edited since ingest must be noticed.
-    if kept and all(own.is_current for own in read_cache(store, dataset).entries.values()):
+    if kept and read_cache(store, dataset).vouches_for(manifest.sources):
         map_on_cores(lambda pack: write_spooled(store, pack, bands, spool), kept, f"patch {name}")
-    spool.keep_only()
+    spool.clear()
     if rest := [pack for pack in missing if not pack.record(store)]:
         _decode(study, name, rest, bands)
     tiles = sum(len(pack.tiles) for pack in missing)
-    log.info("patch %s: %s", name, f"decoded {count(tiles, 'tile')}" if tiles else "up to date")
+    log.info("patch %s: %s", name, f"packed {count(tiles, 'tile')}" if tiles else "up to date")
 
 
 def _decode(study: Study, name: str, missing: list[Pack], bands: int) -> None:

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from cryobench.config.schema import CHECKPOINT_MINUTES
-from cryobench.core.errors import StoreError
+from cryobench.core.errors import reason_for
 from cryobench.core.memory import free_host_bytes
 from cryobench.core.progress import log
 from cryobench.storage import Store
@@ -82,9 +82,10 @@ class Checkpoint:
             checksum = quick_checksum(tensors, f"{FORMAT}{history}")
             metadata = {"format": str(FORMAT), "history": history, CHECKSUM: checksum}
             save_tensors(self._store, self._name, tensors, metadata)
-        except StoreError as error:
-            # The store may be back by the time that there is a result to keep.
-            log.warning("no checkpoint was saved: %s", error)
+        except Exception as error:
+            # The store may be back by the time that there is a result to keep, and whoever waits
+            # for this write may be another training.
+            log.warning("no checkpoint was saved: %s", reason_for(error))
         finally:
             self._plan_next(time.monotonic() - started)
 

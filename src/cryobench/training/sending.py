@@ -5,10 +5,11 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 
 # By the file's address.
 _on_their_way: dict[str, Future[None]] = {}
-_open_blocks: list[object] = []
+_may_outlast = ContextVar("may_outlast", default=False)
 
 
 def send(address: str, write: Callable[[], None]) -> None:
@@ -23,15 +24,14 @@ def is_busy() -> bool:
 
 def wait(address: str | None = None) -> None:
     """Until that one is in the store, or all are."""
-    for own in [own for own in list(_on_their_way) if address in (None, own)]:
-        try:
-            _on_their_way[own].result()
-        finally:
+    for own, writing in list(_on_their_way.items()):
+        if address in (None, own):
+            writing.result()
             _on_their_way.pop(own, None)
 
 
 def may_outlast_training() -> bool:
-    return bool(_open_blocks)
+    return _may_outlast.get()
 
 
 @contextmanager
@@ -48,7 +48,6 @@ def outlasting_trainings() -> Iterator[None]:
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread() and previous == signal.SIG_DFL:
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, end))
-        _open_blocks.append(stack)
-        stack.callback(_open_blocks.remove, stack)
+        stack.callback(_may_outlast.reset, _may_outlast.set(True))
         stack.callback(wait)
         yield

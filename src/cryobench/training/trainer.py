@@ -125,7 +125,7 @@ class Trainer(Learner):
         model, settings = self.model, spec.optimisation
         self.total_steps = settings.stop_after or batches.scheduled_steps
         self.ema: Tensors = {}
-        # Its validation before the first step, if another rate has found that.
+        # The untrained model's validation, if another rate of the search has made it already.
         self.untrained: Validation | None = None
         self._unread: list[tuple[torch.Tensor, int]] = []
         self._next_read = time.monotonic() + SECONDS_BETWEEN_READS

@@ -50,7 +50,7 @@ class VectorLayer(NamedTuple):
 def ogr() -> Iterator[ModuleType]:
     """pyogrio, with GDAL's and GEOS's messages kept off the terminal for as long as the block runs.
 
-    Its errors are RuntimeErrors. It is loaded late, because it loads pandas.
+    Its errors are RuntimeErrors. It is loaded late, because it may load pandas.
     """
     import pyogrio
 
