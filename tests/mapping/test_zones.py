@@ -204,7 +204,7 @@ def test_raster_polygons_and_tables_agree(predict, scene, tmp_path):
     assert "Give --zones FILE too" in predict(*options, "--buffer", 30, status=2).err
 
 
-def test_areas_by_blocks_are_the_sums_of_each_pixels_own(tmp_path):
+def test_areas_are_the_sums_of_each_pixels_own(tmp_path):
     surface = Surface(
         Georeference(rasterio.CRS.from_epsg(4326), from_origin(0, 80, 0.1, 0.1)), (150, 170)
     )

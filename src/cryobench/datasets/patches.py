@@ -7,8 +7,8 @@ import math
 import mmap
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import accumulate, groupby
@@ -157,7 +157,8 @@ def write_spooled(store: Store, pack: Pack, bands: int, spool: Spool) -> None:
 def write_decoded(
     store: Store, pack: Pack, bands: int, samples: Mapping[tuple[Split, str], Sample]
 ) -> None:
-    _write_pack(store, pack, bands, _decode(pack.tiles, samples))
+    with closing(_decode(pack.tiles, samples)) as tiles:
+        _write_pack(store, pack, bands, tiles)
 
 
 def _write_pack(store: Store, pack: Pack, bands: int, tiles: Iterable[Pixels]) -> None:
@@ -192,7 +193,9 @@ def _write_header(file: BinaryIO, dtype: np.dtype, length: int) -> None:
     np.lib.format.write_array_header_1_0(file, header)
 
 
-def _decode(tiles: Sequence[Tile], samples: Mapping[tuple[Split, str], Sample]) -> Iterator[Pixels]:
+def _decode(
+    tiles: Sequence[Tile], samples: Mapping[tuple[Split, str], Sample]
+) -> Generator[Pixels, None, None]:
     for identity, run in groupby(tiles, lambda tile: (tile.found_in, tile.sample)):
         changed = DataError(
             f"{'/'.join(identity)} has changed or gone since ingest. Run `cryobench ingest` again"

@@ -260,9 +260,10 @@ def _edges(image: np.ndarray, valid: np.ndarray) -> list[np.ndarray]:
 
 def _smoothed(values: np.ndarray) -> np.ndarray:
     """Over a deviation of one pixel, and not to scale. `gaussian_filter` takes much longer."""
-    values = np.pad(values, 2, "edge")
-    for axis in (0, 1) * 4:
-        values = np.add(*_neighbours(values, axis))
+    values = np.pad(values, 2, "symmetric")
+    for _ in range(2):
+        near, far = values[1:-3] + values[3:-1], values[:-4] + values[4:]
+        values = (values[2:-2] + math.exp(-0.5) * near + math.exp(-2) * far).T
     return values
 
 

@@ -25,7 +25,7 @@ from cryobench.core.tiling import Box
 from cryobench.geo.labels import outlines
 from cryobench.geo.labels.classes import STRAY
 from cryobench.geo.objects import Shapes, as_file, naming_objects
-from cryobench.geo.surface import BLOCK, Surface
+from cryobench.geo.surface import Surface
 from cryobench.geo.vectors.features import (
     Features,
     Polygons,
@@ -396,30 +396,21 @@ class Areas:
             yield from self.zoning.members(box)
 
     def add(self, box: Box, classes: np.ndarray) -> None:
-        last, areas = len(self._classes), self._surface.areas_by_block(box)
-        values = np.zeros(np.multiply(areas.shape, BLOCK), np.min_scalar_type(last + 1))
-        # From 1, so that 0 is what is not to be counted.
-        within, chosen = values[: box.height, : box.width], np.zeros_like(values)
-        np.add(np.minimum(classes, last), 1, out=within, dtype=values.dtype, casting="unsafe")
-        self._tally(WHOLE, values, areas)
-        for row, slices, mask in self.members(box):
-            spans = [range(length)[own] for length, own in zip(box[2:], slices, strict=True)]
-            blocks = [slice(span.start // BLOCK, -(-span.stop // BLOCK)) for span in spans]
-            own = chosen[: box.height, : box.width][slices]
-            np.multiply(within[slices], mask, out=own)
-            around = (slice(span.start * BLOCK, span.stop * BLOCK) for span in blocks)
-            self._tally(row, chosen[*around], areas[*blocks])
-            own[:] = 0
+        columns = len(self._classes) + 1
+        values, sizes = np.minimum(classes, columns - 1), self._surface.pixel_areas(box)
 
-    def _tally(self, row: int, values: np.ndarray, areas: np.ndarray) -> None:
-        """By blocks, since `bincount` with a weight for each pixel takes ten times as long."""
-        down, across = areas.shape
-        for column in range(self.pixels.shape[1]):
-            if (found := values == column + 1).any():
-                columns = found.view(np.uint8).reshape(down, BLOCK, -1).sum(axis=1, dtype=np.uint8)
-                pixels = columns.reshape(down, across, BLOCK).sum(axis=2, dtype=np.int64)
-                self.pixels[row, column] += pixels.sum()
-                self.sizes[row, column] += (pixels * areas).sum()
+        def tally(values: np.ndarray, sizes: np.ndarray) -> tuple[list[int], np.ndarray]:
+            pixels = [int(np.count_nonzero(values == column)) for column in range(columns)]
+            return pixels, np.bincount(values.ravel(), sizes.ravel(), columns)
+
+        tallies = [(WHOLE, whole := tally(values, sizes))]
+        for row, slices, mask in self.members(box):
+            is_whole = mask.shape == values.shape and mask.all()
+            own = whole if is_whole else tally(values[slices][mask], sizes[slices][mask])
+            tallies.append((row, own))
+        for row, (pixels, areas) in tallies:
+            self.pixels[row] += pixels
+            self.sizes[row] += areas
 
     @property
     def whole(self) -> ZoneArea:

@@ -262,6 +262,8 @@ class Estimator:
     def __init__(self, ledger: Ledger, among: Sequence[Training]) -> None:
         self._ledger, self._settings = ledger, ledger.study.settings
         self._windows: dict[Hashable, int] = {}
+        self._hours_a_flop: dict[Hashable, float] = {}
+        self._sizes: dict[str, Sequence[int] | None] = {}
         self._timed: dict[str, list[Timed]] = defaultdict(list)
         self._sharers = Counter(training.encoding for training in among)
         for job in map(ledger.job, among) if any(map(ledger.is_unfinished, among)) else ():
@@ -272,8 +274,6 @@ class Estimator:
                 timed = Timed(job.training, work[0], seconds, machine.threads)
                 self._timed[machine.device].append(timed)
         self.device = max(self._timed, key=lambda d: _speed(self._timed[d]), default=None)
-        self._hours_a_flop: dict[Hashable, float] = {}
-        self._sizes: dict[str, Sequence[int] | None] = {}
 
     def cost(self, training: Training) -> Estimate | None:
         """None if the data is not ingested yet, or the model cannot be counted."""
