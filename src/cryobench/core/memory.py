@@ -4,6 +4,7 @@ import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -48,6 +49,13 @@ def memory_limit() -> int:
         with suppress(OSError, ValueError):
             most = min(most, int(Path(folder, limit).read_text()))
     return most
+
+
+@cache
+def settle_allocator() -> None:
+    """glibc keeps blocks up to the size of the largest that it has had back. Until it has had a
+    large one, each tile's arrays get fresh pages, which takes a sixth of an ingest's time."""
+    bytes(USUAL_BLOCK - 2**16)
 
 
 @contextmanager

@@ -7,9 +7,11 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from cryobench.core.memory import settle_allocator
 from cryobench.core.progress import progress_bar
 
 T = TypeVar("T")
@@ -50,7 +52,7 @@ def map_on_cores(
     `files` is how many rasters the work opens. Opening one holds the GIL, so many are worth the
     second that it takes to start processes. With no `description`, the work shows its own progress.
     """
-    results = []
+    results, work = [], partial(_with_memory_reused, work)
     with ExitStack() as stack:
         advance = (
             stack.enter_context(progress_bar(description, len(items))) if description else None
@@ -68,6 +70,11 @@ def map_on_cores(
             if advance:
                 advance(1)
     return results
+
+
+def _with_memory_reused(work: Callable[[T], R], item: T) -> R:
+    settle_allocator()
+    return work(item)
 
 
 def ahead(
