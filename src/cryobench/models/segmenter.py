@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple, Self
 
 import torch
@@ -14,7 +14,7 @@ from cryobench.config.training import LayerKind
 from cryobench.core.errors import CryobenchError, WeightsError
 from cryobench.core.hashing import content_key
 from cryobench.models.adapters import adapter_parameters, add_adapters, attention_weights
-from cryobench.models.encoders.checkpoints import load_strictly
+from cryobench.models.encoders.checkpoints import load_strictly, to_be_loaded
 from cryobench.models.encoders.contract import shape_problem
 from cryobench.models.encoders.declaration import Anatomy, Encoder
 from cryobench.models.encoders.plugins import as_theirs
@@ -164,7 +164,8 @@ def build_model(
 def build_encoder(
     encoder: Encoder, spec: ModelSpec, first_weights: Mapping[str, Tensor] | None
 ) -> nn.Module:
-    network = encoder.build(spec.encoder.config)
+    with nullcontext() if first_weights is None else to_be_loaded(encoder):
+        network = encoder.build(spec.encoder.config)
     # Pretrained weights are those of the encoder as published, and an export's as it was used.
     if first_weights is not None and not spec.inherits:
         _load(network, first_weights, encoder)

@@ -45,6 +45,7 @@ from cryobench.inference.standalone import Standalone
 from cryobench.inference.trained_ground import trained_on_tag
 from cryobench.inference.windows import Predictor, ensemble_of
 from cryobench.models.encoders import plugins
+from cryobench.models.encoders.checkpoints import to_be_loaded
 from cryobench.models.encoders.declaration import Encoder
 from cryobench.models.encoders.registry import find_encoder, select_forms
 from cryobench.models.segmenter import Segmenter, build_model
@@ -503,7 +504,7 @@ def _network(
     files: FolderStore, record: ModelRecord, encoder: Encoder, tensors: dict[str, torch.Tensor]
 ) -> Segmenter:
     # Building seeds torch, which is the caller's to do.
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), to_be_loaded(encoder):
         network = build_model(encoder, record.spec.model.merged, seed=0, first_weights=None)
     try:
         network.load_state_dict(tensors)

@@ -14,7 +14,7 @@ import torch
 from cryobench import Weights
 from cryobench.experiment.study import Study
 from cryobench.models.encoders.catalogue import BUILT_IN
-from cryobench.models.encoders.checkpoints import read_checkpoint
+from cryobench.models.encoders.checkpoints import read_checkpoint, to_be_loaded
 from cryobench.models.weights import stored_weights
 from tests.support.servers import serving_folder
 from tests.support.stand_ins import nested, stand_in_state, write_stand_in
@@ -221,3 +221,25 @@ def test_stored_weights_that_were_altered_give_no_score(study):
     path.write_bytes(path.read_bytes()[:-4] + b"\1\1\1\1")
     study.run(status=1)
     assert "absent or damaged" in study.table()[1]["reason"]
+
+
+@pytest.mark.parametrize("name", ["s12_mae", "galileo_nano", "convnext_lite"])
+def test_an_encoder_whose_weights_are_loaded_draws_none_and_is_the_same(name):
+    encoder = BUILT_IN[name].forms()[0]
+    drawn = encoder.build(config := encoder.trial_config()).eval()
+    with to_be_loaded(encoder):
+        blank = encoder.build(config).eval()
+    assert not max(blank.parameters(), key=torch.numel).any()
+    blank.load_state_dict(drawn.state_dict())
+    torch.testing.assert_close(
+        [*blank.parameters(), *blank.buffers()],
+        [*drawn.parameters(), *drawn.buffers()],
+        rtol=0,
+        atol=0,
+    )
+
+
+def test_a_users_network_draws_as_it_always_did():
+    theirs = replace(BUILT_IN["s12_mae"], package="theirs 1.0")
+    with to_be_loaded(theirs):
+        assert torch.nn.Linear(3, 3).weight.all()

@@ -5,7 +5,8 @@ import pickle
 import re
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -13,11 +14,13 @@ import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from cryobench.core.errors import WeightsError, reason_for
 from cryobench.models.encoders.declaration import Encoder, EncoderConfig, VariantAbsentError
 
 MOST_KEYS_SHOWN = 3
+DRAWS = {"uniform_", "normal_", "erfinv_", "kaiming_uniform_", "kaiming_normal_"}
 
 
 class _YacsNode:
@@ -134,6 +137,24 @@ def _converted(form: Encoder, checkpoint: Any, config: EncoderConfig) -> Mapping
     # What a converter meets in a file of another layout.
     except (LookupError, TypeError, AttributeError, ValueError, RuntimeError) as error:
         raise WeightsError(f"it has another layout ({reason_for(error)})") from error
+
+
+def to_be_loaded(encoder: Encoder) -> AbstractContextManager[Any]:
+    """Within the block, parameters start as zeros: drawing them is most of a build's time."""
+    # A user's network may draw values that are not stored, and they would come out differently.
+    return nullcontext() if encoder.source_files or encoder.package else _NoDraws()
+
+
+class _NoDraws(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        target = args[0] if args else kwargs.get("tensor")
+        if isinstance(target, nn.Parameter) and getattr(func, "__name__", "") in DRAWS:
+            target.detach().zero_()
+            return target
+        return func(*args, **kwargs)
 
 
 def load_strictly(model: nn.Module, state: Mapping[str, Tensor]) -> None:
