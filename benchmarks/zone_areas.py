@@ -13,7 +13,7 @@ import numpy as np
 from scipy import special
 
 import cryobench
-from cryobench.analysis.assessment import open_reference
+from cryobench.analysis.reference import open_reference
 from cryobench.cli.output import print_table
 from cryobench.core.tiling import Box
 from cryobench.metrics.stratified import Stratified, allocate

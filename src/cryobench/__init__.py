@@ -17,7 +17,8 @@ from cryobench.models.encoders.declaration import (
 )
 
 if TYPE_CHECKING:
-    from cryobench.analysis.assessment import Assessment, Reference, assess
+    from cryobench.analysis.assessment import Assessment, assess
+    from cryobench.analysis.reference import Reference
     from cryobench.analysis.sampling import sample
     from cryobench.analysis.suggesting import suggest
     from cryobench.analysis.timeseries.building import series
@@ -62,7 +63,8 @@ _MODULES = {
     "sample": "analysis.sampling",
     "suggest": "analysis.suggesting",
     **dict.fromkeys(("load_model", "Model"), "predict.model"),
-    **dict.fromkeys(("assess", "Assessment", "Reference"), "analysis.assessment"),
+    **dict.fromkeys(("assess", "Assessment"), "analysis.assessment"),
+    "Reference": "analysis.reference",
     "series": "analysis.timeseries.building",
     "Series": "analysis.timeseries.tables",
 }
