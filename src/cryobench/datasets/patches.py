@@ -148,9 +148,8 @@ def write_spooled(store: Store, pack: Pack, bands: int, spool: Spool) -> None:
             return pixels
         raise _LostTileError
 
-    if all(map(spool.has, pack.tiles)):
-        with suppress(_LostTileError):
-            _write_pack(store, pack, bands, map(read, pack.tiles))
+    with suppress(_LostTileError):
+        _write_pack(store, pack, bands, map(read, pack.tiles))
     spool.remove(pack.tiles)
 
 

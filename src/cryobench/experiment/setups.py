@@ -23,7 +23,7 @@ from cryobench.core.bands import (
 )
 from cryobench.core.errors import SettingsError, unknown
 from cryobench.datasets.declaration import Dataset, View
-from cryobench.models.encoders.declaration import Anatomy, Departure, Encoder, Weights
+from cryobench.models.encoders.declaration import Anatomy, Departure, Encoder, Weights, is_users
 from cryobench.models.encoders.registry import encoder_names, find_encoder, select_forms
 from cryobench.models.remembering import remembered
 from cryobench.models.weights import given_sha256
@@ -94,7 +94,7 @@ class Setup:
         if (encoder := self.encoder).anatomy:
             return encoder.anatomy
         # A user's code may change under one name.
-        if encoder.source_files or encoder.package:
+        if is_users(encoder):
             return look()
         return Anatomy(*remembered(look, "anatomy", repr(encoder.trial_config())))
 

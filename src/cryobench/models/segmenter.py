@@ -16,7 +16,7 @@ from cryobench.core.hashing import content_key
 from cryobench.models.adapters import adapter_parameters, add_adapters, attention_weights
 from cryobench.models.encoders.checkpoints import load_strictly, to_be_loaded
 from cryobench.models.encoders.contract import shape_problem
-from cryobench.models.encoders.declaration import Anatomy, Encoder
+from cryobench.models.encoders.declaration import Anatomy, Encoder, is_users
 from cryobench.models.encoders.plugins import as_theirs
 from cryobench.models.heads import Shapes
 from cryobench.models.heads.baselines import Forest
@@ -144,8 +144,9 @@ def build_model(
     network = build_encoder(encoder, spec, first_weights).eval()
     with torch.no_grad():
         images = torch.zeros(1, len(spec.encoder.channels), *spec.window)
-        is_users = encoder.source_files or encoder.package
-        maps = (as_theirs(network, "forward", encoder.name) if is_users else network)(images)
+        maps = (as_theirs(network, "forward", encoder.name) if is_users(encoder) else network)(
+            images
+        )
     most_maps = HEAD_KINDS[spec.head.kind].most_plain_maps
     if problem := shape_problem(maps, 1, spec.window, most_maps):
         raise CryobenchError(f"{encoder.title} {problem}")

@@ -44,6 +44,7 @@ ZONES_USED = "zones.used.gpkg"
 NO_ZONE = -1
 # The rows of a tally that follow those of its zones.
 PART, WHOLE = -2, -1
+FEW_BINS = 16
 WIDEST_BUFFER_PIXELS = 500
 # So that a pixel's centre is never on the border of two zones, and in both.
 NUDGE = 1e-6
@@ -369,6 +370,13 @@ class ZoneArea:
         return self.area_km2[name] if unseen <= NEGLIGIBLE * self.area_km2[name] else None
 
 
+def _histogram(values: np.ndarray, bins: int) -> np.ndarray:
+    """For a few bins, a pass for each is quicker than `bincount`."""
+    if bins > FEW_BINS:
+        return np.bincount(values.ravel(), minlength=bins)
+    return np.array([np.count_nonzero(values == own) for own in range(bins)])
+
+
 class Areas:
     """The tally of a raster's classes, which are added a box at a time.
 
@@ -399,9 +407,8 @@ class Areas:
         columns = len(self._classes) + 1
         values, sizes = np.minimum(classes, columns - 1), self._surface.pixel_areas(box)
 
-        def tally(values: np.ndarray, sizes: np.ndarray) -> tuple[list[int], np.ndarray]:
-            pixels = [int(np.count_nonzero(values == column)) for column in range(columns)]
-            return pixels, np.bincount(values.ravel(), sizes.ravel(), columns)
+        def tally(values: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return _histogram(values, columns), np.bincount(values.ravel(), sizes.ravel(), columns)
 
         tallies = [(WHOLE, whole := tally(values, sizes))]
         for row, slices, mask in self.members(box):

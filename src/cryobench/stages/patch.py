@@ -57,7 +57,7 @@ def patch(study: Study, dataset: str | None = None, keep_going: bool = False) ->
 def _patch(study: Study, name: str, manifest: Manifest) -> None:
     store, bands, dataset = study.store, len(manifest.bands), study.datasets[name]
     missing, spool = unpatched(store, manifest), Spool.of(store, dataset)
-    kept = [pack for pack in missing if spool.has(pack.tiles[0])]
+    kept = [pack for pack in missing if all(map(spool.has, pack.tiles))]
     # A file that was edited since ingest must be noticed.
     if kept and read_cache(store, dataset).vouches_for(manifest.sources):
         map_on_cores(lambda pack: write_spooled(store, pack, bands, spool), kept, f"patch {name}")

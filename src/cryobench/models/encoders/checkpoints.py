@@ -17,7 +17,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from cryobench.core.errors import WeightsError, reason_for
-from cryobench.models.encoders.declaration import Encoder, EncoderConfig, VariantAbsentError
+from cryobench.models.encoders.declaration import (
+    Encoder,
+    EncoderConfig,
+    VariantAbsentError,
+    is_users,
+)
 
 MOST_KEYS_SHOWN = 3
 DRAWS = {"uniform_", "normal_", "erfinv_", "kaiming_uniform_", "kaiming_normal_"}
@@ -142,7 +147,7 @@ def _converted(form: Encoder, checkpoint: Any, config: EncoderConfig) -> Mapping
 def to_be_loaded(encoder: Encoder) -> AbstractContextManager[Any]:
     """Within the block, parameters start as zeros: drawing them is most of a build's time."""
     # A user's network may draw values that are not stored, and they would come out differently.
-    return nullcontext() if encoder.source_files or encoder.package else _NoDraws()
+    return nullcontext() if is_users(encoder) else _NoDraws()
 
 
 class _NoDraws(TorchFunctionMode):

@@ -320,3 +320,8 @@ def lazy(path: str) -> Callable[..., Any]:
 def usual_taps(depth: int) -> tuple[int, ...]:
     """The blocks at the paper's depths in a plain transformer: 1/3, 1/2, 2/3 and all of it."""
     return tuple(sorted({max(depth * sixths // 6 - 1, 0) for sixths in (2, 3, 4, 6)}))
+
+
+def is_users(encoder: Encoder) -> bool:
+    """Its code is a user's own file, or a plug-in's."""
+    return bool(encoder.source_files or encoder.package)
